@@ -1,0 +1,105 @@
+//! The flow table, which serves translation and policy with one lookup.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Address, InterfaceIndex, Port, RuleId, SetId};
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Tuple {
+    pub source: Address,
+    pub destination: Address,
+    pub source_port: Port,
+    pub destination_port: Port,
+}
+
+/// Where on the node a packet is seen. A tuple enters once and leaves once.
+pub mod side {
+    /// Entering, from a pod or an uplink.
+    pub const IN: u8 = 0;
+    /// Leaving, to a pod or an uplink.
+    pub const OUT: u8 = 1;
+}
+
+#[repr(C, align(8))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct FlowKey {
+    pub tuple: Tuple,
+    pub protocol: u8,
+    pub side: u8,
+    pub _pad: [u8; 2],
+}
+
+/// One direction of a connection at one hook. Its partner, the other direction, has the reverse of
+/// `rewritten` as its key.
+#[repr(C, align(8))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Flow {
+    pub rewritten: Tuple,
+    /// The pod's veth, or none at an uplink.
+    pub interface: InterfaceIndex,
+    /// Seconds on the monotonic clock. From then on the entry counts as absent.
+    pub deadline: u32,
+    /// The low half of the policy epoch at which `marks` and `rule` were decided.
+    pub epoch: u32,
+    /// The set that the backend came from, if this hook chose one.
+    pub set: SetId,
+    pub rule: RuleId,
+    pub marks: u16,
+    pub flags: u16,
+    /// The [`progress`] of this direction, and of the other.
+    pub sent: u8,
+    pub received: u8,
+    pub partner_side: u8,
+    pub _pad: u8,
+}
+
+impl Flow {
+    /// This direction runs from the server to the client.
+    pub const REPLY: u16 = 1 << 0;
+    /// `rewritten` differs from the key.
+    pub const TRANSLATED: u16 = 1 << 1;
+    /// The hook forwards the packet itself, past the node's stack.
+    pub const DIRECT: u16 = 1 << 2;
+    /// The hook where the connection leaves the node must masquerade it.
+    pub const MASQUERADE_ON_EXIT: u16 = 1 << 3;
+    /// Policy does not apply: the client is the pod's own node, or the pod itself.
+    pub const EXEMPT: u16 = 1 << 4;
+    /// First seen in mid-stream.
+    pub const PICKED_UP: u16 = 1 << 5;
+
+    #[inline(always)]
+    pub fn has(&self, flags: u16) -> bool {
+        self.flags & flags != 0
+    }
+}
+
+/// What one direction of a connection has sent.
+pub mod progress {
+    /// Any packet.
+    pub const SEEN: u8 = 1 << 0;
+    /// A packet from the client after one from the server, which a spoofed source cannot time.
+    pub const CONFIRMED: u8 = 1 << 1;
+    pub const FINISHED: u8 = 1 << 2;
+    pub const RESET: u8 = 1 << 3;
+}
+
+/// The key of `fragments`, which gives later fragments the ports of the first.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct FragmentKey {
+    pub source: Address,
+    pub destination: Address,
+    pub id: u32,
+    pub protocol: u8,
+    pub side: u8,
+    pub _pad: [u8; 2],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct FragmentPorts {
+    pub source_port: Port,
+    pub destination_port: Port,
+    pub deadline: u32,
+}

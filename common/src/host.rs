@@ -1,0 +1,43 @@
+//! What the programs know of the node.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Address, id};
+
+id! {
+    /// The kernel's index of a network interface.
+    InterfaceIndex
+}
+
+/// The value of `interfaces`. The entry at [`InterfaceIndex::NONE`] holds the node's primary addresses,
+/// for interfaces that have none of their own.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Interface {
+    /// The sources for masqueraded packets that leave here, or [`Address::NONE`].
+    pub ipv4: Address,
+    pub ipv6: Address,
+    pub mac: [u8; 6],
+    pub flags: u16,
+}
+
+impl Interface {
+    /// It has the uplink hooks, so replies that arrive here are translated back.
+    pub const UPLINK: u16 = 1 << 0;
+    /// It is known to transmit XDP frames.
+    pub const XDP_TRANSMIT: u16 = 1 << 1;
+}
+
+/// Fixed when the programs are loaded.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Settings {
+    /// The source ports that translated connections may take.
+    pub first_source_port: u16,
+    pub last_source_port: u16,
+}
+
+impl Settings {
+    /// The range lies below both the usual NodePorts and the kernel's ephemeral ports.
+    pub const DEFAULT: Self = Self { first_source_port: 12_000, last_source_port: 29_999 };
+}

@@ -1,0 +1,55 @@
+//! The contract between the kernel programs and the controller: every map's key and value.
+//!
+//! Ports and numbers are in host order, so that `bpftool map dump` is readable. The exception is the
+//! port in a trie key, which is matched bit by bit from the top.
+
+#![no_std]
+
+mod counter;
+mod flow;
+mod host;
+mod net;
+mod policy;
+mod service;
+
+pub use counter::*;
+pub use flow::*;
+pub use host::*;
+pub use net::*;
+pub use policy::*;
+pub use service::*;
+
+/// How many entries each map holds.
+pub mod capacity {
+    pub const FRONTENDS: usize = 1 << 18;
+    pub const BACKEND_SETS: usize = 1 << 18;
+    pub const BACKENDS: usize = 1 << 20;
+    pub const SOURCE_RANGES: usize = 1 << 18;
+    pub const NODE_ADDRESSES: usize = 1 << 12;
+    pub const POD_RANGES: usize = 1 << 8;
+    pub const INTERFACES: usize = 1 << 13;
+    pub const POLICY_PODS: usize = 1 << 13;
+    pub const POLICY_PEERS: usize = 1 << 20;
+    pub const POLICY_RULES: usize = 1 << 21;
+    pub const FLOWS: usize = 1 << 19;
+    pub const UNCONFIRMED_FLOWS: usize = 1 << 17;
+    pub const FRAGMENTS: usize = 1 << 13;
+    pub const AFFINITY: usize = 1 << 16;
+}
+
+/// Declares a number that cannot be mixed up with another kind. Zero always means "none".
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[repr(C)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, bytemuck::Pod, bytemuck::Zeroable)]
+        pub struct $name {
+            pub id: u32,
+        }
+
+        impl $name {
+            pub const NONE: Self = Self { id: 0 };
+        }
+    };
+}
+pub(crate) use id;

@@ -1,0 +1,137 @@
+//! Policy: (subject class, peer class, protocol, port) → verdict.
+//!
+//! Every value is [`Staged`], so one write to `policy_epoch` switches all three tables at once.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Address, id, order_by_data};
+
+/// Set on a connection that an egress rule allows.
+pub const MARK_EGRESS: u16 = 0x1000;
+/// Set on a connection that an ingress rule allows.
+pub const MARK_INGRESS: u16 = 0x2000;
+
+id! {
+    /// Local pods under the same rules in one direction. `NONE` is a pod that is not isolated.
+    SubjectId
+}
+
+id! {
+    /// Addresses that match the same rules. In a rule's key, `NONE` stands for any peer.
+    ClassId
+}
+
+id! {
+    /// Names one rule of one policy.
+    RuleId
+}
+
+/// The only value in `policy_epoch`. Each commit adds one.
+pub type Epoch = u64;
+
+/// A value together with its successor. A zeroed `Value` means the same as no entry.
+pub trait Staged: Pod {
+    type Value: Pod + Eq;
+
+    /// Reads as `before` while the epoch is `staged_in`, and as `after` from the next commit on.
+    fn new(staged_in: Epoch, before: Self::Value, after: Self::Value) -> Self;
+
+    fn at(&self, epoch: Epoch) -> &Self::Value;
+}
+
+macro_rules! staged {
+    ($(#[$doc:meta])* $name:ident, $value:ty) => {
+        $(#[$doc])*
+        #[repr(C)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+        pub struct $name {
+            pub staged_in: Epoch,
+            pub before: $value,
+            pub after: $value,
+        }
+
+        impl Staged for $name {
+            type Value = $value;
+
+            fn new(staged_in: Epoch, before: $value, after: $value) -> Self {
+                Self { staged_in, before, after }
+            }
+
+            #[inline(always)]
+            fn at(&self, epoch: Epoch) -> &$value {
+                if epoch == self.staged_in { &self.before } else { &self.after }
+            }
+        }
+    };
+}
+
+staged! {
+    /// The value of `policy_pods`, whose key is the [`crate::InterfaceIndex`] of the pod's veth.
+    StagedPod, LocalPod
+}
+
+staged! {
+    /// The value of `policy_peers`.
+    StagedClass, ClassId
+}
+
+staged! {
+    /// The value of `policy_rules`.
+    StagedVerdict, Verdict
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct LocalPod {
+    pub ingress: SubjectId,
+    pub egress: SubjectId,
+    /// The sources that the pod may use. Both are [`Address::NONE`] while no pod is known here.
+    pub ipv4: Address,
+    pub ipv6: Address,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Verdict {
+    /// [`MARK_EGRESS`] or [`MARK_INGRESS`] if a rule allows the connection, else 0.
+    pub mark: u16,
+    pub _pad: u16,
+    pub rule: RuleId,
+}
+
+/// What `policy_rules` matches.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+pub struct RuleMatch {
+    pub subject: SubjectId,
+    pub peer: ClassId,
+    pub protocol: u8,
+    /// Big-endian.
+    pub port: [u8; 2],
+    /// A trie stores its value right after the key, and a staged value needs 8-byte alignment.
+    pub _pad: [u8; 5],
+}
+
+impl RuleMatch {
+    /// The prefix that covers every protocol.
+    pub const PEER_BITS: u32 = 64;
+    /// The prefix that covers every port of one protocol.
+    pub const PROTOCOL_BITS: u32 = Self::PEER_BITS + 8;
+    /// The prefix that covers one port.
+    pub const PORT_BITS: u32 = Self::PROTOCOL_BITS + 16;
+
+    #[inline(always)]
+    pub fn new(subject: SubjectId, peer: ClassId, protocol: u8, port: u16) -> Self {
+        Self { subject, peer, protocol, port: port.to_be_bytes(), _pad: [0; 5] }
+    }
+}
+
+/// The key of `policy_rules`. Bits past the prefix are zero.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct RuleKey {
+    pub prefix_len: u32,
+    pub data: RuleMatch,
+}
+
+order_by_data!(RuleKey);

@@ -1,0 +1,253 @@
+//! The fields of Kubernetes objects that the dataplane needs: typed, checked, defaults applied.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use ipnet::IpNet;
+pub use smol_str::SmolStr as Text;
+pub use tidegate_common::Family;
+use tidegate_common::{Interface, InterfaceIndex, protocol};
+
+/// One change. `None` removes the object.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    Service(Name, Option<Service>),
+    EndpointSlice(Name, Option<EndpointSlice>),
+    Pod(Name, Option<Pod>),
+    Namespace(Text, Option<Namespace>),
+    NetworkPolicy(Name, Option<NetworkPolicy>),
+    /// This node's own object.
+    Node(Option<Node>),
+    Interface(InterfaceIndex, Option<Interface>),
+    /// An address that lies behind a pod's veth on this node.
+    PodAddress(IpAddr, Option<InterfaceIndex>),
+    /// Whether NodePorts answer on an address.
+    NodeAddress(IpAddr, bool),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Name {
+    pub namespace: Text,
+    pub name: Text,
+}
+
+impl Name {
+    pub fn new(namespace: &str, name: &str) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+/// Seconds since 1970, or 0 if the object does not say.
+pub type Timestamp = i64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(u8)]
+pub enum Protocol {
+    Tcp = protocol::TCP,
+    Udp = protocol::UDP,
+    Sctp = protocol::SCTP,
+}
+
+impl Protocol {
+    pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
+
+    /// The spelling of the Kubernetes API.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Tcp => "TCP",
+            Self::Udp => "UDP",
+            Self::Sctp => "SCTP",
+        }
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// A Service to balance. Headless and ExternalName ones, and those of another proxy, never get here.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Service {
+    pub created: Timestamp,
+    /// The families that the Service has. Addresses of any other are ignored.
+    pub families: Vec<Family>,
+    pub cluster_ips: Vec<IpAddr>,
+    pub external_ips: Vec<IpAddr>,
+    /// Those in `VIP` mode.
+    pub load_balancer_ips: Vec<IpAddr>,
+    pub source_ranges: Vec<IpNet>,
+    pub ports: Vec<ServicePort>,
+    pub internal_policy: TrafficPolicy,
+    pub external_policy: TrafficPolicy,
+    pub affinity_seconds: Option<u32>,
+    pub health_check_node_port: Option<u16>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ServicePort {
+    pub name: Text,
+    pub protocol: Protocol,
+    pub port: u16,
+    pub node_port: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum TrafficPolicy {
+    #[default]
+    Cluster,
+    Local,
+}
+
+/// An IPv4 or IPv6 slice that belongs to a Service.
+#[derive(Clone, Debug, PartialEq)]
+pub struct EndpointSlice {
+    /// In the slice's own namespace.
+    pub service: Text,
+    pub ports: Vec<NamedPort>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NamedPort {
+    pub name: Text,
+    pub protocol: Protocol,
+    pub port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Endpoint {
+    pub address: IpAddr,
+    pub ready: bool,
+    pub serving: bool,
+    pub terminating: bool,
+    /// Empty if the slice does not say.
+    pub node: Text,
+    pub hints: Option<Box<Hints>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Hints {
+    pub zones: Vec<Text>,
+    pub nodes: Vec<Text>,
+}
+
+/// A pod that holds addresses of its own. `hostNetwork` pods, finished ones and those that have no
+/// address yet never get here.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pod {
+    pub created: Timestamp,
+    pub terminating: bool,
+    pub labels: Labels,
+    /// At most one of each family.
+    pub addresses: Vec<IpAddr>,
+    /// The container ports that have a name.
+    pub ports: Vec<NamedPort>,
+}
+
+/// A namespace without an object has the one label [`Namespace::NAME_LABEL`].
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Namespace {
+    /// They include [`Namespace::NAME_LABEL`].
+    pub labels: Labels,
+}
+
+impl Namespace {
+    pub const NAME_LABEL: &str = "kubernetes.io/metadata.name";
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Node {
+    pub zone: Option<Text>,
+    /// Internal addresses first, then external ones.
+    pub addresses: Vec<IpAddr>,
+    pub pod_ranges: Vec<IpNet>,
+    /// It is being deleted, or the cluster autoscaler is about to delete it.
+    pub leaving: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NetworkPolicy {
+    pub pods: Selector,
+    /// `None` if `policyTypes` leaves the direction out.
+    pub ingress: Option<Vec<Rule>>,
+    pub egress: Option<Vec<Rule>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Direction {
+    Ingress,
+    Egress,
+}
+
+/// `None` matches everything. An empty list matches nothing: it is what is left of an unreadable rule.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Rule {
+    pub peers: Option<Vec<Peer>>,
+    pub ports: Option<Vec<RulePort>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Peer {
+    /// With no `namespaces`, the policy's own.
+    Pods { namespaces: Option<Selector>, pods: Selector },
+    /// Host bits are zero.
+    Block { network: IpNet, except: Vec<IpNet> },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum RulePort {
+    /// A port entry with no number is `0..=65535`.
+    Range(Protocol, RangeInclusive<u16>),
+    Named(Protocol, Text),
+}
+
+/// Sorted by key.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Labels(Box<[(Text, Text)]>);
+
+impl Labels {
+    pub fn get(&self, key: &str) -> Option<&Text> {
+        self.0.binary_search_by(|(other, _)| other.as_str().cmp(key)).ok().map(|found| &self.0[found].1)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &(Text, Text)> {
+        self.0.iter()
+    }
+}
+
+/// Of two values for a key, the last stays.
+impl<K: Into<Text>, V: Into<Text>> FromIterator<(K, V)> for Labels {
+    fn from_iter<I: IntoIterator<Item = (K, V)>>(pairs: I) -> Self {
+        let sorted: std::collections::BTreeMap<Text, Text> =
+            pairs.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
+        Self(sorted.into_iter().collect())
+    }
+}
+
+/// Every requirement must hold, so an empty selector matches everything.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Selector(pub Vec<Requirement>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Requirement {
+    pub key: Text,
+    pub operator: Operator,
+}
+
+/// A `matchLabels` entry is an `In` with one value.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Operator {
+    In(Vec<Text>),
+    NotIn(Vec<Text>),
+    Exists,
+    DoesNotExist,
+}
