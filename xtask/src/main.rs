@@ -1,1 +1,38 @@
-fn main() {}
+//! `cargo xtask`. It builds before the BPF linker is installed, so it must not depend on `tidegate`.
+
+mod cargo;
+mod guest;
+mod setup;
+mod shell;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Tidegate's development tasks. Each one first installs what it needs.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install what the other tasks need, and nothing that is already there
+    Setup(setup::Options),
+    /// Check formatting and lints, and run every test
+    Test(test::Options),
+    /// Run the packet tests on another kernel, under QEMU
+    Guest(guest::Options),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Setup(options) => setup::run(&options),
+        Task::Test(options) => test::run(&options),
+        Task::Guest(options) => guest::run(&options),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

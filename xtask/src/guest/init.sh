@@ -1,0 +1,24 @@
+#!/bin/busybox sh
+# The guest's first process. If a step fails it exits, and the kernel's panic ends QEMU.
+set -e
+/bin/busybox --install -s /bin
+# The real ip and tc are in /usr/bin, ahead of busybox's.
+export PATH=/usr/bin:/bin TIDEGATE_BIN=/usr/bin/tidegate
+mkdir -p /proc /sys /dev /tmp /run /var/run
+mount -t proc proc /proc
+mount -t sysfs sysfs /sys
+mount -t devtmpfs devtmpfs /dev
+mount -t bpf bpf /sys/fs/bpf
+for module in $(cat /modules); do
+    modprobe "$module"
+done
+
+status=0
+for test in /tests/*; do
+    echo "guest: running ${test##*/}"
+    "$test" --nocapture --test-threads=1 --color=never "$(cat /filter)" || status=1
+done
+echo "guest: exit status $status"
+# Setting the terminal waits for its output to drain.
+stty onlcr
+reboot -f

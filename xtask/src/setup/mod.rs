@@ -1,0 +1,164 @@
+//! Installs what a task needs: only what is missing, and after saying what that is.
+
+mod apt;
+mod kernel;
+mod programs;
+mod toolchain;
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
+
+pub use self::kernel::{Kernel, KernelFiles};
+pub use self::programs::Programs;
+use crate::shell::{self, Run};
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    programs: Programs,
+}
+
+#[derive(Clone, Copy)]
+pub enum Need<'a> {
+    /// What builds the kernel programs.
+    Toolchain,
+    /// rustfmt and clippy.
+    Lints,
+    NetworkTools,
+    /// etcd, the API server and their relatives.
+    Kubernetes(&'a Programs),
+    /// QEMU and what it boots.
+    Guest(&'a Kernel),
+}
+
+/// Everything that `cargo xtask test` needs.
+pub fn everything(programs: &Programs) -> [Need<'_>; 5] {
+    [
+        Need::Toolchain,
+        Need::Lints,
+        Need::NetworkTools,
+        Need::Kubernetes(programs),
+        Need::Guest(Kernel::OLDEST),
+    ]
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    ensure(&everything(&options.programs))?;
+    eprintln!("Everything is installed.");
+    Ok(())
+}
+
+pub fn ensure(needs: &[Need]) -> Result<()> {
+    let missing = Missing::of(needs)?;
+    if missing.is_empty() {
+        return Ok(());
+    }
+    eprintln!("Installing what this machine lacks:\n{}", missing.list());
+    if !missing.packages.is_empty() {
+        eprintln!("\n==> Installing system packages");
+        apt::install(&missing.packages)?;
+    }
+    for step in missing.steps {
+        eprintln!("\n==> Installing {}", step.what);
+        (step.install)().with_context(|| format!("cannot install {}", step.what))?;
+    }
+    let left = Missing::of(needs)?;
+    ensure!(left.is_empty(), "installed, but not working or not on PATH:\n{}", left.list());
+    Ok(())
+}
+
+/// The system packages go in first, because the other steps use them.
+#[derive(Default)]
+struct Missing<'a> {
+    packages: Vec<String>,
+    steps: Vec<Step<'a>>,
+}
+
+struct Step<'a> {
+    what: String,
+    install: Box<dyn FnOnce() -> Result<()> + 'a>,
+}
+
+impl<'a> Missing<'a> {
+    fn of(needs: &[Need<'a>]) -> Result<Self> {
+        let mut missing = Self::default();
+        for need in needs {
+            match need {
+                Need::Toolchain => toolchain::check_compiler(&mut missing)?,
+                Need::Lints => toolchain::check_lints(&mut missing),
+                Need::NetworkTools => missing.check_network_tools()?,
+                Need::Kubernetes(programs) => programs.check(&mut missing)?,
+                Need::Guest(kernel) => kernel.check(&mut missing)?,
+            }
+        }
+        Ok(missing)
+    }
+
+    fn check_network_tools(&mut self) -> Result<()> {
+        self.program("ip", "iproute2");
+        self.program("tc", "iproute2");
+        self.program("ethtool", "ethtool");
+        self.program("nft", "nftables");
+        self.program("iptables", "iptables");
+        // Ubuntu's `bpftool` is a wrapper, which fails without the tools for the running kernel.
+        if shell::command("bpftool").arg("version").probe().is_none() {
+            if apt::os_release("UBUNTU_CODENAME").is_some() {
+                let kernel = shell::command("uname").arg("-r").read()?;
+                self.package(&format!("linux-tools-{}", kernel.trim()));
+            } else {
+                self.package("bpftool");
+            }
+        }
+        Ok(())
+    }
+
+    fn program(&mut self, program: &str, package: &str) {
+        if shell::find(program).is_none() {
+            self.package(package);
+        }
+    }
+
+    fn package(&mut self, package: &str) {
+        if !self.packages.iter().any(|listed| listed == package) {
+            self.packages.push(package.into());
+        }
+    }
+
+    fn step(&mut self, what: String, install: impl FnOnce() -> Result<()> + 'a) {
+        self.steps.push(Step { what, install: Box::new(install) });
+    }
+
+    fn is_empty(&self) -> bool {
+        self.packages.is_empty() && self.steps.is_empty()
+    }
+
+    fn list(&self) -> String {
+        let packages =
+            (!self.packages.is_empty()).then(|| format!("system packages: {}", self.packages.join(" ")));
+        let items = packages.iter().chain(self.steps.iter().map(|step| &step.what));
+        items.map(|item| format!("  - {item}")).collect::<Vec<_>>().join("\n")
+    }
+}
+
+/// Where downloads are kept, for every checkout.
+fn cache() -> Result<PathBuf> {
+    let named = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
+    let base = named.or_else(|| Some(env::home_dir()?.join(".cache")));
+    Ok(base.context("there is no home folder for downloads: set XDG_CACHE_HOME")?.join("tidegate"))
+}
+
+/// Makes `folder` appear whole or not at all, so that an interrupted download is never taken for done.
+/// `fill` gets a scratch folder, and returns the part of it to keep.
+fn fill_cache(folder: &Path, fill: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<()> {
+    let cache = cache()?;
+    fs::create_dir_all(&cache).with_context(|| format!("cannot create {}", cache.display()))?;
+    let scratch = TempDir::with_prefix_in("partial-", &cache)?;
+    let filled = fill(scratch.path())?;
+    if folder.exists() {
+        fs::remove_dir_all(folder)?;
+    }
+    fs::rename(filled, folder).with_context(|| format!("cannot create {}", folder.display()))
+}

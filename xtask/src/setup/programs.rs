@@ -1,0 +1,146 @@
+//! etcd and the Kubernetes programs: conda-forge's static builds, pinned by hash.
+
+use std::path::{self, Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Result, ensure};
+
+use super::{Missing, cache, fill_cache};
+use crate::shell::{self, Run};
+
+const VERSIONS: &str = "kubernetes-1.34.3-etcd-3.4.16";
+
+struct Package {
+    file: &'static str,
+    sha256: &'static str,
+    programs: &'static [&'static str],
+}
+
+const PACKAGES: [Package; 4] = [
+    Package {
+        file: "etcd-3.4.16-ha8f183a_0.tar.bz2",
+        sha256: "0ecaf7feef2caa0eb0d9f7fb5054c40a54d269167020ec870f8697617361e8a4",
+        programs: &["etcd"],
+    },
+    Package {
+        file: "kubernetes-server-1.34.3-h6950dcc_0.conda",
+        sha256: "631a0431adb3dde7c9599b4dc0f8b8b2c53d2c7bb3b1dc558f66adef0024c907",
+        programs: &["kube-apiserver", "kube-controller-manager"],
+    },
+    Package {
+        file: "kubernetes-node-1.34.3-h6950dcc_0.conda",
+        sha256: "d1f62e267993e810823d9feecd9937b0295115d285a703e345630a9df4131c16",
+        programs: &["kube-proxy"],
+    },
+    Package {
+        file: "kubernetes-client-1.34.3-h6950dcc_0.conda",
+        sha256: "1d64241b9bc5bd6513094543b98e19ce80918b9df392cee6e001aebaafadcc8e",
+        programs: &["kubectl"],
+    },
+];
+
+#[derive(clap::Args)]
+pub struct Programs {
+    /// A folder with etcd, kube-apiserver, kube-controller-manager, kube-proxy and kubectl
+    /// [default: download them]
+    #[arg(long = "programs", env = "TIDEGATE_PROGRAMS", value_name = "DIR")]
+    named: Option<PathBuf>,
+}
+
+impl Programs {
+    pub fn folder(&self) -> Result<PathBuf> {
+        match &self.named {
+            Some(folder) => Ok(path::absolute(folder)?),
+            None => Ok(cache()?.join(VERSIONS)),
+        }
+    }
+
+    pub(super) fn check(&self, missing: &mut Missing) -> Result<()> {
+        let folder = self.folder()?;
+        let absent: Vec<_> = names().filter(|name| !shell::is_executable(&folder.join(name))).collect();
+        if absent.is_empty() {
+            return Ok(());
+        }
+        let (absent, place) = (absent.join(", "), folder.display());
+        ensure!(
+            self.named.is_none(),
+            "{place} has no {absent}. Add what it lacks, or leave out --programs and TIDEGATE_PROGRAMS to \
+             have them downloaded"
+        );
+        ensure!(
+            cfg!(target_arch = "x86_64"),
+            "the downloads are for x86-64: give --programs a folder with {absent}"
+        );
+
+        let fetch = if shell::find("micromamba").is_some() {
+            fetch_with_micromamba
+        } else {
+            ["curl", "unzip", "zstd", "bzip2"].into_iter().for_each(|tool| missing.program(tool, tool));
+            fetch_directly
+        };
+        missing.step(format!("{absent} from conda-forge (150 MB), in {place}"), move || {
+            fill_cache(&folder, |scratch| {
+                let (prefix, kept) = (scratch.join("prefix"), scratch.join("kept"));
+                fetch(&prefix)?;
+                fs::create_dir(&kept)?;
+                names().try_for_each(|name| fs::rename(prefix.join("bin").join(name), kept.join(name)))?;
+                Ok(kept)
+            })
+        });
+        Ok(())
+    }
+}
+
+fn names() -> impl Iterator<Item = &'static str> {
+    PACKAGES.iter().flat_map(|package| package.programs).copied()
+}
+
+impl Package {
+    fn url(&self) -> String {
+        let server = env::var("CONDA_CHANNEL_ALIAS").unwrap_or_else(|_| "https://conda.anaconda.org".into());
+        format!("{}/conda-forge/linux-64/{}", server.trim_end_matches('/'), self.file)
+    }
+}
+
+/// micromamba knows the user's proxies, credentials and package cache.
+fn fetch_with_micromamba(prefix: &Path) -> Result<()> {
+    let urls = PACKAGES.map(|package| format!("{}#{}\n", package.url(), package.sha256));
+    let list = prefix.with_extension("txt");
+    fs::write(&list, format!("@EXPLICIT\n{}", urls.concat()))?;
+    shell::command("micromamba")
+        .args(["create", "--yes", "--prefix"])
+        .arg(prefix)
+        .arg("--file")
+        .arg(list)
+        .run()
+}
+
+fn fetch_directly(prefix: &Path) -> Result<()> {
+    fs::create_dir(prefix)?;
+    let tool = |name: &str| {
+        let mut command = shell::command(name);
+        command.current_dir(prefix);
+        command
+    };
+    for package in &PACKAGES {
+        let (url, file) = (package.url(), package.file);
+        eprintln!("{url}");
+        tool("curl")
+            .args(["--fail", "--location", "--retry", "3", "--progress-bar", "-o", file, &url])
+            .run()?;
+        let sum = tool("sha256sum").arg(file).read()?;
+        ensure!(sum.starts_with(package.sha256), "{url} does not have the SHA-256 {}", package.sha256);
+        // A `.conda` file is a zip archive around the tar archive.
+        let tar = match file.strip_suffix(".conda") {
+            Some(stem) => {
+                let inner = format!("pkg-{stem}.tar.zst");
+                tool("unzip").args(["-q", file, &inner]).run()?;
+                inner
+            }
+            None => file.into(),
+        };
+        let wanted = package.programs.iter().map(|name| format!("bin/{name}"));
+        tool("tar").args(["--extract", "--no-same-owner", "--file", &tar]).args(wanted).run()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! Formatting, lints and every test.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+use crate::cargo::{self, cargo};
+use crate::guest;
+use crate::setup::{self, Kernel, Programs};
+use crate::shell::{self, Run};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A folder of policies with expected verdicts, to check `tidegate explain` against
+    #[arg(long, value_name = "DIR")]
+    corpus: Option<PathBuf>,
+    #[command(flatten)]
+    programs: Programs,
+    /// Run only the tests whose names contain this
+    filter: Option<String>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let mut report = Report::default();
+    let outcome = run_steps(options, &mut report);
+    eprintln!("\n{}", report.0.join("\n"));
+    outcome
+}
+
+/// Every cargo command on the host names the whole workspace: another choice of packages would unify
+/// features differently, and build the dependencies again.
+fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
+    let filter = options.filter.as_deref();
+    let corpus = report.step("set-up", || {
+        let corpus = options.corpus.as_ref().map(|folder| {
+            folder.canonicalize().with_context(|| format!("cannot find the corpus {}", folder.display()))
+        });
+        let corpus = corpus.transpose()?;
+        setup::ensure(&setup::everything(&options.programs))?;
+        shell::require_root("loading BPF programs in the tests")?;
+        Ok(corpus)
+    })?;
+    report.step("rustfmt", || cargo().args(["fmt", "--all", "--check"]).run())?;
+    report.step("clippy", || cargo().args(["clippy", "--workspace", "--all-targets"]).args(DENY).run())?;
+    report.step("clippy, kernel programs", lint_kernel_programs)?;
+    let built = report.step("build", || cargo::build(&["--workspace", "--bins", "--tests"]))?;
+
+    let (tidegate, programs) = (built.binary("tidegate")?, options.programs.folder()?);
+    let test = || test_as_root(tidegate, &programs);
+    report.step("tests", || test().arg("--no-fail-fast").arg("--").args(filter).run())?;
+    match corpus {
+        Some(folder) => {
+            report
+                .step("corpus", || test().args(["--test", "corpus", "--", "--corpus"]).arg(folder).run())?;
+        }
+        None => report.not_run("corpus", "no --corpus DIR was given"),
+    }
+
+    let (name, tests) = (format!("Linux {}", Kernel::OLDEST.series), built.tests(guest::PACKET_TESTS));
+    match filter {
+        Some(filter) if !any_matches(&tests, filter)? => report.not_run(&name, "no packet test matches"),
+        _ => report.step(&name, || guest::boot(Kernel::OLDEST, tidegate, &tests, filter))?,
+    }
+    Ok(())
+}
+
+const DENY: [&str; 3] = ["--", "-D", "warnings"];
+
+/// On the host, the kernel programs are compiled out.
+fn lint_kernel_programs() -> Result<()> {
+    cargo()
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", format!("--cfg=bpf_target_arch=\"{}\"", env::consts::ARCH))
+        .args(["clippy", "--package", "tidegate-ebpf", "--profile", "ebpf"])
+        .args(["--target", "bpfel-unknown-none", "-Z", "build-std=core"])
+        .args(DENY)
+        .run()
+}
+
+/// Only the test executables run as root, so what cargo builds stays the user's.
+fn test_as_root(tidegate: &Path, programs: &Path) -> Command {
+    let mut command = cargo();
+    command.args(["test", "--workspace"]).env("TIDEGATE_BIN", tidegate).env("TIDEGATE_PROGRAMS", programs);
+    if !shell::is_root() {
+        let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        let kept: Vec<_> =
+            inherited.filter(|name| name.starts_with("TIDEGATE_") || name.starts_with("RUST_")).collect();
+        let keep =
+            format!("--preserve-env=TIDEGATE_BIN,TIDEGATE_PROGRAMS,CARGO_MANIFEST_DIR,{}", kept.join(","));
+        // sudo replaces PATH even when told to keep it.
+        let path = format!("PATH={}", shell::search_path().display());
+        let runner = serde_json::json!(["sudo", keep.trim_end_matches(','), "env", path]);
+        command.arg("--config").arg(format!("target.'cfg(unix)'.runner={runner}"));
+    }
+    command
+}
+
+fn any_matches(tests: &[&Path], filter: &str) -> Result<bool> {
+    let lists = tests.iter().map(|test| shell::command(test).args(["--list", filter]).read());
+    Ok(lists.collect::<Result<String>>()?.lines().any(|line| line.ends_with(": test")))
+}
+
+/// One line for each step so far.
+#[derive(Default)]
+struct Report(Vec<String>);
+
+impl Report {
+    fn step<T>(&mut self, name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        eprintln!("\n==> {name}");
+        let start = Instant::now();
+        let outcome = work();
+        let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
+        self.0.push(format!("{name:<24} {verdict:<6} {:>6.1} s", start.elapsed().as_secs_f64()));
+        outcome
+    }
+
+    fn not_run(&mut self, name: &str, reason: &str) {
+        self.0.push(format!("{name:<24} NOT RUN: {reason}"));
+    }
+}
