@@ -41,6 +41,8 @@ counters! {
         NoBackend = "no_backend",
         /// The Service has endpoints, but none on this node, and a `Local` traffic policy.
         NoLocalBackend = "no_local_backend",
+        /// Several changes in a row took away the backend that was being chosen.
+        BackendsChanging = "backends_changing",
         /// The client is outside `loadBalancerSourceRanges`.
         SourceRange = "source_range",
         NoSourcePort = "no_source_port",

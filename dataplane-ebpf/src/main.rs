@@ -1,1 +1,31 @@
-fn main() {}
+//! Tidegate's kernel programs. Start reading at `hook/`.
+//!
+//! The verifier of Linux 6.1 shapes this code. Frames share 512 bytes of stack, so large values are
+//! filled in through `&mut`. A function that is not inlined takes at most five arguments, and returns
+//! what fits one register. Every loop has a constant bound.
+
+#![cfg_attr(target_arch = "bpf", no_std, no_main)]
+
+cfg_select! {
+    target_arch = "bpf" => {
+        mod checksum;
+        mod conntrack;
+        mod forward;
+        mod hook;
+        #[allow(unsafe_code)]
+        mod kernel;
+        mod nat;
+        mod packet;
+        mod parse;
+        mod policy;
+        mod reject;
+        mod service;
+        mod wire;
+    }
+    _ => {
+        fn main() -> std::process::ExitCode {
+            eprintln!("These programs run in the kernel. Building `tidegate` compiles and embeds them.");
+            std::process::ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! The Internet checksum (RFC 1071) and changes to it (RFC 1624). Words are summed as they lie in the packet.
+
+use core::ops::Add;
+
+use tidegate_common::Address;
+
+#[derive(Clone, Copy)]
+pub struct Sum(u64);
+
+impl Sum {
+    pub const ZERO: Self = Self(0);
+
+    #[inline(always)]
+    pub fn word(word: u32) -> Self {
+        Self(word.into())
+    }
+
+    #[inline(always)]
+    pub fn words<const N: usize>(words: [u32; N]) -> Self {
+        Self(words.into_iter().map(u64::from).sum())
+    }
+
+    #[inline(always)]
+    pub fn change(old: u32, new: u32) -> Self {
+        Self::words([!old, new])
+    }
+
+    /// Right for IPv4 too: the marker in the stored form is a multiple of 0xffff, which counts as zero.
+    #[inline(always)]
+    pub fn address(address: &Address) -> Self {
+        Self::words(*address.words())
+    }
+
+    #[inline(always)]
+    pub fn negated(self) -> Self {
+        Self((!self.fold()).into())
+    }
+
+    #[inline(always)]
+    pub fn fold(self) -> u16 {
+        let (sum, carry) = (self.0 as u32).overflowing_add((self.0 >> 32) as u32);
+        let sum = sum + u32::from(carry);
+        (sum.wrapping_add(sum.rotate_right(16)) >> 16) as u16
+    }
+
+    /// The checksum of the summed bytes.
+    #[inline(always)]
+    pub fn checksum(self) -> u16 {
+        !self.fold()
+    }
+
+    /// The checksum that follows `old` after this change.
+    #[inline(always)]
+    pub fn applied_to(self, old: u16) -> u16 {
+        (self + Self::word((!old).into())).checksum()
+    }
+}
+
+impl Add for Sum {
+    type Output = Self;
+
+    #[inline(always)]
+    fn add(self, other: Self) -> Self {
+        Self(self.0 + other.0)
+    }
+}

@@ -1,0 +1,98 @@
+//! The flow table: finding a packet's flow, and keeping it up to date.
+
+mod open;
+mod pair;
+mod state;
+
+use bytemuck::Zeroable;
+pub use open::{begin, open, read_entry_side};
+use tidegate_common::{DropReason, Flow, InterfaceIndex, progress, protocol, side};
+
+use crate::kernel::maps::{Entry, FLOWS, FLOWS_PENDING, Table};
+use crate::packet::{Kind, Packet};
+use crate::{policy, service};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Found {
+    /// `flow` is filled in, and policy still allows it.
+    Known,
+    Nothing,
+    /// An entry that no longer counts, and must go if a new flow takes its key.
+    Leftover,
+    /// At an uplink, a packet that carries the tuple of a local pod's flow.
+    Foreign,
+}
+
+/// Looks the packet up. An ICMP error about no known flow becomes a loose packet.
+#[inline(always)]
+pub fn track(packet: &mut Packet, flow: &mut Flow) -> Result<Found, DropReason> {
+    if packet.kind == Kind::Loose {
+        return Ok(Found::Nothing);
+    }
+    let confirmed = FLOWS.entry(&packet.key);
+    let found = match confirmed.or_else(|| FLOWS_PENDING.entry(&packet.key)) {
+        Some(entry) => follow(packet, entry, confirmed.is_some(), flow)?,
+        None => Found::Nothing,
+    };
+    if found != Found::Known && packet.kind == Kind::Error {
+        packet.loosen();
+    }
+    Ok(found)
+}
+
+#[inline(always)]
+fn follow(
+    packet: &Packet,
+    entry: Entry<Flow>,
+    confirmed: bool,
+    flow: &mut Flow,
+) -> Result<Found, DropReason> {
+    entry.read(|found| *flow = *found);
+    let at_pod = packet.pod != InterfaceIndex::NONE;
+    if flow.deadline <= packet.now {
+        return Ok(Found::Leftover);
+    }
+    if flow.interface != packet.pod {
+        return Ok(if at_pod { Found::Leftover } else { Found::Foreign });
+    }
+    if is_superseded(packet, flow) || !(confirmed || pair::mend(&packet.key, flow)) {
+        return Ok(Found::Leftover);
+    }
+    if at_pod && !policy::is_current(flow) {
+        // A denied entry stays. Without it, the server's next packet would start a flow the other way.
+        policy::decide(packet, flow)?;
+        entry.change(|entry| (entry.epoch, entry.marks, entry.rule) = (flow.epoch, flow.marks, flow.rule));
+    }
+    if packet.kind != Kind::Error && state::advance(packet, flow, confirmed) {
+        entry.change(|entry| (entry.sent, entry.deadline) = (flow.sent, flow.deadline));
+        pair::settle(&packet.key, flow, confirmed);
+    }
+    Ok(Found::Known)
+}
+
+/// Whether the packet starts a new connection although its tuple is known.
+#[inline(always)]
+fn is_superseded(packet: &Packet, flow: &Flow) -> bool {
+    if packet.kind == Kind::Opening {
+        // An open connection's entry must not carry a new one in the other direction past policy.
+        let ended = (flow.sent | flow.received) & (progress::FINISHED | progress::RESET) != 0;
+        if ended || flow.has(Flow::REPLY | Flow::PICKED_UP) {
+            return true;
+        }
+    }
+    if flow.has(Flow::REPLY) || packet.key.side != side::IN || !packet.can_start_connection() {
+        return false;
+    }
+    if service::is_balanced(flow) {
+        return !service::still_serves(flow);
+    }
+    // The Service may have come after the flow. A UDP client on a fixed port would never notice.
+    let worth_asking =
+        flow.received == 0 || (packet.key.protocol == protocol::UDP && state::is_due(packet, flow));
+    worth_asking && service::is_frontend(packet)
+}
+
+#[inline(always)]
+pub fn blank() -> Flow {
+    Flow::zeroed()
+}

@@ -1,0 +1,111 @@
+//! Enters a new flow in the table, under a source port that makes its replies unique.
+
+use bytemuck::Zeroable;
+use tidegate_common::{DropReason, Event, Flow, FlowKey, Port, progress, protocol, side};
+
+use super::{Found, pair, state};
+use crate::kernel::frame::Frame;
+use crate::kernel::maps::{FLOWS_PENDING, Table, count};
+use crate::kernel::{SETTINGS, random_below, stack};
+use crate::packet::{Kind, Packet, reversed, same};
+use crate::service;
+
+const PORT_ATTEMPTS: u32 = 32;
+/// From this attempt on, a closed connection gives up its port before its time.
+const EVICTING_ATTEMPT: u32 = 4;
+
+/// Starts `flow` as one that changes nothing.
+#[inline(always)]
+pub fn begin(packet: &Packet, flow: &mut Flow) {
+    let mid_stream = packet.key.protocol == protocol::TCP && packet.kind != Kind::Opening;
+    *flow = Flow {
+        rewritten: packet.key.tuple,
+        interface: packet.pod,
+        flags: if mid_stream { Flow::PICKED_UP } else { 0 },
+        sent: progress::SEEN,
+        partner_side: if packet.key.side == side::IN { side::OUT } else { side::IN },
+        ..Flow::zeroed()
+    };
+}
+
+/// For a connection that is leaving the node, reads the entry that was made where it came in, if any.
+#[inline(always)]
+pub fn read_entry_side(packet: &Packet, take: impl FnOnce(&Flow)) {
+    let reply = FlowKey { tuple: reversed(&packet.key.tuple), ..packet.key };
+    if let Some(entry) = pair::find(&reply)
+        && entry.read(|flow| flow.has(Flow::REPLY) && flow.deadline > packet.now)
+    {
+        entry.read(take);
+    }
+}
+
+#[inline(never)]
+pub fn open(frame: impl Frame, packet: &Packet, flow: &mut Flow, found: Found) -> Result<(), DropReason> {
+    if found == Found::Leftover {
+        pair::forget(&packet.key);
+    }
+    state::renew(packet, flow);
+    let masquerades = !flow.rewritten.source.is(&packet.key.tuple.source);
+    for attempt in 0..PORT_ATTEMPTS {
+        if masquerades || attempt > 0 {
+            let settings = SETTINGS.load();
+            let ports = u32::from(settings.last_source_port - settings.first_source_port) + 1;
+            flow.rewritten.source_port = Port::from(settings.first_source_port + random_below(ports) as u16);
+        }
+        if claim_reply(frame, packet, flow, masquerades, attempt >= EVICTING_ATTEMPT) {
+            return insert(packet, flow);
+        }
+        if !packet.has_ports() {
+            return Err(DropReason::FlowInsertFailed);
+        }
+    }
+    Err(DropReason::NoSourcePort)
+}
+
+#[inline(never)]
+fn claim_reply(frame: impl Frame, packet: &Packet, flow: &mut Flow, masquerades: bool, evict: bool) -> bool {
+    if !same(&flow.rewritten, &packet.key.tuple) {
+        flow.flags |= Flow::TRANSLATED;
+    }
+    let reply = pair::partner_key(&packet.key, flow);
+    if masquerades
+        && (service::is_node_port(&reply, packet.is_ipv6) || stack::has_socket(frame, &reply, packet.is_ipv6))
+    {
+        return false;
+    }
+    if let Some(other) = pair::find(&reply) {
+        // Another CPU is opening this very flow, or the client's half was evicted.
+        let is_ours = pair::points_at(other, &packet.key);
+        let (is_reply, expired, closed) = other.read(|other| {
+            (
+                other.has(Flow::REPLY) & (other.interface == packet.pod),
+                other.deadline <= packet.now,
+                state::is_closed(other),
+            )
+        });
+        if is_ours && is_reply && !expired && other.read(|other| other.sent == 0) {
+            return true;
+        }
+        if !(is_ours || expired || (evict && closed)) {
+            return false;
+        }
+        pair::delete(&reply);
+    }
+    FLOWS_PENDING.put_new(&reply, &pair::partner_flow(&packet.key, flow))
+}
+
+#[inline(never)]
+fn insert(packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
+    if FLOWS_PENDING.put_new(&packet.key, flow) {
+        count(Event::FlowOpened);
+        return Ok(());
+    }
+    // Another CPU was first with the same connection: follow its choice.
+    let reply = pair::partner_key(&packet.key, flow);
+    let winner = FLOWS_PENDING.entry(&packet.key);
+    if !winner.is_some_and(|winner| winner.read(|winner| same(&winner.rewritten, &flow.rewritten))) {
+        FLOWS_PENDING.delete(&reply);
+    }
+    winner.ok_or(DropReason::FlowInsertFailed)?.read(|winner| *flow = *winner);
+    Ok(())
+}

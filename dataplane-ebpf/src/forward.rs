@@ -1,0 +1,96 @@
+//! Direct flows: from one uplink to another, past the node's stack.
+
+use core::mem::offset_of;
+
+use aya_ebpf::bindings::xdp_action::XDP_TX;
+use bytemuck::Zeroable;
+use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, side};
+
+use crate::checksum::Sum;
+use crate::hook::Verdict;
+use crate::kernel::frame::{Frame, Skb, Xdp};
+use crate::kernel::maps::{INTERFACES, Table, count};
+use crate::kernel::stack::{Reach, Route};
+use crate::nat;
+use crate::packet::Packet;
+use crate::wire::{Ipv4, Ipv6};
+
+/// A length that fits every link, for when only the route matters. Zero would mean the frame's own.
+const ANY_LENGTH: u16 = 1;
+
+/// Makes a new flow direct if it is masqueraded and its backend lies behind an uplink.
+#[inline(never)]
+pub fn choose_path(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
+    if !flow.has(Flow::MASQUERADE_ON_EXIT) {
+        return Ok(());
+    }
+    let mut route = Route::zeroed();
+    let reach = route.find(frame, packet, &flow.rewritten, ANY_LENGTH);
+    if reach == Reach::NotForwarded || !has_flag(route.interface, Interface::UPLINK) {
+        return Ok(());
+    }
+    flow.flags = flow.flags & !Flow::MASQUERADE_ON_EXIT | Flow::DIRECT;
+    flow.partner_side = side::IN;
+    nat::masquerade(packet, route.interface, flow)
+}
+
+#[inline(always)]
+fn has_flag(interface: InterfaceIndex, flag: u16) -> bool {
+    INTERFACES.entry(&interface).is_some_and(|entry| entry.read(|found| found.flags & flag != 0))
+}
+
+/// Forwards the packet, or leaves it untouched for tc, which can do what XDP cannot.
+#[inline(always)]
+pub fn in_xdp(frame: Xdp, packet: &Packet, flow: &Flow) -> Result<Verdict, DropReason> {
+    let mut route = Route::zeroed();
+    if packet.ttl <= 1 || route.find(frame, packet, &flow.rewritten, packet.length as u16) != Reach::Resolved
+    {
+        return Ok(Verdict::Pass);
+    }
+    let same_device = route.interface == frame.interface();
+    if !same_device && !has_flag(route.interface, Interface::XDP_TRANSMIT) {
+        return Ok(Verdict::Pass);
+    }
+    nat::rewrite(frame, packet, &flow.rewritten)?;
+    decrement_ttl(frame, packet)?;
+    frame.store(0, &route.macs())?;
+    count(Event::ForwardedXdp);
+    Ok(Verdict::Sent(if same_device { XDP_TX } else { frame.redirect(route.interface) } as i32))
+}
+
+#[inline(always)]
+pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, DropReason> {
+    if packet.ttl <= 1 {
+        return Err(DropReason::TtlExceeded);
+    }
+    let length = match skb.segment_size() {
+        0 => packet.length,
+        segment => u32::from(packet.payload - packet.network) + segment,
+    };
+    let mut route = Route::zeroed();
+    match route.find(skb, packet, &flow.rewritten, length as u16) {
+        Reach::Resolved | Reach::Unresolved => {}
+        Reach::NotForwarded => return Err(DropReason::NoRoute),
+        Reach::TooBig => {
+            packet.mtu = route.mtu();
+            return Err(DropReason::TooBig);
+        }
+    }
+    nat::rewrite(skb, packet, &flow.rewritten)?;
+    decrement_ttl(skb, packet)?;
+    count(Event::ForwardedTc);
+    Ok(Verdict::Sent(route.send(skb)))
+}
+
+#[inline(always)]
+fn decrement_ttl(frame: impl Frame, packet: &Packet) -> Result<(), DropReason> {
+    let header = u32::from(packet.network);
+    if packet.is_ipv6 {
+        frame.adjust_device_checksum(Sum::word(u16::from_ne_bytes([0, 1]).into()).negated());
+        return frame.store(header + offset_of!(Ipv6, hop_limit) as u32, &(packet.ttl - 1));
+    }
+    let checksum = header + offset_of!(Ipv4, checksum) as u32;
+    let change = Sum::word(u16::from_ne_bytes([1, 0]).into()).negated();
+    frame.store(checksum, &change.applied_to(frame.load(checksum)?))?;
+    frame.store(header + offset_of!(Ipv4, ttl) as u32, &(packet.ttl - 1))
+}

@@ -1,0 +1,61 @@
+//! The host side of a pod's veth.
+
+use tidegate_common::{Flow, MARK_EGRESS};
+
+use super::{Outcome, Verdict, pass};
+use crate::conntrack::{self, Found};
+use crate::kernel::frame::Skb;
+use crate::packet::Packet;
+use crate::parse::parse;
+use crate::{nat, policy, service};
+
+/// Source check, Service translation, egress policy.
+#[inline(always)]
+pub fn from(skb: Skb, packet: &mut Packet) -> Outcome {
+    if let Err(why) = parse(skb, skb.ether_type(), packet) {
+        return policy::decide_unparsed(packet.pod, true, why).map(|()| Verdict::Pass);
+    }
+    let flow = &mut conntrack::blank();
+    let found = conntrack::track(packet, flow)?;
+    if found != Found::Known {
+        conntrack::begin(packet, flow);
+        if packet.can_start_connection() {
+            service::balance(packet, flow)?;
+        }
+        policy::decide(packet, flow)?;
+        if packet.is_trackable() {
+            conntrack::open(skb, packet, flow, found)?;
+        }
+    }
+    pass(skb, packet, flow)
+}
+
+/// Ingress policy, masquerade, reverse translation.
+#[inline(always)]
+pub fn to(skb: Skb, packet: &mut Packet) -> Outcome {
+    if let Err(why) = parse(skb, skb.ether_type(), packet) {
+        return policy::decide_unparsed(packet.pod, false, why).map(|()| Verdict::Pass);
+    }
+    let flow = &mut conntrack::blank();
+    let found = conntrack::track(packet, flow)?;
+    if found != Found::Known {
+        conntrack::begin(packet, flow);
+        if skb.is_from_node() {
+            flow.flags |= Flow::EXEMPT;
+        }
+        let mut masquerade = false;
+        conntrack::read_entry_side(packet, |entered| {
+            flow.marks = entered.marks & MARK_EGRESS;
+            flow.flags |= entered.flags & Flow::EXEMPT;
+            masquerade = entered.has(Flow::MASQUERADE_ON_EXIT);
+        });
+        policy::decide(packet, flow)?;
+        if packet.is_trackable() {
+            if masquerade {
+                nat::masquerade(packet, packet.pod, flow)?;
+            }
+            conntrack::open(skb, packet, flow, found)?;
+        }
+    }
+    pass(skb, packet, flow)
+}

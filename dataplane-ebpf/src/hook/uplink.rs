@@ -1,0 +1,92 @@
+//! An uplink. Only Service traffic gets a flow here; the rest passes untouched.
+
+use tidegate_common::{DropReason, Flow};
+
+use super::{Outcome, Verdict, pass};
+use crate::conntrack::{self, Found};
+use crate::kernel::frame::{Frame, Skb, Xdp};
+use crate::kernel::maps::{INTERFACES, Table};
+use crate::packet::{Kind, Packet};
+use crate::parse::parse;
+use crate::wire::{Be16, ethernet};
+use crate::{forward, nat, service};
+
+/// Forwards direct flows. Any other packet meets [`ingress`] next, which finds the backend chosen here.
+#[inline(always)]
+pub fn fast_path(frame: Xdp, packet: &mut Packet) -> Outcome {
+    let Ok(ether_type) = frame.load::<Be16>(ethernet::TYPE_OFFSET) else { return Ok(Verdict::Pass) };
+    if parse(frame, ether_type.get(), packet).is_err() {
+        return Ok(Verdict::Pass);
+    }
+    let flow = &mut conntrack::blank();
+    match conntrack::track(packet, flow)? {
+        // A repeated SYN may mean that the next hop's MAC address is stale. tc makes the kernel check it.
+        Found::Known if packet.kind == Kind::Opening => return Ok(Verdict::Pass),
+        Found::Known => {}
+        Found::Foreign => return Ok(Verdict::Pass),
+        _ if !is_for_device(frame) => return Ok(Verdict::Pass),
+        found => admit(frame, packet, flow, found)?,
+    }
+    if flow.has(Flow::DIRECT) { forward::in_xdp(frame, packet, flow) } else { Ok(Verdict::Pass) }
+}
+
+#[inline(always)]
+pub fn ingress(skb: Skb, packet: &mut Packet) -> Outcome {
+    if !skb.is_for_device() || parse(skb, skb.ether_type(), packet).is_err() {
+        return Ok(Verdict::Pass);
+    }
+    let flow = &mut conntrack::blank();
+    match conntrack::track(packet, flow)? {
+        Found::Known => {}
+        Found::Foreign => return Ok(Verdict::Pass),
+        found => admit(skb, packet, flow, found)?,
+    }
+    if flow.has(Flow::DIRECT) { forward::in_tc(skb, packet, flow) } else { pass(skb, packet, flow) }
+}
+
+/// Undoes the translation for local backends, and masquerades pods' connections that need it.
+#[inline(always)]
+pub fn egress(skb: Skb, packet: &mut Packet) -> Outcome {
+    if skb.has_vlan_tag() || parse(skb, skb.ether_type(), packet).is_err() {
+        return Ok(Verdict::Pass);
+    }
+    let flow = &mut conntrack::blank();
+    let found = conntrack::track(packet, flow)?;
+    if found != Found::Known {
+        let mut masquerade = false;
+        if found != Found::Foreign && packet.can_start_connection() {
+            conntrack::read_entry_side(packet, |entered| masquerade = entered.has(Flow::MASQUERADE_ON_EXIT));
+        }
+        if !masquerade {
+            return Ok(Verdict::Pass);
+        }
+        conntrack::begin(packet, flow);
+        nat::masquerade(packet, skb.interface(), flow)?;
+        conntrack::open(skb, packet, flow, found)?;
+    }
+    pass(skb, packet, flow)
+}
+
+/// Opens a flow if the packet starts a connection to a Service. Otherwise `flow` changes nothing.
+#[inline(always)]
+fn admit(frame: impl Frame, packet: &Packet, flow: &mut Flow, found: Found) -> Result<(), DropReason> {
+    conntrack::begin(packet, flow);
+    if packet.can_start_connection() {
+        service::balance(packet, flow)?;
+    }
+    if service::is_balanced(flow) {
+        forward::choose_path(frame, packet, flow)?;
+        conntrack::open(frame, packet, flow, found)?;
+    }
+    Ok(())
+}
+
+/// XDP also sees frames that are flooded, or meant for a macvlan on this device.
+#[inline(never)]
+fn is_for_device(frame: Xdp) -> bool {
+    let (Some(interface), Ok(to)) = (INTERFACES.entry(&frame.interface()), frame.load::<[u16; 3]>(0)) else {
+        return false;
+    };
+    let own: [u16; 3] = interface.read(|interface| bytemuck::cast(interface.mac));
+    (own[0] ^ to[0]) | (own[1] ^ to[1]) | (own[2] ^ to[2]) == 0
+}

@@ -1,0 +1,282 @@
+//! A packet's bytes, in XDP and in tc.
+
+use core::ffi::{c_long, c_void};
+use core::mem::MaybeUninit;
+
+use aya_ebpf::bindings::bpf_adj_room_mode::{BPF_ADJ_ROOM_MAC, BPF_ADJ_ROOM_NET};
+use aya_ebpf::bindings::{__sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, xdp_md};
+use aya_ebpf::programs::{TcContext, XdpContext};
+use aya_ebpf::{EbpfContext, helpers};
+use bytemuck::Pod;
+use tidegate_common::{DropReason, InterfaceIndex};
+
+use crate::checksum::Sum;
+
+/// What the logic needs of a packet, so that it is written once for both kinds of hook.
+pub trait Frame: Copy {
+    fn context(self) -> *mut c_void;
+    fn interface(self) -> InterfaceIndex;
+    fn length(self) -> u32;
+    /// The payload of each segment if this frame stands for several, else 0.
+    fn segment_size(self) -> u32;
+    fn load<T: Pod>(self, offset: u32) -> Result<T, DropReason>;
+    fn store<T: Pod>(self, offset: u32, value: &T) -> Result<(), DropReason>;
+    /// Brings the transport checksum at `offset` in line with changes to the pseudo-header and to the
+    /// bytes that it covers. With `optional`, as in UDP, a zero checksum means none.
+    fn adjust_checksum(
+        self,
+        offset: u32,
+        pseudo: Sum,
+        covered: Sum,
+        optional: bool,
+    ) -> Result<(), DropReason>;
+    /// Reports a change that no checksum in the packet offsets.
+    fn adjust_device_checksum(self, change: Sum);
+}
+
+#[derive(Clone, Copy)]
+pub struct Xdp(*mut xdp_md);
+
+impl Xdp {
+    /// The verifier wants a bound on every offset. Headers end far below this one.
+    const OFFSET_MASK: u32 = 0xfff;
+
+    #[inline(always)]
+    pub fn new(context: &XdpContext) -> Self {
+        Self(context.ctx)
+    }
+
+    #[inline(always)]
+    fn bounds(self) -> (usize, usize) {
+        // SAFETY: the context is valid while the program runs. Volatile reads give the verifier a fresh
+        // pointer for each check, which the compiler cannot merge with an earlier one.
+        unsafe {
+            let (start, end) = (&raw const (*self.0).data, &raw const (*self.0).data_end);
+            (start.read_volatile() as usize, end.read_volatile() as usize)
+        }
+    }
+
+    #[inline(always)]
+    fn at<T>(self, offset: u32) -> Result<*mut T, DropReason> {
+        let (start, end) = self.bounds();
+        let first = start + (offset & Self::OFFSET_MASK) as usize;
+        if first + size_of::<T>() > end { Err(DropReason::Malformed) } else { Ok(first as *mut T) }
+    }
+
+    /// Sends the frame out of another device. Returns the program's verdict.
+    #[inline(always)]
+    pub fn redirect(self, interface: InterfaceIndex) -> u32 {
+        // SAFETY: the helper takes only numbers.
+        unsafe { helpers::bpf_redirect(interface.id, 0) as u32 }
+    }
+}
+
+impl Frame for Xdp {
+    #[inline(always)]
+    fn context(self) -> *mut c_void {
+        self.0.cast()
+    }
+
+    #[inline(always)]
+    fn interface(self) -> InterfaceIndex {
+        InterfaceIndex { id: XdpContext::new(self.0).ingress_ifindex() as u32 }
+    }
+
+    #[inline(always)]
+    fn length(self) -> u32 {
+        let (start, end) = self.bounds();
+        // Kept wide until the subtraction is done: the verifier refuses 32-bit arithmetic on pointers.
+        core::hint::black_box(end - start) as u32
+    }
+
+    #[inline(always)]
+    fn segment_size(self) -> u32 {
+        0
+    }
+
+    #[inline(always)]
+    fn load<T: Pod>(self, offset: u32) -> Result<T, DropReason> {
+        // SAFETY: in bounds, and any bytes are a valid `T`. The verifier checks alignment on machines
+        // that need it; `read_unaligned` would load byte by byte on all.
+        Ok(unsafe { self.at::<T>(offset)?.read() })
+    }
+
+    #[inline(always)]
+    fn store<T: Pod>(self, offset: u32, value: &T) -> Result<(), DropReason> {
+        // SAFETY: as in `load`.
+        unsafe { self.at::<T>(offset)?.write(*value) };
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn adjust_checksum(
+        self,
+        offset: u32,
+        pseudo: Sum,
+        covered: Sum,
+        optional: bool,
+    ) -> Result<(), DropReason> {
+        let old: u16 = self.load(offset)?;
+        if optional && old == 0 {
+            return Ok(());
+        }
+        let new = (pseudo + covered).applied_to(old);
+        self.store(offset, &if optional && new == 0 { u16::MAX } else { new })
+    }
+
+    #[inline(always)]
+    fn adjust_device_checksum(self, _: Sum) {}
+}
+
+/// Goes through helpers: they reach bytes outside the skb's linear part, and a program that writes
+/// directly makes the kernel copy the head of every cloned skb, also of those that it leaves alone.
+#[derive(Clone, Copy)]
+pub struct Skb(*mut __sk_buff);
+
+#[inline(always)]
+fn changed(status: c_long) -> Result<(), DropReason> {
+    if status == 0 { Ok(()) } else { Err(DropReason::RewriteFailed) }
+}
+
+macro_rules! field {
+    ($skb:expr, $name:ident) => {
+        // SAFETY: the context is valid while the program runs. Volatile keeps the access in the one form
+        // that the verifier accepts: the context plus a constant.
+        unsafe { (&raw const (*$skb.0).$name).read_volatile() }
+    };
+}
+
+impl Skb {
+    const PACKET_HOST: u32 = 0;
+
+    #[inline(always)]
+    pub fn new(context: &TcContext) -> Self {
+        Self(context.as_ptr().cast())
+    }
+
+    #[inline(always)]
+    pub fn ether_type(self) -> u16 {
+        u16::from_be(field!(self, protocol) as u16)
+    }
+
+    /// Whether the node's own stack made the packet, whatever source address it has.
+    #[inline(always)]
+    pub fn is_from_node(self) -> bool {
+        field!(self, ingress_ifindex) == 0
+    }
+
+    /// Whether the frame is addressed to this device, and not to a VLAN or another host behind it.
+    #[inline(always)]
+    pub fn is_for_device(self) -> bool {
+        field!(self, pkt_type) == Self::PACKET_HOST && !self.has_vlan_tag()
+    }
+
+    #[inline(always)]
+    pub fn has_vlan_tag(self) -> bool {
+        field!(self, vlan_present) != 0
+    }
+
+    #[inline(always)]
+    pub fn truncate(self, length: u32) -> Result<(), DropReason> {
+        // SAFETY: the helper checks the length, and no pointer into the packet is held.
+        changed(unsafe { helpers::bpf_skb_change_tail(self.0, length, 0) })
+    }
+
+    #[inline(always)]
+    pub fn insert_before_ip_header(self, length: u32) -> Result<(), DropReason> {
+        changed(TcContext::new(self.0).adjust_room(length as i32, BPF_ADJ_ROOM_MAC, 0).err().unwrap_or(0))
+    }
+
+    /// Removes bytes that follow the fixed part of the IP header.
+    #[inline(always)]
+    pub fn remove_ip_options(self, length: u32) -> Result<(), DropReason> {
+        changed(TcContext::new(self.0).adjust_room(-(length as i32), BPF_ADJ_ROOM_NET, 0).err().unwrap_or(0))
+    }
+
+    /// Sends the frame out of the device that it came in on. Returns the program's verdict.
+    #[inline(always)]
+    pub fn send_back(self) -> i32 {
+        // SAFETY: the helper takes only numbers.
+        unsafe { helpers::bpf_redirect(self.interface().id, 0) as i32 }
+    }
+
+    /// Hands the frame to the pod that sent it, past `to_pod`. Returns the program's verdict.
+    #[inline(always)]
+    pub fn send_back_to_pod(self) -> i32 {
+        // SAFETY: the helpers take only the context and numbers.
+        unsafe {
+            // On a bridge port the frame was for another host, and the pod would discard it as such.
+            helpers::bpf_skb_change_type(self.0, Self::PACKET_HOST);
+            helpers::bpf_redirect_peer(self.interface().id, 0) as i32
+        }
+    }
+}
+
+impl Frame for Skb {
+    #[inline(always)]
+    fn context(self) -> *mut c_void {
+        self.0.cast()
+    }
+
+    #[inline(always)]
+    fn interface(self) -> InterfaceIndex {
+        InterfaceIndex { id: field!(self, ifindex) }
+    }
+
+    #[inline(always)]
+    fn length(self) -> u32 {
+        field!(self, len)
+    }
+
+    #[inline(always)]
+    fn segment_size(self) -> u32 {
+        field!(self, gso_size)
+    }
+
+    #[inline(always)]
+    fn load<T: Pod>(self, offset: u32) -> Result<T, DropReason> {
+        let mut value = MaybeUninit::<T>::uninit();
+        // SAFETY: the helper fills all of `value` or fails, and any bytes are a valid `T`.
+        unsafe {
+            let (to, length) = (value.as_mut_ptr().cast(), size_of::<T>() as u32);
+            match helpers::bpf_skb_load_bytes(self.0.cast(), offset, to, length) {
+                0 => Ok(value.assume_init()),
+                _ => Err(DropReason::Malformed),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn store<T: Pod>(self, offset: u32, value: &T) -> Result<(), DropReason> {
+        changed(TcContext::new(self.0).store(offset as usize, value, 0).err().unwrap_or(0))
+    }
+
+    #[inline(always)]
+    fn adjust_checksum(
+        self,
+        offset: u32,
+        pseudo: Sum,
+        covered: Sum,
+        optional: bool,
+    ) -> Result<(), DropReason> {
+        // Two calls, because a checksum left for the device to finish holds only the pseudo-header.
+        let flags = if optional { BPF_F_MARK_MANGLED_0 } else { 0 };
+        let adjust = |change: Sum, flags: u32| {
+            let status = TcContext::new(self.0).l4_csum_replace(
+                offset as usize,
+                0,
+                change.fold().into(),
+                flags.into(),
+            );
+            changed(status.err().unwrap_or(0))
+        };
+        adjust(pseudo, flags | BPF_F_PSEUDO_HDR)?;
+        adjust(covered, flags)
+    }
+
+    #[inline(always)]
+    fn adjust_device_checksum(self, change: Sum) {
+        // SAFETY: the helper takes only the context and a number. It does nothing if the device left no sum.
+        unsafe { helpers::bpf_csum_update(self.0, change.fold().into()) };
+    }
+}

@@ -1,0 +1,161 @@
+//! The maps, and safe ways to use them.
+
+use core::ptr::NonNull;
+
+use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST};
+use aya_ebpf::btf_maps::lpm_trie::Key;
+use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray};
+use aya_ebpf::macros::btf_map;
+use bytemuck::Pod;
+use tidegate_common::*;
+
+/// Takes memory as it fills.
+type Hash<K, V, const CAPACITY: usize> = HashMap<K, V, CAPACITY, { BPF_F_NO_PREALLOC as usize }>;
+
+// Written by the controller.
+#[btf_map(name = "frontends")]
+pub static FRONTENDS: Hash<FrontendKey, Frontend, { capacity::FRONTENDS }> = Hash::new();
+#[btf_map(name = "backend_sets")]
+pub static BACKEND_SETS: Hash<SetId, BackendSet, { capacity::BACKEND_SETS }> = Hash::new();
+#[btf_map(name = "backend_slots")]
+pub static BACKEND_SLOTS: Hash<SlotKey, Backend, { capacity::BACKENDS }> = Hash::new();
+#[btf_map(name = "backend_members")]
+pub static BACKEND_MEMBERS: Hash<MemberKey, Member, { capacity::BACKENDS }> = Hash::new();
+#[btf_map(name = "source_ranges")]
+pub static SOURCE_RANGES: LpmTrie<FrontendClient, Present, { capacity::SOURCE_RANGES }> = LpmTrie::new();
+#[btf_map(name = "node_addresses")]
+pub static NODE_ADDRESSES: Hash<Address, Present, { capacity::NODE_ADDRESSES }> = Hash::new();
+#[btf_map(name = "pod_ranges")]
+pub static POD_RANGES: LpmTrie<Network, Present, { capacity::POD_RANGES }> = LpmTrie::new();
+#[btf_map(name = "interfaces")]
+pub static INTERFACES: Hash<InterfaceIndex, Interface, { capacity::INTERFACES }> = Hash::new();
+#[btf_map(name = "policy_pods")]
+pub static POLICY_PODS: Hash<InterfaceIndex, StagedPod, { capacity::POLICY_PODS }> = Hash::new();
+#[btf_map(name = "policy_peers")]
+pub static POLICY_PEERS: LpmTrie<Network, StagedClass, { capacity::POLICY_PEERS }> = LpmTrie::new();
+#[btf_map(name = "policy_rules")]
+pub static POLICY_RULES: LpmTrie<RuleMatch, StagedVerdict, { capacity::POLICY_RULES }> = LpmTrie::new();
+#[btf_map(name = "policy_epoch")]
+static POLICY_EPOCH: Array<Epoch, 1> = Array::new();
+
+// Written by the programs.
+#[btf_map(name = "flows")]
+pub static FLOWS: Hash<FlowKey, Flow, { capacity::FLOWS }> = Hash::new();
+#[btf_map(name = "flows_pending")]
+pub static FLOWS_PENDING: LruHashMap<FlowKey, Flow, { capacity::UNCONFIRMED_FLOWS }> = LruHashMap::new();
+#[btf_map(name = "fragments")]
+pub static FRAGMENTS: LruHashMap<FragmentKey, FragmentPorts, { capacity::FRAGMENTS }> = LruHashMap::new();
+#[btf_map(name = "affinity")]
+pub static AFFINITY: LruHashMap<AffinityKey, Affinity, { capacity::AFFINITY }> = LruHashMap::new();
+#[btf_map(name = "drops")]
+static DROPS: PerCpuArray<u64, COUNTER_SLOTS> = PerCpuArray::new();
+#[btf_map(name = "events")]
+static EVENTS: PerCpuArray<u64, COUNTER_SLOTS> = PerCpuArray::new();
+
+/// A value in a map, which other CPUs may change at any time.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Entry<V>(NonNull<V>);
+
+impl<V: Pod> Entry<V> {
+    #[inline(always)]
+    pub fn read<T>(self, take: impl FnOnce(&V) -> T) -> T {
+        // SAFETY: the memory stays mapped while the program runs, and any bytes are a valid `V`.
+        take(unsafe { self.0.as_ref() })
+    }
+
+    #[inline(always)]
+    pub fn change(mut self, change: impl FnOnce(&mut V)) {
+        // SAFETY: as in `read`. Callers store single fields, which the CPU does not tear.
+        change(unsafe { self.0.as_mut() })
+    }
+}
+
+pub trait Table<K, V: Pod> {
+    fn entry(&self, key: &K) -> Option<Entry<V>>;
+    fn update(&self, key: &K, value: &V, flags: u32) -> bool;
+    fn delete(&self, key: &K);
+
+    #[inline(always)]
+    fn contains(&self, key: &K) -> bool {
+        self.entry(key).is_some()
+    }
+
+    #[inline(always)]
+    fn put(&self, key: &K, value: &V) -> bool {
+        self.update(key, value, BPF_ANY)
+    }
+
+    #[inline(always)]
+    fn put_new(&self, key: &K, value: &V) -> bool {
+        self.update(key, value, BPF_NOEXIST)
+    }
+
+    /// Reads a value that the controller may be replacing. The kernel hands a freed element to another
+    /// key at once, so what was read counts only if the key still leads to the same element.
+    #[inline(always)]
+    fn read_settled(&self, key: &K, mut take: impl FnMut(&V)) -> bool {
+        let Some(first) = self.entry(key) else { return false };
+        first.read(&mut take);
+        let Some(second) = self.entry(key) else { return false };
+        if second.0 != first.0 {
+            second.read(take);
+        }
+        true
+    }
+}
+
+macro_rules! table {
+    ($map:ident) => {
+        impl<K, V: Pod, const CAPACITY: usize, const FLAGS: usize> Table<K, V>
+            for $map<K, V, CAPACITY, FLAGS>
+        {
+            #[inline(always)]
+            fn entry(&self, key: &K) -> Option<Entry<V>> {
+                self.get_ptr_mut(key).and_then(NonNull::new).map(Entry)
+            }
+
+            #[inline(always)]
+            fn update(&self, key: &K, value: &V, flags: u32) -> bool {
+                self.insert(key, value, flags.into()).is_ok()
+            }
+
+            #[inline(always)]
+            fn delete(&self, key: &K) {
+                // It fails only if the key is already gone.
+                let _ = self.remove(key);
+            }
+        }
+    };
+}
+table!(HashMap);
+table!(LruHashMap);
+
+/// The value under the longest prefix of `data`. A trie frees a node only after programs are done with it.
+#[inline(always)]
+pub fn longest_match<K, V, const CAPACITY: usize>(trie: &LpmTrie<K, V, CAPACITY>, data: K) -> Option<&V> {
+    trie.get(&Key::new(8 * size_of::<K>() as u32, data))
+}
+
+#[inline(always)]
+pub fn policy_epoch() -> Epoch {
+    // SAFETY: the pointer is the array's only value. The read is volatile because the controller writes it.
+    POLICY_EPOCH.get_ptr(0).map_or(0, |epoch| unsafe { epoch.read_volatile() })
+}
+
+#[inline(always)]
+fn add_one(counters: &PerCpuArray<u64, COUNTER_SLOTS>, slot: u8) {
+    if let Some(counter) = counters.get_ptr_mut(slot.into()) {
+        // SAFETY: the value is this CPU's own, and network hooks do not interrupt each other.
+        unsafe { *counter += 1 };
+    }
+}
+
+#[inline(always)]
+pub fn count(event: Event) {
+    add_one(&EVENTS, event as u8);
+}
+
+#[inline(always)]
+pub fn count_drop(reason: DropReason) {
+    add_one(&DROPS, reason as u8);
+}

@@ -1,0 +1,55 @@
+//! Safe wrappers for what the kernel offers: all the `unsafe` of this crate.
+
+pub mod frame;
+pub mod maps;
+pub mod stack;
+
+use aya_ebpf::{Global, helpers};
+use tidegate_common::{DropReason, Settings};
+
+// SAFETY: the loader and the kernel look these two up by name, and nothing else has the names.
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[unsafe(no_mangle)]
+pub static SETTINGS: Global<Settings> = Global::new(Settings::DEFAULT);
+
+/// The verifier refuses a program in which this is reachable.
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}
+
+/// Seconds on the monotonic clock. The coarse clock costs a tenth of the exact one.
+#[inline(always)]
+pub fn now() -> u32 {
+    // SAFETY: the helper takes no arguments.
+    (unsafe { helpers::bpf_ktime_get_coarse_ns() } / 1_000_000_000) as u32
+}
+
+/// A random number in `0..bound`.
+#[inline(always)]
+pub fn random_below(bound: u32) -> u32 {
+    // SAFETY: the helper takes no arguments.
+    ((u64::from(unsafe { helpers::bpf_get_prandom_u32() }) * u64::from(bound)) >> 32) as u32
+}
+
+/// The reason's label, padded: the verifier accepts only a copy of constant length.
+#[inline(always)]
+pub fn padded_label(reason: DropReason) -> &'static str {
+    const WIDTH: usize = 20;
+    const SLOTS: usize = DropReason::ALL.len().next_power_of_two();
+    static LABELS: [[u8; WIDTH]; SLOTS] = {
+        let mut labels = [[b' '; WIDTH]; SLOTS];
+        let mut index = 0;
+        while index < DropReason::ALL.len() {
+            let label = DropReason::ALL[index].label().as_bytes();
+            labels[index].split_at_mut(label.len()).0.copy_from_slice(label);
+            index += 1;
+        }
+        labels
+    };
+    // SAFETY: each row is a whole `str` followed by spaces.
+    unsafe { str::from_utf8_unchecked(&LABELS[core::hint::black_box(reason as usize) % SLOTS]) }
+}

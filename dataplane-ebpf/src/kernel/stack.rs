@@ -1,0 +1,128 @@
+//! Questions to the node's network stack: routes and sockets.
+
+use aya_ebpf::bindings::{
+    BPF_F_CURRENT_NETNS, BPF_FIB_LKUP_RET_FRAG_NEEDED, BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS,
+    bpf_fib_lookup, bpf_redir_neigh,
+};
+use aya_ebpf::helpers;
+use bytemuck::{Pod, Zeroable};
+use tidegate_common::{Address, FlowKey, InterfaceIndex, Tuple, protocol};
+
+use super::frame::{Frame, Skb};
+use crate::packet::Packet;
+use crate::wire::{Be16, Macs, Ports};
+
+const AF_INET: u8 = 2;
+const AF_INET6: u8 = 10;
+
+/// `struct bpf_fib_lookup` without its unions: the question, and then the answer.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Route {
+    family: u8,
+    protocol: u8,
+    source_port: Be16,
+    destination_port: Be16,
+    length_then_mtu: u16,
+    pub interface: InterfaceIndex,
+    traffic_class: u32,
+    source: [u32; 4],
+    destination_then_next_hop: [u32; 4],
+    vlan: u32,
+    source_mac: [u16; 3],
+    destination_mac: [u16; 3],
+}
+
+const _: () = assert!(size_of::<Route>() == size_of::<bpf_fib_lookup>());
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    Resolved,
+    /// There is a route, but the next hop's MAC address is not known.
+    Unresolved,
+    TooBig,
+    /// The destination is the node itself, has no route, or forwarding is off.
+    NotForwarded,
+}
+
+impl Route {
+    /// Finds where the node would forward `tuple`, for an IP packet of `length` bytes.
+    #[inline(always)]
+    pub fn find(&mut self, frame: impl Frame, packet: &Packet, tuple: &Tuple, length: u16) -> Reach {
+        let words =
+            |address: &Address| if packet.is_ipv6 { *address.words() } else { [address.words()[3], 0, 0, 0] };
+        self.family = if packet.is_ipv6 { AF_INET6 } else { AF_INET };
+        self.protocol = packet.key.protocol;
+        self.source_port = tuple.source_port.into();
+        self.destination_port = tuple.destination_port.into();
+        self.length_then_mtu = length;
+        self.interface = frame.interface();
+        self.source = words(&tuple.source);
+        self.destination_then_next_hop = words(&tuple.destination);
+        // SAFETY: `Route` has the layout of the helper's struct.
+        let status = unsafe {
+            helpers::bpf_fib_lookup(frame.context(), (&raw mut *self).cast(), size_of::<Self>() as i32, 0)
+        };
+        match status as u32 {
+            BPF_FIB_LKUP_RET_SUCCESS => Reach::Resolved,
+            BPF_FIB_LKUP_RET_NO_NEIGH => Reach::Unresolved,
+            BPF_FIB_LKUP_RET_FRAG_NEEDED => Reach::TooBig,
+            _ => Reach::NotForwarded,
+        }
+    }
+
+    /// Known after [`Reach::TooBig`].
+    #[inline(always)]
+    pub fn mtu(&self) -> u16 {
+        self.length_then_mtu
+    }
+
+    /// Known after [`Reach::Resolved`].
+    #[inline(always)]
+    pub fn macs(&self) -> Macs {
+        Macs { destination: self.destination_mac, source: self.source_mac }
+    }
+
+    /// Sends the packet to the next hop, which the kernel resolves. Returns the program's verdict.
+    #[inline(always)]
+    pub fn send(&self, _: Skb) -> i32 {
+        let [a, b, c, d] = self.destination_then_next_hop;
+        let mut next_hop = [self.family.into(), a, b, c, d];
+        let length = size_of::<bpf_redir_neigh>() as i32;
+        // SAFETY: five words, the family first, are the layout of the helper's struct.
+        unsafe {
+            helpers::bpf_redirect_neigh(self.interface.id, next_hop.as_mut_ptr().cast(), length, 0) as i32
+        }
+    }
+}
+
+/// Whether one of the node's own sockets would receive a packet with this key.
+#[inline(never)]
+pub fn has_socket(frame: impl Frame, key: &FlowKey, is_ipv6: bool) -> bool {
+    let (source, destination) = (key.tuple.source.words(), key.tuple.destination.words());
+    let ports = bytemuck::cast(Ports::of(&key.tuple));
+    let mut tuple = [0_u32; 9];
+    let length = if is_ipv6 {
+        tuple[..4].copy_from_slice(source);
+        tuple[4..8].copy_from_slice(destination);
+        tuple[8] = ports;
+        36
+    } else {
+        tuple[..3].copy_from_slice(&[source[3], destination[3], ports]);
+        12
+    };
+    let (context, tuple, netns) = (frame.context(), tuple.as_mut_ptr().cast(), BPF_F_CURRENT_NETNS as u64);
+    // SAFETY: `tuple` is a `bpf_sock_tuple` of `length` bytes, and a socket that is found is released.
+    unsafe {
+        let socket = match key.protocol {
+            protocol::TCP => helpers::bpf_skc_lookup_tcp(context, tuple, length, netns, 0),
+            protocol::UDP => helpers::bpf_sk_lookup_udp(context, tuple, length, netns, 0),
+            _ => return false,
+        };
+        if socket.is_null() {
+            return false;
+        }
+        helpers::bpf_sk_release(socket.cast());
+    }
+    true
+}

@@ -1,0 +1,108 @@
+//! Chooses the source address of a masqueraded flow, and rewrites packets.
+
+use core::mem::offset_of;
+
+use tidegate_common::{Address, DropReason, Flow, InterfaceIndex, Tuple, protocol};
+
+use crate::checksum::Sum;
+use crate::kernel::frame::Frame;
+use crate::kernel::maps::{INTERFACES, Table};
+use crate::packet::{Kind, Packet, Part, reversed};
+use crate::wire::{Icmp, Ipv4, Ipv6, Ports, Tcp, Udp};
+
+/// Gives the flow the address of the interface that it leaves by, or else the node's.
+#[inline(never)]
+pub fn masquerade(packet: &Packet, exit: InterfaceIndex, flow: &mut Flow) -> Result<(), DropReason> {
+    let mut take_from = |interface| {
+        let source = &mut flow.rewritten.source;
+        INTERFACES
+            .read_settled(&interface, |found| *source = if packet.is_ipv6 { found.ipv6 } else { found.ipv4 })
+            && !source.is(&Address::NONE)
+    };
+    if take_from(exit) || take_from(InterfaceIndex::NONE) { Ok(()) } else { Err(DropReason::NoSourceAddress) }
+}
+
+#[inline(never)]
+pub fn rewrite(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<(), DropReason> {
+    if packet.kind == Kind::Error {
+        return rewrite_error(frame, packet, new);
+    }
+    let old = &packet.key.tuple;
+    let addresses = address_change(old, new);
+    write_addresses(frame, packet.is_ipv6, packet.network.into(), new, addresses)?;
+    if packet.is_ipv6 {
+        frame.adjust_device_checksum(addresses);
+    }
+    if packet.part == Part::LaterFragment {
+        return Ok(());
+    }
+
+    let start = u32::from(packet.transport);
+    let ports = write_ports(frame, start, old, new)?;
+    match packet.key.protocol {
+        protocol::TCP => {
+            frame.adjust_checksum(start + offset_of!(Tcp, checksum) as u32, addresses, ports, false)
+        }
+        protocol::UDP => {
+            frame.adjust_checksum(start + offset_of!(Udp, checksum) as u32, addresses, ports, true)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Translates an ICMP error and the packet that it quotes, which went the other way.
+#[inline(never)]
+fn rewrite_error(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<(), DropReason> {
+    let (mut old, mut new) = (reversed(&packet.key.tuple), reversed(new));
+    let icmp = u32::from(packet.transport);
+    let quoted = address_change(&old, &new);
+    write_addresses(frame, packet.is_ipv6, icmp + size_of::<Icmp>() as u32, &new, quoted)?;
+    let ports = write_ports(frame, packet.payload.into(), &old, &new)?;
+
+    // As in netfilter, the reporter's address is kept unless the flow hides the side that it is on.
+    let reporter = if old.destination.is(&new.destination) { packet.reporter } else { new.destination };
+    (old.destination, old.source) = (old.source, packet.reporter);
+    (new.destination, new.source) = (new.source, reporter);
+    let outer = address_change(&old, &new);
+    write_addresses(frame, packet.is_ipv6, packet.network.into(), &new, outer)?;
+
+    let checksum = icmp + offset_of!(Icmp, checksum) as u32;
+    if packet.is_ipv6 {
+        frame.adjust_device_checksum(outer);
+        frame.adjust_checksum(checksum, outer, quoted + ports, false)
+    } else {
+        // ICMPv4 has no pseudo-header, and the quoted header's own checksum offsets its addresses.
+        frame.adjust_checksum(checksum, Sum::ZERO, ports, false)
+    }
+}
+
+#[inline(always)]
+fn address_change(old: &Tuple, new: &Tuple) -> Sum {
+    let both = |tuple: &Tuple| Sum::address(&tuple.source) + Sum::address(&tuple.destination);
+    both(old).negated() + both(new)
+}
+
+#[inline(always)]
+fn write_addresses(
+    frame: impl Frame,
+    is_ipv6: bool,
+    header: u32,
+    new: &Tuple,
+    change: Sum,
+) -> Result<(), DropReason> {
+    if is_ipv6 {
+        let both: &[u32; 8] = bytemuck::from_bytes(&bytemuck::bytes_of(new)[..32]);
+        return frame.store(header + offset_of!(Ipv6, source) as u32, both);
+    }
+    let checksum = header + offset_of!(Ipv4, checksum) as u32;
+    frame.store(checksum, &change.applied_to(frame.load(checksum)?))?;
+    frame
+        .store(header + offset_of!(Ipv4, source) as u32, &[new.source.words()[3], new.destination.words()[3]])
+}
+
+#[inline(always)]
+fn write_ports(frame: impl Frame, header: u32, old: &Tuple, new: &Tuple) -> Result<Sum, DropReason> {
+    let (old, new) = (Ports::of(old), Ports::of(new));
+    frame.store(header, &new)?;
+    Ok(Sum::change(bytemuck::cast(old), bytemuck::cast(new)))
+}

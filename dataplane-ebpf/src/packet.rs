@@ -1,0 +1,134 @@
+//! What the parser found in a packet.
+
+use bytemuck::Zeroable;
+use tidegate_common::{Address, FlowKey, InterfaceIndex, Port, Tuple, protocol};
+
+use crate::wire::Tcp;
+
+pub struct Packet {
+    /// For an ICMP error, that of the flow which it is about, in the direction in which the error travels.
+    pub key: FlowKey,
+    /// The source of an ICMP error.
+    pub reporter: Address,
+    /// The pod's veth, or none at an uplink.
+    pub pod: InterfaceIndex,
+    pub now: u32,
+    pub fragment_id: u32,
+    /// Of the whole IP packet.
+    pub length: u32,
+    /// Where the headers start, and where the payload does.
+    pub network: u16,
+    pub transport: u16,
+    pub payload: u16,
+    /// The MTU of the next link, once the packet has turned out too big for it.
+    pub mtu: u16,
+    pub kind: Kind,
+    pub part: Part,
+    pub is_ipv6: bool,
+    pub ttl: u8,
+    pub tcp_flags: u8,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    /// Belongs to a flow, or starts one in a protocol that has no handshake.
+    Ordinary,
+    /// A TCP SYN, an SCTP INIT or an echo request.
+    Opening,
+    /// An ICMP error that quotes a packet. `transport` is the ICMP header, `payload` the quoted ports.
+    Error,
+    /// Subject to policy, but part of no flow.
+    Loose,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Part {
+    Whole,
+    FirstFragment,
+    /// It has no transport header.
+    LaterFragment,
+}
+
+impl Packet {
+    #[inline(always)]
+    pub fn new(side: u8, pod: InterfaceIndex, network: u32) -> Self {
+        Self {
+            key: FlowKey { side, ..Zeroable::zeroed() },
+            reporter: Address::NONE,
+            pod,
+            now: 0,
+            fragment_id: 0,
+            length: 0,
+            network: network as u16,
+            transport: 0,
+            payload: 0,
+            mtu: 0,
+            kind: Kind::Ordinary,
+            part: Part::Whole,
+            is_ipv6: false,
+            ttl: 0,
+            tcp_flags: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_ports(&self) -> bool {
+        matches!(self.key.protocol, protocol::TCP | protocol::UDP | protocol::SCTP)
+    }
+
+    #[inline(always)]
+    pub fn icmp_protocol(&self) -> u8 {
+        if self.is_ipv6 { protocol::ICMPV6 } else { protocol::ICMP }
+    }
+
+    /// Whether this can be the first packet of a connection. One from the middle of a connection that we
+    /// do not know may belong to netfilter, so it is never sent to a backend.
+    #[inline(always)]
+    pub fn can_start_connection(&self) -> bool {
+        match self.key.protocol {
+            protocol::UDP => self.kind == Kind::Ordinary && self.part != Part::LaterFragment,
+            protocol::TCP | protocol::SCTP => self.kind == Kind::Opening,
+            _ => false,
+        }
+    }
+
+    /// Whether the packet earns a flow entry, if it has none and is allowed.
+    #[inline(always)]
+    pub fn is_trackable(&self) -> bool {
+        matches!(self.kind, Kind::Ordinary | Kind::Opening)
+            && self.part != Part::LaterFragment
+            && self.tcp_flags & Tcp::RST == 0
+    }
+
+    /// Makes an ICMP error about no known flow an ICMP packet like any other.
+    #[inline(always)]
+    pub fn loosen(&mut self) {
+        self.key.tuple.source = self.reporter;
+        self.set_ports(0, 0);
+        self.key.protocol = self.icmp_protocol();
+        self.kind = Kind::Loose;
+    }
+
+    #[inline(always)]
+    pub fn set_ports(&mut self, source: u16, destination: u16) {
+        self.key.tuple.source_port = Port::from(source);
+        self.key.tuple.destination_port = Port::from(destination);
+    }
+}
+
+#[inline(always)]
+pub fn reversed(tuple: &Tuple) -> Tuple {
+    Tuple {
+        source: tuple.destination,
+        destination: tuple.source,
+        source_port: tuple.destination_port,
+        destination_port: tuple.source_port,
+    }
+}
+
+/// `==` without branches or byte loops, which cost the verifier dearly.
+#[inline(always)]
+pub fn same(a: &Tuple, b: &Tuple) -> bool {
+    let (a, b): (&[u32; 9], &[u32; 9]) = (bytemuck::cast_ref(a), bytemuck::cast_ref(b));
+    a.iter().zip(b).fold(0, |difference, (a, b)| difference | (a ^ b)) == 0
+}

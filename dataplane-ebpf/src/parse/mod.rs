@@ -1,0 +1,67 @@
+//! Reads a packet's headers into a [`Packet`].
+
+mod fragment;
+mod ip;
+mod transport;
+
+use tidegate_common::DropReason;
+
+use crate::kernel::{self, frame::Frame};
+use crate::packet::{Packet, Part};
+use crate::wire::ethernet;
+
+/// The most bytes of IP header, with options or extension headers, that we follow.
+pub const MAX_IP_HEADER: u32 = 512;
+
+/// Why a frame has no tuple.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Unparsed {
+    /// ARP, neighbour discovery or multicast listener discovery, without which no address works.
+    LinkControl,
+    NotIp,
+    Malformed,
+}
+
+impl From<DropReason> for Unparsed {
+    #[inline(always)]
+    fn from(_: DropReason) -> Self {
+        Self::Malformed
+    }
+}
+
+#[inline(always)]
+pub fn parse(frame: impl Frame, ether_type: u16, packet: &mut Packet) -> Result<(), Unparsed> {
+    packet.is_ipv6 = match ether_type {
+        ethernet::IPV4 => false,
+        ethernet::IPV6 => true,
+        ethernet::ARP => return Err(Unparsed::LinkControl),
+        // tc has already taken off one tag. The receiver would strip more, and find IP that we never saw.
+        ethernet::VLAN | ethernet::PROVIDER_VLAN => return Err(Unparsed::Malformed),
+        _ => return Err(Unparsed::NotIp),
+    };
+    ip::parse(frame, packet)?;
+
+    let available = frame.length().wrapping_sub(packet.network.into());
+    // A batch of segments over 64 KiB has no length in its header.
+    if packet.length == 0 && frame.segment_size() != 0 {
+        packet.length = available;
+    }
+    if packet.length > available || !holds(packet, packet.transport.into()) {
+        return Err(Unparsed::Malformed);
+    }
+
+    packet.now = kernel::now();
+    if packet.part != Part::LaterFragment {
+        transport::parse(frame, packet)?;
+    }
+    if packet.part != Part::Whole {
+        fragment::share_ports(packet);
+    }
+    Ok(())
+}
+
+/// Whether the IP packet reaches to `end`. What follows it in the frame is padding.
+#[inline(always)]
+fn holds(packet: &Packet, end: u32) -> bool {
+    end <= u32::from(packet.network) + packet.length
+}

@@ -1,0 +1,129 @@
+//! Ports, TCP flags, and what an ICMP message is about.
+
+use tidegate_common::{InterfaceIndex, protocol, side};
+
+use super::{Unparsed, holds, ip};
+use crate::kernel::frame::Frame;
+use crate::packet::{Kind, Packet, Part, reversed};
+use crate::wire::{Icmp, Ports, Sctp, Tcp, Udp, icmp4, icmp6};
+
+/// An echo has its id as the client's port and this as the server's, so that the reply is its reverse.
+const ECHO_PORT: u16 = 0;
+
+#[inline(never)]
+pub fn parse(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
+    let start = u32::from(packet.transport);
+    let (ports, length) = match packet.key.protocol {
+        protocol::TCP => {
+            let header: Tcp = frame.load(start)?;
+            if header.header_length() < size_of::<Tcp>() as u32 {
+                return Err(Unparsed::Malformed);
+            }
+            packet.tcp_flags = header.flags;
+            if header.flags & (Tcp::SYN | Tcp::ACK | Tcp::RST) == Tcp::SYN {
+                packet.kind = Kind::Opening;
+            }
+            (header.ports, header.header_length())
+        }
+        protocol::UDP => (frame.load(start)?, size_of::<Udp>() as u32),
+        protocol::SCTP => {
+            let header: Sctp = frame.load(start)?;
+            if header.chunk_type == Sctp::INIT {
+                packet.kind = Kind::Opening;
+            }
+            (header.ports, size_of::<Sctp>() as u32)
+        }
+        other if other == packet.icmp_protocol() => return icmp(frame, packet),
+        _ => return Ok(()),
+    };
+    packet.set_ports(ports.source.get(), ports.destination.get());
+    packet.payload = (start + length) as u16;
+    if holds(packet, start + length) { Ok(()) } else { Err(Unparsed::Malformed) }
+}
+
+#[inline(never)]
+fn icmp(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
+    let header: Icmp = frame.load(packet.transport.into())?;
+    if !holds(packet, u32::from(packet.transport) + size_of::<Icmp>() as u32) {
+        return Err(Unparsed::Malformed);
+    }
+    if is_link_control(packet, header.kind) {
+        return Err(Unparsed::LinkControl);
+    }
+    if !note_echo(packet, &header) {
+        packet.kind = Kind::Loose;
+        if is_error(packet, header.kind) && packet.part == Part::Whole {
+            // An error whose quote cannot be read stays loose.
+            let _ = follow_quote(frame, packet);
+        }
+    }
+    Ok(())
+}
+
+/// No router forwards these: they need a full hop limit, or a link-scope multicast destination.
+#[inline(always)]
+fn is_link_control(packet: &Packet, kind: u8) -> bool {
+    let to_link_group = packet.key.tuple.destination.octets[..2] == [0xff, 0x02];
+    packet.is_ipv6
+        && packet.part == Part::Whole
+        && match kind {
+            icmp6::ROUTER_SOLICITATION..=icmp6::NEIGHBOUR_ADVERTISEMENT => packet.ttl == u8::MAX,
+            icmp6::LISTENER_QUERY..=icmp6::LISTENER_DONE | icmp6::LISTENER_REPORT_V2 => to_link_group,
+            _ => false,
+        }
+}
+
+#[inline(always)]
+fn is_error(packet: &Packet, kind: u8) -> bool {
+    if packet.is_ipv6 {
+        (icmp6::UNREACHABLE..=icmp6::PARAMETER_PROBLEM).contains(&kind)
+    } else {
+        matches!(kind, icmp4::UNREACHABLE | icmp4::TIME_EXCEEDED | icmp4::PARAMETER_PROBLEM)
+    }
+}
+
+#[inline(always)]
+fn note_echo(packet: &mut Packet, header: &Icmp) -> bool {
+    match (packet.is_ipv6, header.kind) {
+        (false, icmp4::ECHO_REQUEST) | (true, icmp6::ECHO_REQUEST) => {
+            packet.set_ports(header.echo_id.get(), ECHO_PORT);
+            packet.kind = Kind::Opening;
+        }
+        (false, icmp4::ECHO_REPLY) | (true, icmp6::ECHO_REPLY) => {
+            packet.set_ports(ECHO_PORT, header.echo_id.get())
+        }
+        _ => return false,
+    }
+    true
+}
+
+/// Gives an error the key of the flow that it is about.
+#[inline(always)]
+fn follow_quote(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
+    let mut quoted =
+        Packet::new(0, InterfaceIndex::NONE, u32::from(packet.transport) + size_of::<Icmp>() as u32);
+    quoted.is_ipv6 = packet.is_ipv6;
+    ip::parse(frame, &mut quoted)?;
+
+    // Every error quotes eight bytes of the transport header.
+    let start: Icmp = frame.load(quoted.transport.into())?;
+    if quoted.has_ports() {
+        let [ports, _]: [Ports; 2] = bytemuck::cast(start);
+        quoted.set_ports(ports.source.get(), ports.destination.get());
+    } else if quoted.key.protocol == quoted.icmp_protocol() && !note_echo(&mut quoted, &start) {
+        return Ok(());
+    }
+
+    // Otherwise a quote of any allowed flow would carry a packet to any address, or from any.
+    let (outer, inner) = (&packet.key.tuple, &quoted.key.tuple);
+    let from_pod = packet.key.side == side::IN && packet.pod != InterfaceIndex::NONE;
+    let genuine = outer.destination.is(&inner.source) && (!from_pod || outer.source.is(&inner.destination));
+    if genuine && quoted.part != Part::LaterFragment && holds(packet, u32::from(quoted.transport) + 8) {
+        packet.reporter = outer.source;
+        packet.key.tuple = reversed(inner);
+        packet.key.protocol = quoted.key.protocol;
+        packet.payload = quoted.transport;
+        packet.kind = Kind::Error;
+    }
+    Ok(())
+}

@@ -1,0 +1,148 @@
+//! Turns a packet that we drop into the answer to its sender: a TCP reset or an ICMP error.
+
+use core::mem::offset_of;
+
+use bytemuck::Zeroable;
+use tidegate_common::{DropReason, protocol};
+
+use crate::checksum::Sum;
+use crate::kernel::frame::{Frame, Skb};
+use crate::packet::{Kind, Packet, Part};
+use crate::parse::MAX_IP_HEADER;
+use crate::wire::{Be16, Icmp, Ipv4, Ipv6, Macs, Ports, Tcp, Udp, icmp4, icmp6};
+
+const TTL: u8 = 64;
+/// All of a TCP header's fixed part, and enough of an SCTP INIT for the sender to recognise it.
+const LONGEST_QUOTE: u32 = 20;
+
+/// Returns whether the frame is now an answer, to be sent back the way that it came.
+#[inline(always)]
+pub fn answer(skb: Skb, packet: &Packet, reason: DropReason) -> bool {
+    if packet.kind == Kind::Error || packet.part == Part::LaterFragment {
+        return false;
+    }
+    let (kind, code) = match (reason, packet.is_ipv6) {
+        (DropReason::NoBackend, _) if packet.key.protocol == protocol::TCP => {
+            return reset(skb, packet).is_ok();
+        }
+        (DropReason::NoBackend, false) => (icmp4::UNREACHABLE, icmp4::CODE_PORT),
+        (DropReason::NoBackend, true) => (icmp6::UNREACHABLE, icmp6::CODE_PORT),
+        (DropReason::TtlExceeded, false) => (icmp4::TIME_EXCEEDED, 0),
+        (DropReason::TtlExceeded, true) => (icmp6::TIME_EXCEEDED, 0),
+        (DropReason::TooBig, false) => (icmp4::UNREACHABLE, icmp4::CODE_FRAGMENTATION_NEEDED),
+        (DropReason::TooBig, true) => (icmp6::TOO_BIG, 0),
+        _ => return false,
+    };
+    icmp_error(skb, packet, kind, code).is_ok()
+}
+
+/// Answers a SYN.
+#[inline(never)]
+fn reset(skb: Skb, packet: &Packet) -> Result<(), DropReason> {
+    let syn: Tcp = skb.load(packet.transport.into())?;
+    let data = packet.length - u32::from(packet.payload - packet.network);
+    let header = Tcp {
+        ports: Ports { source: syn.ports.destination, destination: syn.ports.source },
+        acknowledgement: u32::from_be(syn.sequence).wrapping_add(1 + data).to_be(),
+        data_offset: 5 << 4,
+        flags: Tcp::RST | Tcp::ACK,
+        ..Tcp::zeroed()
+    };
+    let length = size_of::<Tcp>() as u32;
+    skb.truncate(u32::from(packet.transport) + length)?;
+    let start = u32::from(packet.network) + ip_header_length(packet);
+    if u32::from(packet.transport) > start {
+        skb.remove_ip_options(u32::from(packet.transport) - start)?;
+    }
+    turn_around(skb, packet, protocol::TCP, length)?;
+    skb.store(start, &header)?;
+    // Built up from zero by the kernel, which alone knows whether a device is to finish this checksum.
+    let (pseudo, covered) =
+        (pseudo_header(packet, protocol::TCP, length), Sum::words::<5>(bytemuck::cast(header)));
+    skb.adjust_checksum(start + offset_of!(Tcp, checksum) as u32, pseudo, covered, false)
+}
+
+#[inline(never)]
+fn icmp_error(skb: Skb, packet: &Packet, kind: u8, code: u8) -> Result<(), DropReason> {
+    let (network, transport) = (u32::from(packet.network), u32::from(packet.transport));
+    let (quoted, checksum) = match packet.key.protocol {
+        protocol::UDP => (size_of::<Udp>() as u32, Some(offset_of!(Udp, checksum))),
+        protocol::TCP => (LONGEST_QUOTE, Some(offset_of!(Tcp, checksum))),
+        _ => (LONGEST_QUOTE, None),
+    };
+    let end = transport + quoted;
+    skb.truncate(end)?;
+    if let Some(checksum) = checksum {
+        // The sender may have left the quoted checksum for a device to finish, which would spoil ours.
+        // Finishing turns a value s into -(rest + s), so -rest / 2 is the one value that it leaves alone.
+        skb.store(transport + checksum as u32, &0_u16)?;
+        skb.store(transport + checksum as u32, &sum_of(skb, transport, end).checksum().rotate_right(1))?;
+    }
+
+    let length = size_of::<Icmp>() as u32 + end - network;
+    let mut header = Icmp { kind, code, mtu: Be16::new(packet.mtu), ..Icmp::zeroed() };
+    let pseudo = if packet.is_ipv6 { pseudo_header(packet, protocol::ICMPV6, length) } else { Sum::ZERO };
+    header.checksum =
+        (pseudo + Sum::words::<2>(bytemuck::cast(header)) + sum_of(skb, network, end)).checksum();
+
+    skb.insert_before_ip_header(ip_header_length(packet) + size_of::<Icmp>() as u32)?;
+    skb.store(network + ip_header_length(packet), &header)?;
+    turn_around(skb, packet, packet.icmp_protocol(), length)
+}
+
+#[inline(never)]
+fn sum_of(skb: Skb, start: u32, end: u32) -> Sum {
+    let mut sum = Sum::ZERO;
+    for word in 0..(MAX_IP_HEADER + LONGEST_QUOTE) / 4 {
+        let offset = start + word * 4;
+        if offset >= end {
+            break;
+        }
+        sum = sum + Sum::word(skb.load(offset).unwrap_or(0));
+    }
+    sum
+}
+
+#[inline(always)]
+fn ip_header_length(packet: &Packet) -> u32 {
+    (if packet.is_ipv6 { size_of::<Ipv6>() } else { size_of::<Ipv4>() }) as u32
+}
+
+#[inline(always)]
+fn pseudo_header(packet: &Packet, protocol: u8, length: u32) -> Sum {
+    let addresses = Sum::address(&packet.key.tuple.source) + Sum::address(&packet.key.tuple.destination);
+    addresses + Sum::words([u32::from(protocol).to_be(), length.to_be()])
+}
+
+/// Writes the Ethernet and IP headers of an answer with `length` bytes of `protocol`.
+#[inline(never)]
+fn turn_around(skb: Skb, packet: &Packet, protocol: u8, length: u32) -> Result<(), DropReason> {
+    let macs: Macs = skb.load(0)?;
+    skb.store(0, &Macs { destination: macs.source, source: macs.destination })?;
+
+    let (source, destination) = (packet.key.tuple.destination, packet.key.tuple.source);
+    if packet.is_ipv6 {
+        let header = Ipv6 {
+            version_and_class: 6 << 4,
+            flow_label: [0; 3],
+            payload_length: Be16::new(length as u16),
+            next_header: protocol,
+            hop_limit: TTL,
+            source,
+            destination,
+        };
+        return skb.store(packet.network.into(), &header);
+    }
+    let mut header = Ipv4 {
+        version_and_length: 0x45,
+        total_length: Be16::new((size_of::<Ipv4>() as u32 + length) as u16),
+        fragment: Be16::new(Ipv4::DONT_FRAGMENT),
+        ttl: TTL,
+        protocol,
+        source: source.words()[3],
+        destination: destination.words()[3],
+        ..Ipv4::zeroed()
+    };
+    header.checksum = Sum::words::<5>(bytemuck::cast(header)).checksum();
+    skb.store(packet.network.into(), &header)
+}

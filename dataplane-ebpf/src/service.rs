@@ -1,0 +1,159 @@
+//! Finds the Service that a new connection is for, and picks its backend.
+
+use bytemuck::Zeroable;
+use tidegate_common::{
+    Address, Affinity, AffinityKey, Backend, BackendSet, DropReason, Family, Flow, FlowKey, Frontend,
+    FrontendClient, FrontendKey, InterfaceIndex, MemberKey, Network, SetId, SlotKey,
+};
+
+use crate::kernel::maps::{
+    AFFINITY, BACKEND_MEMBERS, BACKEND_SETS, BACKEND_SLOTS, FRONTENDS, NODE_ADDRESSES, POD_RANGES,
+    SOURCE_RANGES, Table, longest_match,
+};
+use crate::kernel::random_below;
+use crate::packet::Packet;
+
+/// A change under way can take away the set or the slot that was just read.
+const ATTEMPTS: usize = 3;
+
+/// If the packet is for a Service, points `flow` at a backend and sets `flow.set`.
+#[inline(never)]
+pub fn balance(packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
+    let mut frontend = Frontend::zeroed();
+    let mut key = FrontendKey::zeroed();
+    for _ in 0..ATTEMPTS {
+        if !find_key(packet, &mut key) || !FRONTENDS.read_settled(&key, |found| frontend = *found) {
+            return Ok(());
+        }
+        match serve(packet, &key, &frontend, flow) {
+            Err(DropReason::BackendsChanging) => {}
+            outcome => return outcome,
+        }
+    }
+    Err(DropReason::BackendsChanging)
+}
+
+#[inline(never)]
+pub fn is_frontend(packet: &Packet) -> bool {
+    find_key(packet, &mut FrontendKey::zeroed())
+}
+
+/// Whether a new connection with this key would reach a NodePort.
+#[inline(always)]
+pub fn is_node_port(key: &FlowKey, is_ipv6: bool) -> bool {
+    FRONTENDS.contains(&frontend_key(any_address(is_ipv6), key))
+}
+
+/// Whether the backend that a client's flow was given still serves.
+#[inline(never)]
+pub fn still_serves(flow: &Flow) -> bool {
+    let backend = Backend::new(flow.rewritten.destination, flow.rewritten.destination_port);
+    BACKEND_MEMBERS.contains(&MemberKey { set: flow.set, backend })
+}
+
+#[inline(always)]
+fn any_address(is_ipv6: bool) -> Address {
+    Address::any(if is_ipv6 { Family::V6 } else { Family::V4 })
+}
+
+#[inline(always)]
+fn frontend_key(address: Address, key: &FlowKey) -> FrontendKey {
+    FrontendKey { address, port: key.tuple.destination_port, protocol: key.protocol, _pad: 0 }
+}
+
+#[inline(never)]
+fn find_key(packet: &Packet, key: &mut FrontendKey) -> bool {
+    let (destination, any) = (&packet.key.tuple.destination, any_address(packet.is_ipv6));
+    *key = frontend_key(*destination, &packet.key);
+    if FRONTENDS.contains(key) {
+        return !destination.is(&any);
+    }
+    key.address = any;
+    NODE_ADDRESSES.contains(destination) && FRONTENDS.contains(key)
+}
+
+#[inline(always)]
+fn serve(packet: &Packet, key: &FrontendKey, frontend: &Frontend, flow: &mut Flow) -> Result<(), DropReason> {
+    let client = &packet.key.tuple.source;
+    if frontend.flags & Frontend::SOURCE_RANGES != 0 && !admits(key, client) {
+        return Err(DropReason::SourceRange);
+    }
+    let in_pod_range = is_in_pod_range(client);
+    let from_pod = packet.pod != InterfaceIndex::NONE;
+    flow.set = if from_pod || in_pod_range { frontend.internal_set } else { frontend.external_set };
+
+    if frontend.affinity_seconds == 0 {
+        pick(flow)?;
+    } else {
+        pick_sticky(packet, frontend.affinity_seconds, flow)?;
+    }
+
+    // A pod would answer its own address itself, and the reply would never be translated back.
+    let hairpin = from_pod && flow.rewritten.destination.is(client);
+    let outside = frontend.flags & Frontend::MASQUERADE_OUTSIDE != 0 && !in_pod_range;
+    if hairpin {
+        flow.flags |= Flow::MASQUERADE_ON_EXIT | Flow::EXEMPT;
+    } else if outside || frontend.flags & Frontend::MASQUERADE_ALL != 0 {
+        flow.flags |= Flow::MASQUERADE_ON_EXIT;
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn admits(frontend: &FrontendKey, client: &Address) -> bool {
+    longest_match(&SOURCE_RANGES, FrontendClient { frontend: *frontend, client: *client }).is_some()
+}
+
+#[inline(never)]
+fn is_in_pod_range(address: &Address) -> bool {
+    longest_match(&POD_RANGES, Network::of(address)).is_some()
+}
+
+#[inline(always)]
+fn send_to(backend: &Backend, flow: &mut Flow) {
+    flow.rewritten.destination = backend.address;
+    flow.rewritten.destination_port = backend.port;
+}
+
+#[inline(never)]
+fn pick(flow: &mut Flow) -> Result<(), DropReason> {
+    let mut set = BackendSet::zeroed();
+    if !BACKEND_SETS.read_settled(&flow.set, |found| set = *found) {
+        return Err(DropReason::BackendsChanging);
+    }
+    if set.count == 0 {
+        return Err(if set.drop_when_empty == 0 {
+            DropReason::NoBackend
+        } else {
+            DropReason::NoLocalBackend
+        });
+    }
+    let slot = SlotKey { set: flow.set, slot: random_below(set.count) };
+    let found = BACKEND_SLOTS.read_settled(&slot, |backend| send_to(backend, flow));
+    if found { Ok(()) } else { Err(DropReason::BackendsChanging) }
+}
+
+/// ClientIP affinity: the client's last backend, while that takes new connections.
+#[inline(never)]
+fn pick_sticky(packet: &Packet, seconds: u32, flow: &mut Flow) -> Result<(), DropReason> {
+    let key = AffinityKey { set: flow.set, client: packet.key.tuple.source };
+    if let Some(entry) = AFFINITY.entry(&key) {
+        let member = MemberKey { set: flow.set, backend: entry.read(|last| last.backend) };
+        let is_fresh = entry.read(|last| last.last_used) + seconds >= packet.now;
+        if is_fresh && BACKEND_MEMBERS.entry(&member).is_some_and(|found| found.read(|m| m.draining == 0)) {
+            entry.change(|last| last.last_used = packet.now);
+            send_to(&member.backend, flow);
+            return Ok(());
+        }
+    }
+    pick(flow)?;
+    let backend = Backend::new(flow.rewritten.destination, flow.rewritten.destination_port);
+    AFFINITY.put(&key, &Affinity { backend, last_used: packet.now });
+    Ok(())
+}
+
+/// Whether [`balance`] found a Service.
+#[inline(always)]
+pub fn is_balanced(flow: &Flow) -> bool {
+    flow.set != SetId::NONE
+}
