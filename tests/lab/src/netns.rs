@@ -9,7 +9,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns, unshare};
 
-use crate::process::{on_own_thread, output_of, shared_path};
+use crate::process::{on_own_thread, output_for, output_of, shared_path};
 
 /// A network namespace with `lo` up. Only a file descriptor holds it, so it cannot outlive the process.
 #[derive(Debug)]
@@ -45,6 +45,17 @@ impl Netns {
     /// Runs `ip` with these space-separated arguments, and returns what it printed.
     pub fn ip(&self, arguments: &str) -> Result<String> {
         output_of(self.command("ip").args(arguments.split_whitespace()))
+    }
+
+    /// Runs one `ip` command for each line.
+    pub fn ip_batch(&self, lines: &[String]) -> Result<()> {
+        let script = lines.join("\n");
+        output_for(self.command("ip").args(["-batch", "-"]), &script).map(drop).context(script)
+    }
+
+    /// Switches a device's features, such as `gro on tx off`.
+    pub fn offloads(&self, device: &str, settings: &str) -> Result<()> {
+        output_of(self.command("ethtool").args(["--offload", device]).args(settings.split(' '))).map(drop)
     }
 
     /// Sets a key under `net.`, such as `net.ipv4.ip_forward`.

@@ -1,0 +1,131 @@
+//! The real `tidegate agent`, on one node of the lab.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::address::{Node, PODS};
+use crate::host::http_get;
+use crate::process::log_tail;
+use crate::{Cluster, Daemon, Metrics, Netns, Xdp, output_of};
+
+const METRICS_PORT: u16 = 10249;
+const HEALTH_PORT: u16 = 10256;
+
+/// `$TIDEGATE_BIN`, or else the workspace's debug build.
+pub fn tidegate_binary() -> Result<PathBuf> {
+    let built = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/debug/tidegate");
+    let path = std::env::var_os("TIDEGATE_BIN").map_or_else(built, PathBuf::from);
+    path.canonicalize().with_context(|| {
+        format!("there is no agent at {}: run `cargo build`, or set TIDEGATE_BIN", path.display())
+    })
+}
+
+/// Where an agent gets its objects.
+#[derive(Clone, Debug)]
+pub enum Source {
+    Manifests(PathBuf),
+    Kubeconfig(PathBuf),
+}
+
+pub struct Agent {
+    pub node: Node,
+    pub pin_dir: PathBuf,
+    pub state_dir: PathBuf,
+    binary: PathBuf,
+    source: Source,
+    xdp: Xdp,
+    netns: Arc<Netns>,
+    log: PathBuf,
+    process: Option<Daemon>,
+}
+
+impl Agent {
+    /// An agent that is not running yet.
+    pub fn new(cluster: &Cluster, node: Node, binary: &Path, source: Source) -> Self {
+        Self {
+            node,
+            pin_dir: cluster.bpffs.path().join(node.name()),
+            state_dir: cluster.folder().join(node.name()),
+            binary: binary.into(),
+            source,
+            xdp: cluster.options.xdp,
+            netns: cluster.node(node).netns.clone(),
+            log: cluster.folder().join(node.name()).with_extension("log"),
+            process: None,
+        }
+    }
+
+    /// Starts the process, or starts it again on what the last one left.
+    pub fn start(&mut self) -> Result<()> {
+        let mut command = self.command("agent");
+        command.args(["--node-name", self.node.name(), "--cluster-cidr", &PODS.dual_stack()]);
+        command.args(["--xdp", &format!("{:?}", self.xdp).to_lowercase()]).env("NO_COLOR", "1");
+        match &self.source {
+            Source::Manifests(path) => command.arg("--manifests").arg(path),
+            Source::Kubeconfig(path) => command.arg("--kubeconfig").arg(path),
+        };
+        self.kill();
+        self.process = Some(Daemon::start(command, &self.log)?);
+        Ok(())
+    }
+
+    pub fn wait_ready(&mut self) -> Result<()> {
+        let process = self.process.as_mut().context("the agent was not started")?;
+        let ready = process.wait_until(|| {
+            let (status, body) = http_get(&self.netns, HEALTH_PORT, "/readyz")?;
+            ensure!(status == 200, "/readyz answers {status}: {body}");
+            Ok(())
+        });
+        ready.with_context(|| format!("the agent on {} did not get ready", self.node.name()))
+    }
+
+    /// SIGTERM.
+    pub fn stop(&mut self) -> Result<ExitStatus> {
+        self.process.take().context("the agent was not started")?.stop()
+    }
+
+    /// SIGKILL.
+    pub fn kill(&mut self) {
+        self.process = None;
+    }
+
+    /// A `tidegate` subcommand on this node, with this agent's folders.
+    pub fn command(&self, subcommand: &str) -> Command {
+        let mut command = self.netns.command(&self.binary);
+        command.arg(subcommand).arg("--pin-dir").arg(&self.pin_dir).arg("--state-dir").arg(&self.state_dir);
+        command
+    }
+
+    /// The status of a page on the health port.
+    pub fn health(&self, path: &str) -> Result<u16> {
+        Ok(http_get(&self.netns, HEALTH_PORT, path)?.0)
+    }
+
+    pub fn metrics(&self) -> Result<Metrics> {
+        let (status, body) = http_get(&self.netns, METRICS_PORT, "/metrics")?;
+        ensure!(status == 200, "/metrics answers {status}: {body}");
+        Metrics::parse(&body)
+    }
+
+    /// The entries of a pinned map, as bpftool prints them for people.
+    pub fn dump(&self, map: &str) -> Result<Vec<Value>> {
+        let mut command = Command::new("bpftool");
+        command.args(["--nomount", "map", "dump", "pinned"]).arg(self.pin_dir.join(map));
+        let dump = output_of(&mut command)?;
+        serde_json::from_str(&dump).with_context(|| format!("bpftool finds no BTF for {map}: {dump}"))
+    }
+
+    pub fn log(&self) -> Result<String> {
+        Ok(fs::read_to_string(&self.log)?)
+    }
+
+    /// The end of the log, under a heading.
+    pub fn recent_log(&self) -> String {
+        format!("--- the agent on {} ---\n{}", self.node.name(), log_tail(&self.log))
+    }
+}

@@ -1,0 +1,165 @@
+//! etcd and kube-apiserver, in a namespace of their own on the wire.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::address::{API_SERVER, SERVICES};
+use crate::cluster::plug_in;
+use crate::process::output_for;
+use crate::{Cluster, Daemon, Netns, Source, output_of};
+
+const TOKENS: &str = "admin,admin,1,system:masters\nagent,agent,2\n";
+
+pub struct ApiServer {
+    netns: Arc<Netns>,
+    programs: PathBuf,
+    folder: PathBuf,
+    processes: Vec<Daemon>,
+}
+
+impl ApiServer {
+    /// A server that is not running yet, though agents can already be pointed at it.
+    pub fn new(cluster: &Cluster) -> Result<Self> {
+        const ADVICE: &str = "set TIDEGATE_PROGRAMS to a folder with etcd, kube-apiserver and kubectl, \
+            or use `cargo xtask test`, which installs them";
+        let programs = PathBuf::from(std::env::var_os("TIDEGATE_PROGRAMS").context(ADVICE)?);
+        for program in ["etcd", "kube-apiserver", "kubectl"] {
+            ensure!(programs.join(program).exists(), "{} has no {program}: {ADVICE}", programs.display());
+        }
+        let netns = plug_in(&cluster.wire, "api", API_SERVER, false)?;
+        let folder = cluster.folder().join("api");
+        fs::create_dir(&folder)?;
+        fs::write(folder.join("tokens.csv"), TOKENS)?;
+        write_certificates(&folder)?;
+        for user in ["admin", "agent"] {
+            fs::write(folder.join(user), kubeconfig(&folder, user).to_string())?;
+        }
+        Ok(Self { netns, programs: programs.canonicalize()?, folder, processes: Vec::new() })
+    }
+
+    /// Returns once the agents may read.
+    pub fn start(&mut self) -> Result<()> {
+        let mut etcd = self.program("etcd");
+        etcd.args(["--data-dir=etcd", "--unsafe-no-fsync"]);
+        self.processes.push(Daemon::start(etcd, &self.folder.join("etcd.log"))?);
+
+        let mut server = self.program("kube-apiserver");
+        server.args([
+            "--etcd-servers=http://127.0.0.1:2379",
+            &format!("--advertise-address={API_SERVER}"),
+            &format!("--service-cluster-ip-range={}", SERVICES.dual_stack()),
+            "--tls-cert-file=server.crt",
+            "--tls-private-key-file=server.key",
+            "--service-account-key-file=server.crt",
+            "--service-account-signing-key-file=server.key",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            "--token-auth-file=tokens.csv",
+            "--authorization-mode=RBAC",
+            "--disable-admission-plugins=ServiceAccount",
+        ]);
+        let mut server = Daemon::start(server, &self.folder.join("server.log"))?;
+        server
+            .wait_until(|| {
+                // Asking the socket first spares the starting server a crowd of kubectl processes.
+                self.netns.run(|| std::net::TcpStream::connect((API_SERVER, 6443)))?;
+                output_of(self.kubectl().args(["get", "--raw=/readyz"])).map(drop)
+            })
+            .context("kube-apiserver did not get ready")?;
+        self.processes.push(server);
+        self.apply(&read_only_role())
+    }
+
+    /// It carries a token that can only list and watch.
+    pub fn source(&self) -> Source {
+        Source::Kubeconfig(self.folder.join("agent"))
+    }
+
+    /// kubectl, as the administrator.
+    pub fn kubectl(&self) -> Command {
+        let mut command = self.program("kubectl");
+        command.args(["--kubeconfig=admin", "--cache-dir=cache", "--request-timeout=60s"]);
+        command
+    }
+
+    /// Applies the objects in order, and then the status of those that have one.
+    pub fn apply(&self, objects: &[Value]) -> Result<()> {
+        let apply = ["apply", "--server-side", "--force-conflicts", "--validate=false"];
+        self.send(&apply, objects.iter().collect())?;
+        let with_status = objects.iter().filter(|object| object.get("status").is_some());
+        self.send(&[&apply[..], &["--subresource=status"]].concat(), with_status.collect())
+    }
+
+    /// With no kubelet to wait for, pods go at once.
+    pub fn delete(&self, objects: &[Value]) -> Result<()> {
+        let delete = ["delete", "--force", "--grace-period=0", "--wait=false", "--ignore-not-found"];
+        self.send(&delete, objects.iter().collect())
+    }
+
+    fn send(&self, arguments: &[&str], objects: Vec<&Value>) -> Result<()> {
+        if !objects.is_empty() {
+            let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+            output_for(self.kubectl().args(arguments).arg("--filename=-"), &list.to_string())?;
+        }
+        Ok(())
+    }
+
+    fn program(&self, name: &str) -> Command {
+        let mut command = self.netns.command(self.programs.join(name));
+        command.current_dir(&self.folder);
+        command
+    }
+}
+
+/// rustls does not take a server's own certificate as its authority, so there are two.
+fn write_certificates(folder: &Path) -> Result<()> {
+    let server = format!(
+        "-CA ca.crt -CAkey ca.key -addext subjectAltName=IP:{API_SERVER} -addext basicConstraints=CA:FALSE"
+    );
+    for (name, options) in [("ca", ""), ("server", &server)] {
+        let arguments = format!(
+            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} \
+             -keyout {name}.key -out {name}.crt {options}"
+        );
+        output_of(Command::new("openssl").args(arguments.split_whitespace()).current_dir(folder))?;
+    }
+    Ok(())
+}
+
+fn kubeconfig(folder: &Path, user: &str) -> Value {
+    let server = format!("https://{API_SERVER}:6443");
+    json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "lab", "cluster": {"server": server, "certificate-authority": folder.join("ca.crt")}}],
+        "users": [{"name": user, "user": {"token": user}}],
+        "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": user}}],
+        "current-context": "lab",
+    })
+}
+
+fn read_only_role() -> [Value; 2] {
+    let read = |group: &str, resources: &[&str]| json!({"apiGroups": [group], "resources": resources, "verbs": ["list", "watch"]});
+    let role = json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRole",
+        "metadata": {"name": "tidegate"},
+        "rules": [
+            read("", &["services", "pods", "namespaces", "nodes"]),
+            read("discovery.k8s.io", &["endpointslices"]),
+            read("networking.k8s.io", &["networkpolicies"]),
+        ],
+    });
+    let binding = json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRoleBinding",
+        "metadata": {"name": "tidegate"},
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "tidegate"},
+        "subjects": [{"apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": "agent"}],
+    });
+    [role, binding]
+}

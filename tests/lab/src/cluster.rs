@@ -1,0 +1,197 @@
+//! Two nodes and an outside client on one wire, and routed pods on the nodes.
+//!
+//! ```text
+//! pod ─ veth ─ node-a ─┐      ┌─ outside
+//!                      ├ wire ┤
+//! pod ─ veth ─ node-b ─┘      └─ API server
+//! ```
+
+use std::net::Ipv4Addr;
+use std::ops::Deref;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use tempfile::TempDir;
+use tidegate_common::Family;
+
+use crate::address::{LOAD_BALANCERS, Node, OUTSIDE, Range, WIRE, in_family};
+use crate::{Bpffs, Host, Netns};
+
+/// The name of every host's only way out.
+pub const UPLINK: &str = "eth0";
+
+const EVERYWHERE: Range = Range(Ipv4Addr::UNSPECIFIED, 0);
+
+/// The agents' `--xdp` flag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Xdp {
+    /// The far ends of the uplinks are prepared to receive XDP frames, in this mode alone.
+    Native,
+    Auto,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub xdp: Xdp,
+    /// With offloads, packets on a pod's veth are oversized and carry partial checksums.
+    pub pod_offloads: bool,
+}
+
+impl From<Xdp> for Options {
+    fn from(xdp: Xdp) -> Self {
+        Self { xdp, pod_offloads: true }
+    }
+}
+
+pub struct Cluster {
+    pub outside: Host,
+    pub(crate) options: Options,
+    pub(crate) wire: Netns,
+    pub(crate) bpffs: Bpffs,
+    nodes: [Host; 2],
+    folder: TempDir,
+}
+
+impl Cluster {
+    pub fn new(options: impl Into<Options>) -> Result<Self> {
+        let options = options.into();
+        let wire = Netns::new()?;
+        wire.sysctl("net.ipv6.conf.default.disable_ipv6", "1")?;
+        wire.ip("link add wire up type bridge mcast_snooping 0")?;
+
+        let outside = plug_in(&wire, "outside", OUTSIDE, false)?;
+        let mut routes = Vec::from(route(LOAD_BALANCERS, Node::A.address()));
+        routes.extend(Node::ALL.iter().flat_map(|node| route(node.pods(), node.address())));
+        outside.ip_batch(&routes)?;
+
+        let node = |node: Node, other: Node| {
+            let netns = plug_in(&wire, node.name(), node.address(), true)?;
+            netns.ip_batch(&[route(EVERYWHERE, OUTSIDE), route(other.pods(), other.address())].concat())?;
+            if options.xdp == Xdp::Native {
+                // A veth takes XDP frames only with GRO on, and XDP cannot finish a partial checksum.
+                wire.offloads(node.name(), "gro on tx off")?;
+            }
+            Host::start(node.name(), netns, node.address())
+        };
+        Ok(Self {
+            outside: Host::start("outside", outside, OUTSIDE)?,
+            nodes: [node(Node::A, Node::B)?, node(Node::B, Node::A)?],
+            bpffs: Bpffs::new()?,
+            folder: TempDir::with_prefix("tidegate-")?,
+            options,
+            wire,
+        })
+    }
+
+    pub fn node(&self, node: Node) -> &Host {
+        &self.nodes[node as usize]
+    }
+
+    /// For files that should go when the cluster does.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Connects a pod as the `ptp` plugin does. Its address should lie in [`Node::pods`].
+    pub fn add_pod(&self, name: &str, node: Node, address: Ipv4Addr) -> Result<Pod> {
+        let (pod, host) = (quiet_namespace(false)?, self.node(node).netns.clone());
+        let veth: String = std::iter::repeat_with(fastrand::lowercase).take(11).collect();
+        host.ip(&format!("link add {veth} type veth peer name {UPLINK} netns {}", pod.path().display()))?;
+        if !self.options.pod_offloads {
+            host.offloads(&veth, "tx off rx off")?;
+            pod.offloads(UPLINK, "tx off rx off")?;
+        }
+        let end = |device: &str, own: Ipv4Addr, far: Ipv4Addr| {
+            let routes =
+                Family::ALL.map(|family| format!("route add {} dev {device}", in_family(family, far)));
+            [bring_up(device, Range(own, 32)).as_slice(), &routes].concat()
+        };
+        pod.ip_batch(
+            &[end(UPLINK, address, node.gateway()), route(EVERYWHERE, node.gateway()).into()].concat(),
+        )?;
+        host.ip_batch(&end(&veth, node.gateway(), address))?;
+        notice_carrier(&pod, UPLINK)?;
+        Ok(Pod { host: Host::start(name, pod, address)?, node: host, veth })
+    }
+
+    /// Gives the outside client another address, which the nodes reach by their default route.
+    pub fn add_outside_host(&self, name: &str, address: Ipv4Addr) -> Result<Host> {
+        self.outside.netns.ip_batch(&bring_up("lo", Range(address, 32)))?;
+        Host::start(name, self.outside.netns.clone(), address)
+    }
+}
+
+/// Dropping it removes its veth.
+pub struct Pod {
+    host: Host,
+    node: Arc<Netns>,
+    /// The name of the host side.
+    pub veth: String,
+}
+
+impl Deref for Pod {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
+
+impl Drop for Pod {
+    /// The kernel would remove it with the namespace, but only later.
+    fn drop(&mut self) {
+        let _ = self.node.ip(&format!("link delete {}", self.veth));
+    }
+}
+
+/// A new namespace whose uplink is on the wire, at a port called `name`.
+pub(crate) fn plug_in(wire: &Netns, name: &str, address: Ipv4Addr, forwards: bool) -> Result<Arc<Netns>> {
+    let netns = quiet_namespace(forwards)?;
+    let path = netns.path();
+    wire.ip(&format!(
+        "link add {name} up master wire type veth peer name {UPLINK} netns {}",
+        path.display()
+    ))?;
+    netns.ip_batch(&bring_up(UPLINK, Range(address, WIRE.1)))?;
+    notice_carrier(wire, name)?;
+    Ok(netns)
+}
+
+/// Addresses work at once, routes stay as given, and nothing depends on the machine's own settings.
+fn quiet_namespace(forwards: bool) -> Result<Arc<Netns>> {
+    let netns = Netns::new()?;
+    for devices in ["all", "default"] {
+        for key in ["ipv4.conf.*.forwarding", "ipv6.conf.*.forwarding"] {
+            netns.sysctl(&format!("net.{}", key.replace('*', devices)), if forwards { "1" } else { "0" })?;
+        }
+        for key in [
+            "ipv4.conf.*.rp_filter",
+            "ipv4.conf.*.accept_redirects",
+            "ipv6.conf.*.accept_redirects",
+            "ipv6.conf.*.accept_dad",
+        ] {
+            netns.sysctl(&format!("net.{}", key.replace('*', devices)), "0")?;
+        }
+    }
+    Ok(Arc::new(netns))
+}
+
+fn bring_up(device: &str, address: Range) -> [String; 4] {
+    [
+        format!("link set {device} up"),
+        format!("address replace {} dev {device}", address.cidr(Family::V4)),
+        format!("address replace {} dev {device} nodad", address.cidr(Family::V6)),
+        format!("link show {device}"),
+    ]
+}
+
+/// The kernel may take a second to act on a new carrier, unless somebody asks about the device.
+fn notice_carrier(netns: &Netns, device: &str) -> Result<()> {
+    netns.ip(&format!("link show {device}")).map(drop)
+}
+
+fn route(range: Range, gateway: Ipv4Addr) -> [String; 2] {
+    Family::ALL.map(|family| format!("route add {} via {}", range.cidr(family), in_family(family, gateway)))
+}

@@ -1,0 +1,65 @@
+//! Anything with an address: a node, a pod or an outside client.
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tidegate_common::Family;
+
+use crate::address::in_family;
+use crate::server::{PORTS, Server};
+use crate::{Connection, Netns, Outcome, PATIENCE, Transport};
+
+/// It serves [`PORTS`] in both families, and makes connections from its own address.
+pub struct Host {
+    pub name: String,
+    pub netns: Arc<Netns>,
+    pub address: Ipv4Addr,
+    servers: Vec<Server>,
+}
+
+impl Host {
+    pub(crate) fn start(name: &str, netns: Arc<Netns>, address: Ipv4Addr) -> Result<Self> {
+        let sockets = Family::ALL.into_iter().flat_map(|family| PORTS.map(|port| (family, port)));
+        let servers = netns.run(|| {
+            sockets
+                .map(|(family, port)| Server::start(name, (in_family(family, address), port).into()))
+                .collect::<Result<_, _>>()
+        });
+        let servers = servers.with_context(|| format!("{name} cannot listen"))?;
+        Ok(Self { name: name.into(), netns, address, servers })
+    }
+
+    pub fn ip(&self, family: Family) -> IpAddr {
+        in_family(family, self.address)
+    }
+
+    /// A connection to hold on to, from `port` or else from one that no other has used.
+    pub fn open(&self, transport: Transport, port: Option<u16>, server: SocketAddr) -> Result<Connection> {
+        self.netns.run(|| Connection::new(transport, self.ip(Family::of(server.ip())), port, server))
+    }
+
+    /// One request on a new connection.
+    pub fn ask(&self, transport: Transport, server: SocketAddr, wait: Duration) -> Result<Outcome> {
+        self.open(transport, None, server)?.ask(wait)
+    }
+
+    /// Makes the server speak first on the open TCP connection from `peer`.
+    pub fn speak_to(&self, peer: SocketAddr) -> Result<()> {
+        let sent = self.servers.iter().find_map(|server| server.speak_to(peer));
+        Ok(sent.with_context(|| format!("{} has no connection from {peer}", self.name))??)
+    }
+}
+
+/// The status and body of a page that is served on the namespace's own loopback address.
+pub(crate) fn http_get(netns: &Netns, port: u16, path: &str) -> Result<(u16, String)> {
+    let mut stream = netns.run(|| TcpStream::connect((Ipv4Addr::LOCALHOST, port)))?;
+    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
+    let mut response = String::new();
+    stream.read_to_string(&mut response)?;
+    let (head, body) = response.split_once("\r\n\r\n").context("the response has no body")?;
+    Ok((head.split(' ').nth(1).context("the response has no status")?.parse()?, body.into()))
+}
