@@ -1,3 +1,26 @@
 //! Turns Kubernetes objects into the fewest safe map writes. No I/O, no clock.
+//!
+//! An [`Engine`] observes [`model::Event`]s, makes a [`Plan`] for what they touched, and applies it to a
+//! [`MapStore`], keeping its [`Tables`] equal to the store.
 
+mod engine;
+mod groups;
+mod host;
+mod lookup;
+mod maps;
 pub mod model;
+mod plan;
+mod policy;
+mod report;
+mod service;
+mod store;
+mod trie;
+
+pub use engine::{Config, Engine, ObjectCounts};
+pub use lookup::Decision;
+pub use maps::{Entries, MapId, Op, Table, Tables};
+pub use plan::Plan;
+pub use policy::RuleName;
+pub use report::{Failure, MapCounts, Owner, SyncReport};
+pub use service::{FrontendAddress, FrontendKind, FrontendView, LostFrontend, ServiceView};
+pub use store::{Fault, MapStore, MemoryStore, StoreError};

@@ -1,0 +1,134 @@
+//! The loop of a change: observe, plan, apply.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use tidegate_common::{FrontendKey, InterfaceIndex, RuleId};
+
+use crate::host::Host;
+use crate::model::{Direction, Event, Name, Pod, Text};
+use crate::policy::Policy;
+use crate::service::Services;
+use crate::trie::host_key;
+use crate::{MapStore, Plan, RuleName, ServiceView, SyncReport, Tables};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Config {
+    pub node_name: Text,
+    /// The ranges that pods get their addresses from.
+    pub cluster_cidrs: Vec<IpNet>,
+    pub masquerade_all: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ObjectCounts {
+    pub services: usize,
+    pub endpoint_slices: usize,
+    pub pods: usize,
+    pub namespaces: usize,
+    pub network_policies: usize,
+    /// Veths with a known pod.
+    pub local_pods: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Engine {
+    tables: Tables,
+    policy: Policy,
+    host: Host,
+    services: Services,
+    /// Goes up with everything that puts a plan out of date.
+    revision: u64,
+}
+
+impl Engine {
+    /// Adopts `tables`. The first plan removes whatever in them no event has asked for, so every source
+    /// must have listed by then.
+    pub fn new(config: Config, tables: Tables) -> Self {
+        let (policy, host) = (Policy::new(&tables), Host::new(&config, &tables));
+        Self { tables, policy, host, services: Services::new(config), revision: 0 }
+    }
+
+    pub fn observe(&mut self, event: Event) {
+        self.revision += 1;
+        match event {
+            Event::Service(name, service) => self.services.index.set_service(name, service),
+            Event::EndpointSlice(name, slice) => self.services.index.set_slice(name, slice),
+            Event::Node(node) => self.services.index.set_zone(node.and_then(|node| node.zone)),
+            Event::Pod(name, pod) => self.policy.index.set_pod(name, pod),
+            Event::Namespace(name, namespace) => self.policy.index.set_namespace(name, namespace),
+            Event::NetworkPolicy(name, policy) => self.policy.index.set_policy(name, policy),
+            Event::PodAddress(address, interface) => self.policy.index.set_route(address, interface),
+            Event::Interface(index, interface) => self.host.set_interface(index, interface),
+            Event::NodeAddress(address, has_node_ports) => self.host.set_address(address, has_node_ports),
+        }
+    }
+
+    /// Work stays marked until it is applied, so a plan can be looked at and dropped.
+    pub fn plan(&mut self) -> Plan {
+        let mut plan = Plan::new(self.revision);
+        self.policy.plan(&self.tables, &mut plan);
+        self.host.plan(&self.tables, &mut plan);
+        self.services.plan(&self.tables, &mut plan);
+        plan
+    }
+
+    /// A plan that an event or another `apply` has overtaken is made again.
+    pub fn apply(&mut self, plan: Plan, store: &mut (impl MapStore + ?Sized)) -> SyncReport {
+        let plan = if plan.revision == self.revision { plan } else { self.plan() };
+        self.revision += 1;
+        let (report, unfinished) = plan.run(store, &mut self.tables);
+        self.policy.settle(&unfinished);
+        self.host.settle(&unfinished);
+        self.services.settle(&unfinished);
+        report
+    }
+
+    pub fn sync(&mut self, store: &mut (impl MapStore + ?Sized)) -> SyncReport {
+        let plan = self.plan();
+        self.apply(plan, store)
+    }
+
+    pub fn tables(&self) -> &Tables {
+        &self.tables
+    }
+
+    /// In order of name.
+    pub fn services(&self) -> impl Iterator<Item = ServiceView<'_>> {
+        self.services.index.views(&self.tables)
+    }
+
+    pub fn service_of(&self, frontend: &FrontendKey) -> Option<&Name> {
+        self.services.index.winner(frontend).map(|claim| &claim.service)
+    }
+
+    /// Knows the rules that were in force at the last plan.
+    pub fn rule(&self, id: RuleId) -> Option<RuleName> {
+        self.policy.rule(id)
+    }
+
+    /// In order of name.
+    pub fn isolating_policies(&self, interface: InterfaceIndex, direction: Direction) -> Vec<Name> {
+        self.policy.index.isolating_policies(interface, direction)
+    }
+
+    pub fn pod(&self, name: &Name) -> Option<&Pod> {
+        self.policy.index.pods.get(name)
+    }
+
+    /// Of several pods with one address: the one not terminating, then the newest, then the first by name.
+    pub fn pod_at(&self, address: IpAddr) -> Option<&Name> {
+        self.policy.index.pods.owner(&host_key(address))
+    }
+
+    pub fn counts(&self) -> ObjectCounts {
+        ObjectCounts {
+            services: self.services.index.service_count(),
+            endpoint_slices: self.services.index.slice_count(),
+            pods: self.policy.index.pods.count(),
+            namespaces: self.policy.index.namespace_count(),
+            network_policies: self.policy.index.policy_count(),
+            local_pods: self.policy.index.local_pods().count(),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! The maps that describe the node: its interfaces, its addresses and the pod ranges.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use tidegate_common::{Address, Interface, InterfaceIndex, NetworkKey, Present};
+
+use crate::plan::{Step, Work};
+use crate::trie::network_key;
+use crate::{Config, Op, Owner, Plan, Tables};
+
+/// Wishes that may not be in the maps yet. `None` wants the key gone.
+type Pending<K, V> = BTreeMap<K, Option<V>>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Host {
+    interfaces: Pending<InterfaceIndex, Interface>,
+    addresses: Pending<Address, Present>,
+    pod_ranges: Pending<NetworkKey, Present>,
+}
+
+impl Host {
+    /// What is installed goes, unless an event asks for it before the first plan.
+    pub fn new(config: &Config, tables: &Tables) -> Self {
+        let mut pod_ranges = unwanted(&tables.pod_ranges);
+        pod_ranges
+            .extend(config.cluster_cidrs.iter().map(|&cidr| (network_key(cidr), Some(Present::default()))));
+        Self {
+            interfaces: unwanted(&tables.interfaces),
+            addresses: unwanted(&tables.node_addresses),
+            pod_ranges,
+        }
+    }
+
+    pub fn set_interface(&mut self, index: InterfaceIndex, interface: Option<Interface>) {
+        self.interfaces.insert(index, interface);
+    }
+
+    pub fn set_address(&mut self, address: IpAddr, has_node_ports: bool) {
+        self.addresses.insert(address.into(), has_node_ports.then(Present::default));
+    }
+
+    pub fn plan(&self, tables: &Tables, plan: &mut Plan) {
+        let mut ops: Vec<_> = differences(&self.interfaces, &tables.interfaces, Op::Interface)
+            .chain(differences(&self.addresses, &tables.node_addresses, Op::NodeAddress))
+            .chain(differences(&self.pod_ranges, &tables.pod_ranges, Op::PodRange))
+            .collect();
+        // A range that replaces another is there before the other goes.
+        ops.sort_by_key(Op::is_delete);
+        for op in ops {
+            plan.push(Step::new(Owner::Node, Work::Host, [op]));
+        }
+    }
+
+    pub fn settle(&mut self, unfinished: &BTreeSet<Work>) {
+        if !unfinished.contains(&Work::Host) {
+            *self = Self::default();
+        }
+    }
+}
+
+fn unwanted<K: Copy + Ord, V>(installed: &BTreeMap<K, V>) -> Pending<K, V> {
+    installed.keys().map(|&key| (key, None)).collect()
+}
+
+fn differences<K: Copy + Ord, V: Copy + Eq>(
+    pending: &Pending<K, V>,
+    installed: &BTreeMap<K, V>,
+    op: fn(K, Option<V>) -> Op,
+) -> impl Iterator<Item = Op> {
+    let differing = pending.iter().filter(|(key, wish)| installed.get(key) != wish.as_ref());
+    differing.map(move |(&key, &wish)| op(key, wish))
+}

@@ -1,0 +1,84 @@
+//! What the kernel programs would make of the tables.
+
+use std::net::{IpAddr, SocketAddr};
+
+use tidegate_common::{
+    Address, ClassId, Frontend, FrontendKey, InterfaceIndex, LocalPod, RuleId, RuleKey, RuleMatch, SetId,
+    SlotKey, Staged, SubjectId,
+};
+
+use crate::Tables;
+use crate::model::{Direction, Protocol};
+use crate::trie::{host_key, longest_match, source_range_key};
+
+/// What policy says of a connection, at one pod and in one direction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision {
+    NotIsolated,
+    Marked(RuleId),
+    Denied,
+}
+
+pub(crate) fn frontend_key(address: Address, port: u16, protocol: Protocol) -> FrontendKey {
+    FrontendKey { address, port: port.into(), protocol: protocol as u8, _pad: 0 }
+}
+
+pub(crate) fn subject_of(pod: &LocalPod, direction: Direction) -> SubjectId {
+    match direction {
+        Direction::Ingress => pod.ingress,
+        Direction::Egress => pod.egress,
+    }
+}
+
+impl Tables {
+    /// The frontend at this very address, or else the NodePort if the address is the node's.
+    pub fn frontend(&self, ip: IpAddr, port: u16, protocol: Protocol) -> Option<(FrontendKey, Frontend)> {
+        let at = |address| {
+            let key = frontend_key(address, port, protocol);
+            self.frontends.get(&key).map(|frontend| (key, *frontend))
+        };
+        let address = Address::from(ip);
+        at(address)
+            .or_else(|| self.node_addresses.get(&address).and_then(|_| at(Address::any(address.family()))))
+    }
+
+    /// The backends that take new connections, in slot order.
+    pub fn backends(&self, set: SetId) -> Vec<SocketAddr> {
+        let count = self.backend_sets.get(&set).map_or(0, |set| set.count);
+        let slots = self.backend_slots.range(SlotKey { set, slot: 0 }..SlotKey { set, slot: count });
+        slots.map(|(_, backend)| SocketAddr::new(backend.address.ip(), backend.port.number)).collect()
+    }
+
+    /// Whether the frontend's source ranges, if it has any, let the client in.
+    pub fn admits(&self, key: &FrontendKey, client: IpAddr) -> bool {
+        self.frontends.get(key).is_none_or(|frontend| frontend.flags & Frontend::SOURCE_RANGES == 0)
+            || longest_match(&self.source_ranges, source_range_key(*key, host_key(client))).is_some()
+    }
+
+    /// `port` is the destination's, or 0 for a protocol without ports.
+    pub fn verdict(
+        &self,
+        interface: InterfaceIndex,
+        direction: Direction,
+        peer: IpAddr,
+        protocol: u8,
+        port: u16,
+    ) -> Decision {
+        let pod = self.policy_pods.get(&interface).map(|pod| pod.at(self.epoch));
+        let subject = pod.map_or(SubjectId::NONE, |pod| subject_of(pod, direction));
+        if subject == SubjectId::NONE {
+            return Decision::NotIsolated;
+        }
+        let marking_rule = |class| {
+            let data = RuleMatch::new(subject, class, protocol, port);
+            let entry =
+                longest_match(&self.policy_rules, RuleKey { prefix_len: RuleMatch::PORT_BITS, data })?;
+            let verdict = entry.at(self.epoch);
+            (verdict.mark != 0).then_some(verdict.rule)
+        };
+        longest_match(&self.policy_peers, host_key(peer))
+            .and_then(|class| marking_rule(*class.at(self.epoch)))
+            .or_else(|| marking_rule(ClassId::NONE))
+            .map_or(Decision::Denied, Decision::Marked)
+    }
+}

@@ -1,0 +1,210 @@
+//! The maps that the controller writes, listed once: their ids, their operations and its copy of them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Deref;
+
+use bytemuck::{Pod, bytes_of, try_pod_read_unaligned};
+use tidegate_common::{
+    Address, Backend, BackendSet, Epoch, Family, Frontend, FrontendKey, Interface, InterfaceIndex, Member,
+    MemberKey, NetworkKey, Present, RuleKey, SetId, SlotKey, SourceRangeKey, StagedClass, StagedPod,
+    StagedVerdict,
+};
+
+use crate::{MapStore, StoreError};
+
+/// The iptables table whose job a map does, for kube-proxy's `table` label.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Table {
+    Nat,
+    Filter,
+}
+
+impl Table {
+    pub const ALL: [Self; 2] = [Self::Nat, Self::Filter];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Nat => "nat",
+            Self::Filter => "filter",
+        }
+    }
+}
+
+/// The copy of one map. It reads as a `BTreeMap`, and changes only through [`Tables::apply`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entries<K, V> {
+    entries: BTreeMap<K, V>,
+    ipv6: usize,
+}
+
+impl<K, V> Default for Entries<K, V> {
+    fn default() -> Self {
+        Self { entries: BTreeMap::new(), ipv6: 0 }
+    }
+}
+
+impl<K, V> Deref for Entries<K, V> {
+    type Target = BTreeMap<K, V>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.entries
+    }
+}
+
+type IsIpv6<K, V> = fn(&K, &V) -> bool;
+
+impl<K: Pod + Ord, V: Pod> Entries<K, V> {
+    fn read(store: &(impl MapStore + ?Sized), map: MapId, is_ipv6: IsIpv6<K, V>) -> Result<Self, StoreError> {
+        let mut entries = Self::default();
+        let mut fits = true;
+        store.visit(
+            map,
+            &mut |key, value| match (try_pod_read_unaligned(key), try_pod_read_unaligned(value)) {
+                (Ok(key), Ok(value)) => entries.set(key, Some(value), is_ipv6),
+                _ => fits = false,
+            },
+        )?;
+        if fits { Ok(entries) } else { Err(StoreError::Other(format!("{map} has another version's layout"))) }
+    }
+
+    fn set(&mut self, key: K, value: Option<V>, is_ipv6: IsIpv6<K, V>) {
+        let old = match value {
+            Some(value) => self.entries.insert(key, value),
+            None => self.entries.remove(&key),
+        };
+        let count = |value: Option<V>| usize::from(value.is_some_and(|value| is_ipv6(&key, &value)));
+        self.ipv6 = self.ipv6 + count(value) - count(old);
+    }
+}
+
+macro_rules! maps {
+    ($($id:ident, $field:ident, $op:ident($key:ty, $value:ty), $table:expr, $is_ipv6:expr;)+) => {
+        /// A map whose entries the controller owns.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum MapId {
+            $($id,)+
+        }
+
+        impl MapId {
+            pub const ALL: [Self; [$(Self::$id,)+].len()] = [$(Self::$id,)+];
+
+            /// The file name of the map's pin.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$id => stringify!($field),)+
+                }
+            }
+
+            /// `None` for the maps that describe the node.
+            pub fn table(self) -> Option<Table> {
+                match self {
+                    $(Self::$id => $table,)+
+                }
+            }
+        }
+
+        /// One map operation. A value of `None` deletes the key.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Op {
+            $($op($key, Option<$value>),)+
+            /// Sets `policy_epoch`.
+            Commit(Epoch),
+        }
+
+        impl Op {
+            /// `None` for the commit.
+            pub fn map(&self) -> Option<MapId> {
+                match self {
+                    $(Self::$op(..) => Some(MapId::$id),)+
+                    Self::Commit(_) => None,
+                }
+            }
+
+            pub fn is_delete(&self) -> bool {
+                matches!(self, $(Self::$op(_, None))|+)
+            }
+
+            pub(crate) fn puts_ipv6(&self) -> bool {
+                match self {
+                    $(Self::$op(key, Some(value)) => {
+                        let is_ipv6: IsIpv6<$key, $value> = $is_ipv6;
+                        is_ipv6(key, value)
+                    })+
+                    _ => false,
+                }
+            }
+
+            pub fn write_to(&self, store: &mut (impl MapStore + ?Sized)) -> Result<(), StoreError> {
+                match self {
+                    $(
+                        Self::$op(key, Some(value)) => store.put(MapId::$id, bytes_of(key), bytes_of(value)),
+                        Self::$op(key, None) => store.delete(MapId::$id, bytes_of(key)),
+                    )+
+                    Self::Commit(epoch) => store.commit(*epoch),
+                }
+            }
+        }
+
+        /// The controller's copy of the maps.
+        #[derive(Clone, Debug, Default, PartialEq, Eq)]
+        pub struct Tables {
+            $(pub $field: Entries<$key, $value>,)+
+            pub epoch: Epoch,
+        }
+
+        impl Tables {
+            pub fn read(store: &(impl MapStore + ?Sized)) -> Result<Self, StoreError> {
+                Ok(Self { $($field: Entries::<$key, $value>::read(store, MapId::$id, $is_ipv6)?,)+ epoch: store.epoch()? })
+            }
+
+            pub fn apply(&mut self, op: &Op) {
+                match *op {
+                    $(Op::$op(key, value) => self.$field.set(key, value, $is_ipv6),)+
+                    Op::Commit(epoch) => self.epoch = epoch,
+                }
+            }
+
+            pub fn len(&self, map: MapId) -> usize {
+                match map {
+                    $(MapId::$id => self.$field.len(),)+
+                }
+            }
+
+            /// Entries that have no family count as IPv4, so the two families add up to [`Self::len`].
+            pub fn len_by_family(&self, map: MapId, family: Family) -> usize {
+                let ipv6 = match map {
+                    $(MapId::$id => self.$field.ipv6,)+
+                };
+                if family == Family::V6 { ipv6 } else { self.len(map) - ipv6 }
+            }
+        }
+    };
+}
+
+const NAT: Option<Table> = Some(Table::Nat);
+const FILTER: Option<Table> = Some(Table::Filter);
+
+fn is_ipv6(address: &Address) -> bool {
+    address.family() == Family::V6
+}
+
+maps! {
+    Frontends, frontends, Frontend(FrontendKey, Frontend), NAT, |key, _| is_ipv6(&key.address);
+    BackendSets, backend_sets, BackendSet(SetId, BackendSet), NAT, |_, set| set.family == Family::V6 as u8;
+    BackendSlots, backend_slots, BackendSlot(SlotKey, Backend), NAT, |_, backend| is_ipv6(&backend.address);
+    BackendMembers, backend_members, BackendMember(MemberKey, Member), NAT, |key, _| is_ipv6(&key.backend.address);
+    SourceRanges, source_ranges, SourceRange(SourceRangeKey, Present), NAT, |key, _| is_ipv6(&key.data.frontend.address);
+    NodeAddresses, node_addresses, NodeAddress(Address, Present), None, |address, _| is_ipv6(address);
+    PodRanges, pod_ranges, PodRange(NetworkKey, Present), None, |key, _| is_ipv6(&key.data.address);
+    Interfaces, interfaces, Interface(InterfaceIndex, Interface), None, |_, _| false;
+    PolicyPods, policy_pods, PolicyPod(InterfaceIndex, StagedPod), FILTER, |_, _| false;
+    PolicyPeers, policy_peers, PolicyPeer(NetworkKey, StagedClass), FILTER, |key, _| is_ipv6(&key.data.address);
+    PolicyRules, policy_rules, PolicyRule(RuleKey, StagedVerdict), FILTER, |_, _| false;
+}
+
+impl fmt::Display for MapId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}

@@ -1,0 +1,115 @@
+//! A plan: map operations in a safe order, in steps that say what a failure holds back.
+
+use std::collections::BTreeSet;
+
+use tidegate_common::{FrontendKey, SetId};
+
+use crate::model::Name;
+use crate::{Failure, MapStore, Op, Owner, SyncReport, Tables};
+
+/// What stays marked when a step does not finish.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Work {
+    Policy,
+    Host,
+    SetsOf(Name),
+    Frontend(FrontendKey),
+    RetiredSet(SetId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct StepId(usize);
+
+/// Operations that run in order, up to the first that fails.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Step {
+    owner: Owner,
+    work: Work,
+    ops: Box<[Op]>,
+    prerequisites: Vec<StepId>,
+    counts_as_written: bool,
+}
+
+impl Step {
+    pub fn new(owner: Owner, work: Work, ops: impl IntoIterator<Item = Op>) -> Self {
+        let ops = ops.into_iter().collect();
+        Self { owner, work, ops, prerequisites: Vec::new(), counts_as_written: true }
+    }
+
+    /// Runs only if all of these finished.
+    pub fn after(self, steps: impl IntoIterator<Item = StepId>) -> Self {
+        Self { prerequisites: steps.into_iter().collect(), ..self }
+    }
+
+    /// Puts only entries that the same plan goes on to delete.
+    pub fn on_the_way_out(self) -> Self {
+        Self { counts_as_written: false, ..self }
+    }
+
+    fn run(
+        &self,
+        store: &mut (impl MapStore + ?Sized),
+        tables: &mut Tables,
+        report: &mut SyncReport,
+    ) -> bool {
+        for op in &self.ops {
+            if let Err(cause) = op.write_to(store) {
+                report.failures.push(Failure { owner: self.owner.clone(), map: op.map(), cause });
+                return false;
+            }
+            tables.apply(op);
+            report.record(op, self.counts_as_written);
+        }
+        true
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    /// The state of the engine that the plan was made for.
+    pub(crate) revision: u64,
+    steps: Vec<Step>,
+}
+
+impl Plan {
+    pub(crate) fn new(revision: u64) -> Self {
+        Self { revision, steps: Vec::new() }
+    }
+
+    /// Every operation in order, the commit included.
+    pub fn ops(&self) -> impl Iterator<Item = &Op> {
+        self.steps.iter().flat_map(|step| &step.ops)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.steps.is_empty()
+    }
+
+    /// `None` if the step has nothing to do, in which case it is left out.
+    pub(crate) fn push(&mut self, step: Step) -> Option<StepId> {
+        (!step.ops.is_empty()).then(|| {
+            self.steps.push(step);
+            StepId(self.steps.len() - 1)
+        })
+    }
+
+    /// Also returns the work of the steps that failed or were held back.
+    pub(crate) fn run(
+        self,
+        store: &mut (impl MapStore + ?Sized),
+        tables: &mut Tables,
+    ) -> (SyncReport, BTreeSet<Work>) {
+        let mut report = SyncReport::default();
+        let mut unfinished = BTreeSet::new();
+        let mut finished = Vec::with_capacity(self.steps.len());
+        for step in self.steps {
+            let may_run = step.prerequisites.iter().all(|&StepId(earlier)| finished[earlier]);
+            let has_finished = may_run && step.run(store, tables, &mut report);
+            finished.push(has_finished);
+            if !has_finished {
+                unfinished.insert(step.work);
+            }
+        }
+        (report, unfinished)
+    }
+}

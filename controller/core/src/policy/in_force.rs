@@ -1,0 +1,154 @@
+//! The rules that select a local pod, indexed by the addresses that they can match.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+
+use tidegate_common::{NetworkKey, RuleId};
+
+use super::classes::Match;
+use super::index::Index;
+use super::pods::addresses;
+use super::rule::{BlockEdge, NamedRule, RuleName, RuleRef, resolve_port_names, selects};
+use crate::groups::Groups;
+use crate::model::{Direction, Rule, Selector, Text};
+use crate::trie::{Prefix, covering, within};
+
+#[derive(Clone, Debug, Default)]
+pub struct RulesInForce {
+    rules: BTreeMap<RuleRef, NamedRule>,
+    /// Under the one namespace whose pods they can match, or under `None` if there may be more.
+    by_reach: Groups<Option<Text>, RuleRef>,
+    blocks: Groups<NetworkKey, BlockEdge>,
+    /// Versions of rules that have come or gone, and whose peers have not been marked yet.
+    changed: Vec<(RuleRef, NamedRule)>,
+}
+
+fn reach(rule: &NamedRule) -> Option<Text> {
+    (!rule.crosses_namespaces()).then(|| rule.name.policy.namespace.clone())
+}
+
+impl RulesInForce {
+    pub fn get(&self, rule: RuleRef) -> &Rule {
+        &self.rules[&rule].rule
+    }
+
+    pub fn name(&self, id: RuleId) -> Option<&RuleName> {
+        let namesakes = self.rules.range(RuleRef::before_all(id)..).take_while(|(rule, _)| rule.id == id);
+        namesakes.map(|(_, rule)| &rule.name).min()
+    }
+
+    /// Returns whether anything changed.
+    pub fn set(&mut self, key: RuleRef, name: RuleName, rule: &Rule) -> bool {
+        let old = self.rules.get(&key);
+        if old.is_some_and(|old| old.rule == *rule) {
+            return false;
+        }
+        let new = NamedRule { name, rule: rule.clone() };
+        if !old.is_some_and(|old| old.classifies_like(&new)) {
+            self.remove(key);
+            self.by_reach.insert(reach(&new), key);
+            new.block_edges(key).into_iter().for_each(|(prefix, edge)| self.blocks.insert(prefix, edge));
+            self.changed.push((key, new.clone()));
+        }
+        self.rules.insert(key, new);
+        true
+    }
+
+    pub fn remove(&mut self, key: RuleRef) {
+        if let Some(old) = self.rules.remove(&key) {
+            self.by_reach.remove(&reach(&old), &key);
+            old.block_edges(key).iter().for_each(|(prefix, edge)| self.blocks.remove(prefix, edge));
+            self.changed.push((key, old));
+        }
+    }
+
+    /// Adds the addresses and prefixes that the rules changed since the last call match, or used to.
+    pub fn mark_changed_peers(&mut self, index: &Index, stale: &mut BTreeSet<NetworkKey>) {
+        let changed = mem::take(&mut self.changed);
+
+        let prefixes: BTreeSet<_> =
+            changed.iter().flat_map(|(key, rule)| rule.block_edges(*key)).map(|edge| edge.0).collect();
+        let mut outermost: Option<NetworkKey> = None;
+        for prefix in prefixes {
+            stale.insert(prefix);
+            if !outermost.is_some_and(|outer| outer.covers(&prefix)) {
+                stale.extend(within(self.blocks.as_map(), prefix).chain(index.pods.addresses_within(prefix)));
+                outermost = Some(prefix);
+            }
+        }
+
+        let mut by_reach: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        changed.iter().for_each(|(_, rule)| by_reach.entry(reach(rule)).or_default().push(rule));
+        for (reach, rules) in &by_reach {
+            for namespace in reach.iter().chain(index.pods.namespaces().take_while(|_| reach.is_none())) {
+                let labels = index.namespace_labels(namespace);
+                let selectors: Vec<_> =
+                    rules.iter().flat_map(|rule| rule.pod_selectors(namespace, &labels)).collect();
+                for pod in index.pods.in_namespace(namespace).take_while(|_| !selectors.is_empty()) {
+                    let is_marked = addresses(pod).all(|address| stale.contains(&address));
+                    if !is_marked && selectors.iter().any(|selector| selects(selector, &pod.labels)) {
+                        stale.extend(addresses(pod));
+                    }
+                }
+            }
+        }
+    }
+
+    /// The rules with a block that takes in the whole of a prefix.
+    fn matching_blocks(&self, prefix: NetworkKey) -> BTreeSet<RuleRef> {
+        let edges: BTreeSet<_> =
+            covering(self.blocks.as_map(), prefix).flat_map(|(_, edges)| edges).collect();
+        let intact = edges.iter().filter(|edge| !edges.contains(&BlockEdge { is_except: true, ..***edge }));
+        intact.map(|edge| edge.rule).collect()
+    }
+
+    fn pod_selectors(&self, index: &Index, namespace: &Text) -> Vec<(RuleRef, &Selector)> {
+        let labels = index.namespace_labels(namespace);
+        let mut selectors = Vec::new();
+        for &key in self.by_reach.get(&None).iter().chain(self.by_reach.get(&Some(namespace.clone()))) {
+            selectors
+                .extend(self.rules[&key].pod_selectors(namespace, &labels).map(|selector| (key, selector)));
+        }
+        selectors
+    }
+}
+
+/// Works out peer classes, matching each namespace against the rules only once.
+pub struct PeerClassifier<'a> {
+    rules: &'a RulesInForce,
+    index: &'a Index,
+    selectors: BTreeMap<&'a Text, Vec<(RuleRef, &'a Selector)>>,
+}
+
+impl<'a> PeerClassifier<'a> {
+    pub fn new(rules: &'a RulesInForce, index: &'a Index) -> Self {
+        Self { rules, index, selectors: BTreeMap::new() }
+    }
+
+    /// `None` if the key needs no entry, because the prefix around it has the same class.
+    pub fn classify(&mut self, key: NetworkKey) -> Option<Vec<Match>> {
+        let Self { rules, index, .. } = *self;
+        let mut matching = rules.matching_blocks(key);
+        let owner = index.pods.owner(&key).and_then(|name| Some((&name.namespace, index.pods.get(name)?)));
+        if let Some((namespace, pod)) = owner {
+            let selectors =
+                self.selectors.entry(namespace).or_insert_with(|| rules.pod_selectors(index, namespace));
+            matching.extend(
+                selectors.iter().filter(|(_, selector)| selects(selector, &pod.labels)).map(|(rule, _)| rule),
+            );
+        }
+
+        let class: Vec<_> = (matching.into_iter())
+            .map(|rule| match (owner, rule.direction) {
+                (Some((_, pod)), Direction::Egress) => {
+                    Match { rule, named_ports: resolve_port_names(rules.get(rule), pod) }
+                }
+                _ => Match::plain(rule),
+            })
+            // A rule without peers is in the any-peer entries, apart from its named ports.
+            .filter(|found| rules.get(found.rule).peers.is_some() || !found.named_ports.is_empty())
+            .collect();
+        let around = key.parent().map(|parent| rules.matching_blocks(parent)).unwrap_or_default();
+        (!class.iter().cloned().eq(around.into_iter().map(Match::plain))).then_some(class)
+    }
+}

@@ -1,0 +1,83 @@
+//! Every pod of the cluster, and which of them holds each address.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use tidegate_common::NetworkKey;
+
+use crate::groups::Groups;
+use crate::model::{Name, Pod, Text, Timestamp};
+use crate::trie::{host_key, within};
+
+/// A pod's bid for an address. The least wins, so the order of events does not matter.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Claim {
+    terminating: bool,
+    created: Reverse<Timestamp>,
+    pub pod: Name,
+}
+
+impl Claim {
+    fn of(name: &Name, pod: &Pod) -> Self {
+        Self { terminating: pod.terminating, created: Reverse(pod.created), pod: name.clone() }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Pods {
+    by_namespace: BTreeMap<Text, BTreeMap<Text, Box<Pod>>>,
+    claims: Groups<NetworkKey, Claim>,
+    count: usize,
+}
+
+pub fn addresses(pod: &Pod) -> impl Iterator<Item = NetworkKey> {
+    pod.addresses.iter().copied().map(host_key)
+}
+
+impl Pods {
+    pub fn get(&self, name: &Name) -> Option<&Pod> {
+        self.by_namespace.get(&name.namespace)?.get(&name.name).map(Box::as_ref)
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    pub fn set(&mut self, name: Name, pod: Option<Pod>) {
+        let neighbours = self.by_namespace.entry(name.namespace.clone()).or_default();
+        if let Some(old) = neighbours.remove(&name.name) {
+            addresses(&old).for_each(|address| self.claims.remove(&address, &Claim::of(&name, &old)));
+            self.count -= 1;
+        }
+        if let Some(pod) = pod {
+            addresses(&pod).for_each(|address| self.claims.insert(address, Claim::of(&name, &pod)));
+            neighbours.insert(name.name, Box::new(pod));
+            self.count += 1;
+        }
+        if neighbours.is_empty() {
+            self.by_namespace.remove(&name.namespace);
+        }
+    }
+
+    /// Best first.
+    pub fn claims(&self, address: &NetworkKey) -> &[Claim] {
+        self.claims.get(address)
+    }
+
+    pub fn owner(&self, address: &NetworkKey) -> Option<&Name> {
+        self.claims(address).first().map(|claim| &claim.pod)
+    }
+
+    pub fn addresses_within(&self, prefix: NetworkKey) -> impl Iterator<Item = NetworkKey> {
+        within(self.claims.as_map(), prefix)
+    }
+
+    /// Those that have a pod.
+    pub fn namespaces(&self) -> impl Iterator<Item = &Text> {
+        self.by_namespace.keys()
+    }
+
+    pub fn in_namespace(&self, namespace: &Text) -> impl Iterator<Item = &Pod> + use<'_> {
+        self.by_namespace.get(namespace).into_iter().flat_map(BTreeMap::values).map(Box::as_ref)
+    }
+}

@@ -1,0 +1,162 @@
+//! One rule of one policy: its names, and what it matches.
+
+use std::fmt;
+
+use tidegate_common::{NetworkKey, RuleId};
+
+use crate::model::{Direction, Labels, Name, Operator, Peer, Pod, Protocol, Rule, RulePort, Selector, Text};
+use crate::trie::network_key;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RuleName {
+    pub policy: Name,
+    pub direction: Direction,
+    /// The position in the policy's `ingress` or `egress` list, from 0.
+    pub index: usize,
+}
+
+impl RuleName {
+    /// FNV-1a, so that every agent of every version gives a rule the same id.
+    pub fn id(&self) -> RuleId {
+        const OFFSET_BASIS: u32 = 0x811c_9dc5;
+        const PRIME: u32 = 0x0100_0193;
+        let index = (self.index as u32).to_be_bytes();
+        let Name { namespace, name } = &self.policy;
+        let parts: [&[u8]; 5] =
+            [namespace.as_bytes(), b"/", name.as_bytes(), &[self.direction as u8], &index];
+        let hash = parts
+            .into_iter()
+            .flatten()
+            .fold(OFFSET_BASIS, |hash, &byte| (hash ^ u32::from(byte)).wrapping_mul(PRIME));
+        RuleId { id: hash.max(1) }
+    }
+}
+
+impl fmt::Display for RuleName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list = match self.direction {
+            Direction::Ingress => "ingress",
+            Direction::Egress => "egress",
+        };
+        write!(f, "{} {list}[{}]", self.policy, self.index)
+    }
+}
+
+/// Stands for a policy's name from its creation to its deletion. Never 0.
+pub type PolicySerial = u64;
+
+/// A [`RuleName`] that is cheap to compare. Unlike the id alone it cannot collide, so no verdict
+/// depends on a hash. Of two rules that allow the same ports, the lesser is named in the verdict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RuleRef {
+    pub id: RuleId,
+    policy: PolicySerial,
+    pub direction: Direction,
+    index: u32,
+}
+
+impl RuleRef {
+    pub fn new(name: &RuleName, policy: PolicySerial) -> Self {
+        Self { id: name.id(), policy, direction: name.direction, index: name.index as u32 }
+    }
+
+    /// Sorts just before every rule with this id.
+    pub fn before_all(id: RuleId) -> Self {
+        Self { id, policy: 0, direction: Direction::Ingress, index: 0 }
+    }
+}
+
+/// A prefix that one `ipBlock` takes in or leaves out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct BlockEdge {
+    pub rule: RuleRef,
+    /// Which of the rule's peers: an `except` narrows its own block alone.
+    pub peer: usize,
+    pub is_except: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct NamedRule {
+    pub name: RuleName,
+    pub rule: Rule,
+}
+
+static EVERY_POD: Selector = Selector(Vec::new());
+
+impl NamedRule {
+    /// Whether the two sort addresses into the same peer classes.
+    pub fn classifies_like(&self, other: &Self) -> bool {
+        self.rule.peers == other.rule.peers && self.peer_port_names().eq(other.peer_port_names())
+    }
+
+    /// Whether pods outside the policy's namespace can be its peers.
+    pub fn crosses_namespaces(&self) -> bool {
+        self.looks_at_every_pod()
+            || self.peers().any(|peer| matches!(peer, Peer::Pods { namespaces: Some(_), .. }))
+    }
+
+    /// The selectors that pick the rule's peers in one namespace.
+    pub fn pod_selectors(&self, namespace: &Text, labels: &Labels) -> impl Iterator<Item = &Selector> {
+        let listed = self.peers().filter_map(move |peer| match peer {
+            Peer::Pods { namespaces: None, pods } if *namespace == self.name.policy.namespace => Some(pods),
+            Peer::Pods { namespaces: Some(namespaces), pods } if selects(namespaces, labels) => Some(pods),
+            _ => None,
+        });
+        listed.chain(self.looks_at_every_pod().then_some(&EVERY_POD))
+    }
+
+    pub fn block_edges(&self, rule: RuleRef) -> Vec<(NetworkKey, BlockEdge)> {
+        let mut edges = Vec::new();
+        for (peer, listed) in self.peers().enumerate() {
+            if let Peer::Block { network, except } = listed {
+                let edge = |network, is_except| (network_key(network), BlockEdge { rule, peer, is_except });
+                edges.push(edge(*network, false));
+                edges.extend(except.iter().map(|&network| edge(network, true)));
+            }
+        }
+        edges
+    }
+
+    fn peers(&self) -> impl Iterator<Item = &Peer> {
+        self.rule.peers.iter().flatten()
+    }
+
+    /// A port name means something at the destination, which for egress is the peer.
+    fn peer_port_names(&self) -> impl Iterator<Item = (Protocol, &Text)> {
+        port_names(&self.rule).filter(|_| self.name.direction == Direction::Egress)
+    }
+
+    fn looks_at_every_pod(&self) -> bool {
+        self.rule.peers.is_none() && self.peer_port_names().next().is_some()
+    }
+}
+
+fn port_names(rule: &Rule) -> impl Iterator<Item = (Protocol, &Text)> {
+    rule.ports.iter().flatten().filter_map(|port| match port {
+        RulePort::Named(protocol, name) => Some((*protocol, name)),
+        RulePort::Range(..) => None,
+    })
+}
+
+/// The numbers that the rule's port names have at a destination, sorted.
+pub fn resolve_port_names(rule: &Rule, destination: &Pod) -> Box<[(Protocol, u16)]> {
+    let mut ports: Vec<_> = (destination.ports.iter())
+        .filter(|port| port_names(rule).any(|wanted| wanted == (port.protocol, &port.name)))
+        .map(|port| (port.protocol, port.port))
+        .collect();
+    ports.sort_unstable();
+    ports.dedup();
+    ports.into()
+}
+
+pub fn selects(selector: &Selector, labels: &Labels) -> bool {
+    selector.0.iter().all(|requirement| {
+        let value = labels.get(&requirement.key);
+        match &requirement.operator {
+            Operator::In(values) => value.is_some_and(|value| values.contains(value)),
+            Operator::NotIn(values) => value.is_none_or(|value| !values.contains(value)),
+            Operator::Exists => value.is_some(),
+            Operator::DoesNotExist => value.is_none(),
+        }
+    })
+}

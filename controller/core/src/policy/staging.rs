@@ -1,0 +1,116 @@
+//! Changes a policy table so that every lookup switches at the commit, and at no other write.
+
+use std::collections::BTreeMap;
+
+use bytemuck::Zeroable;
+use tidegate_common::{Epoch, Staged};
+
+use crate::plan::{Step, Work};
+use crate::{Op, Owner, Plan};
+
+pub enum Wish<V> {
+    Entry(V),
+    /// No entry, with this value from the wanted prefix around the key: zero if there is none.
+    Covered(V),
+    /// No entry, at a key that no lookup reaches after the commit.
+    Unreachable,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    Add,
+    Update,
+    /// Stage, and delete after the commit.
+    Retire,
+    /// Only delete after the commit.
+    Discard,
+    /// Delete first: an interrupted plan left the entry, it alters no lookup, and its room may be needed.
+    Sweep,
+}
+
+pub struct Change<K, V> {
+    pub key: K,
+    pub action: Action,
+    pub before: V,
+    pub after: V,
+    /// The entry already reads as `before` now and as `after` past a commit.
+    is_staged: bool,
+}
+
+/// Leaves out the keys that are as wished both now and past a commit. `around` finds the installed entry
+/// that would answer for a key if it had none of its own.
+pub fn changes<'a, K: Copy + Ord, S: Staged>(
+    installed: &'a BTreeMap<K, S>,
+    epoch: Epoch,
+    around: impl Fn(K) -> Option<&'a S>,
+    wishes: impl Iterator<Item = (K, Wish<S::Value>)>,
+) -> Vec<Change<K, S::Value>> {
+    let change = |(key, wish)| {
+        let inherited = || around(key).map_or_else(Zeroable::zeroed, |entry| *entry.at(epoch));
+        let Some(entry) = installed.get(&key) else {
+            let Wish::Entry(after) = wish else { return None };
+            return Some(Change { key, action: Action::Add, before: inherited(), after, is_staged: false });
+        };
+        let (before, next) = (*entry.at(epoch), *entry.at(epoch + 1));
+        let (action, after) = match wish {
+            Wish::Entry(after) if before == after && next == after => return None,
+            Wish::Entry(after) => (Action::Update, after),
+            _ if before == inherited() => (Action::Sweep, before),
+            Wish::Covered(after) => (Action::Retire, after),
+            Wish::Unreachable => (Action::Discard, before),
+        };
+        Some(Change { key, action, before, after, is_staged: next == after })
+    };
+    wishes.filter_map(change).collect()
+}
+
+/// The operations on all the policy tables, by when they must run.
+#[derive(Default)]
+pub struct Schedule {
+    epoch: Epoch,
+    /// Values take effect as they are written, in the order in which they were added.
+    is_direct: bool,
+    sweeps: Vec<Op>,
+    puts: Vec<Op>,
+    parting_puts: Vec<Op>,
+    needs_commit: bool,
+    deletes: Vec<Op>,
+}
+
+impl Schedule {
+    pub fn new(epoch: Epoch, is_direct: bool) -> Self {
+        Self { epoch, is_direct, ..Self::default() }
+    }
+
+    pub fn add<'a, K: Copy + 'a, S: Staged>(
+        &mut self,
+        op: fn(K, Option<S>) -> Op,
+        changes: impl IntoIterator<Item = &'a Change<K, S::Value>>,
+    ) {
+        for &Change { key, action, before, after, is_staged } in changes {
+            let before = if self.is_direct { after } else { before };
+            self.needs_commit |= before != after;
+            let put = (!is_staged).then(|| op(key, Some(S::new(self.epoch, before, after))));
+            match action {
+                Action::Add | Action::Update => self.puts.extend(put),
+                Action::Retire => {
+                    self.parting_puts.extend(put);
+                    self.deletes.push(op(key, None));
+                }
+                Action::Discard => self.deletes.push(op(key, None)),
+                Action::Sweep => self.sweeps.push(op(key, None)),
+            }
+        }
+    }
+
+    /// Nothing runs after a failure.
+    pub fn append_to(self, plan: &mut Plan) {
+        let step = |ops| Step::new(Owner::Policy, Work::Policy, ops);
+        let commit = Vec::from_iter(self.needs_commit.then_some(Op::Commit(self.epoch + 1)));
+        let parting_puts = step(self.parting_puts).on_the_way_out();
+        let mut previous = None;
+        for step in [step(self.sweeps), step(self.puts), parting_puts, step(commit), step(self.deletes)] {
+            previous = plan.push(step.after(previous)).or(previous);
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! The operations that take one backend set from what is installed to what is wanted.
+
+use std::collections::BTreeSet;
+
+use bytemuck::Zeroable;
+use tidegate_common::{Backend, Member, MemberKey, SetId, SlotKey};
+
+use super::endpoints::Selection;
+use crate::{Op, Tables};
+
+/// At every step the counted slots are filled, each with a member, and no backend that stays is missing.
+pub fn update(tables: &Tables, set: SetId, wanted: &Selection) -> Vec<Op> {
+    let member_puts = |draining| {
+        (wanted.members.iter())
+            .map(move |(&backend, &member)| (MemberKey { set, backend }, member))
+            .filter(move |(key, member)| {
+                member.draining == draining && tables.backend_members.get(key) != Some(member)
+            })
+            .map(|(key, member)| Op::BackendMember(key, Some(member)))
+    };
+    let count_put =
+        (tables.backend_sets.get(&set) != Some(&wanted.set)).then_some(Op::BackendSet(set, Some(wanted.set)));
+    let departed = members(tables, set).filter(|key| !wanted.members.contains_key(&key.backend));
+
+    member_puts(0)
+        .chain(slot_puts(tables, set, wanted))
+        .chain(count_put)
+        .chain(slot_deletes(tables, set, wanted.set.count))
+        .chain(member_puts(1))
+        .chain(departed.map(|key| Op::BackendMember(key, None)))
+        .collect()
+}
+
+pub fn remove(tables: &Tables, set: SetId) -> impl Iterator<Item = Op> {
+    let count_delete = tables.backend_sets.contains_key(&set).then_some(Op::BackendSet(set, None));
+    let member_deletes = members(tables, set).map(|key| Op::BackendMember(key, None));
+    count_delete.into_iter().chain(slot_deletes(tables, set, 0)).chain(member_deletes)
+}
+
+/// A backend keeps its slot if that is below the new count. The others fill the holes.
+fn slot_puts(tables: &Tables, set: SetId, wanted: &Selection) -> impl Iterator<Item = Op> {
+    let active = wanted.members.iter().filter(|(_, member)| **member == Member { draining: 0 });
+    let mut unplaced: BTreeSet<Backend> = active.map(|(backend, _)| *backend).collect();
+    let holes: Vec<_> = (0..wanted.set.count)
+        .map(|slot| SlotKey { set, slot })
+        .filter(|key| !tables.backend_slots.get(key).is_some_and(|backend| unplaced.remove(backend)))
+        .collect();
+    holes.into_iter().zip(unplaced).map(|(key, backend)| Op::BackendSlot(key, Some(backend)))
+}
+
+fn slot_deletes(tables: &Tables, set: SetId, first: u32) -> impl Iterator<Item = Op> {
+    let spare = SlotKey { set, slot: first }..=SlotKey { set, slot: u32::MAX };
+    tables.backend_slots.range(spare).map(|(&key, _)| Op::BackendSlot(key, None))
+}
+
+fn members(tables: &Tables, set: SetId) -> impl Iterator<Item = MemberKey> {
+    let onwards = tables.backend_members.range(MemberKey { set, backend: Backend::zeroed() }..);
+    onwards.map(|(&key, _)| key).take_while(move |key| key.set == set)
+}

@@ -1,0 +1,67 @@
+//! Services as `tidegate services` shows them.
+
+use std::net::SocketAddr;
+
+use super::frontend::{Claim, FrontendAddress, claims};
+use super::index::Index;
+use crate::Tables;
+use crate::model::{Name, Service};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ServiceView<'a> {
+    pub name: &'a Name,
+    pub service: &'a Service,
+    pub frontends: Vec<FrontendView>,
+    pub lost: Vec<LostFrontend<'a>>,
+}
+
+/// The backends are those in the tables, so a frontend that is not installed has none.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FrontendView {
+    pub frontend: FrontendAddress,
+    pub installed: bool,
+    /// For clients outside the cluster.
+    pub backends: Vec<SocketAddr>,
+    /// For pods and the node. They differ only under `externalTrafficPolicy: Local`.
+    pub internal_backends: Vec<SocketAddr>,
+}
+
+/// A frontend that another Service holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LostFrontend<'a> {
+    pub frontend: FrontendAddress,
+    pub winner: &'a Name,
+}
+
+impl Index {
+    pub fn views<'a>(&'a self, tables: &'a Tables) -> impl Iterator<Item = ServiceView<'a>> {
+        self.services().map(move |(name, service)| {
+            let mut view = ServiceView { name, service, frontends: Vec::new(), lost: Vec::new() };
+            let mut claims: Vec<Claim> = claims(name, service).collect();
+            claims.sort();
+            claims.dedup();
+            for claim in claims {
+                match self.winner(&claim.frontend.key()) {
+                    Some(winner) if *winner == claim => {
+                        view.frontends.push(frontend_view(claim.frontend, tables))
+                    }
+                    Some(Claim { service: winner, .. }) if winner != name => {
+                        view.lost.push(LostFrontend { frontend: claim.frontend, winner });
+                    }
+                    _ => {}
+                }
+            }
+            view
+        })
+    }
+}
+
+fn frontend_view(frontend: FrontendAddress, tables: &Tables) -> FrontendView {
+    let entry = tables.frontends.get(&frontend.key());
+    FrontendView {
+        frontend,
+        installed: entry.is_some(),
+        backends: entry.map_or_else(Vec::new, |entry| tables.backends(entry.external_set)),
+        internal_backends: entry.map_or_else(Vec::new, |entry| tables.backends(entry.internal_set)),
+    }
+}
