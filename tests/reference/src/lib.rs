@@ -1,1 +1,12 @@
+//! What a node should do with a connection, read plainly from the Kubernetes spec.
+//!
+//! Every question is answered from the objects, with no index and no cache. Nothing here is shared with
+//! the compiler in `tidegate-core`, apart from the types in its `model`.
 
+mod cluster;
+mod policy;
+mod service;
+
+pub use cluster::Cluster;
+pub use policy::{Connection, End, Verdict};
+pub use service::{Balancing, Frontend, Masquerade, Pool};

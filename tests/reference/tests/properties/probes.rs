@@ -1,0 +1,63 @@
+//! The questions to put to both the tables and the reference.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use fastrand::Rng;
+use tidegate_common::{FrontendKey, protocol};
+use tidegate_core::model::{Direction, Family, Protocol};
+use tidegate_core::{Decision, Tables};
+use tidegate_reference::{Cluster, Connection, End, Frontend, Verdict};
+
+use crate::generate::{CONTAINER_PORTS, OTHER_ADDRESSES, POD_ADDRESSES, of_family, telling_ports};
+
+pub const DIRECTIONS: [Direction; 2] = [Direction::Egress, Direction::Ingress];
+
+pub fn addresses(family: Family) -> Vec<IpAddr> {
+    POD_ADDRESSES.into_iter().chain(OTHER_ADDRESSES).map(|pair| of_family(pair, family)).collect()
+}
+
+/// Each has one end, and a third have both, behind a veth that the cluster or the tables know. A veth is
+/// tried with any pod's address, since policy must hold whatever the pod claims.
+pub fn connections(cluster: &Cluster, tables: &Tables, rng: &mut Rng, count: usize) -> Vec<Connection> {
+    let with_pods = cluster.pod_addresses.values().filter(|veth| cluster.pod_behind(**veth).is_some());
+    let veths = Vec::from_iter(with_pods.chain(tables.policy_pods.keys()).copied().collect::<BTreeSet<_>>());
+    let (families, ports) = (Family::ALL.map(addresses), telling_ports());
+    let connection = |_| {
+        let addresses = rng.choice(&families)?;
+        let local = |rng: &mut Rng| {
+            Some(End {
+                address: *rng.choice(&addresses[..POD_ADDRESSES.len()])?,
+                veth: Some(*rng.choice(&veths)?),
+            })
+        };
+        let mut ends = [local(rng)?, local(rng)?];
+        if rng.u8(..3) > 0 {
+            ends[rng.usize(..2)] = End { address: *rng.choice(addresses)?, veth: None };
+        }
+        let (protocol, port) = match rng.u8(..12) {
+            0 => (rng.choice([protocol::ICMP, protocol::ICMPV6, 0])?, 0),
+            1..4 => (protocol::TCP, *rng.choice(&ports)?),
+            4..7 => (protocol::TCP, rng.choice(CONTAINER_PORTS)?),
+            7..9 => (rng.choice(Protocol::ALL)? as u8, rng.choice(CONTAINER_PORTS)?),
+            _ => (rng.choice(Protocol::ALL)? as u8, *rng.choice(&ports)?),
+        };
+        Some(Connection { from: ends[0], to: ends[1], protocol, port })
+    };
+    (0..count).filter_map(connection).collect()
+}
+
+pub fn verdict(tables: &Tables, connection: &Connection, direction: Direction) -> Verdict {
+    let (subject, peer) = connection.subject_and_peer(direction);
+    let decide = |veth| tables.verdict(veth, direction, peer.address, connection.protocol, connection.port);
+    match subject.veth.map(decide) {
+        None | Some(Decision::NotIsolated) => Verdict::NotIsolated,
+        Some(Decision::Marked(_)) => Verdict::Allowed,
+        Some(Decision::Denied) => Verdict::Denied,
+    }
+}
+
+pub fn key(frontend: &Frontend) -> FrontendKey {
+    let (address, port) = (frontend.address.ip().into(), frontend.address.port().into());
+    FrontendKey { address, port, protocol: frontend.protocol as u8, _pad: 0 }
+}
