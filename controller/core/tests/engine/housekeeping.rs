@@ -1,0 +1,89 @@
+//! Restarts, dropped plans and leaks, across Services, policy and the node.
+
+use tidegate_common::Interface;
+use tidegate_core::model::*;
+use tidegate_core::{Engine, MapId, Tables};
+
+use crate::fixtures::*;
+
+/// One object of every kind, with names and addresses of its own for each `round`.
+fn objects(round: u8) -> Vec<Event> {
+    let (id, address) = (format!("object{round}"), format!("10.244.0.{round}"));
+    let balancer = Service {
+        load_balancer_ips: vec![[192, 0, 2, round].into()],
+        source_ranges: vec!["198.51.100.0/24".parse().unwrap()],
+        external_policy: TrafficPolicy::Local,
+        ..cluster_ip(&format!("10.96.0.{round}"))
+    };
+    let veth = tidegate_common::InterfaceIndex { id: round.into() };
+    let peers = [pods_of("server"), block(&format!("11.{round}.0.0/16"), &[&format!("11.{round}.1.0/24")])];
+    vec![
+        service(&id, balancer),
+        slice(&format!("{id}-1"), [endpoint(round), terminating(endpoint(255))]),
+        Event::Namespace(id.as_str().into(), Some(Namespace::default())),
+        pod(&id, app_pod("server", &address)),
+        Event::PodAddress(ip(&address), Some(veth)),
+        Event::Interface(veth, Some(Interface::default())),
+        Event::NodeAddress([172, 16, 0, round].into(), true),
+        ingress(&id, &[rule(&peers, &[tcp(round.into())])]),
+    ]
+}
+
+fn removal(event: Event) -> Event {
+    match event {
+        Event::Service(name, _) => Event::Service(name, None),
+        Event::EndpointSlice(name, _) => Event::EndpointSlice(name, None),
+        Event::Pod(name, _) => Event::Pod(name, None),
+        Event::Namespace(name, _) => Event::Namespace(name, None),
+        Event::NetworkPolicy(name, _) => Event::NetworkPolicy(name, None),
+        Event::Node(_) => Event::Node(None),
+        Event::Interface(index, _) => Event::Interface(index, None),
+        Event::PodAddress(address, _) => Event::PodAddress(address, None),
+        Event::NodeAddress(address, _) => Event::NodeAddress(address, false),
+    }
+}
+
+#[test]
+fn a_restart_writes_nothing() {
+    let mut rig = Rig::new([]);
+    for round in (1..=5).rev() {
+        rig.sync(objects(round));
+    }
+    assert!(MapId::ALL.iter().all(|&map| rig.store.len(map) > 0));
+    rig.restart();
+    assert!(rig.engine.plan().is_empty());
+}
+
+#[test]
+fn the_first_plan_removes_what_nothing_asks_for() {
+    let mut rig = Rig::new(objects(1));
+    rig.engine = Engine::new(Default::default(), Tables::read(&rig.store).unwrap());
+    assert_eq!(rig.sync([]).written.total(), 0);
+    assert_eq!(MapId::ALL.map(|map| rig.store.len(map)), [0; MapId::ALL.len()]);
+}
+
+#[test]
+fn a_plan_can_be_dropped_or_overtaken() {
+    let mut rig = Rig::new([]);
+    objects(1).into_iter().for_each(|event| rig.engine.observe(event));
+    let plan = rig.engine.plan();
+    assert_eq!(rig.engine.plan(), plan);
+
+    objects(2).into_iter().for_each(|event| rig.engine.observe(event));
+    rig.engine.apply(plan, &mut rig.store);
+    assert_eq!(rig.engine.counts().local_pods, rig.store.len(MapId::PolicyPods));
+    assert!(rig.engine.plan().is_empty());
+}
+
+#[test]
+fn objects_that_come_and_go_leave_nothing_behind() {
+    // Apart from its counters, the engine must print as it did before.
+    let contents = |rig: &Rig| format!("{:?}", rig.engine).replace(|c: char| c.is_ascii_digit(), "");
+    let mut rig = Rig::new([]);
+    let pristine = contents(&rig);
+    for round in 1..=50 {
+        rig.sync(objects(round).into_iter().chain(objects(round - 1).into_iter().map(removal)));
+    }
+    rig.sync(objects(50).into_iter().map(removal));
+    assert_eq!(contents(&rig), pristine);
+}
