@@ -1,0 +1,109 @@
+//! Tries a step's expectations with real sockets.
+
+use std::collections::{BTreeSet, HashMap};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use tidegate_lab::{Answer, Connection, Outcome, PATIENCE, SILENCE};
+
+use crate::Lab;
+use crate::check::{Expected, HeldKey, Probe, Reply, report};
+use crate::world::World;
+
+/// Enough to notice, nearly always, a third backend where two are expected.
+const FEWEST_REQUESTS: usize = 12;
+/// Enough that chance never hides one backend among a handful.
+const MOST_REQUESTS: usize = 300;
+
+/// Each open connection, with its last answer.
+pub type Held = HashMap<HeldKey, (Connection, Option<Answer>)>;
+
+impl Lab {
+    /// New connections are tried all at once, held ones in the order of the story.
+    pub(crate) fn try_all(&self, probes: &[Probe], world: &World, held: &mut Held) -> Result<()> {
+        thread::scope(|scope| {
+            let fresh = probes.iter().filter(|probe| probe.check.held.is_none());
+            let fresh: Vec<_> =
+                fresh.map(|probe| (probe, scope.spawn(|| self.sample(probe, world)))).collect();
+            let in_order = probes.iter().filter_map(|probe| Some((probe, probe.held_key()?)));
+            let in_order = in_order.map(|(probe, key)| (probe, self.try_held(probe, key, world, held)));
+            let fresh =
+                fresh.into_iter().map(|(probe, thread)| (probe, thread.join().expect("a probe panicked")));
+            report(in_order.chain(fresh))
+        })
+    }
+
+    /// One request on a new connection.
+    pub(crate) fn try_once(&self, probe: &Probe, world: &World, wait: Duration) -> Result<()> {
+        judge_one(probe, self.open(probe)?.ask(wait)?, world)
+    }
+
+    fn sample(&self, probe: &Probe, world: &World) -> Result<()> {
+        let Expected::Answered { servers, .. } = &probe.check.expected else {
+            return self.try_once(probe, world, wait_for(probe));
+        };
+        let mut replies = BTreeSet::new();
+        for request in 1..=MOST_REQUESTS {
+            let outcome = self.open(probe)?.ask(PATIENCE)?;
+            replies.insert(reply(outcome.answer().with_context(|| format!("request {request}"))?));
+            if request >= FEWEST_REQUESTS && replies.len() >= servers.len() {
+                break;
+            }
+        }
+        probe.judge(&Vec::from_iter(replies), world)
+    }
+
+    fn try_held(&self, probe: &Probe, key: HeldKey, world: &World, held: &mut Held) -> Result<()> {
+        let (connection, mut last) = match held.remove(&key) {
+            Some(open) => open,
+            None => (self.open(probe)?, None),
+        };
+        let outcome = if probe.check.server_speaks {
+            let last = last.as_ref().context("the connection is not open")?;
+            self.host(&last.server)?.speak_to(last.peer)?;
+            connection.listen(wait_for(probe))?
+        } else {
+            connection.ask(wait_for(probe))?
+        };
+        if let Outcome::Answered(answer) = &outcome {
+            last = Some(answer.clone());
+        }
+        held.insert(key, (connection, last));
+        judge_one(probe, outcome, world)
+    }
+
+    fn open(&self, probe: &Probe) -> Result<Connection> {
+        self.host(&probe.check.client)?.open(probe.transport, probe.check.client_port, probe.target)
+    }
+}
+
+fn wait_for(probe: &Probe) -> Duration {
+    if matches!(probe.check.expected, Expected::Dropped | Expected::Ignored) { SILENCE } else { PATIENCE }
+}
+
+fn reply(answer: Answer) -> Reply {
+    Reply { server: answer.server, port: answer.port, client: answer.peer.ip() }
+}
+
+fn judge_one(probe: &Probe, outcome: Outcome, world: &World) -> Result<()> {
+    match (outcome, &probe.check.expected) {
+        (Outcome::Answered(answer), _) => probe.judge(&[reply(answer)], world),
+        (Outcome::Refused, Expected::Refused) | (Outcome::Silence, Expected::Dropped | Expected::Ignored) => {
+            Ok(())
+        }
+        (outcome, _) => bail!("{outcome:?}"),
+    }
+}
+
+/// Silence may be a lost packet, and a refusal may be the node's own: the counters show that it was Tidegate.
+pub fn ensure_counted(probes: &[Probe], drops: impl Fn(&str) -> u64) -> Result<()> {
+    for (expected, counted) in [
+        (Expected::Dropped, drops("policy_ingress") + drops("policy_egress")),
+        (Expected::Refused, drops("no_backend")),
+    ] {
+        let seen = probes.iter().filter(|probe| probe.check.expected == expected).count() as u64;
+        ensure!(counted >= seen, "{seen} connections were {expected:?}, but the agents counted {counted}");
+    }
+    Ok(())
+}

@@ -1,0 +1,142 @@
+//! What a scenario file holds.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use anyhow::{Result, anyhow, ensure};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tidegate_lab::address::Node;
+use tidegate_lab::{Family, Transport};
+
+use crate::check::{Check, split_transports};
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Story {
+    #[serde(default)]
+    single_stack: bool,
+    pub(crate) steps: Vec<Step>,
+}
+
+impl Story {
+    pub fn parse(yaml: &str) -> Result<Self> {
+        let story: Self = from_yaml(yaml)?;
+        ensure!(story.steps.last().is_some_and(|step| !step.expect.is_empty()), "it must end with `expect`");
+        Ok(story)
+    }
+
+    /// The families of the cluster, for each time that the story is played.
+    pub(crate) fn stacks(&self) -> &'static [&'static [Family]] {
+        if self.single_stack { &[&[Family::V4], &[Family::V6]] } else { &[&Family::ALL] }
+    }
+}
+
+pub fn from_yaml<T: DeserializeOwned>(yaml: &str) -> Result<T> {
+    serde_saphyr::from_str(yaml).map_err(|error| anyhow!("{error}"))
+}
+
+pub type Labels = BTreeMap<String, String>;
+
+/// A change, and what must hold after it. `null` deletes an object.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Step {
+    pub namespaces: BTreeMap<String, Labels>,
+    pub outside: BTreeMap<String, Ipv4Addr>,
+    pub pods: BTreeMap<String, Option<Pod>>,
+    pub services: BTreeMap<String, Option<Service>>,
+    pub slices: BTreeMap<String, Option<Slice>>,
+    pub policies: BTreeMap<String, Option<Value>>,
+    pub expect: Vec<Check>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Pod {
+    #[serde(with = "NodeLetter")]
+    pub node: Node,
+    #[serde(default)]
+    pub labels: Labels,
+    /// Named TCP ports.
+    #[serde(default)]
+    pub ports: BTreeMap<String, u16>,
+    #[serde(default)]
+    pub host_network: bool,
+    /// The last part of its address, where that matters.
+    pub number: Option<u8>,
+}
+
+#[derive(Deserialize)]
+#[serde(remote = "Node", rename_all = "lowercase")]
+enum NodeLetter {
+    A,
+    B,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Service {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub ports: Vec<Ports>,
+    /// Short for a slice with the Service's name.
+    pub backends: Option<Vec<Backend>>,
+    /// The last part of its load balancer address, where that matters.
+    pub balancer: Option<u8>,
+}
+
+impl Default for Service {
+    fn default() -> Self {
+        let ports = Ports { port: 80, target: 8080, transports: vec![Transport::Tcp, Transport::Udp] };
+        Self { kind: "ClusterIP".into(), ports: vec![ports], backends: None, balancer: None }
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Slice {
+    pub service: String,
+    pub backends: Vec<Backend>,
+    /// All of the Service's, unless given.
+    pub ports: Option<Vec<Ports>>,
+}
+
+/// `PORT:TARGET[/tcp|/udp]`
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Ports {
+    pub port: u16,
+    pub target: u16,
+    pub transports: Vec<Transport>,
+}
+
+impl TryFrom<String> for Ports {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        let (ports, transports) = split_transports(&text)?;
+        let (port, target) = ports.split_once(':').ok_or_else(|| anyhow!("{text} is not PORT:TARGET"))?;
+        Ok(Self { port: port.parse()?, target: target.parse()?, transports })
+    }
+}
+
+/// `POD [unready|terminating]`. A terminating one still serves.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Backend {
+    pub pod: String,
+    pub ready: bool,
+    pub terminating: bool,
+}
+
+impl TryFrom<String> for Backend {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        let (pod, state) = text.split_once(' ').unwrap_or((&text, "ready"));
+        ensure!(["ready", "unready", "terminating"].contains(&state), "{state} is not an endpoint's state");
+        Ok(Self { pod: pod.into(), ready: state == "ready", terminating: state == "terminating" })
+    }
+}

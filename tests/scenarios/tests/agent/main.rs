@@ -1,0 +1,42 @@
+//! What the real agent does in the lab, beyond what a story can say.
+
+mod commands;
+mod datapath;
+mod lifecycle;
+mod metrics;
+
+use anyhow::Result;
+use tidegate_lab::Options;
+use tidegate_scenarios::Lab;
+
+const WEB: &str = "
+pods:
+  client: {node: a}
+  stranger: {node: a}
+  near: {node: a, labels: {app: web}}
+  far: {node: b, labels: {app: web}}
+services:
+  local: {type: LoadBalancer, backends: [near]}
+  remote: {type: LoadBalancer, backends: [far]}
+policies:
+  no-strangers:
+    podSelector: {matchLabels: {app: web}}
+    ingress: [{from: [{ipBlock: {cidr: 0.0.0.0/0, except: [stranger]}}]}]
+";
+
+/// What holds while [`WEB`] is in force.
+const WEB_WORKS: &[&str] = &[
+    "client -> local:80 = near",
+    "client -> remote:80 = far",
+    "outside -> local@lb:80 = near",
+    "outside -> remote@node-a:80 = far from node-a",
+    "stranger -> local:80 = dropped",
+    "stranger -> far:80 = dropped",
+];
+
+/// A lab on manifests, with [`WEB`] in force.
+fn web_lab(options: impl Into<Options>) -> Result<Lab> {
+    let mut lab = Lab::with_manifests(options)?;
+    lab.play(WEB)?;
+    Ok(lab)
+}
