@@ -1,0 +1,100 @@
+//! The `--probes` file, and its answers.
+
+use std::fmt::Write;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use serde::Serialize;
+
+use super::answer::Verdict;
+use super::question::{Port, Question};
+use crate::cli::output::{self, Format};
+use crate::source::manifests::{LARGEST_FILE, decode_text};
+use crate::source::printable;
+
+const COLUMNS: [&str; 4] = ["from", "to", "protocol", "port"];
+
+pub struct Probe {
+    pub line: usize,
+    pub question: Question,
+    /// As they were written, so that the output can be joined with the input.
+    cells: [String; 4],
+}
+
+pub fn place(path: &Path, line: usize) -> String {
+    format!("{}, line {line}", printable(&path.to_string_lossy()))
+}
+
+pub fn read(path: &Path) -> anyhow::Result<Vec<Probe>> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read the probes at {}", path.display()))?;
+    ensure!(
+        bytes.len() as u64 <= LARGEST_FILE,
+        "{} is larger than {} MiB",
+        path.display(),
+        LARGEST_FILE >> 20
+    );
+
+    let text = decode_text(&bytes).replace("\r\n", "\n");
+    let rows = (1..).zip(text.split(['\n', '\r']).map(cells));
+    let mut rows = rows
+        .filter(|(_, row)| row.iter().any(|cell| !cell.is_empty()) && !row[0].starts_with('#'))
+        .peekable();
+    let (_, first) = rows.peek().with_context(|| format!("{} is empty", path.display()))?;
+    let named = COLUMNS.map(|name| first.iter().position(|cell| cell.eq_ignore_ascii_case(name)));
+    let positions = match named {
+        [Some(from), Some(to), Some(protocol), Some(port)] => [from, to, protocol, port],
+        _ => [0, 1, 2, 3],
+    };
+    // No pod or address lacks these, and a file without a header must not lose its first probe.
+    if first.len() >= COLUMNS.len() && !first[positions[0]].contains(['/', '.', ':']) {
+        rows.next();
+    }
+    rows.map(|(line, row)| probe(line, &row, positions).with_context(|| place(path, line))).collect()
+}
+
+/// No cell holds a space, comma or semicolon, so in a line without tabs those can only be separators.
+fn cells(line: &str) -> Vec<&str> {
+    let cells: Vec<_> = match ['\t', ',', ';'].into_iter().find(|separator| line.contains(*separator)) {
+        Some(separator) => line.split(separator).collect(),
+        None => line.split_whitespace().collect(),
+    };
+    cells.into_iter().map(|cell| cell.trim().trim_matches('"').trim()).collect()
+}
+
+fn probe(line: usize, row: &[&str], positions: [usize; 4]) -> anyhow::Result<Probe> {
+    let cells = positions.map(|position| row.get(position).copied().unwrap_or_default());
+    for (cell, name) in cells.iter().zip(COLUMNS) {
+        ensure!(!cell.is_empty(), "has no `{name}`; expected from, to, protocol and port, separated by tabs");
+    }
+    let [from, to, protocol, port] = cells;
+    let question = Question { from: from.parse()?, to: to.parse()?, port: Port::new(port, protocol)? };
+    Ok(Probe { line, question, cells: cells.map(printable) })
+}
+
+#[derive(Serialize)]
+struct Row<'a> {
+    from: &'a str,
+    to: &'a str,
+    protocol: &'a str,
+    port: u16,
+    verdict: Verdict,
+}
+
+pub fn print<'a>(answers: impl Iterator<Item = (&'a Probe, Verdict)>, format: Format) -> anyhow::Result<()> {
+    if format == Format::Json {
+        let rows =
+            answers.map(|(Probe { cells: [from, to, ..], question: Question { port, .. }, .. }, verdict)| {
+                Row { from, to, protocol: port.protocol.as_str(), port: port.number, verdict }
+            });
+        return output::print_json(&rows.collect::<Vec<_>>());
+    }
+    let mut text = COLUMNS.join("\t") + "\tverdict\n";
+    for (probe, verdict) in answers {
+        writeln!(text, "{}\t{}", probe.cells.join("\t"), verdict.as_str())?;
+    }
+    output::print(text)
+}

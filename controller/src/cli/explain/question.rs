@@ -1,0 +1,73 @@
+//! What `explain` is asked.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use anyhow::Context;
+use tidegate_core::model::{Name, Protocol};
+
+use crate::source::{parse_address, printable};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Question {
+    pub from: End,
+    pub to: End,
+    pub port: Port,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum End {
+    Pod(Name),
+    Address(IpAddr),
+}
+
+impl FromStr for End {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        let pod = || {
+            let (namespace, name) = text.split_once('/')?;
+            let plausible = !namespace.is_empty() && !name.is_empty() && parse_address(namespace).is_none();
+            plausible.then(|| Self::Pod(Name::new(namespace, name)))
+        };
+        (parse_address(bare).map(Self::Address).or_else(pod))
+            .with_context(|| format!("{text:?} is neither NAMESPACE/POD nor an IP address"))
+    }
+}
+
+impl fmt::Display for End {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pod(name) => f.write_str(&printable(&name.to_string())),
+            Self::Address(address) => address.fmt(f),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Port {
+    pub number: u16,
+    pub protocol: Protocol,
+}
+
+impl Port {
+    pub fn new(number: &str, protocol: &str) -> anyhow::Result<Self> {
+        let known = Protocol::ALL.into_iter().find(|known| known.as_str().eq_ignore_ascii_case(protocol));
+        Ok(Self {
+            number: (number.parse().ok().filter(|number| *number != 0))
+                .with_context(|| format!("{number:?} is not a port from 1 to 65535"))?,
+            protocol: known.with_context(|| format!("{protocol:?} is not one of TCP, UDP, SCTP"))?,
+        })
+    }
+}
+
+impl FromStr for Port {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let (number, protocol) = text.split_once('/').unwrap_or((text, "TCP"));
+        Self::new(number, protocol)
+    }
+}

@@ -1,0 +1,139 @@
+//! Against a scripted server, which can say things that a real one will not.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::http::{StatusCode, Uri};
+use serde_json::{Value, json};
+use tidegate_core::model::Event;
+use tokio::sync::mpsc;
+
+use crate::source::Update;
+
+/// Text that the request's query must hold, and the status and body of the answer.
+type Step = (&'static str, u16, String);
+
+/// Answers requests for Services from the script. The other kinds are empty, and their watches stay silent.
+async fn serve(script: Vec<Step>) -> kube::Client {
+    let script = Arc::new(Mutex::new(VecDeque::from(script)));
+    let answer = move |uri: Uri| async move {
+        let query = uri.query().unwrap_or_default();
+        let step = match uri.path().ends_with("/services") {
+            true => script.lock().unwrap().pop_front(),
+            false => (!query.contains("watch=true")).then(|| ("", 200, page("1", "", &[]))),
+        };
+        match step {
+            Some((wanted, status, body)) if query.contains(wanted) => {
+                (StatusCode::from_u16(status).unwrap(), body)
+            }
+            Some((wanted, ..)) => (StatusCode::IM_A_TEAPOT, format!("expected {wanted} in {query}")),
+            None => std::future::pending().await,
+        }
+    };
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+    kube::Config::new(url.parse().unwrap()).try_into().unwrap()
+}
+
+/// Compares each update's start, leaving out `Listed` and the empty lists of the other kinds.
+async fn expect(script: Vec<Step>, expected: &[&str]) {
+    let (sender, mut updates) = mpsc::channel(16);
+    let following = tokio::spawn(super::follow(serve(script).await, "node".into(), sender));
+    let (mut expected, mut listed, mut changes) = (expected.iter().peekable(), false, 0);
+    while expected.peek().is_some() || !listed {
+        let found =
+            match tokio::time::timeout(Duration::from_secs(30), updates.recv()).await.unwrap().unwrap() {
+                Update::Listed => {
+                    assert!(!listed && changes >= 6, "Listed came twice, or before all six lists");
+                    listed = true;
+                    continue;
+                }
+                Update::Changes(events) => {
+                    changes += 1;
+                    events.iter().map(describe).collect()
+                }
+                Update::Problem { key, message } => message.unwrap_or(format!("cleared {key}")),
+            };
+        if !found.is_empty() {
+            let wanted = expected.next().unwrap();
+            assert!(found.starts_with(wanted), "expected {wanted}, found {found}");
+        }
+    }
+    drop(updates);
+    following.await.unwrap().unwrap();
+}
+
+fn describe(event: &Event) -> String {
+    let Event::Service(name, service) = event else { panic!("{event:?}") };
+    format!("{}{};", if service.is_some() { "+" } else { "-" }, name.name)
+}
+
+fn service(name: &str, version: &str, port: Value) -> Value {
+    json!({
+        "metadata": {"name": name, "namespace": "default", "resourceVersion": version},
+        "spec": {"clusterIP": "10.96.0.1", "ports": [{"port": port}]},
+    })
+}
+
+fn page(version: &str, next: &str, items: &[Value]) -> String {
+    json!({"metadata": {"resourceVersion": version, "continue": next}, "items": items}).to_string()
+}
+
+fn line(r#type: &str, object: Value) -> String {
+    format!("{}\n", json!({"type": r#type, "object": object}))
+}
+
+#[tokio::test]
+async fn pages_make_one_change_and_a_relist_finds_deletions() {
+    let good = |name, version| service(name, version, json!(80));
+    let bookmark = line("BOOKMARK", json!({"metadata": {"resourceVersion": "7"}}));
+    let script = vec![
+        ("limit=", 200, page("5", "more", &[good("a", "1")])),
+        ("continue=more", 200, page("5", "", &[good("b", "2")])),
+        ("resourceVersion=5", 200, line("MODIFIED", good("a", "6")) + &bookmark + r#"{"type":"ADD"#),
+        ("resourceVersion=7", 200, line("ERROR", json!({"code": 410, "metadata": {}}))),
+        ("limit=", 200, page("9", "", &[good("b", "2")])),
+        ("resourceVersion=9", 200, line("DELETED", good("b", "10"))),
+    ];
+    expect(script, &["+a;+b;", "+a;", "+b;-a;", "-b;"]).await;
+}
+
+#[tokio::test]
+async fn a_bad_object_stops_neither_the_list_nor_the_watch() {
+    let events =
+        line("ADDED", service("c", "6", json!([]))) + &line("MODIFIED", service("a", "7", json!(80)));
+    let script = vec![
+        (
+            "limit=",
+            200,
+            page("5", "", &[service("a", "1", json!("x")), json!(7), service("b", "2", json!(80))]),
+        ),
+        ("resourceVersion=5", 200, events),
+    ];
+    let expected = [
+        "Service default/a: spec.ports[0].port",
+        "+b;",
+        "Service default/c: ",
+        "cleared Service default/a",
+        "+a;",
+    ];
+    expect(script, &expected).await;
+}
+
+#[tokio::test]
+async fn a_refusal_is_reported_once_and_cleared() {
+    let script = vec![
+        ("spec.clusterIP", 400, "field label not supported".into()),
+        ("limit=", 403, "forbidden".into()),
+        ("limit=", 403, "forbidden".into()),
+        ("limit=", 200, page("5", "", &[service("a", "1", json!(80))])),
+        ("resourceVersion=5", 200, String::new()),
+    ];
+    expect(
+        script,
+        &["cannot watch services: forbidden; grant list and watch", "+a;", "cleared watch of services"],
+    )
+    .await;
+}

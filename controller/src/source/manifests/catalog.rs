@@ -1,0 +1,129 @@
+//! Decides which version of each object is in force, across files and saves.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::Path;
+use std::sync::Arc;
+
+use tidegate_core::model::Event;
+
+use super::Loaded;
+use super::file::{Contents, Version};
+use crate::source::Problem;
+use crate::source::object::Key;
+
+#[derive(Default)]
+pub struct Catalog {
+    files: BTreeMap<Arc<Path>, File>,
+    objects: HashMap<Key, Object>,
+    touched: BTreeSet<Key>,
+    duplicates: BTreeMap<Key, Problem>,
+}
+
+#[derive(Default)]
+struct File {
+    keys: Vec<Key>,
+    problems: Vec<Problem>,
+}
+
+#[derive(Default)]
+struct Object {
+    versions: Vec<(Arc<Path>, Version)>,
+    in_force: Option<Arc<Event>>,
+    /// What is in force is more than the salvage of a bad version.
+    was_good: bool,
+}
+
+impl Catalog {
+    /// Takes effect at the next [`Self::commit`], so an object can move between files unnoticed.
+    pub fn replace(&mut self, path: &Path, contents: Contents) {
+        let Contents { mut objects, problems, incomplete } = contents;
+        for key in self.files.remove(path).unwrap_or_default().keys {
+            if let Some(object) = self.objects.get_mut(&key) {
+                object.versions.retain(|(file, _)| **file != *path);
+            }
+            if incomplete {
+                objects.entry(key.clone()).or_insert(Version::Unseen);
+            }
+            self.touched.insert(key);
+        }
+        if objects.is_empty() && problems.is_empty() {
+            return;
+        }
+        let path = Arc::<Path>::from(path);
+        self.files.insert(path.clone(), File { keys: objects.keys().cloned().collect(), problems });
+        for (key, version) in objects {
+            let versions = &mut self.objects.entry(key.clone()).or_default().versions;
+            versions.reserve_exact(1);
+            versions.push((path.clone(), version));
+            self.touched.insert(key);
+        }
+    }
+
+    /// The events for the objects whose version in force has changed.
+    pub fn commit(&mut self) -> Vec<Event> {
+        let mut events = Vec::new();
+        for key in std::mem::take(&mut self.touched) {
+            let Some(object) = self.objects.get_mut(&key) else { continue };
+            let before = object.in_force.clone();
+            object.choose();
+            let removal = key.removal();
+            let after = object.in_force.as_deref().unwrap_or(&removal);
+            if after != before.as_deref().unwrap_or(&removal) {
+                events.push(after.clone());
+            }
+            match object.duplicate(&key) {
+                Some(problem) => self.duplicates.insert(key.clone(), problem),
+                None => self.duplicates.remove(&key),
+            };
+            if object.versions.is_empty() {
+                self.objects.remove(&key);
+            }
+        }
+        events
+    }
+
+    pub fn problems(&self) -> Vec<Problem> {
+        self.files.values().flat_map(|file| &file.problems).chain(self.duplicates.values()).cloned().collect()
+    }
+
+    pub fn into_loaded(mut self) -> Loaded {
+        let (events, problems) = (self.commit(), self.problems());
+        let placements =
+            self.objects.into_iter().filter_map(|(key, mut object)| match object.versions.pop() {
+                Some((_, Version::Good(_, Some(placement)))) => Some((key.name, *placement)),
+                _ => None,
+            });
+        Loaded { events, problems, placements: placements.collect() }
+    }
+}
+
+impl Object {
+    /// Sorts the winner last: of the good versions, the one that `kubectl apply` would apply last.
+    fn choose(&mut self) {
+        self.versions.sort_by_key(|(path, version)| {
+            let rank = match version {
+                Version::Unseen => 0,
+                Version::Bad(None) => 1,
+                Version::Bad(Some(_)) => 2,
+                Version::Good(..) => 3,
+            };
+            (rank, path.clone())
+        });
+        match self.versions.last() {
+            None => self.in_force = None,
+            Some((_, Version::Good(event, _))) => {
+                (self.in_force, self.was_good) = (Some(event.clone()), true)
+            }
+            Some((_, Version::Bad(Some(salvage)))) if !self.was_good => self.in_force = Some(salvage.clone()),
+            Some(_) => {}
+        }
+    }
+
+    fn duplicate(&self, key: &Key) -> Option<Problem> {
+        let [.., (loser, version), (winner, _)] = &self.versions[..] else { return None };
+        let (loser, winner) = (loser.display(), winner.display());
+        let message =
+            format!("{loser}: {key}: is also defined in {winner}, which counts; remove one of them");
+        (!matches!(version, Version::Unseen)).then(|| Problem::new(&key.to_string(), &message))
+    }
+}

@@ -1,0 +1,101 @@
+//! Reads and follows a file or a folder of Kubernetes YAML or JSON.
+
+mod catalog;
+mod document;
+mod file;
+mod follower;
+mod listing;
+#[cfg(test)]
+mod tests;
+mod watcher;
+mod yaml;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use catalog::Catalog;
+pub use document::decode_text;
+use file::Contents;
+use listing::State;
+use tidegate_core::model::{Event, Name};
+use tokio::sync::{mpsc, oneshot};
+
+use super::{Placement, Problem, Update};
+
+/// A larger file is refused unread.
+pub const LARGEST_FILE: u64 = 128 << 20;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Loaded {
+    pub events: Vec<Event>,
+    pub problems: Vec<Problem>,
+    /// Every readable pod, also those that give no event.
+    pub placements: BTreeMap<Name, Placement>,
+}
+
+/// Reads one file's bytes. `file_label` stands for the file in problems.
+pub fn parse(file_label: &str, bytes: &[u8], node_name: &str) -> Loaded {
+    let mut catalog = Catalog::default();
+    catalog.replace(Path::new(file_label), Contents::parse(file_label, bytes, node_name));
+    catalog.into_loaded()
+}
+
+/// Reads a file or a folder once. Fails only if `path` itself cannot be read.
+pub fn load(path: &Path, node_name: &str) -> anyhow::Result<Loaded> {
+    check_readable(path)?;
+    let mut catalog = Catalog::default();
+    for (file, state) in listing::list(path, &mut listing::Unwatched) {
+        catalog.replace(&file, read(&file, &state, node_name));
+    }
+    Ok(catalog.into_loaded())
+}
+
+/// Sends what is there now, then `Listed`, then one `Changes` for each save, until `updates` is closed.
+pub async fn follow(path: PathBuf, node_name: String, updates: mpsc::Sender<Update>) -> anyhow::Result<()> {
+    check_readable(&path)?;
+    anyhow::ensure!(
+        path.is_file() || path.is_dir(),
+        "cannot follow {}: it is a pipe or a device; save the manifests to a file",
+        path.display()
+    );
+    let follower = follower::Follower::new(path, node_name, updates.clone())?;
+    // Parsing blocks, and the runtime's own blocking pool would wait for this loop at exit.
+    let (alive, ended) = oneshot::channel::<()>();
+    let thread = std::thread::Builder::new().name("manifests".into());
+    thread
+        .spawn(move || follower.run(|| alive.is_closed()))
+        .context("cannot start a thread for the manifests")?;
+    tokio::select! {
+        biased;
+        () = updates.closed() => Ok(()),
+        _ = ended => anyhow::bail!("the thread that follows the manifests has failed"),
+    }
+}
+
+fn check_readable(path: &Path) -> anyhow::Result<()> {
+    // Opening a pipe just to test it would disturb its writer.
+    let opened = if path.is_file() || path.is_dir() {
+        std::fs::File::open(path).map(drop)
+    } else {
+        std::fs::metadata(path).map(drop)
+    };
+    opened.with_context(|| {
+        let path = super::printable(&path.to_string_lossy());
+        format!("cannot read the manifests at {path}; give a YAML or JSON file, or a folder of them")
+    })
+}
+
+fn read(path: &Path, state: &State, node_name: &str) -> Contents {
+    let label = path.to_string_lossy();
+    match state {
+        State::Ready(_) => match listing::read_bytes(path) {
+            Ok(bytes) => Contents::parse(&label, &bytes, node_name),
+            Err(error) => Contents::unreadable(&label, error),
+        },
+        State::BeingWritten => {
+            Contents::unreadable(&label, "is open for writing; it will be read once it is closed")
+        }
+        State::Unreadable(reason) => Contents::unreadable(&label, reason),
+    }
+}

@@ -1,0 +1,20 @@
+//! Where objects come from: an API server or manifests. Both give the same [`Update`]s.
+
+pub mod cluster;
+pub mod manifests;
+mod object;
+mod problem;
+
+pub use object::{Placement, parse_address};
+pub use problem::{Problem, printable};
+use tidegate_core::model::Event;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Update {
+    /// What one watch event, list or save changed. It may be nothing.
+    Changes(Vec<Event>),
+    /// Every resource has listed once. Sent once.
+    Listed,
+    /// Sets a standing complaint, or clears it with `None`. The message is complete without the key.
+    Problem { key: String, message: Option<String> },
+}

@@ -1,0 +1,123 @@
+//! Values that several kinds share. Each checks itself as it is read.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::Deserialize;
+use tidegate_core::model::{Family, Protocol, Timestamp};
+
+/// Reads an address as Kubernetes does: leading zeros are decimal, and `::ffff:a.b.c.d` is IPv4.
+pub fn parse_address(text: &str) -> Option<IpAddr> {
+    parse_as_written(text).map(|address| address.to_canonical())
+}
+
+fn parse_as_written(text: &str) -> Option<IpAddr> {
+    text.parse().ok().or_else(|| {
+        let without_zeros = text.split_inclusive(['.', ':']).map(|part| {
+            let digits = part.trim_end_matches(['.', ':']);
+            let zeros = digits.len() - digits.trim_start_matches('0').len();
+            &part[zeros.min(digits.len().saturating_sub(1))..]
+        });
+        without_zeros.collect::<String>().parse().ok()
+    })
+}
+
+pub fn address(text: &str) -> Result<IpAddr, String> {
+    parse_address(text).ok_or_else(|| format!("{text:?} is not an IP address"))
+}
+
+/// An address that means the same on every node.
+pub fn routable_address(text: &str) -> Result<IpAddr, String> {
+    let address = address(text)?;
+    let link_local = match address {
+        IpAddr::V4(v4) => v4.is_link_local() || v4.octets()[..3] == [224, 0, 0],
+        IpAddr::V6(v6) => v6.is_unicast_link_local() || v6.segments()[0] & 0xff0f == 0xff02,
+    };
+    if link_local || address.is_unspecified() || address.is_loopback() {
+        return Err(format!("{address} may not be an unspecified, loopback or link-local address"));
+    }
+    Ok(address)
+}
+
+/// Host bits are dropped, and a range within `::ffff:0:0/96` is IPv4.
+pub fn network(text: &str) -> Result<IpNet, String> {
+    let parse = || {
+        let (address, length) = text.split_once('/').filter(|(_, length)| !length.starts_with('+'))?;
+        let written = IpNet::new(parse_as_written(address)?, length.parse().ok()?).ok()?.trunc();
+        let address = written.addr().to_canonical();
+        let dropped_bits = if address == written.addr() { 0 } else { 96 };
+        IpNet::new(address, written.prefix_len() - dropped_bits).ok()
+    };
+    parse().ok_or_else(|| format!("{text:?} is not a CIDR such as 10.0.0.0/8 or fd00::/64"))
+}
+
+pub fn one_of_each_family(addresses: &[IpAddr]) -> Result<(), &'static str> {
+    match addresses {
+        [] | [_] => Ok(()),
+        [first, second] if Family::of(*first) != Family::of(*second) => Ok(()),
+        _ => Err("may hold at most one address of each family"),
+    }
+}
+
+pub fn port(number: i64) -> Result<u16, String> {
+    (u16::try_from(number).ok().filter(|port| *port != 0))
+        .ok_or_else(|| format!("{number} is not a port from 1 to 65535"))
+}
+
+/// The first choice is the default.
+pub fn choose<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    let chosen = choices.iter().find(|(name, _)| text.is_empty() || *name == text);
+    chosen.map(|(_, value)| *value).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+        format!("{text:?} is not one of {}", names.join(", "))
+    })
+}
+
+pub fn is_dns_name(text: &str) -> bool {
+    let is_label = |label: &str| {
+        label.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+            && !label.is_empty()
+            && label.trim_matches('-') == label
+    };
+    text.len() <= 253 && text.split('.').all(is_label)
+}
+
+/// Declares a wrapper that serde fills through a checking function.
+macro_rules! checked {
+    ($(#[$attribute:meta])? $name:ident($inner:ty) from $raw:ty, $check:expr) => {
+        #[derive(Clone, Copy)]
+        $(#[$attribute])?
+        pub struct $name(pub $inner);
+
+        impl<'a> Deserialize<'a> for $name {
+            fn deserialize<D: serde::Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+                let check: fn($raw) -> Result<$inner, String> = $check;
+                check(<$raw>::deserialize(deserializer)?).map(Self).map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+
+checked!(Address(IpAddr) from String, |text| address(&text));
+checked!(RoutableAddress(IpAddr) from String, |text| routable_address(&text));
+checked!(#[derive(Default)] OptionalAddress(Option<IpAddr>) from String, |text| {
+    (!text.is_empty()).then(|| address(&text)).transpose()
+});
+checked!(Network(IpNet) from String, |text| network(&text));
+checked!(Port(u16) from i64, port);
+checked!(#[derive(Default)] OptionalPort(Option<u16>) from i64, |number| {
+    (number != 0).then(|| port(number)).transpose()
+});
+checked!(PortProtocol(Protocol) from String, |text| {
+    choose(&text, &Protocol::ALL.map(|protocol| (protocol.as_str(), protocol)))
+});
+checked!(#[derive(Default)] Time(Timestamp) from String, |text| {
+    let time = text.parse::<k8s_openapi::jiff::Timestamp>();
+    Ok(time.map_err(|_| format!("{text:?} is not a time such as 2025-01-31T12:00:00Z"))?.as_second())
+});
+
+impl Default for PortProtocol {
+    fn default() -> Self {
+        Self(Protocol::Tcp)
+    }
+}

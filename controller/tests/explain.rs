@@ -1,0 +1,134 @@
+//! `tidegate explain`, as a user runs it.
+
+use std::fs;
+use std::process::{Command, Output};
+
+use serde_json::{Value, json};
+
+const SHOP: &str = include_str!("shop.yaml");
+const QUESTION: &str = "--from shop/client --to shop/web-1 --port 8080/TCP";
+
+fn explain_with(manifests: &str, probes: &str, arguments: &str, prepare: impl Fn(&mut Command)) -> Output {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("shop.yaml"), manifests).unwrap();
+    fs::write(folder.path().join("probes.tsv"), probes).unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tidegate"));
+    command.current_dir(&folder).args(["explain", "--manifests", "shop.yaml"]).args(arguments.split(' '));
+    prepare(&mut command);
+    command.output().unwrap()
+}
+
+/// Whether it succeeded, and its standard output and error.
+fn explain(manifests: &str, probes: &str, arguments: &str) -> (bool, String, String) {
+    let Output { status, stdout, stderr } = explain_with(manifests, probes, arguments, |_| {});
+    (status.success(), String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap())
+}
+
+fn ask(manifests: &str, from: &str, to: &str, port: &str) -> Value {
+    let (succeeded, stdout, stderr) =
+        explain(manifests, "", &format!("--from {from} --to {to} --port {port} -o json"));
+    assert!(succeeded, "{stderr}");
+    serde_json::from_str(&stdout).unwrap()
+}
+
+#[test]
+fn the_table_names_the_deciding_rules() {
+    let expected = "\
+allow: shop/client -> shop/web-1 on 8080/TCP
+
+DESTINATION      DIRECTION  AT           VERDICT  REASON
+10.244.1.2:8080  egress     shop/client  allow    NetworkPolicy shop/client, spec.egress[0]
+10.244.1.2:8080  ingress    shop/web-1   allow    NetworkPolicy shop/web, spec.ingress[1]
+";
+    assert_eq!(explain(SHOP, "", QUESTION), (true, expected.into(), String::new()));
+}
+
+#[test]
+fn a_denial_names_the_isolating_policies() {
+    let answer = ask(SHOP, "shop/stranger", "shop/web-1", "8080");
+    assert_eq!(answer["verdict"], "deny");
+    assert_eq!(answer["connections"][0]["egress"]["verdict"], "allow");
+    assert_eq!(answer["connections"][0]["ingress"]["isolated_by"], json!(["shop/web"]));
+}
+
+#[test]
+fn a_service_is_judged_at_each_backend() {
+    let answer = ask(SHOP, "shop/client", "10.96.0.10", "80/tcp");
+    assert_eq!((&answer["verdict"], &answer["service"]), (&json!("allow"), &json!("shop/web")));
+    assert_eq!(answer["connections"][1]["destination"]["pod"], "shop/web-2");
+    assert_eq!(answer["connections"][1]["port"], 8080);
+
+    let mixed = ask(SHOP, "shop/web-1", "10.96.0.10", "80");
+    assert_eq!((&mixed["verdict"], &mixed["connections"][0]["verdict"]), (&json!("deny"), &json!("allow")));
+
+    let without_endpoints = SHOP.replace("service-name: web", "service-name: other");
+    assert_eq!(ask(&without_endpoints, "shop/stranger", "10.96.0.10", "80")["verdict"], "deny");
+}
+
+#[test]
+fn a_local_service_keeps_to_the_clients_node() {
+    let local = SHOP.replace("  clusterIP:", "  internalTrafficPolicy: Local\n  clusterIP:");
+    for (client, backend) in [("shop/client", "shop/web-1"), ("shop/stranger", "shop/web-2")] {
+        let answer = ask(&local, client, "10.96.0.10", "80");
+        assert_eq!(answer["connections"].as_array().unwrap().len(), 1);
+        assert_eq!(answer["connections"][0]["destination"]["pod"], backend);
+    }
+}
+
+#[test]
+fn probes_are_answered_row_for_row_however_they_were_saved() {
+    let table = "\
+from to protocol port verdict
+shop/client shop/web-1 UDP 8080 deny
+10.244.1.1 shop/web-2 TCP 8080 allow
+shop/web-2 shop/client SCTP 1 allow
+shop/web-1 shop/web-1 TCP 1 allow
+203.0.113.7 shop/web-1 SCTP 1 allow
+203.0.113.200 shop/web-1 TCP 8080 deny
+shop/monitor 198.51.100.1 TCP 1 allow
+shop/monitor shop/web-1 TCP 1 allow
+shop/monitor shop/web-2 TCP 8080 deny
+shop/client shop/monitor TCP 8080 deny
+"
+    .replace(' ', "\t");
+    let probes = table.replace("allow", "ignored");
+    let headerless = probes.split_once('\n').unwrap().1.to_owned();
+    let windows = format!("\u{feff}{}", probes.replace('\n', "\r\n\r\n"));
+    for saved in [probes.replace('\t', ","), probes.replace('\t', "  "), headerless, windows, probes] {
+        assert_eq!(
+            explain(SHOP, &saved, "--probes probes.tsv"),
+            (true, table.clone(), String::new()),
+            "{saved}"
+        );
+    }
+}
+
+#[test]
+fn a_bad_probe_names_its_line() {
+    for (row, reason) in [
+        ("shop/client\tshop/web-1\tTCP\t0", "\"0\" is not a port"),
+        ("shop/client\tshop/web-1\tTCP", "has no `port`"),
+        ("shop/client\tshop/absent\tTCP\t80", "the manifests have no Pod shop/absent"),
+        ("fd00::9\tshop/web-1\tTCP\t80", "fd00::9 and shop/web-1 have no address family in common"),
+    ] {
+        let probes = format!("from\tto\tprotocol\tport\n\n{row}\n");
+        let (succeeded, stdout, stderr) = explain(SHOP, &probes, "--probes probes.tsv");
+        assert!(!succeeded && stdout.is_empty());
+        assert!(stderr.contains(&format!("probes.tsv, line 3: {reason}")), "{stderr}");
+    }
+}
+
+#[test]
+fn a_manifest_problem_fails_the_command_after_the_answer() {
+    let (succeeded, stdout, stderr) = explain(&SHOP.replace("- from:", "- form:"), "", QUESTION);
+    assert!(!succeeded && stdout.starts_with("deny: "), "{stdout}");
+    assert!(stderr.contains("NetworkPolicy shop/web: spec.ingress[0]: unknown field `form`"), "{stderr}");
+}
+
+#[test]
+fn a_closed_pipe_is_no_error() {
+    let output = explain_with(SHOP, "", QUESTION, |command| {
+        command.stdout(std::io::pipe().unwrap().1);
+    });
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+}
