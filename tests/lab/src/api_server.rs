@@ -94,6 +94,11 @@ impl ApiServer {
         self.send(&[&apply[..], &["--subresource=status"]].concat(), with_status.collect())
     }
 
+    /// For Nodes: `create` keeps their status, and server-side apply refuses two addresses of one type.
+    pub fn create(&self, objects: &[Value]) -> Result<()> {
+        self.send(&["create", "--validate=false"], objects.iter().collect())
+    }
+
     /// With no kubelet to wait for, pods go at once.
     pub fn delete(&self, objects: &[Value]) -> Result<()> {
         let delete = ["delete", "--force", "--grace-period=0", "--wait=false", "--ignore-not-found"];

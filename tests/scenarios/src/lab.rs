@@ -42,6 +42,7 @@ impl Lab {
         let (binary, cluster) = (tidegate_binary()?, Cluster::new(options)?);
         let mut api = ApiServer::new(&cluster)?;
         api.start()?;
+        api.create(&nodes())?;
         let agents = Node::ALL.map(|node| Agent::new(&cluster, node, &binary, api.source()));
         Self::start(cluster, agents, Some(api))
     }
@@ -63,7 +64,7 @@ impl Lab {
             barrier: World::numbered_from(200, &[Family::V4]),
             turns: 0,
             stuck: false,
-            published: Vec::new(),
+            published: nodes().into(),
             held: Held::new(),
             pods: BTreeMap::new(),
             outside: BTreeMap::new(),

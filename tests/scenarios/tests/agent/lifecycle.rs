@@ -76,7 +76,7 @@ fn an_agent_is_not_ready_before_its_first_sync() -> Result<()> {
     assert_eq!(eventually(|| agent.health("/readyz"))?, 503);
 
     api.start()?;
-    api.apply(&[
+    api.create(&[
         serde_json::json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": Node::A.name()}}),
     ])?;
     agent.wait_ready()?;
