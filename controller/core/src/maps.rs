@@ -155,7 +155,10 @@ macro_rules! maps {
 
         impl Tables {
             pub fn read(store: &(impl MapStore + ?Sized)) -> Result<Self, StoreError> {
-                Ok(Self { $($field: Entries::<$key, $value>::read(store, MapId::$id, $is_ipv6)?,)+ epoch: store.epoch()? })
+                Ok(Self {
+                    $($field: Entries::<$key, $value>::read(store, MapId::$id, $is_ipv6)?,)+
+                    epoch: store.epoch()?,
+                })
             }
 
             pub fn apply(&mut self, op: &Op) {
@@ -193,13 +196,16 @@ maps! {
     Frontends, frontends, Frontend(FrontendKey, Frontend), NAT, |key, _| is_ipv6(&key.address);
     BackendSets, backend_sets, BackendSet(SetId, BackendSet), NAT, |_, set| set.family == Family::V6 as u8;
     BackendSlots, backend_slots, BackendSlot(SlotKey, Backend), NAT, |_, backend| is_ipv6(&backend.address);
-    BackendMembers, backend_members, BackendMember(MemberKey, Member), NAT, |key, _| is_ipv6(&key.backend.address);
-    SourceRanges, source_ranges, SourceRange(SourceRangeKey, Present), NAT, |key, _| is_ipv6(&key.data.frontend.address);
+    BackendMembers, backend_members, BackendMember(MemberKey, Member), NAT,
+        |key, _| is_ipv6(&key.backend.address);
+    SourceRanges, source_ranges, SourceRange(SourceRangeKey, Present), NAT,
+        |key, _| is_ipv6(&key.data.frontend.address);
     NodeAddresses, node_addresses, NodeAddress(Address, Present), None, |address, _| is_ipv6(address);
     PodRanges, pod_ranges, PodRange(NetworkKey, Present), None, |key, _| is_ipv6(&key.data.address);
     Interfaces, interfaces, Interface(InterfaceIndex, Interface), None, |_, _| false;
     PolicyPods, policy_pods, PolicyPod(InterfaceIndex, StagedPod), FILTER, |_, _| false;
-    PolicyPeers, policy_peers, PolicyPeer(NetworkKey, StagedClass), FILTER, |key, _| is_ipv6(&key.data.address);
+    PolicyPeers, policy_peers, PolicyPeer(NetworkKey, StagedClass), FILTER,
+        |key, _| is_ipv6(&key.data.address);
     PolicyRules, policy_rules, PolicyRule(RuleKey, StagedVerdict), FILTER, |_, _| false;
 }
 

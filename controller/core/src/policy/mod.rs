@@ -126,9 +126,10 @@ impl Policy {
     /// connection can then lose its verdict, so there is nothing for a commit to do.
     fn only_admits_new_peers(&self, changes: &Changes) -> bool {
         let classes = &self.wanted.peers;
+        // The class around a new key is a block's, which resolves no port names, so rules alone tell.
         let gains = |before: ClassId, after: ClassId| match (classes.get(before.id), classes.get(after.id)) {
             (Some(before), Some(after)) => {
-                before.signature.iter().all(|had| find(&after.signature, had.rule) == Some(had))
+                before.signature.iter().all(|had| find(&after.signature, had.rule).is_some())
             }
             _ => before == ClassId::NONE,
         };

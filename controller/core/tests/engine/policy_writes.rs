@@ -28,6 +28,14 @@ fn another_replica_costs_one_write() {
 }
 
 #[test]
+fn a_replica_that_resolves_a_port_name_inside_a_block_needs_no_commit() {
+    let ports = [tcp(22), RulePort::Named(Protocol::Tcp, "http".into())];
+    let mut rig = with_server([egress("out", &[rule(&[block("10.0.0.0/8", &[])], &ports)])]);
+    let report = rig.sync([pod("backend", Pod { ports: vec![http(80)], ..app_pod("backend", "10.0.0.1") })]);
+    assert!(!report.committed && rig.lets_out("10.0.0.1", 22) && rig.lets_out("10.0.0.1", 80));
+}
+
+#[test]
 fn a_replica_that_goes_is_deleted_and_not_written() {
     let report = with_clients().sync([Event::Pod(name("client-1"), None)]);
     assert_eq!((report.written.total(), report.puts.total(), report.deleted.total()), (0, 1, 1));
