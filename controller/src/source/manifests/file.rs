@@ -118,7 +118,14 @@ impl Reader<'_> {
         if kind_name.is_empty() {
             return self.nameless(place, "kind: is required");
         }
-        match kind_of((api_version, kind_name)).map(|kind| key_of(kind, &object["metadata"])) {
+        if !kind_name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+            return self.nameless(place, format_args!("kind: {kind_name:?} is not the name of a kind"));
+        }
+        // Ignoring a policy whose kind is misspelt would leave its pods open.
+        let is_policy =
+            api_version == Kind::NetworkPolicy.api_version() && object["spec"]["podSelector"].is_object();
+        let kind = kind_of((api_version, kind_name)).or(is_policy.then_some(Kind::NetworkPolicy));
+        match kind.map(|kind| key_of(kind, &object["metadata"])) {
             None => {}
             Some(Err(reason)) => self.nameless(place, format_args!("{kind_name}: {reason}")),
             Some(Ok(key)) if key.kind == Kind::Node && key.name.name != self.node_name => {}
@@ -162,14 +169,15 @@ impl Reader<'_> {
 
 /// For a list, the type of the items that state none.
 fn item_type(object: &Value) -> Option<Type<'_>> {
-    let kind = object["kind"].as_str()?.strip_suffix("List")?;
+    let name = object["kind"].as_str()?;
+    let kind = ["List", "list", "LIST"].into_iter().find_map(|suffix| name.strip_suffix(suffix))?;
     let implied = (object["apiVersion"].as_str().unwrap_or_default(), kind);
     (kind.is_empty() || kind_of(implied).is_some()).then_some(implied)
 }
 
 /// Other projects have a `Service` or a `NetworkPolicy` too. Anything nearer to ours is a mistake to report.
 fn kind_of((api_version, name): Type) -> Option<Kind> {
-    let kind = Kind::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(name.trim()))?;
+    let kind = Kind::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(name))?;
     let group = api_version.split_once('/').map_or("", |(group, _)| group);
     (!group.contains('.') || group.ends_with(".k8s.io")).then_some(kind)
 }

@@ -54,6 +54,7 @@ fn a_broken_document_names_its_line_and_spares_the_others() {
         ("{\"kind\":\n\"Service\" \"a\"}\n", "f.yaml, line 11: bad JSON"),
         ("kind: Service\nkind: Service\n", "f.yaml, line 11: bad YAML: \"kind\" is there twice"),
         ("kind: Service\n", "f.yaml, line 10: Service: metadata.name: is required"),
+        ("kind: Service.\n", "f.yaml, line 10: kind: \"Service.\" is not"),
         ("name: a\n", "f.yaml, line 10: kind: is required"),
         (
             "kind: Service\nmetadata: {name: c}\n",
@@ -67,6 +68,14 @@ fn a_broken_document_names_its_line_and_spares_the_others() {
             assert!(problems.len() == 1 && problems[0].starts_with(expected), "{problems:?}");
         }
     }
+}
+
+#[test]
+fn a_policy_with_a_misspelt_kind_is_reported_and_isolates() {
+    let text = "{apiVersion: networking.k8s.io/v1, kind: NetworkPolcy, metadata: {name: p}, spec: {podSelector: {}}}";
+    let (events, problems) = read(text);
+    assert!(events.contains("ingress: Some([])"), "{events}");
+    assert!(problems[0].contains("kind: must be NetworkPolicy"), "{problems:?}");
 }
 
 #[test]
