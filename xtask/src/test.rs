@@ -69,12 +69,14 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
 
 const DENY: [&str; 3] = ["--", "-D", "warnings"];
 
-/// On the host, the kernel programs are compiled out.
+/// On the host, the kernel programs are compiled out. The flags and the folder are those of
+/// `controller/build.rs`, so that the two share their build scripts and macros.
 fn lint_kernel_programs() -> Result<()> {
+    let arch = format!("--cfg=bpf_target_arch=\"{}\"", env::consts::ARCH);
     cargo()
         .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", format!("--cfg=bpf_target_arch=\"{}\"", env::consts::ARCH))
-        .args(["clippy", "--package", "tidegate-ebpf", "--profile", "ebpf"])
+        .env("CARGO_ENCODED_RUSTFLAGS", [&arch, "-Clink-arg=--btf", "-Ctarget-cpu=v3"].join("\x1f"))
+        .args(["clippy", "--package", "tidegate-ebpf", "--profile", "ebpf", "--target-dir", "target/ebpf"])
         .args(["--target", "bpfel-unknown-none", "-Z", "build-std=core"])
         .args(DENY)
         .run()
