@@ -1,6 +1,7 @@
 //! `cargo xtask`. It builds before the BPF linker is installed, so it must not depend on `tidegate`.
 
 mod cargo;
+mod demo;
 mod guest;
 mod setup;
 mod shell;
@@ -14,6 +15,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Show real requests through real agents, in network namespaces
+    Demo(demo::Options),
     /// Install what the other tasks need, and nothing that is already there
     Setup(setup::Options),
     /// Check formatting and lints, and run every test
@@ -24,6 +27,7 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
+        Task::Demo(options) => demo::run(&options),
         Task::Setup(options) => setup::run(&options),
         Task::Test(options) => test::run(&options),
         Task::Guest(options) => guest::run(&options),

@@ -56,6 +56,8 @@ impl Programs {
     }
 
     pub(super) fn check(&self, missing: &mut Missing) -> Result<()> {
+        // The lab makes the API server's certificates with it.
+        missing.program("openssl", "openssl");
         let folder = self.folder()?;
         let absent: Vec<_> = names().filter(|name| !shell::is_executable(&folder.join(name))).collect();
         if absent.is_empty() {
