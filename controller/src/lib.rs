@@ -1,1 +1,9 @@
 //! The `tidegate` program.
+
+pub mod agent;
+pub mod bpf;
+pub mod cli;
+mod host;
+mod http;
+mod problems;
+pub mod source;

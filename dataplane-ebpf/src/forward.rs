@@ -85,7 +85,7 @@ pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, Drop
 #[inline(always)]
 fn decrement_ttl(frame: impl Frame, packet: &Packet) -> Result<(), DropReason> {
     let header = u32::from(packet.network);
-    if packet.is_ipv6 {
+    if packet.is_ipv6() {
         frame.adjust_device_checksum(Sum::word(u16::from_ne_bytes([0, 1]).into()).negated());
         return frame.store(header + offset_of!(Ipv6, hop_limit) as u32, &(packet.ttl - 1));
     }

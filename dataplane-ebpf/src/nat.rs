@@ -16,7 +16,7 @@ pub fn masquerade(packet: &Packet, exit: InterfaceIndex, flow: &mut Flow) -> Res
     let mut take_from = |interface| {
         let source = &mut flow.rewritten.source;
         INTERFACES
-            .read_settled(&interface, |found| *source = if packet.is_ipv6 { found.ipv6 } else { found.ipv4 })
+            .read_settled(&interface, |found| *source = if packet.is_ipv6() { found.ipv6 } else { found.ipv4 })
             && !source.is(&Address::NONE)
     };
     if take_from(exit) || take_from(InterfaceIndex::NONE) { Ok(()) } else { Err(DropReason::NoSourceAddress) }
@@ -29,8 +29,8 @@ pub fn rewrite(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<(), Dr
     }
     let old = &packet.key.tuple;
     let addresses = address_change(old, new);
-    write_addresses(frame, packet.is_ipv6, packet.network.into(), new, addresses)?;
-    if packet.is_ipv6 {
+    write_addresses(frame, packet.is_ipv6(), packet.network.into(), new, addresses)?;
+    if packet.is_ipv6() {
         frame.adjust_device_checksum(addresses);
     }
     if packet.part == Part::LaterFragment {
@@ -56,7 +56,7 @@ fn rewrite_error(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<(), 
     let (mut old, mut new) = (reversed(&packet.key.tuple), reversed(new));
     let icmp = u32::from(packet.transport);
     let quoted = address_change(&old, &new);
-    write_addresses(frame, packet.is_ipv6, icmp + size_of::<Icmp>() as u32, &new, quoted)?;
+    write_addresses(frame, packet.is_ipv6(), icmp + size_of::<Icmp>() as u32, &new, quoted)?;
     let ports = write_ports(frame, packet.payload.into(), &old, &new)?;
 
     // As in netfilter, the reporter's address is kept unless the flow hides the side that it is on.
@@ -64,10 +64,10 @@ fn rewrite_error(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<(), 
     (old.destination, old.source) = (old.source, packet.reporter);
     (new.destination, new.source) = (new.source, reporter);
     let outer = address_change(&old, &new);
-    write_addresses(frame, packet.is_ipv6, packet.network.into(), &new, outer)?;
+    write_addresses(frame, packet.is_ipv6(), packet.network.into(), &new, outer)?;
 
     let checksum = icmp + offset_of!(Icmp, checksum) as u32;
-    if packet.is_ipv6 {
+    if packet.is_ipv6() {
         frame.adjust_device_checksum(outer);
         frame.adjust_checksum(checksum, outer, quoted + ports, false)
     } else {

@@ -1,7 +1,7 @@
 //! What the parser found in a packet.
 
 use bytemuck::Zeroable;
-use tidegate_common::{Address, FlowKey, InterfaceIndex, Port, Tuple, protocol};
+use tidegate_common::{Address, Family, FlowKey, InterfaceIndex, Port, Tuple, protocol};
 
 use crate::wire::Tcp;
 
@@ -24,7 +24,8 @@ pub struct Packet {
     pub mtu: u16,
     pub kind: Kind,
     pub part: Part,
-    pub is_ipv6: bool,
+    /// Not a `bool`: the compiler would use that as an index, and the verifier does not know its range.
+    pub family: Family,
     pub ttl: u8,
     pub tcp_flags: u8,
 }
@@ -65,10 +66,15 @@ impl Packet {
             mtu: 0,
             kind: Kind::Ordinary,
             part: Part::Whole,
-            is_ipv6: false,
+            family: Family::V4,
             ttl: 0,
             tcp_flags: 0,
         }
+    }
+
+    #[inline(always)]
+    pub fn is_ipv6(&self) -> bool {
+        self.family == Family::V6
     }
 
     #[inline(always)]
@@ -78,7 +84,7 @@ impl Packet {
 
     #[inline(always)]
     pub fn icmp_protocol(&self) -> u8 {
-        if self.is_ipv6 { protocol::ICMPV6 } else { protocol::ICMP }
+        if self.is_ipv6() { protocol::ICMPV6 } else { protocol::ICMP }
     }
 
     /// Whether this can be the first packet of a connection. One from the middle of a connection that we

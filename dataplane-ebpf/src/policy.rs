@@ -95,7 +95,7 @@ fn is_known(pod: &LocalPod) -> bool {
 
 #[inline(always)]
 fn owns(pod: &LocalPod, packet: &Packet) -> bool {
-    let own = if packet.is_ipv6 { &pod.ipv6 } else { &pod.ipv4 };
+    let own = if packet.is_ipv6() { &pod.ipv6 } else { &pod.ipv4 };
     own.is(&packet.key.tuple.source) & !own.is(&Address::NONE)
 }
 

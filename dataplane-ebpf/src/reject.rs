@@ -21,7 +21,7 @@ pub fn answer(skb: Skb, packet: &Packet, reason: DropReason) -> bool {
     if packet.kind == Kind::Error || packet.part == Part::LaterFragment {
         return false;
     }
-    let (kind, code) = match (reason, packet.is_ipv6) {
+    let (kind, code) = match (reason, packet.is_ipv6()) {
         (DropReason::NoBackend, _) if packet.key.protocol == protocol::TCP => {
             return reset(skb, packet).is_ok();
         }
@@ -81,7 +81,7 @@ fn icmp_error(skb: Skb, packet: &Packet, kind: u8, code: u8) -> Result<(), DropR
 
     let length = size_of::<Icmp>() as u32 + end - network;
     let mut header = Icmp { kind, code, mtu: Be16::new(packet.mtu), ..Icmp::zeroed() };
-    let pseudo = if packet.is_ipv6 { pseudo_header(packet, protocol::ICMPV6, length) } else { Sum::ZERO };
+    let pseudo = if packet.is_ipv6() { pseudo_header(packet, protocol::ICMPV6, length) } else { Sum::ZERO };
     header.checksum =
         (pseudo + Sum::words::<2>(bytemuck::cast(header)) + sum_of(skb, network, end)).checksum();
 
@@ -105,7 +105,7 @@ fn sum_of(skb: Skb, start: u32, end: u32) -> Sum {
 
 #[inline(always)]
 fn ip_header_length(packet: &Packet) -> u32 {
-    (if packet.is_ipv6 { size_of::<Ipv6>() } else { size_of::<Ipv4>() }) as u32
+    (if packet.is_ipv6() { size_of::<Ipv6>() } else { size_of::<Ipv4>() }) as u32
 }
 
 #[inline(always)]
@@ -121,7 +121,7 @@ fn turn_around(skb: Skb, packet: &Packet, protocol: u8, length: u32) -> Result<(
     skb.store(0, &Macs { destination: macs.source, source: macs.destination })?;
 
     let (source, destination) = (packet.key.tuple.destination, packet.key.tuple.source);
-    if packet.is_ipv6 {
+    if packet.is_ipv6() {
         let header = Ipv6 {
             version_and_class: 6 << 4,
             flow_label: [0; 3],

@@ -63,7 +63,7 @@ fn frontend_key(address: Address, key: &FlowKey) -> FrontendKey {
 
 #[inline(never)]
 fn find_key(packet: &Packet, key: &mut FrontendKey) -> bool {
-    let (destination, any) = (&packet.key.tuple.destination, any_address(packet.is_ipv6));
+    let (destination, any) = (&packet.key.tuple.destination, any_address(packet.is_ipv6()));
     *key = frontend_key(*destination, &packet.key);
     if FRONTENDS.contains(key) {
         return !destination.is(&any);

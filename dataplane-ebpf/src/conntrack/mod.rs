@@ -59,8 +59,12 @@ fn follow(
         return Ok(Found::Leftover);
     }
     if at_pod && !policy::is_current(flow) {
-        // A denied entry stays. Without it, the server's next packet would start a flow the other way.
-        policy::decide(packet, flow)?;
+        match policy::decide(packet, flow) {
+            // Which end is the client was a guess, so the other end gets its chance.
+            Err(_) if flow.has(Flow::PICKED_UP) => return Ok(Found::Leftover),
+            // A denied entry stays. Without it, the server's next packet would start a flow the other way.
+            outcome => outcome?,
+        }
         entry.change(|entry| (entry.epoch, entry.marks, entry.rule) = (flow.epoch, flow.marks, flow.rule));
     }
     if packet.kind != Kind::Error && state::advance(packet, flow, confirmed) {

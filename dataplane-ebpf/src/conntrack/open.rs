@@ -69,7 +69,7 @@ fn claim_reply(frame: impl Frame, packet: &Packet, flow: &mut Flow, masquerades:
     }
     let reply = pair::partner_key(&packet.key, flow);
     if masquerades
-        && (service::is_node_port(&reply, packet.is_ipv6) || stack::has_socket(frame, &reply, packet.is_ipv6))
+        && (service::is_node_port(&reply, packet.is_ipv6()) || stack::has_socket(frame, &reply, packet.is_ipv6()))
     {
         return false;
     }

@@ -50,8 +50,8 @@ impl Route {
     #[inline(always)]
     pub fn find(&mut self, frame: impl Frame, packet: &Packet, tuple: &Tuple, length: u16) -> Reach {
         let words =
-            |address: &Address| if packet.is_ipv6 { *address.words() } else { [address.words()[3], 0, 0, 0] };
-        self.family = if packet.is_ipv6 { AF_INET6 } else { AF_INET };
+            |address: &Address| if packet.is_ipv6() { *address.words() } else { [address.words()[3], 0, 0, 0] };
+        self.family = if packet.is_ipv6() { AF_INET6 } else { AF_INET };
         self.protocol = packet.key.protocol;
         self.source_port = tuple.source_port.into();
         self.destination_port = tuple.destination_port.into();

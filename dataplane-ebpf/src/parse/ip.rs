@@ -12,7 +12,7 @@ const MAX_EXTENSION_HEADERS: usize = 6;
 /// Reads the header at `packet.network`.
 #[inline(never)]
 pub fn parse(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
-    if packet.is_ipv6 { ipv6(frame, packet) } else { ipv4(frame, packet) }
+    if packet.is_ipv6() { ipv6(frame, packet) } else { ipv4(frame, packet) }
 }
 
 #[inline(always)]

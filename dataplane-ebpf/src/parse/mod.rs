@@ -4,7 +4,7 @@ mod fragment;
 mod ip;
 mod transport;
 
-use tidegate_common::DropReason;
+use tidegate_common::{DropReason, Family};
 
 use crate::kernel::{self, frame::Frame};
 use crate::packet::{Packet, Part};
@@ -31,9 +31,9 @@ impl From<DropReason> for Unparsed {
 
 #[inline(always)]
 pub fn parse(frame: impl Frame, ether_type: u16, packet: &mut Packet) -> Result<(), Unparsed> {
-    packet.is_ipv6 = match ether_type {
-        ethernet::IPV4 => false,
-        ethernet::IPV6 => true,
+    packet.family = match ether_type {
+        ethernet::IPV4 => Family::V4,
+        ethernet::IPV6 => Family::V6,
         ethernet::ARP => return Err(Unparsed::LinkControl),
         // tc has already taken off one tag. The receiver would strip more, and find IP that we never saw.
         ethernet::VLAN | ethernet::PROVIDER_VLAN => return Err(Unparsed::Malformed),

@@ -64,7 +64,7 @@ fn icmp(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
 #[inline(always)]
 fn is_link_control(packet: &Packet, kind: u8) -> bool {
     let to_link_group = packet.key.tuple.destination.octets[..2] == [0xff, 0x02];
-    packet.is_ipv6
+    packet.is_ipv6()
         && packet.part == Part::Whole
         && match kind {
             icmp6::ROUTER_SOLICITATION..=icmp6::NEIGHBOUR_ADVERTISEMENT => packet.ttl == u8::MAX,
@@ -75,7 +75,7 @@ fn is_link_control(packet: &Packet, kind: u8) -> bool {
 
 #[inline(always)]
 fn is_error(packet: &Packet, kind: u8) -> bool {
-    if packet.is_ipv6 {
+    if packet.is_ipv6() {
         (icmp6::UNREACHABLE..=icmp6::PARAMETER_PROBLEM).contains(&kind)
     } else {
         matches!(kind, icmp4::UNREACHABLE | icmp4::TIME_EXCEEDED | icmp4::PARAMETER_PROBLEM)
@@ -84,7 +84,7 @@ fn is_error(packet: &Packet, kind: u8) -> bool {
 
 #[inline(always)]
 fn note_echo(packet: &mut Packet, header: &Icmp) -> bool {
-    match (packet.is_ipv6, header.kind) {
+    match (packet.is_ipv6(), header.kind) {
         (false, icmp4::ECHO_REQUEST) | (true, icmp6::ECHO_REQUEST) => {
             packet.set_ports(header.echo_id.get(), ECHO_PORT);
             packet.kind = Kind::Opening;
@@ -102,7 +102,7 @@ fn note_echo(packet: &mut Packet, header: &Icmp) -> bool {
 fn follow_quote(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
     let mut quoted =
         Packet::new(0, InterfaceIndex::NONE, u32::from(packet.transport) + size_of::<Icmp>() as u32);
-    quoted.is_ipv6 = packet.is_ipv6;
+    quoted.family = packet.family;
     ip::parse(frame, &mut quoted)?;
 
     // Every error quotes eight bytes of the transport header.

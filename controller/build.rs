@@ -1,0 +1,71 @@
+//! Compiles the kernel programs, which the binary embeds.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+use std::{env, fs};
+
+const TARGET: &str = "bpfel-unknown-none";
+const FLAGS: &[&str] = &[
+    "-Ctarget-cpu=v3",
+    "-Clink-arg=--btf",
+    // That mode turns every `memset` and `memmove` into a call to a loop over bytes.
+    "-Clink-arg=--disable-expand-memcpy-in-order",
+];
+
+fn main() -> ExitCode {
+    match build() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(message) => {
+            println!("cargo::error={message}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn build() -> Result<(), String> {
+    let variable = |name| env::var(name).map_err(|error| format!("{name}: {error}"));
+    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    for source in ["common", "dataplane-ebpf", "Cargo.toml"] {
+        println!("cargo::rerun-if-changed={}", workspace.join(source).display());
+    }
+    if Command::new("bpf-linker").arg("--version").stdout(Stdio::null()).status().is_err() {
+        return Err(
+            "bpf-linker, which links the kernel programs, is not on PATH: run `cargo xtask setup`".into()
+        );
+    }
+
+    let out = PathBuf::from(variable("OUT_DIR")?);
+    // The outer build holds the lock on its own folder.
+    let target_dir =
+        env::var_os("TIDEGATE_EBPF_TARGET_DIR").map_or_else(|| out.join("target"), PathBuf::from);
+    let arch = format!("--cfg=bpf_target_arch=\"{}\"", variable("CARGO_CFG_TARGET_ARCH")?);
+    let status = Command::new(variable("CARGO")?)
+        .current_dir(&workspace)
+        .args([
+            "build",
+            "--package",
+            "tidegate-ebpf",
+            "--profile",
+            "ebpf",
+            "--target",
+            TARGET,
+            "--target-dir",
+        ])
+        .arg(&target_dir)
+        // No `core` is shipped for this target, and building it is still an unstable option.
+        .args(["-Z", "build-std=core"])
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", [&[arch.as_str()], FLAGS].concat().join("\x1f"))
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .stdout(std::io::stderr())
+        .status()
+        .map_err(|error| format!("cannot run cargo: {error}"))?;
+    if !status.success() {
+        return Err(
+            "the kernel programs did not build; if rust-src is missing, run `cargo xtask setup`".into()
+        );
+    }
+    fs::copy(target_dir.join(TARGET).join("ebpf/dataplane"), out.join("dataplane.o"))
+        .map_err(|error| format!("cannot copy the kernel programs: {error}"))?;
+    Ok(())
+}

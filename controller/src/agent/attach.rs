@@ -1,0 +1,121 @@
+//! Gives every device the hooks that its role calls for, and takes ours off all others.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, bail};
+use tidegate_common::InterfaceIndex;
+
+use super::XdpMode;
+use crate::bpf::{Hook, Hooks, Program, Programs};
+use crate::host::{Device, Role};
+
+pub struct Attached {
+    pub role: Role,
+    /// For an uplink, why it has no XDP program.
+    pub without_xdp: Option<String>,
+}
+
+impl Attached {
+    pub fn has_xdp(&self) -> bool {
+        self.role == Role::Uplink && self.without_xdp.is_none()
+    }
+}
+
+pub struct Attacher {
+    programs: Programs,
+    hooks: Hooks,
+    mode: XdpMode,
+    /// The devices that run this process's programs.
+    attached: BTreeMap<InterfaceIndex, Attached>,
+    has_run: bool,
+}
+
+impl Attacher {
+    pub fn new(programs: Programs, hooks: Hooks, mode: XdpMode) -> Self {
+        Self { programs, hooks, mode, attached: BTreeMap::new(), has_run: false }
+    }
+
+    pub fn get(&self, index: InterfaceIndex) -> Option<&Attached> {
+        self.attached.get(&index)
+    }
+
+    pub fn tc_kind(&self) -> &'static str {
+        self.hooks.tc_kind()
+    }
+
+    /// A veth with an XDP program takes redirected frames. Of other drivers that is not known.
+    pub fn xdp_targets(&self, devices: &BTreeMap<InterfaceIndex, Device>) -> BTreeSet<InterfaceIndex> {
+        let is_target =
+            |index, device: &Device| device.is_veth && self.get(index).is_some_and(Attached::has_xdp);
+        devices.iter().filter(|&(&index, device)| is_target(index, device)).map(|(&index, _)| index).collect()
+    }
+
+    /// Returns what failed, which the next call tries again. It fails itself only if `--xdp native`
+    /// cannot be had at the start.
+    pub fn reconcile(&mut self, devices: &BTreeMap<InterfaceIndex, Device>) -> Result<Vec<String>> {
+        let mut failures = Vec::new();
+        self.attached
+            .retain(|index, attached| devices.get(index).is_some_and(|device| device.role == attached.role));
+        for (&index, device) in devices {
+            if self.attached.contains_key(&index) {
+                continue;
+            }
+            match self.attach(index, device) {
+                Ok(Attached { without_xdp: Some(reason), .. })
+                    if self.mode == XdpMode::Native && !self.has_run =>
+                {
+                    bail!(
+                        "--xdp native cannot be had on {}: {reason}; use --xdp auto to fall back to tc",
+                        device.name
+                    );
+                }
+                Ok(attached) => drop(self.attached.insert(index, attached)),
+                Err(error) => failures.push(format!("cannot hook {}: {error:#}", device.name)),
+            }
+        }
+        for (index, hook) in self.hooks.list()? {
+            let is_unwanted = !devices.contains_key(&index)
+                || (hook == Hook::Xdp && self.get(index).is_some_and(|on| !on.has_xdp()));
+            if is_unwanted && let Err(error) = self.hooks.detach(index, hook) {
+                failures.push(format!("cannot unhook interface {}: {error:#}", index.id));
+            }
+        }
+        self.has_run = true;
+        Ok(failures)
+    }
+
+    fn attach(&mut self, index: InterfaceIndex, device: &Device) -> Result<Attached> {
+        // The hook that undoes a translation goes on before the one that makes it.
+        let programs = match device.role {
+            Role::Pod => [Program::ToPod, Program::FromPod],
+            Role::Uplink | Role::Tunnel => [Program::UplinkEgress, Program::UplinkIngress],
+        };
+        for program in programs {
+            self.hooks.attach(&mut self.programs, program, index)?;
+        }
+        let without_xdp =
+            (device.role == Role::Uplink).then(|| self.attach_xdp(index, device).err()).flatten();
+        match (&without_xdp, device.role) {
+            (_, Role::Pod) => tracing::debug!("hooked the pod behind {}", device.name),
+            (_, Role::Tunnel) => tracing::info!("tunnel {} runs on tc", device.name),
+            (None, _) => tracing::info!("uplink {} runs on native XDP", device.name),
+            (Some(reason), _) => tracing::info!("uplink {} runs on tc: {reason}", device.name),
+        }
+        Ok(Attached { role: device.role, without_xdp })
+    }
+
+    fn attach_xdp(&mut self, index: InterfaceIndex, device: &Device) -> Result<(), String> {
+        match self.mode {
+            XdpMode::Off => Err("--xdp off".into()),
+            XdpMode::Auto if device.is_veth => {
+                Err("a veth forwards XDP frames only if its far end was prepared".into())
+            }
+            XdpMode::Auto if !device.is_physical => Err("it is not a physical device".into()),
+            XdpMode::Auto | XdpMode::Native => {
+                self.hooks.attach(&mut self.programs, Program::UplinkXdp, index).map_err(|error| {
+                    format!("the driver refuses XDP, or another program holds the hook ({error:#})")
+                })
+            }
+        }
+    }
+}

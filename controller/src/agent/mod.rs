@@ -1,0 +1,106 @@
+//! The agent: follows the sources, and keeps hooks and maps in step with them.
+
+mod attach;
+pub mod control;
+mod lock;
+mod options;
+mod standby;
+mod sync;
+pub mod view;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+pub use lock::WriterLock;
+pub use options::{Folders, Options, XdpMode};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use crate::bpf::{Counters, FlowTable, Programs};
+use crate::host;
+use crate::http::{self, Health, Metrics};
+use crate::problems::Problems;
+use crate::source::{Update, cluster, manifests};
+
+/// How many updates may wait. Past that the sources pause.
+const BACKLOG: usize = 256;
+const SWEEP_PERIOD: Duration = Duration::from_secs(30);
+
+/// What the sync loop tells the rest of the agent.
+#[derive(Clone)]
+struct Shared {
+    metrics: Arc<Metrics>,
+    health: Arc<Health>,
+    problems: Problems,
+}
+
+/// Runs until a signal or a fatal error. Either way maps and hooks stay.
+pub async fn run(options: Options) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let pin_dir = &options.folders.pin_dir;
+    let mut programs = Programs::load(pin_dir, &options.settings(), options.debug_events)?;
+
+    let problems = Problems::default();
+    let metrics = Arc::new(Metrics::new(Counters::open(pin_dir)?, problems.clone())?);
+    let shared = Shared { metrics, health: Arc::default(), problems };
+    let mut tasks = JoinSet::new();
+    if options.debug_events {
+        tasks.spawn_blocking(programs.relay_debug_events()?);
+    }
+    let (metrics_routes, health_routes) =
+        (http::metrics_routes(shared.metrics.clone()), http::health_routes(shared.health.clone()));
+    tasks.spawn(http::serve(
+        "metrics",
+        options.metrics_bind_address,
+        metrics_routes,
+        shared.problems.clone(),
+    ));
+    tasks.spawn(http::serve("health", options.healthz_bind_address, health_routes, shared.problems.clone()));
+    tasks.spawn(sweep_flows(FlowTable::open(pin_dir)?, shared.metrics.clone()));
+    let mut updates = start_source(&options, &mut tasks).await?;
+    let (network, follow_network) = host::follow().await?;
+    tasks.spawn(follow_network);
+
+    let write = async {
+        let (_lock, backlog) = standby::wait_for_lock(pin_dir, &mut updates).await?;
+        let control = control::Listener::bind(&options.folders.state_dir)?;
+        sync::Syncer::adopt(&options, programs, network, shared)?.run(backlog, updates, control).await
+    };
+    tokio::select! {
+        biased;
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        Some(ended) = tasks.join_next() => return ended.context("a task of the agent panicked")?,
+        failed = write => return failed,
+    }
+    tracing::info!("stopping; the kernel carries on until `tidegate cleanup`");
+    Ok(())
+}
+
+async fn start_source(options: &Options, tasks: &mut JoinSet<Result<()>>) -> Result<mpsc::Receiver<Update>> {
+    let (sender, receiver) = mpsc::channel(BACKLOG);
+    let node_name = options.node_name.clone();
+    match &options.manifests {
+        Some(path) => tasks.spawn(manifests::follow(path.clone(), node_name, sender)),
+        None => tasks.spawn(cluster::follow(
+            cluster::connect(options.kubeconfig.as_deref()).await?,
+            node_name,
+            sender,
+        )),
+    };
+    Ok(receiver)
+}
+
+async fn sweep_flows(table: FlowTable, metrics: Arc<Metrics>) -> Result<()> {
+    let table = Arc::new(table);
+    loop {
+        let table = table.clone();
+        match tokio::task::spawn_blocking(move || table.sweep()).await? {
+            Ok(counts) => metrics.swept(counts),
+            Err(error) => tracing::warn!("cannot sweep the flow table: {error:#}"),
+        }
+        tokio::time::sleep(SWEEP_PERIOD).await;
+    }
+}

@@ -1,0 +1,195 @@
+//! The loop of a change: event, index, plan, apply.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tidegate_common::Family;
+use tidegate_core::model::Event;
+use tidegate_core::{Engine, SyncReport, Tables};
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep_until};
+
+use super::attach::Attacher;
+use super::control::{Listener, Request};
+use super::{BACKLOG, Options, Shared, view};
+use crate::bpf::{Hooks, KernelStore, Programs};
+use crate::host::{Network, Topology};
+use crate::source::Update;
+
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LAST_RETRY: Duration = Duration::from_secs(10);
+
+pub struct Syncer<'a> {
+    pub(super) options: &'a Options,
+    pub(super) shared: Shared,
+    pub(super) engine: Engine,
+    pub(super) attacher: Attacher,
+    pub(super) topology: Topology,
+    pub(super) last_report: SyncReport,
+    /// Until every source has listed, the maps know better than we do.
+    pub(super) has_listed: bool,
+    store: KernelStore,
+    network: watch::Receiver<Network>,
+    /// From the Node's status.
+    node_addresses: Vec<IpAddr>,
+    needs_sync: bool,
+    needs_hooks: bool,
+}
+
+impl<'a> Syncer<'a> {
+    pub(super) fn adopt(
+        options: &'a Options,
+        programs: Programs,
+        network: watch::Receiver<Network>,
+        shared: Shared,
+    ) -> Result<Self> {
+        let pin_dir = &options.folders.pin_dir;
+        let store = KernelStore::open(pin_dir)?;
+        let tables =
+            Tables::read(&store).with_context(|| format!("cannot read the maps in {}", pin_dir.display()))?;
+        shared.metrics.adopted(&tables);
+        Ok(Self {
+            options,
+            shared,
+            engine: Engine::new(options.config(), tables),
+            attacher: Attacher::new(programs, Hooks::new(pin_dir), options.xdp),
+            topology: Topology::default(),
+            last_report: SyncReport::default(),
+            has_listed: false,
+            store,
+            network,
+            node_addresses: Vec::new(),
+            needs_sync: true,
+            needs_hooks: true,
+        })
+    }
+
+    pub(super) async fn run(
+        mut self,
+        mut batch: Vec<Update>,
+        mut updates: mpsc::Receiver<Update>,
+        mut control: Listener,
+    ) -> Result<()> {
+        let (mut retry_at, mut pause) = (None, FIRST_RETRY);
+        loop {
+            batch.drain(..).for_each(|update| self.take(update));
+            if self.has_listed && (self.needs_sync || self.needs_hooks) {
+                if self.reconcile()? {
+                    (retry_at, pause) = (None, FIRST_RETRY);
+                } else {
+                    retry_at.get_or_insert(Instant::now() + pause);
+                }
+            }
+            tokio::select! {
+                1.. = updates.recv_many(&mut batch, BACKLOG) => {}
+                Ok(()) = self.network.changed() => self.needs_hooks = true,
+                () = sleep_until(retry_at.unwrap_or_else(Instant::now)), if retry_at.is_some() => {
+                    (retry_at, pause) = (None, LAST_RETRY.min(pause * 2));
+                    self.needs_sync = !self.last_report.failures.is_empty();
+                    self.needs_hooks = true;
+                }
+                call = control.next() => match call.request {
+                    Request::Status => call.answer(&view::status(&self)),
+                    Request::Services => call.answer(&view::services(&self.engine)),
+                },
+            }
+        }
+    }
+
+    fn take(&mut self, update: Update) {
+        match update {
+            Update::Changes(events) => {
+                self.needs_sync = true;
+                events.into_iter().for_each(|event| self.observe(event));
+            }
+            Update::Listed => self.has_listed = true,
+            Update::Problem { key, message } => {
+                drop(self.shared.problems.set_logged(&key, message.into_iter().collect()))
+            }
+        }
+    }
+
+    fn observe(&mut self, event: Event) {
+        if let Event::Node(node) = &event {
+            // A Node object is optional among manifests.
+            self.shared.health.set_node_leaving(
+                node.as_ref().map_or(self.options.manifests.is_none(), |node| node.leaving),
+            );
+            self.node_addresses = node.as_ref().map(|node| node.addresses.clone()).unwrap_or_default();
+            self.needs_hooks = true;
+        }
+        self.engine.observe(event);
+    }
+
+    /// Returns whether nothing is left to retry.
+    fn reconcile(&mut self) -> Result<bool> {
+        if self.needs_hooks {
+            self.follow_network()?;
+        }
+        if self.needs_sync {
+            self.write_maps();
+        }
+        let is_complete = self.last_report.failures.is_empty() && self.is_hooked();
+        if is_complete && !self.shared.health.is_ready() {
+            tracing::info!("ready: the first sync wrote {} entries", self.last_report.written.total());
+            self.shared.health.set_ready();
+        }
+        Ok(is_complete)
+    }
+
+    fn is_hooked(&self) -> bool {
+        self.topology.devices.keys().all(|&index| self.attacher.get(index).is_some())
+    }
+
+    fn follow_network(&mut self) -> Result<()> {
+        self.needs_hooks = false;
+        let mut topology = self.topology.next(
+            &self.network.borrow_and_update(),
+            &self.options.uplinks,
+            &self.node_addresses,
+        );
+        let failures = self.attacher.reconcile(&topology.devices)?;
+        topology.xdp_targets = self.attacher.xdp_targets(&topology.devices);
+        for event in topology.events_since(&self.topology) {
+            self.engine.observe(event);
+            self.needs_sync = true;
+        }
+        let problems =
+            failures.into_iter().chain(topology.problems.clone()).chain(forwarding_problems(&topology));
+        self.shared.problems.set("network", problems);
+        self.topology = topology;
+        Ok(())
+    }
+
+    fn write_maps(&mut self) {
+        self.needs_sync = false;
+        let Shared { metrics, health, problems } = &self.shared;
+        health.sync_started();
+        let started = Instant::now();
+        let report = self.engine.sync(&mut self.store);
+        metrics.synced(self.engine.tables(), &report, started.elapsed());
+        problems.set("sync", report.failures.iter().map(|failure| format!("{failure}; retrying")));
+        if report.failures.is_empty() {
+            health.sync_succeeded();
+        }
+        tracing::debug!(written = report.written.total(), deleted = report.deleted.total(), "synced");
+        self.last_report = report;
+    }
+}
+
+/// The programs ask the kernel where it would forward a packet, so it must be willing to.
+fn forwarding_problems(topology: &Topology) -> impl Iterator<Item = String> {
+    let switches = [(Family::V4, "net/ipv4/ip_forward"), (Family::V6, "net/ipv6/conf/all/forwarding")];
+    switches.into_iter().filter_map(|(family, switch)| {
+        let is_off =
+            std::fs::read_to_string(format!("/proc/sys/{switch}")).is_ok_and(|value| value.trim() == "0");
+        let remedy = || {
+            format!(
+                "forwarding is off, so no backend can be reached: `sysctl -w {}=1`",
+                switch.replace('/', ".")
+            )
+        };
+        (is_off && topology.has_family(family)).then(remedy)
+    })
+}

@@ -1,0 +1,143 @@
+//! What the agent answers on its control socket. It is also the commands' JSON output.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+use tidegate_common::InterfaceIndex;
+use tidegate_core::{Engine, FrontendAddress, MapId};
+
+use super::sync::Syncer;
+use crate::host::Role;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub version: String,
+    pub node: String,
+    pub source: String,
+    /// Every resource has listed once.
+    pub listed: bool,
+    pub ready: bool,
+    pub objects: BTreeMap<String, usize>,
+    pub interfaces: Vec<InterfaceStatus>,
+    pub maps: Vec<MapStatus>,
+    pub problems: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct InterfaceStatus {
+    pub name: String,
+    pub role: Role,
+    pub hooks: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub without_xdp: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MapStatus {
+    pub name: String,
+    pub entries: usize,
+    pub last_sync_written: usize,
+    pub last_sync_deleted: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Frontend {
+    pub service: String,
+    pub kind: String,
+    /// `0.0.0.0` or `::` for a NodePort.
+    pub address: IpAddr,
+    pub port: u16,
+    pub protocol: String,
+    pub backends: Vec<SocketAddr>,
+    /// Those for pods, where they differ.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub internal_backends: Option<Vec<SocketAddr>>,
+    /// Why the frontend is not served.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+}
+
+pub(super) fn status(syncer: &Syncer) -> Status {
+    let Syncer { options, engine, attacher, topology, last_report, .. } = syncer;
+    let counts = engine.counts();
+    let objects = [
+        ("services", counts.services),
+        ("endpointSlices", counts.endpoint_slices),
+        ("pods", counts.pods),
+        ("localPods", counts.local_pods),
+        ("namespaces", counts.namespaces),
+        ("networkPolicies", counts.network_policies),
+    ];
+    let pods: BTreeMap<InterfaceIndex, String> = topology
+        .pod_addresses
+        .iter()
+        .filter_map(|(&address, &index)| Some((index, engine.pod_at(address)?.to_string())))
+        .collect();
+    let interfaces = topology.devices.iter().map(|(index, device)| {
+        let attached = attacher.get(*index);
+        let xdp = attached.filter(|attached| attached.has_xdp()).map(|_| "xdp");
+        InterfaceStatus {
+            name: device.name.clone(),
+            role: device.role,
+            hooks: xdp.into_iter().chain(attached.map(|_| attacher.tc_kind())).map(String::from).collect(),
+            without_xdp: attached.and_then(|attached| attached.without_xdp.clone()),
+            pod: pods.get(index).cloned(),
+        }
+    });
+    let maps = MapId::ALL.map(|map| MapStatus {
+        name: map.name().into(),
+        entries: engine.tables().len(map),
+        last_sync_written: last_report.written[map],
+        last_sync_deleted: last_report.deleted[map],
+    });
+    Status {
+        version: env!("CARGO_PKG_VERSION").into(),
+        node: options.node_name.clone(),
+        source: options
+            .manifests
+            .as_ref()
+            .map_or("API server".into(), |path| format!("manifests in {}", path.display())),
+        listed: syncer.has_listed,
+        ready: syncer.shared.health.is_ready(),
+        objects: objects.into_iter().map(|(kind, count)| (kind.into(), count)).collect(),
+        interfaces: interfaces.collect(),
+        maps: maps.into(),
+        problems: syncer.shared.problems.list(),
+    }
+}
+
+pub(super) fn services(engine: &Engine) -> Vec<Frontend> {
+    let mut frontends = Vec::new();
+    for service in engine.services() {
+        let unserved = |frontend: &FrontendAddress, problem| Frontend {
+            service: service.name.to_string(),
+            kind: frontend.kind.as_str().into(),
+            address: frontend.address,
+            port: frontend.port,
+            protocol: frontend.protocol.to_string(),
+            backends: Vec::new(),
+            internal_backends: None,
+            problem,
+        };
+        frontends.extend(service.frontends.iter().map(|view| Frontend {
+            backends: view.backends.clone(),
+            internal_backends:
+                (view.internal_backends != view.backends).then(|| view.internal_backends.clone()),
+            ..unserved(&view.frontend, (!view.installed).then(|| "not written yet".into()))
+        }));
+        frontends.extend(
+            service
+                .lost
+                .iter()
+                .map(|lost| unserved(&lost.frontend, Some(format!("held by {}", lost.winner)))),
+        );
+    }
+    frontends
+}

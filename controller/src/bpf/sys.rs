@@ -1,0 +1,152 @@
+//! Map calls on plain bytes, which aya does not offer: all the `unsafe` of this crate.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use aya::maps::{MapData, MapType};
+use nix::libc;
+
+const LOOKUP: u32 = 1;
+const UPDATE: u32 = 2;
+const DELETE: u32 = 3;
+const LOOKUP_BATCH: u32 = 24;
+
+const BATCH_ENTRIES: usize = 2048;
+
+/// The part of `union bpf_attr` for one element.
+#[repr(C)]
+struct ElementCall {
+    map: u32,
+    _pad: u32,
+    key: u64,
+    value: u64,
+    flags: u64,
+}
+
+/// The part of `union bpf_attr` for a batch.
+#[repr(C)]
+struct BatchCall {
+    resume_from: u64,
+    stopped_at: u64,
+    keys: u64,
+    values: u64,
+    count: u32,
+    map: u32,
+    element_flags: u64,
+    flags: u64,
+}
+
+/// # Safety
+/// Each address in `call` must lead to as many bytes as `command` reads or writes there.
+unsafe fn bpf<T>(command: u32, call: &mut T) -> io::Result<()> {
+    // SAFETY: `call` is valid for its size, and the caller vouches for the addresses in it.
+    let status = unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(call), size_of::<T>()) };
+    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+fn is_absent(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::NotFound
+}
+
+/// A pinned map. A per-CPU map's value is the values of all CPUs in a row.
+pub struct RawMap {
+    map: MapData,
+    key_size: usize,
+    value_size: usize,
+}
+
+impl RawMap {
+    pub fn open(pin: &Path) -> Result<Self> {
+        let context = || format!("cannot open the map at {}", pin.display());
+        let map = MapData::from_pin(pin).with_context(context)?;
+        let info = map.info().with_context(context)?;
+        let mut value_size = info.value_size() as usize;
+        if matches!(info.map_type()?, MapType::PerCpuArray | MapType::PerCpuHash | MapType::LruPerCpuHash) {
+            let cpus = aya::util::nr_cpus()
+                .map_err(|(path, error)| anyhow::anyhow!("cannot read {path}: {error}"))?;
+            value_size = value_size.next_multiple_of(8) * cpus;
+        }
+        Ok(Self { map, key_size: info.key_size() as usize, value_size })
+    }
+
+    pub fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        let mut value = vec![0; self.value_size];
+        let mut call = self.call(key, value.as_mut_ptr() as u64)?;
+        // SAFETY: the key and the value have the map's sizes.
+        match unsafe { bpf(LOOKUP, &mut call) } {
+            Err(error) if is_absent(&error) => Ok(None),
+            outcome => outcome.map(|()| Some(value)),
+        }
+    }
+
+    pub fn put(&self, key: &[u8], value: &[u8]) -> io::Result<()> {
+        check_size("value", value, self.value_size)?;
+        let mut call = self.call(key, value.as_ptr() as u64)?;
+        // SAFETY: the key and the value have the map's sizes.
+        unsafe { bpf(UPDATE, &mut call) }
+    }
+
+    /// Deleting an absent key succeeds.
+    pub fn delete(&self, key: &[u8]) -> io::Result<()> {
+        let mut call = self.call(key, 0)?;
+        // SAFETY: the key has the map's size.
+        match unsafe { bpf(DELETE, &mut call) } {
+            Err(error) if is_absent(&error) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    pub fn visit(&self, mut visitor: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
+        let mut keys = vec![0; BATCH_ENTRIES * self.key_size];
+        let mut values = vec![0; BATCH_ENTRIES * self.value_size];
+        // A bucket's number for a hash, a key for other maps.
+        let mut position = vec![0_u8; self.key_size.max(size_of::<u32>())];
+        let stopped_at = position.as_mut_ptr() as u64;
+        let mut resume_from = 0;
+        loop {
+            let mut call = BatchCall {
+                resume_from,
+                stopped_at,
+                keys: keys.as_mut_ptr() as u64,
+                values: values.as_mut_ptr() as u64,
+                count: BATCH_ENTRIES as u32,
+                map: self.descriptor(),
+                element_flags: 0,
+                flags: 0,
+            };
+            // SAFETY: the buffers hold `count` keys and values, and one position.
+            let is_last = match unsafe { bpf(LOOKUP_BATCH, &mut call) } {
+                Ok(()) => false,
+                Err(error) if is_absent(&error) => true,
+                Err(error) => return Err(error),
+            };
+            let entries = keys.chunks(self.key_size).zip(values.chunks(self.value_size));
+            entries.take(call.count as usize).for_each(|(key, value)| visitor(key, value));
+            if is_last {
+                return Ok(());
+            }
+            resume_from = stopped_at;
+        }
+    }
+
+    fn descriptor(&self) -> u32 {
+        self.map.fd().as_fd().as_raw_fd() as u32
+    }
+
+    fn call(&self, key: &[u8], value: u64) -> io::Result<ElementCall> {
+        check_size("key", key, self.key_size)?;
+        Ok(ElementCall { map: self.descriptor(), _pad: 0, key: key.as_ptr() as u64, value, flags: 0 })
+    }
+}
+
+fn check_size(part: &str, bytes: &[u8], expected: usize) -> io::Result<()> {
+    if bytes.len() == expected {
+        return Ok(());
+    }
+    Err(io::Error::other(format!(
+        "the pinned map has {part}s of {expected} bytes, not {}: run `tidegate cleanup` and start again",
+        bytes.len()
+    )))
+}

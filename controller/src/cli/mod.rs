@@ -1,0 +1,56 @@
+//! The command line.
+
+mod agent;
+mod cleanup;
+pub mod explain;
+pub mod output;
+mod services;
+mod status;
+
+use crate::agent::{Folders, Options};
+
+#[derive(clap::Parser)]
+#[command(name = "tidegate", version, about)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Balance Services and enforce network policy on this node
+    #[command(after_help = "Example:\n  sudo tidegate agent --node-name node-a --manifests ./manifests")]
+    Agent(Options),
+    /// Show the running agent's hooks, maps and problems
+    #[command(after_help = "Example:\n  sudo tidegate status -o json")]
+    Status(Query),
+    /// List the Services that the running agent serves, with their backends
+    #[command(after_help = "Example:\n  sudo tidegate services")]
+    Services(Query),
+    /// Say whether a connection is allowed, and which policy decides
+    Explain(explain::Args),
+    /// Remove the hooks and maps that a stopped agent left in the kernel
+    #[command(after_help = "Example:\n  sudo tidegate cleanup")]
+    Cleanup(Folders),
+}
+
+/// The flags of a command that asks a running agent.
+#[derive(clap::Args)]
+struct Query {
+    #[command(flatten)]
+    folders: Folders,
+    #[command(flatten)]
+    output: output::Output,
+}
+
+impl Cli {
+    pub fn run(self) -> anyhow::Result<()> {
+        match self.command {
+            Command::Agent(options) => agent::run(options),
+            Command::Status(query) => status::run(&query),
+            Command::Services(query) => services::run(&query),
+            Command::Explain(args) => explain::run(args),
+            Command::Cleanup(folders) => cleanup::run(&folders),
+        }
+    }
+}

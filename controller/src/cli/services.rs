@@ -1,0 +1,40 @@
+//! `tidegate services`.
+
+use std::net::SocketAddr;
+
+use anyhow::Result;
+
+use super::Query;
+use super::output::{Format, Table, print_json};
+use crate::agent::control::{Request, ask};
+use crate::agent::view::Frontend;
+
+/// JSON has them all.
+const SHOWN_BACKENDS: usize = 8;
+
+pub fn run(query: &Query) -> Result<()> {
+    let frontends: Vec<Frontend> = ask(&query.folders.state_dir, Request::Services)?;
+    if query.output.format == Format::Json {
+        return print_json(&frontends);
+    }
+    let mut table = Table::new(["SERVICE", "KIND", "FRONTEND", "BACKENDS"]);
+    for frontend in frontends {
+        let address = format!("{}/{}", SocketAddr::new(frontend.address, frontend.port), frontend.protocol);
+        let backends = match (frontend.problem, frontend.internal_backends) {
+            (Some(problem), _) => problem,
+            (None, Some(internal)) => format!("{}; for pods: {}", list(&frontend.backends), list(&internal)),
+            (None, None) => list(&frontend.backends),
+        };
+        table.row([frontend.service, frontend.kind, address, backends]);
+    }
+    table.print()
+}
+
+fn list(backends: &[SocketAddr]) -> String {
+    let shown: Vec<String> = backends.iter().take(SHOWN_BACKENDS).map(SocketAddr::to_string).collect();
+    match backends.len() {
+        0 => "none".into(),
+        1..=SHOWN_BACKENDS => shown.join(" "),
+        all => format!("{} and {} more", shown.join(" "), all - SHOWN_BACKENDS),
+    }
+}

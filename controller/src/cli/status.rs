@@ -1,0 +1,56 @@
+//! `tidegate status`.
+
+use anyhow::Result;
+
+use super::Query;
+use super::output::{Format, Table, print, print_json};
+use crate::agent::control::{Request, ask};
+use crate::agent::view::Status;
+use crate::source::printable;
+
+pub fn run(query: &Query) -> Result<()> {
+    let status: Status = ask(&query.folders.state_dir, Request::Status)?;
+    if query.output.format == Format::Json {
+        return print_json(&status);
+    }
+
+    let state = match (status.ready, status.listed) {
+        (true, _) => "ready",
+        (false, true) => "not ready: the first sync is incomplete",
+        (false, false) => "not ready: waiting for the first list",
+    };
+    let objects: Vec<String> = status.objects.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
+    let mut summary = Table::default();
+    summary.row(["Node:", &status.node]);
+    summary.row(["Version:", &status.version]);
+    summary.row(["State:", state]);
+    summary.row(["Source:", &status.source]);
+    summary.row(["Objects:", &objects.join(", ")]);
+
+    let mut interfaces = Table::new(["INTERFACE", "ROLE", "HOOKS", "NOTE"]);
+    for interface in status.interfaces {
+        let note = interface.pod.or(interface.without_xdp.map(|reason| format!("no XDP: {reason}")));
+        let hooks = if interface.hooks.is_empty() { "none".into() } else { interface.hooks.join(",") };
+        interfaces.row([
+            interface.name,
+            format!("{:?}", interface.role).to_lowercase(),
+            hooks,
+            note.unwrap_or_default(),
+        ]);
+    }
+
+    let mut maps = Table::new(["MAP", "ENTRIES", "LAST SYNC WROTE", "LAST SYNC DELETED"]);
+    for map in status.maps {
+        maps.row([
+            map.name,
+            map.entries.to_string(),
+            map.last_sync_written.to_string(),
+            map.last_sync_deleted.to_string(),
+        ]);
+    }
+
+    let problems: String =
+        status.problems.iter().map(|problem| format!("\n  {}", printable(problem))).collect();
+    let problems = if problems.is_empty() { " none" } else { &problems };
+    print(format_args!("{summary}\n{interfaces}\n{maps}\nProblems:{problems}\n"))
+}

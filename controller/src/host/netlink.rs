@@ -1,0 +1,200 @@
+//! Keeps a [`Network`] up to date. A notification only says when to look; a dump says what there is.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt};
+use rtnetlink::packet_core::{NetlinkMessage, NetlinkPayload};
+use rtnetlink::packet_route::RouteNetlinkMessage;
+use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
+use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkInfo, LinkLayerType, LinkMessage};
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType};
+use rtnetlink::sys::AsyncSocket;
+use rtnetlink::{Handle, MulticastGroup};
+use tidegate_common::InterfaceIndex;
+use tokio::sync::watch;
+
+use super::network::{Kind, Link, Network, Peer};
+
+/// A dump that a change interrupted may miss entries, so it is repeated, but not for ever.
+const MAX_DUMPS: usize = 5;
+
+/// The network as it is now, and a task that follows it.
+pub async fn follow() -> Result<(watch::Receiver<Network>, impl Future<Output = Result<()>>)> {
+    use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route};
+    let groups = [MulticastGroup::Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route];
+    let (mut listener, keep_open, notifications) = rtnetlink::new_multicast_connection(&groups)?;
+    if let Err(error) = listener.socket_mut().socket_mut().set_listen_all_namespaces(true) {
+        tracing::warn!(
+            "pods on a bridge may be recognised late ({error}): add the capability CAP_NET_BROADCAST"
+        );
+    }
+    let (connection, handle, _) = rtnetlink::new_connection_with_strict_check()?;
+    tokio::spawn(listener);
+    tokio::spawn(connection);
+
+    let mut changes = notifications.filter(|(message, _)| std::future::ready(matters(message)));
+    let (sender, receiver) = watch::channel(settled_dump(&handle, &mut changes).await?.0);
+    let task = async move {
+        let _keep_open = keep_open;
+        // The first dump may have run out of tries.
+        let mut is_quiet = false;
+        loop {
+            if is_quiet {
+                changes.next().await.context("the netlink socket closed")?;
+            }
+            let network;
+            (network, is_quiet) = settled_dump(&handle, &mut changes).await?;
+            sender.send_if_modified(|last| std::mem::replace(last, network) != *last);
+        }
+    };
+    Ok((receiver, task))
+}
+
+fn matters(message: &NetlinkMessage<RouteNetlinkMessage>) -> bool {
+    match &message.payload {
+        NetlinkPayload::InnerMessage(
+            RouteNetlinkMessage::NewRoute(route) | RouteNetlinkMessage::DelRoute(route),
+        ) => is_default(route) || host_route(route).is_some(),
+        // That includes an overrun, after which anything may have changed.
+        _ => true,
+    }
+}
+
+/// Also says whether nothing changed during the dump.
+async fn settled_dump(handle: &Handle, changes: &mut (impl Stream + Unpin)) -> Result<(Network, bool)> {
+    let mut drain = || std::iter::from_fn(|| changes.next().now_or_never().flatten()).count();
+    drain();
+    let mut dumps = 0;
+    loop {
+        let network = dump(handle).await.context("cannot read interfaces, addresses and routes by netlink");
+        let is_quiet = drain() == 0;
+        dumps += 1;
+        if dumps == MAX_DUMPS || (is_quiet && network.is_ok()) {
+            return Ok((network?, is_quiet));
+        }
+    }
+}
+
+async fn dump(handle: &Handle) -> Result<Network, rtnetlink::Error> {
+    let mut network: Network = handle.link().get().execute().map_ok(link).try_collect().await?;
+
+    for message in addresses(handle, None).await? {
+        if let Some(link) = network.get_mut(&InterfaceIndex { id: message.header.index }) {
+            link.addresses.extend(address(&message));
+        }
+    }
+
+    let mut routes = std::pin::pin!(handle.route().get(RouteMessage::default()).execute());
+    while let Some(route) = routes.try_next().await? {
+        for id in exits(&route) {
+            if let Some(link) = network.get_mut(&InterfaceIndex { id }) {
+                link.has_default_route |= is_default(&route);
+                link.routed.extend(host_route(&route));
+            }
+        }
+    }
+
+    for link in network.values_mut().filter(|link| link.routed.is_empty() && !link.has_default_route) {
+        if let Kind::Veth(Some(peer)) = link.kind {
+            // The namespace may be on its way out.
+            let found = addresses(handle, Some(peer.namespace)).await.unwrap_or_default();
+            link.peer_addresses =
+                found.iter().filter(|on| on.header.index == peer.index).filter_map(address).collect();
+        }
+    }
+    Ok(network)
+}
+
+async fn addresses(handle: &Handle, namespace: Option<i32>) -> Result<Vec<AddressMessage>, rtnetlink::Error> {
+    let mut request = handle.address().get();
+    request.message_mut().attributes.extend(namespace.map(AddressAttribute::TargetNetNsId));
+    let mut found: Vec<AddressMessage> = request.execute().try_collect().await?;
+    let second_choice =
+        AddressHeaderFlags::Secondary | AddressHeaderFlags::Deprecated | AddressHeaderFlags::Dadfailed;
+    found.sort_by_key(|message| message.header.flags.intersects(second_choice));
+    Ok(found)
+}
+
+fn link(message: LinkMessage) -> (InterfaceIndex, Link) {
+    let mut link = Link::default();
+    let (mut kind, mut peer_namespace, mut peer_index) = (None, None, None);
+    for attribute in message.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => link.name = name,
+            LinkAttribute::Address(mac) if message.header.link_layer_type == LinkLayerType::Ether => {
+                link.mac = mac.try_into().ok();
+            }
+            LinkAttribute::Controller(id) => link.controller = Some(InterfaceIndex { id }),
+            LinkAttribute::LinkNetNsId(namespace) => peer_namespace = Some(namespace),
+            LinkAttribute::Link(index) => peer_index = Some(index),
+            LinkAttribute::LinkInfo(details) => {
+                kind = details
+                    .into_iter()
+                    .find_map(|detail| if let LinkInfo::Kind(kind) = detail { Some(kind) } else { None });
+            }
+            _ => {}
+        }
+    }
+    link.kind = match kind {
+        None if message.header.link_layer_type == LinkLayerType::Loopback => Kind::Stub,
+        None => Kind::Physical,
+        Some(InfoKind::Veth) => {
+            Kind::Veth(peer_namespace.zip(peer_index).map(|(namespace, index)| Peer { namespace, index }))
+        }
+        Some(InfoKind::Vxlan | InfoKind::Geneve | InfoKind::GreTap | InfoKind::GreTap6) => Kind::Tunnel,
+        Some(InfoKind::Dummy) => Kind::Stub,
+        Some(_) => Kind::Stacked,
+    };
+    (InterfaceIndex { id: message.header.index }, link)
+}
+
+fn address(message: &AddressMessage) -> Option<IpAddr> {
+    let (mut local, mut other) = (None, None);
+    for attribute in &message.attributes {
+        match attribute {
+            AddressAttribute::Local(address) => local = Some(*address),
+            // On a point-to-point link this is the far end, and `Local` is ours.
+            AddressAttribute::Address(address) => other = Some(*address),
+            _ => {}
+        }
+    }
+    let is_link_scoped = matches!(message.header.scope, AddressScope::Link | AddressScope::Host);
+    local.or(other).filter(|address| !address.is_loopback() && (address.is_ipv4() || !is_link_scoped))
+}
+
+fn exits(route: &RouteMessage) -> Vec<u32> {
+    let of = |attribute: &RouteAttribute| match attribute {
+        RouteAttribute::Oif(index) => vec![*index],
+        RouteAttribute::MultiPath(hops) => hops.iter().map(|hop| hop.interface_index).collect(),
+        _ => Vec::new(),
+    };
+    route.attributes.iter().flat_map(of).collect()
+}
+
+fn is_default(route: &RouteMessage) -> bool {
+    let header = &route.header;
+    header.kind == RouteType::Unicast
+        && header.table == RouteHeader::RT_TABLE_MAIN
+        && header.destination_prefix_length == 0
+}
+
+/// The destination of a route to one address with no gateway.
+fn host_route(route: &RouteMessage) -> Option<IpAddr> {
+    let mut destination = None;
+    for attribute in &route.attributes {
+        match (attribute, route.header.destination_prefix_length) {
+            (RouteAttribute::Destination(RouteAddress::Inet(address)), 32) => {
+                destination = Some((*address).into())
+            }
+            (RouteAttribute::Destination(RouteAddress::Inet6(address)), 128) => {
+                destination = Some((*address).into())
+            }
+            (RouteAttribute::Gateway(_) | RouteAttribute::Via(_) | RouteAttribute::MultiPath(_), _) => {
+                return None;
+            }
+            _ => {}
+        }
+    }
+    destination.filter(|_| route.header.kind == RouteType::Unicast)
+}

@@ -1,0 +1,184 @@
+//! `/metrics`. Every series exists from the start.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use prometheus::core::Collector;
+use prometheus::{
+    Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+    TextEncoder, exponential_buckets,
+};
+use tidegate_common::{DropReason, Event, Family};
+use tidegate_core::{MapId, SyncReport, Table, Tables};
+
+use crate::bpf::{Counters, FlowCounts};
+use crate::problems::Problems;
+
+pub struct Metrics {
+    /// Held while gauges change and while they are read, so that a scrape never shows half a sync.
+    registry: Mutex<Registry>,
+    kernel: Counters,
+    problems: Problems,
+    entries: IntGaugeVec,
+    last_written: IntGaugeVec,
+    last_deleted: IntGaugeVec,
+    operations: IntCounterVec,
+    kube_proxy_total: IntGaugeVec,
+    kube_proxy_last: IntGaugeVec,
+    syncs: IntCounter,
+    failed_syncs: IntCounter,
+    commits: IntCounter,
+    sync_duration: Histogram,
+    last_sync_time: Gauge,
+    problem_count: IntGauge,
+    packets: IntCounterVec,
+    drops: IntCounterVec,
+    flows_opened: IntCounter,
+    flow_table_full: IntCounter,
+    flow_entries: IntGauge,
+}
+
+fn registered<M: Collector + Clone + 'static>(
+    registry: &Registry,
+    metric: prometheus::Result<M>,
+) -> Result<M> {
+    let metric = metric?;
+    registry.register(Box::new(metric.clone()))?;
+    Ok(metric)
+}
+
+impl Metrics {
+    pub fn new(kernel: Counters, problems: Problems) -> Result<Self> {
+        let registry = Registry::new();
+        let gauge = |name, help| registered(&registry, IntGauge::new(name, help));
+        let counter = |name, help| registered(&registry, IntCounter::new(name, help));
+        let gauges =
+            |name, help, labels| registered(&registry, IntGaugeVec::new(Opts::new(name, help), labels));
+        let counters =
+            |name, help, labels| registered(&registry, IntCounterVec::new(Opts::new(name, help), labels));
+        let sync_duration =
+            HistogramOpts::new("tidegate_sync_duration_seconds", "Time to plan and write one sync.")
+                .buckets(exponential_buckets(4e-6, 4.0, 12)?);
+
+        let metrics = Self {
+            kernel,
+            problems,
+            entries: gauges("tidegate_map_entries", "Entries that the controller owns now.", &["map"])?,
+            last_written: gauges(
+                "tidegate_last_sync_written_entries",
+                "Entries that the last sync created or changed.",
+                &["map"],
+            )?,
+            last_deleted: gauges(
+                "tidegate_last_sync_deleted_entries",
+                "Entries that the last sync removed.",
+                &["map"],
+            )?,
+            operations: counters(
+                "tidegate_map_operations_total",
+                "Map writes and deletions since the start.",
+                &["map", "op"],
+            )?,
+            kube_proxy_total: gauges(
+                "kubeproxy_sync_proxy_rules_iptables_total",
+                "Entries that the controller owns now.",
+                &["table", "ip_family"],
+            )?,
+            kube_proxy_last: gauges(
+                "kubeproxy_sync_proxy_rules_iptables_last",
+                "Entries that the last sync created or changed.",
+                &["table", "ip_family"],
+            )?,
+            syncs: counter("tidegate_syncs_total", "Syncs since the start.")?,
+            failed_syncs: counter("tidegate_sync_failures_total", "Syncs in which a write failed.")?,
+            commits: counter("tidegate_policy_commits_total", "Writes to the policy epoch.")?,
+            sync_duration: registered(&registry, Histogram::with_opts(sync_duration))?,
+            last_sync_time: registered(
+                &registry,
+                Gauge::new("tidegate_last_sync_timestamp_seconds", "When the last sync ended."),
+            )?,
+            problem_count: gauge("tidegate_problems", "Problems that `tidegate status` lists.")?,
+            packets: counters(
+                "tidegate_packets_total",
+                "Translated packets, by who sent them on.",
+                &["path"],
+            )?,
+            drops: counters("tidegate_drops_total", "Dropped packets.", &["reason"])?,
+            flows_opened: counter("tidegate_flows_opened_total", "Flows entered in the flow table.")?,
+            flow_table_full: counter(
+                "tidegate_flow_table_full_total",
+                "Packets whose flow found the confirmed table full.",
+            )?,
+            flow_entries: gauge("tidegate_flow_entries", "Entries of confirmed flows at the last sweep.")?,
+            registry: Mutex::new(registry),
+        };
+        metrics.show(&Tables::default(), &SyncReport::default());
+        Ok(metrics)
+    }
+
+    /// Shows what an earlier agent left in the maps.
+    pub fn adopted(&self, tables: &Tables) {
+        let _whole = self.registry.lock();
+        self.show(tables, &SyncReport::default());
+    }
+
+    pub fn synced(&self, tables: &Tables, report: &SyncReport, duration: Duration) {
+        let _whole = self.registry.lock();
+        self.show(tables, report);
+        self.syncs.inc();
+        self.failed_syncs.inc_by(u64::from(!report.failures.is_empty()));
+        self.commits.inc_by(u64::from(report.committed));
+        self.sync_duration.observe(duration.as_secs_f64());
+        self.last_sync_time.set(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
+    }
+
+    pub fn swept(&self, counts: FlowCounts) {
+        self.flow_entries.set(counts.confirmed as i64);
+    }
+
+    fn show(&self, tables: &Tables, report: &SyncReport) {
+        for map in MapId::ALL {
+            let name = map.name();
+            self.entries.with_label_values(&[name]).set(tables.len(map) as i64);
+            self.last_written.with_label_values(&[name]).set(report.written[map] as i64);
+            self.last_deleted.with_label_values(&[name]).set(report.deleted[map] as i64);
+            self.operations.with_label_values(&[name, "write"]).inc_by(report.puts[map] as u64);
+            self.operations.with_label_values(&[name, "delete"]).inc_by(report.deleted[map] as u64);
+        }
+        for table in [Table::Nat, Table::Filter] {
+            let sum = |count: &dyn Fn(MapId) -> usize| {
+                MapId::ALL.into_iter().filter(|map| map.table() == Some(table)).map(count).sum::<usize>()
+                    as i64
+            };
+            let written_ipv6 = sum(&|map| report.written_ipv6[map]);
+            let written_ipv4 = sum(&|map| report.written[map]) - written_ipv6;
+            for (family, label, written) in
+                [(Family::V4, "IPv4", written_ipv4), (Family::V6, "IPv6", written_ipv6)]
+            {
+                let labels = [table.name(), label];
+                self.kube_proxy_total
+                    .with_label_values(&labels)
+                    .set(sum(&|map| tables.len_by_family(map, family)));
+                self.kube_proxy_last.with_label_values(&labels).set(written);
+            }
+        }
+    }
+
+    pub fn render(&self) -> Result<String> {
+        let registry = self.registry.lock().unwrap_or_else(PoisonError::into_inner);
+        let raise = |counter: &IntCounter, total: u64| counter.inc_by(total.saturating_sub(counter.get()));
+        for (path, event) in
+            [("xdp", Event::ForwardedXdp), ("tc", Event::ForwardedTc), ("stack", Event::Translated)]
+        {
+            raise(&self.packets.with_label_values(&[path]), self.kernel.events(event)?);
+        }
+        for &reason in DropReason::ALL {
+            raise(&self.drops.with_label_values(&[reason.label()]), self.kernel.drops(reason)?);
+        }
+        raise(&self.flows_opened, self.kernel.events(Event::FlowOpened)?);
+        raise(&self.flow_table_full, self.kernel.events(Event::FlowTableFull)?);
+        self.problem_count.set(self.problems.count() as i64);
+        Ok(TextEncoder::new().encode_to_string(&registry.gather())?)
+    }
+}
