@@ -10,6 +10,9 @@ const FLAGS: &[&str] = &[
     "-Clink-arg=--btf",
     // That mode turns every `memset` and `memmove` into a call to a loop over bytes.
     "-Clink-arg=--disable-expand-memcpy-in-order",
+    // BPF has no vectors: they end up as spills on a stack of 512 bytes.
+    "-Cno-vectorize-slp",
+    "-Cno-vectorize-loops",
 ];
 
 fn main() -> ExitCode {

@@ -2,7 +2,8 @@
 
 use core::mem::offset_of;
 
-use aya_ebpf::bindings::xdp_action::XDP_TX;
+use aya_ebpf::bindings::TC_ACT_REDIRECT;
+use aya_ebpf::bindings::xdp_action::{XDP_PASS, XDP_TX};
 use bytemuck::Zeroable;
 use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, side};
 
@@ -42,24 +43,45 @@ fn has_flag(interface: InterfaceIndex, flag: u16) -> bool {
 /// Forwards the packet, or leaves it untouched for tc, which can do what XDP cannot.
 #[inline(always)]
 pub fn in_xdp(frame: Xdp, packet: &Packet, flow: &Flow) -> Result<Verdict, DropReason> {
-    let mut route = Route::zeroed();
-    if packet.ttl <= 1 || route.find(frame, packet, &flow.rewritten, packet.length as u16) != Reach::Resolved
-    {
-        return Ok(Verdict::Pass);
-    }
-    let same_device = route.interface == frame.interface();
-    if !same_device && !has_flag(route.interface, Interface::XDP_TRANSMIT) {
+    let action = aim_frame(frame, packet, flow);
+    if action == XDP_PASS {
         return Ok(Verdict::Pass);
     }
     nat::rewrite(frame, packet, &flow.rewritten)?;
     decrement_ttl(frame, packet)?;
-    frame.store(0, &route.macs())?;
     count(Event::ForwardedXdp);
-    Ok(Verdict::Sent(if same_device { XDP_TX } else { frame.redirect(route.interface) } as i32))
+    Ok(Verdict::Sent(action as i32))
 }
 
 #[inline(always)]
 pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, DropReason> {
+    aim_skb(skb, packet, flow)?;
+    nat::rewrite(skb, packet, &flow.rewritten)?;
+    decrement_ttl(skb, packet)?;
+    count(Event::ForwardedTc);
+    Ok(Verdict::Sent(TC_ACT_REDIRECT))
+}
+
+/// Addresses the frame to its next hop, and returns the action that sends it there.
+#[inline(never)]
+fn aim_frame(frame: Xdp, packet: &Packet, flow: &Flow) -> u32 {
+    let mut route = Route::zeroed();
+    if packet.ttl <= 1 || route.find(frame, packet, &flow.rewritten, packet.length as u16) != Reach::Resolved
+    {
+        return XDP_PASS;
+    }
+    let same_device = route.interface == frame.interface();
+    if !(same_device || has_flag(route.interface, Interface::XDP_TRANSMIT))
+        || frame.store(0, &route.macs()).is_err()
+    {
+        return XDP_PASS;
+    }
+    if same_device { XDP_TX } else { frame.redirect(route.interface) }
+}
+
+/// Tells the kernel where the packet goes once the program has returned.
+#[inline(never)]
+fn aim_skb(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<(), DropReason> {
     if packet.ttl <= 1 {
         return Err(DropReason::TtlExceeded);
     }
@@ -69,17 +91,14 @@ pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, Drop
     };
     let mut route = Route::zeroed();
     match route.find(skb, packet, &flow.rewritten, length as u16) {
-        Reach::Resolved | Reach::Unresolved => {}
+        Reach::Resolved | Reach::Unresolved => route.redirect(skb),
         Reach::NotForwarded => return Err(DropReason::NoRoute),
         Reach::TooBig => {
             packet.mtu = route.mtu();
             return Err(DropReason::TooBig);
         }
     }
-    nat::rewrite(skb, packet, &flow.rewritten)?;
-    decrement_ttl(skb, packet)?;
-    count(Event::ForwardedTc);
-    Ok(Verdict::Sent(route.send(skb)))
+    Ok(())
 }
 
 #[inline(always)]

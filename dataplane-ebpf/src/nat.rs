@@ -2,12 +2,13 @@
 
 use core::mem::offset_of;
 
+use bytemuck::Zeroable;
 use tidegate_common::{Address, DropReason, Flow, InterfaceIndex, Tuple, protocol};
 
 use crate::checksum::Sum;
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::{INTERFACES, Table};
-use crate::packet::{Kind, Packet, Part, reversed};
+use crate::packet::{Kind, Packet, Part, reverse};
 use crate::wire::{Icmp, Ipv4, Ipv6, Ports, Tcp, Udp};
 
 /// Gives the flow the address of the interface that it leaves by, or else the node's.
@@ -15,18 +16,24 @@ use crate::wire::{Icmp, Ipv4, Ipv6, Ports, Tcp, Udp};
 pub fn masquerade(packet: &Packet, exit: InterfaceIndex, flow: &mut Flow) -> Result<(), DropReason> {
     let mut take_from = |interface| {
         let source = &mut flow.rewritten.source;
-        INTERFACES
-            .read_settled(&interface, |found| *source = if packet.is_ipv6() { found.ipv6 } else { found.ipv4 })
-            && !source.is(&Address::NONE)
+        INTERFACES.read_settled(&interface, |found| {
+            *source = if packet.is_ipv6() { found.ipv6 } else { found.ipv4 }
+        }) && !source.is(&Address::NONE)
     };
     if take_from(exit) || take_from(InterfaceIndex::NONE) { Ok(()) } else { Err(DropReason::NoSourceAddress) }
 }
 
-#[inline(never)]
+#[inline(always)]
 pub fn rewrite(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<(), DropReason> {
     if packet.kind == Kind::Error {
-        return rewrite_error(frame, packet, new);
+        rewrite_error(frame, packet, new)
+    } else {
+        rewrite_headers(frame, packet, new)
     }
+}
+
+#[inline(never)]
+fn rewrite_headers(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<(), DropReason> {
     let old = &packet.key.tuple;
     let addresses = address_change(old, new);
     write_addresses(frame, packet.is_ipv6(), packet.network.into(), new, addresses)?;
@@ -52,17 +59,20 @@ pub fn rewrite(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<(), Dr
 
 /// Translates an ICMP error and the packet that it quotes, which went the other way.
 #[inline(never)]
-fn rewrite_error(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<(), DropReason> {
-    let (mut old, mut new) = (reversed(&packet.key.tuple), reversed(new));
+fn rewrite_error(frame: impl Frame, packet: &Packet, rewritten: &Tuple) -> Result<(), DropReason> {
+    let (mut old, mut new) = (Tuple::zeroed(), Tuple::zeroed());
+    reverse(&packet.key.tuple, &mut old);
+    reverse(rewritten, &mut new);
     let icmp = u32::from(packet.transport);
     let quoted = address_change(&old, &new);
     write_addresses(frame, packet.is_ipv6(), icmp + size_of::<Icmp>() as u32, &new, quoted)?;
     let ports = write_ports(frame, packet.payload.into(), &old, &new)?;
 
     // As in netfilter, the reporter's address is kept unless the flow hides the side that it is on.
-    let reporter = if old.destination.is(&new.destination) { packet.reporter } else { new.destination };
-    (old.destination, old.source) = (old.source, packet.reporter);
-    (new.destination, new.source) = (new.source, reporter);
+    let hides_reporter = !old.destination.is(&new.destination);
+    (old.source, old.destination) = (packet.reporter, packet.key.tuple.destination);
+    new.source = *if hides_reporter { &rewritten.source } else { &packet.reporter };
+    new.destination = rewritten.destination;
     let outer = address_change(&old, &new);
     write_addresses(frame, packet.is_ipv6(), packet.network.into(), &new, outer)?;
 
@@ -76,7 +86,7 @@ fn rewrite_error(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<(), 
     }
 }
 
-#[inline(always)]
+#[inline(never)]
 fn address_change(old: &Tuple, new: &Tuple) -> Sum {
     let both = |tuple: &Tuple| Sum::address(&tuple.source) + Sum::address(&tuple.destination);
     both(old).negated() + both(new)

@@ -53,8 +53,8 @@ pub enum Part {
 impl Packet {
     #[inline(always)]
     pub fn new(side: u8, pod: InterfaceIndex, network: u32) -> Self {
-        Self {
-            key: FlowKey { side, ..Zeroable::zeroed() },
+        let mut packet = Self {
+            key: FlowKey::zeroed(),
             reporter: Address::NONE,
             pod,
             now: 0,
@@ -69,7 +69,9 @@ impl Packet {
             family: Family::V4,
             ttl: 0,
             tcp_flags: 0,
-        }
+        };
+        packet.key.side = side;
+        packet
     }
 
     #[inline(always)]
@@ -122,19 +124,28 @@ impl Packet {
     }
 }
 
+/// Writes `from` with its ends swapped. Returning it would cost a copy on the stack.
 #[inline(always)]
-pub fn reversed(tuple: &Tuple) -> Tuple {
-    Tuple {
-        source: tuple.destination,
-        destination: tuple.source,
-        source_port: tuple.destination_port,
-        destination_port: tuple.source_port,
-    }
+pub fn reverse(from: &Tuple, to: &mut Tuple) {
+    to.source = from.destination;
+    to.destination = from.source;
+    to.source_port = from.destination_port;
+    to.destination_port = from.source_port;
 }
 
-/// `==` without branches or byte loops, which cost the verifier dearly.
+/// `a == b` without a loop over bytes, which costs the verifier dearly.
 #[inline(always)]
 pub fn same(a: &Tuple, b: &Tuple) -> bool {
-    let (a, b): (&[u32; 9], &[u32; 9]) = (bytemuck::cast_ref(a), bytemuck::cast_ref(b));
-    a.iter().zip(b).fold(0, |difference, (a, b)| difference | (a ^ b)) == 0
+    a.source_port == b.source_port
+        && a.destination_port == b.destination_port
+        && a.source.is(&b.source)
+        && a.destination.is(&b.destination)
+}
+
+#[inline(always)]
+pub fn is_reverse(a: &Tuple, b: &Tuple) -> bool {
+    a.source_port == b.destination_port
+        && a.destination_port == b.source_port
+        && a.source.is(&b.destination)
+        && a.destination.is(&b.source)
 }

@@ -41,9 +41,9 @@ fn decide_at(packet: &Packet, flow: &mut Flow, epoch: Epoch) -> Result<(), DropR
     let known = POLICY_PODS.read_settled(&packet.pod, |pod| {
         let pod = pod.at(epoch);
         subject = if is_egress { pod.egress } else { pod.ingress };
-        spoofed = is_known(pod) & !owns(pod, packet);
+        spoofed = from_pod && !owns(pod, packet) && is_known(pod);
     });
-    if known && from_pod && spoofed {
+    if known && spoofed {
         return Err(DropReason::SpoofedSource);
     }
     if !known || subject == SubjectId::NONE || flow.has(Flow::EXEMPT) {
@@ -88,12 +88,12 @@ fn apply_rule(question: &RuleMatch, epoch: Epoch, flow: &mut Flow) {
     }
 }
 
-#[inline(always)]
+#[inline(never)]
 fn is_known(pod: &LocalPod) -> bool {
     !(pod.ipv4.is(&Address::NONE) & pod.ipv6.is(&Address::NONE))
 }
 
-#[inline(always)]
+#[inline(never)]
 fn owns(pod: &LocalPod, packet: &Packet) -> bool {
     let own = if packet.is_ipv6() { &pod.ipv6 } else { &pod.ipv4 };
     own.is(&packet.key.tuple.source) & !own.is(&Address::NONE)

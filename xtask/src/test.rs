@@ -75,7 +75,7 @@ fn lint_kernel_programs() -> Result<()> {
     let arch = format!("--cfg=bpf_target_arch=\"{}\"", env::consts::ARCH);
     cargo()
         .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", [&arch, "-Clink-arg=--btf", "-Ctarget-cpu=v3"].join("\x1f"))
+        .env("CARGO_ENCODED_RUSTFLAGS", arch)
         .args(["clippy", "--package", "tidegate-ebpf", "--profile", "ebpf", "--target-dir", "target/ebpf"])
         .args(["--target", "bpfel-unknown-none", "-Z", "build-std=core"])
         .args(DENY)

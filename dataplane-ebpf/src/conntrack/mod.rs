@@ -5,7 +5,7 @@ mod pair;
 mod state;
 
 use bytemuck::Zeroable;
-pub use open::{begin, open, read_entry_side};
+pub use open::{begin, inherit, open};
 use tidegate_common::{DropReason, Flow, InterfaceIndex, progress, protocol, side};
 
 use crate::kernel::maps::{Entry, FLOWS, FLOWS_PENDING, Table};

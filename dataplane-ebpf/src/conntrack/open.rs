@@ -1,13 +1,14 @@
 //! Enters a new flow in the table, under a source port that makes its replies unique.
 
 use bytemuck::Zeroable;
-use tidegate_common::{DropReason, Event, Flow, FlowKey, Port, progress, protocol, side};
+use tidegate_common::{DropReason, Event, Flow, MARK_EGRESS, Port, progress, protocol, side};
 
-use super::{Found, pair, state};
+use super::pair::{self, Place};
+use super::{Found, state};
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::{FLOWS_PENDING, Table, count};
 use crate::kernel::{SETTINGS, random_below, stack};
-use crate::packet::{Kind, Packet, reversed, same};
+use crate::packet::{Kind, Packet, reverse, same};
 use crate::service;
 
 const PORT_ATTEMPTS: u32 = 32;
@@ -15,28 +16,31 @@ const PORT_ATTEMPTS: u32 = 32;
 const EVICTING_ATTEMPT: u32 = 4;
 
 /// Starts `flow` as one that changes nothing.
-#[inline(always)]
+#[inline(never)]
 pub fn begin(packet: &Packet, flow: &mut Flow) {
     let mid_stream = packet.key.protocol == protocol::TCP && packet.kind != Kind::Opening;
-    *flow = Flow {
-        rewritten: packet.key.tuple,
-        interface: packet.pod,
-        flags: if mid_stream { Flow::PICKED_UP } else { 0 },
-        sent: progress::SEEN,
-        partner_side: if packet.key.side == side::IN { side::OUT } else { side::IN },
-        ..Flow::zeroed()
-    };
+    *flow = Flow::zeroed();
+    flow.rewritten = packet.key.tuple;
+    flow.interface = packet.pod;
+    flow.flags = if mid_stream { Flow::PICKED_UP } else { 0 };
+    flow.sent = progress::SEEN;
+    flow.partner_side = if packet.key.side == side::IN { side::OUT } else { side::IN };
 }
 
-/// For a connection that is leaving the node, reads the entry that was made where it came in, if any.
-#[inline(always)]
-pub fn read_entry_side(packet: &Packet, take: impl FnOnce(&Flow)) {
-    let reply = FlowKey { tuple: reversed(&packet.key.tuple), ..packet.key };
-    if let Some(entry) = pair::find(&reply)
-        && entry.read(|flow| flow.has(Flow::REPLY) && flow.deadline > packet.now)
-    {
-        entry.read(take);
+/// For a connection that is leaving the node, takes over what was decided where it came in. Returns whether
+/// it is to be masqueraded here.
+#[inline(never)]
+pub fn inherit(packet: &Packet, flow: &mut Flow) -> bool {
+    let mut reply = packet.key;
+    reverse(&packet.key.tuple, &mut reply.tuple);
+    let Some(entry) = pair::find(&reply) else { return false };
+    let (flags, marks, deadline) = entry.read(|entered| (entered.flags, entered.marks, entered.deadline));
+    if flags & Flow::REPLY == 0 || deadline <= packet.now {
+        return false;
     }
+    flow.marks |= marks & MARK_EGRESS;
+    flow.flags |= flags & Flow::EXEMPT;
+    flags & Flow::MASQUERADE_ON_EXIT != 0
 }
 
 #[inline(never)]
@@ -69,7 +73,8 @@ fn claim_reply(frame: impl Frame, packet: &Packet, flow: &mut Flow, masquerades:
     }
     let reply = pair::partner_key(&packet.key, flow);
     if masquerades
-        && (service::is_node_port(&reply, packet.is_ipv6()) || stack::has_socket(frame, &reply, packet.is_ipv6()))
+        && (service::is_node_port(&reply, packet.is_ipv6())
+            || stack::has_socket(frame, &reply, packet.is_ipv6()))
     {
         return false;
     }
@@ -91,7 +96,7 @@ fn claim_reply(frame: impl Frame, packet: &Packet, flow: &mut Flow, masquerades:
         }
         pair::delete(&reply);
     }
-    FLOWS_PENDING.put_new(&reply, &pair::partner_flow(&packet.key, flow))
+    pair::put_partner(&packet.key, flow, &reply, Place::NewPending)
 }
 
 #[inline(never)]

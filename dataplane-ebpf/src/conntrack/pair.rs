@@ -1,10 +1,11 @@
 //! Keeps a flow's two entries together, in whichever of the two maps they are.
 
+use bytemuck::Zeroable;
 use tidegate_common::{Event, Flow, FlowKey};
 
 use super::state;
 use crate::kernel::maps::{Entry, FLOWS, FLOWS_PENDING, Table, count};
-use crate::packet::{reversed, same};
+use crate::packet::{is_reverse, reverse};
 
 #[inline(always)]
 pub fn find(key: &FlowKey) -> Option<Entry<Flow>> {
@@ -13,30 +14,44 @@ pub fn find(key: &FlowKey) -> Option<Entry<Flow>> {
 
 #[inline(always)]
 pub fn partner_key(key: &FlowKey, flow: &Flow) -> FlowKey {
-    FlowKey {
-        tuple: reversed(&flow.rewritten),
-        protocol: key.protocol,
-        side: flow.partner_side,
-        _pad: [0; 2],
-    }
+    let mut partner = FlowKey::zeroed();
+    fill_partner_key(key, flow, &mut partner);
+    partner
 }
 
-#[inline(always)]
-pub fn partner_flow(key: &FlowKey, flow: &Flow) -> Flow {
-    Flow {
-        rewritten: reversed(&key.tuple),
-        flags: flow.flags ^ Flow::REPLY,
-        sent: flow.received,
-        received: flow.sent,
-        partner_side: key.side,
-        ..*flow
+#[inline(never)]
+fn fill_partner_key(key: &FlowKey, flow: &Flow, partner: &mut FlowKey) {
+    reverse(&flow.rewritten, &mut partner.tuple);
+    (partner.protocol, partner.side) = (key.protocol, flow.partner_side);
+}
+
+/// Where to put an entry.
+#[derive(Clone, Copy)]
+pub enum Place {
+    /// Only if the key is free.
+    NewPending,
+    Pending,
+    Confirmed,
+}
+
+/// Writes the other half of the entry `key`, `flow`.
+#[inline(never)]
+pub fn put_partner(key: &FlowKey, flow: &Flow, partner: &FlowKey, place: Place) -> bool {
+    let mut other = *flow;
+    reverse(&key.tuple, &mut other.rewritten);
+    other.flags ^= Flow::REPLY;
+    (other.sent, other.received, other.partner_side) = (flow.received, flow.sent, key.side);
+    match place {
+        Place::NewPending => FLOWS_PENDING.put_new(partner, &other),
+        Place::Pending => FLOWS_PENDING.put(partner, &other),
+        Place::Confirmed => FLOWS.put(partner, &other),
     }
 }
 
 /// Whether `other` is the second half of the entry at `key`, and not a later flow's.
-#[inline(always)]
+#[inline(never)]
 pub fn points_at(other: Entry<Flow>, key: &FlowKey) -> bool {
-    other.read(|other| same(&reversed(&other.rewritten), &key.tuple) & (other.partner_side == key.side))
+    other.read(|other| other.partner_side == key.side && is_reverse(&other.rewritten, &key.tuple))
 }
 
 #[inline(always)]
@@ -62,7 +77,7 @@ pub fn mend(key: &FlowKey, flow: &Flow) -> bool {
     let partner = partner_key(key, flow);
     match find(&partner) {
         Some(other) => points_at(other, key),
-        None => FLOWS_PENDING.put_new(&partner, &partner_flow(key, flow)),
+        None => put_partner(key, flow, &partner, Place::NewPending),
     }
 }
 
@@ -79,13 +94,12 @@ pub fn settle(key: &FlowKey, flow: &Flow, confirmed: bool) {
     if state::is_established(flow) == confirmed {
         return;
     }
-    let other = partner_flow(key, flow);
     if confirmed {
-        FLOWS_PENDING.put(&partner, &other);
+        put_partner(key, flow, &partner, Place::Pending);
         FLOWS_PENDING.put(key, flow);
         FLOWS.delete(&partner);
         FLOWS.delete(key);
-    } else if !(FLOWS.put(&partner, &other) && FLOWS.put(key, flow)) {
+    } else if !(put_partner(key, flow, &partner, Place::Confirmed) && FLOWS.put(key, flow)) {
         FLOWS.delete(&partner);
         count(Event::FlowTableFull);
     }

@@ -1,6 +1,6 @@
 //! The host side of a pod's veth.
 
-use tidegate_common::{Flow, MARK_EGRESS};
+use tidegate_common::Flow;
 
 use super::{Outcome, Verdict, pass};
 use crate::conntrack::{self, Found};
@@ -43,12 +43,7 @@ pub fn to(skb: Skb, packet: &mut Packet) -> Outcome {
         if skb.is_from_node() {
             flow.flags |= Flow::EXEMPT;
         }
-        let mut masquerade = false;
-        conntrack::read_entry_side(packet, |entered| {
-            flow.marks = entered.marks & MARK_EGRESS;
-            flow.flags |= entered.flags & Flow::EXEMPT;
-            masquerade = entered.has(Flow::MASQUERADE_ON_EXIT);
-        });
+        let masquerade = conntrack::inherit(packet, flow);
         policy::decide(packet, flow)?;
         if packet.is_trackable() {
             if masquerade {

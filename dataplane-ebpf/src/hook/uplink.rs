@@ -53,14 +53,13 @@ pub fn egress(skb: Skb, packet: &mut Packet) -> Outcome {
     let flow = &mut conntrack::blank();
     let found = conntrack::track(packet, flow)?;
     if found != Found::Known {
-        let mut masquerade = false;
-        if found != Found::Foreign && packet.can_start_connection() {
-            conntrack::read_entry_side(packet, |entered| masquerade = entered.has(Flow::MASQUERADE_ON_EXIT));
-        }
-        if !masquerade {
+        if found == Found::Foreign || !packet.can_start_connection() {
             return Ok(Verdict::Pass);
         }
         conntrack::begin(packet, flow);
+        if !conntrack::inherit(packet, flow) {
+            return Ok(Verdict::Pass);
+        }
         nat::masquerade(packet, skb.interface(), flow)?;
         conntrack::open(skb, packet, flow, found)?;
     }

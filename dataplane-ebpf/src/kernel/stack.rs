@@ -49,8 +49,9 @@ impl Route {
     /// Finds where the node would forward `tuple`, for an IP packet of `length` bytes.
     #[inline(always)]
     pub fn find(&mut self, frame: impl Frame, packet: &Packet, tuple: &Tuple, length: u16) -> Reach {
-        let words =
-            |address: &Address| if packet.is_ipv6() { *address.words() } else { [address.words()[3], 0, 0, 0] };
+        let words = |address: &Address| {
+            if packet.is_ipv6() { *address.words() } else { [address.words()[3], 0, 0, 0] }
+        };
         self.family = if packet.is_ipv6() { AF_INET6 } else { AF_INET };
         self.protocol = packet.key.protocol;
         self.source_port = tuple.source_port.into();
@@ -83,15 +84,15 @@ impl Route {
         Macs { destination: self.destination_mac, source: self.source_mac }
     }
 
-    /// Sends the packet to the next hop, which the kernel resolves. Returns the program's verdict.
+    /// Sends the packet to the next hop, which the kernel resolves.
     #[inline(always)]
-    pub fn send(&self, _: Skb) -> i32 {
+    pub fn redirect(&self, _: Skb) {
         let [a, b, c, d] = self.destination_then_next_hop;
         let mut next_hop = [self.family.into(), a, b, c, d];
         let length = size_of::<bpf_redir_neigh>() as i32;
         // SAFETY: five words, the family first, are the layout of the helper's struct.
         unsafe {
-            helpers::bpf_redirect_neigh(self.interface.id, next_hop.as_mut_ptr().cast(), length, 0) as i32
+            helpers::bpf_redirect_neigh(self.interface.id, next_hop.as_mut_ptr().cast(), length, 0);
         }
     }
 }
