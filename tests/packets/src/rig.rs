@@ -1,0 +1,253 @@
+//! A node in a namespace of its own: one uplink, two pods, and the programs loaded but not attached.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use aya::programs::{TestRun, TestRunOptions};
+use tidegate::bpf::{Counters, KernelStore, Program, Programs, RawMap};
+use tidegate::source::manifests;
+use tidegate_common::{
+    DropReason, Event as Count, Family, Flow, FlowKey, Interface, InterfaceIndex, Settings,
+};
+use tidegate_core::model::Event;
+use tidegate_core::{Config, Engine, SyncReport, Tables};
+use tidegate_lab::{Bpffs, Netns};
+
+use crate::craft::{NODE_MAC, ROUTER_MAC};
+use crate::{CLIENT, NODE, ROUTER, SERVER};
+
+/// The numbers are the interfaces' indexes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Device {
+    Uplink = 10,
+    Client = 11,
+    Server = 12,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    Xdp,
+    UplinkIngress,
+    UplinkEgress,
+    From(Device),
+    /// A packet that the node forwards.
+    To(Device),
+    /// A packet that the node's own stack sends.
+    NodeTo(Device),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Pass,
+    Drop,
+    /// Out of the same device or another.
+    Sent,
+}
+
+pub struct Run {
+    pub action: Action,
+    pub frame: Vec<u8>,
+    pub duration: Duration,
+}
+
+pub struct Rig<'a> {
+    pub netns: &'a Netns,
+    pub programs: Programs,
+    pub engine: Engine,
+    pub pin_dir: PathBuf,
+    store: KernelStore,
+    counters: Counters,
+    _bpffs: Bpffs,
+}
+
+impl Rig<'_> {
+    /// Runs `work` on a thread in the node's namespace, where a test run looks for devices and routes.
+    pub fn with<T: Send>(work: impl FnOnce(&mut Rig) -> Result<T> + Send) -> Result<T> {
+        Self::with_settings(Settings::DEFAULT, work)
+    }
+
+    pub fn with_settings<T: Send>(
+        settings: Settings,
+        work: impl FnOnce(&mut Rig) -> Result<T> + Send,
+    ) -> Result<T> {
+        let netns = Netns::new()?;
+        wire(&netns)?;
+        netns.run(|| {
+            let bpffs = Bpffs::new()?;
+            let pin_dir = bpffs.path().join("tidegate");
+            let programs = Programs::load(&pin_dir, &settings, false)?;
+            let cluster_cidrs = vec!["10.0.0.0/12".parse()?, "fd00::a00:0/108".parse()?];
+            let engine = Engine::new(
+                Config { node_name: "here".into(), cluster_cidrs, ..Config::default() },
+                Tables::default(),
+            );
+            let (store, counters) = (KernelStore::open(&pin_dir)?, Counters::open(&pin_dir)?);
+            let mut rig = Rig { netns: &netns, programs, engine, pin_dir, store, counters, _bpffs: bpffs };
+            rig.sync(host_events())?;
+            work(&mut rig)
+        })
+    }
+
+    pub fn apply(&mut self, yaml: &str) -> Result<SyncReport> {
+        let loaded = manifests::parse("test.yaml", yaml.as_bytes(), "here");
+        ensure!(loaded.problems.is_empty(), "{:?}", loaded.problems);
+        self.sync(loaded.events)
+    }
+
+    pub fn sync(&mut self, events: impl IntoIterator<Item = Event>) -> Result<SyncReport> {
+        events.into_iter().for_each(|event| self.engine.observe(event));
+        let report = self.engine.sync(&mut self.store);
+        ensure!(report.failures.is_empty(), "{:?}", report.failures);
+        Ok(report)
+    }
+
+    pub fn run(&mut self, hook: Hook, frame: &[u8]) -> Result<Run> {
+        let (program, device, came_from) = match hook {
+            Hook::Xdp => (Program::UplinkXdp, Device::Uplink, None),
+            Hook::UplinkIngress => (Program::UplinkIngress, Device::Uplink, Some(Device::Uplink)),
+            Hook::UplinkEgress => (Program::UplinkEgress, Device::Uplink, Some(Device::Client)),
+            Hook::From(pod) => (Program::FromPod, pod, Some(pod)),
+            Hook::To(pod) => (Program::ToPod, pod, Some(Device::Uplink)),
+            Hook::NodeTo(Device::Uplink) => (Program::UplinkEgress, Device::Uplink, None),
+            Hook::NodeTo(pod) => (Program::ToPod, pod, None),
+        };
+        // `struct xdp_md`, or the start of `struct __sk_buff`.
+        let context: &[u32] = if hook == Hook::Xdp {
+            &[0, frame.len() as u32, 0, device as u32, 0, 0]
+        } else {
+            &[0, 0, 0, 0, 0, 0, 0, 0, 0, came_from.map_or(0, |device| device as u32), device as u32]
+        };
+        let mut out = vec![0; frame.len() + 256];
+        let options = TestRunOptions {
+            data_in: Some(frame),
+            data_out: Some(&mut out),
+            ctx_in: Some(bytemuck::cast_slice(context)),
+            ..TestRunOptions::new()
+        };
+        let result = match hook {
+            Hook::Xdp => self.programs.xdp()?.test_run(options)?,
+            _ => self.programs.tc(program)?.test_run(options)?,
+        };
+        let action = match (hook == Hook::Xdp, result.return_value as i32) {
+            (true, 2) | (false, -1) => Action::Pass,
+            (true, 1) | (false, 2) => Action::Drop,
+            (true, 3 | 4) | (false, 7) => Action::Sent,
+            (_, other) => bail!("{hook:?} returned {other}"),
+        };
+        out.truncate(result.data_size_out as usize);
+        Ok(Run { action, frame: out, duration: result.duration })
+    }
+
+    /// The frame as it leaves the hook, which must have taken this action.
+    #[track_caller]
+    pub fn expect(&mut self, action: Action, hook: Hook, frame: &[u8]) -> Vec<u8> {
+        let run = self.run(hook, frame).unwrap();
+        assert_eq!(run.action, action, "at {hook:?}, with drops {:?}", self.drops());
+        run.frame
+    }
+
+    #[track_caller]
+    pub fn expect_untouched(&mut self, hook: Hook, frame: &[u8]) {
+        assert_eq!(self.expect(Action::Pass, hook, frame), frame, "at {hook:?}");
+    }
+
+    #[track_caller]
+    pub fn expect_drop(&mut self, reason: DropReason, hook: Hook, frame: &[u8]) {
+        let before = self.dropped(reason);
+        self.expect(Action::Drop, hook, frame);
+        assert_eq!(self.dropped(reason), before + 1, "{reason:?} at {hook:?}, with drops {:?}", self.drops());
+    }
+
+    pub fn dropped(&self, reason: DropReason) -> u64 {
+        self.counters.drops(reason).unwrap()
+    }
+
+    pub fn drops(&self) -> Vec<(DropReason, u64)> {
+        DropReason::ALL
+            .iter()
+            .map(|&reason| (reason, self.dropped(reason)))
+            .filter(|&(_, count)| count > 0)
+            .collect()
+    }
+
+    pub fn counted(&self, event: Count) -> u64 {
+        self.counters.events(event).unwrap()
+    }
+
+    pub fn map(&self, name: &str) -> RawMap {
+        RawMap::open(&self.pin_dir.join(name)).unwrap()
+    }
+
+    /// The entries of `flows` or `flows_pending`.
+    pub fn flows(&self, map: &str) -> Vec<(FlowKey, Flow)> {
+        let mut entries = Vec::new();
+        let read = |key: &[u8], value: &[u8]| {
+            entries.push((bytemuck::pod_read_unaligned(key), bytemuck::pod_read_unaligned(value)))
+        };
+        self.map(map).visit(read).unwrap();
+        entries
+    }
+
+    /// As if this much time had passed for every flow.
+    pub fn age_flows(&self, seconds: u32) {
+        for map in ["flows", "flows_pending"] {
+            for (key, flow) in self.flows(map) {
+                let aged = Flow { deadline: flow.deadline.saturating_sub(seconds), ..flow };
+                self.map(map).put(bytemuck::bytes_of(&key), bytemuck::bytes_of(&aged)).unwrap();
+            }
+        }
+    }
+}
+
+fn mac(bytes: [u8; 6]) -> String {
+    bytes.map(|byte| format!("{byte:02x}")).join(":")
+}
+
+fn wire(netns: &Netns) -> Result<()> {
+    netns.sysctl("net.ipv4.ip_forward", "1")?;
+    netns.sysctl("net.ipv6.conf.all.forwarding", "1")?;
+    let mut lines = Vec::new();
+    for device in [Device::Uplink, Device::Client, Device::Server] {
+        let (name, index) = (format!("{device:?}").to_lowercase(), device as u32);
+        let far = index + 10;
+        lines.push(format!(
+            "link add {name} index {index} address {} type veth peer name far{far} index {far}",
+            mac(NODE_MAC)
+        ));
+        lines.extend([
+            format!("link set far{far} up"),
+            format!("link set {name} up"),
+            format!("link show {name}"),
+        ]);
+    }
+    for (family, prefix) in [(Family::V4, "24"), (Family::V6, "120 nodad")] {
+        let router = ROUTER.ip(family);
+        lines.push(format!("address add {}/{prefix} dev uplink", NODE.ip(family)));
+        lines.push(format!("neighbour add {router} lladdr {} dev uplink", mac(ROUTER_MAC)));
+        lines.push(format!("route add default via {router} dev uplink"));
+        lines.push(format!("route add {} dev client", CLIENT.ip(family)));
+        lines.push(format!("route add {} dev server", SERVER.ip(family)));
+    }
+    netns.ip_batch(&lines)
+}
+
+fn host_events() -> Vec<Event> {
+    let index = |device: Device| InterfaceIndex { id: device as u32 };
+    let [ipv4, ipv6]: [IpAddr; 2] = Family::ALL.map(|family| NODE.ip(family));
+    let primary = Interface { ipv4: ipv4.into(), ipv6: ipv6.into(), ..Interface::default() };
+    let mut events = vec![
+        Event::Interface(InterfaceIndex::NONE, Some(primary)),
+        Event::Interface(
+            index(Device::Uplink),
+            Some(Interface { mac: NODE_MAC, flags: Interface::UPLINK, ..primary }),
+        ),
+    ];
+    for family in Family::ALL {
+        events.push(Event::NodeAddress(NODE.ip(family), true));
+        events.push(Event::PodAddress(CLIENT.ip(family), Some(index(Device::Client))));
+        events.push(Event::PodAddress(SERVER.ip(family), Some(index(Device::Server))));
+    }
+    events
+}
