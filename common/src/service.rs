@@ -40,6 +40,8 @@ impl Frontend {
     pub const MASQUERADE_NODE: u32 = 1 << 2;
     /// Drop clients that `source_ranges` does not list.
     pub const SOURCE_RANGES: u32 = 1 << 3;
+    /// With [`Self::MASQUERADE_OUTSIDE`]: a packet from a pod's veth is inside, whatever its address.
+    pub const PODS_ARE_INSIDE: u32 = 1 << 4;
 }
 
 #[repr(C)]

@@ -6,11 +6,11 @@ use ipnet::IpNet;
 use tidegate_common::{FrontendKey, InterfaceIndex, RuleId};
 
 use crate::host::Host;
-use crate::model::{Direction, Event, Name, Pod, Text};
+use crate::model::{Direction, EndpointSlice, Event, Family, Name, Node, Pod, Text};
 use crate::policy::Policy;
 use crate::service::Services;
 use crate::trie::host_key;
-use crate::{MapStore, Plan, RuleName, ServiceView, SyncReport, Tables};
+use crate::{HealthCheck, MapStore, Plan, RuleName, ServiceView, SyncReport, Tables, Traffic};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config {
@@ -18,6 +18,19 @@ pub struct Config {
     /// The ranges that pods get their addresses from.
     pub cluster_cidrs: Vec<IpNet>,
     pub masquerade_all: bool,
+    pub local_detection: LocalDetection,
+}
+
+/// How to tell a pod from an outside client, which is masqueraded on its way to a ClusterIP.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LocalDetection {
+    /// By [`Config::cluster_cidrs`].
+    #[default]
+    ClusterCidr,
+    /// By the pod ranges of this node's object.
+    NodeCidr,
+    /// By whether the packet came from a pod's veth.
+    PodInterface,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -44,7 +57,10 @@ pub struct Engine {
 impl Engine {
     /// Adopts `tables`. The first plan removes whatever in them no event has asked for, so every source
     /// must have listed by then.
-    pub fn new(config: Config, tables: Tables) -> Self {
+    pub fn new(mut config: Config, tables: Tables) -> Self {
+        if config.local_detection != LocalDetection::ClusterCidr {
+            config.cluster_cidrs.clear();
+        }
         let (policy, host) = (Policy::new(&tables), Host::new(&config, &tables));
         Self { tables, policy, host, services: Services::new(config), revision: 0 }
     }
@@ -54,7 +70,7 @@ impl Engine {
         match event {
             Event::Service(name, service) => self.services.index.set_service(name, service),
             Event::EndpointSlice(name, slice) => self.services.index.set_slice(name, slice),
-            Event::Node(node) => self.services.index.set_zone(node.and_then(|node| node.zone)),
+            Event::Node(node) => self.set_node(node),
             Event::Pod(name, pod) => self.policy.index.set_pod(name, pod),
             Event::Namespace(name, namespace) => self.policy.index.set_namespace(name, namespace),
             Event::NetworkPolicy(name, policy) => self.policy.index.set_policy(name, policy),
@@ -62,6 +78,19 @@ impl Engine {
             Event::Interface(index, interface) => self.host.set_interface(index, interface),
             Event::NodeAddress(address, has_node_ports) => self.host.set_address(address, has_node_ports),
         }
+    }
+
+    /// Pods keep their addresses when the Node object goes, so its ranges stay.
+    fn set_node(&mut self, node: Option<Node>) {
+        let config = self.services.config();
+        if let Some(Node { pod_ranges, .. }) = &node
+            && config.local_detection == LocalDetection::NodeCidr
+            && config.cluster_cidrs != *pod_ranges
+        {
+            self.host.replace_pod_ranges(&config.cluster_cidrs, pod_ranges);
+            self.services.set_pod_ranges(pod_ranges.clone());
+        }
+        self.services.index.set_zone(node.and_then(|node| node.zone));
     }
 
     /// Work stays marked until it is applied, so a plan can be looked at and dropped.
@@ -96,6 +125,20 @@ impl Engine {
     /// In order of name.
     pub fn services(&self) -> impl Iterator<Item = ServiceView<'_>> {
         self.services.index.views(&self.tables)
+    }
+
+    pub fn slice(&self, name: &Name) -> Option<&EndpointSlice> {
+        self.services.index.slice(name)
+    }
+
+    /// Those that syncs have changed since the last call. `None` closes one.
+    pub fn take_changed_health_checks(&mut self) -> Vec<(Name, Option<HealthCheck>)> {
+        self.services.locality.take_changed_checks()
+    }
+
+    /// Service ports that drop traffic under a `Local` policy, since all their endpoints are elsewhere.
+    pub fn ports_without_local_endpoints(&self, traffic: Traffic, family: Family) -> usize {
+        self.services.locality.starved_ports(traffic, family)
     }
 
     pub fn service_of(&self, frontend: &FrontendKey) -> Option<&Name> {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use tidegate_common::{Address, Interface, InterfaceIndex, NetworkKey, Present};
 
 use crate::plan::{Step, Work};
@@ -22,14 +23,18 @@ pub struct Host {
 impl Host {
     /// What is installed goes, unless an event asks for it before the first plan.
     pub fn new(config: &Config, tables: &Tables) -> Self {
-        let mut pod_ranges = unwanted(&tables.pod_ranges);
-        pod_ranges
-            .extend(config.cluster_cidrs.iter().map(|&cidr| (network_key(cidr), Some(Present::default()))));
-        Self {
+        let mut host = Self {
             interfaces: unwanted(&tables.interfaces),
             addresses: unwanted(&tables.node_addresses),
-            pod_ranges,
-        }
+            pod_ranges: unwanted(&tables.pod_ranges),
+        };
+        host.replace_pod_ranges(&[], &config.cluster_cidrs);
+        host
+    }
+
+    pub fn replace_pod_ranges(&mut self, old: &[IpNet], new: &[IpNet]) {
+        self.pod_ranges.extend(old.iter().map(|&range| (network_key(range), None)));
+        self.pod_ranges.extend(new.iter().map(|&range| (network_key(range), Some(Present::default()))));
     }
 
     pub fn set_interface(&mut self, index: InterfaceIndex, interface: Option<Interface>) {

@@ -16,11 +16,13 @@ mod service;
 mod store;
 mod trie;
 
-pub use engine::{Config, Engine, ObjectCounts};
+pub use engine::{Config, Engine, LocalDetection, ObjectCounts};
 pub use lookup::Decision;
 pub use maps::{Entries, MapId, Op, Table, Tables};
 pub use plan::Plan;
 pub use policy::RuleName;
 pub use report::{Failure, MapCounts, Owner, SyncReport};
-pub use service::{FrontendAddress, FrontendKind, FrontendView, LostFrontend, ServiceView};
+pub use service::{
+    FrontendAddress, FrontendKind, FrontendView, HealthCheck, LostFrontend, ServiceView, Traffic,
+};
 pub use store::{Fault, MapStore, MemoryStore, StoreError};

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::time::SystemTime;
 
 use ipnet::IpNet;
 pub use smol_str::SmolStr as Text;
@@ -114,6 +115,14 @@ pub struct EndpointSlice {
     pub service: Text,
     pub ports: Vec<NamedPort>,
     pub endpoints: Vec<Endpoint>,
+    pub trigger: Option<Trigger>,
+}
+
+/// When the change to a pod or Service happened that a slice's last update follows from. For metrics only.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Trigger {
+    pub family: Family,
+    pub time: SystemTime,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -86,7 +86,7 @@ impl Options {
         Config {
             node_name: self.node_name.as_str().into(),
             cluster_cidrs: self.cluster_cidrs.clone(),
-            masquerade_all: false,
+            ..Config::default()
         }
     }
 }

@@ -6,10 +6,10 @@ use std::{fmt, iter};
 
 use tidegate_common::{Address, Frontend, FrontendKey, SetId, SourceRangeKey};
 
-use crate::Config;
 use crate::lookup::frontend_key;
 use crate::model::{Family, Name, Protocol, Service, Text, Timestamp, TrafficPolicy};
 use crate::trie::{network_key, source_range_key};
+use crate::{Config, LocalDetection};
 
 /// If a Service lists one address twice, the earlier kind counts, so that source ranges hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -135,6 +135,9 @@ impl Claim {
             (true, TrafficPolicy::Cluster) => Frontend::MASQUERADE_ALL,
             (true, TrafficPolicy::Local) => Frontend::MASQUERADE_NODE,
             (false, _) if config.masquerade_all => Frontend::MASQUERADE_ALL,
+            (false, _) if config.local_detection == LocalDetection::PodInterface => {
+                Frontend::MASQUERADE_OUTSIDE | Frontend::PODS_ARE_INSIDE
+            }
             (false, _) if knows_pod_range => Frontend::MASQUERADE_OUTSIDE,
             (false, _) => 0,
         };

@@ -57,7 +57,7 @@ impl Index {
     }
 
     pub fn set_slice(&mut self, name: Name, slice: Option<EndpointSlice>) {
-        if self.slices.get(&name).map(Box::as_ref) == slice.as_ref() {
+        if self.slice(&name) == slice.as_ref() {
             return;
         }
         let service_of =
@@ -77,6 +77,12 @@ impl Index {
         if self.zone != zone {
             self.zone = zone;
             self.marked_services.extend(self.services.keys().cloned());
+        }
+    }
+
+    pub(super) fn mark_all_frontends(&mut self) {
+        for (&key, claims) in self.claims.as_map() {
+            self.marked_frontends.insert(key, Owner::Service(claims[0].service.clone()));
         }
     }
 
@@ -109,16 +115,20 @@ impl Index {
     }
 
     pub(super) fn select(&self, service: &Name, key: &SetKey, node: &Text) -> Selection {
-        let slice =
-            |name: &Text| &*self.slices[&Name { namespace: service.namespace.clone(), name: name.clone() }];
-        select(
-            self.slices_of.get(service).iter().map(slice),
-            key,
-            Location { node, zone: self.zone.as_ref() },
-        )
+        select(self.slices_of(service), key, Location { node, zone: self.zone.as_ref() })
     }
 
-    fn service(&self, name: &Name) -> Option<&Service> {
+    pub(super) fn slices_of(&self, service: &Name) -> impl Iterator<Item = &EndpointSlice> {
+        let slice =
+            |name: &Text| &*self.slices[&Name { namespace: service.namespace.clone(), name: name.clone() }];
+        self.slices_of.get(service).iter().map(slice)
+    }
+
+    pub fn slice(&self, name: &Name) -> Option<&EndpointSlice> {
+        self.slices.get(name).map(Box::as_ref)
+    }
+
+    pub(super) fn service(&self, name: &Name) -> Option<&Service> {
         self.services.get(name).map(Box::as_ref)
     }
 }

@@ -4,16 +4,20 @@ mod endpoints;
 mod frontend;
 mod ids;
 mod index;
+mod locality;
 mod slots;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ipnet::IpNet;
 use tidegate_common::{Frontend, FrontendKey, Present, SetId, SourceRangeKey};
 
 pub use frontend::{FrontendAddress, FrontendKind};
 use ids::SetIds;
 use index::Index;
+use locality::Locality;
+pub use locality::{HealthCheck, Traffic};
 pub use view::{FrontendView, LostFrontend, ServiceView};
 
 use crate::plan::{Step, StepId, Work};
@@ -23,6 +27,7 @@ use crate::{Config, Op, Owner, Plan, Tables};
 #[derive(Clone, Debug)]
 pub struct Services {
     pub index: Index,
+    pub locality: Locality,
     config: Config,
     ids: SetIds,
     has_adopted: bool,
@@ -33,7 +38,18 @@ type Departures = BTreeMap<SetId, Vec<StepId>>;
 
 impl Services {
     pub fn new(config: Config) -> Self {
-        Self { index: Index::default(), config, ids: SetIds::default(), has_adopted: false }
+        let (index, locality, ids) = Default::default();
+        Self { index, locality, config, ids, has_adopted: false }
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// A frontend masquerades outsiders only if its family has a pod range.
+    pub fn set_pod_ranges(&mut self, ranges: Vec<IpNet>) {
+        self.config.cluster_cidrs = ranges;
+        self.index.mark_all_frontends();
     }
 
     pub fn plan(&mut self, tables: &Tables, plan: &mut Plan) {
@@ -69,7 +85,13 @@ impl Services {
     }
 
     pub fn settle(&mut self, unfinished: &BTreeSet<Work>) {
-        self.index.marked_services.retain(|name| unfinished.contains(&Work::SetsOf(name.clone())));
+        for name in std::mem::take(&mut self.index.marked_services) {
+            if unfinished.contains(&Work::SetsOf(name.clone())) {
+                self.index.marked_services.insert(name);
+            } else {
+                self.locality.update(&name, &self.index, &self.config.node_name);
+            }
+        }
         self.index.marked_frontends.retain(|&key, _| unfinished.contains(&Work::Frontend(key)));
         self.ids.retired.retain(|&set, _| unfinished.contains(&Work::RetiredSet(set)));
     }

@@ -68,7 +68,7 @@ pub fn config() -> Config {
     Config {
         node_name: "here".into(),
         cluster_cidrs: vec!["10.244.0.0/16".parse().unwrap()],
-        masquerade_all: false,
+        ..Config::default()
     }
 }
 
@@ -111,8 +111,12 @@ pub fn http(port: u16) -> NamedPort {
 /// The slice `web-1` belongs to the Service `web`.
 pub fn slice(slice_name: &str, endpoints: impl IntoIterator<Item = Endpoint>) -> Event {
     let service = slice_name.rsplit_once('-').unwrap().0.into();
-    let slice =
-        EndpointSlice { service, ports: vec![http(8080)], endpoints: endpoints.into_iter().collect() };
+    let slice = EndpointSlice {
+        service,
+        ports: vec![http(8080)],
+        endpoints: endpoints.into_iter().collect(),
+        trigger: None,
+    };
     Event::EndpointSlice(name(slice_name), Some(slice))
 }
 

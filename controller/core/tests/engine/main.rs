@@ -3,6 +3,7 @@
 mod endpoints;
 mod fixtures;
 mod housekeeping;
+mod locality;
 mod policy_rules;
 mod policy_writes;
 mod service_writes;

@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 
+use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
-use tidegate_core::model::{Endpoint, EndpointSlice, Family, Hints, NamedPort, Text};
+use tidegate_core::model::{Endpoint, EndpointSlice, Family, Hints, NamedPort, Text, Trigger};
 
 use super::decode::{Fault, Unknown, decode};
 use super::field::{self, PortProtocol, choose};
@@ -78,7 +79,15 @@ pub fn convert(metadata: &Metadata, object: &Value, origin: Origin) -> Result<Op
         let fault = |reason| Fault::new(format!("endpoints[{index}].addresses"), reason);
         endpoints.push(endpoint(entry, family).map_err(fault)?);
     }
-    Ok(Some(EndpointSlice { service: service.into(), ports: ports(&slice.ports, origin)?, endpoints }))
+    // The server does not check the annotation, and a bad one costs only a sample.
+    let time = metadata.annotations.trigger_time.parse::<Timestamp>().ok();
+    let trigger = time.map(|time| Trigger { family, time: time.into() });
+    Ok(Some(EndpointSlice {
+        service: service.into(),
+        ports: ports(&slice.ports, origin)?,
+        endpoints,
+        trigger,
+    }))
 }
 
 fn ports(entries: &[SlicePort], origin: Origin) -> Result<Vec<NamedPort>, Fault> {

@@ -15,8 +15,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use decode::{Fault, Unknown, decode};
-pub use field::parse_address;
 use field::{Time, is_dns_name};
+pub use field::{network as parse_network, parse_address};
 pub use pod::Placement;
 use serde::Deserialize;
 use serde_json::Value;
@@ -153,6 +153,8 @@ struct Metadata {
 struct Annotations {
     #[serde(rename = "service.beta.kubernetes.io/load-balancer-source-ranges")]
     source_ranges: String,
+    #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")]
+    trigger_time: String,
 }
 
 pub fn convert(key: &Key, object: &Value, origin: Origin) -> Result<Accepted, Rejected> {

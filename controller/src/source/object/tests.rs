@@ -138,6 +138,7 @@ fn a_slice_gets_the_defaults_and_skips_ports_without_a_number() {
         service: "web".into(),
         ports: vec![NamedPort { name: "".into(), protocol: Protocol::Tcp, port: 80 }],
         endpoints: vec![endpoint],
+        trigger: None,
     };
     let found = good(Kind::EndpointSlice, &format!("{SLICE}{body}"));
     assert_eq!(found, Some(Event::EndpointSlice(Name::new("default", "a"), Some(expected))));

@@ -100,7 +100,8 @@ fn a_backend_that_enters_or_leaves_costs_at_most_four_operations() -> Result<()>
     };
     let slice = |endpoints: &[Endpoint]| {
         let ports = vec![NamedPort { name: "".into(), protocol: Protocol::Tcp, port: 8080 }];
-        let slice = EndpointSlice { service: name.name.clone(), ports, endpoints: endpoints.into() };
+        let slice =
+            EndpointSlice { service: name.name.clone(), ports, endpoints: endpoints.into(), trigger: None };
         Event::EndpointSlice(name.clone(), Some(slice))
     };
     let ready = |number: u32| Endpoint {

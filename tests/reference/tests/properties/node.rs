@@ -22,7 +22,7 @@ pub struct Node {
 
 fn config() -> Config {
     let cluster_cidrs = ["10.0.0.0/15", "fd00::/31"].map(|range| range.parse().unwrap()).into();
-    Config { node_name: NODE.into(), cluster_cidrs, masquerade_all: false }
+    Config { node_name: NODE.into(), cluster_cidrs, ..Config::default() }
 }
 
 impl Node {

@@ -99,6 +99,7 @@ impl Generator {
             service,
             ports,
             endpoints: self.list(&[0, 1, 2, 3, 4, 6], |it| it.endpoint(family, hinted)),
+            trigger: None,
         }
     }
 
