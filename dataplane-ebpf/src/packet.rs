@@ -1,9 +1,8 @@
 //! What the parser found in a packet.
 
-use bytemuck::Zeroable;
 use tidegate_common::{Address, Family, FlowKey, InterfaceIndex, Port, Tuple, protocol};
 
-use crate::wire::Tcp;
+use crate::wire::{Tcp, ethernet};
 
 pub struct Packet {
     /// For an ICMP error, that of the flow which it is about, in the direction in which the error travels.
@@ -51,28 +50,23 @@ pub enum Part {
 }
 
 impl Packet {
-    #[inline(always)]
-    pub fn new(side: u8, pod: InterfaceIndex, network: u32) -> Self {
-        let mut packet = Self {
-            key: FlowKey::zeroed(),
-            reporter: Address::NONE,
-            pod,
-            now: 0,
-            fragment_id: 0,
-            length: 0,
-            network: network as u16,
-            transport: 0,
-            payload: 0,
-            mtu: 0,
-            kind: Kind::Ordinary,
-            part: Part::Whole,
-            family: Family::V4,
-            ttl: 0,
-            tcp_flags: 0,
-        };
-        packet.key.side = side;
-        packet
-    }
+    pub const BLANK: Self = Self {
+        key: bytemuck::zeroed(),
+        reporter: Address::NONE,
+        pod: InterfaceIndex::NONE,
+        now: 0,
+        fragment_id: 0,
+        length: 0,
+        network: ethernet::LENGTH as u16,
+        transport: 0,
+        payload: 0,
+        mtu: 0,
+        kind: Kind::Ordinary,
+        part: Part::Whole,
+        family: Family::V4,
+        ttl: 0,
+        tcp_flags: 0,
+    };
 
     #[inline(always)]
     pub fn is_ipv6(&self) -> bool {

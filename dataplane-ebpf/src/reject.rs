@@ -1,14 +1,15 @@
 //! Turns a packet that we drop into the answer to its sender: a TCP reset or an ICMP error.
 
 use core::mem::offset_of;
+use core::ops::ControlFlow;
 
 use bytemuck::Zeroable;
 use tidegate_common::{DropReason, protocol};
 
 use crate::checksum::Sum;
 use crate::kernel::frame::{Frame, Skb};
+use crate::kernel::repeat;
 use crate::packet::{Kind, Packet, Part};
-use crate::parse::MAX_IP_HEADER;
 use crate::wire::{Be16, Icmp, Ipv4, Ipv6, Macs, Ports, Tcp, Udp, icmp4, icmp6};
 
 const TTL: u8 = 64;
@@ -93,13 +94,10 @@ fn icmp_error(skb: Skb, packet: &Packet, kind: u8, code: u8) -> Result<(), DropR
 #[inline(never)]
 fn sum_of(skb: Skb, start: u32, end: u32) -> Sum {
     let mut sum = Sum::ZERO;
-    for word in 0..(MAX_IP_HEADER + LONGEST_QUOTE) / 4 {
-        let offset = start + word * 4;
-        if offset >= end {
-            break;
-        }
-        sum = sum + Sum::word(skb.load(offset).unwrap_or(0));
-    }
+    repeat((end - start) / 4, |word| {
+        sum = sum + Sum::word(skb.load(start + word * 4).unwrap_or(0));
+        ControlFlow::Continue(())
+    });
     sum
 }
 

@@ -1,5 +1,7 @@
 //! Finds the Service that a new connection is for, and picks its backend.
 
+use core::ops::ControlFlow;
+
 use bytemuck::Zeroable;
 use tidegate_common::{
     Address, Affinity, AffinityKey, Backend, BackendSet, DropReason, Family, Flow, FlowKey, Frontend,
@@ -10,27 +12,29 @@ use crate::kernel::maps::{
     AFFINITY, BACKEND_MEMBERS, BACKEND_SETS, BACKEND_SLOTS, FRONTENDS, NODE_ADDRESSES, POD_RANGES,
     SOURCE_RANGES, Table, longest_match,
 };
-use crate::kernel::random_below;
+use crate::kernel::{random_below, repeat};
 use crate::packet::Packet;
 
 /// A change under way can take away the set or the slot that was just read.
-const ATTEMPTS: usize = 3;
+const ATTEMPTS: u32 = 8;
 
 /// If the packet is for a Service, points `flow` at a backend and sets `flow.set`.
 #[inline(never)]
 pub fn balance(packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
-    let mut frontend = Frontend::zeroed();
-    let mut key = FrontendKey::zeroed();
-    for _ in 0..ATTEMPTS {
-        if !find_key(packet, &mut key) || !FRONTENDS.read_settled(&key, |found| frontend = *found) {
-            return Ok(());
+    let mut outcome = Ok(());
+    repeat(ATTEMPTS, |_| {
+        let (mut key, mut frontend) = (FrontendKey::zeroed(), Frontend::zeroed());
+        // An earlier attempt may have got as far as choosing.
+        (flow.set, flow.rewritten) = (SetId::NONE, packet.key.tuple);
+        let found = find_key(packet, &mut key) && FRONTENDS.read_settled(&key, |found| frontend = *found);
+        outcome = if found { serve(packet, &key, &frontend, flow) } else { Ok(()) };
+        if outcome == Err(DropReason::BackendsChanging) {
+            ControlFlow::Continue(())
+        } else {
+            ControlFlow::Break(())
         }
-        match serve(packet, &key, &frontend, flow) {
-            Err(DropReason::BackendsChanging) => {}
-            outcome => return outcome,
-        }
-    }
-    Err(DropReason::BackendsChanging)
+    });
+    outcome
 }
 
 #[inline(never)]

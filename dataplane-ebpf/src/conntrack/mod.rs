@@ -4,7 +4,6 @@ mod open;
 mod pair;
 mod state;
 
-use bytemuck::Zeroable;
 pub use open::{begin, inherit, open};
 use tidegate_common::{DropReason, Flow, InterfaceIndex, progress, protocol, side};
 
@@ -94,9 +93,4 @@ fn is_superseded(packet: &Packet, flow: &Flow) -> bool {
     let worth_asking =
         flow.received == 0 || (packet.key.protocol == protocol::UDP && state::is_due(packet, flow));
     worth_asking && service::is_frontend(packet)
-}
-
-#[inline(always)]
-pub fn blank() -> Flow {
-    Flow::zeroed()
 }

@@ -1,5 +1,7 @@
 //! Enters a new flow in the table, under a source port that makes its replies unique.
 
+use core::ops::ControlFlow;
+
 use bytemuck::Zeroable;
 use tidegate_common::{DropReason, Event, Flow, MARK_EGRESS, Port, progress, protocol, side};
 
@@ -7,7 +9,7 @@ use super::pair::{self, Place};
 use super::{Found, state};
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::{FLOWS_PENDING, Table, count};
-use crate::kernel::{SETTINGS, random_below, stack};
+use crate::kernel::{SETTINGS, random_below, repeat, stack};
 use crate::packet::{Kind, Packet, reverse, same};
 use crate::service;
 
@@ -49,24 +51,21 @@ pub fn open(frame: impl Frame, packet: &Packet, flow: &mut Flow, found: Found) -
         pair::forget(&packet.key);
     }
     state::renew(packet, flow);
-    let masquerades = !flow.rewritten.source.is(&packet.key.tuple.source);
-    for attempt in 0..PORT_ATTEMPTS {
+    let mut claimed = false;
+    repeat(if packet.has_ports() { PORT_ATTEMPTS } else { 1 }, |attempt| {
+        let masquerades = !flow.rewritten.source.is(&packet.key.tuple.source);
         if masquerades || attempt > 0 {
             let settings = SETTINGS.load();
             let ports = u32::from(settings.last_source_port - settings.first_source_port) + 1;
             flow.rewritten.source_port = Port::from(settings.first_source_port + random_below(ports) as u16);
         }
-        if claim_reply(frame, packet, flow, masquerades, attempt >= EVICTING_ATTEMPT) {
-            return insert(packet, flow);
-        }
-        if !packet.has_ports() {
-            return Err(DropReason::FlowInsertFailed);
-        }
-    }
-    Err(DropReason::NoSourcePort)
+        claimed = claim_reply(frame, packet, flow, masquerades, attempt >= EVICTING_ATTEMPT);
+        if claimed { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    if claimed { insert(packet, flow) } else { Err(DropReason::NoSourcePort) }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn claim_reply(frame: impl Frame, packet: &Packet, flow: &mut Flow, masquerades: bool, evict: bool) -> bool {
     if !same(&flow.rewritten, &packet.key.tuple) {
         flow.flags |= Flow::TRANSLATED;

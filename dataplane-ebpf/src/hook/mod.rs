@@ -11,10 +11,9 @@ use aya_log_ebpf::debug;
 use tidegate_common::{DropReason, Event, Flow, InterfaceIndex, side};
 
 use crate::kernel::frame::{Frame, Skb, Xdp};
-use crate::kernel::maps::{count, count_drop};
+use crate::kernel::maps::{count, count_drop, with_workspace};
 use crate::kernel::padded_label;
 use crate::packet::Packet;
-use crate::wire::ethernet;
 use crate::{nat, reject};
 
 pub enum Verdict {
@@ -28,61 +27,68 @@ type Outcome = Result<Verdict, DropReason>;
 
 #[xdp]
 pub fn uplink_xdp(context: XdpContext) -> u32 {
-    let mut packet = Packet::new(side::IN, InterfaceIndex::NONE, ethernet::LENGTH);
-    match uplink::fast_path(Xdp::new(&context), &mut packet) {
-        // Only tc can turn the packet into a refusal.
-        Ok(Verdict::Pass) | Err(DropReason::NoBackend) => XDP_PASS,
-        Ok(Verdict::Sent(action)) => action as u32,
-        Err(reason) => {
-            report(&packet, reason);
-            XDP_DROP
+    let action = with_workspace(|packet, flow| {
+        packet.key.side = side::IN;
+        match uplink::fast_path(Xdp::new(&context), packet, flow) {
+            // Only tc can turn the packet into a refusal.
+            Ok(Verdict::Pass) | Err(DropReason::NoBackend) => XDP_PASS,
+            Ok(Verdict::Sent(action)) => action as u32,
+            Err(reason) => {
+                report(packet, reason);
+                XDP_DROP
+            }
         }
-    }
+    });
+    action.unwrap_or(XDP_DROP)
 }
 
 #[classifier]
 pub fn uplink_ingress(context: TcContext) -> i32 {
-    let (skb, mut packet) =
-        (Skb::new(&context), Packet::new(side::IN, InterfaceIndex::NONE, ethernet::LENGTH));
-    let outcome = uplink::ingress(skb, &mut packet);
-    finish(&packet, outcome, |reason| reject::answer(skb, &packet, reason).then(|| skb.send_back()))
+    run(Skb::new(&context), side::IN, InterfaceIndex::NONE, uplink::ingress)
 }
 
 #[classifier]
 pub fn uplink_egress(context: TcContext) -> i32 {
-    let (skb, mut packet) =
-        (Skb::new(&context), Packet::new(side::OUT, InterfaceIndex::NONE, ethernet::LENGTH));
-    let outcome = uplink::egress(skb, &mut packet);
-    finish(&packet, outcome, |_| None)
+    run(Skb::new(&context), side::OUT, InterfaceIndex::NONE, uplink::egress)
 }
 
 #[classifier]
 pub fn from_pod(context: TcContext) -> i32 {
     let skb = Skb::new(&context);
-    let mut packet = Packet::new(side::IN, skb.interface(), ethernet::LENGTH);
-    let outcome = pod::from(skb, &mut packet);
-    finish(&packet, outcome, |reason| reject::answer(skb, &packet, reason).then(|| skb.send_back_to_pod()))
+    run(skb, side::IN, skb.interface(), pod::from)
 }
 
 #[classifier]
 pub fn to_pod(context: TcContext) -> i32 {
     let skb = Skb::new(&context);
-    let mut packet = Packet::new(side::OUT, skb.interface(), ethernet::LENGTH);
-    let outcome = pod::to(skb, &mut packet);
-    finish(&packet, outcome, |_| None)
+    run(skb, side::OUT, skb.interface(), pod::to)
 }
 
-/// The verdict of a tc program. `answer` may send something back in place of a dropped packet.
 #[inline(always)]
-fn finish(packet: &Packet, outcome: Outcome, answer: impl FnOnce(DropReason) -> Option<i32>) -> i32 {
-    match outcome {
-        Ok(Verdict::Pass) => TC_ACT_UNSPEC,
-        Ok(Verdict::Sent(action)) => action,
-        Err(reason) => {
-            report(packet, reason);
-            answer(reason).unwrap_or(TC_ACT_SHOT)
+fn run(
+    skb: Skb,
+    side: u8,
+    pod: InterfaceIndex,
+    handler: impl FnOnce(Skb, &mut Packet, &mut Flow) -> Outcome,
+) -> i32 {
+    let action = with_workspace(|packet, flow| {
+        (packet.key.side, packet.pod) = (side, pod);
+        match handler(skb, packet, flow) {
+            Ok(Verdict::Pass) => TC_ACT_UNSPEC,
+            Ok(Verdict::Sent(action)) => action,
+            Err(reason) => {
+                report(packet, reason);
+                if side == side::OUT || !reject::answer(skb, packet, reason) {
+                    TC_ACT_SHOT
+                } else if pod == InterfaceIndex::NONE {
+                    skb.send_back()
+                } else {
+                    skb.send_back_to_pod()
+                }
+            }
         }
-    }
+    });
+    action.unwrap_or(TC_ACT_SHOT)
 }
 
 /// Rewrites the packet if its flow says so, and lets it go on.

@@ -11,11 +11,10 @@ use crate::{nat, policy, service};
 
 /// Source check, Service translation, egress policy.
 #[inline(always)]
-pub fn from(skb: Skb, packet: &mut Packet) -> Outcome {
+pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     if let Err(why) = parse(skb, skb.ether_type(), packet) {
         return policy::decide_unparsed(packet.pod, true, why).map(|()| Verdict::Pass);
     }
-    let flow = &mut conntrack::blank();
     let found = conntrack::track(packet, flow)?;
     if found != Found::Known {
         conntrack::begin(packet, flow);
@@ -32,11 +31,10 @@ pub fn from(skb: Skb, packet: &mut Packet) -> Outcome {
 
 /// Ingress policy, masquerade, reverse translation.
 #[inline(always)]
-pub fn to(skb: Skb, packet: &mut Packet) -> Outcome {
+pub fn to(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     if let Err(why) = parse(skb, skb.ether_type(), packet) {
         return policy::decide_unparsed(packet.pod, false, why).map(|()| Verdict::Pass);
     }
-    let flow = &mut conntrack::blank();
     let found = conntrack::track(packet, flow)?;
     if found != Found::Known {
         conntrack::begin(packet, flow);

@@ -13,12 +13,11 @@ use crate::{forward, nat, service};
 
 /// Forwards direct flows. Any other packet meets [`ingress`] next, which finds the backend chosen here.
 #[inline(always)]
-pub fn fast_path(frame: Xdp, packet: &mut Packet) -> Outcome {
+pub fn fast_path(frame: Xdp, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     let Ok(ether_type) = frame.load::<Be16>(ethernet::TYPE_OFFSET) else { return Ok(Verdict::Pass) };
     if parse(frame, ether_type.get(), packet).is_err() {
         return Ok(Verdict::Pass);
     }
-    let flow = &mut conntrack::blank();
     match conntrack::track(packet, flow)? {
         // A repeated SYN may mean that the next hop's MAC address is stale. tc makes the kernel check it.
         Found::Known if packet.kind == Kind::Opening => return Ok(Verdict::Pass),
@@ -31,11 +30,10 @@ pub fn fast_path(frame: Xdp, packet: &mut Packet) -> Outcome {
 }
 
 #[inline(always)]
-pub fn ingress(skb: Skb, packet: &mut Packet) -> Outcome {
+pub fn ingress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     if !skb.is_for_device() || parse(skb, skb.ether_type(), packet).is_err() {
         return Ok(Verdict::Pass);
     }
-    let flow = &mut conntrack::blank();
     match conntrack::track(packet, flow)? {
         Found::Known => {}
         Found::Foreign => return Ok(Verdict::Pass),
@@ -46,11 +44,10 @@ pub fn ingress(skb: Skb, packet: &mut Packet) -> Outcome {
 
 /// Undoes the translation for local backends, and masquerades pods' connections that need it.
 #[inline(always)]
-pub fn egress(skb: Skb, packet: &mut Packet) -> Outcome {
+pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     if skb.has_vlan_tag() || parse(skb, skb.ether_type(), packet).is_err() {
         return Ok(Verdict::Pass);
     }
-    let flow = &mut conntrack::blank();
     let found = conntrack::track(packet, flow)?;
     if found != Found::Known {
         if found == Found::Foreign || !packet.can_start_connection() {

@@ -60,7 +60,8 @@ impl Xdp {
     fn at<T>(self, offset: u32) -> Result<*mut T, DropReason> {
         let (start, end) = self.bounds();
         let first = start + (offset & Self::OFFSET_MASK) as usize;
-        if first + size_of::<T>() > end { Err(DropReason::Malformed) } else { Ok(first as *mut T) }
+        // A check for one byte compiles to `first >= end`, from which the verifier learns nothing.
+        if first + size_of::<T>().max(2) > end { Err(DropReason::Malformed) } else { Ok(first as *mut T) }
     }
 
     /// Sends the frame out of another device. Returns the program's verdict.

@@ -9,6 +9,8 @@ use aya_ebpf::macros::btf_map;
 use bytemuck::Pod;
 use tidegate_common::*;
 
+use crate::packet::Packet;
+
 /// Takes memory as it fills.
 type Hash<K, V, const CAPACITY: usize> = HashMap<K, V, CAPACITY, { BPF_F_NO_PREALLOC as usize }>;
 
@@ -51,6 +53,30 @@ pub static AFFINITY: LruHashMap<AffinityKey, Affinity, { capacity::AFFINITY }> =
 static DROPS: PerCpuArray<u64, COUNTER_SLOTS> = PerCpuArray::new();
 #[btf_map(name = "events")]
 static EVENTS: PerCpuArray<u64, COUNTER_SLOTS> = PerCpuArray::new();
+
+/// What a program knows of the packet at hand. On the stack, the verifier of Linux 6.1 would follow every
+/// value that each field can take, and run out of steps.
+#[repr(C)]
+struct Workspace {
+    packet: Packet,
+    flow: Flow,
+}
+
+#[btf_map(name = "workspace")]
+static WORKSPACE: PerCpuArray<[u64; size_of::<Workspace>() / 8], 1> = PerCpuArray::new();
+
+/// Runs a program's body on a blank packet, and a flow that it must fill in. It must not be nested.
+#[inline(always)]
+pub fn with_workspace<T>(body: impl FnOnce(&mut Packet, &mut Flow) -> T) -> Option<T> {
+    let workspace = WORKSPACE.get_ptr_mut(0)?.cast::<Workspace>();
+    // SAFETY: the value has the size and alignment of a `Workspace`. It is this CPU's own, network hooks do
+    // not interrupt each other, and the packet is written before it is read.
+    let Workspace { packet, flow } = unsafe {
+        (&raw mut (*workspace).packet).write(Packet::BLANK);
+        &mut *workspace
+    };
+    Some(body(packet, flow))
+}
 
 /// A value in a map, which other CPUs may change at any time.
 #[derive(Clone, Copy, PartialEq)]

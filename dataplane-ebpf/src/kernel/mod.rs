@@ -4,6 +4,9 @@ pub mod frame;
 pub mod maps;
 pub mod stack;
 
+use core::ffi::c_void;
+use core::ops::ControlFlow;
+
 use aya_ebpf::{Global, helpers};
 use tidegate_common::{DropReason, Settings};
 
@@ -33,6 +36,17 @@ pub fn now() -> u32 {
 pub fn random_below(bound: u32) -> u32 {
     // SAFETY: the helper takes no arguments.
     ((u64::from(unsafe { helpers::bpf_get_prandom_u32() }) * u64::from(bound)) >> 32) as u32
+}
+
+/// Calls `body` with `0..times` until it breaks. The verifier walks the body once, and not for each turn.
+#[inline(always)]
+pub fn repeat<F: FnMut(u32) -> ControlFlow<()>>(times: u32, mut body: F) {
+    extern "C" fn turn<F: FnMut(u32) -> ControlFlow<()>>(index: u32, body: *mut F) -> u64 {
+        // SAFETY: `body` is the pointer that `repeat` handed to the helper.
+        if unsafe { (*body)(index) }.is_break() { 1 } else { 0 }
+    }
+    // SAFETY: `turn` has the callback's signature, and `body` outlives the call.
+    unsafe { helpers::bpf_loop(times, turn::<F> as *mut c_void, (&raw mut body).cast(), 0) };
 }
 
 /// The reason's label, padded: the verifier accepts only a copy of constant length.

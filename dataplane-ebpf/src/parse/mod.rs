@@ -11,7 +11,7 @@ use crate::packet::{Packet, Part};
 use crate::wire::ethernet;
 
 /// The most bytes of IP header, with options or extension headers, that we follow.
-pub const MAX_IP_HEADER: u32 = 512;
+const MAX_IP_HEADER: u32 = 512;
 
 /// Why a frame has no tuple.
 #[derive(Clone, Copy, PartialEq)]

@@ -100,8 +100,8 @@ fn note_echo(packet: &mut Packet, header: &Icmp) -> bool {
 /// Gives an error the key of the flow that it is about.
 #[inline(always)]
 fn follow_quote(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
-    let mut quoted =
-        Packet::new(0, InterfaceIndex::NONE, u32::from(packet.transport) + size_of::<Icmp>() as u32);
+    let mut quoted = Packet::BLANK;
+    quoted.network = packet.transport + size_of::<Icmp>() as u16;
     quoted.family = packet.family;
     ip::parse(frame, &mut quoted)?;
 

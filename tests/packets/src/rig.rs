@@ -2,11 +2,12 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use aya::programs::{TestRun, TestRunOptions};
-use tidegate::bpf::{Counters, KernelStore, Program, Programs, RawMap};
+use tidegate::bpf::{Counters, KernelStore, Program, Programs, RawMap, map_names};
 use tidegate::source::manifests;
 use tidegate_common::{
     DropReason, Event as Count, Family, Flow, FlowKey, Interface, InterfaceIndex, Settings,
@@ -17,6 +18,8 @@ use tidegate_lab::{Bpffs, Netns};
 
 use crate::craft::{NODE_MAC, ROUTER_MAC};
 use crate::{CLIENT, NODE, ROUTER, SERVER};
+
+const PINS: &str = "tidegate";
 
 /// The numbers are the interfaces' indexes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +62,28 @@ pub struct Rig<'a> {
     pub pin_dir: PathBuf,
     store: KernelStore,
     counters: Counters,
-    _bpffs: Bpffs,
+    bpffs: Bpffs,
+}
+
+/// Programs with default settings that no test is using. Under emulation, loading takes far longer than a test.
+static SPARE: Mutex<Vec<(Bpffs, Programs)>> = Mutex::new(Vec::new());
+
+fn load(settings: Settings) -> Result<(Bpffs, Programs)> {
+    let spare = SPARE.lock().unwrap().pop_if(|_| settings == Settings::DEFAULT);
+    let Some((bpffs, programs)) = spare else {
+        let bpffs = Bpffs::new()?;
+        let programs = Programs::load(&bpffs.path().join(PINS), &settings, false)?;
+        return Ok((bpffs, programs));
+    };
+    for name in map_names() {
+        let (map, mut entries) = (RawMap::open(&bpffs.path().join(PINS).join(name))?, Vec::new());
+        map.visit(|key, value| entries.push((key.to_vec(), vec![0; value.len()])))?;
+        for (key, zero) in entries {
+            // An array's entries cannot be deleted.
+            map.delete(&key).or_else(|_| map.put(&key, &zero))?;
+        }
+    }
+    Ok((bpffs, programs))
 }
 
 impl Rig<'_> {
@@ -75,18 +99,21 @@ impl Rig<'_> {
         let netns = Netns::new()?;
         wire(&netns)?;
         netns.run(|| {
-            let bpffs = Bpffs::new()?;
-            let pin_dir = bpffs.path().join("tidegate");
-            let programs = Programs::load(&pin_dir, &settings, false)?;
+            let (bpffs, programs) = load(settings)?;
+            let pin_dir = bpffs.path().join(PINS);
             let cluster_cidrs = vec!["10.0.0.0/12".parse()?, "fd00::a00:0/108".parse()?];
             let engine = Engine::new(
                 Config { node_name: "here".into(), cluster_cidrs, ..Config::default() },
                 Tables::default(),
             );
             let (store, counters) = (KernelStore::open(&pin_dir)?, Counters::open(&pin_dir)?);
-            let mut rig = Rig { netns: &netns, programs, engine, pin_dir, store, counters, _bpffs: bpffs };
+            let mut rig = Rig { netns: &netns, programs, engine, pin_dir, store, counters, bpffs };
             rig.sync(host_events())?;
-            work(&mut rig)
+            let outcome = work(&mut rig);
+            if settings == Settings::DEFAULT {
+                SPARE.lock().unwrap().push((rig.bpffs, rig.programs));
+            }
+            outcome
         })
     }
 
