@@ -1,5 +1,6 @@
 //! `cargo xtask`. It builds before the BPF linker is installed, so it must not depend on `tidegate`.
 
+mod bench;
 mod cargo;
 mod demo;
 mod guest;
@@ -23,6 +24,8 @@ enum Task {
     Test(test::Options),
     /// Run the packet tests on another kernel, under QEMU
     Guest(guest::Options),
+    /// Measure map operations, time a packet, first sync and memory, with many Services
+    Bench(bench::Options),
 }
 
 fn main() -> ExitCode {
@@ -31,6 +34,7 @@ fn main() -> ExitCode {
         Task::Setup(options) => setup::run(&options),
         Task::Test(options) => test::run(&options),
         Task::Guest(options) => guest::run(&options),
+        Task::Bench(options) => bench::run(&options),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -84,6 +84,10 @@ impl Agent {
         ready.with_context(|| format!("the agent on {} did not get ready", self.node.name()))
     }
 
+    pub fn process_id(&self) -> Result<u32> {
+        Ok(self.process.as_ref().context("the agent was not started")?.id())
+    }
+
     /// SIGTERM.
     pub fn stop(&mut self) -> Result<ExitStatus> {
         self.process.take().context("the agent was not started")?.stop()

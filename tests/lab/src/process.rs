@@ -52,6 +52,10 @@ impl Daemon {
         Ok(Self { child: child.recv()??, log: log.into(), _parent: parent })
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     /// Waits until `ready` succeeds. Fails at once, with the end of the log, if the program ends.
     pub fn wait_until(&mut self, mut ready: impl FnMut() -> Result<()>) -> Result<()> {
         let ended = eventually(|| match self.child.try_wait()? {

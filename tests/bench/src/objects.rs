@@ -1,0 +1,132 @@
+//! The cluster under test: numbered Services, each with endpoints of its own on other nodes.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::Range;
+
+use serde_json::{Value, json};
+
+pub const ENDPOINTS: u32 = 10;
+/// What [`CLUSTER_IPS`] and the Service maps have room for.
+pub const MOST_SERVICES: u32 = 50_000;
+pub const CLUSTER_IPS: &str = "10.100.0.0/16";
+
+const FIRST_CLUSTER_IP: Ipv4Addr = Ipv4Addr::new(10, 100, 0, 1);
+const FIRST_LOAD_BALANCER: Ipv4Addr = Ipv4Addr::new(100, 64, 0, 1);
+const FIRST_POD: Ipv4Addr = Ipv4Addr::new(10, 8, 0, 1);
+const PODS_ON_A_NODE: u32 = 100;
+const PORT: u16 = 80;
+const TARGET_PORT: u16 = 8080;
+
+pub fn nth_address(first: Ipv4Addr, number: u32) -> Ipv4Addr {
+    Ipv4Addr::from_bits(first.to_bits() + number)
+}
+
+#[derive(Clone, Copy)]
+pub struct Service(pub u32);
+
+impl Service {
+    pub fn first(count: u32) -> impl Iterator<Item = Self> {
+        (0..count).map(Self)
+    }
+
+    /// The numbers of its pods, which are unique in the cluster.
+    pub fn pods(self) -> Range<u32> {
+        self.0 * ENDPOINTS..(self.0 + 1) * ENDPOINTS
+    }
+
+    pub fn load_balancer_address(self) -> SocketAddr {
+        (nth_address(FIRST_LOAD_BALANCER, self.0), PORT).into()
+    }
+
+    /// A ClusterIP Service and its slice.
+    pub fn objects(self) -> [Value; 2] {
+        let service = json!({
+            "apiVersion": "v1",
+            "kind": "Service",
+            "metadata": {"name": self.name(), "namespace": "default", "labels": {"app": self.name()}},
+            "spec": {
+                "clusterIP": nth_address(FIRST_CLUSTER_IP, self.0),
+                "selector": {"app": self.name()},
+                "ports": [{"name": "http", "port": PORT, "targetPort": TARGET_PORT}],
+            },
+        });
+        [service, self.slice(self.pods())]
+    }
+
+    /// The same as a LoadBalancer. It has no node port: a cluster has fewer than 3,000 of those.
+    pub fn load_balancer_objects(self) -> [Value; 2] {
+        let [mut service, slice] = self.objects();
+        service["spec"]["type"] = json!("LoadBalancer");
+        service["spec"]["allocateLoadBalancerNodePorts"] = json!(false);
+        service["status"] = json!({"loadBalancer": {"ingress": [{"ip": self.load_balancer_address().ip()}]}});
+        [service, slice]
+    }
+
+    /// With the fields that the EndpointSlice controller writes for each endpoint.
+    pub fn slice(self, pods: impl IntoIterator<Item = u32>) -> Value {
+        let endpoint = |pod| {
+            json!({
+                "addresses": [nth_address(FIRST_POD, pod)],
+                "conditions": {"ready": true, "serving": true, "terminating": false},
+                "nodeName": node_name(pod),
+                "zone": format!("zone-{}", pod % 3),
+                "targetRef": {
+                    "kind": "Pod",
+                    "namespace": "default",
+                    "name": self.pod_name(pod),
+                    "uid": format!("00000000-0000-4000-8000-{pod:012x}"),
+                },
+            })
+        };
+        json!({
+            "apiVersion": "discovery.k8s.io/v1",
+            "kind": "EndpointSlice",
+            "metadata": {
+                "name": format!("{}-x7k2p", self.name()),
+                "namespace": "default",
+                "labels": {
+                    "app": self.name(),
+                    "kubernetes.io/service-name": self.name(),
+                    "endpointslice.kubernetes.io/managed-by": "endpointslice-controller.k8s.io",
+                },
+            },
+            "addressType": "IPv4",
+            "ports": [{"name": "http", "port": TARGET_PORT, "protocol": "TCP"}],
+            "endpoints": pods.into_iter().map(endpoint).collect::<Vec<_>>(),
+        })
+    }
+
+    pub fn pod_objects(self) -> impl Iterator<Item = Value> {
+        self.pods().map(move |pod| {
+            let labels = json!({"app": self.name(), "pod-template-hash": "5d8f7c9b64"});
+            let ports = json!([{"name": "http", "containerPort": TARGET_PORT}]);
+            json!({
+                "apiVersion": "v1",
+                "kind": "Pod",
+                "metadata": {"name": self.pod_name(pod), "namespace": "default", "labels": labels},
+                "spec": {
+                    "nodeName": node_name(pod),
+                    "containers": [{"name": "web", "image": "web", "ports": ports}],
+                },
+                "status": {"phase": "Running", "podIPs": [{"ip": nth_address(FIRST_POD, pod)}]},
+            })
+        })
+    }
+
+    fn name(self) -> String {
+        format!("service-{}", self.0)
+    }
+
+    fn pod_name(self, pod: u32) -> String {
+        format!("{}-5d8f7c9b64-{pod:05x}", self.name())
+    }
+}
+
+fn node_name(pod: u32) -> String {
+    format!("worker-{}", pod / PODS_ON_A_NODE)
+}
+
+/// A YAML stream with one document for each object.
+pub fn manifest(objects: impl IntoIterator<Item = Value>) -> String {
+    objects.into_iter().map(|object| format!("---\n{object}\n")).collect()
+}

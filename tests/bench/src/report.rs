@@ -1,0 +1,130 @@
+//! The figures beside their targets, as the Markdown tables of docs/performance.md.
+
+use std::{fmt, fs, iter, thread};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::agent::Start;
+use crate::cluster::Change;
+use crate::objects::ENDPOINTS;
+use crate::xdp::Comparison;
+
+#[derive(Serialize)]
+struct Targets {
+    operations_at_most: u64,
+    ratio_at_most: f64,
+    peak_mib_under: f64,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    machine: String,
+    services: u32,
+    targets: Targets,
+    pub changes: Vec<Change>,
+    pub xdp: Vec<Comparison>,
+    pub starts: Vec<Start>,
+}
+
+impl Report {
+    pub fn new(services: u32) -> Result<Self> {
+        Ok(Self {
+            machine: machine()?,
+            services,
+            targets: Targets { operations_at_most: 4, ratio_at_most: 1.15, peak_mib_under: 100.0 },
+            changes: Vec::new(),
+            xdp: Vec::new(),
+            starts: Vec::new(),
+        })
+    }
+
+    fn change_row(&self, change: &Change) -> [String; 5] {
+        let (operations, limit) = (change.writes + change.deletions, self.targets.operations_at_most);
+        [
+            change.change.into(),
+            change.writes.to_string(),
+            change.deletions.to_string(),
+            operations.to_string(),
+            verdict(format!("at most {limit}"), operations <= limit),
+        ]
+    }
+
+    fn xdp_row(&self, times: &Comparison) -> [String; 7] {
+        let limit = self.targets.ratio_at_most;
+        [
+            times.traffic.into(),
+            format!("{:.0}", times.floor.median),
+            times.one_service.to_string(),
+            times.all_services.to_string(),
+            format!("{:.2}", times.gross_ratio.median),
+            format!("{:.2}", times.ratio),
+            verdict(format!("at most {limit}"), times.ratio.median <= limit),
+        ]
+    }
+
+    fn start_row(&self, start: &Start) -> [String; 5] {
+        let limit = self.targets.peak_mib_under;
+        [
+            start.source.into(),
+            format!("{:.2}", start.seconds_to_ready),
+            format!("{:.0}", start.kernel_maps_mib),
+            format!("{:.0}", start.peak_mib),
+            verdict(format!("under {limit}"), start.peak_mib < limit),
+        ]
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(out, "{} Services of {ENDPOINTS} endpoints, on {}.", self.services, self.machine)?;
+        writeln!(out, "A range in brackets is the middle half of the samples, after their median.")?;
+
+        let headings = ["Endpoint change", "Writes", "Deletions", "Map operations", "Target"];
+        table(out, headings, self.changes.iter().map(|change| self.change_row(change)))?;
+
+        let all = format!("{} Services, ns", self.services);
+        let headings =
+            ["Packet in XDP", "Floor, ns", "1 Service, ns", &all, "Gross ratio", "Ratio", "Target"];
+        table(out, headings, self.xdp.iter().map(|times| self.xdp_row(times)))?;
+
+        let headings = ["Agent on", "First sync, s", "Kernel maps, MiB", "Peak memory, MiB", "Target"];
+        table(out, headings, self.starts.iter().map(|start| self.start_row(start)))
+    }
+}
+
+fn verdict(target: String, is_met: bool) -> String {
+    format!("{target}: {}", if is_met { "met" } else { "MISSED" })
+}
+
+/// Prints nothing for a part that did not run.
+fn table<const COLUMNS: usize>(
+    out: &mut fmt::Formatter,
+    headings: [&str; COLUMNS],
+    rows: impl Iterator<Item = [String; COLUMNS]>,
+) -> fmt::Result {
+    let mut lines: Vec<_> = iter::once(headings.map(String::from)).chain(rows).collect();
+    if lines.len() == 1 {
+        return Ok(());
+    }
+    let widths: [usize; COLUMNS] = std::array::from_fn(|column| {
+        lines.iter().map(|line| line[column].chars().count()).fold(0, usize::max)
+    });
+    lines.insert(1, widths.map(|width| "-".repeat(width)));
+    writeln!(out)?;
+    for line in lines {
+        for (cell, width) in line.iter().zip(widths) {
+            write!(out, "| {cell:width$} ")?;
+        }
+        writeln!(out, "|")?;
+    }
+    Ok(())
+}
+
+fn machine() -> Result<String> {
+    let cpus = fs::read_to_string("/proc/cpuinfo")?;
+    let model = cpus.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(": ")?.1));
+    let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let count = thread::available_parallelism()?;
+    Ok(format!("{count} CPUs ({}) with Linux {}", model.unwrap_or("unknown model"), kernel.trim()))
+}
