@@ -3,7 +3,9 @@
 mod attach;
 pub mod control;
 mod lock;
+mod node_ports;
 mod options;
+mod settings;
 mod standby;
 mod sync;
 pub mod view;
@@ -14,13 +16,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 pub use lock::WriterLock;
 pub use options::{Folders, Options, XdpMode};
+pub use settings::parse_switch;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::bpf::{Counters, FlowTable, Programs};
 use crate::host;
-use crate::http::{self, Health, Metrics};
+use crate::http::{self, Health, Metrics, Server, Wildcard};
 use crate::problems::Problems;
 use crate::source::{Update, cluster, manifests};
 
@@ -44,20 +47,15 @@ pub async fn run(options: Options) -> Result<()> {
 
     let problems = Problems::default();
     let metrics = Arc::new(Metrics::new(Counters::open(pin_dir)?, problems.clone())?);
-    let shared = Shared { metrics, health: Arc::default(), problems };
+    let health = Arc::new(Health::new(options.proxy.sync_period));
+    // A Node object is optional among manifests.
+    health.set_node_eligible(options.manifests.is_some());
+    let shared = Shared { metrics, health, problems };
+    let _servers = start_servers(&options, &shared);
     let mut tasks = JoinSet::new();
     if options.debug_events {
         tasks.spawn_blocking(programs.relay_debug_events()?);
     }
-    let (metrics_routes, health_routes) =
-        (http::metrics_routes(shared.metrics.clone()), http::health_routes(shared.health.clone()));
-    tasks.spawn(http::serve(
-        "metrics",
-        options.metrics_bind_address,
-        metrics_routes,
-        shared.problems.clone(),
-    ));
-    tasks.spawn(http::serve("health", options.healthz_bind_address, health_routes, shared.problems.clone()));
     tasks.spawn(sweep_flows(FlowTable::open(pin_dir)?, shared.metrics.clone()));
     let mut updates = start_source(&options, &mut tasks).await?;
     let (network, follow_network) = host::follow().await?;
@@ -79,13 +77,24 @@ pub async fn run(options: Options) -> Result<()> {
     Ok(())
 }
 
+fn start_servers(Options { proxy, .. }: &Options, shared: &Shared) -> [Option<Server>; 2] {
+    let metrics = http::metrics_routes(shared.metrics.clone(), proxy.mode.name(), &proxy.configz());
+    let health = http::health_routes(shared.health.clone(), &shared.metrics);
+    [("metrics", proxy.metrics_address, metrics), ("health", proxy.health_address, health)].map(
+        |(purpose, address, routes)| {
+            let problems = shared.problems.clone();
+            Some(Server::start(purpose.into(), address?, Wildcard::BothFamilies, routes, problems))
+        },
+    )
+}
+
 async fn start_source(options: &Options, tasks: &mut JoinSet<Result<()>>) -> Result<mpsc::Receiver<Update>> {
     let (sender, receiver) = mpsc::channel(BACKLOG);
-    let node_name = options.node_name.clone();
+    let node_name = options.proxy.node_name.clone();
     match &options.manifests {
         Some(path) => tasks.spawn(manifests::follow(path.clone(), node_name, sender)),
         None => tasks.spawn(cluster::follow(
-            cluster::connect(options.kubeconfig.as_deref()).await?,
+            cluster::connect(options.proxy.kubeconfig.as_deref(), options.proxy.master.as_deref()).await?,
             node_name,
             sender,
         )),

@@ -1,25 +1,17 @@
 //! The agent's flags.
 
-use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use ipnet::IpNet;
 use tidegate_common::Settings;
-use tidegate_core::Config;
+use tidegate_core::{Config, LocalDetection};
+
+use super::settings::{DetectLocal, ProxySettings, parse_switch};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
-    /// This node's name in the cluster
-    #[arg(long, value_name = "NAME", env = "NODE_NAME")]
-    pub node_name: String,
-
-    /// Watch the cluster in this kubeconfig [default: the in-cluster configuration]
-    #[arg(long, value_name = "FILE", conflicts_with = "manifests")]
-    pub kubeconfig: Option<PathBuf>,
-
     /// Follow a file or folder of YAML or JSON, and no cluster
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["kubeconfig", "master"])]
     pub manifests: Option<PathBuf>,
 
     /// An interface that leads off the node; repeatable [default: those with a default route or the Node's address]
@@ -30,28 +22,24 @@ pub struct Options {
     #[arg(long, value_enum, default_value_t)]
     pub xdp: XdpMode,
 
-    /// The pod ranges. Clients outside them are masqueraded on their way to a ClusterIP
-    #[arg(long = "cluster-cidr", value_name = "CIDR", value_delimiter = ',', value_parser = parse_cidr)]
-    pub cluster_cidrs: Vec<IpNet>,
-
     /// The source ports of masqueraded connections
     #[arg(long, value_name = "FIRST-LAST", default_value = "12000-29999", value_parser = parse_ports)]
     pub source_ports: RangeInclusive<u16>,
 
+    /// Whether to serve the `externalIPs` of Services
+    #[arg(long, value_name = "BOOL", default_value = "true", value_parser = parse_switch)]
+    #[arg(action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pub external_ips: bool,
+
     #[command(flatten)]
     pub folders: Folders,
-
-    /// Where to serve /metrics
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:10249")]
-    pub metrics_bind_address: SocketAddr,
-
-    /// Where to serve /healthz, /livez and /readyz
-    #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:10256")]
-    pub healthz_bind_address: SocketAddr,
 
     /// Log every dropped packet, from the kernel programs
     #[arg(long)]
     pub debug_events: bool,
+
+    #[command(flatten)]
+    pub proxy: ProxySettings,
 }
 
 /// What tells one agent from another on the same kernel.
@@ -83,16 +71,20 @@ impl Options {
     }
 
     pub fn config(&self) -> Config {
+        let proxy = &self.proxy;
         Config {
-            node_name: self.node_name.as_str().into(),
-            cluster_cidrs: self.cluster_cidrs.clone(),
-            ..Config::default()
+            node_name: proxy.node_name.as_str().into(),
+            cluster_cidrs: proxy.cluster_cidrs.clone(),
+            masquerade_all: proxy.masquerade_all,
+            local_detection: match proxy.detect_local {
+                DetectLocal::ClusterCidr => LocalDetection::ClusterCidr,
+                DetectLocal::NodeCidr => LocalDetection::NodeCidr,
+                DetectLocal::BridgeInterface | DetectLocal::InterfaceNamePrefix => {
+                    LocalDetection::PodInterface
+                }
+            },
         }
     }
-}
-
-fn parse_cidr(text: &str) -> Result<IpNet, &'static str> {
-    text.trim().parse().map(|cidr: IpNet| cidr.trunc()).map_err(|_| "expected a range such as 10.244.0.0/16")
 }
 
 fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, &'static str> {

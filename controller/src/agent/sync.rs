@@ -1,20 +1,22 @@
 //! The loop of a change: event, index, plan, apply.
 
 use std::net::IpAddr;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use tidegate_common::Family;
-use tidegate_core::model::Event;
+use tidegate_core::model::{Event, Node, Trigger};
 use tidegate_core::{Engine, SyncReport, Tables};
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
 use super::attach::Attacher;
 use super::control::{Listener, Request};
+use super::node_ports::NodePortFilter;
 use super::{BACKLOG, Options, Shared, view};
 use crate::bpf::{Hooks, KernelStore, Programs};
 use crate::host::{Network, Topology};
+use crate::http::ServiceHealth;
 use crate::source::Update;
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
@@ -33,6 +35,12 @@ pub struct Syncer<'a> {
     network: watch::Receiver<Network>,
     /// From the Node's status.
     node_addresses: Vec<IpAddr>,
+    node_ports: NodePortFilter,
+    service_health: ServiceHealth,
+    /// Changes from before this were an earlier agent's to write, and say nothing of our speed.
+    started: SystemTime,
+    /// Those of the slices that wait for a sync.
+    triggers: Vec<Trigger>,
     needs_sync: bool,
     needs_hooks: bool,
 }
@@ -51,6 +59,7 @@ impl<'a> Syncer<'a> {
         shared.metrics.adopted(&tables);
         Ok(Self {
             options,
+            service_health: ServiceHealth::new(shared.health.clone(), shared.problems.clone()),
             shared,
             engine: Engine::new(options.config(), tables),
             attacher: Attacher::new(programs, Hooks::new(pin_dir), options.xdp),
@@ -60,6 +69,9 @@ impl<'a> Syncer<'a> {
             store,
             network,
             node_addresses: Vec::new(),
+            node_ports: NodePortFilter::new(&options.proxy),
+            started: SystemTime::now(),
+            triggers: Vec::new(),
             needs_sync: true,
             needs_hooks: true,
         })
@@ -72,6 +84,9 @@ impl<'a> Syncer<'a> {
         mut control: Listener,
     ) -> Result<()> {
         let (mut retry_at, mut pause) = (None, FIRST_RETRY);
+        let period = self.options.proxy.sync_period;
+        let mut periodic = tokio::time::interval_at(Instant::now() + period, period);
+        periodic.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             batch.drain(..).for_each(|update| self.take(update));
             if self.has_listed && (self.needs_sync || self.needs_hooks) {
@@ -89,6 +104,7 @@ impl<'a> Syncer<'a> {
                     self.needs_sync = !self.last_report.failures.is_empty();
                     self.needs_hooks = true;
                 }
+                _ = periodic.tick(), if self.has_listed && self.last_report.failures.is_empty() => self.write_maps(),
                 call = control.next() => match call.request {
                     Request::Status => call.answer(&view::status(&self)),
                     Request::Services => call.answer(&view::services(&self.engine)),
@@ -101,6 +117,7 @@ impl<'a> Syncer<'a> {
         match update {
             Update::Changes(events) => {
                 self.needs_sync = true;
+                self.shared.metrics.kube_proxy.queued();
                 events.into_iter().for_each(|event| self.observe(event));
             }
             Update::Listed => self.has_listed = true,
@@ -110,16 +127,42 @@ impl<'a> Syncer<'a> {
         }
     }
 
-    fn observe(&mut self, event: Event) {
-        if let Event::Node(node) = &event {
-            // A Node object is optional among manifests.
-            self.shared.health.set_node_leaving(
-                node.as_ref().map_or(self.options.manifests.is_none(), |node| node.leaving),
-            );
-            self.node_addresses = node.as_ref().map(|node| node.addresses.clone()).unwrap_or_default();
-            self.needs_hooks = true;
+    fn observe(&mut self, mut event: Event) {
+        let metrics = &self.shared.metrics.kube_proxy;
+        match &mut event {
+            Event::Service(_, service) => {
+                metrics.service_changes.count();
+                if let Some(service) = service.as_mut().filter(|_| !self.options.external_ips) {
+                    service.external_ips.clear();
+                }
+            }
+            Event::EndpointSlice(name, slice) => {
+                metrics.endpoint_changes.count();
+                // A new list repeats the times of changes that are long since in the maps.
+                let known = self.engine.slice(name).and_then(|slice| slice.trigger);
+                let trigger = slice.as_ref().and_then(|slice| slice.trigger);
+                self.triggers.extend(trigger.filter(|new| Some(*new) != known && new.time > self.started));
+            }
+            Event::Node(node) => self.follow_node(node.as_ref()),
+            &mut Event::NodeAddress(address, is_present) => {
+                event = self.node_ports.set_present(address, is_present);
+            }
+            _ => {}
         }
         self.engine.observe(event);
+    }
+
+    fn follow_node(&mut self, node: Option<&Node>) {
+        let is_eligible = node.map_or(self.options.manifests.is_some(), |node| !node.leaving);
+        self.shared.health.set_node_eligible(is_eligible);
+        self.node_addresses = node.map(|node| node.addresses.clone()).unwrap_or_default();
+        self.needs_hooks = true;
+        // Losing the Node must not open NodePorts on every address.
+        if node.is_some() {
+            for event in self.node_ports.set_node_addresses(&self.node_addresses) {
+                self.engine.observe(event);
+            }
+        }
     }
 
     /// Returns whether nothing is left to retry.
@@ -152,9 +195,10 @@ impl<'a> Syncer<'a> {
         let failures = self.attacher.reconcile(&topology.devices)?;
         topology.xdp_targets = self.attacher.xdp_targets(&topology.devices);
         for event in topology.events_since(&self.topology) {
-            self.engine.observe(event);
+            self.observe(event);
             self.needs_sync = true;
         }
+        self.service_health.set_addresses(self.node_ports.listen_addresses());
         let problems =
             failures.into_iter().chain(topology.problems.clone()).chain(forwarding_problems(&topology));
         self.shared.problems.set("network", problems);
@@ -162,16 +206,26 @@ impl<'a> Syncer<'a> {
         Ok(())
     }
 
+    /// Without `needs_sync` it is the periodic one, which shows kube-proxy's alerts that the loop turns.
     fn write_maps(&mut self) {
-        self.needs_sync = false;
+        let is_periodic = !std::mem::take(&mut self.needs_sync);
         let Shared { metrics, health, problems } = &self.shared;
         health.sync_started();
         let started = Instant::now();
         let report = self.engine.sync(&mut self.store);
-        metrics.synced(self.engine.tables(), &report, started.elapsed());
-        problems.set("sync", report.failures.iter().map(|failure| format!("{failure}; retrying")));
+        let duration = started.elapsed();
+        let triggers = std::mem::take(&mut self.triggers);
         if report.failures.is_empty() {
             health.sync_succeeded();
+            triggers.into_iter().for_each(|trigger| metrics.kube_proxy.programmed(trigger));
+        }
+        if is_periodic && report == SyncReport::default() {
+            return metrics.idled(&self.engine, duration);
+        }
+        metrics.synced(&self.engine, &report, duration);
+        problems.set("sync", report.failures.iter().map(|failure| format!("{failure}; retrying")));
+        for (service, check) in self.engine.take_changed_health_checks() {
+            self.service_health.set_check(service, check);
         }
         tracing::debug!(written = report.written.total(), deleted = report.deleted.total(), "synced");
         self.last_report = report;

@@ -99,7 +99,7 @@ pub(super) fn status(syncer: &Syncer) -> Status {
     });
     Status {
         version: env!("CARGO_PKG_VERSION").into(),
-        node: options.node_name.clone(),
+        node: options.proxy.node_name.clone(),
         source: options
             .manifests
             .as_ref()

@@ -7,7 +7,7 @@ pub mod output;
 mod services;
 mod status;
 
-use crate::agent::{Folders, Options};
+use crate::agent::Folders;
 
 #[derive(clap::Parser)]
 #[command(name = "tidegate", version, about)]
@@ -20,7 +20,7 @@ pub struct Cli {
 enum Command {
     /// Balance Services and enforce network policy on this node
     #[command(after_help = "Example:\n  sudo tidegate agent --node-name node-a --manifests ./manifests")]
-    Agent(Options),
+    Agent(Box<agent::Args>),
     /// Show the running agent's hooks, maps and problems
     #[command(after_help = "Example:\n  sudo tidegate status -o json")]
     Status(Query),
@@ -46,7 +46,7 @@ struct Query {
 impl Cli {
     pub fn run(self) -> anyhow::Result<()> {
         match self.command {
-            Command::Agent(options) => agent::run(options),
+            Command::Agent(args) => agent::run(*args),
             Command::Status(query) => status::run(&query),
             Command::Services(query) => services::run(&query),
             Command::Explain(args) => explain::run(args),

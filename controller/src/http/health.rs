@@ -1,31 +1,59 @@
 //! `/readyz`, `/healthz` and `/livez`.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use axum::http::StatusCode;
 use k8s_openapi::jiff::Timestamp;
-use serde_json::json;
+use serde::Serialize;
 
-/// How long a change may wait before the agent counts as stuck: twice kube-proxy's sync period.
-const PATIENCE: Duration = Duration::from_secs(60);
+use super::status;
 
-#[derive(Default)]
-pub struct Health(Mutex<Facts>);
+/// How Go writes a time that was never set.
+const NEVER: &str = "0001-01-01T00:00:00Z";
+
+pub struct Health {
+    /// How long a change may wait before the agent counts as stuck.
+    patience: Duration,
+    facts: Mutex<Facts>,
+}
 
 #[derive(Default)]
 struct Facts {
     is_ready: bool,
-    node_is_leaving: bool,
+    node_is_eligible: bool,
     last_sync: Option<Timestamp>,
     waiting_since: Option<Instant>,
 }
 
+/// The fields are in kube-proxy's order.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Report {
+    last_updated: String,
+    current_time: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    node_eligible: Option<bool>,
+    healthy: bool,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    status: BTreeMap<&'static str, FamilyReport>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct FamilyReport {
+    last_updated: String,
+    healthy: bool,
+}
+
 impl Health {
+    pub fn new(sync_period: Duration) -> Self {
+        Self { patience: 2 * sync_period, facts: Mutex::default() }
+    }
+
     fn facts(&self) -> MutexGuard<'_, Facts> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.facts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn sync_started(&self) {
@@ -46,60 +74,72 @@ impl Health {
         self.facts().is_ready
     }
 
-    pub fn set_node_leaving(&self, is_leaving: bool) {
-        self.facts().node_is_leaving = is_leaving;
+    pub fn set_node_eligible(&self, is_eligible: bool) {
+        self.facts().node_is_eligible = is_eligible;
     }
 
-    fn answer(&self, with_node: bool) -> Response {
-        let facts = self.facts();
-        let healthy = facts.waiting_since.is_none_or(|since| since.elapsed() < PATIENCE);
-        let last_updated = facts.last_sync.map_or("0001-01-01T00:00:00Z".into(), |time| time.to_string());
-        let mut body = json!({ "lastUpdated": last_updated, "currentTime": Timestamp::now().to_string(), "healthy": healthy });
-        if with_node {
-            body["nodeEligible"] = json!(!facts.node_is_leaving);
+    pub(super) fn is_alive(&self) -> bool {
+        self.facts().waiting_since.is_none_or(|since| since.elapsed() < self.patience)
+    }
+
+    pub(super) fn readyz(&self) -> (StatusCode, &'static str) {
+        match self.is_ready() {
+            true => (StatusCode::OK, "ok\n"),
+            false => (StatusCode::SERVICE_UNAVAILABLE, "the first sync is not done: see `tidegate status`\n"),
         }
-        let passes = healthy && !(with_node && facts.node_is_leaving);
-        let headers =
-            [(header::CONTENT_TYPE, "application/json"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
-        (if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, headers, body.to_string())
-            .into_response()
     }
-}
 
-pub async fn readyz(State(health): State<Arc<Health>>) -> (StatusCode, &'static str) {
-    if health.is_ready() {
-        (StatusCode::OK, "ok\n")
-    } else {
-        (StatusCode::SERVICE_UNAVAILABLE, "the first sync is not done: see `tidegate status`\n")
+    pub(super) fn healthz(&self) -> (StatusCode, Report) {
+        let node_is_eligible = self.facts().node_is_eligible;
+        self.report(Some(node_is_eligible))
     }
-}
 
-pub async fn healthz(State(health): State<Arc<Health>>) -> Response {
-    health.answer(true)
-}
+    pub(super) fn livez(&self) -> (StatusCode, Report) {
+        self.report(None)
+    }
 
-pub async fn livez(State(health): State<Arc<Health>>) -> Response {
-    health.answer(false)
+    fn report(&self, node_eligible: Option<bool>) -> (StatusCode, Report) {
+        let healthy = self.is_alive();
+        let passes = healthy && node_eligible != Some(false);
+        let last_sync = self.facts().last_sync.map(|time| time.to_string());
+        let current_time = Timestamp::now().to_string();
+        let by_family = ["IPv4", "IPv6"]
+            .into_iter()
+            .filter_map(|family| Some((family, FamilyReport { last_updated: last_sync.clone()?, healthy })))
+            .collect();
+        // As in kube-proxy, a passing answer claims to be up to date as of now.
+        let last_updated = if passes { current_time.clone() } else { last_sync.unwrap_or(NEVER.into()) };
+        (status(passes), Report { last_updated, current_time, node_eligible, healthy, status: by_family })
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_change_that_waits_too_long_fails_both_checks_until_a_sync_succeeds() {
-        let health = Health::default();
-        health.facts().waiting_since = Some(Instant::now() - PATIENCE);
-        health.sync_started();
-        assert_eq!([true, false].map(|with_node| health.answer(with_node).status().as_u16()), [503, 503]);
-        health.sync_succeeded();
-        assert_eq!([true, false].map(|with_node| health.answer(with_node).status().as_u16()), [200, 200]);
+    fn codes(health: &Health) -> [u16; 2] {
+        [health.healthz().0.as_u16(), health.livez().0.as_u16()]
     }
 
     #[test]
-    fn a_leaving_node_is_alive_but_not_healthy() {
-        let health = Health::default();
-        health.set_node_leaving(true);
-        assert_eq!([true, false].map(|with_node| health.answer(with_node).status().as_u16()), [503, 200]);
+    fn a_change_that_waits_too_long_fails_both_checks_until_a_sync_succeeds() {
+        let health = Health::new(Duration::ZERO);
+        health.set_node_eligible(true);
+        health.sync_succeeded();
+        health.sync_started();
+        assert_eq!(codes(&health), [503, 503]);
+        let (_, report) = health.livez();
+        assert!(!report.status["IPv6"].healthy);
+        assert_eq!(report.last_updated, report.status["IPv4"].last_updated);
+        health.sync_succeeded();
+        assert_eq!(codes(&health), [200, 200]);
+    }
+
+    #[test]
+    fn a_node_that_is_not_eligible_is_alive_but_not_healthy() {
+        let health = Health::new(Duration::from_secs(3600));
+        health.sync_started();
+        assert_eq!(codes(&health), [503, 200]);
+        assert_eq!(health.healthz().1.last_updated, NEVER);
     }
 }

@@ -1,4 +1,4 @@
-//! `/metrics`. Every series exists from the start.
+//! `/metrics`. Every series of our own exists from the start.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
@@ -9,13 +9,15 @@ use prometheus::{
     Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
     TextEncoder, exponential_buckets,
 };
-use tidegate_common::{DropReason, Event, Family};
-use tidegate_core::{MapId, SyncReport, Table, Tables};
+use tidegate_common::{DropReason, Event};
+use tidegate_core::{Engine, MapId, SyncReport, Tables};
 
+use super::kube_proxy_metrics::KubeProxyMetrics;
 use crate::bpf::{Counters, FlowCounts};
 use crate::problems::Problems;
 
 pub struct Metrics {
+    pub kube_proxy: KubeProxyMetrics,
     /// Held while gauges change and while they are read, so that a scrape never shows half a sync.
     registry: Mutex<Registry>,
     kernel: Counters,
@@ -24,8 +26,6 @@ pub struct Metrics {
     last_written: IntGaugeVec,
     last_deleted: IntGaugeVec,
     operations: IntCounterVec,
-    kube_proxy_total: IntGaugeVec,
-    kube_proxy_last: IntGaugeVec,
     syncs: IntCounter,
     failed_syncs: IntCounter,
     commits: IntCounter,
@@ -39,7 +39,11 @@ pub struct Metrics {
     flow_entries: IntGauge,
 }
 
-fn registered<M: Collector + Clone + 'static>(
+pub(super) fn unix_time() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}
+
+pub(super) fn registered<M: Collector + Clone + 'static>(
     registry: &Registry,
     metric: prometheus::Result<M>,
 ) -> Result<M> {
@@ -62,6 +66,7 @@ impl Metrics {
                 .buckets(exponential_buckets(4e-6, 4.0, 12)?);
 
         let metrics = Self {
+            kube_proxy: KubeProxyMetrics::new(&registry)?,
             kernel,
             problems,
             entries: gauges("tidegate_map_entries", "Entries that the controller owns now.", &["map"])?,
@@ -79,16 +84,6 @@ impl Metrics {
                 "tidegate_map_operations_total",
                 "Map writes and deletions since the start.",
                 &["map", "op"],
-            )?,
-            kube_proxy_total: gauges(
-                "kubeproxy_sync_proxy_rules_iptables_total",
-                "Entries that the controller owns now.",
-                &["table", "ip_family"],
-            )?,
-            kube_proxy_last: gauges(
-                "kubeproxy_sync_proxy_rules_iptables_last",
-                "Entries that the last sync created or changed.",
-                &["table", "ip_family"],
             )?,
             syncs: counter("tidegate_syncs_total", "Syncs since the start.")?,
             failed_syncs: counter("tidegate_sync_failures_total", "Syncs in which a write failed.")?,
@@ -123,14 +118,21 @@ impl Metrics {
         self.show(tables, &SyncReport::default());
     }
 
-    pub fn synced(&self, tables: &Tables, report: &SyncReport, duration: Duration) {
+    /// A periodic sync that found nothing to do. The figures of the last real one stay.
+    pub fn idled(&self, engine: &Engine, duration: Duration) {
         let _whole = self.registry.lock();
-        self.show(tables, report);
+        self.kube_proxy.synced(engine, &SyncReport::default(), duration);
+    }
+
+    pub fn synced(&self, engine: &Engine, report: &SyncReport, duration: Duration) {
+        let _whole = self.registry.lock();
+        self.show(engine.tables(), report);
+        self.kube_proxy.synced(engine, report, duration);
         self.syncs.inc();
         self.failed_syncs.inc_by(u64::from(!report.failures.is_empty()));
         self.commits.inc_by(u64::from(report.committed));
         self.sync_duration.observe(duration.as_secs_f64());
-        self.last_sync_time.set(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
+        self.last_sync_time.set(unix_time());
     }
 
     pub fn swept(&self, counts: FlowCounts) {
@@ -146,23 +148,7 @@ impl Metrics {
             self.operations.with_label_values(&[name, "write"]).inc_by(report.puts[map] as u64);
             self.operations.with_label_values(&[name, "delete"]).inc_by(report.deleted[map] as u64);
         }
-        for table in [Table::Nat, Table::Filter] {
-            let sum = |count: &dyn Fn(MapId) -> usize| {
-                MapId::ALL.into_iter().filter(|map| map.table() == Some(table)).map(count).sum::<usize>()
-                    as i64
-            };
-            let written_ipv6 = sum(&|map| report.written_ipv6[map]);
-            let written_ipv4 = sum(&|map| report.written[map]) - written_ipv6;
-            for (family, label, written) in
-                [(Family::V4, "IPv4", written_ipv4), (Family::V6, "IPv6", written_ipv6)]
-            {
-                let labels = [table.name(), label];
-                self.kube_proxy_total
-                    .with_label_values(&labels)
-                    .set(sum(&|map| tables.len_by_family(map, family)));
-                self.kube_proxy_last.with_label_values(&labels).set(written);
-            }
-        }
+        self.kube_proxy.show(tables, report);
     }
 
     pub fn render(&self) -> Result<String> {

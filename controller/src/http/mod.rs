@@ -1,76 +1,71 @@
-//! The read-only HTTP ports: metrics and health.
+//! The read-only HTTP ports: metrics, health, and the Services' health checks.
 
 mod health;
+mod kube_proxy_metrics;
 mod metrics;
+mod server;
+mod service_health;
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Router;
 use axum::http::{StatusCode, header};
-use axum::response::IntoResponse;
-use axum::routing::get;
+use axum::response::{IntoResponse, Response};
+use axum::routing::any;
 pub use health::Health;
 pub use metrics::Metrics;
-use tokio::net::TcpListener;
+use prometheus::IntCounterVec;
+use serde_json::Value;
+pub use server::{Server, Wildcard};
+pub use service_health::ServiceHealth;
 
-use crate::problems::Problems;
-
-const BIND_RETRY: Duration = Duration::from_secs(1);
-
-pub fn metrics_routes(metrics: Arc<Metrics>) -> Router {
+pub fn metrics_routes(metrics: Arc<Metrics>, mode: &'static str, settings: &Value) -> Router {
     let render = async move || match metrics.render() {
         Ok(text) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
         Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n")).into_response(),
     };
-    Router::new().route("/metrics", get(render)).route("/healthz", get(async || "ok"))
-}
-
-pub fn health_routes(health: Arc<Health>) -> Router {
+    let settings = settings.to_string();
     Router::new()
-        .route("/readyz", get(health::readyz))
-        .route("/healthz", get(health::healthz))
-        .route("/livez", get(health::livez))
-        .with_state(health)
+        .route("/metrics", any(render))
+        .route("/healthz", any(async || text_response("ok")))
+        .route("/proxyMode", any(async move || text_response(mode)))
+        .route("/configz", any(async move || json_response(settings)))
+        .fallback(not_found)
 }
 
-/// Keeps trying a busy port: kube-proxy or the previous agent may still hold it.
-pub async fn serve(
-    purpose: &'static str,
-    address: SocketAddr,
-    routes: Router,
-    problems: Problems,
-) -> anyhow::Result<()> {
-    let key = format!("listen/{purpose}");
-    loop {
-        match bind(address).await {
-            Ok(listener) => {
-                problems.set(&key, None);
-                return Ok(axum::serve(listener, routes).await?);
-            }
-            Err(error) => {
-                problems.set(&key, Some(format!("cannot serve {purpose} on {address}, retrying: {error}")))
-            }
-        }
-        tokio::time::sleep(BIND_RETRY).await;
-    }
+pub fn health_routes(health: Arc<Health>, metrics: &Metrics) -> Router {
+    let counted = |check: fn(&Health) -> (StatusCode, health::Report), answers: &IntCounterVec| {
+        let (health, answers) = (health.clone(), answers.clone());
+        any(async move || {
+            let (status, report) = check(&health);
+            answers.with_label_values(&[status.as_str()]).inc();
+            (status, json_response(serde_json::to_string(&report).unwrap_or_default()))
+        })
+    };
+    Router::new()
+        .route("/healthz", counted(Health::healthz, &metrics.kube_proxy.healthz))
+        .route("/livez", counted(Health::livez, &metrics.kube_proxy.livez))
+        .route("/readyz", any(async move || health.readyz()))
+        .fallback(not_found)
 }
 
-/// As in kube-proxy, `0.0.0.0` means every address of both families.
-async fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
-    if address.ip().is_unspecified()
-        && let Ok(listener) = bind_both_families(address.port())
-    {
-        return Ok(listener);
-    }
-    TcpListener::bind(address).await
+async fn not_found() -> impl IntoResponse {
+    (StatusCode::NOT_FOUND, text_response("404 page not found\n"))
 }
 
-fn bind_both_families(port: u16) -> std::io::Result<TcpListener> {
-    let socket = tokio::net::TcpSocket::new_v6()?;
-    nix::sys::socket::setsockopt(&socket, nix::sys::socket::sockopt::Ipv6V6Only, &false)?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), port))?;
-    socket.listen(1024)
+fn status(passes: bool) -> StatusCode {
+    if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+}
+
+fn json_response(body: String) -> Response {
+    response("application/json", body)
+}
+
+fn text_response(body: &str) -> Response {
+    response("text/plain; charset=utf-8", body.into())
+}
+
+fn response(content_type: &'static str, body: String) -> Response {
+    ([(header::CONTENT_TYPE, content_type), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")], body)
+        .into_response()
 }

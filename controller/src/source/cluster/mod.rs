@@ -9,6 +9,7 @@ use std::path::Path;
 use std::sync::atomic::AtomicUsize;
 
 use anyhow::Context;
+use hyper::Uri;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use tokio::sync::mpsc::Sender;
@@ -16,24 +17,42 @@ use tokio::sync::mpsc::Sender;
 use super::Update;
 use super::object::Kind;
 
-/// Uses the pod's service account if there is no `kubeconfig`. Sends no request yet.
-pub async fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Client> {
-    let config = match kubeconfig {
+/// Uses the pod's service account if there is no `kubeconfig`. `master` replaces the server's address in
+/// either. Sends no request yet.
+pub async fn connect(kubeconfig: Option<&Path>, master: Option<&str>) -> anyhow::Result<Client> {
+    let master = master.map(server_url).transpose()?;
+    let mut config = match kubeconfig {
         Some(path) => {
             let advice =
                 || format!("cannot use the kubeconfig {}; check that kubectl works with it", path.display());
             let file = Kubeconfig::read_from(path).with_context(advice)?;
             Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.with_context(advice)?
         }
-        None => Config::incluster().context(
+        None => in_cluster(master.as_ref()).context(
             "found no in-cluster configuration; outside a pod, pass --kubeconfig FILE, \
              or --manifests PATH to run without a cluster",
         )?,
     };
-    let server = config.cluster_url.clone();
+    let server = master.unwrap_or(config.cluster_url);
+    config.cluster_url = server.clone();
     Client::try_from(config).with_context(|| {
         format!("cannot set up a client for {server}; check its certificates and credentials")
     })
+}
+
+fn server_url(master: &str) -> anyhow::Result<Uri> {
+    let url = if master.contains("://") { master.into() } else { format!("https://{master}") };
+    (url.parse().ok().filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https"))))
+        .with_context(|| format!("--master {master:?} is not a URL such as https://192.0.2.1:6443"))
+}
+
+/// A named server needs no service account, and is not sent its token in the clear.
+fn in_cluster(master: Option<&Uri>) -> anyhow::Result<Config> {
+    match master {
+        None => Ok(Config::incluster()?),
+        Some(url) if url.scheme_str() == Some("http") => Ok(Config::new(url.clone())),
+        Some(url) => Ok(Config::incluster_dns().unwrap_or_else(|_| Config::new(url.clone()))),
+    }
 }
 
 /// Runs until `updates` is closed. Failures are reported there as problems, and retried.

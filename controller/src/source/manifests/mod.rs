@@ -41,6 +41,14 @@ pub fn parse(file_label: &str, bytes: &[u8], node_name: &str) -> Loaded {
     catalog.into_loaded()
 }
 
+/// The documents of a YAML or JSON file of any kind. Fails at the first syntax error.
+pub fn documents(bytes: &[u8]) -> anyhow::Result<Vec<serde_json::Value>> {
+    let mut roots = Vec::new();
+    document::for_each(&decode_text(bytes), |read| roots.push(read.map(|document| document.root)));
+    let roots: Result<_, document::SyntaxError> = roots.into_iter().collect();
+    roots.map_err(|error| anyhow::anyhow!("line {}: {}", error.line, error.reason))
+}
+
 /// Reads a file or a folder once. Fails only if `path` itself cannot be read.
 pub fn load(path: &Path, node_name: &str) -> anyhow::Result<Loaded> {
     check_readable(path)?;

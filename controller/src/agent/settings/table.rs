@@ -1,0 +1,161 @@
+//! Each flag and configuration field that has an effect.
+
+use std::net::Ipv6Addr;
+
+use super::{DetectLocal, Mode, NodePortAddresses, ProxySettings, ignored, value};
+
+/// The value name of a flag that may stand alone.
+pub const SWITCH: &str = "BOOL";
+
+type Setter = fn(&mut ProxySettings, &str) -> Result<(), String>;
+
+#[derive(Clone, Copy)]
+pub enum Effect {
+    Sets(Setter),
+    /// With the reason.
+    None(&'static str),
+}
+
+#[derive(Clone, Copy)]
+pub struct Row {
+    /// Empty for a setting that only a file has.
+    pub flag: &'static str,
+    /// Its path in the file. Empty for a setting that is only a flag.
+    pub field: &'static str,
+    pub value_name: &'static str,
+    /// Empty hides the flag.
+    pub help: &'static str,
+    pub effect: Effect,
+}
+
+impl Row {
+    pub fn yields_to_file(&self) -> bool {
+        matches!(self.effect, Effect::Sets(_))
+            && !["node-name", "hostname-override", "master", "v"].contains(&self.flag)
+    }
+
+    const fn new(flag: &'static str, field: &'static str, set: Setter) -> Self {
+        Self { flag, field, value_name: "VALUE", help: "", effect: Effect::Sets(set) }
+    }
+
+    const fn help(self, value_name: &'static str, help: &'static str) -> Self {
+        Self { value_name, help, ..self }
+    }
+}
+
+/// In the order in which they apply: a row may read what an earlier one has set.
+pub fn rows() -> impl Iterator<Item = Row> {
+    ROWS.iter().copied().chain(ignored::rows())
+}
+
+const ROWS: &[Row] = &[
+    Row::new("hostname-override", "hostnameOverride", node_name),
+    Row::new("node-name", "", node_name)
+        .help("NAME", "This node's name; also --hostname-override [default: $NODE_NAME, or the host name]"),
+    Row::new("kubeconfig", "clientConnection.kubeconfig", |it, text| {
+        set(&mut it.kubeconfig, (!text.is_empty()).then(|| text.into()))
+    })
+    .help("FILE", "Watch the cluster in this kubeconfig [default: the in-cluster configuration]"),
+    Row::new("master", "", |it, text| set(&mut it.master, (!text.is_empty()).then(|| text.into())))
+        .help("URL", "The API server, in place of the one in the kubeconfig or the pod's environment"),
+    Row::new("proxy-mode", "mode", |it, text| {
+        set(&mut it.mode, value::choice(text, &Mode::ALL, Mode::name)?)
+    })
+    .help("MODE", "What /proxyMode answers, and whose defaults apply: iptables (default), ipvs, nftables"),
+    Row::new("cluster-cidr", "clusterCIDR", |it, text| {
+        it.cluster_cidrs.extend(value::ranges(text)?);
+        Ok(())
+    })
+    .help("CIDR", "The pod ranges. Clients outside them are masqueraded on their way to a ClusterIP"),
+    Row::new("detect-local-mode", "detectLocalMode", |it, text| {
+        set(&mut it.detect_local, value::choice(text, &DetectLocal::ALL, DetectLocal::name)?)
+    })
+    .help(
+        "MODE",
+        "How pods are known: ClusterCIDR (default), NodeCIDR, BridgeInterface, InterfaceNamePrefix",
+    ),
+    Row::new("masquerade-all", "", |it, text| masquerade_all(it, text, true))
+        .help(SWITCH, "Masquerade every connection to a ClusterIP"),
+    Row::new("", "iptables.masqueradeAll", |it, text| masquerade_all(it, text, it.mode != Mode::Nftables)),
+    Row::new("", "nftables.masqueradeAll", |it, text| masquerade_all(it, text, it.mode == Mode::Nftables)),
+    Row::new("nodeport-addresses", "nodePortAddresses", node_port_addresses)
+        .help("CIDR|primary", "Where NodePorts answer [default: every address; primary in nftables mode]"),
+    Row::new("bind-address", "", primary_address)
+        .help("IP", "The node's primary address, in place of the one in the Node's status"),
+    Row::new("", "bindAddress", primary_address_and_family),
+    Row::new("metrics-port", "", |it, text| value::set_port(&mut it.metrics_address, text)),
+    Row::new("healthz-port", "", |it, text| value::set_port(&mut it.health_address, text)),
+    Row::new("metrics-bind-address", "metricsBindAddress", |it, text| {
+        value::set_address(&mut it.metrics_address, text)
+    })
+    .help(
+        "ADDR",
+        "Where to serve /metrics, /proxyMode and /configz; empty disables [default: 127.0.0.1:10249]",
+    ),
+    Row::new("healthz-bind-address", "healthzBindAddress", |it, text| {
+        value::set_address(&mut it.health_address, text)
+    })
+    .help("ADDR", "Where to serve /healthz, /livez and /readyz; empty disables [default: 0.0.0.0:10256]"),
+    Row::new("iptables-sync-period", "", |it, text| sync_period(it, text, it.mode != Mode::Ipvs)),
+    Row::new("", "iptables.syncPeriod", |it, text| sync_period(it, text, it.mode == Mode::Iptables)),
+    Row::new("", "nftables.syncPeriod", |it, text| sync_period(it, text, it.mode == Mode::Nftables)),
+    Row::new("ipvs-sync-period", "ipvs.syncPeriod", |it, text| sync_period(it, text, it.mode == Mode::Ipvs)),
+    Row::new("v", "logging.verbosity", |it, text| set(&mut it.verbosity, value::number(text)?))
+        .help("LEVEL", "4 logs each sync, and 6 also what the libraries do [default: 0]"),
+];
+
+fn set<T>(place: &mut T, value: T) -> Result<(), String> {
+    *place = value;
+    Ok(())
+}
+
+fn node_name(settings: &mut ProxySettings, text: &str) -> Result<(), String> {
+    if text.is_empty() { Ok(()) } else { set(&mut settings.node_name, text.into()) }
+}
+
+fn masquerade_all(settings: &mut ProxySettings, text: &str, fits_mode: bool) -> Result<(), String> {
+    let is_on = value::switch(text)?;
+    if fits_mode { set(&mut settings.masquerade_all, is_on) } else { other_mode(settings, "masqueradeAll") }
+}
+
+fn sync_period(settings: &mut ProxySettings, text: &str, fits_mode: bool) -> Result<(), String> {
+    match value::duration(text)? {
+        period if period.is_zero() => Ok(()),
+        period if fits_mode => set(&mut settings.sync_period, period),
+        _ => other_mode(settings, "sync period"),
+    }
+}
+
+fn other_mode(settings: &mut ProxySettings, setting: &str) -> Result<(), String> {
+    let mode = settings.mode.name();
+    settings.notes.push(format!("the {setting} of another mode has no effect: the mode is {mode}"));
+    Ok(())
+}
+
+fn node_port_addresses(settings: &mut ProxySettings, text: &str) -> Result<(), String> {
+    for entry in value::list(text) {
+        match (&mut settings.node_port_addresses, entry == "primary") {
+            (NodePortAddresses::Within(ranges), false) => ranges.extend(value::ranges(entry)?),
+            (NodePortAddresses::Within(ranges), true) if ranges.is_empty() => {
+                settings.node_port_addresses = NodePortAddresses::Primary;
+            }
+            (NodePortAddresses::Primary, true) => {}
+            _ => return Err("give either primary or CIDRs, not both".into()),
+        }
+    }
+    Ok(())
+}
+
+fn primary_address(settings: &mut ProxySettings, text: &str) -> Result<(), String> {
+    let address = (!text.is_empty()).then(|| value::address(text)).transpose()?;
+    set(&mut settings.primary_address, address.filter(|address| !address.is_unspecified()))
+}
+
+/// In a file, an IPv6 `bindAddress` also moves the default ports to IPv6.
+fn primary_address_and_family(settings: &mut ProxySettings, text: &str) -> Result<(), String> {
+    if value::address(text)?.is_ipv6() {
+        settings.metrics_address.iter_mut().for_each(|on| on.set_ip(Ipv6Addr::LOCALHOST.into()));
+        settings.health_address.iter_mut().for_each(|on| on.set_ip(Ipv6Addr::UNSPECIFIED.into()));
+    }
+    primary_address(settings, text)
+}

@@ -1,0 +1,138 @@
+//! One listening port, which keeps trying while it is busy: kube-proxy or the previous agent may hold it.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use nix::errno::Errno;
+use nix::sys::socket::{setsockopt, sockopt};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::task::{AbortHandle, JoinSet};
+
+use crate::problems::Problems;
+
+const QUICK_RETRY: Duration = Duration::from_millis(50);
+const BIND_RETRY: Duration = Duration::from_secs(1);
+/// For a connection on which no request comes. It is longer than a scrape interval.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// What a wildcard address covers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Wildcard {
+    BothFamilies,
+    OwnFamily,
+}
+
+/// Dropping it closes the port and its connections.
+pub struct Server(AbortHandle);
+
+impl Server {
+    pub fn start(
+        purpose: String,
+        address: SocketAddr,
+        wildcard: Wildcard,
+        routes: Router,
+        problems: Problems,
+    ) -> Self {
+        let complaint = Complaint { purpose, address, problems };
+        let task = tokio::spawn(async move {
+            if let Some(listener) = keep_binding(wildcard, complaint).await {
+                accept(listener, routes).await;
+            }
+        });
+        Self(task.abort_handle())
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+/// Stands in `status` until it is dropped.
+struct Complaint {
+    purpose: String,
+    address: SocketAddr,
+    problems: Problems,
+}
+
+impl Complaint {
+    fn set(&self, error: Option<io::Error>) {
+        let Self { purpose, address, problems } = self;
+        let message = error.map(|error| format!("cannot serve {purpose} on {address}, retrying: {error}"));
+        problems.set(&format!("listen/{purpose}/{address}"), message);
+    }
+}
+
+impl Drop for Complaint {
+    fn drop(&mut self) {
+        self.set(None);
+    }
+}
+
+/// `None` for the IPv6 half of a wildcard, on a kernel without IPv6.
+async fn keep_binding(wildcard: Wildcard, complaint: Complaint) -> Option<TcpListener> {
+    if let Ok(listener) = bind(complaint.address, wildcard) {
+        return Some(listener);
+    }
+    // A port that passes from one Service to another is free in a moment, and no cause for complaint.
+    tokio::time::sleep(QUICK_RETRY).await;
+    loop {
+        match bind(complaint.address, wildcard) {
+            Ok(listener) => return Some(listener),
+            Err(error) if wildcard == Wildcard::OwnFamily && lacks_family(&error) => return None,
+            Err(error) => complaint.set(Some(error)),
+        }
+        tokio::time::sleep(BIND_RETRY).await;
+    }
+}
+
+fn lacks_family(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(Errno::EAFNOSUPPORT as i32)
+}
+
+fn bind(address: SocketAddr, wildcard: Wildcard) -> io::Result<TcpListener> {
+    if wildcard == Wildcard::BothFamilies && address.ip().is_unspecified() {
+        match listen((Ipv6Addr::UNSPECIFIED, address.port()).into(), wildcard) {
+            Err(error) if lacks_family(&error) => {}
+            outcome => return outcome,
+        }
+    }
+    listen(address, wildcard)
+}
+
+fn listen(address: SocketAddr, wildcard: Wildcard) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    if address.is_ipv6() {
+        setsockopt(&socket, sockopt::Ipv6V6Only, &(wildcard == Wildcard::OwnFamily))?;
+    }
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(1024)
+}
+
+async fn accept(listener: TcpListener, routes: Router) -> Infallible {
+    let mut http = http1::Builder::new();
+    // Go capitalises header names, and a load balancer may match them byte for byte.
+    http.title_case_headers(true).half_close(true).timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            Some(_) = connections.join_next() => {}
+            accepted = listener.accept() => match accepted {
+                Ok((stream, _)) => {
+                    let service = TowerToHyperService::new(routes.clone());
+                    connections.spawn(http.serve_connection(TokioIo::new(stream), service));
+                }
+                // Out of descriptors, most likely. Trying again at once would spin.
+                Err(_) => tokio::time::sleep(QUICK_RETRY).await,
+            },
+        }
+    }
+}
