@@ -36,7 +36,7 @@ pub struct FlowKey {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Flow {
     pub rewritten: Tuple,
-    /// The pod's veth, or none at an uplink.
+    /// The pod's veth, or none at an uplink. For a detour, the device where it began.
     pub interface: InterfaceIndex,
     /// Seconds on the monotonic clock. From then on the entry counts as absent.
     pub deadline: u32,
@@ -67,6 +67,10 @@ impl Flow {
     pub const EXEMPT: u16 = 1 << 4;
     /// First seen in mid-stream.
     pub const PICKED_UP: u16 = 1 << 5;
+    /// Translated on its way out, since the client passed no hook on its way in.
+    pub const DETOUR: u16 = 1 << 6;
+    /// The exit of a detour. Replies go by `lo`, which undoes the detour's translation.
+    pub const REPLY_BY_LOOPBACK: u16 = 1 << 7;
 
     #[inline(always)]
     pub fn has(&self, flags: u16) -> bool {

@@ -9,6 +9,11 @@ id! {
     InterfaceIndex
 }
 
+impl InterfaceIndex {
+    /// The same in every network namespace.
+    pub const LOOPBACK: Self = Self { id: 1 };
+}
+
 /// The value of `interfaces`. The entry at [`InterfaceIndex::NONE`] holds the node's primary addresses,
 /// for interfaces that have none of their own.
 #[repr(C)]
@@ -26,6 +31,8 @@ impl Interface {
     pub const UPLINK: u16 = 1 << 0;
     /// It is known to transmit XDP frames.
     pub const XDP_TRANSMIT: u16 = 1 << 1;
+    /// Its frames start with the IP header.
+    pub const NO_ETHERNET: u16 = 1 << 2;
 }
 
 /// Fixed when the programs are loaded.

@@ -42,6 +42,8 @@ impl Frontend {
     pub const SOURCE_RANGES: u32 = 1 << 3;
     /// With [`Self::MASQUERADE_OUTSIDE`]: a packet from a pod's veth is inside, whatever its address.
     pub const PODS_ARE_INSIDE: u32 = 1 << 4;
+    /// A socket on the node that is bound to this very address, a node-local DNS cache, comes first.
+    pub const YIELDS_TO_SOCKET: u32 = 1 << 5;
 }
 
 #[repr(C)]

@@ -14,10 +14,10 @@ use crate::kernel::maps::{INTERFACES, Table, count};
 use crate::kernel::stack::{Reach, Route};
 use crate::nat;
 use crate::packet::Packet;
-use crate::wire::{Ipv4, Ipv6};
+use crate::wire::{Be16, Ipv4, Ipv6, ethernet};
 
-/// A length that fits every link, for when only the route matters. Zero would mean the frame's own.
-const ANY_LENGTH: u16 = 1;
+/// The segment size of an SCTP batch, whose segments each have their own.
+const UNEVEN_SEGMENTS: u32 = 0xffff;
 
 /// Makes a new flow direct if it is masqueraded and its backend lies behind an uplink.
 #[inline(never)]
@@ -26,7 +26,7 @@ pub fn choose_path(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Resul
         return Ok(());
     }
     let mut route = Route::zeroed();
-    let reach = route.find(frame, packet, &flow.rewritten, ANY_LENGTH);
+    let reach = route.find(frame, packet, &flow.rewritten, Route::ANY_LENGTH);
     if reach == Reach::NotForwarded || !has_flag(route.interface, Interface::UPLINK) {
         return Ok(());
     }
@@ -36,7 +36,7 @@ pub fn choose_path(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Resul
 }
 
 #[inline(always)]
-fn has_flag(interface: InterfaceIndex, flag: u16) -> bool {
+pub fn has_flag(interface: InterfaceIndex, flag: u16) -> bool {
     INTERFACES.entry(&interface).is_some_and(|entry| entry.read(|found| found.flags & flag != 0))
 }
 
@@ -55,9 +55,13 @@ pub fn in_xdp(frame: Xdp, packet: &Packet, flow: &Flow) -> Result<Verdict, DropR
 
 #[inline(always)]
 pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, DropReason> {
+    if packet.ttl <= 1 {
+        return Err(DropReason::TtlExceeded);
+    }
     aim_skb(skb, packet, flow)?;
     nat::rewrite(skb, packet, &flow.rewritten)?;
     decrement_ttl(skb, packet)?;
+    ensure_ethernet(skb, packet)?;
     count(Event::ForwardedTc);
     Ok(Verdict::Sent(TC_ACT_REDIRECT))
 }
@@ -81,12 +85,10 @@ fn aim_frame(frame: Xdp, packet: &Packet, flow: &Flow) -> u32 {
 
 /// Tells the kernel where the packet goes once the program has returned.
 #[inline(never)]
-fn aim_skb(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<(), DropReason> {
-    if packet.ttl <= 1 {
-        return Err(DropReason::TtlExceeded);
-    }
+pub fn aim_skb(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<(), DropReason> {
     let length = match skb.segment_size() {
         0 => packet.length,
+        UNEVEN_SEGMENTS => Route::ANY_LENGTH.into(),
         segment => u32::from(packet.payload - packet.network) + segment,
     };
     let mut route = Route::zeroed();
@@ -99,6 +101,16 @@ fn aim_skb(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<(), DropReason>
         }
     }
     Ok(())
+}
+
+/// A redirect needs an Ethernet header, whatever the device. Afterwards the packet's offsets are void.
+#[inline(never)]
+pub fn ensure_ethernet(skb: Skb, packet: &Packet) -> Result<(), DropReason> {
+    if packet.has_ethernet() {
+        return Ok(());
+    }
+    skb.prepend(ethernet::LENGTH)?;
+    skb.store(ethernet::TYPE_OFFSET, &Be16::new(skb.ether_type()))
 }
 
 #[inline(always)]

@@ -10,6 +10,8 @@ cfg_select! {
     target_arch = "bpf" => {
         mod checksum;
         mod conntrack;
+        mod crc;
+        mod detour;
         mod forward;
         mod hook;
         #[allow(unsafe_code)]

@@ -6,10 +6,11 @@ use bytemuck::Zeroable;
 use tidegate_common::{Address, DropReason, Flow, InterfaceIndex, Tuple, protocol};
 
 use crate::checksum::Sum;
+use crate::crc;
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::{INTERFACES, Table};
 use crate::packet::{Kind, Packet, Part, reverse};
-use crate::wire::{Icmp, Ipv4, Ipv6, Ports, Tcp, Udp};
+use crate::wire::{Icmp, Ipv4, Ipv6, Ports, Sctp, Tcp, Udp};
 
 /// Gives the flow the address of the interface that it leaves by, or else the node's.
 #[inline(never)]
@@ -53,8 +54,30 @@ fn rewrite_headers(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<()
         protocol::UDP => {
             frame.adjust_checksum(start + offset_of!(Udp, checksum) as u32, addresses, ports, true)
         }
+        protocol::SCTP => adjust_crc(frame, packet, new),
         _ => Ok(()),
     }
+}
+
+/// SCTP's checksum covers the ports, but not the addresses.
+#[inline(never)]
+fn adjust_crc(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<(), DropReason> {
+    let word = |tuple| u32::from_le(bytemuck::cast(Ports::of(tuple)));
+    let (change, offset) = (
+        word(&packet.key.tuple) ^ word(new),
+        u32::from(packet.transport) + offset_of!(Sctp, checksum) as u32,
+    );
+    let old = u32::from_le(frame.load(offset)?);
+    // A sender that leaves the checksum to a device writes zero.
+    if change == 0 || old == 0 {
+        return Ok(());
+    }
+    if packet.part != Part::Whole {
+        // The change depends on the whole length, which a fragment does not tell.
+        return Err(DropReason::RewriteFailed);
+    }
+    let length = packet.length - u32::from(packet.transport - packet.network);
+    frame.store(offset, &(old ^ crc::change(change, length)).to_le())
 }
 
 /// Translates an ICMP error and the packet that it quotes, which went the other way.

@@ -1,6 +1,6 @@
 //! What the parser found in a packet.
 
-use tidegate_common::{Address, Family, FlowKey, InterfaceIndex, Port, Tuple, protocol};
+use tidegate_common::{Address, DropReason, Family, FlowKey, InterfaceIndex, Port, Tuple, protocol};
 
 use crate::wire::{Tcp, ethernet};
 
@@ -27,6 +27,8 @@ pub struct Packet {
     pub family: Family,
     pub ttl: u8,
     pub tcp_flags: u8,
+    /// Why it is dropped. As an argument, each reason would be a separate walk for the verifier.
+    pub fate: DropReason,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -66,11 +68,17 @@ impl Packet {
         family: Family::V4,
         ttl: 0,
         tcp_flags: 0,
+        fate: DropReason::Malformed,
     };
 
     #[inline(always)]
     pub fn is_ipv6(&self) -> bool {
         self.family == Family::V6
+    }
+
+    #[inline(always)]
+    pub fn has_ethernet(&self) -> bool {
+        self.network != 0
     }
 
     #[inline(always)]

@@ -17,12 +17,12 @@ const TTL: u8 = 64;
 const LONGEST_QUOTE: u32 = 20;
 
 /// Returns whether the frame is now an answer, to be sent back the way that it came.
-#[inline(always)]
-pub fn answer(skb: Skb, packet: &Packet, reason: DropReason) -> bool {
+#[inline(never)]
+pub fn answer(skb: Skb, packet: &Packet) -> bool {
     if packet.kind == Kind::Error || packet.part == Part::LaterFragment {
         return false;
     }
-    let (kind, code) = match (reason, packet.is_ipv6()) {
+    let (kind, code) = match (packet.fate, packet.is_ipv6()) {
         (DropReason::NoBackend, _) if packet.key.protocol == protocol::TCP => {
             return reset(skb, packet).is_ok();
         }
@@ -115,8 +115,10 @@ fn pseudo_header(packet: &Packet, protocol: u8, length: u32) -> Sum {
 /// Writes the Ethernet and IP headers of an answer with `length` bytes of `protocol`.
 #[inline(never)]
 fn turn_around(skb: Skb, packet: &Packet, protocol: u8, length: u32) -> Result<(), DropReason> {
-    let macs: Macs = skb.load(0)?;
-    skb.store(0, &Macs { destination: macs.source, source: macs.destination })?;
+    if packet.has_ethernet() {
+        let macs: Macs = skb.load(0)?;
+        skb.store(0, &Macs { destination: macs.source, source: macs.destination })?;
+    }
 
     let (source, destination) = (packet.key.tuple.destination, packet.key.tuple.source);
     if packet.is_ipv6() {

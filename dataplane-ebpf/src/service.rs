@@ -5,13 +5,15 @@ use core::ops::ControlFlow;
 use bytemuck::Zeroable;
 use tidegate_common::{
     Address, Affinity, AffinityKey, Backend, BackendSet, DropReason, Family, Flow, FlowKey, Frontend,
-    FrontendClient, FrontendKey, InterfaceIndex, MemberKey, Network, SetId, SlotKey,
+    FrontendClient, FrontendKey, InterfaceIndex, MemberKey, Network, Port, SetId, SlotKey, side,
 };
 
+use crate::kernel::frame::Frame;
 use crate::kernel::maps::{
     AFFINITY, BACKEND_MEMBERS, BACKEND_SETS, BACKEND_SLOTS, FRONTENDS, NODE_ADDRESSES, POD_RANGES,
     SOURCE_RANGES, Table, longest_match,
 };
+use crate::kernel::stack::{Socket, socket_for};
 use crate::kernel::{random_below, repeat};
 use crate::packet::Packet;
 
@@ -20,14 +22,17 @@ const ATTEMPTS: u32 = 8;
 
 /// If the packet is for a Service, points `flow` at a backend and sets `flow.set`.
 #[inline(never)]
-pub fn balance(packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
+pub fn balance(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
     let mut outcome = Ok(());
     repeat(ATTEMPTS, |_| {
         let (mut key, mut frontend) = (FrontendKey::zeroed(), Frontend::zeroed());
         // An earlier attempt may have got as far as choosing.
         (flow.set, flow.rewritten) = (SetId::NONE, packet.key.tuple);
         let found = find_key(packet, &mut key) && FRONTENDS.read_settled(&key, |found| frontend = *found);
-        outcome = if found { serve(packet, &key, &frontend, flow) } else { Ok(()) };
+        let yields = found
+            && frontend.flags & Frontend::YIELDS_TO_SOCKET != 0
+            && socket_for(frame, &packet.key, packet.is_ipv6()) == Socket::OnThisAddress;
+        outcome = if found && !yields { serve(packet, &key, &frontend, flow) } else { Ok(()) };
         if outcome == Err(DropReason::BackendsChanging) {
             ControlFlow::Continue(())
         } else {
@@ -42,10 +47,9 @@ pub fn is_frontend(packet: &Packet) -> bool {
     find_key(packet, &mut FrontendKey::zeroed())
 }
 
-/// Whether a new connection with this key would reach a NodePort.
-#[inline(always)]
-pub fn is_node_port(key: &FlowKey, is_ipv6: bool) -> bool {
-    FRONTENDS.contains(&frontend_key(any_address(is_ipv6), key))
+#[inline(never)]
+pub fn is_node_port(packet: &Packet, port: Port) -> bool {
+    FRONTENDS.contains(&FrontendKey { port, ..frontend_key(any_address(packet.is_ipv6()), &packet.key) })
 }
 
 /// Whether the backend that a client's flow was given still serves.
@@ -84,7 +88,9 @@ fn serve(packet: &Packet, key: &FrontendKey, frontend: &Frontend, flow: &mut Flo
     }
     let in_pod_range = is_in_pod_range(client);
     let from_pod = packet.pod != InterfaceIndex::NONE;
-    flow.set = if from_pod || in_pod_range { frontend.internal_set } else { frontend.external_set };
+    let from_node = packet.key.side == side::OUT;
+    flow.set =
+        if from_pod || from_node || in_pod_range { frontend.internal_set } else { frontend.external_set };
 
     if frontend.affinity_seconds == 0 {
         pick(flow)?;
@@ -94,10 +100,13 @@ fn serve(packet: &Packet, key: &FrontendKey, frontend: &Frontend, flow: &mut Flo
 
     // A pod would answer its own address itself, and the reply would never be translated back.
     let hairpin = from_pod && flow.rewritten.destination.is(client);
-    let outside = frontend.flags & Frontend::MASQUERADE_OUTSIDE != 0 && !in_pod_range;
+    let is_inside = in_pod_range || (from_pod && frontend.flags & Frontend::PODS_ARE_INSIDE != 0);
+    let masquerading_flags = Frontend::MASQUERADE_ALL
+        | if is_inside { 0 } else { Frontend::MASQUERADE_OUTSIDE }
+        | if from_node { Frontend::MASQUERADE_NODE } else { 0 };
     if hairpin {
         flow.flags |= Flow::MASQUERADE_ON_EXIT | Flow::EXEMPT;
-    } else if outside || frontend.flags & Frontend::MASQUERADE_ALL != 0 {
+    } else if frontend.flags & masquerading_flags != 0 {
         flow.flags |= Flow::MASQUERADE_ON_EXIT;
     }
     Ok(())

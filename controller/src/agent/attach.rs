@@ -7,10 +7,11 @@ use tidegate_common::InterfaceIndex;
 
 use super::XdpMode;
 use crate::bpf::{Hook, Hooks, Program, Programs};
-use crate::host::{Device, Role};
+use crate::host::{Device, Role, accept_local_sources};
 
 pub struct Attached {
     pub role: Role,
+    carries_vlans: bool,
     /// For an uplink, why it has no XDP program.
     pub without_xdp: Option<String>,
 }
@@ -54,8 +55,11 @@ impl Attacher {
     /// cannot be had at the start.
     pub fn reconcile(&mut self, devices: &BTreeMap<InterfaceIndex, Device>) -> Result<Vec<String>> {
         let mut failures = Vec::new();
-        self.attached
-            .retain(|index, attached| devices.get(index).is_some_and(|device| device.role == attached.role));
+        self.attached.retain(|index, attached| {
+            devices.get(index).is_some_and(|device| {
+                (device.role, device.carries_vlans) == (attached.role, attached.carries_vlans)
+            })
+        });
         for (&index, device) in devices {
             if self.attached.contains_key(&index) {
                 continue;
@@ -80,28 +84,30 @@ impl Attacher {
                 failures.push(format!("cannot unhook interface {}: {error:#}", index.id));
             }
         }
+        failures.extend(accept_local_sources(self.hooks.pin_dir()).err().map(|error| format!("{error:#}")));
         self.has_run = true;
         Ok(failures)
     }
 
     fn attach(&mut self, index: InterfaceIndex, device: &Device) -> Result<Attached> {
         // The hook that undoes a translation goes on before the one that makes it.
-        let programs = match device.role {
-            Role::Pod => [Program::ToPod, Program::FromPod],
-            Role::Uplink | Role::Tunnel => [Program::UplinkEgress, Program::UplinkIngress],
+        let programs: &[Program] = match device.role {
+            Role::Pod => &[Program::ToPod, Program::FromPod],
+            Role::Uplink | Role::Tunnel => &[Program::UplinkEgress, Program::UplinkIngress],
+            Role::Loopback => &[Program::UplinkEgress],
         };
-        for program in programs {
+        for &program in programs {
             self.hooks.attach(&mut self.programs, program, index)?;
         }
         let without_xdp =
             (device.role == Role::Uplink).then(|| self.attach_xdp(index, device).err()).flatten();
         match (&without_xdp, device.role) {
-            (_, Role::Pod) => tracing::debug!("hooked the pod behind {}", device.name),
+            (_, Role::Pod | Role::Loopback) => tracing::debug!("hooked {}", device.name),
             (_, Role::Tunnel) => tracing::info!("tunnel {} runs on tc", device.name),
             (None, _) => tracing::info!("uplink {} runs on native XDP", device.name),
             (Some(reason), _) => tracing::info!("uplink {} runs on tc: {reason}", device.name),
         }
-        Ok(Attached { role: device.role, without_xdp })
+        Ok(Attached { role: device.role, carries_vlans: device.carries_vlans, without_xdp })
     }
 
     fn attach_xdp(&mut self, index: InterfaceIndex, device: &Device) -> Result<(), String> {
@@ -109,6 +115,9 @@ impl Attacher {
             XdpMode::Off => Err("--xdp off".into()),
             XdpMode::Auto if device.is_veth => {
                 Err("a veth forwards XDP frames only if its far end was prepared".into())
+            }
+            XdpMode::Auto if device.carries_vlans => {
+                Err("it carries VLANs, whose tags the device may hide from XDP".into())
             }
             XdpMode::Auto if !device.is_physical => Err("it is not a physical device".into()),
             XdpMode::Auto | XdpMode::Native => {

@@ -51,6 +51,7 @@ impl Hook {
 }
 
 pub struct Hooks {
+    pin_dir: PathBuf,
     folder: PathBuf,
     has_tcx: bool,
 }
@@ -58,7 +59,11 @@ pub struct Hooks {
 impl Hooks {
     pub fn new(pin_dir: &Path) -> Self {
         let has_tcx = KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(6, 6, 0));
-        Self { folder: pin_dir.join("links"), has_tcx }
+        Self { pin_dir: pin_dir.into(), folder: pin_dir.join("links"), has_tcx }
+    }
+
+    pub fn pin_dir(&self) -> &Path {
+        &self.pin_dir
     }
 
     pub fn folder(&self) -> &Path {

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use super::output::print;
 use crate::agent::{Folders, WriterLock, control};
 use crate::bpf::{self, Hooks};
+use crate::host;
 
 pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
     bpf::check_privileges()?;
@@ -23,6 +24,7 @@ pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
     for &(index, hook) in &attached {
         hooks.detach(index, hook).with_context(|| format!("cannot unhook interface {}", index.id))?;
     }
+    host::restore_settings(pin_dir)?;
     let mut maps = 0;
     for name in bpf::map_names() {
         maps += usize::from(remove(&pin_dir.join(name))?);

@@ -2,8 +2,10 @@
 
 mod netlink;
 mod network;
+mod sysctl;
 mod topology;
 
 pub use netlink::follow;
 pub use network::Network;
+pub use sysctl::{accept_local_sources, restore_settings};
 pub use topology::{Device, Role, Topology};

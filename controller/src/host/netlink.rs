@@ -137,7 +137,12 @@ fn link(message: LinkMessage) -> (InterfaceIndex, Link) {
         }
     }
     link.kind = match kind {
-        None if message.header.link_layer_type == LinkLayerType::Loopback => Kind::Stub,
+        _ if message.header.link_layer_type == LinkLayerType::Loopback => Kind::Stub,
+        _ if carries_bare_ip(message.header.link_layer_type) => Kind::Tunnel,
+        _ if link.mac.is_none() => Kind::Foreign,
+        Some(InfoKind::Vlan) if peer_namespace.is_none() => {
+            Kind::Vlan(InterfaceIndex { id: peer_index.unwrap_or(0) })
+        }
         None => Kind::Physical,
         Some(InfoKind::Veth) => {
             Kind::Veth(peer_namespace.zip(peer_index).map(|(namespace, index)| Peer { namespace, index }))
@@ -147,6 +152,11 @@ fn link(message: LinkMessage) -> (InterfaceIndex, Link) {
         Some(_) => Kind::Stacked,
     };
     (InterfaceIndex { id: message.header.index }, link)
+}
+
+fn carries_bare_ip(layer: LinkLayerType) -> bool {
+    use LinkLayerType::{Ip6gre, Ipgre, Ppp, Rawip, Sit, Tunnel, Tunnel6};
+    matches!(layer, LinkLayerType::None | Ppp | Rawip | Tunnel | Tunnel6 | Sit | Ipgre | Ip6gre)
 }
 
 fn address(message: &AddressMessage) -> Option<IpAddr> {

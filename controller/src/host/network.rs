@@ -31,10 +31,15 @@ pub enum Kind {
     Physical,
     /// One end of a pair, with the other end if that is in another namespace.
     Veth(Option<Peer>),
+    /// With an Ethernet header or, like WireGuard, without.
     Tunnel,
+    /// With the device that carries it.
+    Vlan(InterfaceIndex),
+    /// Its frames are neither Ethernet nor bare IP.
+    Foreign,
     /// Loopback or dummy: it holds addresses, and leads nowhere.
     Stub,
-    /// A bridge, bond, VLAN or the like.
+    /// A bridge, a bond or the like.
     Stacked,
 }
 

@@ -14,6 +14,7 @@ pub enum Role {
     Uplink,
     Tunnel,
     Pod,
+    Loopback,
 }
 
 /// An interface that gets hooks.
@@ -23,6 +24,7 @@ pub struct Device {
     pub role: Role,
     pub is_physical: bool,
     pub is_veth: bool,
+    pub carries_vlans: bool,
     entry: Interface,
 }
 
@@ -45,27 +47,46 @@ impl Topology {
             node_addresses: network.values().flat_map(|link| link.addresses.clone()).collect(),
             ..Self::default()
         };
+        let carrier = |link: &Link| if let Kind::Vlan(carrier) = link.kind { Some(carrier) } else { None };
+        let vlan_carriers: BTreeSet<InterfaceIndex> = network.values().filter_map(carrier).collect();
         for (&index, link) in network {
             let was_uplink = self.devices.get(&index).is_some_and(|device| device.role == Role::Uplink);
             let leads_out = was_uplink || leads_out(link, status_addresses);
+            let is_named = named_uplinks.contains(&link.name);
             let role = match link.kind {
-                _ if named_uplinks.contains(&link.name) => Role::Uplink,
+                _ if index == InterfaceIndex::LOOPBACK => Role::Loopback,
+                _ if is_named || (leads_out && named_uplinks.is_empty()) => Role::Uplink,
                 Kind::Tunnel => Role::Tunnel,
-                _ if leads_out && named_uplinks.is_empty() => Role::Uplink,
                 Kind::Veth(Some(_)) if !leads_out => Role::Pod,
                 _ => continue,
             };
-            let Some(mac) = link.mac else {
-                next.problems
-                    .push(format!("{} has no Ethernet header, so Services are not served on it", link.name));
+            if link.kind == Kind::Foreign {
+                next.problems.push(format!(
+                    "{} is neither Ethernet nor an IP tunnel, so it serves no Services",
+                    link.name
+                ));
                 continue;
+            }
+            let flags = match role {
+                Role::Pod | Role::Loopback => 0,
+                _ if link.mac.is_none() => Interface::UPLINK | Interface::NO_ETHERNET,
+                _ => Interface::UPLINK,
             };
             // A bridge's ports have no addresses: packets leave by the bridge.
             let holder = link.controller.and_then(|bridge| network.get(&bridge)).unwrap_or(link);
-            let flags = if role == Role::Pod { 0 } else { Interface::UPLINK };
-            let entry = Interface { mac, flags, ..sources(holder.addresses.iter(), status_addresses) };
-            let (is_physical, is_veth) = (link.kind == Kind::Physical, matches!(link.kind, Kind::Veth(_)));
-            next.devices.insert(index, Device { name: link.name.clone(), role, is_physical, is_veth, entry });
+            let device = Device {
+                name: link.name.clone(),
+                role,
+                is_physical: link.kind == Kind::Physical,
+                is_veth: matches!(link.kind, Kind::Veth(_)),
+                carries_vlans: vlan_carriers.contains(&index),
+                entry: Interface {
+                    mac: link.mac.unwrap_or_default(),
+                    flags,
+                    ..sources(holder.addresses.iter(), status_addresses)
+                },
+            };
+            next.devices.insert(index, device);
         }
 
         let with_role = |role| {
@@ -131,7 +152,7 @@ impl Topology {
     fn interfaces(&self) -> BTreeMap<InterfaceIndex, Interface> {
         let has_address = |entry: &Interface| entry.ipv4 != Address::NONE || entry.ipv6 != Address::NONE;
         let needed =
-            self.devices.iter().filter(|(_, device)| device.role != Role::Pod || has_address(&device.entry));
+            self.devices.iter().filter(|(_, device)| device.entry.flags != 0 || has_address(&device.entry));
         let entries = needed.map(|(&index, device)| {
             let xdp = if self.xdp_targets.contains(&index) { Interface::XDP_TRANSMIT } else { 0 };
             (index, Interface { flags: device.entry.flags | xdp, ..device.entry })
@@ -144,6 +165,8 @@ fn leads_out(link: &Link, status_addresses: &[IpAddr]) -> bool {
     let has_node_address = link.addresses.iter().any(|address| status_addresses.contains(address));
     match link.kind {
         Kind::Stub => false,
+        // Overlays often borrow the node's address.
+        Kind::Tunnel => link.has_default_route,
         // Some CNIs put the node's address on every pod's veth.
         Kind::Veth(_) if !link.routed.is_empty() => link.has_default_route,
         _ => link.has_default_route || has_node_address,

@@ -4,7 +4,7 @@ mod open;
 mod pair;
 mod state;
 
-pub use open::{begin, inherit, open};
+pub use open::{Entered, begin, could_clash, inherit, open};
 use tidegate_common::{DropReason, Flow, InterfaceIndex, progress, protocol, side};
 
 use crate::kernel::maps::{Entry, FLOWS, FLOWS_PENDING, Table};
@@ -51,7 +51,8 @@ fn follow(
     if flow.deadline <= packet.now {
         return Ok(Found::Leftover);
     }
-    if flow.interface != packet.pod {
+    let owner = if flow.has(Flow::DETOUR) { InterfaceIndex::NONE } else { flow.interface };
+    if owner != packet.pod {
         return Ok(if at_pod { Found::Leftover } else { Found::Foreign });
     }
     if is_superseded(packet, flow) || !(confirmed || pair::mend(&packet.key, flow)) {
@@ -83,7 +84,7 @@ fn is_superseded(packet: &Packet, flow: &Flow) -> bool {
             return true;
         }
     }
-    if flow.has(Flow::REPLY) || packet.key.side != side::IN || !packet.can_start_connection() {
+    if flow.has(Flow::REPLY) || !packet.can_start_connection() {
         return false;
     }
     if service::is_balanced(flow) {
@@ -92,5 +93,5 @@ fn is_superseded(packet: &Packet, flow: &Flow) -> bool {
     // The Service may have come after the flow. A UDP client on a fixed port would never notice.
     let worth_asking =
         flow.received == 0 || (packet.key.protocol == protocol::UDP && state::is_due(packet, flow));
-    worth_asking && service::is_frontend(packet)
+    packet.key.side == side::IN && worth_asking && service::is_frontend(packet)
 }

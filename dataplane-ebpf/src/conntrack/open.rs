@@ -9,7 +9,8 @@ use super::pair::{self, Place};
 use super::{Found, state};
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::{FLOWS_PENDING, Table, count};
-use crate::kernel::{SETTINGS, random_below, repeat, stack};
+use crate::kernel::stack::{Socket, socket_for};
+use crate::kernel::{SETTINGS, random_below, repeat};
 use crate::packet::{Kind, Packet, reverse, same};
 use crate::service;
 
@@ -29,20 +30,40 @@ pub fn begin(packet: &Packet, flow: &mut Flow) {
     flow.partner_side = if packet.key.side == side::IN { side::OUT } else { side::IN };
 }
 
-/// For a connection that is leaving the node, takes over what was decided where it came in. Returns whether
-/// it is to be masqueraded here.
+/// What the hook where a connection came in asks of the hook where it leaves.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Entered {
+    /// No hook saw it come in.
+    Unseen,
+    AsItIs,
+    ToMasquerade,
+}
+
+/// For a connection that is leaving the node, takes over what was decided where it came in.
 #[inline(never)]
-pub fn inherit(packet: &Packet, flow: &mut Flow) -> bool {
+pub fn inherit(packet: &Packet, flow: &mut Flow) -> Entered {
     let mut reply = packet.key;
     reverse(&packet.key.tuple, &mut reply.tuple);
-    let Some(entry) = pair::find(&reply) else { return false };
+    let Some(entry) = pair::find(&reply) else { return Entered::Unseen };
     let (flags, marks, deadline) = entry.read(|entered| (entered.flags, entered.marks, entered.deadline));
     if flags & Flow::REPLY == 0 || deadline <= packet.now {
-        return false;
+        return Entered::Unseen;
     }
     flow.marks |= marks & MARK_EGRESS;
     flow.flags |= flags & Flow::EXEMPT;
-    flags & Flow::MASQUERADE_ON_EXIT != 0
+    if flags & Flow::DETOUR != 0 {
+        flow.flags |= Flow::REPLY_BY_LOOPBACK;
+    }
+    if flags & Flow::MASQUERADE_ON_EXIT == 0 { Entered::AsItIs } else { Entered::ToMasquerade }
+}
+
+/// Whether replies to a connection that leaves an uplink could be taken for those of a masqueraded flow, or
+/// for a new connection to a NodePort. The node's sockets and the CNI's masquerade may pick any port.
+#[inline(never)]
+pub fn could_clash(packet: &Packet) -> bool {
+    let (port, settings) = (packet.key.tuple.source_port, SETTINGS.load());
+    (settings.first_source_port..=settings.last_source_port).contains(&port.number)
+        || (packet.key.protocol == protocol::UDP && service::is_node_port(packet, port))
 }
 
 #[inline(never)]
@@ -53,27 +74,29 @@ pub fn open(frame: impl Frame, packet: &Packet, flow: &mut Flow, found: Found) -
     state::renew(packet, flow);
     let mut claimed = false;
     repeat(if packet.has_ports() { PORT_ATTEMPTS } else { 1 }, |attempt| {
-        let masquerades = !flow.rewritten.source.is(&packet.key.tuple.source);
-        if masquerades || attempt > 0 {
+        // A detour could not be told from a connection that the same socket makes straight to the backend.
+        let moves =
+            attempt > 0 || flow.has(Flow::DETOUR) || !flow.rewritten.source.is(&packet.key.tuple.source);
+        if moves {
             let settings = SETTINGS.load();
             let ports = u32::from(settings.last_source_port - settings.first_source_port) + 1;
             flow.rewritten.source_port = Port::from(settings.first_source_port + random_below(ports) as u16);
         }
-        claimed = claim_reply(frame, packet, flow, masquerades, attempt >= EVICTING_ATTEMPT);
+        claimed = claim_reply(frame, packet, flow, moves, attempt >= EVICTING_ATTEMPT);
         if claimed { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
     if claimed { insert(packet, flow) } else { Err(DropReason::NoSourcePort) }
 }
 
 #[inline(always)]
-fn claim_reply(frame: impl Frame, packet: &Packet, flow: &mut Flow, masquerades: bool, evict: bool) -> bool {
+fn claim_reply(frame: impl Frame, packet: &Packet, flow: &mut Flow, moves: bool, evict: bool) -> bool {
     if !same(&flow.rewritten, &packet.key.tuple) {
         flow.flags |= Flow::TRANSLATED;
     }
     let reply = pair::partner_key(&packet.key, flow);
-    if masquerades
-        && (service::is_node_port(&reply, packet.is_ipv6())
-            || stack::has_socket(frame, &reply, packet.is_ipv6()))
+    if moves
+        && (service::is_node_port(packet, flow.rewritten.source_port)
+            || socket_for(frame, &reply, packet.is_ipv6()) != Socket::None)
     {
         return false;
     }

@@ -4,7 +4,7 @@ mod pod;
 mod uplink;
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
-use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
+use aya_ebpf::bindings::{TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC};
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use aya_log_ebpf::debug;
@@ -14,7 +14,7 @@ use crate::kernel::frame::{Frame, Skb, Xdp};
 use crate::kernel::maps::{count, count_drop, with_workspace};
 use crate::kernel::padded_label;
 use crate::packet::Packet;
-use crate::{nat, reject};
+use crate::{detour, nat, reject};
 
 pub enum Verdict {
     /// On to the hook's other programs, and then the stack or the device.
@@ -34,7 +34,8 @@ pub fn uplink_xdp(context: XdpContext) -> u32 {
             Ok(Verdict::Pass) | Err(DropReason::NoBackend) => XDP_PASS,
             Ok(Verdict::Sent(action)) => action as u32,
             Err(reason) => {
-                report(packet, reason);
+                packet.fate = reason;
+                report(packet);
                 XDP_DROP
             }
         }
@@ -77,14 +78,18 @@ fn run(
             Ok(Verdict::Pass) => TC_ACT_UNSPEC,
             Ok(Verdict::Sent(action)) => action,
             Err(reason) => {
-                report(packet, reason);
-                if side == side::OUT || !reject::answer(skb, packet, reason) {
-                    TC_ACT_SHOT
-                } else if pod == InterfaceIndex::NONE {
-                    skb.send_back()
-                } else {
-                    skb.send_back_to_pod()
+                packet.fate = reason;
+                report(packet);
+                // At `to_pod` no reason calls for an answer.
+                if (side == side::OUT && pod != InterfaceIndex::NONE) || !reject::answer(skb, packet) {
+                    return TC_ACT_SHOT;
                 }
+                match (side, pod) {
+                    (side::OUT, _) => skb.arrive_on(skb.interface()),
+                    (_, InterfaceIndex::NONE) => skb.leave_by(skb.interface()),
+                    _ => skb.return_to_pod(),
+                }
+                TC_ACT_REDIRECT
             }
         }
     });
@@ -98,18 +103,21 @@ fn pass(skb: Skb, packet: &Packet, flow: &Flow) -> Outcome {
         nat::rewrite(skb, packet, &flow.rewritten)?;
         count(Event::Translated);
     }
+    if flow.has(Flow::REPLY) && flow.has(Flow::REPLY_BY_LOOPBACK) {
+        return detour::send_home(skb, packet);
+    }
     Ok(Verdict::Pass)
 }
 
 /// Unless debug events were asked for at load time, the verifier removes the logging.
 #[inline(never)]
-fn report(packet: &Packet, reason: DropReason) {
-    count_drop(reason);
+fn report(packet: &Packet) {
+    count_drop(packet.fate);
     let tuple = &packet.key.tuple;
     debug!(
         (),
         "drop {} protocol {} [{:i}]:{} -> [{:i}]:{}",
-        padded_label(reason),
+        padded_label(packet.fate),
         packet.key.protocol,
         tuple.source.octets,
         tuple.source_port.number,

@@ -3,7 +3,7 @@
 use tidegate_common::Flow;
 
 use super::{Outcome, Verdict, pass};
-use crate::conntrack::{self, Found};
+use crate::conntrack::{self, Entered, Found};
 use crate::kernel::frame::Skb;
 use crate::packet::Packet;
 use crate::parse::parse;
@@ -19,7 +19,7 @@ pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     if found != Found::Known {
         conntrack::begin(packet, flow);
         if packet.can_start_connection() {
-            service::balance(packet, flow)?;
+            service::balance(skb, packet, flow)?;
         }
         policy::decide(packet, flow)?;
         if packet.is_trackable() {
@@ -41,10 +41,10 @@ pub fn to(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
         if skb.is_from_node() {
             flow.flags |= Flow::EXEMPT;
         }
-        let masquerade = conntrack::inherit(packet, flow);
+        let entered = conntrack::inherit(packet, flow);
         policy::decide(packet, flow)?;
         if packet.is_trackable() {
-            if masquerade {
+            if entered == Entered::ToMasquerade {
                 nat::masquerade(packet, packet.pod, flow)?;
             }
             conntrack::open(skb, packet, flow, found)?;

@@ -1,15 +1,15 @@
-//! An uplink. Only Service traffic gets a flow here; the rest passes untouched.
+//! An uplink or a tunnel, and the way out of `lo`. Only Service traffic gets a flow here; the rest passes untouched.
 
-use tidegate_common::{DropReason, Flow};
+use tidegate_common::{DropReason, Flow, Interface, InterfaceIndex};
 
 use super::{Outcome, Verdict, pass};
-use crate::conntrack::{self, Found};
+use crate::conntrack::{self, Entered, Found};
 use crate::kernel::frame::{Frame, Skb, Xdp};
 use crate::kernel::maps::{INTERFACES, Table};
 use crate::packet::{Kind, Packet};
 use crate::parse::parse;
 use crate::wire::{Be16, ethernet};
-use crate::{forward, nat, service};
+use crate::{detour, forward, nat, service};
 
 /// Forwards direct flows. Any other packet meets [`ingress`] next, which finds the backend chosen here.
 #[inline(always)]
@@ -31,7 +31,7 @@ pub fn fast_path(frame: Xdp, packet: &mut Packet, flow: &mut Flow) -> Outcome {
 
 #[inline(always)]
 pub fn ingress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
-    if !skb.is_for_device() || parse(skb, skb.ether_type(), packet).is_err() {
+    if !skb.is_for_device() || !parses(skb, packet) {
         return Ok(Verdict::Pass);
     }
     match conntrack::track(packet, flow)? {
@@ -42,25 +42,46 @@ pub fn ingress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     if flow.has(Flow::DIRECT) { forward::in_tc(skb, packet, flow) } else { pass(skb, packet, flow) }
 }
 
-/// Undoes the translation for local backends, and masquerades pods' connections that need it.
+/// Undoes the translation for local backends, masquerades, and serves the node's own processes.
 #[inline(always)]
 pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
-    if skb.has_vlan_tag() || parse(skb, skb.ether_type(), packet).is_err() {
+    if skb.has_vlan_tag() || !parses(skb, packet) {
         return Ok(Verdict::Pass);
     }
     let found = conntrack::track(packet, flow)?;
     if found != Found::Known {
-        if found == Found::Foreign || !packet.can_start_connection() {
+        if found == Found::Foreign || !packet.can_start_connection() || !plan_exit(skb, packet, flow)? {
             return Ok(Verdict::Pass);
         }
-        conntrack::begin(packet, flow);
-        if !conntrack::inherit(packet, flow) {
-            return Ok(Verdict::Pass);
-        }
-        nat::masquerade(packet, skb.interface(), flow)?;
         conntrack::open(skb, packet, flow, found)?;
     }
-    pass(skb, packet, flow)
+    if flow.has(Flow::DETOUR) { detour::follow(skb, packet, flow) } else { pass(skb, packet, flow) }
+}
+
+/// Fills in `flow` for a new connection that is leaving. Returns whether it needs one at all.
+#[inline(always)]
+fn plan_exit(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<bool, DropReason> {
+    conntrack::begin(packet, flow);
+    match conntrack::inherit(packet, flow) {
+        Entered::ToMasquerade => nat::masquerade(packet, skb.interface(), flow).map(|()| true),
+        Entered::AsItIs => Ok(flow.has(Flow::REPLY_BY_LOOPBACK)),
+        Entered::Unseen if forward::has_flag(skb.came_from(), Interface::UPLINK) => Ok(false),
+        Entered::Unseen => {
+            service::balance(skb, packet, flow)?;
+            if service::is_balanced(flow) {
+                return detour::begin(skb, packet, flow).map(|()| true);
+            }
+            Ok(skb.interface() != InterfaceIndex::LOOPBACK && conntrack::could_clash(packet))
+        }
+    }
+}
+
+#[inline(always)]
+fn parses(skb: Skb, packet: &mut Packet) -> bool {
+    if forward::has_flag(skb.interface(), Interface::NO_ETHERNET) {
+        packet.network = 0;
+    }
+    parse(skb, skb.ether_type(), packet).is_ok()
 }
 
 /// Opens a flow if the packet starts a connection to a Service. Otherwise `flow` changes nothing.
@@ -68,7 +89,7 @@ pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
 fn admit(frame: impl Frame, packet: &Packet, flow: &mut Flow, found: Found) -> Result<(), DropReason> {
     conntrack::begin(packet, flow);
     if packet.can_start_connection() {
-        service::balance(packet, flow)?;
+        service::balance(frame, packet, flow)?;
     }
     if service::is_balanced(flow) {
         forward::choose_path(frame, packet, flow)?;

@@ -4,7 +4,7 @@ use core::ffi::{c_long, c_void};
 use core::mem::MaybeUninit;
 
 use aya_ebpf::bindings::bpf_adj_room_mode::{BPF_ADJ_ROOM_MAC, BPF_ADJ_ROOM_NET};
-use aya_ebpf::bindings::{__sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, xdp_md};
+use aya_ebpf::bindings::{__sk_buff, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, xdp_md};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use aya_ebpf::{EbpfContext, helpers};
 use bytemuck::Pod;
@@ -160,10 +160,16 @@ impl Skb {
         u16::from_be(field!(self, protocol) as u16)
     }
 
+    /// Where a forwarded packet came in.
+    #[inline(always)]
+    pub fn came_from(self) -> InterfaceIndex {
+        InterfaceIndex { id: field!(self, ingress_ifindex) }
+    }
+
     /// Whether the node's own stack made the packet, whatever source address it has.
     #[inline(always)]
     pub fn is_from_node(self) -> bool {
-        field!(self, ingress_ifindex) == 0
+        self.came_from() == InterfaceIndex::NONE
     }
 
     /// Whether the frame is addressed to this device, and not to a VLAN or another host behind it.
@@ -194,21 +200,35 @@ impl Skb {
         changed(TcContext::new(self.0).adjust_room(-(length as i32), BPF_ADJ_ROOM_NET, 0).err().unwrap_or(0))
     }
 
-    /// Sends the frame out of the device that it came in on. Returns the program's verdict.
+    /// Puts zeroes before the frame.
     #[inline(always)]
-    pub fn send_back(self) -> i32 {
-        // SAFETY: the helper takes only numbers.
-        unsafe { helpers::bpf_redirect(self.interface().id, 0) as i32 }
+    pub fn prepend(self, length: u32) -> Result<(), DropReason> {
+        // SAFETY: the helper checks the length, and no pointer into the packet is held.
+        changed(unsafe { helpers::bpf_skb_change_head(self.0, length, 0) })
     }
 
-    /// Hands the frame to the pod that sent it, past `to_pod`. Returns the program's verdict.
+    /// Like the next two, it takes effect if the program returns `TC_ACT_REDIRECT`.
     #[inline(always)]
-    pub fn send_back_to_pod(self) -> i32 {
+    pub fn leave_by(self, interface: InterfaceIndex) {
+        // SAFETY: the helper takes only numbers.
+        unsafe { helpers::bpf_redirect(interface.id, 0) };
+    }
+
+    /// The stack gets the frame as a new one, with no route and no netfilter state.
+    #[inline(always)]
+    pub fn arrive_on(self, interface: InterfaceIndex) {
+        // SAFETY: the helper takes only numbers.
+        unsafe { helpers::bpf_redirect(interface.id, BPF_F_INGRESS.into()) };
+    }
+
+    /// Hands the frame to the pod that sent it, past `to_pod`.
+    #[inline(always)]
+    pub fn return_to_pod(self) {
         // SAFETY: the helpers take only the context and numbers.
         unsafe {
             // On a bridge port the frame was for another host, and the pod would discard it as such.
             helpers::bpf_skb_change_type(self.0, Self::PACKET_HOST);
-            helpers::bpf_redirect_peer(self.interface().id, 0) as i32
+            helpers::bpf_redirect_peer(self.interface().id, 0);
         }
     }
 }

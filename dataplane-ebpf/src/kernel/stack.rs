@@ -46,6 +46,9 @@ pub enum Reach {
 }
 
 impl Route {
+    /// Fits every link, for when only the route matters. Zero would mean the frame's own length.
+    pub const ANY_LENGTH: u16 = 1;
+
     /// Finds where the node would forward `tuple`, for an IP packet of `length` bytes.
     #[inline(always)]
     pub fn find(&mut self, frame: impl Frame, packet: &Packet, tuple: &Tuple, length: u16) -> Reach {
@@ -97,9 +100,16 @@ impl Route {
     }
 }
 
-/// Whether one of the node's own sockets would receive a packet with this key.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Socket {
+    None,
+    OnAnyAddress,
+    OnThisAddress,
+}
+
+/// Which of the node's own sockets would receive a packet with this key.
 #[inline(never)]
-pub fn has_socket(frame: impl Frame, key: &FlowKey, is_ipv6: bool) -> bool {
+pub fn socket_for(frame: impl Frame, key: &FlowKey, is_ipv6: bool) -> Socket {
     let (source, destination) = (key.tuple.source.words(), key.tuple.destination.words());
     let ports = bytemuck::cast(Ports::of(&key.tuple));
     let mut tuple = [0_u32; 9];
@@ -116,14 +126,18 @@ pub fn has_socket(frame: impl Frame, key: &FlowKey, is_ipv6: bool) -> bool {
     // SAFETY: `tuple` is a `bpf_sock_tuple` of `length` bytes, and a socket that is found is released.
     unsafe {
         let socket = match key.protocol {
-            protocol::TCP => helpers::bpf_skc_lookup_tcp(context, tuple, length, netns, 0),
+            protocol::TCP => helpers::bpf_sk_lookup_tcp(context, tuple, length, netns, 0),
             protocol::UDP => helpers::bpf_sk_lookup_udp(context, tuple, length, netns, 0),
-            _ => return false,
+            _ => return Socket::None,
         };
         if socket.is_null() {
-            return false;
+            return Socket::None;
         }
+        let word = |field: *const u32| field.read_volatile();
+        let ipv6 = (&raw const (*socket).src_ip6).cast::<u32>();
+        let (wide, narrow) = (word(ipv6) | word(ipv6.add(3)), word(&raw const (*socket).src_ip4));
+        let bound = if is_ipv6 { wide } else { narrow };
         helpers::bpf_sk_release(socket.cast());
+        if bound == 0 { Socket::OnAnyAddress } else { Socket::OnThisAddress }
     }
-    true
 }

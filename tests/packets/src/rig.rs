@@ -24,6 +24,7 @@ const PINS: &str = "tidegate";
 /// The numbers are the interfaces' indexes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Device {
+    Loopback = 1,
     Uplink = 10,
     Client = 11,
     Server = 12,
@@ -137,7 +138,7 @@ impl Rig<'_> {
             Hook::UplinkEgress => (Program::UplinkEgress, Device::Uplink, Some(Device::Client)),
             Hook::From(pod) => (Program::FromPod, pod, Some(pod)),
             Hook::To(pod) => (Program::ToPod, pod, Some(Device::Uplink)),
-            Hook::NodeTo(Device::Uplink) => (Program::UplinkEgress, Device::Uplink, None),
+            Hook::NodeTo(exit @ (Device::Uplink | Device::Loopback)) => (Program::UplinkEgress, exit, None),
             Hook::NodeTo(pod) => (Program::ToPod, pod, None),
         };
         // `struct xdp_md`, or the start of `struct __sk_buff`.

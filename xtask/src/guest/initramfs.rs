@@ -10,7 +10,7 @@ use crate::setup::KernelFiles;
 use crate::shell::{self, Run};
 
 const MODULES: [&str; 7] = ["veth", "dummy", "bridge", "vxlan", "tun", "sch_ingress", "cls_bpf"];
-const TOOLS: [&str; 3] = ["ip", "tc", "ethtool"];
+const TOOLS: [&str; 5] = ["ip", "tc", "ethtool", "setpriv", "nsenter"];
 
 /// Writes the archive under `scratch`, and returns its path.
 pub fn build(

@@ -11,6 +11,9 @@ use crate::model::{Family, Name, Protocol, Service, Text, Timestamp, TrafficPoli
 use crate::trie::{network_key, source_range_key};
 use crate::{Config, LocalDetection};
 
+/// A node-local cache may bind the DNS Service's ClusterIP.
+const DNS_PORT: u16 = 53;
+
 /// If a Service lists one address twice, the earlier kind counts, so that source ranges hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum FrontendKind {
@@ -142,8 +145,10 @@ impl Claim {
             (false, _) => 0,
         };
         let guard = if self.source_ranges(service).is_empty() { 0 } else { Frontend::SOURCE_RANGES };
+        let yields =
+            if !self.is_external && self.frontend.port == DNS_PORT { Frontend::YIELDS_TO_SOCKET } else { 0 };
         let affinity_seconds = service.affinity_seconds.unwrap_or(0);
-        Frontend { external_set, internal_set, affinity_seconds, flags: masquerade | guard }
+        Frontend { external_set, internal_set, affinity_seconds, flags: masquerade | guard | yields }
     }
 
     fn family(&self) -> Family {

@@ -2,6 +2,7 @@
 
 mod flows;
 mod loading;
+mod node;
 mod odd_packets;
 mod policy;
 mod services;

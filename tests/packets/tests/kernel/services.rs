@@ -147,13 +147,14 @@ fn traffic_that_is_not_ours_passes_untouched_and_leaves_no_flow() {
             // It may belong to netfilter.
             tcp(client, NODE.at(family, NODE_PORT), ACK).frame(),
             icmp(client.ip(), SERVICE.ip(family), ECHO_REQUEST, [0; 4], &[]).frame(),
-            for_another_mac,
         ];
         for frame in frames {
             for hook in [Hook::Xdp, Hook::UplinkIngress, Hook::UplinkEgress] {
                 rig.expect_untouched(hook, &frame);
             }
         }
+        rig.expect_untouched(Hook::Xdp, &for_another_mac);
+        rig.expect_untouched(Hook::UplinkIngress, &for_another_mac);
         assert_eq!(rig.flows("flows_pending"), []);
     });
 }
@@ -269,5 +270,27 @@ fn s11_affinity_sticks_until_the_backend_leaves() {
             backends.iter().copied().filter(|backend| backend.ip(family) != first).collect();
         rig.apply(&service("sessionAffinity: ClientIP,", &others)).unwrap();
         assert_ne!(only_choice(rig, 40020..40040), first);
+    });
+}
+
+#[test]
+fn sctp_keeps_a_right_crc_at_every_length() {
+    in_both_families(&[pods(), service("", &[REMOTE])], |rig, family| {
+        let (client, frontend) = (CLIENT.at(family, 40000), SERVICE.at(family, PORT));
+        let (outside, node_port, backend) =
+            (OUTSIDE.at(family, 40000), NODE.at(family, NODE_PORT), REMOTE.at(family, TARGET_PORT));
+        for (chunk_type, length) in [(1, 16), (0, 0), (0, 4), (0, 236), (0, 1004), (0, 1400)] {
+            let request =
+                rig.expect(Pass, Hook::From(Client), &sctp(client, frontend, chunk_type, length).frame());
+            assert_eq!(ends(&request), (client, backend));
+            let reply =
+                rig.expect(Pass, Hook::To(Client), &sctp(backend, client, 3, length).with_options().frame());
+            assert_eq!(ends(&reply), (frontend, client));
+
+            let (source, _) =
+                ends(&rig.expect(Sent, Hook::Xdp, &sctp(outside, node_port, chunk_type, length).frame()));
+            let reply = rig.expect(Sent, Hook::UplinkIngress, &sctp(backend, source, 3, length).frame());
+            assert_eq!(ends(&reply), (node_port, outside));
+        }
     });
 }

@@ -132,7 +132,10 @@ fn check_frontend(
         Masquerade::OutsidePodRanges => Frontend::MASQUERADE_OUTSIDE,
         Masquerade::Node => Frontend::MASQUERADE_NODE,
     };
-    ensure!(found.flags & !Frontend::SOURCE_RANGES == masquerade, "it is {found:?}");
+    ensure!(
+        found.flags & !(Frontend::SOURCE_RANGES | Frontend::YIELDS_TO_SOCKET) == masquerade,
+        "it is {found:?}"
+    );
     ensure!(found.affinity_seconds == expected.affinity_seconds.unwrap_or(0), "it is {found:?}");
     for client in probes::addresses(Family::of(key.address.ip())) {
         ensure!(
