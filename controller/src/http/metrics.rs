@@ -13,6 +13,7 @@ use tidegate_common::{DropReason, Event};
 use tidegate_core::{Engine, MapId, SyncReport, Tables};
 
 use super::kube_proxy_metrics::KubeProxyMetrics;
+use super::process::ProcessMetrics;
 use crate::bpf::{Counters, FlowCounts};
 use crate::problems::Problems;
 
@@ -20,6 +21,7 @@ pub struct Metrics {
     pub kube_proxy: KubeProxyMetrics,
     /// Held while gauges change and while they are read, so that a scrape never shows half a sync.
     registry: Mutex<Registry>,
+    process: ProcessMetrics,
     kernel: Counters,
     problems: Problems,
     entries: IntGaugeVec,
@@ -67,6 +69,7 @@ impl Metrics {
 
         let metrics = Self {
             kube_proxy: KubeProxyMetrics::new(&registry)?,
+            process: ProcessMetrics::new(&registry)?,
             kernel,
             problems,
             entries: gauges("tidegate_map_entries", "Entries that the controller owns now.", &["map"])?,
@@ -164,6 +167,7 @@ impl Metrics {
         }
         raise(&self.flows_opened, self.kernel.events(Event::FlowOpened)?);
         raise(&self.flow_table_full, self.kernel.events(Event::FlowTableFull)?);
+        self.process.refresh()?;
         self.problem_count.set(self.problems.count() as i64);
         Ok(TextEncoder::new().encode_to_string(&registry.gather())?)
     }

@@ -3,6 +3,7 @@
 mod health;
 mod kube_proxy_metrics;
 mod metrics;
+mod process;
 mod server;
 mod service_health;
 

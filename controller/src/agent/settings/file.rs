@@ -38,11 +38,14 @@ pub fn read(path: &Path, settings: &mut ProxySettings) -> Result<()> {
 
 /// kubeadm's own input holds other kinds beside it.
 fn configuration(documents: Vec<Value>) -> Result<Map<String, Value>> {
-    let is_config_map = documents.iter().any(|document| document["kind"] == "ConfigMap");
-    let mut found = documents.into_iter().filter(|document| document["kind"] == KIND);
+    let (found, others): (Vec<_>, Vec<_>) = documents.into_iter().partition(|root| root["kind"] == KIND);
+    let mut found = found.into_iter();
     let Some(Value::Object(mut root)) = found.next() else {
-        ensure!(!is_config_map, "it is a ConfigMap: give the {KIND} that its `data` holds");
-        bail!("no document in it has `kind: {KIND}`");
+        match others.iter().find_map(|root| root["kind"].as_str()) {
+            Some("ConfigMap") => bail!("it is a ConfigMap: give the {KIND} that its `data` holds"),
+            Some(other) => bail!("kind: must be {KIND}, not {other:?}"),
+            None => bail!("no document in it has `kind: {KIND}`"),
+        }
     };
     ensure!(found.next().is_none(), "it holds more than one {KIND}");
     ensure!(
@@ -104,7 +107,8 @@ fn as_flag_text(value: &Value) -> Result<String> {
         Value::String(text) => text.clone(),
         Value::Array(list) => list.iter().map(as_flag_text).collect::<Result<Vec<_>>>()?.join(","),
         Value::Object(_) => bail!("expected a value, found a mapping"),
-        scalar => scalar.to_string(),
+        // Some tools write 2 as 2.0.
+        scalar => scalar.as_f64().map_or_else(|| scalar.to_string(), |number| number.to_string()),
     })
 }
 

@@ -1,5 +1,6 @@
 //! The flags and fields of kube-proxy that mean nothing here, and why. Some are of older versions.
 
+use super::Mode;
 use super::table::{Effect, Row, SWITCH};
 
 pub const NO_LOCALHOST: &str = "NodePorts are not served on 127.0.0.1; use another address of the node";
@@ -119,7 +120,7 @@ pub fn rows() -> impl Iterator<Item = Row> {
     BY_REASON.iter().flat_map(|&(reason, names)| {
         names.iter().map(move |&(flag, field)| {
             let value_name = if SWITCHES.contains(&flag) { SWITCH } else { "VALUE" };
-            Row { flag, field, value_name, help: "", effect: Effect::None(reason) }
+            Row { flag, field, value_name, help: "", modes: &Mode::ALL, effect: Effect::None(reason) }
         })
     })
 }

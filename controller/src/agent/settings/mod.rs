@@ -122,14 +122,16 @@ impl ProxySettings {
     }
 
     fn apply<'a>(&mut self, row: &Row, label: &str, texts: impl IntoIterator<Item = &'a str>) -> Result<()> {
-        match row.effect {
-            Effect::Sets(set) => (texts.into_iter().try_for_each(|text| set(self, text.trim())))
-                .map_err(|reason| anyhow!("{label}: {reason}")),
-            Effect::None(reason) => {
-                self.notes.push(format!("{label} has no effect: {reason}"));
-                Ok(())
+        let reason = match row.effect {
+            Effect::Sets(set) if row.modes.contains(&self.mode) => {
+                let outcome = texts.into_iter().try_for_each(|text| set(self, text.trim()));
+                return outcome.map_err(|reason| anyhow!("{label}: {reason}"));
             }
-        }
+            Effect::Sets(_) => &format!("the mode is {}", self.mode.name()),
+            Effect::None(reason) => reason,
+        };
+        self.notes.push(format!("{label} has no effect: {reason}"));
+        Ok(())
     }
 
     /// Fills in the defaults that depend on the machine or on other settings.
@@ -212,6 +214,7 @@ impl clap::FromArgMatches for ProxySettings {
         Self::resolve(flags).map_err(|error| {
             let message = crate::source::printable(&format!("{error:#}"));
             clap::Error::raw(clap::error::ErrorKind::ValueValidation, message)
+                .format(&mut Command::new("tidegate agent"))
         })
     }
 

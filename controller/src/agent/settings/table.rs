@@ -25,6 +25,8 @@ pub struct Row {
     pub value_name: &'static str,
     /// Empty hides the flag.
     pub help: &'static str,
+    /// Those in which it has its effect.
+    pub modes: &'static [Mode],
     pub effect: Effect,
 }
 
@@ -35,7 +37,11 @@ impl Row {
     }
 
     const fn new(flag: &'static str, field: &'static str, set: Setter) -> Self {
-        Self { flag, field, value_name: "VALUE", help: "", effect: Effect::Sets(set) }
+        Self { flag, field, value_name: "VALUE", help: "", modes: &Mode::ALL, effect: Effect::Sets(set) }
+    }
+
+    const fn only_in(self, modes: &'static [Mode]) -> Self {
+        Self { modes, ..self }
     }
 
     const fn help(self, value_name: &'static str, help: &'static str) -> Self {
@@ -74,10 +80,9 @@ const ROWS: &[Row] = &[
         "MODE",
         "How pods are known: ClusterCIDR (default), NodeCIDR, BridgeInterface, InterfaceNamePrefix",
     ),
-    Row::new("masquerade-all", "", |it, text| masquerade_all(it, text, true))
-        .help(SWITCH, "Masquerade every connection to a ClusterIP"),
-    Row::new("", "iptables.masqueradeAll", |it, text| masquerade_all(it, text, it.mode != Mode::Nftables)),
-    Row::new("", "nftables.masqueradeAll", |it, text| masquerade_all(it, text, it.mode == Mode::Nftables)),
+    Row::new("masquerade-all", "", masquerade_all).help(SWITCH, "Masquerade every connection to a ClusterIP"),
+    Row::new("", "iptables.masqueradeAll", masquerade_all).only_in(&[Mode::Iptables, Mode::Ipvs]),
+    Row::new("", "nftables.masqueradeAll", masquerade_all).only_in(&[Mode::Nftables]),
     Row::new("nodeport-addresses", "nodePortAddresses", node_port_addresses)
         .help("CIDR|primary", "Where NodePorts answer [default: every address; primary in nftables mode]"),
     Row::new("bind-address", "", primary_address)
@@ -96,10 +101,10 @@ const ROWS: &[Row] = &[
         value::set_address(&mut it.health_address, text)
     })
     .help("ADDR", "Where to serve /healthz, /livez and /readyz; empty disables [default: 0.0.0.0:10256]"),
-    Row::new("iptables-sync-period", "", |it, text| sync_period(it, text, it.mode != Mode::Ipvs)),
-    Row::new("", "iptables.syncPeriod", |it, text| sync_period(it, text, it.mode == Mode::Iptables)),
-    Row::new("", "nftables.syncPeriod", |it, text| sync_period(it, text, it.mode == Mode::Nftables)),
-    Row::new("ipvs-sync-period", "ipvs.syncPeriod", |it, text| sync_period(it, text, it.mode == Mode::Ipvs)),
+    Row::new("iptables-sync-period", "", sync_period).only_in(&[Mode::Iptables, Mode::Nftables]),
+    Row::new("", "iptables.syncPeriod", sync_period).only_in(&[Mode::Iptables]),
+    Row::new("", "nftables.syncPeriod", sync_period).only_in(&[Mode::Nftables]),
+    Row::new("ipvs-sync-period", "ipvs.syncPeriod", sync_period).only_in(&[Mode::Ipvs]),
     Row::new("v", "logging.verbosity", |it, text| set(&mut it.verbosity, value::number(text)?))
         .help("LEVEL", "4 logs each sync, and 6 also what the libraries do [default: 0]"),
 ];
@@ -113,23 +118,13 @@ fn node_name(settings: &mut ProxySettings, text: &str) -> Result<(), String> {
     if text.is_empty() { Ok(()) } else { set(&mut settings.node_name, text.into()) }
 }
 
-fn masquerade_all(settings: &mut ProxySettings, text: &str, fits_mode: bool) -> Result<(), String> {
-    let is_on = value::switch(text)?;
-    if fits_mode { set(&mut settings.masquerade_all, is_on) } else { other_mode(settings, "masqueradeAll") }
+fn masquerade_all(settings: &mut ProxySettings, text: &str) -> Result<(), String> {
+    set(&mut settings.masquerade_all, value::switch(text)?)
 }
 
-fn sync_period(settings: &mut ProxySettings, text: &str, fits_mode: bool) -> Result<(), String> {
-    match value::duration(text)? {
-        period if period.is_zero() => Ok(()),
-        period if fits_mode => set(&mut settings.sync_period, period),
-        _ => other_mode(settings, "sync period"),
-    }
-}
-
-fn other_mode(settings: &mut ProxySettings, setting: &str) -> Result<(), String> {
-    let mode = settings.mode.name();
-    settings.notes.push(format!("the {setting} of another mode has no effect: the mode is {mode}"));
-    Ok(())
+fn sync_period(settings: &mut ProxySettings, text: &str) -> Result<(), String> {
+    let period = value::duration(text)?;
+    if period.is_zero() { Ok(()) } else { set(&mut settings.sync_period, period) }
 }
 
 fn node_port_addresses(settings: &mut ProxySettings, text: &str) -> Result<(), String> {

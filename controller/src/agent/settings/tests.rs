@@ -66,7 +66,7 @@ fn a_bind_address_may_lack_its_port_or_be_empty() {
 
 #[test]
 fn the_file_replaces_flags_except_the_nodes_name_and_the_log_level() {
-    let text = format!("{HEAD}hostnameOverride: File\nlogging: {{verbosity: 1}}");
+    let text = format!("{HEAD}hostnameOverride: File\nlogging: {{verbosity: 1.0}}");
     assert_eq!(from_file(&text, "--hostname-override=").unwrap().node_name, "file");
     let settings = from_file(&text, "--hostname-override=Flag -v 4 --masquerade-all --kubeconfig=k").unwrap();
     assert_eq!(
