@@ -11,15 +11,17 @@ use serde_json::{Value, json};
 use crate::address::{API_SERVER, SERVICES};
 use crate::cluster::plug_in;
 use crate::process::output_for;
+use crate::relay::Relay;
 use crate::{Cluster, Daemon, Netns, Source, output_of};
 
 const TOKENS: &str = "admin,admin,1,system:masters\nagent,agent,2\n";
 
 pub struct ApiServer {
     netns: Arc<Netns>,
-    programs: PathBuf,
-    folder: PathBuf,
+    pub(crate) programs: PathBuf,
+    pub(crate) folder: PathBuf,
     processes: Vec<Daemon>,
+    relays: Vec<Relay>,
 }
 
 impl ApiServer {
@@ -39,7 +41,13 @@ impl ApiServer {
         for user in ["admin", "agent"] {
             fs::write(folder.join(user), kubeconfig(&folder, user).to_string())?;
         }
-        Ok(Self { netns, programs: programs.canonicalize()?, folder, processes: Vec::new() })
+        Ok(Self {
+            netns,
+            programs: programs.canonicalize()?,
+            folder,
+            processes: Vec::new(),
+            relays: Vec::new(),
+        })
     }
 
     /// Returns once the agents may read.
@@ -72,6 +80,22 @@ impl ApiServer {
             .context("kube-apiserver did not get ready")?;
         self.processes.push(server);
         self.apply(&read_only_role())
+    }
+
+    /// Also answers, at the same address, on the wire of a second cluster.
+    pub fn extend_to(&mut self, cluster: &Cluster) -> Result<()> {
+        let entrance = plug_in(&cluster.wire, "api", API_SERVER, false)?;
+        self.relays.push(Relay::start(entrance, self.netns.clone(), (API_SERVER, 6443).into())?);
+        Ok(())
+    }
+
+    /// From here on, Services with a selector get their slices from the real controller manager.
+    pub fn start_slice_controller(&mut self) -> Result<()> {
+        let mut manager = self.program("kube-controller-manager");
+        manager.args(["--kubeconfig=admin", "--controllers=endpointslice-controller"]);
+        manager.args(["--leader-elect=false", "--secure-port=0"]);
+        self.processes.push(Daemon::start(manager, &self.folder.join("manager.log"))?);
+        Ok(())
     }
 
     /// It carries a token that can only list and watch.

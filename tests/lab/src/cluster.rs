@@ -1,4 +1,4 @@
-//! Two nodes and an outside client on one wire, and routed pods on the nodes.
+//! Two nodes and an outside client on one wire, and pods on the nodes.
 //!
 //! ```text
 //! pod ─ veth ─ node-a ─┐      ┌─ outside
@@ -11,17 +11,20 @@ use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tempfile::TempDir;
 use tidegate_common::Family;
 
 use crate::address::{LOAD_BALANCERS, Node, OUTSIDE, Range, WIRE, in_family};
-use crate::{Bpffs, Host, Netns};
+use crate::cni::Attachment;
+use crate::syscalls::pin_idle_xdp_program;
+use crate::tun::TunPair;
+use crate::{Bpffs, Host, Netns, Network, output_of};
 
 /// The name of every host's only way out.
 pub const UPLINK: &str = "eth0";
 
-const EVERYWHERE: Range = Range(Ipv4Addr::UNSPECIFIED, 0);
+pub(crate) const EVERYWHERE: Range = Range(Ipv4Addr::UNSPECIFIED, 0);
 
 /// The agents' `--xdp` flag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +54,9 @@ pub struct Cluster {
     pub(crate) wire: Netns,
     pub(crate) bpffs: Bpffs,
     nodes: [Host; 2],
+    /// Without one, the lab connects pods itself, which is faster.
+    network: Option<Network>,
+    _tun: Option<TunPair>,
     folder: TempDir,
 }
 
@@ -80,9 +86,18 @@ impl Cluster {
             nodes: [node(Node::A, Node::B)?, node(Node::B, Node::A)?],
             bpffs: Bpffs::new()?,
             folder: TempDir::with_prefix("tidegate-")?,
+            network: None,
+            _tun: None,
             options,
             wire,
         })
+    }
+
+    /// The real CNI plugins connect its pods, and its nodes have strict firewalls.
+    pub fn with_network(options: impl Into<Options>, network: Network) -> Result<Self> {
+        let cluster = Self::new(options)?;
+        let tun = network.set_up(Node::ALL.map(|node| cluster.node(node).netns.clone()))?;
+        Ok(Self { network: Some(network), _tun: tun, ..cluster })
     }
 
     pub fn node(&self, node: Node) -> &Host {
@@ -94,32 +109,41 @@ impl Cluster {
         self.folder.path()
     }
 
-    /// Connects a pod as the `ptp` plugin does. Its address should lie in [`Node::pods`].
+    /// Its address should lie in [`Node::pods`].
     pub fn add_pod(&self, name: &str, node: Node, address: Ipv4Addr) -> Result<Pod> {
         let (pod, host) = (quiet_namespace(false)?, self.node(node).netns.clone());
-        let veth: String = std::iter::repeat_with(fastrand::lowercase).take(11).collect();
-        host.ip(&format!("link add {veth} type veth peer name {UPLINK} netns {}", pod.path().display()))?;
+        let attach =
+            |network| Attachment::new(network, (node, host.clone()), (address, pod.clone()), self.folder());
+        let attachment = self.network.map(attach).transpose()?;
+        let veth = match &attachment {
+            Some(attachment) => attachment.veth()?,
+            None => route_pod(&host, node.gateway(), &pod, address)?,
+        };
         if !self.options.pod_offloads {
             host.offloads(&veth, "tx off rx off")?;
             pod.offloads(UPLINK, "tx off rx off")?;
         }
-        let end = |device: &str, own: Ipv4Addr, far: Ipv4Addr| {
-            let routes =
-                Family::ALL.map(|family| format!("route add {} dev {device}", in_family(family, far)));
-            [bring_up(device, Range(own, 32)).as_slice(), &routes].concat()
-        };
-        pod.ip_batch(
-            &[end(UPLINK, address, node.gateway()), route(EVERYWHERE, node.gateway()).into()].concat(),
-        )?;
-        host.ip_batch(&end(&veth, node.gateway(), address))?;
         notice_carrier(&pod, UPLINK)?;
-        Ok(Pod { host: Host::start(name, pod, address)?, node: host, veth })
+        Ok(Pod { host: Host::start(name, pod, address)?, node: host, veth, attachment })
     }
 
     /// Gives the outside client another address, which the nodes reach by their default route.
     pub fn add_outside_host(&self, name: &str, address: Ipv4Addr) -> Result<Host> {
-        self.outside.netns.ip_batch(&bring_up("lo", Range(address, 32)))?;
-        Host::start(name, self.outside.netns.clone(), address)
+        add_address(&self.outside, name, address)
+    }
+
+    /// Gives a node another address on `lo`, with servers of its own.
+    pub fn add_node_host(&self, name: &str, node: Node, address: Ipv4Addr) -> Result<Host> {
+        add_address(self.node(node), name, address)
+    }
+
+    /// Takes a device's XDP hook with a program that passes everything.
+    pub fn occupy_xdp(&self, node: Node, device: &str) -> Result<()> {
+        let pin = self.bpffs.path().join(format!("occupant-{}-{device}", node.name()));
+        pin_idle_xdp_program(&pin)?;
+        let mut command = self.node(node).netns.command("bpftool");
+        command.args(["--nomount", "net", "attach", "xdpdrv", "pinned"]).arg(pin).args(["dev", device]);
+        output_of(&mut command).map(drop)
     }
 }
 
@@ -129,6 +153,17 @@ pub struct Pod {
     node: Arc<Netns>,
     /// The name of the host side.
     pub veth: String,
+    attachment: Option<Attachment>,
+}
+
+impl Pod {
+    /// Has the `portmap` plugin forward a port of the node, over TCP and UDP.
+    pub fn map_host_port(&self, host_port: u16, port: u16) -> Result<()> {
+        self.attachment
+            .as_ref()
+            .context("host ports need a cluster with a network")?
+            .map_port(host_port, port)
+    }
 }
 
 impl Deref for Pod {
@@ -142,8 +177,28 @@ impl Deref for Pod {
 impl Drop for Pod {
     /// The kernel would remove it with the namespace, but only later.
     fn drop(&mut self) {
-        let _ = self.node.ip(&format!("link delete {}", self.veth));
+        if self.attachment.is_none() {
+            let _ = self.node.ip(&format!("link delete {}", self.veth));
+        }
     }
+}
+
+/// Connects a pod as the `ptp` plugin does, and returns the name of the host side.
+fn route_pod(host: &Netns, gateway: Ipv4Addr, pod: &Netns, address: Ipv4Addr) -> Result<String> {
+    let veth: String = std::iter::repeat_with(fastrand::lowercase).take(11).collect();
+    host.ip(&format!("link add {veth} type veth peer name {UPLINK} netns {}", pod.path().display()))?;
+    let end = |device: &str, own: Ipv4Addr, far: Ipv4Addr| {
+        let routes = Family::ALL.map(|family| format!("route add {} dev {device}", in_family(family, far)));
+        [bring_up(device, Range(own, 32)).as_slice(), &routes].concat()
+    };
+    pod.ip_batch(&[end(UPLINK, address, gateway), route(EVERYWHERE, gateway).into()].concat())?;
+    host.ip_batch(&end(&veth, gateway, address))?;
+    Ok(veth)
+}
+
+fn add_address(owner: &Host, name: &str, address: Ipv4Addr) -> Result<Host> {
+    owner.netns.ip_batch(&bring_up("lo", Range(address, 32)))?;
+    Host::start(name, owner.netns.clone(), address)
 }
 
 /// A new namespace whose uplink is on the wire, at a port called `name`.
@@ -160,7 +215,7 @@ pub(crate) fn plug_in(wire: &Netns, name: &str, address: Ipv4Addr, forwards: boo
 }
 
 /// Addresses work at once, routes stay as given, and nothing depends on the machine's own settings.
-fn quiet_namespace(forwards: bool) -> Result<Arc<Netns>> {
+pub(crate) fn quiet_namespace(forwards: bool) -> Result<Arc<Netns>> {
     let netns = Netns::new()?;
     for devices in ["all", "default"] {
         for key in ["ipv4.conf.*.forwarding", "ipv6.conf.*.forwarding"] {
@@ -178,7 +233,7 @@ fn quiet_namespace(forwards: bool) -> Result<Arc<Netns>> {
     Ok(Arc::new(netns))
 }
 
-fn bring_up(device: &str, address: Range) -> [String; 4] {
+pub(crate) fn bring_up(device: &str, address: Range) -> [String; 4] {
     [
         format!("link set {device} up"),
         format!("address replace {} dev {device}", address.cidr(Family::V4)),
@@ -188,10 +243,10 @@ fn bring_up(device: &str, address: Range) -> [String; 4] {
 }
 
 /// The kernel may take a second to act on a new carrier, unless somebody asks about the device.
-fn notice_carrier(netns: &Netns, device: &str) -> Result<()> {
+pub(crate) fn notice_carrier(netns: &Netns, device: &str) -> Result<()> {
     netns.ip(&format!("link show {device}")).map(drop)
 }
 
-fn route(range: Range, gateway: Ipv4Addr) -> [String; 2] {
+pub(crate) fn route(range: Range, gateway: Ipv4Addr) -> [String; 2] {
     Family::ALL.map(|family| format!("route add {} via {}", range.cidr(family), in_family(family, gateway)))
 }

@@ -99,7 +99,9 @@ pub(crate) fn log_tail(log: &Path) -> String {
 /// Runs a command to its end and returns what it printed. A failure carries its error output.
 pub fn output_of(command: &mut Command) -> Result<String> {
     let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
-    let errors = String::from_utf8_lossy(&output.stderr);
+    // CNI plugins complain on their standard output.
+    let errors =
+        String::from_utf8_lossy(if output.stderr.is_empty() { &output.stdout } else { &output.stderr });
     ensure!(output.status.success(), "{command:?} ended with {}: {}", output.status, errors.trim());
     Ok(String::from_utf8(output.stdout)?)
 }

@@ -10,7 +10,7 @@ use tidegate_lab::{Family, Transport};
 
 use crate::world::World;
 
-/// `CLIENT[:PORT] -> TARGET:PORT[/tcp|/udp] [on NAME] = RESULT`
+/// `CLIENT[:PORT] -> TARGET:PORT[/tcp|/udp] [in 4|6] [on NAME] = RESULT`
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Check {
@@ -22,6 +22,8 @@ pub struct Check {
     target: String,
     port: u16,
     transports: Vec<Transport>,
+    /// Tried in this family alone: 4 or 6.
+    family: Option<u8>,
     /// The name of a connection that stays open from its first mention to the end of the story.
     pub held: Option<String>,
     pub expected: Expected,
@@ -31,6 +33,12 @@ pub struct Check {
 pub enum Expected {
     /// `SERVER[:PORT]... [from HOST]`: all of these answer, and no others.
     Answered { servers: Vec<(String, Option<u16>)>, from: Option<String> },
+    /// `one of SERVER...`: the same one answers every time.
+    Sticky(Vec<String>),
+    /// By the load balancer's source ranges.
+    Filtered,
+    /// By a `Local` traffic policy, with every endpoint on another node.
+    Stranded,
     /// The Service has no endpoints.
     Refused,
     /// By policy.
@@ -39,12 +47,28 @@ pub enum Expected {
     Ignored,
 }
 
+impl Check {
+    /// Whether another cluster, or another try, should show the same.
+    pub fn is_repeatable(&self) -> bool {
+        self.held.is_none() && self.client_port.is_none() && !matches!(self.expected, Expected::Sticky(_))
+    }
+}
+
+impl Expected {
+    pub fn is_silence(&self) -> bool {
+        matches!(self, Self::Dropped | Self::Filtered | Self::Stranded | Self::Ignored)
+    }
+}
+
 impl TryFrom<String> for Check {
     type Error = anyhow::Error;
 
     fn try_from(text: String) -> Result<Self> {
         let (connection, result) = text.split_once(" = ").context("` = RESULT` is missing")?;
         let (connection, held) = split_optional(connection, " on ");
+        let (connection, family) = split_optional(connection, " in ");
+        let family = family.map(|family| family.parse()).transpose()?;
+        ensure!(matches!(family, None | Some(4 | 6)), "`in` takes 4 or 6");
         let [client, arrow @ ("->" | "<-"), target] = connection.split(' ').collect::<Vec<_>>()[..] else {
             bail!("`{connection}` is not `CLIENT -> TARGET:PORT`");
         };
@@ -55,6 +79,11 @@ impl TryFrom<String> for Check {
         let expected = match split_optional(result, " from ") {
             ("refused", None) => Expected::Refused,
             ("dropped", None) => Expected::Dropped,
+            ("filtered", None) => Expected::Filtered,
+            ("stranded", None) => Expected::Stranded,
+            (result, None) if result.starts_with("one of ") => {
+                Expected::Sticky(result.split(' ').skip(2).map(String::from).collect())
+            }
             ("ignored", None) => Expected::Ignored,
             (servers, from) => Expected::Answered {
                 servers: servers.split(' ').map(split_port).collect::<Result<_>>()?,
@@ -62,7 +91,18 @@ impl TryFrom<String> for Check {
             },
         };
         let (port, server_speaks) = (port.context("the target has no port")?, arrow == "<-");
-        Ok(Self { client, client_port, server_speaks, target, port, transports, held, expected, text })
+        Ok(Self {
+            client,
+            client_port,
+            server_speaks,
+            target,
+            port,
+            transports,
+            family,
+            held,
+            expected,
+            text,
+        })
     }
 }
 
@@ -111,7 +151,7 @@ impl<'a> Probe<'a> {
         for check in checks {
             let target = world.target(&check.target, check.port).context(check.text.clone())?;
             for &transport in &check.transports {
-                probes.extend(world.families.iter().map(|&family| {
+                probes.extend(world.families_of(check.family).map(|family| {
                     let target = (in_family(family, *target.ip()), target.port()).into();
                     Self { check, family, transport, target }
                 }));
@@ -126,6 +166,10 @@ impl<'a> Probe<'a> {
 
     /// Each expected server must have given exactly one of the replies, and nobody else any.
     pub fn judge(&self, replies: &[Reply], world: &World) -> Result<()> {
+        if let (Expected::Sticky(servers), [reply]) = (&self.check.expected, replies) {
+            ensure!(servers.contains(&reply.server), "answered: {reply:?}");
+            return Ok(());
+        }
         let Expected::Answered { servers, from } = &self.check.expected else {
             bail!("answered: {replies:?}");
         };

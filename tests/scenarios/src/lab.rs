@@ -9,11 +9,11 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tidegate_lab::address::{Node, in_family};
 use tidegate_lab::{
-    Agent, ApiServer, Cluster, Family, Host, Options, PORTS, Pod, SILENCE, Source, eventually,
-    tidegate_binary,
+    Agent, ApiServer, Cluster, Family, Host, KubeProxy, Options, PORTS, Source, tidegate_binary,
 };
 
 use crate::check::{Check, Probe};
+use crate::hosts::{Guests, Hosts};
 use crate::objects::{changed, manifest, nodes, removed};
 use crate::probe::{Held, ensure_counted};
 use crate::story::{Step, Story, from_yaml};
@@ -25,15 +25,14 @@ pub struct Lab {
     pub agents: [Agent; 2],
     /// Without one, the agents follow a folder of manifests.
     api: Option<ApiServer>,
-    world: World,
-    barrier: World,
+    pub(crate) world: World,
+    pub(crate) barrier: World,
     turns: usize,
     /// A barrier was not reached, so the next one would prove nothing.
     stuck: bool,
     published: Vec<Value>,
     held: Held,
-    pods: BTreeMap<String, Pod>,
-    outside: BTreeMap<String, Host>,
+    guests: Guests,
     pub cluster: Cluster,
 }
 
@@ -48,8 +47,12 @@ impl Lab {
     }
 
     pub fn with_manifests(options: impl Into<Options>) -> Result<Self> {
-        let (binary, cluster) = (tidegate_binary()?, Cluster::new(options)?);
-        let folder = cluster.folder().join(MANIFESTS);
+        Self::on(Cluster::new(options)?)
+    }
+
+    /// With manifests, on a cluster that the caller has prepared.
+    pub fn on(cluster: Cluster) -> Result<Self> {
+        let (binary, folder) = (tidegate_binary()?, cluster.folder().join(MANIFESTS));
         fs::create_dir(&folder)?;
         let agents =
             Node::ALL.map(|node| Agent::new(&cluster, node, &binary, Source::Manifests(folder.clone())));
@@ -66,8 +69,7 @@ impl Lab {
             stuck: false,
             published: nodes().into(),
             held: Held::new(),
-            pods: BTreeMap::new(),
-            outside: BTreeMap::new(),
+            guests: Guests::default(),
             cluster,
         };
         // The first barrier needs an earlier one to differ from.
@@ -119,9 +121,20 @@ impl Lab {
     }
 
     pub fn host(&self, name: &str) -> Result<&Host> {
-        let fixed = Node::ALL.map(|node| self.cluster.node(node)).into_iter().chain([&self.cluster.outside]);
-        let mut hosts = fixed.chain(self.outside.values()).chain(self.pods.values().map(|pod| &**pod));
-        hosts.find(|host| host.name == name).with_context(|| format!("there is no host called {name}"))
+        self.hosts().get(name)
+    }
+
+    pub fn hosts(&self) -> Hosts<'_> {
+        self.guests.on(&self.cluster)
+    }
+
+    pub fn api(&mut self) -> Result<&mut ApiServer> {
+        self.api.as_mut().context("this lab follows manifests")
+    }
+
+    /// One that is not running yet, beside the agent on that node.
+    pub fn kube_proxy(&self, node: Node) -> Result<KubeProxy> {
+        KubeProxy::new(&self.cluster, node, self.api.as_ref().context("this lab follows manifests")?)
     }
 
     /// The address of a target, named as under `expect`.
@@ -149,16 +162,25 @@ impl Lab {
     }
 
     fn play_step(&mut self, step: &Step) -> Result<()> {
-        ensure!(!self.stuck, "the agents stopped following changes in an earlier test");
         self.world.change(step);
-        let probes = Probe::all(&step.expect, &self.world)?;
+        self.settle()?;
+        self.check(&step.expect)
+    }
 
+    /// Publishes the world and waits until both agents have it in force. Returns the barrier's checks.
+    pub(crate) fn settle(&mut self) -> Result<Vec<Check>> {
+        ensure!(!self.stuck, "the agents stopped following changes in an earlier test");
         let witnesses = self.turn_barrier()?;
         self.stuck = true;
         self.publish()?;
-        self.with_logs(self.wait_for_barrier(&witnesses).context("the agents did not catch up"))?;
+        let reached = self.hosts().wait_for(&witnesses, &self.barrier);
+        self.with_logs(reached.context("the agents did not catch up"))?;
         self.stuck = false;
+        Ok(witnesses)
+    }
 
+    pub(crate) fn check(&mut self, checks: &[Check]) -> Result<()> {
+        let probes = Probe::all(checks, &self.world)?;
         let before = self.drops()?;
         self.try_probes(&probes)?;
         let after = self.drops()?;
@@ -174,15 +196,9 @@ impl Lab {
         Ok(step.expect)
     }
 
-    fn wait_for_barrier(&self, witnesses: &[Check]) -> Result<()> {
-        Probe::all(witnesses, &self.barrier)?.iter().try_for_each(|probe| {
-            eventually(|| self.try_once(probe, &self.barrier, SILENCE / 4)).with_context(|| probe.to_string())
-        })
-    }
-
     fn try_probes(&mut self, probes: &[Probe]) -> Result<()> {
         let mut held = std::mem::take(&mut self.held);
-        let result = self.try_all(probes, &self.world, &mut held);
+        let result = self.hosts().try_all(probes, &self.world, &mut held);
         self.held = held;
         self.with_logs(result)
     }
@@ -205,19 +221,7 @@ impl Lab {
 
     /// Brings the veths and then the objects up to date. The barrier's go last.
     fn publish(&mut self) -> Result<()> {
-        let pods: Vec<_> = self.world.veth_pods().chain(self.barrier.veth_pods()).collect();
-        self.pods.retain(|name, pod| pods.iter().any(|wanted| (wanted.0, wanted.2) == (name, pod.address)));
-        for (name, node, address) in pods {
-            if !self.pods.contains_key(name) {
-                self.pods.insert(name.clone(), self.cluster.add_pod(name, node, address)?);
-            }
-        }
-        self.outside.retain(|name, _| self.world.outside.contains_key(name));
-        for (name, &address) in &self.world.outside {
-            if !self.outside.contains_key(name) {
-                self.outside.insert(name.clone(), self.cluster.add_outside_host(name, address)?);
-            }
-        }
+        self.guests.follow(&self.cluster, &self.world, &self.barrier)?;
         self.publish_objects([nodes().into(), self.world.objects()?, self.barrier.objects()?].concat())
     }
 

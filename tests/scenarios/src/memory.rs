@@ -114,18 +114,18 @@ impl Network<'_> {
     fn try_probe(&self, probe: &Probe, held: &mut HashMap<HeldKey, Route>) -> Result<()> {
         let client = in_family(probe.family, self.world.address(&probe.check.client)?);
         let routes = self.routes(probe, client, probe.held_key().and_then(|key| held.get(&key).copied()));
-        if let (Some(key), Some(route)) = (probe.held_key(), routes.first()) {
-            held.insert(key, *route);
-        }
+        let routes = match routes {
+            Ok(routes) => routes,
+            Err(failure) if failure == probe.check.expected => return Ok(()),
+            Err(failure) => bail!("{failure:?}"),
+        };
+        held.extend(probe.held_key().map(|key| (key, routes[0])));
         let (mut replies, mut failures) = (Vec::new(), Vec::new());
         for route in &routes {
             match self.deliver(probe, client, route) {
                 Ok(reply) => replies.push(reply),
                 Err(failure) => failures.push(failure),
             }
-        }
-        if routes.is_empty() {
-            failures.push(Expected::Refused);
         }
         match (replies.is_empty(), failures.is_empty()) {
             (false, true) => probe.judge(&replies, self.world),
@@ -135,9 +135,11 @@ impl Network<'_> {
     }
 
     /// One for each slot, or the one that an open connection keeps.
-    fn routes(&self, probe: &Probe, client: IpAddr, open: Option<Route>) -> Vec<Route> {
+    fn routes(&self, probe: &Probe, client: IpAddr, open: Option<Route>) -> Result<Vec<Route>, Expected> {
         let (ip, port) = (probe.target.ip(), probe.target.port());
-        let home = self.pod_at(client).map(|(node, _)| node);
+        let sender = Node::ALL.into_iter().find(|node| in_family(probe.family, node.address()) == client);
+        let pod = self.pod_at(client);
+        let home = pod.map(|(node, _)| node).or(sender);
         let balancers = (0..=u8::MAX).map(|number| (LOAD_BALANCERS.host(number), Node::A));
         let mut entrances = Node::ALL.map(|node| (node.address(), node)).into_iter().chain(balancers);
         let entrance =
@@ -145,25 +147,39 @@ impl Network<'_> {
 
         for node in home.into_iter().chain(entrance) {
             let tables = &self.tables[node as usize];
-            let Some((_, frontend)) = tables.frontend(ip, port, protocol(probe)) else { continue };
-            let set = if home == Some(node) { frontend.internal_set } else { frontend.external_set };
+            let Some((key, frontend)) = tables.frontend(ip, port, protocol(probe)) else { continue };
+            if !tables.admits(&key, client) {
+                return Err(Expected::Filtered);
+            }
+            let is_inside = pod.is_some() || sender == Some(node);
+            let set = if is_inside { frontend.internal_set } else { frontend.external_set };
             let keeps_backend = |open: &Route| {
                 let backend = Backend::new(open.server.ip().into(), open.server.port().into());
                 probe.transport == Transport::Tcp
                     || tables.backend_members.get(&MemberKey { set, backend }).is_some()
             };
             if let Some(open) = open.filter(keeps_backend) {
-                return vec![open];
+                return Ok(vec![open]);
             }
-            let masquerade =
-                Frontend::MASQUERADE_ALL | if home.is_none() { Frontend::MASQUERADE_OUTSIDE } else { 0 };
+            let masquerade = Frontend::MASQUERADE_ALL
+                | if pod.is_none() { Frontend::MASQUERADE_OUTSIDE } else { 0 }
+                | if sender == Some(node) { Frontend::MASQUERADE_NODE } else { 0 };
             let route = |server: SocketAddr| {
                 let masqueraded = frontend.flags & masquerade != 0 || server.ip() == client;
-                Route { server, masqueraded_by: masqueraded.then_some(node) }
+                let leaves = server.ip() != in_family(probe.family, node.address());
+                Route { server, masqueraded_by: (masqueraded && leaves).then_some(node) }
             };
-            return tables.backends(set).into_iter().map(route).collect();
+            let mut backends = tables.backends(set);
+            if backends.is_empty() {
+                let drops = tables.backend_sets.get(&set).is_some_and(|set| set.drop_when_empty != 0);
+                return Err(if drops { Expected::Stranded } else { Expected::Refused });
+            }
+            if frontend.affinity_seconds != 0 {
+                backends.truncate(1);
+            }
+            return Ok(backends.into_iter().map(route).collect());
         }
-        vec![Route { server: probe.target, masqueraded_by: None }]
+        Ok(vec![Route { server: probe.target, masqueraded_by: None }])
     }
 
     fn deliver(&self, probe: &Probe, client: IpAddr, route: &Route) -> Result<Reply, Expected> {

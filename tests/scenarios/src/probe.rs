@@ -5,10 +5,10 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use tidegate_lab::{Answer, Connection, Outcome, PATIENCE, SILENCE};
+use tidegate_lab::{Answer, Connection, Outcome, PATIENCE, SILENCE, eventually};
 
-use crate::Lab;
-use crate::check::{Expected, HeldKey, Probe, Reply, report};
+use crate::Hosts;
+use crate::check::{Check, Expected, HeldKey, Probe, Reply, report};
 use crate::world::World;
 
 /// Enough to notice, nearly always, a third backend where two are expected.
@@ -19,7 +19,7 @@ const MOST_REQUESTS: usize = 300;
 /// Each open connection, with its last answer.
 pub type Held = HashMap<HeldKey, (Connection, Option<Answer>)>;
 
-impl Lab {
+impl Hosts<'_> {
     /// New connections are tried all at once, held ones in the order of the story.
     pub(crate) fn try_all(&self, probes: &[Probe], world: &World, held: &mut Held) -> Result<()> {
         thread::scope(|scope| {
@@ -34,20 +34,29 @@ impl Lab {
         })
     }
 
+    /// Tries each check until it holds.
+    pub(crate) fn wait_for(&self, checks: &[Check], world: &World) -> Result<()> {
+        Probe::all(checks, world)?.iter().try_for_each(|probe| {
+            eventually(|| self.try_once(probe, world, SILENCE / 4)).with_context(|| probe.to_string())
+        })
+    }
+
     /// One request on a new connection.
-    pub(crate) fn try_once(&self, probe: &Probe, world: &World, wait: Duration) -> Result<()> {
+    fn try_once(&self, probe: &Probe, world: &World, wait: Duration) -> Result<()> {
         judge_one(probe, self.open(probe)?.ask(wait)?, world)
     }
 
     fn sample(&self, probe: &Probe, world: &World) -> Result<()> {
-        let Expected::Answered { servers, .. } = &probe.check.expected else {
-            return self.try_once(probe, world, wait_for(probe));
+        let servers = match &probe.check.expected {
+            Expected::Answered { servers, .. } => servers.len(),
+            Expected::Sticky(_) => 1,
+            _ => return self.try_once(probe, world, wait_for(probe)),
         };
         let mut replies = BTreeSet::new();
         for request in 1..=MOST_REQUESTS {
             let outcome = self.open(probe)?.ask(PATIENCE)?;
             replies.insert(reply(outcome.answer().with_context(|| format!("request {request}"))?));
-            if request >= FEWEST_REQUESTS && replies.len() >= servers.len() {
+            if request >= FEWEST_REQUESTS && replies.len() >= servers {
                 break;
             }
         }
@@ -61,7 +70,7 @@ impl Lab {
         };
         let outcome = if probe.check.server_speaks {
             let last = last.as_ref().context("the connection is not open")?;
-            self.host(&last.server)?.speak_to(last.peer)?;
+            self.get(&last.server)?.speak_to(last.peer)?;
             connection.listen(wait_for(probe))?
         } else {
             connection.ask(wait_for(probe))?
@@ -74,12 +83,12 @@ impl Lab {
     }
 
     fn open(&self, probe: &Probe) -> Result<Connection> {
-        self.host(&probe.check.client)?.open(probe.transport, probe.check.client_port, probe.target)
+        self.get(&probe.check.client)?.open(probe.transport, probe.check.client_port, probe.target)
     }
 }
 
 fn wait_for(probe: &Probe) -> Duration {
-    if matches!(probe.check.expected, Expected::Dropped | Expected::Ignored) { SILENCE } else { PATIENCE }
+    if probe.check.expected.is_silence() { SILENCE } else { PATIENCE }
 }
 
 fn reply(answer: Answer) -> Reply {
@@ -89,9 +98,8 @@ fn reply(answer: Answer) -> Reply {
 fn judge_one(probe: &Probe, outcome: Outcome, world: &World) -> Result<()> {
     match (outcome, &probe.check.expected) {
         (Outcome::Answered(answer), _) => probe.judge(&[reply(answer)], world),
-        (Outcome::Refused, Expected::Refused) | (Outcome::Silence, Expected::Dropped | Expected::Ignored) => {
-            Ok(())
-        }
+        (Outcome::Refused, Expected::Refused) => Ok(()),
+        (Outcome::Silence, expected) if expected.is_silence() => Ok(()),
         (outcome, _) => bail!("{outcome:?}"),
     }
 }
@@ -101,6 +109,8 @@ pub fn ensure_counted(probes: &[Probe], drops: impl Fn(&str) -> u64) -> Result<(
     for (expected, counted) in [
         (Expected::Dropped, drops("policy_ingress") + drops("policy_egress")),
         (Expected::Refused, drops("no_backend")),
+        (Expected::Filtered, drops("source_range")),
+        (Expected::Stranded, drops("no_local_backend")),
     ] {
         let seen = probes.iter().filter(|probe| probe.check.expected == expected).count() as u64;
         ensure!(counted >= seen, "{seen} connections were {expected:?}, but the agents counted {counted}");

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -25,6 +25,10 @@ impl Story {
         let story: Self = from_yaml(yaml)?;
         ensure!(story.steps.last().is_some_and(|step| !step.expect.is_empty()), "it must end with `expect`");
         Ok(story)
+    }
+
+    pub fn has_policies(&self) -> bool {
+        self.steps.iter().any(|step| !step.policies.is_empty())
     }
 
     /// The families of the cluster, for each time that the story is played.
@@ -64,6 +68,8 @@ pub struct Pod {
     pub ports: BTreeMap<String, u16>,
     #[serde(default)]
     pub host_network: bool,
+    #[serde(default)]
+    pub unready: bool,
     /// The last part of its address, where that matters.
     pub number: Option<u8>,
 }
@@ -76,7 +82,7 @@ enum NodeLetter {
 }
 
 #[derive(Clone, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Service {
     #[serde(rename = "type")]
     pub kind: String,
@@ -85,12 +91,36 @@ pub struct Service {
     pub backends: Option<Vec<Backend>>,
     /// The last part of its load balancer address, where that matters.
     pub balancer: Option<u8>,
+    pub ip_mode: Option<String>,
+    pub external_ip: bool,
+    pub headless: bool,
+    pub source_ranges: Vec<String>,
+    /// Lists the source ranges in this family alone: 4 or 6.
+    pub range_family: Option<u8>,
+    /// The Service has this family alone: 4 or 6.
+    pub family: Option<u8>,
+    pub labels: Labels,
+    /// Further fields, as Kubernetes spells them.
+    pub spec: BTreeMap<String, Value>,
 }
 
 impl Default for Service {
     fn default() -> Self {
         let ports = Ports { port: 80, target: 8080, transports: vec![Transport::Tcp, Transport::Udp] };
-        Self { kind: "ClusterIP".into(), ports: vec![ports], backends: None, balancer: None }
+        Self {
+            kind: "ClusterIP".into(),
+            ports: vec![ports],
+            backends: None,
+            balancer: None,
+            ip_mode: None,
+            external_ip: false,
+            headless: false,
+            source_ranges: Vec::new(),
+            range_family: None,
+            family: None,
+            labels: Labels::new(),
+            spec: BTreeMap::new(),
+        }
     }
 }
 
@@ -122,21 +152,32 @@ impl TryFrom<String> for Ports {
     }
 }
 
-/// `POD [unready|terminating]`. A terminating one still serves.
+/// `HOST [unready|terminating|stopped] [for HINT...]`. A terminating one still serves, a stopped one does not.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Backend {
-    pub pod: String,
+    pub host: String,
     pub ready: bool,
+    pub serving: bool,
     pub terminating: bool,
+    /// Names of nodes and zones.
+    pub hints: Vec<String>,
 }
 
 impl TryFrom<String> for Backend {
     type Error = anyhow::Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let (pod, state) = text.split_once(' ').unwrap_or((&text, "ready"));
-        ensure!(["ready", "unready", "terminating"].contains(&state), "{state} is not an endpoint's state");
-        Ok(Self { pod: pod.into(), ready: state == "ready", terminating: state == "terminating" })
+        let (text, hints) = text.split_once(" for ").unwrap_or((&text, ""));
+        let (host, state) = text.split_once(' ').unwrap_or((text, "ready"));
+        let (serving, terminating) = match state {
+            "ready" => (true, false),
+            "unready" => (false, false),
+            "terminating" => (true, true),
+            "stopped" => (false, true),
+            _ => bail!("{state} is not an endpoint's state"),
+        };
+        let hints = hints.split_whitespace().map(String::from).collect();
+        Ok(Self { host: host.into(), ready: serving && !terminating, serving, terminating, hints })
     }
 }

@@ -82,6 +82,14 @@ impl World {
         LOAD_BALANCERS.host(chosen.unwrap_or(self.numbers[service]))
     }
 
+    pub fn external_ip(&self, service: &str) -> Ipv4Addr {
+        LOAD_BALANCERS.host(100 + self.numbers[service])
+    }
+
+    pub fn health_port(&self, service: &str) -> u16 {
+        30_009 + 10 * u16::from(self.numbers[service])
+    }
+
     /// Ports with the same number share a NodePort, as they may in Kubernetes.
     pub fn node_port(&self, service: &str, port: u16) -> Result<u16> {
         let ports = &self.services.get(service).with_context(|| format!("{service} is not a Service"))?.ports;
@@ -89,13 +97,16 @@ impl World {
         Ok(30_000 + 10 * u16::from(self.numbers[service]) + index as u16)
     }
 
-    /// `HOST`, `SERVICE`, `SERVICE@lb` or `SERVICE@NODE`.
+    /// `HOST`, `SERVICE`, `SERVICE@lb`, `SERVICE@external` or `SERVICE@NODE`.
     pub fn target(&self, name: &str, port: u16) -> Result<SocketAddrV4> {
         let (address, port) = match (name.split_once('@'), self.address(name)) {
             (None, Ok(address)) => (address, port),
             (None, _) if self.numbers.contains_key(name) => (self.cluster_ip(name), port),
             (Some((service, "lb")), _) if self.numbers.contains_key(service) => {
                 (self.balancer_ip(service), port)
+            }
+            (Some((service, "external")), _) if self.numbers.contains_key(service) => {
+                (self.external_ip(service), port)
             }
             (Some((service, node)), _) => (self.address(node)?, self.node_port(service, port)?),
             _ => bail!("there is no host or Service called {name}"),

@@ -15,6 +15,9 @@ pub use self::kernel::{Kernel, KernelFiles};
 pub use self::programs::Programs;
 use crate::shell::{self, Run};
 
+/// Where the lab looks for CNI plugins.
+const CNI_FOLDERS: &str = "/usr/lib/cni:/usr/libexec/cni:/opt/cni/bin";
+
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
@@ -103,6 +106,10 @@ impl<'a> Missing<'a> {
         self.program("ethtool", "ethtool");
         self.program("nft", "nftables");
         self.program("iptables", "iptables");
+        let plugins = env::var_os("CNI_PATH").unwrap_or_else(|| CNI_FOLDERS.into());
+        if !env::split_paths(&plugins).any(|folder| shell::is_executable(&folder.join("portmap"))) {
+            self.package("containernetworking-plugins");
+        }
         // Ubuntu's `bpftool` is a wrapper, which fails without the tools for the running kernel.
         if shell::command("bpftool").arg("version").probe().is_none() {
             if apt::os_release("UBUNTU_CODENAME").is_some() {

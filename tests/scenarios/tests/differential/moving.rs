@@ -1,0 +1,128 @@
+//! Moving a live node from kube-proxy to Tidegate, and back.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use tidegate_lab::address::{Node, PODS};
+use tidegate_lab::{
+    Agent, Connection, Family, KubeProxy, Outcome, PATIENCE, Transport, Xdp, eventually, output_of,
+    tidegate_binary,
+};
+use tidegate_scenarios::Lab;
+
+const WEB: &str = "
+pods:
+  client: {node: a}
+  near: {node: a}
+  far: {node: b}
+services:
+  local: {type: LoadBalancer, backends: [near]}
+  remote: {type: LoadBalancer, backends: [far]}
+";
+
+/// Node `a` translates each of these.
+const PATHS: [(&str, &str); 7] = [
+    ("client", "local"),
+    ("client", "remote"),
+    ("near", "local"),
+    ("outside", "local@lb"),
+    ("outside", "remote@node-a"),
+    ("node-a", "local"),
+    ("node-a", "remote"),
+];
+
+#[test]
+fn a_live_node_moves_over_and_back() -> Result<()> {
+    let mut lab = Lab::with_api_server(Xdp::Native)?;
+    lab.play(WEB)?;
+    remove_tidegate(&mut lab.agents[0])?;
+    let source = lab.api()?.source();
+    let mut agent = Agent::new(&lab.cluster, Node::A, &tidegate_binary()?, source);
+    let mut proxy = lab.kube_proxy(Node::A)?;
+    masquerade_as_a_cni_does(&proxy)?;
+    proxy.start()?;
+
+    let from_proxy = open_connections(&lab)?;
+    eprintln!("start tg new: {:?}", while_connecting(&lab, || start_tidegate(&mut agent))?);
+    let beside = open_connections(&lab)?;
+    eprintln!("started tidegate: {:#?}", broken(&from_proxy));
+    eprintln!("rm kp new: {:?}", while_connecting(&lab, || proxy.stop().and_then(|()| proxy.clean_up()))?);
+    eprintln!("removed kp: {:#?} {:#?}", broken(&from_proxy), broken(&beside));
+    agent.wait_ready()?;
+
+    let from_tidegate = open_connections(&lab)?;
+    eprintln!("start kp new: {:?}", while_connecting(&lab, || proxy.start())?);
+    eprintln!("started kp: {:#?}", broken(&from_tidegate));
+    eprintln!("rm tg new: {:?}", while_connecting(&lab, || remove_tidegate(&mut agent))?);
+    eprintln!("removed tg: {:#?}", broken(&from_tidegate));
+    anyhow::bail!("x")
+}
+
+/// Any such rule keeps netfilter tracking connections once kube-proxy's rules are gone.
+fn masquerade_as_a_cni_does(proxy: &KubeProxy) -> Result<()> {
+    for (tool, family) in [("iptables", Family::V4), ("ip6tables", Family::V6)] {
+        let pods = PODS.cidr(family);
+        let rule = format!("-t nat -A POSTROUTING -s {pods} ! -d {pods} -j MASQUERADE");
+        output_of(proxy.command(tool).args(rule.split(' ')))?;
+    }
+    Ok(())
+}
+
+/// kube-proxy holds the health port, so only `status` can tell.
+fn start_tidegate(agent: &mut Agent) -> Result<()> {
+    agent.start()?;
+    eventually(|| {
+        let status: Value = serde_json::from_str(&output_of(agent.command("status").args(["-o", "json"]))?)?;
+        ensure!(status["ready"] == true, "not ready: {status}");
+        Ok(())
+    })
+}
+
+fn remove_tidegate(agent: &mut Agent) -> Result<()> {
+    agent.stop()?;
+    output_of(&mut agent.command("cleanup")).map(drop)
+}
+
+/// One on every path, in each family and over each transport.
+fn open_connections(lab: &Lab) -> Result<Vec<(String, Connection)>> {
+    let mut connections = Vec::new();
+    for (client, target) in PATHS {
+        for family in Family::ALL {
+            for transport in [Transport::Tcp, Transport::Udp] {
+                let name = format!("{client} -> {target} {family:?} {transport:?}");
+                let connection = lab.host(client)?.open(transport, None, lab.target(target, 80, family)?)?;
+                connection.ask(PATIENCE).and_then(Outcome::answer).with_context(|| name.clone())?;
+                connections.push((name, connection));
+            }
+        }
+    }
+    Ok(connections)
+}
+
+fn broken(connections: &[(String, Connection)]) -> Vec<String> {
+    connections
+        .iter()
+        .filter_map(|(name, c)| match c.ask(Duration::from_millis(700)) {
+            Ok(Outcome::Answered(_)) => None,
+            o => Some(format!("{name} {o:?}")),
+        })
+        .collect()
+}
+
+/// Makes the change while new connections are being made on every path. Returns those that failed.
+fn while_connecting(lab: &Lab, change: impl FnOnce() -> Result<()> + Send) -> Result<Vec<String>> {
+    thread::scope(|scope| {
+        let changing = scope.spawn(change);
+        let mut failures = Vec::new();
+        loop {
+            let is_over = changing.is_finished();
+            failures.extend(open_connections(lab).err().map(|error| format!("{error:#}")));
+            if is_over {
+                return changing.join().expect("the change panicked").map(|()| failures);
+            }
+            thread::sleep(Duration::from_millis(20));
+        }
+    })
+}
