@@ -10,7 +10,7 @@ use aya::programs::{TestRun, TestRunOptions};
 use tidegate::bpf::{Counters, KernelStore, Program, Programs, RawMap, map_names};
 use tidegate::source::manifests;
 use tidegate_common::{
-    DropReason, Event as Count, Family, Flow, FlowKey, Interface, InterfaceIndex, Settings,
+    Affinity, DropReason, Event as Count, Family, Flow, FlowKey, Interface, InterfaceIndex, Settings,
 };
 use tidegate_core::model::Event;
 use tidegate_core::{Config, Engine, SyncReport, Tables};
@@ -225,6 +225,17 @@ impl Rig<'_> {
                 let aged = Flow { deadline: flow.deadline.saturating_sub(seconds), ..flow };
                 self.map(map).put(bytemuck::bytes_of(&key), bytemuck::bytes_of(&aged)).unwrap();
             }
+        }
+    }
+
+    /// Likewise for every client's affinity.
+    pub fn age_affinity(&self, seconds: u32) {
+        let (map, mut entries) = (self.map("affinity"), Vec::new());
+        map.visit(|key, value| entries.push((key.to_vec(), bytemuck::pod_read_unaligned::<Affinity>(value))))
+            .unwrap();
+        for (key, entry) in entries {
+            let aged = Affinity { last_used: entry.last_used.wrapping_sub(seconds), ..entry };
+            map.put(&key, bytemuck::bytes_of(&aged)).unwrap();
         }
     }
 }

@@ -16,7 +16,7 @@ done
 status=0
 for test in /tests/*; do
     echo "guest: running ${test##*/}"
-    "$test" --nocapture --test-threads=1 --color=never "$(cat /filter)" || status=1
+    "$test" --include-ignored --nocapture --test-threads=1 --color=never "$(cat /filter)" || status=1
 done
 echo "guest: exit status $status"
 # Setting the terminal waits for its output to drain.

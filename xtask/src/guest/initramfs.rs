@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use crate::setup::KernelFiles;
 use crate::shell::{self, Run};
 
-const MODULES: [&str; 7] = ["veth", "dummy", "bridge", "vxlan", "tun", "sch_ingress", "cls_bpf"];
+const MODULES: [&str; 8] = ["8021q", "veth", "dummy", "bridge", "vxlan", "tun", "sch_ingress", "cls_bpf"];
 const TOOLS: [&str; 5] = ["ip", "tc", "ethtool", "setpriv", "nsenter"];
 
 /// Writes the archive under `scratch`, and returns its path.

@@ -274,6 +274,24 @@ fn s11_affinity_sticks_until_the_backend_leaves() {
 }
 
 #[test]
+fn affinity_lasts_for_its_timeout_after_each_new_connection() {
+    let backends: Vec<Host> = (1..=9).map(|last| Host(Ipv4Addr::new(10, 2, 0, last))).collect();
+    let spec = "sessionAffinity: ClientIP, sessionAffinityConfig: {clientIP: {timeoutSeconds: 100}},";
+    in_both_families(&[pods(), service(spec, &backends)], |rig, family| {
+        let mut choices = |ports: std::ops::Range<u16>, pause| {
+            let connect = |port| {
+                rig.age_affinity(pause);
+                let syn = tcp(CLIENT.at(family, port), SERVICE.at(family, PORT), SYN).frame();
+                ends(&rig.expect(Pass, Hook::From(Client), &syn)).1
+            };
+            ports.map(connect).collect::<BTreeSet<_>>().len()
+        };
+        assert_eq!(choices(40000..40020, 60), 1);
+        assert!(choices(40020..40040, 101) > 1);
+    });
+}
+
+#[test]
 fn sctp_keeps_a_right_crc_at_every_length() {
     in_both_families(&[pods(), service("", &[REMOTE])], |rig, family| {
         let (client, frontend) = (CLIENT.at(family, 40000), SERVICE.at(family, PORT));

@@ -35,10 +35,7 @@ fn node_health_reads_alike() -> Result<()> {
 
     let metrics = (Ipv4Addr::LOCALHOST, 10249).into();
     same_page(&twins, "node-a", metrics, "/healthz")?;
-    let [proxy, ours] = pages(&twins, "node-a", metrics, "/proxyMode")?.map(|page| page.context("refused"));
-    let (proxy, ours) = (proxy?, ours?);
-    assert_eq!((proxy.status, proxy.headers), (ours.status, ours.headers));
-    assert_eq!([proxy.body, ours.body], ["iptables", "tidegate"]);
+    same_page(&twins, "node-a", metrics, "/proxyMode")?.context("/proxyMode is refused")?;
 
     let taint = ["taint", "node", "node-a", "ToBeDeletedByClusterAutoscaler=1:NoSchedule"];
     output_of(twins.lab.api()?.kubectl().args(taint))?;
@@ -55,14 +52,10 @@ pub fn compare_service(twins: &Twins, service: &str) -> Result<()> {
 }
 
 fn same_page(twins: &Twins, client: &str, address: SocketAddr, path: &str) -> Result<Option<Page>> {
-    let [proxy, ours] = pages(twins, client, address, path)?;
+    let [proxy, ours] = twins.sides().map(|hosts| get(hosts.get(client)?, address, path));
+    let (proxy, ours) = (proxy.context("with kube-proxy")?, ours.context("with Tidegate")?);
     ensure!(proxy == ours, "{address}{path} differs\n  kube-proxy: {proxy:?}\n  Tidegate:   {ours:?}");
     Ok(ours)
-}
-
-fn pages(twins: &Twins, client: &str, address: SocketAddr, path: &str) -> Result<[Option<Page>; 2]> {
-    let [proxy, ours] = twins.sides().map(|hosts| get(hosts.get(client)?, address, path));
-    Ok([proxy.context("with kube-proxy")?, ours.context("with Tidegate")?])
 }
 
 /// Nothing if the connection is refused.

@@ -1,4 +1,4 @@
-//! Every backend of a Service is replaced while clients keep asking.
+//! Every backend of a Service is replaced while clients keep asking: first one node is drained, then the other.
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr};

@@ -1,0 +1,123 @@
+//! The real agent on a kernel other than the machine's: tc filters in place of links on Linux 6.1, and VLANs.
+
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use tidegate_lab::address::{Node, Range, SERVICES, in_family};
+use tidegate_lab::{
+    Agent, Cluster, Family, Host, Outcome, PATIENCE, SILENCE, Source, Transport, UPLINK, Xdp, output_of,
+    tidegate_binary,
+};
+
+const VLAN: Range = Range(Ipv4Addr::new(192, 168, 105, 0), 24);
+const NEAR_PORT: u16 = 30001;
+const FAR_PORT: u16 = 30002;
+
+#[test]
+#[ignore = "it needs the 8021q module, so it runs in the guest"]
+fn the_agent_serves_and_filters_on_a_vlan_and_leaves_nothing_behind() -> Result<()> {
+    let cluster = Cluster::new(Xdp::Native)?;
+    let node = cluster.node(Node::A);
+    let tagged = join_vlan(&cluster)?;
+    let client = cluster.add_pod("client", Node::A, Node::A.pods().host(10))?;
+    let near = cluster.add_pod("near", Node::A, Node::A.pods().host(11))?;
+    let far = cluster.add_pod("far", Node::B, Node::B.pods().host(10))?;
+    let manifests = cluster.folder().join("objects.yaml");
+    fs::write(&manifests, [service(&near, NEAR_PORT), service(&far, FAR_PORT), only_8080(&near)].concat())?;
+
+    let mut agent = Agent::new(&cluster, Node::A, &tidegate_binary()?, Source::Manifests(manifests));
+    agent.start()?;
+    agent.wait_ready()?;
+    let traffic_is_right = || {
+        for (backend, port) in [(&near, NEAR_PORT), (&far, FAR_PORT)] {
+            reaches(&client, cluster_ip(port), 80, backend)?;
+            reaches(node, cluster_ip(port), 80, backend)?;
+            reaches(&cluster.outside, node.address, port, backend)?;
+            reaches(&tagged, VLAN.host(1), port, backend)?;
+        }
+        let outcome = client.ask(Transport::Udp, (near.address, 81).into(), SILENCE)?;
+        ensure!(outcome == Outcome::Silence, "policy lets through {outcome:?}");
+        Ok(())
+    };
+    traffic_is_right().context("with tags kept beside the frame")?;
+    for host in [node, &cluster.outside] {
+        host.netns.offloads(UPLINK, "txvlan off rxvlan off")?;
+    }
+    agent.kill();
+    traffic_is_right().context("with tags in the frame, and no agent")?;
+
+    agent.start()?;
+    agent.wait_ready()?;
+    traffic_is_right().context("after a restart")?;
+    agent.stop()?;
+    output_of(&mut agent.command("cleanup"))?;
+    reaches(&client, near.address, 81, &near).context("after cleanup")
+}
+
+/// Returns a client that reaches the node by the VLAN alone.
+fn join_vlan(cluster: &Cluster) -> Result<Host> {
+    for (host, number) in [(cluster.node(Node::A), 1), (&cluster.outside, 2)] {
+        let address = Range(VLAN.host(number), VLAN.1);
+        host.netns.ip(&format!("link add link {UPLINK} name tagged up type vlan id 5"))?;
+        host.netns.ip_batch(
+            &Family::ALL.map(|family| format!("address add {} dev tagged", address.cidr(family))),
+        )?;
+    }
+    let default_route =
+        |family| format!("route add default via {} metric 2000", in_family(family, VLAN.host(2)));
+    cluster.node(Node::A).netns.ip_batch(&Family::ALL.map(default_route))?;
+    cluster.add_outside_host("tagged", VLAN.host(3))
+}
+
+fn reaches(client: &Host, address: Ipv4Addr, port: u16, backend: &Host) -> Result<()> {
+    for family in Family::ALL {
+        let target = SocketAddr::new(in_family(family, address), port);
+        for transport in [Transport::Tcp, Transport::Udp] {
+            let answer = client.ask(transport, target, PATIENCE)?.answer();
+            let answer = answer.with_context(|| format!("{} -> {target}, {transport:?}", client.name))?;
+            ensure!(answer.server == backend.name, "{} answers at {target}", answer.server);
+        }
+    }
+    Ok(())
+}
+
+fn cluster_ip(node_port: u16) -> Ipv4Addr {
+    SERVICES.host((node_port % 100) as u8)
+}
+
+fn service(backend: &Host, node_port: u16) -> String {
+    let name = &backend.name;
+    let ports = |port: u16| {
+        ["TCP", "UDP"].map(
+            |protocol| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": port, "nodePort": node_port}),
+        )
+    };
+    let addresses = Family::ALL.map(|family| in_family(family, cluster_ip(node_port)));
+    let service = json!({
+        "apiVersion": "v1", "kind": "Service", "metadata": {"name": name},
+        "spec": {"type": "NodePort", "clusterIPs": addresses, "ports": ports(80)},
+    });
+    let slices = Family::ALL.map(|family| {
+        let slice = json!({
+            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": format!("IPv{}", family as u8),
+            "metadata": {"name": format!("{name}-{}", family as u8), "labels": {"kubernetes.io/service-name": name}},
+            "ports": ports(8080), "endpoints": [{"addresses": [backend.ip(family)]}],
+        });
+        format!("---\n{slice}\n")
+    });
+    format!("---\n{service}\n{}", slices.concat())
+}
+
+fn only_8080(pod: &Host) -> String {
+    let pod = json!({
+        "apiVersion": "v1", "kind": "Pod", "metadata": {"name": pod.name},
+        "status": {"podIPs": Family::ALL.map(|family| json!({"ip": pod.ip(family)}))},
+    });
+    let policy = json!({
+        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "only-8080"},
+        "spec": {"podSelector": {}, "ingress": [{"ports": [{"port": 8080}, {"port": 8080, "protocol": "UDP"}]}]},
+    });
+    format!("---\n{pod}\n---\n{policy}\n")
+}
