@@ -71,6 +71,8 @@ impl Flow {
     pub const DETOUR: u16 = 1 << 6;
     /// The exit of a detour. Replies go by `lo`, which undoes the detour's translation.
     pub const REPLY_BY_LOOPBACK: u16 = 1 << 7;
+    /// The node routed the request from another of its pods. Replies must not cut across their bridge.
+    pub const REPLY_BY_NODE: u16 = 1 << 15;
 
     #[inline(always)]
     pub fn has(&self, flags: u16) -> bool {

@@ -5,7 +5,7 @@ use core::mem::offset_of;
 use aya_ebpf::bindings::TC_ACT_REDIRECT;
 use aya_ebpf::bindings::xdp_action::{XDP_PASS, XDP_TX};
 use bytemuck::Zeroable;
-use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, side};
+use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, Tuple, protocol, side};
 
 use crate::checksum::Sum;
 use crate::hook::Verdict;
@@ -13,7 +13,7 @@ use crate::kernel::frame::{Frame, Skb, Xdp};
 use crate::kernel::maps::{INTERFACES, Table, count};
 use crate::kernel::stack::{Reach, Route};
 use crate::nat;
-use crate::packet::Packet;
+use crate::packet::{Packet, reverse};
 use crate::wire::{Be16, Ipv4, Ipv6, ethernet};
 
 /// The segment size of an SCTP batch, whose segments each have their own.
@@ -30,9 +30,37 @@ pub fn choose_path(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Resul
     if reach == Reach::NotForwarded || !has_flag(route.interface, Interface::UPLINK) {
         return Ok(());
     }
+    let exit = route.interface;
+    // Only the stack can fragment. Routers may do that to IPv4 alone, and TCP asks them not to.
+    let may_need_fragments = !packet.is_ipv6() && packet.key.protocol != protocol::TCP && exit != frame.interface();
+    if may_need_fragments && !has_even_mtu(frame, packet, flow, &mut route) {
+        return Ok(());
+    }
     flow.flags = flow.flags & !Flow::MASQUERADE_ON_EXIT | Flow::DIRECT;
     flow.partner_side = side::IN;
-    nat::masquerade(packet, route.interface, flow)
+    nat::masquerade(packet, exit, flow)
+}
+
+/// Whether the ways to the backend and back to the client take packets of the same size.
+#[inline(never)]
+fn has_even_mtu(frame: impl Frame, packet: &Packet, flow: &Flow, route: &mut Route) -> bool {
+    let mut back = Tuple::zeroed();
+    reverse(&packet.key.tuple, &mut back);
+    let mut mtu = |tuple| {
+        *route = Route::zeroed();
+        route.find(frame, packet, tuple, u16::MAX);
+        route.mtu()
+    };
+    mtu(&flow.rewritten) == mtu(&back)
+}
+
+/// Makes a bridge hand the frame to the node, which routed the request. If netfilter saw only one
+/// direction, it would call the connection invalid.
+#[inline(never)]
+pub fn address_to_node(skb: Skb) -> Result<(), DropReason> {
+    let Some(veth) = INTERFACES.entry(&skb.interface()) else { return Ok(()) };
+    skb.accept_as_own();
+    skb.store::<[u16; 3]>(0, &veth.read(|veth| bytemuck::cast(veth.mac)))
 }
 
 #[inline(always)]
@@ -93,7 +121,11 @@ pub fn aim_skb(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<(), DropRea
     };
     let mut route = Route::zeroed();
     match route.find(skb, packet, &flow.rewritten, length as u16) {
-        Reach::Resolved | Reach::Unresolved => route.redirect(skb),
+        Reach::Resolved => route.redirect(skb),
+        Reach::Unresolved => {
+            skb.forget_route();
+            route.redirect(skb);
+        }
         Reach::NotForwarded => return Err(DropReason::NoRoute),
         Reach::TooBig => {
             packet.mtu = route.mtu();

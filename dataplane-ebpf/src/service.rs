@@ -13,7 +13,7 @@ use crate::kernel::maps::{
     AFFINITY, BACKEND_MEMBERS, BACKEND_SETS, BACKEND_SLOTS, FRONTENDS, NODE_ADDRESSES, POD_RANGES,
     SOURCE_RANGES, Table, longest_match,
 };
-use crate::kernel::stack::{Socket, socket_for};
+use crate::kernel::stack::{Reach, Route, Socket, socket_for};
 use crate::kernel::{random_below, repeat};
 use crate::packet::Packet;
 
@@ -31,7 +31,8 @@ pub fn balance(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<()
         let found = find_key(packet, &mut key) && FRONTENDS.read_settled(&key, |found| frontend = *found);
         let yields = found
             && frontend.flags & Frontend::YIELDS_TO_SOCKET != 0
-            && socket_for(frame, &packet.key, packet.is_ipv6()) == Socket::OnThisAddress;
+            && socket_for(frame, &packet.key, packet.is_ipv6()) == Socket::OnThisAddress
+            && stays_on_node(frame, packet);
         outcome = if found && !yields { serve(packet, &key, &frontend, flow) } else { Ok(()) };
         if outcome == Err(DropReason::BackendsChanging) {
             ControlFlow::Continue(())
@@ -40,6 +41,12 @@ pub fn balance(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<()
         }
     });
     outcome
+}
+
+/// A socket stays bound to an address that the node no longer has.
+#[inline(never)]
+fn stays_on_node(frame: impl Frame, packet: &Packet) -> bool {
+    Route::zeroed().find(frame, packet, &packet.key.tuple, Route::ANY_LENGTH) == Reach::NotForwarded
 }
 
 #[inline(never)]

@@ -3,7 +3,7 @@
 use core::ops::ControlFlow;
 
 use bytemuck::Zeroable;
-use tidegate_common::{DropReason, Event, Flow, MARK_EGRESS, Port, progress, protocol, side};
+use tidegate_common::{DropReason, Event, Flow, InterfaceIndex, MARK_EGRESS, Port, progress, protocol, side};
 
 use super::pair::{self, Place};
 use super::{Found, state};
@@ -46,6 +46,7 @@ pub fn inherit(packet: &Packet, flow: &mut Flow) -> Entered {
     reverse(&packet.key.tuple, &mut reply.tuple);
     let Some(entry) = pair::find(&reply) else { return Entered::Unseen };
     let (flags, marks, deadline) = entry.read(|entered| (entered.flags, entered.marks, entered.deadline));
+    let from_pod = entry.read(|entered| entered.interface != InterfaceIndex::NONE);
     if flags & Flow::REPLY == 0 || deadline <= packet.now {
         return Entered::Unseen;
     }
@@ -53,6 +54,9 @@ pub fn inherit(packet: &Packet, flow: &mut Flow) -> Entered {
     flow.flags |= flags & Flow::EXEMPT;
     if flags & Flow::DETOUR != 0 {
         flow.flags |= Flow::REPLY_BY_LOOPBACK;
+    }
+    if flags & (Flow::TRANSLATED | Flow::DETOUR) == Flow::TRANSLATED && from_pod {
+        flow.flags |= Flow::REPLY_BY_NODE;
     }
     if flags & Flow::MASQUERADE_ON_EXIT == 0 { Entered::AsItIs } else { Entered::ToMasquerade }
 }

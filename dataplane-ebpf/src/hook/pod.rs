@@ -7,7 +7,7 @@ use crate::conntrack::{self, Entered, Found};
 use crate::kernel::frame::Skb;
 use crate::packet::Packet;
 use crate::parse::parse;
-use crate::{nat, policy, service};
+use crate::{forward, nat, policy, service};
 
 /// Source check, Service translation, egress policy.
 #[inline(always)]
@@ -25,6 +25,9 @@ pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
         if packet.is_trackable() {
             conntrack::open(skb, packet, flow, found)?;
         }
+    }
+    if flow.has(Flow::REPLY) && flow.has(Flow::REPLY_BY_NODE) {
+        forward::address_to_node(skb)?;
     }
     pass(skb, packet, flow)
 }

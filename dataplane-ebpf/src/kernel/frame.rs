@@ -224,12 +224,26 @@ impl Skb {
     /// Hands the frame to the pod that sent it, past `to_pod`.
     #[inline(always)]
     pub fn return_to_pod(self) {
-        // SAFETY: the helpers take only the context and numbers.
-        unsafe {
-            // On a bridge port the frame was for another host, and the pod would discard it as such.
-            helpers::bpf_skb_change_type(self.0, Self::PACKET_HOST);
-            helpers::bpf_redirect_peer(self.interface().id, 0);
-        }
+        // On a bridge port the frame was for another host, and the pod would discard it as such.
+        self.accept_as_own();
+        // SAFETY: the helper takes only numbers.
+        unsafe { helpers::bpf_redirect_peer(self.interface().id, 0) };
+    }
+
+    #[inline(always)]
+    pub fn accept_as_own(self) {
+        // SAFETY: the helper takes only the context and a number.
+        unsafe { helpers::bpf_skb_change_type(self.0, Self::PACKET_HOST) };
+    }
+
+    /// A packet that has waited for a neighbour goes to the next hop of the route that it carries, whichever
+    /// it was redirected to. An empty tunnel key takes that route's place, and no other helper removes it.
+    #[inline(always)]
+    pub fn forget_route(self) {
+        // The shortest form of `struct bpf_tunnel_key`: an id and an IPv4 address.
+        let mut key = [0_u32; 2];
+        // SAFETY: the helper reads as many bytes as it is told.
+        unsafe { helpers::bpf_skb_set_tunnel_key(self.0, key.as_mut_ptr().cast(), size_of_val(&key) as u32, 0) };
     }
 }
 

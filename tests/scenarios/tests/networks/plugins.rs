@@ -98,11 +98,23 @@ expect:
 fn serves_the_node(network: Network) -> Result<()> {
     let mut lab = web_lab(network, Xdp::Off)?;
     lab.play(HOST_NETWORK)?;
+    a_first_datagram_waits_for_its_next_hop(&lab)?;
     for (service, family) in ["local", "remote"].into_iter().flat_map(|name| Family::ALL.map(|f| (name, f))) {
         crate::transfer(lab.host("node-a")?, lab.target(service, 80, family)?)?;
     }
     a_cache_on_the_node_takes_over_a_cluster_ip(&mut lab).context("S13")?;
     a_pod_starts_while_the_agent_is_down(&mut lab).context("S12")
+}
+
+/// The node has routed it to its default gateway before a backend is chosen.
+fn a_first_datagram_waits_for_its_next_hop(lab: &Lab) -> Result<()> {
+    let node = lab.host("node-a")?;
+    for (service, family) in ["local", "remote"].into_iter().flat_map(|name| Family::ALL.map(|f| (name, f))) {
+        node.netns.ip("neighbour flush all")?;
+        let outcome = node.ask(Transport::Udp, lab.target(service, 80, family)?, PATIENCE)?;
+        outcome.answer().with_context(|| format!("{service} in {family:?}, with no neighbour known"))?;
+    }
+    Ok(())
 }
 
 const HOST_NETWORK: &str = "
