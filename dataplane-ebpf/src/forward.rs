@@ -32,7 +32,8 @@ pub fn choose_path(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Resul
     }
     let exit = route.interface;
     // Only the stack can fragment. Routers may do that to IPv4 alone, and TCP asks them not to.
-    let may_need_fragments = !packet.is_ipv6() && packet.key.protocol != protocol::TCP && exit != frame.interface();
+    let may_need_fragments =
+        !packet.is_ipv6() && packet.key.protocol != protocol::TCP && exit != frame.interface();
     if may_need_fragments && !has_even_mtu(frame, packet, flow, &mut route) {
         return Ok(());
     }

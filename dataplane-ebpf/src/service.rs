@@ -106,13 +106,14 @@ fn serve(packet: &Packet, key: &FrontendKey, frontend: &Frontend, flow: &mut Flo
     }
 
     // A pod would answer its own address itself, and the reply would never be translated back.
-    let hairpin = from_pod && flow.rewritten.destination.is(client);
+    let hairpin = flow.rewritten.destination.is(client);
     let is_inside = in_pod_range || (from_pod && frontend.flags & Frontend::PODS_ARE_INSIDE != 0);
     let masquerading_flags = Frontend::MASQUERADE_ALL
         | if is_inside { 0 } else { Frontend::MASQUERADE_OUTSIDE }
         | if from_node { Frontend::MASQUERADE_NODE } else { 0 };
     if hairpin {
-        flow.flags |= Flow::MASQUERADE_ON_EXIT | Flow::EXEMPT;
+        // Only a pod's own veth proves who the client is.
+        flow.flags |= Flow::MASQUERADE_ON_EXIT | if from_pod { Flow::EXEMPT } else { 0 };
     } else if frontend.flags & masquerading_flags != 0 {
         flow.flags |= Flow::MASQUERADE_ON_EXIT;
     }

@@ -243,7 +243,9 @@ impl Skb {
         // The shortest form of `struct bpf_tunnel_key`: an id and an IPv4 address.
         let mut key = [0_u32; 2];
         // SAFETY: the helper reads as many bytes as it is told.
-        unsafe { helpers::bpf_skb_set_tunnel_key(self.0, key.as_mut_ptr().cast(), size_of_val(&key) as u32, 0) };
+        unsafe {
+            helpers::bpf_skb_set_tunnel_key(self.0, key.as_mut_ptr().cast(), size_of_val(&key) as u32, 0)
+        };
     }
 }
 

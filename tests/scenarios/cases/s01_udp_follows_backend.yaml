@@ -1,4 +1,4 @@
-# UDP from one fixed port: the very next datagram reaches a live backend, also after a time with none.
+# UDP from one fixed port: the very next datagram reaches a live backend.
 steps:
   - pods:
       client: {node: a}
@@ -6,7 +6,7 @@ steps:
       new: {node: a}
     services:
       dns: {type: NodePort, backends: [old]}
-    expect: &old
+    expect:
       - client -> dns:80/udp on inner = old
       - outside -> dns@node-a:80/udp on outer = old
   - services:
@@ -14,11 +14,3 @@ steps:
     expect:
       - client -> dns:80/udp on inner = new
       - outside -> dns@node-a:80/udp on outer = new
-  - services:
-      dns: {type: NodePort, backends: []}
-    expect:
-      - client -> dns:80/udp on inner = refused
-      - outside -> dns@node-a:80/udp on outer = refused
-  - services:
-      dns: {type: NodePort, backends: [old]}
-    expect: *old

@@ -17,6 +17,9 @@ use crate::check::{Check, split_transports};
 pub struct Story {
     #[serde(default)]
     single_stack: bool,
+    /// It shows one of the differences in docs/migrating-from-kube-proxy.md.
+    #[serde(default)]
+    unlike_kube_proxy: bool,
     pub(crate) steps: Vec<Step>,
 }
 
@@ -27,8 +30,9 @@ impl Story {
         Ok(story)
     }
 
-    pub fn has_policies(&self) -> bool {
-        self.steps.iter().any(|step| !step.policies.is_empty())
+    /// kube-proxy enforces no policy.
+    pub fn suits_kube_proxy(&self) -> bool {
+        !self.unlike_kube_proxy && self.steps.iter().all(|step| step.policies.is_empty())
     }
 
     /// The families of the cluster, for each time that the story is played.

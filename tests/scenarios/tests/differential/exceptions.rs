@@ -1,14 +1,43 @@
 //! The differences that stand. `docs/migrating-from-kube-proxy.md` gives the reason for each.
 
 use std::io::ErrorKind;
+use std::net::Ipv4Addr;
 
-use tidegate_lab::Transport;
+use tidegate_lab::address::{LOAD_BALANCERS, Node, in_family};
+use tidegate_lab::{Family, Transport};
 use tidegate_scenarios::Request;
 
 use crate::traffic::{Outcomes, Seen};
 
 pub fn alike(request: &Request, proxy: &Outcomes, ours: &Outcomes) -> bool {
-    proxy == ours || netfilter_fails_the_send(request, proxy, ours)
+    proxy == ours
+        || netfilter_fails_the_send(request, proxy, ours)
+        || only_we_refuse_the_node(request, proxy, ours)
+        || both_lose_replies(request, proxy, ours)
+}
+
+/// In iptables mode, the node's own connections pass no rule that refuses a load balancer's or external address.
+fn only_we_refuse_the_node(request: &Request, proxy: &Outcomes, ours: &Outcomes) -> bool {
+    let is_external = (0..=u8::MAX).any(|number| is_at(request, LOAD_BALANCERS.host(number)));
+    request.client.starts_with("node-")
+        && is_external
+        && is_only(proxy, Seen::Silence)
+        && is_only(ours, Seen::Refusal)
+}
+
+/// No difference, but it cannot be compared. A pod that uses the other node's `Local` NodePort is not
+/// masqueraded, so with either side a backend that is not on that node answers past it. Sampling ends there.
+fn both_lose_replies(request: &Request, proxy: &Outcomes, ours: &Outcomes) -> bool {
+    let other_node = match request.client.as_str() {
+        "client" | "client-a" | "web-a" | "web-a1" => Node::B,
+        "client-b" | "web-b" => Node::A,
+        _ => return false,
+    };
+    is_at(request, other_node.address()) && proxy.contains(&Seen::Silence) && ours.contains(&Seen::Silence)
+}
+
+fn is_at(request: &Request, address: Ipv4Addr) -> bool {
+    Family::ALL.into_iter().any(|family| in_family(family, address) == request.target.ip())
 }
 
 /// netfilter stops a node's own datagram inside `send`, which returns EPERM. tc sees it only afterwards.

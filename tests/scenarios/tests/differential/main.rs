@@ -14,7 +14,6 @@ use anyhow::{Context, Result, ensure};
 use tidegate_lab::Xdp;
 use tidegate_scenarios::{Story, Twins};
 
-/// kube-proxy enforces no NetworkPolicy, so the stories that have one are left out.
 #[test]
 fn stories_end_alike() -> Result<()> {
     let mut twins = Twins::new(Xdp::Off)?;
@@ -22,14 +21,14 @@ fn stories_end_alike() -> Result<()> {
     for entry in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("cases"))? {
         let file = entry?.path();
         let story = Story::parse(&fs::read_to_string(&file)?).with_context(|| file.display().to_string())?;
-        if !story.has_policies() {
+        if story.suits_kube_proxy() {
             told += 1;
             if let Err(error) = twins.tell(&story, traffic::compare) {
                 failures += &format!("\n{}: {error:#}", file.display());
             }
         }
     }
-    ensure!(told > 0, "there is no story without policies");
+    ensure!(told > 0, "there is no story that suits kube-proxy");
     ensure!(failures.is_empty(), "{failures}");
     Ok(())
 }

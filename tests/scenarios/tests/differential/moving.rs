@@ -45,19 +45,21 @@ fn a_live_node_moves_over_and_back() -> Result<()> {
     proxy.start()?;
 
     let from_proxy = open_connections(&lab)?;
-    eprintln!("start tg new: {:?}", while_connecting(&lab, || start_tidegate(&mut agent))?);
+    while_connecting(&lab, || start_tidegate(&mut agent)).context("starting Tidegate")?;
     let beside = open_connections(&lab)?;
-    eprintln!("started tidegate: {:#?}", broken(&from_proxy));
-    eprintln!("rm kp new: {:?}", while_connecting(&lab, || proxy.stop().and_then(|()| proxy.clean_up()))?);
-    eprintln!("removed kp: {:#?} {:#?}", broken(&from_proxy), broken(&beside));
+    ensure_alive(&from_proxy).context("with both")?;
+    while_connecting(&lab, || proxy.stop().and_then(|()| proxy.clean_up())).context("removing kube-proxy")?;
+    ensure_alive(from_proxy.iter().chain(&beside)).context("with kube-proxy gone")?;
+    // It has taken over the health port.
     agent.wait_ready()?;
 
     let from_tidegate = open_connections(&lab)?;
-    eprintln!("start kp new: {:?}", while_connecting(&lab, || proxy.start())?);
-    eprintln!("started kp: {:#?}", broken(&from_tidegate));
-    eprintln!("rm tg new: {:?}", while_connecting(&lab, || remove_tidegate(&mut agent))?);
-    eprintln!("removed tg: {:#?}", broken(&from_tidegate));
-    anyhow::bail!("x")
+    while_connecting(&lab, || proxy.start()).context("starting kube-proxy again")?;
+    ensure_alive(&from_tidegate).context("with both again")?;
+    remove_tidegate(&mut agent)?;
+    open_connections(&lab).context("with Tidegate gone")?;
+    // The translation of a TCP connection goes with the flow table.
+    ensure_alive(from_tidegate.iter().filter(|(name, _)| name.ends_with("Udp"))).context("with Tidegate gone")
 }
 
 /// Any such rule keeps netfilter tracking connections once kube-proxy's rules are gone.
@@ -101,26 +103,21 @@ fn open_connections(lab: &Lab) -> Result<Vec<(String, Connection)>> {
     Ok(connections)
 }
 
-fn broken(connections: &[(String, Connection)]) -> Vec<String> {
-    connections
-        .iter()
-        .filter_map(|(name, c)| match c.ask(Duration::from_millis(700)) {
-            Ok(Outcome::Answered(_)) => None,
-            o => Some(format!("{name} {o:?}")),
-        })
-        .collect()
+fn ensure_alive<'a>(connections: impl IntoIterator<Item = &'a (String, Connection)>) -> Result<()> {
+    connections.into_iter().try_for_each(|(name, connection)| {
+        connection.ask(PATIENCE).and_then(Outcome::answer).map(drop).with_context(|| name.clone())
+    })
 }
 
-/// Makes the change while new connections are being made on every path. Returns those that failed.
-fn while_connecting(lab: &Lab, change: impl FnOnce() -> Result<()> + Send) -> Result<Vec<String>> {
+/// Makes the change while new connections are being made on every path. None may fail.
+fn while_connecting(lab: &Lab, change: impl FnOnce() -> Result<()> + Send) -> Result<()> {
     thread::scope(|scope| {
         let changing = scope.spawn(change);
-        let mut failures = Vec::new();
         loop {
             let is_over = changing.is_finished();
-            failures.extend(open_connections(lab).err().map(|error| format!("{error:#}")));
+            open_connections(lab)?;
             if is_over {
-                return changing.join().expect("the change panicked").map(|()| failures);
+                return changing.join().expect("the change panicked");
             }
             thread::sleep(Duration::from_millis(20));
         }

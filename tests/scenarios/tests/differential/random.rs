@@ -41,18 +41,9 @@ fn try_seed(seed: u64) -> Result<()> {
         let name = format!("s{number}");
         let (service, backends) = (service(&mut rng), backends(&mut rng));
         // The second slice repeats an endpoint of the first, as happens while one moves between slices.
-        if let Some(repeated) = backends.first().filter(|first| !first.contains(" for ") && rng.u8(..4) == 0)
-        {
-            let host = repeated.split(' ').next().unwrap_or_default();
-            let state = if ["terminating", "stopped"].iter().any(|end| repeated.ends_with(end)) {
-                ""
-            } else {
-                " terminating"
-            };
-            slices.insert(
-                format!("{name}-copy"),
-                json!({"service": name, "backends": [format!("{host}{state}")]}),
-            );
+        // Between copies that disagree, kube-proxy 1.34 chooses by chance.
+        if let Some(repeated) = backends.first().filter(|_| rng.u8(..4) == 0) {
+            slices.insert(format!("{name}-copy"), json!({"service": name, "backends": [repeated]}));
         }
         slices.insert(name.clone(), json!({"service": name, "backends": backends}));
         services.insert(name, service);
