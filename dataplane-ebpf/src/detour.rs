@@ -3,13 +3,13 @@
 //!
 //! Their packets are routed to the Service's address, and meet us at the exit: an uplink, or `lo` for the
 //! node's own addresses. There the destination is translated and the packet is turned towards the backend.
-//! The hook where it really leaves masquerades it and applies policy, as for any other. That hook sends
+//! The hook where it really leaves applies policy, as for any other. That hook sends
 //! replies to `lo`, where a backend on the node itself sends them anyway. `lo` undoes the translation, and
 //! makes the reply arrive where the request left, so netfilter and the reverse path filter see an ordinary flow.
 
 use aya_ebpf::bindings::TC_ACT_REDIRECT;
 use bytemuck::Zeroable;
-use tidegate_common::{DropReason, Event, Flow, InterfaceIndex, side};
+use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, side};
 
 use crate::hook::Verdict;
 use crate::kernel::frame::{Frame, Skb};
@@ -24,11 +24,16 @@ pub fn begin(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<(), DropReaso
     flow.flags |= Flow::DETOUR;
     flow.partner_side = side::OUT;
     flow.interface = skb.interface();
-    let to_node =
-        Route::zeroed().find(skb, packet, &flow.rewritten, Route::ANY_LENGTH) == Reach::NotForwarded;
-    if to_node && !skb.is_from_node() {
-        // Otherwise the reply would go straight to the pod, and not by `lo`.
-        return nat::masquerade(packet, InterfaceIndex::NONE, flow);
+    let mut route = Route::zeroed();
+    if route.find(skb, packet, &flow.rewritten, Route::ANY_LENGTH) == Reach::NotForwarded {
+        if !skb.is_from_node() {
+            // Otherwise the reply would go straight to the pod, and not by `lo`.
+            return nat::masquerade(packet, InterfaceIndex::NONE, flow);
+        }
+    } else if flow.has(Flow::MASQUERADE_ON_EXIT) && forward::has_flag(route.interface, Interface::UPLINK) {
+        // Not left to the exit: ARP asks from the packet's source, which a strict neighbour might not answer.
+        flow.flags &= !Flow::MASQUERADE_ON_EXIT;
+        return nat::masquerade(packet, route.interface, flow);
     }
     Ok(())
 }
