@@ -91,7 +91,12 @@ fn find_key(packet: &Packet, key: &mut FrontendKey) -> bool {
 fn serve(packet: &Packet, key: &FrontendKey, frontend: &Frontend, flow: &mut Flow) -> Result<(), DropReason> {
     let client = &packet.key.tuple.source;
     if frontend.flags & Frontend::SOURCE_RANGES != 0 && !admits(key, client) {
-        return Err(DropReason::SourceRange);
+        // As with kube-proxy, a Service without endpoints refuses every client.
+        return Err(if refuses(&frontend.internal_set) {
+            DropReason::NoBackend
+        } else {
+            DropReason::SourceRange
+        });
     }
     let in_pod_range = is_in_pod_range(client);
     let from_pod = packet.pod != InterfaceIndex::NONE;
@@ -123,6 +128,11 @@ fn serve(packet: &Packet, key: &FrontendKey, frontend: &Frontend, flow: &mut Flo
 #[inline(never)]
 fn admits(frontend: &FrontendKey, client: &Address) -> bool {
     longest_match(&SOURCE_RANGES, FrontendClient { frontend: *frontend, client: *client }).is_some()
+}
+
+#[inline(never)]
+fn refuses(set: &SetId) -> bool {
+    BACKEND_SETS.entry(set).is_some_and(|set| set.read(|set| (set.count == 0) & (set.drop_when_empty == 0)))
 }
 
 #[inline(never)]

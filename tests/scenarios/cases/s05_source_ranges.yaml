@@ -18,3 +18,7 @@ steps:
     expect:
       - friend -> web@lb:80 = filtered
       - outside -> web@lb:80 = server
+  - services:
+      web: {type: LoadBalancer, backends: [], sourceRanges: [outside]}
+    expect:
+      - friend -> web@lb:80 = refused
