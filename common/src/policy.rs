@@ -12,7 +12,7 @@ pub const MARK_EGRESS: u16 = 0x1000;
 pub const MARK_INGRESS: u16 = 0x2000;
 
 id! {
-    /// Local pods under the same rules in one direction. `NONE` is a pod that is not isolated.
+    /// Local pods under the same rules in one direction. `NONE` is a pod that no policy selects.
     SubjectId
 }
 
@@ -85,18 +85,44 @@ staged! {
 pub struct LocalPod {
     pub ingress: SubjectId,
     pub egress: SubjectId,
+    /// The subjects if audited policies were enforced too. `NONE` where no audited policy selects the pod.
+    pub audited_ingress: SubjectId,
+    pub audited_egress: SubjectId,
     /// The sources that the pod may use. Both are [`Address::NONE`] while no pod is known here.
     pub ipv4: Address,
     pub ipv6: Address,
+    pub flags: u32,
+    pub _pad: u32,
 }
 
+impl LocalPod {
+    /// A router or a VPN: it may send from any address. Its egress policy still holds.
+    pub const ANY_SOURCE: u32 = 1 << 0;
+    /// The node is in audit mode: what the source check would drop is only reported.
+    pub const SOURCE_AUDITED: u32 = 1 << 1;
+}
+
+/// The entry for the peer's class decides. If it is absent or zero, that for any peer does. If that is too,
+/// the connection is dropped.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Verdict {
     /// [`MARK_EGRESS`] or [`MARK_INGRESS`] if a rule allows the connection, else 0.
     pub mark: u16,
-    pub _pad: u16,
+    pub flags: u16,
     pub rule: RuleId,
+}
+
+impl Verdict {
+    /// An Admin or Baseline rule denies the connection.
+    pub const DENY: u16 = 1 << 0;
+    /// No rule decides and the pod is not isolated, so the connection passes unmarked.
+    pub const OPEN: u16 = 1 << 1;
+
+    #[inline(always)]
+    pub fn decides(&self) -> bool {
+        self.mark | self.flags != 0
+    }
 }
 
 /// What `policy_rules` matches.

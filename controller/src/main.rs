@@ -4,7 +4,7 @@ use clap::Parser;
 
 fn main() -> ExitCode {
     match tidegate::cli::Cli::parse().run() {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) => {
             eprintln!("tidegate: {error:#}");
             ExitCode::FAILURE

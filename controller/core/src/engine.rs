@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use tidegate_common::{FrontendKey, InterfaceIndex, RuleId};
 
 use crate::host::Host;
-use crate::model::{Direction, EndpointSlice, Event, Family, Name, Node, Pod, Text};
+use crate::model::{Direction, EndpointSlice, Event, Family, Name, Node, Pod, Selector, Text};
 use crate::policy::Policy;
 use crate::service::Services;
 use crate::trie::host_key;
@@ -19,6 +19,10 @@ pub struct Config {
     pub cluster_cidrs: Vec<IpNet>,
     pub masquerade_all: bool,
     pub local_detection: LocalDetection,
+    /// Every policy counts as audited.
+    pub audit: bool,
+    /// The pods that may send from any address: those in the namespace that match the selector.
+    pub any_source: Vec<(Text, Selector)>,
 }
 
 /// How to tell a pod from an outside client, which is masqueraded on its way to a ClusterIP.
@@ -74,6 +78,7 @@ impl Engine {
             Event::Pod(name, pod) => self.policy.index.set_pod(name, pod),
             Event::Namespace(name, namespace) => self.policy.index.set_namespace(name, namespace),
             Event::NetworkPolicy(name, policy) => self.policy.index.set_policy(name, policy),
+            Event::ClusterPolicy(..) | Event::PeerNode(..) => {}
             Event::PodAddress(address, interface) => self.policy.index.set_route(address, interface),
             Event::Interface(index, interface) => self.host.set_interface(index, interface),
             Event::NodeAddress(address, has_node_ports) => self.host.set_address(address, has_node_ports),

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use tidegate_common::{
     Address, ClassId, Frontend, FrontendKey, InterfaceIndex, LocalPod, RuleId, RuleKey, RuleMatch, SetId,
-    SlotKey, Staged, SubjectId,
+    SlotKey, Staged, SubjectId, Verdict,
 };
 
 use crate::Tables;
@@ -16,7 +16,16 @@ use crate::trie::{host_key, longest_match, source_range_key};
 pub enum Decision {
     NotIsolated,
     Marked(RuleId),
+    /// The pod is isolated, and no rule marks the connection.
     Denied,
+    /// By an Admin or Baseline rule.
+    DeniedBy(RuleId),
+}
+
+impl Decision {
+    pub fn allows(self) -> bool {
+        matches!(self, Self::NotIsolated | Self::Marked(_))
+    }
 }
 
 pub(crate) fn frontend_key(address: Address, port: u16, protocol: Protocol) -> FrontendKey {
@@ -66,19 +75,42 @@ impl Tables {
     ) -> Decision {
         let pod = self.policy_pods.get(&interface).map(|pod| pod.at(self.epoch));
         let subject = pod.map_or(SubjectId::NONE, |pod| subject_of(pod, direction));
+        self.decide(subject, peer, protocol, port)
+    }
+
+    /// What [`Self::verdict`] would be if audited policies were enforced. `None` if none selects the pod.
+    pub fn audited_verdict(
+        &self,
+        interface: InterfaceIndex,
+        direction: Direction,
+        peer: IpAddr,
+        protocol: u8,
+        port: u16,
+    ) -> Option<Decision> {
+        let pod = self.policy_pods.get(&interface)?.at(self.epoch);
+        let subject = match direction {
+            Direction::Ingress => pod.audited_ingress,
+            Direction::Egress => pod.audited_egress,
+        };
+        (subject != SubjectId::NONE).then(|| self.decide(subject, peer, protocol, port))
+    }
+
+    fn decide(&self, subject: SubjectId, peer: IpAddr, protocol: u8, port: u16) -> Decision {
         if subject == SubjectId::NONE {
             return Decision::NotIsolated;
         }
-        let marking_rule = |class| {
+        let deciding = |class| {
             let data = RuleMatch::new(subject, class, protocol, port);
             let entry =
                 longest_match(&self.policy_rules, RuleKey { prefix_len: RuleMatch::PORT_BITS, data })?;
-            let verdict = entry.at(self.epoch);
-            (verdict.mark != 0).then_some(verdict.rule)
+            Some(*entry.at(self.epoch)).filter(Verdict::decides)
         };
-        longest_match(&self.policy_peers, host_key(peer))
-            .and_then(|class| marking_rule(*class.at(self.epoch)))
-            .or_else(|| marking_rule(ClassId::NONE))
-            .map_or(Decision::Denied, Decision::Marked)
+        let class = longest_match(&self.policy_peers, host_key(peer));
+        match class.and_then(|class| deciding(*class.at(self.epoch))).or_else(|| deciding(ClassId::NONE)) {
+            None => Decision::Denied,
+            Some(Verdict { flags: Verdict::DENY, rule, .. }) => Decision::DeniedBy(rule),
+            Some(Verdict { flags: Verdict::OPEN, .. }) => Decision::NotIsolated,
+            Some(Verdict { rule, .. }) => Decision::Marked(rule),
+        }
     }
 }

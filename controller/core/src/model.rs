@@ -18,6 +18,10 @@ pub enum Event {
     Pod(Name, Option<Pod>),
     Namespace(Text, Option<Namespace>),
     NetworkPolicy(Name, Option<NetworkPolicy>),
+    /// A policy of any kind that has no namespace.
+    ClusterPolicy(PolicyKind, Text, Option<ClusterPolicy>),
+    /// Any node, this one included, as a peer of cluster policies.
+    PeerNode(Text, Option<PeerNode>),
     /// This node's own object.
     Node(Option<Node>),
     Interface(InterfaceIndex, Option<Interface>),
@@ -149,10 +153,12 @@ pub struct Hints {
     pub nodes: Vec<Text>,
 }
 
-/// A pod that holds addresses of its own. `hostNetwork` pods, finished ones and those that have no
-/// address yet never get here.
+/// A pod that holds addresses of its own, or is starting on this node and has none yet. `hostNetwork` pods
+/// and finished ones never get here.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pod {
+    /// Kept only for a pod on this node.
+    pub uid: Option<Box<str>>,
     pub created: Timestamp,
     pub terminating: bool,
     pub labels: Labels,
@@ -189,6 +195,72 @@ pub struct NetworkPolicy {
     /// `None` if `policyTypes` leaves the direction out.
     pub ingress: Option<Vec<Rule>>,
     pub egress: Option<Vec<Rule>>,
+    /// What it would drop is reported, and not dropped.
+    pub audited: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum PolicyKind {
+    ClusterNetworkPolicy,
+    AdminNetworkPolicy,
+    NetworkPolicy,
+    BaselineAdminNetworkPolicy,
+}
+
+impl PolicyKind {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::ClusterNetworkPolicy => "ClusterNetworkPolicy",
+            Self::AdminNetworkPolicy => "AdminNetworkPolicy",
+            Self::NetworkPolicy => "NetworkPolicy",
+            Self::BaselineAdminNetworkPolicy => "BaselineAdminNetworkPolicy",
+        }
+    }
+}
+
+/// Within a tier, policies are tried by priority, then by [`PolicyKind`], then by name.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ClusterPolicy {
+    pub tier: Tier,
+    /// The lowest comes first. A BaselineAdminNetworkPolicy, which has none, gets `i32::MAX`.
+    pub priority: i32,
+    pub namespaces: Selector,
+    pub pods: Selector,
+    pub ingress: Vec<OrderedRule>,
+    pub egress: Vec<OrderedRule>,
+    pub audited: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Tier {
+    /// Decides before NetworkPolicies.
+    #[default]
+    Admin,
+    /// Decides after them, for a pod that none isolates.
+    Baseline,
+}
+
+/// The first that matches decides. In its [`Peer::Pods`], `namespaces` is never `None`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OrderedRule {
+    /// Empty if it has none.
+    pub name: Text,
+    pub action: Action,
+    pub rule: Rule,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Action {
+    Allow,
+    Deny,
+    /// Skips the rest of the tier.
+    Pass,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PeerNode {
+    pub labels: Labels,
+    pub addresses: Vec<IpAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -210,6 +282,8 @@ pub enum Peer {
     Pods { namespaces: Option<Selector>, pods: Selector },
     /// Host bits are zero.
     Block { network: IpNet, except: Vec<IpNet> },
+    /// Every address of the nodes that it selects.
+    Nodes(Selector),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

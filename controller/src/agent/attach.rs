@@ -40,6 +40,10 @@ impl Attacher {
         self.attached.get(&index)
     }
 
+    pub fn programs(&mut self) -> &mut Programs {
+        &mut self.programs
+    }
+
     pub fn tc_kind(&self) -> &'static str {
         self.hooks.tc_kind()
     }

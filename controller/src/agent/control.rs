@@ -16,14 +16,16 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
 pub const SOCKET: &str = "control.sock";
-const MAX_REQUEST_BYTES: u64 = 4096;
+/// `plan` sends the manifests of a change.
+const MAX_REQUEST_BYTES: u64 = 16 << 20;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "lowercase")]
 pub enum Request {
     Status,
     Services,
+    WhatIf(super::what_if::Request),
 }
 
 pub struct Call {

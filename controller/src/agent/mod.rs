@@ -9,6 +9,7 @@ mod settings;
 mod standby;
 mod sync;
 pub mod view;
+pub mod what_if;
 
 use std::sync::Arc;
 use std::time::Duration;

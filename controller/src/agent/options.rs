@@ -83,6 +83,7 @@ impl Options {
                     LocalDetection::PodInterface
                 }
             },
+            ..Config::default()
         }
     }
 }

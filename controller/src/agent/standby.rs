@@ -48,6 +48,8 @@ fn keep_latest(events: &mut BTreeMap<(&'static str, Name), Event>, event: Event)
         Event::Pod(name, object) => ("Pod", name.clone(), object.is_some()),
         Event::NetworkPolicy(name, object) => ("NetworkPolicy", name.clone(), object.is_some()),
         Event::Namespace(name, object) => ("Namespace", Name::new("", name), object.is_some()),
+        Event::ClusterPolicy(kind, name, object) => (kind.as_str(), Name::new("", name), object.is_some()),
+        Event::PeerNode(name, object) => ("Node", Name::new("", name), object.is_some()),
         Event::Node(object) => ("Node", Name::new("", ""), object.is_some()),
         // These come from netlink, never from a source.
         Event::Interface(..) | Event::PodAddress(..) | Event::NodeAddress(..) => return,

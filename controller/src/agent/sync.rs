@@ -13,7 +13,7 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 use super::attach::Attacher;
 use super::control::{Listener, Request};
 use super::node_ports::NodePortFilter;
-use super::{BACKLOG, Options, Shared, view};
+use super::{BACKLOG, Options, Shared, view, what_if};
 use crate::bpf::{Hooks, KernelStore, Programs};
 use crate::host::{Network, Topology};
 use crate::http::ServiceHealth;
@@ -105,9 +105,10 @@ impl<'a> Syncer<'a> {
                     self.needs_hooks = true;
                 }
                 _ = periodic.tick(), if self.has_listed && self.last_report.failures.is_empty() => self.write_maps(),
-                call = control.next() => match call.request {
+                call = control.next() => match call.request.clone() {
                     Request::Status => call.answer(&view::status(&self)),
                     Request::Services => call.answer(&view::services(&self.engine)),
+                    Request::WhatIf(request) => call.answer(&what_if::answer(&mut self, request)),
                 },
             }
         }

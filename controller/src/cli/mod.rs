@@ -4,8 +4,11 @@ mod agent;
 mod cleanup;
 pub mod explain;
 pub mod output;
+mod plan;
 mod services;
 mod status;
+
+use std::process::ExitCode;
 
 use crate::agent::Folders;
 
@@ -29,6 +32,8 @@ enum Command {
     Services(Query),
     /// Say whether a connection is allowed, and which policy decides
     Explain(explain::Args),
+    /// Show what a change would write, and which open connections it would cut
+    Plan(plan::Args),
     /// Remove the hooks and maps that a stopped agent left in the kernel
     #[command(after_help = "Example:\n  sudo tidegate cleanup")]
     Cleanup(Folders),
@@ -44,13 +49,15 @@ struct Query {
 }
 
 impl Cli {
-    pub fn run(self) -> anyhow::Result<()> {
-        match self.command {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let done = match self.command {
+            Command::Plan(args) => return plan::run(args),
             Command::Agent(args) => agent::run(*args),
             Command::Status(query) => status::run(&query),
             Command::Services(query) => services::run(&query),
             Command::Explain(args) => explain::run(args),
             Command::Cleanup(folders) => cleanup::run(&folders),
-        }
+        };
+        done.map(|()| ExitCode::SUCCESS)
     }
 }

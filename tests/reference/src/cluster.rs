@@ -34,6 +34,7 @@ impl Cluster {
             Event::Pod(name, pod) => set(&mut self.pods, name, pod),
             Event::Namespace(name, namespace) => set(&mut self.namespaces, name, namespace),
             Event::NetworkPolicy(name, policy) => set(&mut self.policies, name, policy),
+            Event::ClusterPolicy(..) | Event::PeerNode(..) => {}
             Event::Node(node) => self.node = node,
             Event::Interface(index, interface) => set(&mut self.interfaces, index, interface),
             Event::PodAddress(address, veth) => set(&mut self.pod_addresses, address, veth),

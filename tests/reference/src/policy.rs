@@ -85,6 +85,7 @@ impl Cluster {
             Peer::Block { network, except } => {
                 network.contains(&address) && !except.iter().any(|hole| hole.contains(&address))
             }
+            Peer::Nodes(_) => false,
             Peer::Pods { namespaces, pods } => self.pod_at(address).is_some_and(|(name, pod)| {
                 let in_namespace = match namespaces {
                     None => name.namespace == *policy_namespace,

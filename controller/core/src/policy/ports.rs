@@ -35,7 +35,7 @@ pub fn entries<'a>(pair: Pair, grants: impl Iterator<Item = Grant<'a>>) -> BTree
             Direction::Egress => MARK_EGRESS,
         };
         for key in grant.keys(pair) {
-            entries.entry(key).or_insert(Verdict { mark, _pad: 0, rule: grant.key.id });
+            entries.entry(key).or_insert(Verdict { mark, flags: 0, rule: grant.key.id });
         }
     }
     let mut outermost: Option<RuleKey> = None;

@@ -4,11 +4,15 @@ use std::fmt;
 
 use tidegate_common::{NetworkKey, RuleId};
 
-use crate::model::{Direction, Labels, Name, Operator, Peer, Pod, Protocol, Rule, RulePort, Selector, Text};
+use crate::model::{
+    Direction, Labels, Name, Operator, Peer, Pod, PolicyKind, Protocol, Rule, RulePort, Selector, Text,
+};
 use crate::trie::network_key;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RuleName {
+    pub kind: PolicyKind,
+    /// The namespace is empty for the kinds that have none.
     pub policy: Name,
     pub direction: Direction,
     /// The position in the policy's `ingress` or `egress` list, from 0.

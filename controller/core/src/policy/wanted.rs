@@ -14,7 +14,7 @@ use super::ports::{self, Grant, Pair};
 use super::rule::{RuleName, RuleRef, resolve_port_names};
 use crate::Tables;
 use crate::lookup::subject_of;
-use crate::model::{Direction, Rule};
+use crate::model::{Direction, PolicyKind, Rule};
 
 type Subject = (InterfaceIndex, Direction);
 
@@ -127,6 +127,7 @@ impl Wanted {
             egress: subject(Direction::Egress).unwrap_or(SubjectId::NONE),
             ipv4: index.source_address(name, pod, Family::V4),
             ipv6: index.source_address(name, pod, Family::V6),
+            ..LocalPod::default()
         })
     }
 
@@ -166,7 +167,12 @@ fn classify_subject<'a>(
     let mut signature = Vec::new();
     for (policy, serial, its_rules) in policies {
         for (position, rule) in its_rules.iter().enumerate() {
-            let name = RuleName { policy: policy.clone(), direction, index: position };
+            let name = RuleName {
+                kind: PolicyKind::NetworkPolicy,
+                policy: policy.clone(),
+                direction,
+                index: position,
+            };
             let key = RuleRef::new(&name, serial);
             rules.insert(key, (name, rule));
             signature.push(match direction {

@@ -164,11 +164,13 @@ pub fn rule(peers: &[Peer], ports: &[RulePort]) -> Rule {
 }
 
 pub fn ingress(policy_name: &str, rules: &[Rule]) -> Event {
-    let policy = NetworkPolicy { pods: app("server"), ingress: Some(rules.to_vec()), egress: None };
+    let policy =
+        NetworkPolicy { pods: app("server"), ingress: Some(rules.to_vec()), egress: None, audited: false };
     Event::NetworkPolicy(name(policy_name), Some(policy))
 }
 
 pub fn egress(policy_name: &str, rules: &[Rule]) -> Event {
-    let policy = NetworkPolicy { pods: app("server"), ingress: None, egress: Some(rules.to_vec()) };
+    let policy =
+        NetworkPolicy { pods: app("server"), ingress: None, egress: Some(rules.to_vec()), audited: false };
     Event::NetworkPolicy(name(policy_name), Some(policy))
 }

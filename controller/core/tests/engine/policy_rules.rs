@@ -21,7 +21,12 @@ fn policies_add_up_and_the_verdict_names_its_rule() {
     assert_eq!(rig.decide(Direction::Egress, STRANGER, 81), Decision::NotIsolated);
     assert_eq!(rig.engine.isolating_policies(VETH, Direction::Ingress), ["deny", "peer", "port"].map(name));
 
-    let deciding = RuleName { policy: name("peer"), direction: Direction::Ingress, index: 1 };
+    let deciding = RuleName {
+        kind: tidegate_core::model::PolicyKind::NetworkPolicy,
+        policy: name("peer"),
+        direction: Direction::Ingress,
+        index: 1,
+    };
     assert_eq!(rig.decide(Direction::Ingress, CLIENT, 81), Decision::Marked(deciding.id()));
     assert_eq!(rig.engine.rule(deciding.id()), Some(deciding));
 }

@@ -46,7 +46,12 @@ fn a_replica_that_goes_is_deleted_and_not_written() {
 fn what_no_rule_in_force_reads_costs_nothing() {
     let mut rig = with_clients();
     let labels = [("app", "client"), ("version", "2")].into_iter().collect();
-    let elsewhere = NetworkPolicy { pods: app("client"), ingress: Some(vec![from_clients(1)]), egress: None };
+    let elsewhere = NetworkPolicy {
+        pods: app("client"),
+        ingress: Some(vec![from_clients(1)]),
+        egress: None,
+        audited: false,
+    };
     let report = rig.sync([
         pod("client-1", Pod { labels, ..app_pod("client", "10.244.1.1") }),
         pod("bystander", app_pod("bystander", "10.244.2.1")),

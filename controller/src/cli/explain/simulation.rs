@@ -236,7 +236,7 @@ impl<'a> Simulation<'a> {
                 });
                 (ruling.policy, ruling.rule) = rule.map(|rule| (rule.policy.to_string(), rule.index)).unzip();
             }
-            Decision::Denied => {
+            Decision::Denied | Decision::DeniedBy(_) => {
                 ruling.verdict = Verdict::Deny;
                 ruling.reason = format!("isolated by {}, and no rule matches", ruling.isolated_by.join(", "));
             }

@@ -86,6 +86,7 @@ pub fn convert(object: &Value, origin: Origin) -> Result<(NetworkPolicy, Option<
     let ingress = reader.rules(Direction::Ingress, "spec.ingress", &spec["ingress"]);
     let egress = reader.rules(Direction::Egress, "spec.egress", &spec["egress"]);
     let policy = NetworkPolicy {
+        audited: false,
         pods,
         ingress: isolates_ingress.then_some(ingress),
         egress: isolates_egress.then_some(egress),

@@ -95,6 +95,7 @@ pub fn convert(metadata: Metadata, object: &Value) -> Result<(Option<Pod>, Place
             port: port.container_port.0,
         });
     let pod = Pod {
+        uid: None,
         created: metadata.creation_timestamp.0,
         terminating: metadata.deletion_timestamp.is_some(),
         labels: metadata.labels.into_iter().collect(),

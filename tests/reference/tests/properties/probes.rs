@@ -53,7 +53,7 @@ pub fn verdict(tables: &Tables, connection: &Connection, direction: Direction) -
     match subject.veth.map(decide) {
         None | Some(Decision::NotIsolated) => Verdict::NotIsolated,
         Some(Decision::Marked(_)) => Verdict::Allowed,
-        Some(Decision::Denied) => Verdict::Denied,
+        Some(Decision::Denied | Decision::DeniedBy(_)) => Verdict::Denied,
     }
 }
 

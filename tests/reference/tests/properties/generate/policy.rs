@@ -44,6 +44,7 @@ impl Generator {
             false => it.address(&POD_ADDRESSES, family),
         };
         let new = Pod {
+            uid: None,
             created: self.rng.i64(0..3),
             terminating: self.chance(15),
             labels: self.labels().into_iter().collect(),
@@ -75,7 +76,12 @@ impl Generator {
 
     fn policy(&mut self, name: &Name) -> NetworkPolicy {
         let rules = |it: &mut Self| it.maybe(70, |it| it.list(&[0, 1, 1, 2, 2, 3], Self::rule));
-        let new = NetworkPolicy { pods: self.selector(), ingress: rules(self), egress: rules(self) };
+        let new = NetworkPolicy {
+            pods: self.selector(),
+            ingress: rules(self),
+            egress: rules(self),
+            audited: false,
+        };
         match (self.cluster.policies.get(name).cloned(), self.rng.u8(..6)) {
             (Some(old), 0) => NetworkPolicy { pods: new.pods, ..old },
             (Some(old), 1) => NetworkPolicy { egress: new.egress, ..old },
