@@ -6,11 +6,16 @@ use ipnet::IpNet;
 use tidegate_common::{FrontendKey, InterfaceIndex, RuleId};
 
 use crate::host::Host;
-use crate::model::{Direction, EndpointSlice, Event, Family, Name, Node, Pod, Selector, Text};
+use crate::model::{
+    Direction, EndpointSlice, Event, Family, Name, Node, Pod, PolicyKind, Selector, Text, Tier,
+};
 use crate::policy::Policy;
 use crate::service::Services;
 use crate::trie::host_key;
-use crate::{HealthCheck, MapStore, Plan, RuleName, ServiceView, SyncReport, Tables, Traffic};
+use crate::{
+    HealthCheck, Isolation, MapStore, Plan, PolicyView, Question, RuleName, RuleView, ServiceView,
+    SyncReport, Tables, Traffic,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config {
@@ -44,6 +49,7 @@ pub struct ObjectCounts {
     pub pods: usize,
     pub namespaces: usize,
     pub network_policies: usize,
+    pub cluster_policies: usize,
     /// Veths with a known pod.
     pub local_pods: usize,
 }
@@ -65,7 +71,7 @@ impl Engine {
         if config.local_detection != LocalDetection::ClusterCidr {
             config.cluster_cidrs.clear();
         }
-        let (policy, host) = (Policy::new(&tables), Host::new(&config, &tables));
+        let (policy, host) = (Policy::new(&config, &tables), Host::new(&config, &tables));
         Self { tables, policy, host, services: Services::new(config), revision: 0 }
     }
 
@@ -77,8 +83,9 @@ impl Engine {
             Event::Node(node) => self.set_node(node),
             Event::Pod(name, pod) => self.policy.index.set_pod(name, pod),
             Event::Namespace(name, namespace) => self.policy.index.set_namespace(name, namespace),
-            Event::NetworkPolicy(name, policy) => self.policy.index.set_policy(name, policy),
-            Event::ClusterPolicy(..) | Event::PeerNode(..) => {}
+            Event::NetworkPolicy(name, policy) => self.policy.set(PolicyKind::NetworkPolicy, name, policy),
+            Event::ClusterPolicy(kind, name, policy) => self.policy.set(kind, Name::new("", &name), policy),
+            Event::PeerNode(name, node) => self.policy.index.set_node(name, node),
             Event::PodAddress(address, interface) => self.policy.index.set_route(address, interface),
             Event::Interface(index, interface) => self.host.set_interface(index, interface),
             Event::NodeAddress(address, has_node_ports) => self.host.set_address(address, has_node_ports),
@@ -152,12 +159,60 @@ impl Engine {
 
     /// Knows the rules that were in force at the last plan.
     pub fn rule(&self, id: RuleId) -> Option<RuleName> {
-        self.policy.rule(id)
+        self.policy.rules().with_id(id).map(|rule| rule.name.clone())
     }
 
-    /// In order of name.
+    /// Knows the same rules as [`Self::rule`].
+    pub fn rule_view(&self, id: RuleId) -> Option<RuleView> {
+        self.policy.rule_view(id)
+    }
+
+    /// The rules that were in force at the last plan, audited ones included, in order of id.
+    pub fn rules_in_force(&self) -> impl Iterator<Item = (RuleId, &RuleName)> {
+        self.policy.rules().names()
+    }
+
+    /// Changes whenever [`Self::rules_in_force`] does.
+    pub fn rules_revision(&self) -> u64 {
+        self.policy.rules().revision
+    }
+
+    /// Those that select a local pod, in the order in which they are tried.
+    pub fn policies(&self) -> Vec<PolicyView> {
+        self.policy.views()
+    }
+
+    /// The NetworkPolicies that isolate the pod, enforced or audited, in order of name.
+    pub fn isolation(&self, question: &Question) -> Vec<Isolation> {
+        self.policy.index.isolation(question)
+    }
+
+    /// The enforced `Pass` rule, if any, by which the connection would skip the rest of a tier.
+    pub fn passing_rule(&self, question: &Question, tier: Tier) -> Option<RuleName> {
+        self.policy.index.passing_rule(question, tier)
+    }
+
+    /// The enforced ones, in order of name.
     pub fn isolating_policies(&self, interface: InterfaceIndex, direction: Direction) -> Vec<Name> {
         self.policy.index.isolating_policies(interface, direction)
+    }
+
+    /// In order of veth.
+    pub fn local_pods(&self) -> impl Iterator<Item = (InterfaceIndex, &Name, &Pod)> {
+        self.policy.index.local_pods()
+    }
+
+    pub fn pod_behind(&self, veth: InterfaceIndex) -> Option<&Name> {
+        self.policy.index.pod_on(veth).map(|(name, _)| name)
+    }
+
+    pub fn veth_of(&self, pod: &Name) -> Option<InterfaceIndex> {
+        self.policy.index.veth_of(pod)
+    }
+
+    /// Whether the policy maps hold all that has been observed.
+    pub fn policy_is_settled(&self) -> bool {
+        self.policy.is_settled()
     }
 
     pub fn pod(&self, name: &Name) -> Option<&Pod> {
@@ -175,7 +230,8 @@ impl Engine {
             endpoint_slices: self.services.index.slice_count(),
             pods: self.policy.index.pods.count(),
             namespaces: self.policy.index.namespace_count(),
-            network_policies: self.policy.index.policy_count(),
+            network_policies: self.policy.index.policies.namespaced_count(),
+            cluster_policies: self.policy.index.policies.cluster_count(),
             local_pods: self.policy.index.local_pods().count(),
         }
     }

@@ -32,7 +32,7 @@ pub(crate) fn frontend_key(address: Address, port: u16, protocol: Protocol) -> F
     FrontendKey { address, port: port.into(), protocol: protocol as u8, _pad: 0 }
 }
 
-pub(crate) fn subject_of(pod: &LocalPod, direction: Direction) -> SubjectId {
+fn subject_of(pod: &LocalPod, direction: Direction) -> SubjectId {
     match direction {
         Direction::Ingress => pod.ingress,
         Direction::Egress => pod.egress,

@@ -22,11 +22,24 @@ impl Match {
     }
 }
 
-/// What the members of a class have in common, sorted by rule.
-pub type Signature = Arc<[Match]>;
+/// What the members of a class have in common.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Signature {
+    /// Sorted by rule.
+    pub matches: Arc<[Match]>,
+    /// A subject that no NetworkPolicy isolates: what no rule decides passes.
+    pub is_open: bool,
+}
 
-pub fn find(signature: &[Match], rule: RuleRef) -> Option<&Match> {
-    signature.binary_search_by_key(&rule, |found| found.rule).ok().map(|position| &signature[position])
+impl Signature {
+    pub fn find(&self, rule: RuleRef) -> Option<&Match> {
+        let position = self.matches.binary_search_by_key(&rule, |found| found.rule).ok()?;
+        Some(&self.matches[position])
+    }
+
+    pub fn rules(&self) -> impl Iterator<Item = RuleRef> {
+        self.matches.iter().map(|found| found.rule)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -74,7 +87,7 @@ impl<M: Copy + Ord> Classes<M> {
     /// id that a member has in the maps, or 0. Returns the classes that ended, and those that began.
     pub fn reassign(
         &mut self,
-        wishes: impl Iterator<Item = (M, Option<Vec<Match>>)>,
+        wishes: impl Iterator<Item = (M, Option<Signature>)>,
         installed: impl Fn(&M) -> u32,
     ) -> Vec<(u32, Signature)> {
         let mut left = Vec::new();
@@ -85,9 +98,9 @@ impl<M: Copy + Ord> Classes<M> {
                 left.push(old);
             }
             let Some(signature) = signature else { continue };
-            match self.ids.get(signature.as_slice()) {
+            match self.ids.get(&signature) {
                 Some(&id) => self.join(member, id),
-                None => newcomers.entry(signature.into()).or_default().push(member),
+                None => newcomers.entry(signature).or_default().push(member),
             }
         }
         let mut touched: Vec<_> = left.into_iter().filter_map(|id| self.end_if_empty(id)).collect();
@@ -99,7 +112,7 @@ impl<M: Copy + Ord> Classes<M> {
         founders.sort_by_key(|(id, _)| id.is_none());
         for (id, (signature, members)) in founders {
             let id = id.unwrap_or_else(|| self.fresh_id());
-            signature.iter().for_each(|found| self.holders.insert(found.rule, id));
+            signature.rules().for_each(|rule| self.holders.insert(rule, id));
             self.ids.insert(signature.clone(), id);
             self.classes.insert(id, Class { signature: signature.clone(), size: 0 });
             members.into_iter().for_each(|member| self.join(member, id));
@@ -151,7 +164,7 @@ impl<M: Copy + Ord> Classes<M> {
         self.classes.get(&id).filter(|class| class.size == 0)?;
         let Class { signature, .. } = self.classes.remove(&id)?;
         self.ids.remove(&signature);
-        signature.iter().for_each(|found| self.holders.remove(&found.rule, &id));
+        signature.rules().for_each(|rule| self.holders.remove(&rule, &id));
         Some((id, signature))
     }
 

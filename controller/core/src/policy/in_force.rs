@@ -5,12 +5,14 @@ use std::mem;
 
 use tidegate_common::{NetworkKey, RuleId};
 
-use super::classes::Match;
+use super::classes::{Match, Signature};
 use super::index::Index;
+use super::nodes::node_addresses;
 use super::pods::addresses;
+use super::policies::Rank;
 use super::rule::{BlockEdge, NamedRule, RuleName, RuleRef, resolve_port_names, selects};
 use crate::groups::Groups;
-use crate::model::{Direction, Rule, Selector, Text};
+use crate::model::{Direction, OrderedRule, Selector, Text};
 use crate::trie::{Prefix, covering, within};
 
 #[derive(Clone, Debug, Default)]
@@ -19,6 +21,9 @@ pub struct RulesInForce {
     /// Under the one namespace whose pods they can match, or under `None` if there may be more.
     by_reach: Groups<Option<Text>, RuleRef>,
     blocks: Groups<NetworkKey, BlockEdge>,
+    with_nodes: BTreeSet<RuleRef>,
+    /// Goes up when a rule comes or goes.
+    pub revision: u64,
     /// Versions of rules that have come or gone, and whose peers have not been marked yet.
     changed: Vec<(RuleRef, NamedRule)>,
 }
@@ -28,27 +33,36 @@ fn reach(rule: &NamedRule) -> Option<Text> {
 }
 
 impl RulesInForce {
-    pub fn get(&self, rule: RuleRef) -> &Rule {
-        &self.rules[&rule].rule
+    pub fn get(&self, rule: RuleRef) -> &NamedRule {
+        &self.rules[&rule]
     }
 
-    pub fn name(&self, id: RuleId) -> Option<&RuleName> {
+    pub fn with_id(&self, id: RuleId) -> Option<&NamedRule> {
         let namesakes = self.rules.range(RuleRef::before_all(id)..).take_while(|(rule, _)| rule.id == id);
-        namesakes.map(|(_, rule)| &rule.name).min()
+        namesakes.map(|(_, rule)| rule).min_by_key(|rule| &rule.name)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = (RuleId, &RuleName)> {
+        self.rules.iter().map(|(key, rule)| (key.id, &rule.name))
     }
 
     /// Returns whether anything changed.
-    pub fn set(&mut self, key: RuleRef, name: RuleName, rule: &Rule) -> bool {
+    pub fn set(&mut self, key: RuleRef, name: RuleName, rank: Rank, listed: &OrderedRule) -> bool {
+        let OrderedRule { name: title, action, rule } = listed;
         let old = self.rules.get(&key);
-        if old.is_some_and(|old| old.rule == *rule) {
+        if old
+            .is_some_and(|old| (&old.title, old.rank, old.action, &old.rule) == (title, rank, *action, rule))
+        {
             return false;
         }
-        let new = NamedRule { name, rule: rule.clone() };
+        let new = NamedRule { name, title: title.clone(), rank, action: *action, rule: rule.clone() };
         if !old.is_some_and(|old| old.classifies_like(&new)) {
             self.remove(key);
             self.by_reach.insert(reach(&new), key);
             new.block_edges(key).into_iter().for_each(|(prefix, edge)| self.blocks.insert(prefix, edge));
+            self.with_nodes.extend(new.node_selectors().next().map(|_| key));
             self.changed.push((key, new.clone()));
+            self.revision += 1;
         }
         self.rules.insert(key, new);
         true
@@ -58,7 +72,9 @@ impl RulesInForce {
         if let Some(old) = self.rules.remove(&key) {
             self.by_reach.remove(&reach(&old), &key);
             old.block_edges(key).iter().for_each(|(prefix, edge)| self.blocks.remove(prefix, edge));
+            self.with_nodes.remove(&key);
             self.changed.push((key, old));
+            self.revision += 1;
         }
     }
 
@@ -73,8 +89,14 @@ impl RulesInForce {
             stale.insert(prefix);
             if !outermost.is_some_and(|outer| outer.covers(&prefix)) {
                 stale.extend(within(self.blocks.as_map(), prefix).chain(index.pods.addresses_within(prefix)));
+                stale.extend(index.nodes.addresses_within(prefix));
                 outermost = Some(prefix);
             }
+        }
+
+        for selector in changed.iter().flat_map(|(_, rule)| rule.node_selectors()) {
+            let selected = index.nodes.all().filter(|node| selects(selector, &node.labels));
+            stale.extend(selected.flat_map(node_addresses));
         }
 
         let mut by_reach: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -126,9 +148,14 @@ impl<'a> PeerClassifier<'a> {
     }
 
     /// `None` if the key needs no entry, because the prefix around it has the same class.
-    pub fn classify(&mut self, key: NetworkKey) -> Option<Vec<Match>> {
+    pub fn classify(&mut self, key: NetworkKey) -> Option<Signature> {
         let Self { rules, index, .. } = *self;
         let mut matching = rules.matching_blocks(key);
+        for labels in index.nodes.labels_at(&key) {
+            let selects_node =
+                |rule: &&RuleRef| rules.get(**rule).node_selectors().any(|it| selects(it, labels));
+            matching.extend(rules.with_nodes.iter().filter(selects_node));
+        }
         let owner = index.pods.owner(&key).and_then(|name| Some((&name.namespace, index.pods.get(name)?)));
         if let Some((namespace, pod)) = owner {
             let selectors =
@@ -141,14 +168,15 @@ impl<'a> PeerClassifier<'a> {
         let class: Vec<_> = (matching.into_iter())
             .map(|rule| match (owner, rule.direction) {
                 (Some((_, pod)), Direction::Egress) => {
-                    Match { rule, named_ports: resolve_port_names(rules.get(rule), pod) }
+                    Match { rule, named_ports: resolve_port_names(&rules.get(rule).rule, pod) }
                 }
                 _ => Match::plain(rule),
             })
             // A rule without peers is in the any-peer entries, apart from its named ports.
-            .filter(|found| rules.get(found.rule).peers.is_some() || !found.named_ports.is_empty())
+            .filter(|found| !rules.get(found.rule).is_for_any_peer() || !found.named_ports.is_empty())
             .collect();
         let around = key.parent().map(|parent| rules.matching_blocks(parent)).unwrap_or_default();
-        (!class.iter().cloned().eq(around.into_iter().map(Match::plain))).then_some(class)
+        let differs = !class.iter().cloned().eq(around.into_iter().map(Match::plain));
+        differs.then(|| Signature { matches: class.into(), is_open: false })
     }
 }

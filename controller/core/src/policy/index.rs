@@ -6,18 +6,19 @@ use std::net::IpAddr;
 
 use tidegate_common::{Address, Family, InterfaceIndex, NetworkKey};
 
+use super::nodes::{Nodes, node_addresses};
 use super::pods::{Pods, addresses};
-use super::rule::{PolicySerial, selects};
+use super::policies::{Policies, Spec, Stored};
 use crate::groups::Groups;
-use crate::model::{Direction, Labels, Name, Namespace, NetworkPolicy, Pod, Rule, Text};
+use crate::model::{Direction, Labels, Name, Namespace, PeerNode, Pod, PolicyKind, Text};
 use crate::trie::host_key;
 
 #[derive(Clone, Debug, Default)]
 pub struct Index {
     pub pods: Pods,
+    pub(super) nodes: Nodes,
+    pub policies: Policies,
     namespaces: BTreeMap<Text, Namespace>,
-    policies: BTreeMap<Name, (PolicySerial, NetworkPolicy)>,
-    last_serial: PolicySerial,
     routes: BTreeMap<NetworkKey, InterfaceIndex>,
     behind: Groups<InterfaceIndex, NetworkKey>,
     /// Addresses and prefixes whose peer class must be worked out again.
@@ -51,28 +52,39 @@ impl Index {
         };
         if *self.namespace_labels(&name) != old_labels {
             self.stale_peers.extend(self.pods.in_namespace(&name).flat_map(addresses));
+            self.mark_local_pods(|_, pod_name, _| pod_name.namespace == name);
         }
     }
 
-    pub fn set_policy(&mut self, name: Name, policy: Option<NetworkPolicy>) {
-        let old = self.policies.get(&name);
-        if old.map(|(_, old)| old) == policy.as_ref() {
-            return;
+    pub fn set_node(&mut self, name: Text, node: Option<PeerNode>) {
+        let old = self.nodes.get(&name);
+        if old != node.as_ref() {
+            self.stale_peers.extend(old.into_iter().chain(&node).flat_map(node_addresses));
+            self.nodes.set(name, node);
         }
-        let versions = || old.map(|(_, old)| old).into_iter().chain(&policy);
-        let selected: Vec<_> = (self.local_pods())
-            .filter(|(_, pod_name, _)| pod_name.namespace == name.namespace)
-            .filter(|(_, _, pod)| versions().any(|version| selects(&version.pods, &pod.labels)))
-            .map(|(interface, ..)| interface)
-            .collect();
-        self.stale_interfaces.extend(selected);
+    }
 
-        let serial = old.map_or(self.last_serial + 1, |(serial, _)| *serial);
-        self.last_serial = self.last_serial.max(serial);
-        match policy {
-            Some(policy) => self.policies.insert(name, (serial, policy)),
-            None => self.policies.remove(&name),
-        };
+    pub fn set_policy(&mut self, kind: PolicyKind, name: Name, spec: Option<Spec>) {
+        if self.policies.get(kind, &name).map(|old| &old.spec) != spec.as_ref() {
+            self.mark_selected(kind, &name);
+            self.policies.set(kind, name.clone(), spec);
+            self.mark_selected(kind, &name);
+        }
+    }
+
+    fn mark_selected(&mut self, kind: PolicyKind, name: &Name) {
+        self.mark_local_pods(|index, pod_name, pod| {
+            (kind != PolicyKind::NetworkPolicy || pod_name.namespace == name.namespace)
+                && index.policies.get(kind, name).is_some_and(|policy| {
+                    policy.spec.selects(&index.namespace_labels(&pod_name.namespace), &pod.labels)
+                })
+        });
+    }
+
+    fn mark_local_pods(&mut self, is_touched: impl Fn(&Self, &Name, &Pod) -> bool) {
+        let touched = self.local_pods().filter(|(_, name, pod)| is_touched(self, name, pod));
+        let veths: Vec<_> = touched.map(|(interface, ..)| interface).collect();
+        self.stale_interfaces.extend(veths);
     }
 
     pub fn set_route(&mut self, address: IpAddr, interface: Option<InterfaceIndex>) {
@@ -92,18 +104,14 @@ impl Index {
         self.namespaces.len()
     }
 
-    pub fn policy_count(&self) -> usize {
-        self.policies.len()
-    }
-
     pub fn local_pods(&self) -> impl Iterator<Item = (InterfaceIndex, &Name, &Pod)> {
         let interfaces = self.behind.as_map().keys();
         interfaces.filter_map(|&interface| self.pod_on(interface).map(|(name, pod)| (interface, name, pod)))
     }
 
-    pub fn isolating_policies(&self, interface: InterfaceIndex, direction: Direction) -> Vec<Name> {
-        let Some((name, pod)) = self.pod_on(interface) else { return Vec::new() };
-        self.policies_selecting(name, pod, direction).map(|(policy, ..)| policy.clone()).collect()
+    pub fn veth_of(&self, name: &Name) -> Option<InterfaceIndex> {
+        let mut veths = addresses(self.pods.get(name)?).filter_map(|address| self.routes.get(&address));
+        veths.find(|&&veth| self.pod_on(veth).is_some_and(|(found, _)| found == name)).copied()
     }
 
     pub(super) fn namespace_labels(&self, name: &Text) -> Cow<'_, Labels> {
@@ -114,7 +122,7 @@ impl Index {
     }
 
     /// The pod with the best claim to any address behind the veth.
-    pub(super) fn pod_on(&self, interface: InterfaceIndex) -> Option<(&Name, &Pod)> {
+    pub fn pod_on(&self, interface: InterfaceIndex) -> Option<(&Name, &Pod)> {
         let claim = self
             .behind
             .get(&interface)
@@ -131,22 +139,13 @@ impl Index {
             .map_or(Address::NONE, |address| address.data.address)
     }
 
-    /// The policies that isolate the pod in a direction, each with its rules for that direction.
-    pub(super) fn policies_selecting<'a>(
-        &'a self,
-        name: &'a Name,
-        pod: &'a Pod,
-        direction: Direction,
-    ) -> impl Iterator<Item = (&'a Name, PolicySerial, &'a [Rule])> {
-        let first = Name { namespace: name.namespace.clone(), name: Text::default() };
-        let neighbours =
-            self.policies.range(first..).take_while(|(policy, _)| policy.namespace == name.namespace);
-        neighbours.filter_map(move |(policy_name, (serial, policy))| {
-            let rules = match direction {
-                Direction::Ingress => policy.ingress.as_deref()?,
-                Direction::Egress => policy.egress.as_deref()?,
-            };
-            selects(&policy.pods, &pod.labels).then_some((policy_name, *serial, rules))
-        })
+    /// The policies that select the pod behind a veth, and have a say in a direction.
+    pub(super) fn policies_on(&self, interface: InterfaceIndex, direction: Direction) -> Vec<&Stored> {
+        let Some((name, pod)) = self.pod_on(interface) else { return Vec::new() };
+        let namespace = self.namespace_labels(&name.namespace);
+        (self.policies.reaching(&name.namespace))
+            .filter(|policy| policy.spec.rules(direction).is_some())
+            .filter(|policy| policy.spec.selects(&namespace, &pod.labels))
+            .collect()
     }
 }

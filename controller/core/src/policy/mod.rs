@@ -3,32 +3,46 @@
 mod classes;
 mod in_force;
 mod index;
+mod miss;
+mod nodes;
 mod pods;
+mod policies;
 mod ports;
 mod rule;
 mod staging;
+mod subject;
+mod verdicts;
+mod view;
 mod wanted;
+mod wording;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tidegate_common::{ClassId, InterfaceIndex, LocalPod, NetworkKey, RuleId, RuleKey, Verdict};
+use tidegate_common::{ClassId, InterfaceIndex, LocalPod, NetworkKey, RuleKey, Verdict};
 
-use classes::find;
+use in_force::RulesInForce;
 use index::Index;
-use ports::{Pair, all_protocols};
+pub use miss::{Isolation, Miss, Question};
+use policies::Spec;
 pub use rule::RuleName;
+use rule::selects;
 use staging::{Action, Change, Schedule, Wish, changes};
+use verdicts::{Pair, all_protocols};
+pub use view::{PolicyView, RuleView};
 use wanted::{Marks, Wanted};
 
+use crate::model::{Name, PolicyKind, Selector, Text};
 use crate::plan::Work;
 use crate::trie::{Prefix, longest_match, within};
-use crate::{Op, Plan, Tables};
+use crate::{Config, Op, Plan, Tables};
 
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub index: Index,
     wanted: Wanted,
     marks: Marks,
+    audit: bool,
+    any_source: Vec<(Text, Selector)>,
 }
 
 struct Changes {
@@ -38,17 +52,24 @@ struct Changes {
 }
 
 impl Policy {
-    pub fn new(tables: &Tables) -> Self {
+    pub fn new(config: &Config, tables: &Tables) -> Self {
         let marks = Marks {
             pods: tables.policy_pods.keys().copied().collect(),
             peers: tables.policy_peers.keys().copied().collect(),
             pairs: tables.policy_rules.keys().map(pair_of).collect(),
         };
-        Self { index: Index::default(), wanted: Wanted::new(tables), marks }
+        let (audit, any_source) = (config.audit, config.any_source.clone());
+        Self { index: Index::default(), wanted: Wanted::new(tables), marks, audit, any_source }
     }
 
-    pub fn rule(&self, id: RuleId) -> Option<RuleName> {
-        self.wanted.rules.name(id).cloned()
+    pub fn set(&mut self, kind: PolicyKind, name: Name, policy: Option<impl Into<Spec>>) {
+        let mut spec = policy.map(Into::into);
+        spec.iter_mut().for_each(|spec| spec.audited |= self.audit);
+        self.index.set_policy(kind, name, spec);
+    }
+
+    pub fn rules(&self) -> &RulesInForce {
+        &self.wanted.rules
     }
 
     pub(crate) fn plan(&mut self, tables: &Tables, plan: &mut Plan) {
@@ -80,9 +101,23 @@ impl Policy {
         }
     }
 
+    pub fn is_settled(&self) -> bool {
+        let Marks { pods, peers, pairs } = &self.marks;
+        let is_written = pods.is_empty() && peers.is_empty() && pairs.is_empty();
+        is_written && self.index.stale_interfaces.is_empty() && self.index.stale_peers.is_empty()
+    }
+
+    fn pod(&self, interface: InterfaceIndex) -> Option<LocalPod> {
+        let (name, pod) = self.index.pod_on(interface)?;
+        let is_exempt = (self.any_source.iter())
+            .any(|(namespace, pods)| *namespace == name.namespace && selects(pods, &pod.labels));
+        let flag = |is_set, flag| if is_set { flag } else { 0 };
+        let flags = flag(is_exempt, LocalPod::ANY_SOURCE) | flag(self.audit, LocalPod::SOURCE_AUDITED);
+        Some(LocalPod { flags, ..self.wanted.pod(&self.index, interface)? })
+    }
+
     fn pod_changes(&self, tables: &Tables) -> Vec<Change<InterfaceIndex, LocalPod>> {
-        let wish =
-            |key| self.wanted.pod(&self.index, key).map_or(Wish::Covered(LocalPod::default()), Wish::Entry);
+        let wish = |key| self.pod(key).map_or(Wish::Covered(LocalPod::default()), Wish::Entry);
         changes(
             &tables.policy_pods,
             tables.epoch,
@@ -126,27 +161,20 @@ impl Policy {
     /// connection can then lose its verdict, so there is nothing for a commit to do.
     fn only_admits_new_peers(&self, changes: &Changes) -> bool {
         let classes = &self.wanted.peers;
-        // The class around a new key is a block's, which resolves no port names, so rules alone tell.
-        let gains = |before: ClassId, after: ClassId| match (classes.get(before.id), classes.get(after.id)) {
-            (Some(before), Some(after)) => {
-                before.signature.iter().all(|had| find(&after.signature, had.rule).is_some())
-            }
-            _ => before == ClassId::NONE,
-        };
         let mut arrivals: BTreeMap<ClassId, usize> = BTreeMap::new();
         changes.peers.iter().for_each(|change| *arrivals.entry(change.after).or_default() += 1);
         let is_unused =
             |id: ClassId| classes.get(id.id).is_some_and(|class| arrivals.get(&id) == Some(&class.size));
 
         changes.pods.is_empty()
-            && changes
-                .peers
-                .iter()
-                .all(|change| change.action == Action::Add && gains(change.before, change.after))
+            && changes.peers.iter().all(|change| change.action == Action::Add)
             && changes
                 .rules
                 .iter()
                 .all(|change| change.action == Action::Add && is_unused(change.key.data.peer))
+            && BTreeSet::from_iter(changes.peers.iter().map(|change| (change.before, change.after)))
+                .into_iter()
+                .all(|(before, after)| self.wanted.only_gains(before, after))
     }
 }
 

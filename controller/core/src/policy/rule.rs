@@ -2,10 +2,13 @@
 
 use std::fmt;
 
+use ipnet::{Ipv4Net, Ipv6Net};
 use tidegate_common::{NetworkKey, RuleId};
 
+use super::policies::Rank;
 use crate::model::{
-    Direction, Labels, Name, Operator, Peer, Pod, PolicyKind, Protocol, Rule, RulePort, Selector, Text,
+    Action, Direction, Labels, Name, Operator, Peer, Pod, PolicyKind, Protocol, Rule, RulePort, Selector,
+    Text,
 };
 use crate::trie::network_key;
 
@@ -26,8 +29,9 @@ impl RuleName {
         const PRIME: u32 = 0x0100_0193;
         let index = (self.index as u32).to_be_bytes();
         let Name { namespace, name } = &self.policy;
-        let parts: [&[u8]; 5] =
-            [namespace.as_bytes(), b"/", name.as_bytes(), &[self.direction as u8], &index];
+        // No namespace has a capital letter, so a kind can stand in for one.
+        let scope = if self.kind == PolicyKind::NetworkPolicy { namespace } else { self.kind.as_str() };
+        let parts: [&[u8]; 5] = [scope.as_bytes(), b"/", name.as_bytes(), &[self.direction as u8], &index];
         let hash = parts
             .into_iter()
             .flatten()
@@ -38,11 +42,10 @@ impl RuleName {
 
 impl fmt::Display for RuleName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let list = match self.direction {
-            Direction::Ingress => "ingress",
-            Direction::Egress => "egress",
-        };
-        write!(f, "{} {list}[{}]", self.policy, self.index)
+        if self.kind != PolicyKind::NetworkPolicy {
+            write!(f, "{} ", self.kind.as_str())?;
+        }
+        write!(f, "{} {}[{}]", self.policy, self.direction.as_str(), self.index)
     }
 }
 
@@ -82,12 +85,22 @@ pub struct BlockEdge {
 #[derive(Clone, Debug)]
 pub struct NamedRule {
     pub name: RuleName,
+    /// What the rule calls itself.
+    pub title: Text,
+    pub rank: Rank,
+    pub action: Action,
     pub rule: Rule,
 }
 
 static EVERY_POD: Selector = Selector(Vec::new());
 
 impl NamedRule {
+    /// Whether it goes into the any-peer entries. An ordered rule never does, since those entries are read
+    /// last: without peers, it has the two blocks that hold every address.
+    pub fn is_for_any_peer(&self) -> bool {
+        self.rule.peers.is_none() && self.rank.is_none()
+    }
+
     /// Whether the two sort addresses into the same peer classes.
     pub fn classifies_like(&self, other: &Self) -> bool {
         self.rule.peers == other.rule.peers && self.peer_port_names().eq(other.peer_port_names())
@@ -109,7 +122,20 @@ impl NamedRule {
         listed.chain(self.looks_at_every_pod().then_some(&EVERY_POD))
     }
 
+    pub fn node_selectors(&self) -> impl Iterator<Item = &Selector> {
+        self.peers().filter_map(|peer| match peer {
+            Peer::Nodes(selector) => Some(selector),
+            _ => None,
+        })
+    }
+
     pub fn block_edges(&self, rule: RuleRef) -> Vec<(NetworkKey, BlockEdge)> {
+        if self.rule.peers.is_none() && !self.is_for_any_peer() {
+            let everything = [Ipv4Net::default().into(), Ipv6Net::default().into()];
+            return everything
+                .map(|all| (network_key(all), BlockEdge { rule, peer: 0, is_except: false }))
+                .into();
+        }
         let mut edges = Vec::new();
         for (peer, listed) in self.peers().enumerate() {
             if let Peer::Block { network, except } = listed {
@@ -131,11 +157,11 @@ impl NamedRule {
     }
 
     fn looks_at_every_pod(&self) -> bool {
-        self.rule.peers.is_none() && self.peer_port_names().next().is_some()
+        self.is_for_any_peer() && self.peer_port_names().next().is_some()
     }
 }
 
-fn port_names(rule: &Rule) -> impl Iterator<Item = (Protocol, &Text)> {
+pub fn port_names(rule: &Rule) -> impl Iterator<Item = (Protocol, &Text)> {
     rule.ports.iter().flatten().filter_map(|port| match port {
         RulePort::Named(protocol, name) => Some((*protocol, name)),
         RulePort::Range(..) => None,

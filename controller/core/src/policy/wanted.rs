@@ -3,20 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use tidegate_common::{
-    ClassId, Family, InterfaceIndex, LocalPod, NetworkKey, RuleKey, Staged, SubjectId, Verdict,
-};
+use tidegate_common::{ClassId, Family, InterfaceIndex, LocalPod, NetworkKey, Staged, SubjectId, Verdict};
 
-use super::classes::{Classes, Match, find};
+use super::classes::{Classes, Signature};
 use super::in_force::{PeerClassifier, RulesInForce};
 use super::index::Index;
-use super::ports::{self, Grant, Pair};
-use super::rule::{RuleName, RuleRef, resolve_port_names};
+use super::rule::RuleRef;
+use super::subject::Subject;
+use super::verdicts::{self, Grant, Pair, Verdicts, all_protocols};
 use crate::Tables;
-use crate::lookup::subject_of;
-use crate::model::{Direction, PolicyKind, Rule};
-
-type Subject = (InterfaceIndex, Direction);
+use crate::model::{Action, Direction};
 
 /// The keys at which the tables may differ from what is wanted.
 #[derive(Clone, Debug, Default)]
@@ -38,7 +34,7 @@ impl Marks {
 #[derive(Clone, Debug)]
 pub struct Wanted {
     pub rules: RulesInForce,
-    /// A pod that is not isolated in a direction is no member.
+    /// A pod that no policy selects in a direction is no member.
     pub subjects: Classes<Subject>,
     pub peers: Classes<NetworkKey>,
 }
@@ -47,7 +43,9 @@ impl Wanted {
     pub fn new(tables: &Tables) -> Self {
         let pods = tables.policy_pods.values().flat_map(|pod| [pod.before, pod.after]);
         let pairs = || tables.policy_rules.keys().map(|key| key.data);
-        let subjects = pods.flat_map(|pod| [pod.ingress, pod.egress]).chain(pairs().map(|pair| pair.subject));
+        let subjects = pods
+            .flat_map(|pod| [pod.ingress, pod.egress, pod.audited_ingress, pod.audited_egress])
+            .chain(pairs().map(|pair| pair.subject));
         let classes = tables.policy_peers.values().flat_map(|class| [class.before, class.after]);
         Self {
             rules: RulesInForce::default(),
@@ -76,27 +74,27 @@ impl Wanted {
         marks: &mut Marks,
     ) {
         let mut rules = BTreeMap::new();
-        let wishes = (interfaces.iter())
-            .flat_map(|&interface| [(interface, Direction::Ingress), (interface, Direction::Egress)])
-            .map(|subject| (subject, classify_subject(index, subject, &mut rules)));
-        let touched = self.subjects.reassign(wishes, |(interface, direction)| {
-            tables.policy_pods.get(interface).map_or(0, |pod| subject_of(pod.at(tables.epoch), *direction).id)
+        let subjects = interfaces.iter().copied().flat_map(Subject::all_at);
+        let wishes = subjects.map(|subject| (subject, subject.classify(index, &mut rules)));
+        let touched = self.subjects.reassign(wishes, |subject| {
+            let pod = tables.policy_pods.get(&subject.interface()).map(|pod| *pod.at(tables.epoch));
+            subject.field(&mut pod.unwrap_or_default()).id
         });
 
         let mut mark = |subjects: &[u32], rule| {
             marks.mark_pairs(subjects, self.peers.holders(rule));
             marks.mark_pairs(subjects, &[ClassId::NONE.id]);
         };
-        for (key, (name, rule)) in rules {
-            if self.rules.set(key, name, rule) {
+        for (key, (name, rank, rule)) in rules {
+            if self.rules.set(key, name, rank, rule) {
                 mark(self.subjects.holders(key), key);
             }
         }
         for (subject, signature) in touched {
-            for found in signature.iter() {
-                mark(&[subject], found.rule);
-                if self.subjects.holders(found.rule).is_empty() {
-                    self.rules.remove(found.rule);
+            for rule in signature.rules() {
+                mark(&[subject], rule);
+                if self.subjects.holders(rule).is_empty() {
+                    self.rules.remove(rule);
                 }
             }
         }
@@ -114,73 +112,66 @@ impl Wanted {
         let installed =
             |key: &NetworkKey| tables.policy_peers.get(key).map_or(0, |class| class.at(tables.epoch).id);
         for (class, signature) in self.peers.reassign(wishes, installed) {
-            signature.iter().for_each(|found| marks.mark_pairs(self.subjects.holders(found.rule), &[class]));
+            let subjects: BTreeSet<_> =
+                signature.rules().flat_map(|rule| self.subjects.holders(rule)).collect();
+            subjects.into_iter().for_each(|&subject| marks.mark_pairs(&[subject], &[class]));
         }
     }
 
+    /// Without its flags.
     pub fn pod(&self, index: &Index, interface: InterfaceIndex) -> Option<LocalPod> {
         let (name, pod) = index.pod_on(interface)?;
-        let subject =
-            |direction| self.subjects.members().get(&(interface, direction)).map(|&id| SubjectId { id });
-        Some(LocalPod {
-            ingress: subject(Direction::Ingress).unwrap_or(SubjectId::NONE),
-            egress: subject(Direction::Egress).unwrap_or(SubjectId::NONE),
-            ipv4: index.source_address(name, pod, Family::V4),
-            ipv6: index.source_address(name, pod, Family::V6),
-            ..LocalPod::default()
-        })
+        let [ipv4, ipv6] = Family::ALL.map(|family| index.source_address(name, pod, family));
+        let mut entry = LocalPod { ipv4, ipv6, ..LocalPod::default() };
+        for subject in Subject::all_at(interface) {
+            subject.field(&mut entry).id = self.subjects.members().get(&subject).copied().unwrap_or(0);
+        }
+        Some(entry)
     }
 
     /// `None` if the subject or the class is no more, so that no lookup can reach the pair.
-    pub fn entries(&self, pair @ (subject, class): Pair) -> Option<BTreeMap<RuleKey, Verdict>> {
+    pub fn entries(&self, pair @ (subject, class): Pair) -> Option<Verdicts> {
         let subject = &self.subjects.get(subject.id)?.signature;
-        let grant =
-            |key, named_ports, only_named| Grant { key, rule: self.rules.get(key), named_ports, only_named };
+        let grant = |key: RuleRef, named_ports| Grant { id: key.id, rule: self.rules.get(key), named_ports };
         if class == ClassId::NONE {
-            let open = subject.iter().filter(|found| self.rules.get(found.rule).peers.is_none());
-            return Some(ports::entries(
-                pair,
-                open.map(|found| grant(found.rule, &found.named_ports, false)),
-            ));
+            if subject.is_open {
+                return Some(
+                    [(all_protocols(pair), Verdict { flags: Verdict::OPEN, ..Verdict::default() })].into(),
+                );
+            }
+            let grants = subject.matches.iter().map(|found| grant(found.rule, &found.named_ports));
+            return Some(verdicts::entries(pair, grants.filter(|grant| grant.rule.is_for_any_peer())));
         }
 
         let class = &self.peers.get(class.id)?.signature;
-        let shorter = if subject.len() < class.len() { subject } else { class };
-        let grants = shorter.iter().filter_map(|&Match { rule, .. }| {
-            let (local, peer) = (find(subject, rule)?, find(class, rule)?);
+        let shorter = if subject.matches.len() < class.matches.len() { subject } else { class };
+        let grants = shorter.rules().filter_map(|rule| {
+            let (local, peer) = (subject.find(rule)?, class.find(rule)?);
             let destination = if rule.direction == Direction::Ingress { local } else { peer };
-            Some(grant(rule, &destination.named_ports, self.rules.get(rule).peers.is_none()))
+            Some(grant(rule, &destination.named_ports))
         });
-        Some(ports::entries(pair, grants))
+        Some(verdicts::entries(pair, grants))
     }
-}
 
-/// `None` if the subject is not isolated. Its rules are added to `rules`.
-fn classify_subject<'a>(
-    index: &'a Index,
-    (interface, direction): Subject,
-    rules: &mut BTreeMap<RuleRef, (RuleName, &'a Rule)>,
-) -> Option<Vec<Match>> {
-    let (pod_name, pod) = index.pod_on(interface)?;
-    let mut policies = index.policies_selecting(pod_name, pod, direction).peekable();
-    policies.peek()?;
-    let mut signature = Vec::new();
-    for (policy, serial, its_rules) in policies {
-        for (position, rule) in its_rules.iter().enumerate() {
-            let name = RuleName {
-                kind: PolicyKind::NetworkPolicy,
-                policy: policy.clone(),
-                direction,
-                index: position,
-            };
-            let key = RuleRef::new(&name, serial);
-            rules.insert(key, (name, rule));
-            signature.push(match direction {
-                Direction::Ingress => Match { rule: key, named_ports: resolve_port_names(rule, pod) },
-                Direction::Egress => Match::plain(key),
-            });
+    /// Whether an address that moves from the class of the block around it to another loses nothing.
+    pub fn only_gains(&self, from: ClassId, to: ClassId) -> bool {
+        let signature = |class: ClassId| match class {
+            ClassId::NONE => Some(Signature::default()),
+            _ => self.peers.get(class.id).map(|class| class.signature.clone()),
+        };
+        let (Some(old), Some(new)) = (signature(from), signature(to)) else { return false };
+        // A block's class resolves no port names, so it loses an allowance only by losing a rule.
+        if !old.rules().all(|rule| new.find(rule).is_some()) {
+            return false;
         }
+        let restricting = (new.matches.iter())
+            .filter(|found| self.rules.get(found.rule).action != Action::Allow)
+            .filter(|found| old.find(found.rule) != Some(found));
+        let subjects: BTreeSet<_> = restricting.flat_map(|found| self.subjects.holders(found.rule)).collect();
+        subjects.into_iter().all(|&id| {
+            let [any, old, new] = [ClassId::NONE, from, to]
+                .map(|class| self.entries((SubjectId { id }, class)).unwrap_or_default());
+            verdicts::allows_no_less(&any, &old, &new)
+        })
     }
-    signature.sort_unstable();
-    Some(signature)
 }

@@ -40,6 +40,8 @@ fn removal(event: Event) -> Event {
         Event::Interface(index, _) => Event::Interface(index, None),
         Event::PodAddress(address, _) => Event::PodAddress(address, None),
         Event::NodeAddress(address, _) => Event::NodeAddress(address, false),
+        Event::ClusterPolicy(kind, name, _) => Event::ClusterPolicy(kind, name, None),
+        Event::PeerNode(name, _) => Event::PeerNode(name, None),
     }
 }
 

@@ -1,0 +1,48 @@
+//! Every node of the cluster, as a peer.
+
+use std::collections::BTreeMap;
+
+use tidegate_common::NetworkKey;
+
+use crate::groups::Groups;
+use crate::model::{Labels, PeerNode, Text};
+use crate::trie::{host_key, within};
+
+#[derive(Clone, Debug, Default)]
+pub struct Nodes {
+    by_name: BTreeMap<Text, PeerNode>,
+    by_address: Groups<NetworkKey, Text>,
+}
+
+pub fn node_addresses(node: &PeerNode) -> impl Iterator<Item = NetworkKey> {
+    node.addresses.iter().copied().map(host_key)
+}
+
+impl Nodes {
+    pub fn get(&self, name: &Text) -> Option<&PeerNode> {
+        self.by_name.get(name)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &PeerNode> {
+        self.by_name.values()
+    }
+
+    pub fn set(&mut self, name: Text, node: Option<PeerNode>) {
+        if let Some(old) = self.by_name.remove(&name) {
+            node_addresses(&old).for_each(|address| self.by_address.remove(&address, &name));
+        }
+        if let Some(node) = node {
+            node_addresses(&node).for_each(|address| self.by_address.insert(address, name.clone()));
+            self.by_name.insert(name, node);
+        }
+    }
+
+    /// Of each node that lists the address. Several can share one, behind a NAT.
+    pub fn labels_at(&self, address: &NetworkKey) -> impl Iterator<Item = &Labels> {
+        self.by_address.get(address).iter().map(|name| &self.by_name[name].labels)
+    }
+
+    pub fn addresses_within(&self, prefix: NetworkKey) -> impl Iterator<Item = NetworkKey> {
+        within(self.by_address.as_map(), prefix)
+    }
+}

@@ -1,0 +1,134 @@
+//! Policies of every kind in one shape, and which of them select a pod.
+
+use std::collections::BTreeMap;
+
+use super::rule::{PolicySerial, RuleName, selects};
+use crate::model::{
+    Action, ClusterPolicy, Direction, Labels, Name, NetworkPolicy, OrderedRule, PolicyKind, Rule, Selector,
+    Text, Tier,
+};
+
+/// A cluster policy's tier and priority. A NetworkPolicy has neither.
+pub type Rank = Option<(Tier, i32)>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Spec {
+    pub rank: Rank,
+    pub audited: bool,
+    namespaces: Selector,
+    pods: Selector,
+    /// `None` if the policy has no say in the direction.
+    ingress: Option<Vec<OrderedRule>>,
+    egress: Option<Vec<OrderedRule>>,
+}
+
+impl From<NetworkPolicy> for Spec {
+    fn from(NetworkPolicy { pods, ingress, egress, audited }: NetworkPolicy) -> Self {
+        let allowing = |rule| OrderedRule { name: Text::default(), action: Action::Allow, rule };
+        let [ingress, egress] = [ingress, egress]
+            .map(|rules| rules.map(|rules: Vec<Rule>| rules.into_iter().map(allowing).collect()));
+        Self { rank: None, audited, namespaces: Selector::default(), pods, ingress, egress }
+    }
+}
+
+impl From<ClusterPolicy> for Spec {
+    fn from(policy: ClusterPolicy) -> Self {
+        let ClusterPolicy { tier, priority, namespaces, pods, ingress, egress, audited } = policy;
+        let [ingress, egress] = [ingress, egress].map(|rules| (!rules.is_empty()).then_some(rules));
+        Self { rank: Some((tier, priority)), audited, namespaces, pods, ingress, egress }
+    }
+}
+
+impl Spec {
+    pub fn rules(&self, direction: Direction) -> Option<&[OrderedRule]> {
+        match direction {
+            Direction::Ingress => self.ingress.as_deref(),
+            Direction::Egress => self.egress.as_deref(),
+        }
+    }
+
+    /// For a pod within the policy's namespace, if it has one.
+    pub fn selects(&self, namespace: &Labels, pod: &Labels) -> bool {
+        selects(&self.namespaces, namespace) && selects(&self.pods, pod)
+    }
+
+    pub fn isolates(&self) -> bool {
+        self.rank.is_none()
+    }
+
+    pub fn tier(&self) -> Option<Tier> {
+        self.rank.map(|(tier, _)| tier)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Stored {
+    pub kind: PolicyKind,
+    pub name: Name,
+    pub serial: PolicySerial,
+    pub spec: Spec,
+}
+
+impl Stored {
+    pub fn rules(&self, direction: Direction) -> impl Iterator<Item = (RuleName, &OrderedRule)> {
+        let name = move |index| RuleName { kind: self.kind, policy: self.name.clone(), direction, index };
+        (0..).map(name).zip(self.spec.rules(direction).unwrap_or_default())
+    }
+
+    /// Sorts policies in the order in which they are tried.
+    pub fn precedence(&self) -> impl Ord + use<> {
+        let stage = match self.spec.tier() {
+            Some(Tier::Admin) => 0,
+            None => 1,
+            Some(Tier::Baseline) => 2,
+        };
+        (stage, self.spec.rank, self.kind, self.name.clone())
+    }
+}
+
+/// The namespace comes first, and is `None` for a cluster policy.
+type Key = (Option<Text>, Text, PolicyKind);
+
+fn key(kind: PolicyKind, name: &Name) -> Key {
+    ((kind == PolicyKind::NetworkPolicy).then(|| name.namespace.clone()), name.name.clone(), kind)
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Policies {
+    stored: BTreeMap<Key, Box<Stored>>,
+    last_serial: PolicySerial,
+}
+
+impl Policies {
+    pub fn get(&self, kind: PolicyKind, name: &Name) -> Option<&Stored> {
+        self.stored.get(&key(kind, name)).map(Box::as_ref)
+    }
+
+    pub fn set(&mut self, kind: PolicyKind, name: Name, spec: Option<Spec>) {
+        let key = key(kind, &name);
+        let old = self.stored.remove(&key);
+        if let Some(spec) = spec {
+            let serial = old.map_or(self.last_serial + 1, |old| old.serial);
+            self.last_serial = self.last_serial.max(serial);
+            self.stored.insert(key, Box::new(Stored { kind, name, serial, spec }));
+        }
+    }
+
+    pub fn cluster_count(&self) -> usize {
+        self.within(None).count()
+    }
+
+    pub fn namespaced_count(&self) -> usize {
+        self.stored.len() - self.cluster_count()
+    }
+
+    /// The cluster's policies, then those of the namespace by name.
+    pub fn reaching(&self, namespace: &Text) -> impl Iterator<Item = &Stored> + use<'_> {
+        self.within(None).chain(self.within(Some(namespace.clone())))
+    }
+
+    fn within(&self, scope: Option<Text>) -> impl Iterator<Item = &Stored> {
+        let first = (scope.clone(), Text::default(), PolicyKind::ClusterNetworkPolicy);
+        self.stored.range(first..).take_while(move |(key, _)| key.0 == scope).map(|(_, policy)| &**policy)
+    }
+}

@@ -1,0 +1,69 @@
+//! Which rules a local pod is under.
+
+use std::collections::BTreeMap;
+
+use tidegate_common::{InterfaceIndex, LocalPod, SubjectId};
+
+use super::classes::{Match, Signature};
+use super::index::Index;
+use super::policies::Rank;
+use super::rule::{RuleName, RuleRef, resolve_port_names};
+use crate::model::{Direction, OrderedRule, Tier};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Subject {
+    interface: InterfaceIndex,
+    direction: Direction,
+    /// Whether audited policies count as enforced.
+    with_audited: bool,
+}
+
+pub type ListedRules<'a> = BTreeMap<RuleRef, (RuleName, Rank, &'a OrderedRule)>;
+
+impl Subject {
+    pub fn all_at(interface: InterfaceIndex) -> impl Iterator<Item = Self> {
+        let both =
+            move |with_audited| Direction::ALL.map(|direction| Self { interface, direction, with_audited });
+        [false, true].into_iter().flat_map(both)
+    }
+
+    pub fn interface(self) -> InterfaceIndex {
+        self.interface
+    }
+
+    pub fn field(self, pod: &mut LocalPod) -> &mut SubjectId {
+        match (self.direction, self.with_audited) {
+            (Direction::Ingress, false) => &mut pod.ingress,
+            (Direction::Egress, false) => &mut pod.egress,
+            (Direction::Ingress, true) => &mut pod.audited_ingress,
+            (Direction::Egress, true) => &mut pod.audited_egress,
+        }
+    }
+
+    /// `None` if no policy calls for the subject. Its rules are added to `rules`.
+    pub fn classify<'a>(self, index: &'a Index, rules: &mut ListedRules<'a>) -> Option<Signature> {
+        let Self { interface, direction, with_audited } = self;
+        let (_, pod) = index.pod_on(interface)?;
+        let mut policies = index.policies_on(interface, direction);
+        policies.iter().find(|policy| policy.spec.audited == with_audited)?;
+        policies.retain(|policy| with_audited || !policy.spec.audited);
+        let is_open = !policies.iter().any(|policy| policy.spec.isolates());
+        policies.retain(|policy| is_open || policy.spec.tier() != Some(Tier::Baseline));
+
+        let mut matches = Vec::new();
+        for policy in policies {
+            for (name, listed) in policy.rules(direction) {
+                let key = RuleRef::new(&name, policy.serial);
+                rules.insert(key, (name, policy.spec.rank, listed));
+                matches.push(match direction {
+                    Direction::Ingress => {
+                        Match { rule: key, named_ports: resolve_port_names(&listed.rule, pod) }
+                    }
+                    Direction::Egress => Match::plain(key),
+                });
+            }
+        }
+        matches.sort_unstable();
+        Some(Signature { matches: matches.into(), is_open })
+    }
+}

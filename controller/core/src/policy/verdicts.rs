@@ -1,0 +1,139 @@
+//! The `policy_rules` entries of one subject class and one peer class.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tidegate_common::{ClassId, MARK_EGRESS, MARK_INGRESS, RuleId, RuleKey, RuleMatch, SubjectId, Verdict};
+
+use super::ports::{aligned_blocks, merged};
+use super::rule::NamedRule;
+use crate::model::{Action, Direction, Protocol, RulePort, Tier};
+use crate::trie::{Prefix, longest_match};
+
+pub type Verdicts = BTreeMap<RuleKey, Verdict>;
+
+/// A subject class and a peer class, or any peer.
+pub type Pair = (SubjectId, ClassId);
+
+/// A rule that joins a pair, with the numbers of its port names at the destination.
+pub struct Grant<'a> {
+    pub id: RuleId,
+    pub rule: &'a NamedRule,
+    pub named_ports: &'a [(Protocol, u16)],
+}
+
+/// Covers every entry of the pair.
+pub fn all_protocols((subject, peer): Pair) -> RuleKey {
+    RuleKey { prefix_len: RuleMatch::PEER_BITS, data: RuleMatch::new(subject, peer, 0, 0) }
+}
+
+/// Resolves the tiers. Where no rule decides there is no entry, or a zero one inside a wider prefix.
+pub fn entries<'a>(pair: Pair, grants: impl Iterator<Item = Grant<'a>>) -> Verdicts {
+    let (mut ordered, unordered): (Vec<_>, Vec<_>) = grants.partition(|grant| grant.rule.rank.is_some());
+    let marks = union(pair, &unordered);
+    if ordered.is_empty() {
+        return marks;
+    }
+    ordered.sort_by_key(|grant| (grant.rule.rank, &grant.rule.name));
+    let (admin, baseline) =
+        ordered.split_at(ordered.partition_point(|grant| matches!(grant.rule.rank, Some((Tier::Admin, _)))));
+    let tiers = [first_match(pair, admin), marks, first_match(pair, baseline)];
+
+    let mut entries = Verdicts::new();
+    for &key in tiers.iter().flat_map(Verdicts::keys).collect::<BTreeSet<_>>() {
+        let verdict = deciding(&tiers, key);
+        if verdict != longest_match(&entries, key).copied().unwrap_or_default() {
+            entries.insert(key, verdict);
+        }
+    }
+    entries
+}
+
+/// The verdict of the first layer that decides for a prefix, or zero.
+fn deciding(layers: &[Verdicts], key: RuleKey) -> Verdict {
+    layers
+        .iter()
+        .filter_map(|layer| longest_match(layer, key).copied())
+        .find(Verdict::decides)
+        .unwrap_or_default()
+}
+
+/// Whether the second class is let through wherever the first is, given the entries of a subject for each of
+/// them and for any peer.
+pub fn allows_no_less(any: &Verdicts, first: &Verdicts, second: &Verdicts) -> bool {
+    let without_ids = |entries: &Verdicts| -> Verdicts {
+        let blank = |data| RuleMatch { subject: SubjectId::NONE, peer: ClassId::NONE, ..data };
+        entries.iter().map(|(key, &verdict)| (RuleKey { data: blank(key.data), ..*key }, verdict)).collect()
+    };
+    let [first, second] = [first, second].map(|class| [class, any].map(without_ids));
+    let allows = |layers: &[Verdicts], key| {
+        let verdict = deciding(layers, key);
+        verdict.decides() && verdict.flags != Verdict::DENY
+    };
+    first
+        .iter()
+        .chain(&second)
+        .flat_map(Verdicts::keys)
+        .all(|&key| !allows(&first, key) || allows(&second, key))
+}
+
+/// With no prefix added inside an earlier one, the longest match is the first. `Pass` leaves a zero verdict.
+fn first_match(pair: Pair, grants: &[Grant]) -> Verdicts {
+    let mut entries = Verdicts::new();
+    for grant in grants {
+        for key in grant.keys(pair) {
+            if longest_match(&entries, key).is_none() {
+                entries.insert(key, grant.verdict());
+            }
+        }
+    }
+    entries
+}
+
+/// No entry covers another. The widest prefix names its rule, and of equal ones the first.
+fn union(pair: Pair, grants: &[Grant]) -> Verdicts {
+    let mut entries = Verdicts::new();
+    for grant in grants {
+        for key in grant.keys(pair) {
+            entries.entry(key).or_insert(grant.verdict());
+        }
+    }
+    let mut outermost: Option<RuleKey> = None;
+    entries.retain(|key, _| {
+        outermost.take_if(|outer| !outer.covers(key));
+        *outermost.get_or_insert(*key) == *key
+    });
+    entries
+}
+
+impl Grant<'_> {
+    fn verdict(&self) -> Verdict {
+        let mark = match self.rule.name.direction {
+            Direction::Ingress => MARK_INGRESS,
+            Direction::Egress => MARK_EGRESS,
+        };
+        match self.rule.action {
+            Action::Allow => Verdict { mark, flags: 0, rule: self.id },
+            Action::Deny => Verdict { mark: 0, flags: Verdict::DENY, rule: self.id },
+            Action::Pass => Verdict::default(),
+        }
+    }
+
+    fn keys(&self, pair @ (subject, peer): Pair) -> Vec<RuleKey> {
+        let Some(ports) = &self.rule.rule.ports else { return vec![all_protocols(pair)] };
+        // The numbered ports of a rule without peers are in the any-peer entries.
+        let only_named = peer != ClassId::NONE && self.rule.is_for_any_peer();
+        let numbered = ports.iter().filter_map(|port| match port {
+            RulePort::Range(protocol, range) if !only_named => {
+                Some((*protocol, u32::from(*range.start()), u32::from(*range.end())))
+            }
+            _ => None,
+        });
+        let named = self.named_ports.iter().map(|&(protocol, port)| (protocol, port.into(), port.into()));
+        (merged(numbered.chain(named).collect()).into_iter().flat_map(aligned_blocks))
+            .map(|(protocol, port, free_bits)| RuleKey {
+                prefix_len: RuleMatch::PORT_BITS - free_bits,
+                data: RuleMatch::new(subject, peer, protocol as u8, port),
+            })
+            .collect()
+    }
+}
