@@ -44,7 +44,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let node_name = args.node_name.as_deref();
-    let loaded = manifests::load(&args.manifests, node_name.unwrap_or_default())?;
+    let loaded =
+        manifests::load(&args.manifests, crate::source::Scope::agent(node_name.unwrap_or_default()))?;
     for problem in &loaded.problems {
         // With standard error closed, the exit status still tells.
         let _ = writeln!(std::io::stderr(), "{problem}");

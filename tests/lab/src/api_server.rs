@@ -181,6 +181,10 @@ fn read_only_role() -> [Value; 2] {
             read("", &["services", "pods", "namespaces", "nodes"]),
             read("discovery.k8s.io", &["endpointslices"]),
             read("networking.k8s.io", &["networkpolicies"]),
+            read(
+                "policy.networking.k8s.io",
+                &["clusternetworkpolicies", "adminnetworkpolicies", "baselineadminnetworkpolicies"],
+            ),
         ],
     });
     let binding = json!({

@@ -68,7 +68,6 @@ impl Failure {
 pub struct Api {
     client: Client,
     pub kind: Kind,
-    pub resource: &'static str,
     labels: Option<String>,
     /// It only saves traffic: what it would leave out is skipped on arrival too.
     pub fields: Option<String>,
@@ -76,25 +75,28 @@ pub struct Api {
 
 impl Api {
     pub fn new(client: Client, kind: Kind, node_name: &str) -> Self {
-        let (resource, labels, fields) = match kind {
-            Kind::Namespace => ("namespaces", None, None),
-            Kind::Node => ("nodes", None, Some(format!("metadata.name={node_name}"))),
-            Kind::Pod => ("pods", None, Some("status.phase!=Succeeded,status.phase!=Failed".into())),
-            Kind::NetworkPolicy => ("networkpolicies", None, None),
-            Kind::EndpointSlice => {
-                ("endpointslices", Some(format!("!{PROXY_NAME_LABEL},!{HEADLESS_LABEL}")), None)
-            }
-            Kind::Service => {
-                ("services", Some(format!("!{PROXY_NAME_LABEL}")), Some("spec.clusterIP!=None".into()))
-            }
+        let (labels, fields) = match kind {
+            Kind::Node => (None, Some(format!("metadata.name={node_name}"))),
+            Kind::Pod => (None, Some("status.phase!=Succeeded,status.phase!=Failed".into())),
+            Kind::EndpointSlice => (Some(format!("!{PROXY_NAME_LABEL},!{HEADLESS_LABEL}")), None),
+            Kind::Service => (Some(format!("!{PROXY_NAME_LABEL}")), Some("spec.clusterIP!=None".into())),
+            _ => (None, None),
         };
-        Self { client, kind, resource, labels, fields }
+        Self { client, kind, labels, fields }
+    }
+
+    /// Whether discovery, which every client may read, says that the server has no such resource.
+    pub async fn is_undiscovered(&self) -> bool {
+        match in_time(self.client.list_api_group_resources(self.kind.api_version())).await {
+            Ok(list) => list.resources.iter().all(|resource| resource.name != self.kind.resource()),
+            Err(failure) => matches!(failure, Failure::Status { code: 404, .. }),
+        }
     }
 
     fn request(&self) -> Request {
         let version = self.kind.api_version();
         let root = if version.contains('/') { "apis" } else { "api" };
-        Request::new(format!("/{root}/{version}/{}", self.resource))
+        Request::new(format!("/{root}/{version}/{}", self.kind.resource()))
     }
 
     pub async fn page(&self, continue_token: Option<String>) -> Result<Vec<u8>, Failure> {

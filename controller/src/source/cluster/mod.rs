@@ -1,6 +1,7 @@
 //! Follows an API server.
 
 mod api;
+mod peer_nodes;
 #[cfg(test)]
 mod tests;
 mod watch;
@@ -12,6 +13,7 @@ use anyhow::Context;
 use hyper::Uri;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
+pub use peer_nodes::has_node_peer;
 use tokio::sync::mpsc::Sender;
 
 use super::Update;
@@ -57,13 +59,17 @@ fn in_cluster(master: Option<&Uri>) -> anyhow::Result<Config> {
 
 /// Runs until `updates` is closed. Failures are reported there as problems, and retried.
 pub async fn follow(client: Client, node_name: String, updates: Sender<Update>) -> anyhow::Result<()> {
-    let unlisted = AtomicUsize::new(Kind::ALL.len());
-    let watches = Kind::ALL.map(|kind| {
-        let api = api::Api::new(client.clone(), kind, &node_name);
-        watch::Watch::new(api, &node_name, &updates, &unlisted).run()
-    });
+    let common = watch::Common {
+        node_name: &node_name,
+        updates: &updates,
+        unlisted: AtomicUsize::new(Kind::FOLLOWED.len()),
+        peer_nodes: peer_nodes::Demand::default(),
+    };
+    let watch = |kind| watch::Watch::new(api::Api::new(client.clone(), kind, &node_name), &common);
+    let watches = Kind::FOLLOWED.map(|kind| async move { watch(kind).run().await });
     tokio::select! {
         _ = futures::future::join_all(watches) => {}
+        () = watch(Kind::PeerNode).run_on_demand() => {}
         () = updates.closed() => {}
     }
     Ok(())

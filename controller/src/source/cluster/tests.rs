@@ -46,7 +46,7 @@ async fn expect(script: Vec<Step>, expected: &[&str]) {
         let found =
             match tokio::time::timeout(Duration::from_secs(30), updates.recv()).await.unwrap().unwrap() {
                 Update::Listed => {
-                    assert!(!listed && changes >= 6, "Listed came twice, or before all six lists");
+                    assert!(!listed && changes >= 9, "Listed came twice, or before all nine lists");
                     listed = true;
                     continue;
                 }

@@ -11,12 +11,15 @@ use tokio::sync::mpsc::Sender;
 use tokio::time::Instant;
 
 use super::api::{Api, Failure};
-use crate::source::object::{self, Key, Kind, Origin, Rejected};
+use super::peer_nodes::{Demand, has_node_peer};
+use crate::source::object::{self, Key, Kind, Origin, Rejected, Scope};
 use crate::source::problem::Standing;
 use crate::source::{Problem, Update};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// Between two looks for a CRD that is not installed.
+const LONGEST_ABSENCE: Duration = Duration::from_secs(10);
 /// Only a watch that lasts this long resets the pause. A server may accept requests and then drop them.
 const HEALTHY_WATCH: Duration = Duration::from_secs(10);
 
@@ -52,12 +55,20 @@ struct Metadata {
     r#continue: String,
 }
 
+/// What the watches of one agent share.
+pub struct Common<'a> {
+    pub node_name: &'a str,
+    pub updates: &'a Sender<Update>,
+    /// How many kinds have yet to list.
+    pub unlisted: AtomicUsize,
+    pub peer_nodes: Demand,
+}
+
 pub struct Watch<'a> {
     api: Api,
-    node_name: &'a str,
-    updates: &'a Sender<Update>,
-    /// How many kinds have yet to list. `None` once this one has.
-    unlisted: Option<&'a AtomicUsize>,
+    common: &'a Common<'a>,
+    /// It counts in [`Common::unlisted`].
+    is_awaited: bool,
     /// Where to resume, or `None` if a list is due.
     version: Option<String>,
     /// A list does not say what was deleted since the last one.
@@ -67,12 +78,11 @@ pub struct Watch<'a> {
 }
 
 impl<'a> Watch<'a> {
-    pub fn new(api: Api, node_name: &'a str, updates: &'a Sender<Update>, unlisted: &'a AtomicUsize) -> Self {
+    pub fn new(api: Api, common: &'a Common<'a>) -> Self {
         Self {
+            is_awaited: api.kind != Kind::PeerNode,
             api,
-            node_name,
-            updates,
-            unlisted: Some(unlisted),
+            common,
             version: None,
             known: HashSet::new(),
             problems: Standing::default(),
@@ -80,7 +90,23 @@ impl<'a> Watch<'a> {
         }
     }
 
-    pub async fn run(mut self) {
+    pub async fn run_on_demand(mut self) {
+        let demand = &self.common.peer_nodes;
+        loop {
+            demand.until_wanted().await;
+            tokio::select! {
+                () = self.run() => {}
+                () = demand.until_unwanted() => {}
+            }
+            (self.version, self.pause) = (None, SHORTEST_PAUSE);
+            self.replace_all(Vec::new(), HashSet::new()).await;
+            for update in self.problems.replace(Vec::new()) {
+                self.send(update).await;
+            }
+        }
+    }
+
+    pub async fn run(&mut self) {
         loop {
             let outcome = match self.version.clone() {
                 None => self.list().await,
@@ -102,7 +128,12 @@ impl<'a> Watch<'a> {
         if !matches!(failure, Failure::Connection(_) | Failure::Status { code: 401 | 403 | 429, .. }) {
             self.version = None;
         }
+        let is_custom = self.api.kind.cluster_policy().is_some();
         match failure {
+            Failure::Status { code: 404, .. } if is_custom => {
+                self.report(&self.connection_key(), None).await;
+                self.count_as_empty().await;
+            }
             // The version is too old to resume from, which is routine.
             Failure::Status { code: 410, .. } => {}
             // Before 1.31 a server cannot select Services by clusterIP.
@@ -111,7 +142,21 @@ impl<'a> Watch<'a> {
             {
                 self.api.fields = None;
             }
-            _ => self.report(&self.connection_key(), Some(failure.advice(self.api.resource))).await,
+            _ => {
+                self.report(&self.connection_key(), Some(failure.advice(self.api.kind.resource()))).await;
+                // A server checks permissions first, so this answer says nothing of whether the CRD is there.
+                let is_forbidden = matches!(failure, Failure::Status { code: 403, .. });
+                if is_custom && is_forbidden && self.api.is_undiscovered().await {
+                    self.count_as_empty().await;
+                }
+            }
+        }
+    }
+
+    async fn count_as_empty(&mut self) {
+        (self.version, self.pause) = (None, self.pause.min(LONGEST_ABSENCE));
+        if self.is_awaited || !self.known.is_empty() {
+            self.replace_all(Vec::new(), HashSet::new()).await;
         }
     }
 
@@ -134,16 +179,45 @@ impl<'a> Watch<'a> {
             }
             continue_token = Some(page.metadata.r#continue);
         };
-        for key in std::mem::take(&mut self.known).difference(&listed) {
-            events.push(self.remove(key).await);
-        }
-        self.known = listed;
+        self.replace_all(events, listed).await;
         self.version = Some(version);
-        self.send(Update::Changes(events)).await;
-        if self.unlisted.take().is_some_and(|count| count.fetch_sub(1, Ordering::Relaxed) == 1) {
-            self.send(Update::Listed).await;
+        if self.api.kind == Kind::PeerNode {
+            self.common.peer_nodes.set_listed();
         }
         Ok(())
+    }
+
+    async fn replace_all(&mut self, mut events: Vec<Event>, listed: HashSet<Key>) {
+        for key in self.known.difference(&listed).cloned().collect::<Vec<_>>() {
+            events.push(self.remove(&key).await);
+        }
+        self.publish(events).await;
+        // Only now, since the watch of all Nodes can be stopped at any wait.
+        self.known = listed;
+        if std::mem::take(&mut self.is_awaited) && self.common.unlisted.fetch_sub(1, Ordering::Relaxed) == 1 {
+            self.send(Update::Listed).await;
+        }
+    }
+
+    /// Nodes are sent before the first policy that needs them, and withdrawn after the last.
+    async fn publish(&self, events: Vec<Event>) {
+        let Common { peer_nodes, unlisted, .. } = self.common;
+        let (mut needs_nodes, mut released) = (false, Vec::new());
+        for event in &events {
+            let Event::ClusterPolicy(_, name, _) = event else { continue };
+            let key = Key::new(self.api.kind, "", name);
+            if has_node_peer(event) {
+                peer_nodes.add(key);
+                needs_nodes = true;
+            } else {
+                released.push(key);
+            }
+        }
+        if needs_nodes {
+            peer_nodes.until_listed(unlisted.load(Ordering::Relaxed) > 0).await;
+        }
+        self.send(Update::Changes(events)).await;
+        released.iter().for_each(|key| peer_nodes.remove(key));
     }
 
     async fn watch(&mut self, version: &str) -> Result<(), Failure> {
@@ -174,11 +248,12 @@ impl<'a> Watch<'a> {
             ("ERROR", _) => return Err(Failure::Status { code, message }),
             ("ADDED" | "MODIFIED", Some(key)) => {
                 let event = self.read(&key, object).await;
-                self.send(Update::Changes(event.into_iter().collect())).await;
+                self.publish(event.into_iter().collect()).await;
             }
             ("DELETED", Some(key)) => {
                 let event = self.remove(&key).await;
-                self.send(Update::Changes(vec![event])).await;
+                self.publish(vec![event]).await;
+                self.known.remove(&key);
             }
             _ => {}
         }
@@ -189,8 +264,8 @@ impl<'a> Watch<'a> {
     }
 
     fn key(&self, metadata: &Metadata) -> Option<Key> {
-        let wanted =
-            !metadata.name.is_empty() && (self.api.kind != Kind::Node || metadata.name == self.node_name);
+        let wanted = !metadata.name.is_empty()
+            && (self.api.kind != Kind::Node || metadata.name == self.common.node_name);
         wanted.then(|| Key::new(self.api.kind, &metadata.namespace, &metadata.name))
     }
 
@@ -199,7 +274,9 @@ impl<'a> Watch<'a> {
     async fn read(&mut self, key: &Key, object: &RawValue) -> Option<Event> {
         let converted = serde_json::from_str(object.get())
             .map_err(|error| Rejected::field("the object", error))
-            .and_then(|object| object::convert(key, &object, Origin::Server));
+            .and_then(|object| {
+                object::convert(key, &object, Origin::Server, Scope::agent(self.common.node_name))
+            });
         let (event, fault) = match converted {
             Ok(accepted) => (Some(accepted.event), accepted.warning),
             Err(rejected) => (rejected.salvage.map(|event| *event), Some(rejected.fault)),
@@ -210,13 +287,13 @@ impl<'a> Watch<'a> {
     }
 
     async fn remove(&mut self, key: &Key) -> Event {
-        self.known.remove(key);
         self.report(&key.to_string(), None).await;
         key.removal()
     }
 
     fn connection_key(&self) -> String {
-        format!("watch of {}", self.api.resource)
+        let all = if self.api.kind == Kind::PeerNode { "all " } else { "" };
+        format!("watch of {all}{}", self.api.kind.resource())
     }
 
     async fn report(&mut self, key: &str, message: Option<String>) {
@@ -231,7 +308,7 @@ impl<'a> Watch<'a> {
 
     async fn send(&self, update: Update) {
         // It fails only once the receiver is gone, and `follow` then drops this watch.
-        let _ = self.updates.send(update).await;
+        let _ = self.common.updates.send(update).await;
     }
 }
 

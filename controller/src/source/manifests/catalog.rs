@@ -9,7 +9,7 @@ use tidegate_core::model::Event;
 use super::Loaded;
 use super::file::{Contents, Version};
 use crate::source::Problem;
-use crate::source::object::Key;
+use crate::source::object::{Aside, Key, Kind};
 
 #[derive(Default)]
 pub struct Catalog {
@@ -88,12 +88,19 @@ impl Catalog {
 
     pub fn into_loaded(mut self) -> Loaded {
         let (events, problems) = (self.commit(), self.problems());
-        let placements =
-            self.objects.into_iter().filter_map(|(key, mut object)| match object.versions.pop() {
-                Some((_, Version::Good(_, Some(placement)))) => Some((key.name, *placement)),
-                _ => None,
-            });
-        Loaded { events, problems, placements: placements.collect() }
+        let mut loaded = Loaded { events, problems, ..Loaded::default() };
+        for (key, mut object) in self.objects {
+            let Some((_, Version::Good(event, aside))) = object.versions.pop() else { continue };
+            match aside.map(|aside| *aside) {
+                Some(Aside::Pod(placement)) => drop(loaded.placements.insert(key.name_in_model(), placement)),
+                Some(Aside::Service(wiring)) => drop(loaded.wirings.insert(key.name.clone(), wiring)),
+                None => {}
+            }
+            if *event == key.removal() {
+                loaded.skipped.insert(key);
+            }
+        }
+        loaded
     }
 }
 
@@ -124,6 +131,8 @@ impl Object {
         let (loser, winner) = (loser.display(), winner.display());
         let message =
             format!("{loser}: {key}: is also defined in {winner}, which counts; remove one of them");
-        (!matches!(version, Version::Unseen)).then(|| Problem::new(&key.to_string(), &message))
+        // Every Node is also a `PeerNode`, and is reported as that.
+        (key.kind != Kind::Node && !matches!(version, Version::Unseen))
+            .then(|| Problem::new(&key.to_string(), &message))
     }
 }

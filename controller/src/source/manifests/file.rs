@@ -9,8 +9,8 @@ use tidegate_core::model::Event;
 
 use super::LARGEST_FILE;
 use super::document::{self, Document, SyntaxError};
-use crate::source::object::{self, Key, Kind, Origin, Rejected};
-use crate::source::{Placement, Problem};
+use crate::source::Problem;
+use crate::source::object::{self, Aside, Key, Kind, Origin, Rejected, Scope};
 
 /// More problems than this in one file are only counted.
 const MOST_PROBLEMS: usize = 100;
@@ -18,7 +18,7 @@ const MOST_PROBLEMS: usize = 100;
 /// What a file says of an object.
 #[derive(Clone)]
 pub enum Version {
-    Good(Arc<Event>, Option<Box<Placement>>),
+    Good(Arc<Event>, Option<Box<Aside>>),
     /// With what is safe to enforce if there has been no good version.
     Bad(Option<Arc<Event>>),
     /// It was there before, and may still be in a part that cannot be read.
@@ -39,11 +39,12 @@ impl Contents {
         Self { objects: BTreeMap::new(), problems: vec![problem], incomplete: true }
     }
 
-    pub fn parse(label: &str, bytes: &[u8], node_name: &str) -> Self {
+    pub fn parse(label: &str, bytes: &[u8], scope: Scope) -> Self {
         if bytes.len() as u64 > LARGEST_FILE {
             return Self::unreadable(label, super::listing::too_large());
         }
-        let mut reader = Reader { label, node_name, contents: Self::default(), problem_count: 0 };
+        let mut reader =
+            Reader { label, scope, contents: Self::default(), problem_count: 0, is_muted: false };
         document::for_each(&document::decode_text(bytes), |document| match document {
             Ok(document) => reader.document(&document),
             Err(SyntaxError { line, reason }) => reader.nameless(&format!("line {line}"), reason),
@@ -58,9 +59,10 @@ impl Contents {
 
 struct Reader<'a> {
     label: &'a str,
-    node_name: &'a str,
+    scope: Scope<'a>,
     contents: Contents,
     problem_count: usize,
+    is_muted: bool,
 }
 
 /// `apiVersion` and `kind`. Either may be empty.
@@ -68,6 +70,9 @@ type Type<'a> = (&'a str, &'a str);
 
 impl Reader<'_> {
     fn complain(&mut self, place: &str, reason: impl Display) {
+        if self.is_muted {
+            return;
+        }
         self.problem_count += 1;
         if self.problem_count <= MOST_PROBLEMS {
             let key = format!("{} #{}", self.label, self.problem_count);
@@ -125,16 +130,30 @@ impl Reader<'_> {
         let is_policy =
             api_version == Kind::NetworkPolicy.api_version() && object["spec"]["podSelector"].is_object();
         let kind = kind_of((api_version, kind_name)).or(is_policy.then_some(Kind::NetworkPolicy));
+        let kind = kind.filter(|kind| self.scope.drafts || !kind.is_workload());
         match kind.map(|kind| key_of(kind, &object["metadata"])) {
+            None if api_version.starts_with(Kind::POLICY_GROUP) => {
+                self.nameless(place, format_args!("kind: {api_version} has no {kind_name}"));
+            }
             None => {}
             Some(Err(reason)) => self.nameless(place, format_args!("{kind_name}: {reason}")),
-            Some(Ok(key)) if key.kind == Kind::Node && key.name.name != self.node_name => {}
+            Some(Ok(key)) if key.kind == Kind::Node => {
+                let as_peer = Key { kind: Kind::PeerNode, ..key.clone() };
+                let problems_before = self.problem_count;
+                self.named(place, as_peer, object, (api_version, kind_name));
+                // One complaint about the object is enough.
+                self.is_muted = self.problem_count > problems_before;
+                if key.name.name == self.scope.node_name {
+                    self.named(place, key, object, (api_version, kind_name));
+                }
+                self.is_muted = false;
+            }
             Some(Ok(key)) => self.named(place, key, object, (api_version, kind_name)),
         }
     }
 
     fn named(&mut self, place: &str, key: Key, object: &Value, (api_version, kind_name): Type) {
-        let mut converted = object::convert(&key, object, Origin::Manifest);
+        let mut converted = object::convert(&key, object, Origin::Manifest, self.scope);
         let expected =
             [("apiVersion", api_version, key.kind.api_version()), ("kind", kind_name, key.kind.name())];
         if let Some((field, found, wanted)) = expected.into_iter().find(|(_, found, wanted)| found != wanted)
@@ -142,12 +161,12 @@ impl Reader<'_> {
             let salvage =
                 converted.map_or_else(|rejected| rejected.salvage, |accepted| Some(accepted.event.into()));
             converted = Err(Rejected {
-                salvage: salvage.filter(|_| key.kind == Kind::NetworkPolicy),
+                salvage: salvage.filter(|_| key.kind.is_policy()),
                 ..Rejected::field(field, format_args!("must be {wanted}, not {found:?}"))
             });
         }
         let (version, fault) = match converted {
-            Ok(accepted) => (Version::Good(accepted.event.into(), accepted.placement), accepted.warning),
+            Ok(accepted) => (Version::Good(accepted.event.into(), accepted.aside), accepted.warning),
             Err(rejected) => (Version::Bad(rejected.salvage.map(Arc::from)), Some(rejected.fault)),
         };
         if let Some(fault) = fault {
@@ -177,7 +196,7 @@ fn item_type(object: &Value) -> Option<Type<'_>> {
 
 /// Other projects have a `Service` or a `NetworkPolicy` too. Anything nearer to ours is a mistake to report.
 fn kind_of((api_version, name): Type) -> Option<Kind> {
-    let kind = Kind::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(name))?;
+    let kind = Kind::all().find(|kind| kind.name().eq_ignore_ascii_case(name))?;
     let group = api_version.split_once('/').map_or("", |(group, _)| group);
     (!group.contains('.') || group.ends_with(".k8s.io")).then_some(kind)
 }

@@ -10,8 +10,8 @@ use super::catalog::Catalog;
 use super::file::Contents;
 use super::listing::{Listing, State};
 use super::watcher::Watcher;
-use crate::source::Update;
 use crate::source::problem::Standing;
+use crate::source::{Scope, Update};
 
 /// How long a file must stay the same before it is read.
 const SETTLE: Duration = Duration::from_millis(30);
@@ -148,7 +148,9 @@ impl Follower {
     }
 
     fn read(&self, path: &Path, state: &Option<State>) -> Contents {
-        state.as_ref().map_or_else(Contents::default, |state| super::read(path, state, &self.node_name))
+        state
+            .as_ref()
+            .map_or_else(Contents::default, |state| super::read(path, state, Scope::agent(&self.node_name)))
     }
 }
 

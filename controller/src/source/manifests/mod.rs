@@ -10,7 +10,7 @@ mod tests;
 mod watcher;
 mod yaml;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -21,7 +21,8 @@ use listing::State;
 use tidegate_core::model::{Event, Name};
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Placement, Problem, Update};
+use super::object::Wiring;
+use super::{Key, Placement, Problem, Scope, Update};
 
 /// A larger file is refused unread.
 pub const LARGEST_FILE: u64 = 128 << 20;
@@ -32,12 +33,23 @@ pub struct Loaded {
     pub problems: Vec<Problem>,
     /// Every readable pod, also those that give no event.
     pub placements: BTreeMap<Name, Placement>,
+    /// Only where drafts are read.
+    pub wirings: BTreeMap<Name, Wiring>,
+    /// Good objects that give no event, such as a headless Service.
+    pub skipped: BTreeSet<Key>,
 }
 
 /// Reads one file's bytes. `file_label` stands for the file in problems.
 pub fn parse(file_label: &str, bytes: &[u8], node_name: &str) -> Loaded {
+    parse_all([(file_label, bytes)], Scope::agent(node_name))
+}
+
+/// Reads several files, each given as its label and its bytes.
+pub fn parse_all<'a>(files: impl IntoIterator<Item = (&'a str, &'a [u8])>, scope: Scope) -> Loaded {
     let mut catalog = Catalog::default();
-    catalog.replace(Path::new(file_label), Contents::parse(file_label, bytes, node_name));
+    for (label, bytes) in files {
+        catalog.replace(Path::new(label), Contents::parse(label, bytes, scope));
+    }
     catalog.into_loaded()
 }
 
@@ -50,11 +62,11 @@ pub fn documents(bytes: &[u8]) -> anyhow::Result<Vec<serde_json::Value>> {
 }
 
 /// Reads a file or a folder once. Fails only if `path` itself cannot be read.
-pub fn load(path: &Path, node_name: &str) -> anyhow::Result<Loaded> {
+pub fn load(path: &Path, scope: Scope) -> anyhow::Result<Loaded> {
     check_readable(path)?;
     let mut catalog = Catalog::default();
     for (file, state) in listing::list(path, &mut listing::Unwatched) {
-        catalog.replace(&file, read(&file, &state, node_name));
+        catalog.replace(&file, read(&file, &state, scope));
     }
     Ok(catalog.into_loaded())
 }
@@ -94,11 +106,11 @@ fn check_readable(path: &Path) -> anyhow::Result<()> {
     })
 }
 
-fn read(path: &Path, state: &State, node_name: &str) -> Contents {
+fn read(path: &Path, state: &State, scope: Scope) -> Contents {
     let label = path.to_string_lossy();
     match state {
         State::Ready(_) => match listing::read_bytes(path) {
-            Ok(bytes) => Contents::parse(&label, &bytes, node_name),
+            Ok(bytes) => Contents::parse(&label, &bytes, scope),
             Err(error) => Contents::unreadable(&label, error),
         },
         State::BeingWritten => {

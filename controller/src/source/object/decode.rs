@@ -21,6 +21,15 @@ impl Fault {
     pub fn new(field: impl Into<String>, reason: impl fmt::Display) -> Self {
         Self { field: field.into(), reason: reason.to_string() }
     }
+
+    /// For a fault in a part of an object, which lies at `field`.
+    pub fn within(self, field: &str) -> Self {
+        Self { field: format!("{field}.{}", self.field), ..self }
+    }
+
+    pub fn with_effect(self, effect: &str) -> Self {
+        Self { reason: format!("{}; {effect}", self.reason), ..self }
+    }
 }
 
 /// What to do about a field that the struct does not have.
@@ -43,6 +52,18 @@ pub fn decode<'a, T: Deserialize<'a>>(field: &str, value: &'a Value, unknown: Un
         };
         Fault::new(field, error.inner())
     })
+}
+
+/// For a mapping whose fields are read one by one.
+pub fn check_fields(field: &str, value: &Value, known: &[&str], unknown: Unknown) -> Result<(), Fault> {
+    let mut names = value.as_object().into_iter().flat_map(|entries| entries.keys());
+    match names.find(|name| unknown == Unknown::Refuse && !known.contains(&name.as_str())) {
+        None => Ok(()),
+        Some(name) => Err(Fault::new(
+            if field.is_empty() { name } else { field },
+            format!("unknown field `{name}`, expected one of `{}`", known.join("`, `")),
+        )),
+    }
 }
 
 #[derive(Clone, Copy)]

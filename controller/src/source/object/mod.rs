@@ -1,8 +1,11 @@
 //! Turns one Kubernetes object into a model value, with the API server's defaults and checks.
 
+mod cluster_policy;
+mod cluster_ports;
 mod decode;
 mod endpoint_slice;
 mod field;
+mod kind;
 mod network_policy;
 mod node;
 mod pod;
@@ -10,6 +13,7 @@ mod selector;
 mod service;
 #[cfg(test)]
 mod tests;
+mod workload;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -17,90 +21,29 @@ use std::fmt;
 use decode::{Fault, Unknown, decode};
 use field::{Time, is_dns_name};
 pub use field::{network as parse_network, parse_address};
+pub use kind::{Key, Kind};
 pub use pod::Placement;
 use serde::Deserialize;
 use serde_json::Value;
-use tidegate_core::model::{Event, Name, Namespace};
+pub use service::{Target, Wiring};
+use tidegate_core::model::{ClusterPolicy, Event, Name, Namespace, NetworkPolicy};
 
 /// A Service or slice with this label belongs to another proxy.
 pub const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
 pub const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
+const AUDIT_ANNOTATION: &str = "tidegate.io/audit";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Kind {
-    Namespace,
-    Node,
-    Pod,
-    NetworkPolicy,
-    EndpointSlice,
-    Service,
+/// For whom objects are read.
+#[derive(Clone, Copy, Debug)]
+pub struct Scope<'a> {
+    pub node_name: &'a str,
+    /// Also reads what only a cluster would bring to life: workloads, and pods and Services with no address.
+    pub drafts: bool,
 }
 
-impl Kind {
-    pub const ALL: [Self; 6] =
-        [Self::Namespace, Self::Node, Self::Pod, Self::NetworkPolicy, Self::EndpointSlice, Self::Service];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Namespace => "Namespace",
-            Self::Node => "Node",
-            Self::Pod => "Pod",
-            Self::NetworkPolicy => "NetworkPolicy",
-            Self::EndpointSlice => "EndpointSlice",
-            Self::Service => "Service",
-        }
-    }
-
-    pub fn api_version(self) -> &'static str {
-        match self {
-            Self::NetworkPolicy => "networking.k8s.io/v1",
-            Self::EndpointSlice => "discovery.k8s.io/v1",
-            _ => "v1",
-        }
-    }
-
-    fn is_namespaced(self) -> bool {
-        !matches!(self, Self::Namespace | Self::Node)
-    }
-}
-
-/// Which object. The namespace is empty for the kinds that have none.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Key {
-    pub kind: Kind,
-    pub name: Name,
-}
-
-impl Key {
-    pub fn new(kind: Kind, namespace: &str, name: &str) -> Self {
-        let namespace = match namespace {
-            _ if !kind.is_namespaced() => "",
-            "" => "default",
-            given => given,
-        };
-        Self { kind, name: Name::new(namespace, name) }
-    }
-
-    pub fn removal(&self) -> Event {
-        let name = self.name.clone();
-        match self.kind {
-            Kind::Namespace => Event::Namespace(name.name, None),
-            Kind::Node => Event::Node(None),
-            Kind::Pod => Event::Pod(name, None),
-            Kind::NetworkPolicy => Event::NetworkPolicy(name, None),
-            Kind::EndpointSlice => Event::EndpointSlice(name, None),
-            Kind::Service => Event::Service(name, None),
-        }
-    }
-}
-
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.kind.is_namespaced() {
-            write!(f, "{} {}", self.kind.name(), self.name)
-        } else {
-            write!(f, "{} {}", self.kind.name(), self.name.name)
-        }
+impl<'a> Scope<'a> {
+    pub fn agent(node_name: &'a str) -> Self {
+        Self { node_name, drafts: false }
     }
 }
 
@@ -112,10 +55,23 @@ pub enum Origin {
     Manifest,
 }
 
+impl Origin {
+    fn unknown_policy_fields(self) -> Unknown {
+        if self == Self::Manifest { Unknown::Refuse } else { Unknown::Ignore }
+    }
+}
+
+/// What `explain` needs of an object, and the model does not.
+#[derive(Clone, Debug)]
+pub enum Aside {
+    Pod(Placement),
+    Service(Wiring),
+}
+
 #[derive(Debug)]
 pub struct Accepted {
     pub event: Event,
-    pub placement: Option<Box<Placement>>,
+    pub aside: Option<Box<Aside>>,
     /// The object is valid, but cannot be what its author meant.
     pub warning: Option<Fault>,
 }
@@ -142,6 +98,7 @@ impl Rejected {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Metadata {
+    uid: String,
     labels: BTreeMap<String, String>,
     annotations: Annotations,
     creation_timestamp: Time,
@@ -155,15 +112,20 @@ struct Annotations {
     source_ranges: String,
     #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")]
     trigger_time: String,
+    #[serde(rename = "kubernetes.io/config.mirror")]
+    mirror_of: String,
 }
 
-pub fn convert(key: &Key, object: &Value, origin: Origin) -> Result<Accepted, Rejected> {
+pub fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -> Result<Accepted, Rejected> {
     if origin == Origin::Manifest {
         check_name(key)?;
     }
+    if key.kind.is_policy() {
+        return convert_policy(key, object, origin);
+    }
     let metadata = || decode::<Metadata>("metadata", &object["metadata"], Unknown::Ignore);
-    let name = key.name.clone();
-    let (mut placement, mut warning) = (None, None);
+    let name = key.name_in_model();
+    let (mut aside, mut warning) = (None, None);
     let event = match key.kind {
         Kind::Namespace => {
             let mut labels = metadata()?.labels;
@@ -171,30 +133,61 @@ pub fn convert(key: &Key, object: &Value, origin: Origin) -> Result<Accepted, Re
             Event::Namespace(name.name, Some(Namespace { labels: labels.into_iter().collect() }))
         }
         Kind::Node => Event::Node(Some(node::convert(&metadata()?, object)?)),
-        Kind::Pod => {
-            let (pod, place) = pod::convert(metadata()?, object)?;
-            placement = Some(Box::new(place));
-            Event::Pod(name, pod)
-        }
-        Kind::NetworkPolicy => match network_policy::convert(object, origin)? {
-            (policy, None) => Event::NetworkPolicy(name, Some(policy)),
-            (policy, Some(fault)) => {
-                return Err(Rejected {
-                    fault,
-                    salvage: Some(Box::new(Event::NetworkPolicy(name, Some(policy)))),
-                });
-            }
-        },
+        Kind::PeerNode => Event::PeerNode(name.name, Some(node::convert_peer(metadata()?, object)?)),
         Kind::EndpointSlice => {
             Event::EndpointSlice(name, endpoint_slice::convert(&metadata()?, object, origin)?)
         }
         Kind::Service => {
             let service = service::convert(&metadata()?, object)?;
-            warning = service.as_ref().and_then(service::nothing_to_serve);
+            if scope.drafts && service.is_some() {
+                aside = Some(Aside::Service(service::wiring(object)?));
+            } else {
+                warning = service.as_ref().and_then(service::nothing_to_serve);
+            }
             Event::Service(name, service)
         }
+        _ => {
+            let (pod, placement) = match key.kind {
+                Kind::Pod => pod::convert(metadata()?, object, scope)?,
+                _ => workload::convert(key, object, scope)?,
+            };
+            aside = Some(Aside::Pod(placement));
+            Event::Pod(name, pod)
+        }
     };
-    Ok(Accepted { event, placement, warning })
+    Ok(Accepted { event, aside: aside.map(Box::new), warning })
+}
+
+fn convert_policy(key: &Key, object: &Value, origin: Origin) -> Result<Accepted, Rejected> {
+    let name = key.name.clone();
+    let audit = is_audited(object);
+    let audited = audit == Ok(true);
+    let (event, fault, unsupported) = match key.kind.cluster_policy() {
+        None => {
+            let (policy, fault) = network_policy::convert(object, origin)?;
+            (Event::NetworkPolicy(name, Some(NetworkPolicy { audited, ..policy })), fault, None)
+        }
+        Some(kind) => {
+            let read = cluster_policy::convert(kind, &name.name, object, origin)?;
+            let policy = ClusterPolicy { audited, ..read.policy };
+            (Event::ClusterPolicy(kind, name.name, Some(policy)), read.fault, read.unsupported)
+        }
+    };
+    match fault {
+        Some(fault) => Err(Rejected { fault, salvage: Some(Box::new(event)) }),
+        None => Ok(Accepted { event, aside: None, warning: audit.err().or(unsupported) }),
+    }
+}
+
+fn is_audited(policy: &Value) -> Result<bool, Fault> {
+    match &policy["metadata"]["annotations"][AUDIT_ANNOTATION] {
+        Value::Null => Ok(false),
+        value if value == "true" || value == "false" => Ok(value == "true"),
+        value => Err(Fault::new(
+            format!("metadata.annotations[{AUDIT_ANNOTATION}]"),
+            format!(r#"{value} is neither "true" nor "false", in quotes; the policy is enforced"#),
+        )),
+    }
 }
 
 fn check_name(key: &Key) -> Result<(), Fault> {

@@ -70,7 +70,7 @@ struct PolicyPort {
 
 /// Gives the policy and its first fault, or fails if there is no telling which pods it selects.
 pub fn convert(object: &Value, origin: Origin) -> Result<(NetworkPolicy, Option<Fault>), Fault> {
-    let unknown = if origin == Origin::Manifest { Unknown::Refuse } else { Unknown::Ignore };
+    let unknown = origin.unknown_policy_fields();
     let spec = &object["spec"];
     let mut reader = Reader { origin, unknown, fault: decode::<Outline>("", object, unknown).err() };
     // An absent selector selects every pod, but beside a stray field it is more likely misspelt.

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 use serde_json::Value;
-use tidegate_core::model::{Node, Text};
+use tidegate_core::model::{Node, PeerNode, Text};
 
 use super::Metadata;
 use super::decode::{Fault, Unknown, decode};
@@ -38,6 +38,14 @@ struct Status {
 struct NodeAddress {
     r#type: String,
     address: String,
+}
+
+pub fn convert_peer(metadata: Metadata, object: &Value) -> Result<PeerNode, Fault> {
+    let status: Status = decode("status", &object["status"], Unknown::Ignore)?;
+    Ok(PeerNode {
+        labels: metadata.labels.into_iter().collect(),
+        addresses: status.addresses.iter().filter_map(|entry| parse_address(&entry.address)).collect(),
+    })
 }
 
 pub fn convert(metadata: &Metadata, object: &Value) -> Result<Node, Fault> {

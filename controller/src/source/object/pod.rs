@@ -6,9 +6,9 @@ use serde::Deserialize;
 use serde_json::Value;
 use tidegate_core::model::{NamedPort, Pod, Text};
 
-use super::Metadata;
 use super::decode::{Fault, Unknown, decode};
 use super::field::{self, Address, OptionalAddress, Port, PortProtocol};
+use super::{Metadata, Scope};
 
 /// Where a pod runs. The model has no use for it, but `explain` is asked about pods that the model leaves out.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -65,7 +65,7 @@ struct Entry {
     ip: Address,
 }
 
-pub fn convert(metadata: Metadata, object: &Value) -> Result<(Option<Pod>, Placement), Fault> {
+pub fn convert(metadata: Metadata, object: &Value, scope: Scope) -> Result<(Option<Pod>, Placement), Fault> {
     let spec: Spec = decode("spec", &object["spec"], Unknown::Ignore)?;
     let status: Status = decode("status", &object["status"], Unknown::Ignore)?;
     let addresses = merge(status.pod_ip, &status.pod_ips);
@@ -81,7 +81,8 @@ pub fn convert(metadata: Metadata, object: &Value) -> Result<(Option<Pod>, Place
         host_network: spec.host_network,
         finished: matches!(status.phase.as_str(), "Succeeded" | "Failed"),
     };
-    if placement.host_network || placement.finished || addresses.is_empty() {
+    let is_local = !spec.node_name.is_empty() && spec.node_name == scope.node_name;
+    if placement.host_network || placement.finished || (addresses.is_empty() && !is_local && !scope.drafts) {
         return Ok((None, placement));
     }
 
@@ -94,8 +95,10 @@ pub fn convert(metadata: Metadata, object: &Value) -> Result<(Option<Pod>, Place
             protocol: port.protocol.0,
             port: port.container_port.0,
         });
+    // The runtime knows a static pod by kubelet's own uid, not by that of its mirror in the API.
+    let uid = [metadata.annotations.mirror_of, metadata.uid].into_iter().find(|uid| !uid.is_empty());
     let pod = Pod {
-        uid: None,
+        uid: uid.filter(|_| is_local).map(String::into_boxed_str),
         created: metadata.creation_timestamp.0,
         terminating: metadata.deletion_timestamp.is_some(),
         labels: metadata.labels.into_iter().collect(),

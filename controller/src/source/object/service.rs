@@ -1,12 +1,12 @@
 //! Service.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::Value;
-use tidegate_core::model::{Family, Service, ServicePort, TrafficPolicy};
+use tidegate_core::model::{Family, Service, ServicePort, Text, TrafficPolicy};
 
 use super::decode::{Fault, Unknown, decode};
 use super::field::{self, OptionalAddress, OptionalPort, Port, PortProtocol, RoutableAddress, choose};
@@ -137,6 +137,35 @@ pub fn nothing_to_serve(service: &Service) -> Option<Fault> {
         || service.ports.iter().any(|port| port.node_port.is_some());
     let advice = "the Service has nothing to serve; give it a clusterIP, a nodePort or externalIPs";
     (!reachable).then(|| Fault::new("spec.clusterIP", advice))
+}
+
+/// What a cluster would make the Service's slices from.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wiring {
+    pub selector: BTreeMap<String, String>,
+    /// One for each port. `None` is the port's own number.
+    pub targets: Vec<Option<Target>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Target {
+    Number(u16),
+    Name(Text),
+}
+
+pub fn wiring(object: &Value) -> Result<Wiring, Fault> {
+    let spec = &object["spec"];
+    let target = |(index, port): (usize, &Value)| match &port["targetPort"] {
+        Value::Null => Ok(None),
+        Value::String(name) => Ok((!name.is_empty()).then(|| Target::Name(name.into()))),
+        number => decode(&format!("spec.ports[{index}].targetPort"), number, Unknown::Ignore)
+            .map(|OptionalPort(number)| number.map(Target::Number)),
+    };
+    let ports = spec["ports"].as_array().into_iter().flatten();
+    Ok(Wiring {
+        selector: decode("spec.selector", &spec["selector"], Unknown::Ignore)?,
+        targets: ports.enumerate().map(target).collect::<Result<_, _>>()?,
+    })
 }
 
 fn traffic_policy(field: &str, text: &str) -> Result<TrafficPolicy, Fault> {

@@ -2,6 +2,7 @@ use std::fs;
 
 use super::super::{LARGEST_FILE, load, parse};
 use super::{service, summary};
+use crate::source::Scope;
 
 fn read(bytes: impl AsRef<[u8]>) -> (String, Vec<String>) {
     let loaded = parse("f.yaml", bytes.as_ref(), "node");
@@ -108,11 +109,11 @@ fn a_folder_is_read_without_its_leftovers() {
     }
     fs::File::create(path("huge.json")).unwrap().set_len(LARGEST_FILE + 1).unwrap();
 
-    let loaded = load(folder.path(), "node").unwrap();
+    let loaded = load(folder.path(), Scope::agent("node")).unwrap();
     assert_eq!(summary(&loaded.events), "a:1 b:2");
     assert!(
         loaded.problems.len() == 1
             && loaded.problems[0].message.contains("huge.json: is larger than 128 MiB")
     );
-    assert!(load(&path("absent"), "node").unwrap_err().to_string().contains("absent"));
+    assert!(load(&path("absent"), Scope::agent("node")).unwrap_err().to_string().contains("absent"));
 }

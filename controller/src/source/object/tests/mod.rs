@@ -1,3 +1,5 @@
+mod cluster_policy;
+
 use std::net::IpAddr;
 
 use tidegate_core::model::*;
@@ -97,7 +99,6 @@ fn objects_that_are_not_ours_give_nothing() {
         (Kind::Pod, "spec: {hostNetwork: yes}\nstatus: {podIP: 10.0.0.1}"),
         (Kind::Pod, "status: {podIP: 10.0.0.1, phase: Succeeded}"),
         (Kind::Pod, "spec: {}"),
-        (Kind::Node, "metadata: {name: another}"),
     ] {
         assert_eq!(good(kind, body), None, "{body}");
     }
@@ -179,7 +180,30 @@ status: {addresses: [{type: ExternalIP, address: 1.1.1.1}, {type: InternalIP, ad
     let addresses = vec![ip("10.0.0.1"), ip("1.1.1.1")];
     let node =
         Node { zone: None, addresses, pod_ranges: vec!["10.1.0.0/24".parse().unwrap()], leaving: true };
-    assert_eq!(good(Kind::Node, body), Some(Event::Node(Some(node))));
+    let peer = PeerNode { labels: Labels::default(), addresses: vec![ip("1.1.1.1"), ip("10.0.0.1")] };
+    let as_peer = |name: &str| Event::PeerNode(name.into(), Some(peer.clone()));
+    assert_eq!(object(Kind::Node, body).events, [Event::Node(Some(node)), as_peer("a")]);
+    assert_eq!(object(Kind::Node, &format!("metadata: {{name: b}}\n{body}")).events, [as_peer("b")]);
+    assert_eq!(object(Kind::Node, "status: {addresses: 1}").problems.len(), 1);
+}
+
+#[test]
+fn only_a_pod_on_this_node_keeps_its_uid_and_counts_without_an_address() {
+    let uid = |metadata: &str, rest: &str| {
+        let event = good(Kind::Pod, &format!("metadata: {{name: a, uid: u{metadata}}}\n{rest}"))?;
+        let Event::Pod(_, Some(pod)) = event else { panic!("{event:?}") };
+        Some(pod.uid)
+    };
+    assert_eq!(uid("", "spec: {nodeName: a}"), Some(Some("u".into())));
+    let mirror = ", annotations: {kubernetes.io/config.mirror: static}";
+    assert_eq!(uid(mirror, "spec: {nodeName: a}"), Some(Some("static".into())));
+    assert_eq!(uid("", "spec: {nodeName: b}"), None);
+    assert_eq!(uid("", "spec: {nodeName: b}\nstatus: {podIP: 10.0.0.1}"), Some(None));
+}
+
+#[test]
+fn the_agent_makes_no_pod_of_a_workload() {
+    assert_eq!(good(Kind::Deployment, "spec: {template: {spec: {nodeName: a}}}"), None);
 }
 
 #[test]
