@@ -13,7 +13,7 @@ use crate::policy::Policy;
 use crate::service::Services;
 use crate::trie::host_key;
 use crate::{
-    HealthCheck, Isolation, MapStore, Plan, PolicyView, Question, RuleName, RuleView, ServiceView,
+    HealthCheck, Isolation, MapStore, Oversized, Plan, PolicyView, Question, RuleName, RuleView, ServiceView,
     SyncReport, Tables, Traffic,
 };
 
@@ -169,7 +169,7 @@ impl Engine {
 
     /// The rules that were in force at the last plan, audited ones included, in order of id.
     pub fn rules_in_force(&self) -> impl Iterator<Item = (RuleId, &RuleName)> {
-        self.policy.rules().names()
+        self.policy.rules().all().map(|(key, rule)| (key.id, &rule.name))
     }
 
     /// Changes whenever [`Self::rules_in_force`] does.
@@ -180,6 +180,17 @@ impl Engine {
     /// Those that select a local pod, in the order in which they are tried.
     pub fn policies(&self) -> Vec<PolicyView> {
         self.policy.views()
+    }
+
+    /// The NetworkPolicies that allow nothing, because plans found them too large for the maps.
+    pub fn oversized(&self) -> impl Iterator<Item = &Oversized> {
+        self.policy.index.oversized.values()
+    }
+
+    /// Has the next plan measure them again, since the cluster may have shrunk. An edit does so by itself.
+    pub fn retry_oversized(&mut self) {
+        self.revision += 1;
+        self.policy.index.retry_oversized();
     }
 
     /// The NetworkPolicies that isolate the pod, enforced or audited, in order of name.

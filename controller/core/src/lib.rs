@@ -20,7 +20,7 @@ pub use engine::{Config, Engine, LocalDetection, ObjectCounts};
 pub use lookup::Decision;
 pub use maps::{Entries, MapId, Op, Table, Tables};
 pub use plan::Plan;
-pub use policy::{Isolation, Miss, PolicyView, Question, RuleName, RuleView};
+pub use policy::{Isolation, Miss, Oversized, PolicyView, Question, RuleName, RuleView};
 pub use report::{Failure, MapCounts, Owner, SyncReport};
 pub use service::{
     FrontendAddress, FrontendKind, FrontendView, HealthCheck, LostFrontend, ServiceView, Traffic,

@@ -5,18 +5,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use tidegate_common::{Interface, InterfaceIndex};
-use tidegate_core::model::{EndpointSlice, Event, Name, Namespace, NetworkPolicy, Node, Pod, Service, Text};
+use tidegate_core::model::{
+    ClusterPolicy, EndpointSlice, Event, Name, Namespace, NetworkPolicy, Node, PeerNode, Pod, PolicyKind,
+    Service, Text,
+};
 
 /// A cluster as one node sees it.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cluster {
     pub node_name: Text,
+    /// Whether the node audits every policy.
+    pub audit: bool,
     pub node: Option<Node>,
     pub services: BTreeMap<Name, Service>,
     pub slices: BTreeMap<Name, EndpointSlice>,
     pub pods: BTreeMap<Name, Pod>,
     pub namespaces: BTreeMap<Text, Namespace>,
     pub policies: BTreeMap<Name, NetworkPolicy>,
+    pub cluster_policies: BTreeMap<(PolicyKind, Text), ClusterPolicy>,
+    pub peer_nodes: BTreeMap<Text, PeerNode>,
     pub interfaces: BTreeMap<InterfaceIndex, Interface>,
     pub pod_addresses: BTreeMap<IpAddr, InterfaceIndex>,
     pub node_addresses: BTreeSet<IpAddr>,
@@ -34,7 +41,8 @@ impl Cluster {
             Event::Pod(name, pod) => set(&mut self.pods, name, pod),
             Event::Namespace(name, namespace) => set(&mut self.namespaces, name, namespace),
             Event::NetworkPolicy(name, policy) => set(&mut self.policies, name, policy),
-            Event::ClusterPolicy(..) | Event::PeerNode(..) => {}
+            Event::ClusterPolicy(kind, name, policy) => set(&mut self.cluster_policies, (kind, name), policy),
+            Event::PeerNode(name, node) => set(&mut self.peer_nodes, name, node),
             Event::Node(node) => self.node = node,
             Event::Interface(index, interface) => set(&mut self.interfaces, index, interface),
             Event::PodAddress(address, veth) => set(&mut self.pod_addresses, address, veth),
@@ -66,6 +74,10 @@ impl Cluster {
             .chain(each(&self.pods, present, Event::Pod))
             .chain(each(&self.namespaces, present, Event::Namespace))
             .chain(each(&self.policies, present, Event::NetworkPolicy))
+            .chain(each(&self.cluster_policies, present, |(kind, name), it| {
+                Event::ClusterPolicy(kind, name, it)
+            }))
+            .chain(each(&self.peer_nodes, present, Event::PeerNode))
             .chain(each(&self.interfaces, present, Event::Interface))
             .chain(each(&self.pod_addresses, present, Event::PodAddress))
             .chain(self.node_addresses.iter().map(|address| Event::NodeAddress(*address, present)))

@@ -8,5 +8,5 @@ mod policy;
 mod service;
 
 pub use cluster::Cluster;
-pub use policy::{Connection, End, Verdict};
+pub use policy::{Connection, End, RuleAt, Verdict};
 pub use service::{Balancing, Frontend, Masquerade, Pool};

@@ -1,9 +1,12 @@
-//! `networking.k8s.io/v1` NetworkPolicy.
+//! NetworkPolicy, between the Admin and Baseline tiers of `policy.networking.k8s.io`.
 
 use std::net::IpAddr;
 
 use tidegate_common::InterfaceIndex;
-use tidegate_core::model::{Direction, Labels, Namespace, Operator, Peer, Pod, RulePort, Selector, Text};
+use tidegate_core::model::{
+    Action, Direction, Labels, Name, Namespace, Operator, Peer, Pod, PolicyKind, Rule, RulePort, Selector,
+    Text, Tier,
+};
 
 use crate::Cluster;
 
@@ -35,49 +38,64 @@ impl Connection {
     }
 }
 
+/// A policy, and a position in its list of rules for the direction.
+pub type RuleAt = (PolicyKind, Name, usize);
+
 /// What one end's policies say. A connection passes unless either end denies it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     NotIsolated,
-    Allowed,
-    Denied,
+    /// Each of these rules has the same claim to have decided.
+    Allowed(Vec<RuleAt>),
+    Isolated,
+    Denied(RuleAt),
+}
+
+impl Verdict {
+    pub fn denies(&self) -> bool {
+        matches!(self, Self::Isolated | Self::Denied(_))
+    }
+}
+
+/// One connection at one local pod.
+struct Case<'a> {
+    cluster: &'a Cluster,
+    connection: &'a Connection,
+    direction: Direction,
+    namespace: &'a Text,
+    pod: &'a Pod,
+    with_audited: bool,
 }
 
 impl Cluster {
-    /// A pod that some policy selects in a direction allows the union of those policies' rules, and no
-    /// more. A node answers only for its own pods.
+    /// A node answers only for its own pods.
     pub fn verdict(&self, connection: &Connection, direction: Direction) -> Verdict {
-        let (subject, peer) = connection.subject_and_peer(direction);
-        let Some((name, pod)) = subject.veth.and_then(|veth| self.pod_behind(veth)) else {
-            return Verdict::NotIsolated;
-        };
-        let destination = match direction {
-            Direction::Ingress => Some(pod),
-            Direction::Egress => self.pod_at(peer.address).map(|(_, pod)| pod),
-        };
-        let is_port = |port: &RulePort| port_matches(port, connection, destination);
-        let is_peer = |listed: &Peer| self.peer_matches(listed, &name.namespace, peer.address);
+        self.case(connection, direction, false).map_or(Verdict::NotIsolated, |case| case.verdict())
+    }
 
-        let mut verdict = Verdict::NotIsolated;
-        for (policy_name, policy) in &self.policies {
-            let rules = match direction {
-                Direction::Ingress => &policy.ingress,
-                Direction::Egress => &policy.egress,
-            };
-            let Some(rules) = rules else { continue };
-            if policy_name.namespace != name.namespace || !selects(&policy.pods, &pod.labels) {
-                continue;
-            }
-            verdict = Verdict::Denied;
-            for rule in rules {
-                if rule.ports.as_ref().is_none_or(|ports| ports.iter().any(is_port))
-                    && rule.peers.as_ref().is_none_or(|peers| peers.iter().any(is_peer))
-                {
-                    return Verdict::Allowed;
-                }
-            }
-        }
-        verdict
+    /// The verdict if audited policies were enforced too.
+    pub fn audited_verdict(&self, connection: &Connection, direction: Direction) -> Verdict {
+        self.case(connection, direction, true).map_or(Verdict::NotIsolated, |case| case.verdict())
+    }
+
+    /// The first enforced rule of a tier that matches.
+    pub fn first_match(
+        &self,
+        connection: &Connection,
+        direction: Direction,
+        tier: Tier,
+    ) -> Option<(Action, RuleAt)> {
+        self.case(connection, direction, false)?.first_match(tier)
+    }
+
+    fn case<'a>(
+        &'a self,
+        connection: &'a Connection,
+        direction: Direction,
+        with_audited: bool,
+    ) -> Option<Case<'a>> {
+        let (name, pod) = self.pod_behind(connection.subject_and_peer(direction).0.veth?)?;
+        Some(Case { cluster: self, connection, direction, namespace: &name.namespace, pod, with_audited })
     }
 
     fn peer_matches(&self, peer: &Peer, policy_namespace: &Text, address: IpAddr) -> bool {
@@ -85,7 +103,8 @@ impl Cluster {
             Peer::Block { network, except } => {
                 network.contains(&address) && !except.iter().any(|hole| hole.contains(&address))
             }
-            Peer::Nodes(_) => false,
+            Peer::Nodes(selector) => (self.peer_nodes.values())
+                .any(|node| node.addresses.contains(&address) && selects(selector, &node.labels)),
             Peer::Pods { namespaces, pods } => self.pod_at(address).is_some_and(|(name, pod)| {
                 let in_namespace = match namespaces {
                     None => name.namespace == *policy_namespace,
@@ -101,6 +120,76 @@ impl Cluster {
             Some(namespace) => namespace.labels.clone(),
             None => Labels::from_iter([(Namespace::NAME_LABEL, name.clone())]),
         }
+    }
+}
+
+impl Case<'_> {
+    fn verdict(&self) -> Verdict {
+        let tier = |tier| match self.first_match(tier)? {
+            (Action::Allow, rule) => Some(Verdict::Allowed(vec![rule])),
+            (Action::Deny, rule) => Some(Verdict::Denied(rule)),
+            (Action::Pass, _) => None,
+        };
+        (tier(Tier::Admin).or_else(|| self.network_policies()).or_else(|| tier(Tier::Baseline)))
+            .unwrap_or(Verdict::NotIsolated)
+    }
+
+    fn counts(&self, audited: bool) -> bool {
+        self.with_audited || !(audited || self.cluster.audit)
+    }
+
+    /// The API leaves the order of equal priorities open. Here it is by kind, then by name.
+    fn first_match(&self, tier: Tier) -> Option<(Action, RuleAt)> {
+        let mut policies: Vec<_> = self.cluster.cluster_policies.iter().collect();
+        policies.sort_by_key(|(kind_and_name, policy)| (policy.priority, *kind_and_name));
+        for ((kind, name), policy) in policies {
+            let applies = policy.tier == tier
+                && self.counts(policy.audited)
+                && selects(&policy.pods, &self.pod.labels)
+                && selects(&policy.namespaces, &self.cluster.namespace_labels(self.namespace));
+            let rules = match self.direction {
+                Direction::Ingress => &policy.ingress,
+                Direction::Egress => &policy.egress,
+            };
+            if applies && let Some(index) = rules.iter().position(|listed| self.matches(&listed.rule)) {
+                return Some((rules[index].action, (*kind, Name::new("", name), index)));
+            }
+        }
+        None
+    }
+
+    /// A pod that some policy selects in a direction allows the union of those policies' rules, and no more.
+    fn network_policies(&self) -> Option<Verdict> {
+        let (mut is_isolated, mut allowing) = (false, Vec::new());
+        for (name, policy) in &self.cluster.policies {
+            let rules = match self.direction {
+                Direction::Ingress => &policy.ingress,
+                Direction::Egress => &policy.egress,
+            };
+            let Some(rules) = rules.as_ref().filter(|_| self.counts(policy.audited)) else { continue };
+            if name.namespace == *self.namespace && selects(&policy.pods, &self.pod.labels) {
+                is_isolated = true;
+                let matching = (0..rules.len()).filter(|&index| self.matches(&rules[index]));
+                allowing.extend(matching.map(|index| (PolicyKind::NetworkPolicy, name.clone(), index)));
+            }
+        }
+        is_isolated.then_some(if allowing.is_empty() {
+            Verdict::Isolated
+        } else {
+            Verdict::Allowed(allowing)
+        })
+    }
+
+    fn matches(&self, rule: &Rule) -> bool {
+        let peer = self.connection.subject_and_peer(self.direction).1.address;
+        let destination = match self.direction {
+            Direction::Ingress => Some(self.pod),
+            Direction::Egress => self.cluster.pod_at(peer).map(|(_, pod)| pod),
+        };
+        let is_port = |port: &RulePort| port_matches(port, self.connection, destination);
+        let is_peer = |listed: &Peer| self.cluster.peer_matches(listed, self.namespace, peer);
+        rule.ports.as_ref().is_none_or(|ports| ports.iter().any(is_port))
+            && rule.peers.as_ref().is_none_or(|peers| peers.iter().any(is_peer))
     }
 }
 

@@ -42,8 +42,8 @@ impl RulesInForce {
         namesakes.map(|(_, rule)| rule).min_by_key(|rule| &rule.name)
     }
 
-    pub fn names(&self) -> impl Iterator<Item = (RuleId, &RuleName)> {
-        self.rules.iter().map(|(key, rule)| (key.id, &rule.name))
+    pub fn all(&self) -> impl Iterator<Item = (RuleRef, &NamedRule)> {
+        self.rules.iter().map(|(key, rule)| (*key, rule))
     }
 
     /// Returns whether anything changed.

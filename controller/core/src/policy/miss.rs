@@ -49,6 +49,7 @@ pub enum Miss {
     Peer,
     PeerAndPort,
     Unreadable,
+    Oversized,
     NoRules,
 }
 
@@ -67,6 +68,7 @@ impl fmt::Display for Miss {
             Self::Peer => f.write_str("port matches, peer is not selected"),
             Self::PeerAndPort => f.write_str("neither peer nor port matches"),
             Self::Unreadable => f.write_str("the rule cannot be read, so it allows nothing"),
+            Self::Oversized => f.write_str("the policy is too large for this node, so it allows nothing"),
             Self::NoRules => f.write_str("it has no rules for this direction"),
         }
     }
@@ -103,6 +105,9 @@ impl Index {
     }
 
     fn miss(&self, policy: &Stored, rule: &Rule, question: &Question) -> Option<Miss> {
+        if self.is_oversized(policy) {
+            return Some(Miss::Oversized);
+        }
         if rule.peers.as_ref().is_some_and(Vec::is_empty) || rule.ports.as_ref().is_some_and(Vec::is_empty) {
             return Some(Miss::Unreadable);
         }

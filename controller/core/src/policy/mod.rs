@@ -8,6 +8,7 @@ mod nodes;
 mod pods;
 mod policies;
 mod ports;
+mod quota;
 mod rule;
 mod staging;
 mod subject;
@@ -24,6 +25,7 @@ use in_force::RulesInForce;
 use index::Index;
 pub use miss::{Isolation, Miss, Question};
 use policies::Spec;
+pub use quota::Oversized;
 pub use rule::RuleName;
 use rule::selects;
 use staging::{Action, Change, Schedule, Wish, changes};
@@ -74,6 +76,12 @@ impl Policy {
 
     pub(crate) fn plan(&mut self, tables: &Tables, plan: &mut Plan) {
         self.wanted.refresh(&mut self.index, tables, &mut self.marks);
+        while !self.marks.pairs.is_empty()
+            && let Some(oversized) = self.wanted.oversized()
+        {
+            self.index.set_oversized(oversized);
+            self.wanted.refresh(&mut self.index, tables, &mut self.marks);
+        }
         let changes = Changes {
             pods: self.pod_changes(tables),
             peers: self.peer_changes(tables),

@@ -2,12 +2,25 @@
 
 use std::iter;
 
-use crate::model::Protocol;
+use crate::model::{Protocol, RulePort};
 
 /// A protocol, a first port and a last.
 type Span = (Protocol, u32, u32);
 
-pub fn merged(mut spans: Vec<Span>) -> Vec<Span> {
+/// The fewest prefixes that hold the listed ranges and the single ports, as [`aligned_blocks`] gives them.
+pub fn prefixes(
+    listed: &[RulePort],
+    singles: &[(Protocol, u16)],
+) -> impl Iterator<Item = (Protocol, u16, u32)> {
+    let ranges = listed.iter().filter_map(|port| match port {
+        RulePort::Range(protocol, range) => Some((*protocol, (*range.start()).into(), (*range.end()).into())),
+        RulePort::Named(..) => None,
+    });
+    let singles = singles.iter().map(|&(protocol, port)| (protocol, port.into(), port.into()));
+    merged(ranges.chain(singles).collect()).into_iter().flat_map(aligned_blocks)
+}
+
+fn merged(mut spans: Vec<Span>) -> Vec<Span> {
     spans.sort_unstable();
     spans.dedup_by(|(protocol, first, last), (kept_protocol, _, kept_last)| {
         let touches = protocol == kept_protocol && *first <= *kept_last + 1;
@@ -20,7 +33,7 @@ pub fn merged(mut spans: Vec<Span>) -> Vec<Span> {
 }
 
 /// The fewest prefixes that make up a span, each as its first port and the number of free bits.
-pub fn aligned_blocks((protocol, mut first, last): Span) -> impl Iterator<Item = (Protocol, u16, u32)> {
+fn aligned_blocks((protocol, mut first, last): Span) -> impl Iterator<Item = (Protocol, u16, u32)> {
     iter::from_fn(move || {
         let remaining = last.checked_sub(first)? + 1;
         let free_bits = first.trailing_zeros().min(remaining.ilog2());

@@ -6,6 +6,7 @@ use ipnet::{Ipv4Net, Ipv6Net};
 use tidegate_common::{NetworkKey, RuleId};
 
 use super::policies::Rank;
+use super::ports::prefixes;
 use crate::model::{
     Action, Direction, Labels, Name, Operator, Peer, Pod, PolicyKind, Protocol, Rule, RulePort, Selector,
     Text,
@@ -99,6 +100,12 @@ impl NamedRule {
     /// last: without peers, it has the two blocks that hold every address.
     pub fn is_for_any_peer(&self) -> bool {
         self.rule.peers.is_none() && self.rank.is_none()
+    }
+
+    /// How many entries its numbered ports take, and how many its port names do.
+    pub fn port_prefixes(&self) -> (usize, usize) {
+        let numbered = self.rule.ports.as_ref().map_or(1, |ports| prefixes(ports, &[]).count());
+        (numbered, port_names(&self.rule).count())
     }
 
     /// Whether the two sort addresses into the same peer classes.

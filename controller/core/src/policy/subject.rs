@@ -31,6 +31,10 @@ impl Subject {
         self.interface
     }
 
+    pub fn is_enforced(self) -> bool {
+        !self.with_audited
+    }
+
     pub fn field(self, pod: &mut LocalPod) -> &mut SubjectId {
         match (self.direction, self.with_audited) {
             (Direction::Ingress, false) => &mut pod.ingress,
@@ -49,6 +53,8 @@ impl Subject {
         policies.retain(|policy| with_audited || !policy.spec.audited);
         let is_open = !policies.iter().any(|policy| policy.spec.isolates());
         policies.retain(|policy| is_open || policy.spec.tier() != Some(Tier::Baseline));
+
+        policies.retain(|policy| !index.is_oversized(policy));
 
         let mut matches = Vec::new();
         for policy in policies {

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tidegate_common::{ClassId, MARK_EGRESS, MARK_INGRESS, RuleId, RuleKey, RuleMatch, SubjectId, Verdict};
 
-use super::ports::{aligned_blocks, merged};
+use super::ports::prefixes;
 use super::rule::NamedRule;
-use crate::model::{Action, Direction, Protocol, RulePort, Tier};
+use crate::model::{Action, Direction, Protocol, Tier};
 use crate::trie::{Prefix, longest_match};
 
 pub type Verdicts = BTreeMap<RuleKey, Verdict>;
@@ -122,14 +122,7 @@ impl Grant<'_> {
         let Some(ports) = &self.rule.rule.ports else { return vec![all_protocols(pair)] };
         // The numbered ports of a rule without peers are in the any-peer entries.
         let only_named = peer != ClassId::NONE && self.rule.is_for_any_peer();
-        let numbered = ports.iter().filter_map(|port| match port {
-            RulePort::Range(protocol, range) if !only_named => {
-                Some((*protocol, u32::from(*range.start()), u32::from(*range.end())))
-            }
-            _ => None,
-        });
-        let named = self.named_ports.iter().map(|&(protocol, port)| (protocol, port.into(), port.into()));
-        (merged(numbered.chain(named).collect()).into_iter().flat_map(aligned_blocks))
+        prefixes(if only_named { &[] } else { ports }, self.named_ports)
             .map(|(protocol, port, free_bits)| RuleKey {
                 prefix_len: RuleMatch::PORT_BITS - free_bits,
                 data: RuleMatch::new(subject, peer, protocol as u8, port),

@@ -11,13 +11,15 @@ pub const VETH: InterfaceIndex = InterfaceIndex { id: 7 };
 pub struct Rig {
     pub engine: Engine,
     pub store: MemoryStore,
+    /// For the next restart.
+    pub config: Config,
     history: Vec<Event>,
 }
 
 impl Rig {
     pub fn new(events: impl IntoIterator<Item = Event>) -> Self {
         let engine = Engine::new(config(), Tables::default());
-        let mut rig = Self { engine, store: MemoryStore::default(), history: Vec::new() };
+        let mut rig = Self { engine, store: MemoryStore::default(), config: config(), history: Vec::new() };
         assert_eq!(rig.sync(events).failures, []);
         rig
     }
@@ -34,7 +36,7 @@ impl Rig {
 
     /// A new engine on the same store, which has seen the same events and not synced yet.
     pub fn restart(&mut self) {
-        self.engine = Engine::new(config(), Tables::read(&self.store).unwrap());
+        self.engine = Engine::new(self.config.clone(), Tables::read(&self.store).unwrap());
         self.history.iter().for_each(|event| self.engine.observe(event.clone()));
     }
 
@@ -56,11 +58,11 @@ impl Rig {
     }
 
     pub fn lets_in(&self, peer: &str, port: u16) -> bool {
-        self.decide(Direction::Ingress, peer, port) != Decision::Denied
+        self.decide(Direction::Ingress, peer, port).allows()
     }
 
     pub fn lets_out(&self, peer: &str, port: u16) -> bool {
-        self.decide(Direction::Egress, peer, port) != Decision::Denied
+        self.decide(Direction::Egress, peer, port).allows()
     }
 }
 
@@ -173,4 +175,25 @@ pub fn egress(policy_name: &str, rules: &[Rule]) -> Event {
     let policy =
         NetworkPolicy { pods: app("server"), ingress: None, egress: Some(rules.to_vec()), audited: false };
     Event::NetworkPolicy(name(policy_name), Some(policy))
+}
+
+/// Egress rules for the server.
+pub fn tiered(policy_name: &str, tier: Tier, priority: i32, rules: &[(Action, Rule)]) -> Event {
+    let ordered = |(action, rule)| OrderedRule { name: format!("{action:?}").into(), action, rule };
+    let egress = rules.iter().cloned().map(ordered).collect();
+    let policy = ClusterPolicy { tier, priority, pods: app("server"), egress, ..ClusterPolicy::default() };
+    Event::ClusterPolicy(PolicyKind::ClusterNetworkPolicy, policy_name.into(), Some(policy))
+}
+
+pub fn anywhere(app_name: &str) -> Peer {
+    Peer::Pods { namespaces: Some(Selector::default()), pods: app(app_name) }
+}
+
+pub fn audited(mut event: Event) -> Event {
+    match &mut event {
+        Event::NetworkPolicy(_, Some(NetworkPolicy { audited, .. }))
+        | Event::ClusterPolicy(_, _, Some(ClusterPolicy { audited, .. })) => *audited = true,
+        _ => panic!("only a policy can be audited"),
+    }
+    event
 }

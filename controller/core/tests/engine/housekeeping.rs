@@ -17,6 +17,7 @@ fn objects(round: u8) -> Vec<Event> {
     };
     let veth = tidegate_common::InterfaceIndex { id: round.into() };
     let peers = [pods_of("server"), block(&format!("11.{round}.0.0/16"), &[&format!("11.{round}.1.0/24")])];
+    let node = PeerNode { addresses: vec![[172, 16, 1, round].into()], ..PeerNode::default() };
     vec![
         service(&id, balancer),
         slice(&format!("{id}-1"), [endpoint(round), terminating(endpoint(255))]),
@@ -26,6 +27,13 @@ fn objects(round: u8) -> Vec<Event> {
         Event::Interface(veth, Some(Interface::default())),
         Event::NodeAddress([172, 16, 0, round].into(), true),
         ingress(&id, &[rule(&peers, &[tcp(round.into())])]),
+        Event::PeerNode(id.as_str().into(), Some(node)),
+        audited(tiered(
+            &id,
+            Tier::Admin,
+            1,
+            &[(Action::Deny, rule(&[Peer::Nodes(Selector::default())], &[]))],
+        )),
     ]
 }
 

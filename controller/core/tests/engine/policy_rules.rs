@@ -2,7 +2,7 @@
 
 use tidegate_common::protocol::{ICMP, UDP};
 use tidegate_core::model::*;
-use tidegate_core::{Decision, MapId, RuleName};
+use tidegate_core::{Decision, RuleName};
 
 use crate::fixtures::*;
 
@@ -22,7 +22,7 @@ fn policies_add_up_and_the_verdict_names_its_rule() {
     assert_eq!(rig.engine.isolating_policies(VETH, Direction::Ingress), ["deny", "peer", "port"].map(name));
 
     let deciding = RuleName {
-        kind: tidegate_core::model::PolicyKind::NetworkPolicy,
+        kind: PolicyKind::NetworkPolicy,
         policy: name("peer"),
         direction: Direction::Ingress,
         index: 1,
@@ -91,6 +91,7 @@ fn a_namespace_selector_follows_the_labels_and_matches_only_pods() {
     assert!(!rig.lets_in(CLIENT, 80));
 }
 
+/// P14.
 #[test]
 fn a_reused_address_belongs_to_the_live_pod_in_either_order() {
     let old = pod("old", Pod { terminating: true, created: 9, ..app_pod("client", CLIENT) });
@@ -104,15 +105,40 @@ fn a_reused_address_belongs_to_the_live_pod_in_either_order() {
     }
 }
 
+/// P14, where the old pod is never seen terminating.
 #[test]
-fn blocks_and_ports_add_and_do_not_multiply() {
-    let blocks: Vec<_> = (0..5000).map(|n| block(&format!("11.{}.{}.0/24", n / 250, n % 250), &[])).collect();
-    let ports: Vec<_> = (1..=500).map(|n| tcp(2 * n)).collect();
-    let rig = with_server([ingress("large", &[rule(&blocks, &ports)])]);
-    assert_eq!([MapId::PolicyPeers, MapId::PolicyRules].map(|map| rig.store.len(map)), [5000, 500]);
-    assert!(
-        rig.lets_in("11.19.249.1", 1000)
-            && !rig.lets_in("11.19.249.1", 999)
-            && !rig.lets_in("11.19.250.1", 1000)
-    );
+fn a_deletion_and_the_next_holder_of_its_address_arrive_in_either_order() {
+    for (old_app, new_app) in [("client", "intruder"), ("intruder", "client")] {
+        let gone = Event::Pod(name("old"), None);
+        let new = pod("new", Pod { created: 1, ..app_pod(new_app, CLIENT) });
+        for events in [[gone.clone(), new.clone()], [new.clone(), gone]] {
+            let policy = ingress("in", &[rule(&[pods_of("client")], &[])]);
+            let mut rig = with_server([pod("old", app_pod(old_app, CLIENT)), policy]);
+            for event in events {
+                rig.sync([event]);
+                if rig.engine.pod(&name("new")).is_some() {
+                    assert_eq!(rig.lets_in(CLIENT, 80), new_app == "client");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_pod_without_addresses_waits_for_them_at_no_cost() {
+    let mut rig = Rig::new([Event::PodAddress(ip("10.244.0.2"), Some(VETH)), ingress("in", &[])]);
+    let server = app_pod("server", "10.244.0.2");
+    assert_eq!(rig.sync([pod("server", Pod { addresses: vec![], ..server.clone() })]).operations(), 0);
+    assert_eq!((rig.engine.veth_of(&name("server")), rig.engine.pod_behind(VETH)), (None, None));
+
+    rig.engine.observe(pod("server", server));
+    assert!(!rig.engine.policy_is_settled());
+    rig.store.set_fault(Some(tidegate_core::Fault::Commit));
+    rig.sync([]);
+    assert!(!rig.engine.policy_is_settled());
+    rig.store.set_fault(None);
+    rig.sync([]);
+    assert!(rig.engine.policy_is_settled() && !rig.lets_in(STRANGER, 80));
+    assert_eq!(rig.engine.veth_of(&name("server")), Some(VETH));
+    assert_eq!(rig.engine.pod_behind(VETH), Some(&name("server")));
 }

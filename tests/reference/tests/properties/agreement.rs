@@ -6,15 +6,15 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, ensure};
 use tidegate_common::{Address, Frontend, FrontendKey, SetId, Staged};
 use tidegate_core::Tables;
-use tidegate_core::model::{Family, Peer, Rule, RulePort};
-use tidegate_reference::{Balancing, Cluster, Masquerade, Pool, Verdict};
+use tidegate_core::model::Family;
+use tidegate_reference::{Balancing, Cluster, Masquerade, Pool};
 
 use crate::history::Coverage;
 use crate::node::Node;
-use crate::probes::{self, DIRECTIONS};
+use crate::{probes, verdicts};
 
 pub fn check(node: &mut Node, coverage: &mut Coverage) -> Result<()> {
-    check_verdicts(node, coverage)?;
+    verdicts::check(node, coverage)?;
     let (cluster, tables) = (&node.cluster, node.tables());
     check_source_addresses(cluster, tables, coverage)?;
     check_frontends(cluster, tables, coverage)?;
@@ -22,45 +22,6 @@ pub fn check(node: &mut Node, coverage: &mut Coverage) -> Result<()> {
     let addresses: BTreeSet<_> = tables.node_addresses.keys().map(Address::ip).collect();
     ensure!(addresses == cluster.node_addresses, "the node's addresses are {addresses:?}");
     Ok(())
-}
-
-fn check_verdicts(node: &mut Node, coverage: &mut Coverage) -> Result<()> {
-    let (cluster, tables) = (&node.cluster, node.engine.tables());
-    let without_names = with_rules(cluster, |rule| {
-        rule.ports.iter_mut().for_each(|ports| ports.retain(|port| !matches!(port, RulePort::Named(..))));
-    });
-    let without_excepts = with_rules(cluster, |rule| {
-        for peer in rule.peers.iter_mut().flatten() {
-            if let Peer::Block { except, .. } = peer {
-                except.clear();
-            }
-        }
-    });
-    for connection in probes::connections(cluster, tables, &mut node.rng, 300) {
-        for direction in DIRECTIONS {
-            let expected = cluster.verdict(&connection, direction);
-            let found = probes::verdict(tables, &connection, direction);
-            ensure!(found == expected, "{direction:?} of {connection:?} is {found:?}, not {expected:?}");
-
-            let differs = |other: &Cluster| other.verdict(&connection, direction) != expected;
-            let (allowed, denied) = (expected == Verdict::Allowed, expected == Verdict::Denied);
-            coverage.count("allowed", allowed);
-            coverage.count("denied", denied);
-            coverage.count("not isolated", !allowed && !denied);
-            coverage.count("allowed without ports", allowed && connection.port == 0);
-            coverage.count("allowed by a named port alone", allowed && differs(&without_names));
-            coverage.count("denied by an except alone", denied && differs(&without_excepts));
-        }
-    }
-    Ok(())
-}
-
-fn with_rules(cluster: &Cluster, edit: impl Fn(&mut Rule)) -> Cluster {
-    let mut edited = cluster.clone();
-    for policy in edited.policies.values_mut() {
-        policy.ingress.iter_mut().chain(&mut policy.egress).flatten().for_each(&edit);
-    }
-    edited
 }
 
 /// A pod may send from the addresses that it holds, and from none that it does not list.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use tidegate_common::{ClassId, Epoch, Frontend, LocalPod, Staged, SubjectId};
+use tidegate_common::{ClassId, Epoch, Frontend, Staged};
 use tidegate_core::{Engine, Tables};
 
 pub fn compare(found: &Engine, fresh: &Engine) -> Result<()> {
@@ -89,9 +89,12 @@ fn policy_entries(engine: &Engine) -> Result<Vec<String>> {
     let tables = engine.tables();
     let (mut lines, mut subjects, mut classes) = (Vec::new(), Renumbering::new(), Renumbering::new());
     for (veth, pod) in tables.policy_pods.iter() {
-        let pod = *pod.at(tables.epoch);
-        let [ingress, egress] = [pod.ingress, pod.egress].map(|it| SubjectId { id: subjects.refer(it.id) });
-        lines.push(format!("{veth:?}: {:?}", LocalPod { ingress, egress, ..pod }));
+        let mut pod = *pod.at(tables.epoch);
+        for subject in [&mut pod.ingress, &mut pod.egress, &mut pod.audited_ingress, &mut pod.audited_egress]
+        {
+            subject.id = subjects.refer(subject.id);
+        }
+        lines.push(format!("{veth:?}: {pod:?}"));
     }
     for (key, class) in tables.policy_peers.iter() {
         lines.push(format!("{key:?}: {:?}", ClassId { id: classes.refer(class.at(tables.epoch).id) }));
@@ -100,7 +103,7 @@ fn policy_entries(engine: &Engine) -> Result<Vec<String>> {
         let (mut key, verdict) = (*key, verdict.at(tables.epoch));
         key.data.subject.id = subjects.get(key.data.subject.id, "policy_rules, by subject,")?;
         key.data.peer.id = classes.get(key.data.peer.id, "policy_rules, by class,")?;
-        lines.push(format!("{key:?}: mark {:#x} by {:?}", verdict.mark, engine.rule(verdict.rule)));
+        lines.push(format!("{key:?}: {verdict:?} by {:?}", engine.rule(verdict.rule)));
     }
     Ok(lines)
 }

@@ -1,12 +1,15 @@
 //! Invariant 2: work follows the change, not the cluster.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
+use tidegate_common::protocol::ICMP;
 use tidegate_core::model::*;
+use tidegate_reference::{Cluster, Connection, End};
 
-use crate::generate::{BLOCKS, Topic, of_family};
+use crate::generate::{BLOCKS, Topic, of_family, telling_ports};
 use crate::history::{Coverage, History, Property, seeds};
 use crate::node::Node;
 
@@ -50,6 +53,8 @@ fn a_change_that_alters_nothing_costs_nothing() {
 fn a_remote_replica_costs_one_write_for_each_address() {
     let property = Property { topic: Topic::Policy, cases: 200, syncs: 6, mishaps: &[] };
     property.check(replicas_are_cheap).require(&["replica needs an entry"]);
+    let property = Property { topic: Topic::Tiers, ..property };
+    property.check(replicas_are_cheap).require(&["replica needs an entry", "replica needs a commit"]);
 }
 
 fn replicas_are_cheap(history: &History, coverage: &mut Coverage) -> Result<()> {
@@ -57,20 +62,69 @@ fn replicas_are_cheap(history: &History, coverage: &mut Coverage) -> Result<()> 
     for (name, pod) in &node.cluster.pods {
         let is_remote_holder = |address: &IpAddr| {
             !node.cluster.pod_addresses.contains_key(address)
+                && node.cluster.peer_nodes.values().all(|node| !node.addresses.contains(address))
                 && node.cluster.pod_at(*address) == Some((name, pod))
         };
         let addresses: Option<Vec<_>> = pod.addresses.iter().map(|address| neighbour(*address)).collect();
         let Some(addresses) = addresses.filter(|_| pod.addresses.iter().all(is_remote_holder)) else {
             continue;
         };
-        let replica = Pod { addresses, ..pod.clone() };
-        let mut node = node.clone();
-        node.observe(&[Event::Pod(Name::new(&name.namespace, "replica"), Some(replica))]);
-        let report = node.sync()?;
-        ensure!(report.operations() <= pod.addresses.len(), "a replica of {name} cost {report:?}");
-        coverage.count("replica needs an entry", report.operations() > 0);
+        let replica = Pod { addresses: addresses.clone(), ..pod.clone() };
+        let mut next = node.clone();
+        next.observe(&[Event::Pod(Name::new(&name.namespace, "replica"), Some(replica))]);
+        let report = next.sync()?;
+        let writes = report.puts.total() + report.deleted.total();
+        ensure!(writes <= addresses.len(), "a replica of {name} cost {report:?}");
+        let loses = addresses.iter().any(|&address| loses_something(&node.cluster, &next.cluster, address));
+        ensure!(report.committed == loses, "a replica of {name} cost {report:?}; newly denied: {loses}");
+        coverage.count("replica needs an entry", writes > 0 && !loses);
+        coverage.count("replica needs a commit", loses);
     }
     Ok(())
+}
+
+/// Whether any connection with a remote address is newly denied, or would be by audited policies.
+fn loses_something(before: &Cluster, after: &Cluster, address: IpAddr) -> bool {
+    let ports: BTreeSet<_> = telling_ports().into_iter().collect();
+    let with_ports = Protocol::ALL.iter().flat_map(|&it| ports.iter().map(move |&port| (it as u8, port)));
+    let local_pods = before.pod_addresses.values().filter(|&&veth| before.pod_behind(veth).is_some());
+    let veths: BTreeSet<_> = local_pods.copied().collect();
+    with_ports.chain([(ICMP, 0)]).any(|(protocol, port)| {
+        veths.iter().any(|&veth| {
+            let (local, remote) = (End { address, veth: Some(veth) }, End { address, veth: None });
+            [(local, remote, Direction::Egress), (remote, local, Direction::Ingress)].into_iter().any(
+                |(from, to, direction)| {
+                    [Cluster::verdict, Cluster::audited_verdict].iter().any(|verdict| {
+                        let denies =
+                            |it| verdict(it, &Connection { from, to, protocol, port }, direction).denies();
+                        denies(after) && !denies(before)
+                    })
+                },
+            )
+        })
+    })
+}
+
+#[test]
+fn a_policy_that_selects_no_local_pod_costs_nothing() {
+    let property = Property { topic: Topic::Tiers, cases: 50, syncs: 4, mishaps: &[] };
+    let coverage = property.check(|history, coverage| {
+        let mut node = after(history)?;
+        for mut event in node.cluster.listing() {
+            let (name, pods) = match &mut event {
+                Event::NetworkPolicy(name, Some(policy)) => (&mut name.name, &mut policy.pods),
+                Event::ClusterPolicy(_, name, Some(policy)) => (name, &mut policy.pods),
+                _ => continue,
+            };
+            *name = format!("{name}-elsewhere").into();
+            pods.0.push(Requirement { key: "elsewhere".into(), operator: Operator::Exists });
+            node.observe(&[event]);
+            node.has_nothing_to_write()?;
+            coverage.count("beside rules in force", !node.tables().policy_rules.is_empty());
+        }
+        Ok(())
+    });
+    coverage.require(&["beside rules in force"]);
 }
 
 /// An unused address in the same blocks. In other blocks it would be another kind of peer.

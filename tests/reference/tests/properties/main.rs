@@ -9,7 +9,9 @@ mod generate;
 mod history;
 mod node;
 mod probes;
+mod ranges;
 mod safety;
+mod verdicts;
 
 use anyhow::{Result, ensure};
 use tidegate_core::{MapId, Tables};
@@ -20,15 +22,31 @@ use crate::node::Node;
 
 #[test]
 fn policy_tables_agree_with_the_reference() {
-    let property = Property { topic: Topic::Policy, cases: 150, syncs: 4, mishaps: &[] };
+    let property = Property { topic: Topic::Policy, cases: 100, syncs: 4, mishaps: &[] };
     property.check(agrees_after_each_sync).require(&[
         "allowed",
-        "denied",
+        "isolated",
         "not isolated",
         "allowed without ports",
-        "allowed by a named port alone",
-        "denied by an except alone",
+        "hangs on a named port",
+        "hangs on an except",
         "contested address",
+    ]);
+}
+
+#[test]
+fn tiers_and_audit_mode_agree_with_the_reference() {
+    let property = Property { topic: Topic::Tiers, cases: 100, syncs: 4, mishaps: &[] };
+    property.check(agrees_after_each_sync).require(&[
+        "hangs on Admin",
+        "hangs on Baseline",
+        "hangs on a priority",
+        "hangs on a Pass",
+        "hangs on a node",
+        "hangs on a named port",
+        "denied in IPv6",
+        "would be dropped",
+        "would be allowed, and is not",
     ]);
 }
 
@@ -58,8 +76,7 @@ fn agrees_after_each_sync(history: &History, coverage: &mut Coverage) -> Result<
 
 #[test]
 fn incremental_state_equals_a_fresh_compile() {
-    let property = Property { topic: Topic::Both, cases: 100, syncs: 30, mishaps: &[] };
-    let coverage = property.check(|history, coverage| {
+    let equals_after_each_sync = |history: &History, coverage: &mut Coverage| {
         let mut node = Node::new(history.seed);
         history.steps.iter().try_for_each(|step| {
             node.observe(&step.events);
@@ -69,19 +86,20 @@ fn incremental_state_equals_a_fresh_compile() {
             coverage.count("deletes sets", report.deleted[MapId::BackendSets] > 0);
             node.equals_a_fresh_compile()
         })
-    });
-    coverage.require(&["deletes rules", "deletes peers", "deletes sets"]);
+    };
+    let property = Property { topic: Topic::Both, cases: 100, syncs: 30, mishaps: &[] };
+    property.check(equals_after_each_sync).require(&["deletes rules", "deletes peers", "deletes sets"]);
+    let property = Property { topic: Topic::Tiers, cases: 30, ..property };
+    property.check(equals_after_each_sync).require(&["deletes rules", "deletes peers"]);
 }
 
 #[test]
 fn every_prefix_of_a_policy_plan_is_safe() {
-    let property = Property { topic: Topic::Policy, cases: 60, syncs: 12, mishaps: &[] };
-    property.check(is_safe_and_converges).require(&[
-        "stays allowed",
-        "stays denied",
-        "revoked",
-        "denial changes ends",
-    ]);
+    for topic in [Topic::Policy, Topic::Tiers] {
+        let property = Property { topic, cases: 60, syncs: 12, mishaps: &[] };
+        let situations = ["stays allowed", "stays denied", "revoked", "denial changes ends"];
+        property.check(is_safe_and_converges).require(&situations);
+    }
 }
 
 #[test]

@@ -20,16 +20,18 @@ pub struct Node {
     pub rng: Rng,
 }
 
-fn config() -> Config {
+fn config(cluster: &Cluster) -> Config {
     let cluster_cidrs = ["10.0.0.0/15", "fd00::/31"].map(|range| range.parse().unwrap()).into();
-    Config { node_name: NODE.into(), cluster_cidrs, ..Config::default() }
+    Config { node_name: NODE.into(), cluster_cidrs, audit: cluster.audit, ..Config::default() }
 }
 
 impl Node {
+    /// One in twenty is in audit mode.
     pub fn new(seed: u64) -> Self {
+        let cluster = Cluster { audit: seed % 20 == 19, ..Cluster::new(NODE) };
         Self {
-            cluster: Cluster::new(NODE),
-            engine: Engine::new(config(), Tables::default()),
+            engine: Engine::new(config(&cluster), Tables::default()),
+            cluster,
             store: MemoryStore::default(),
             rng: Rng::with_seed(seed),
         }
@@ -48,7 +50,7 @@ impl Node {
 
     /// A new engine adopts the maps, and lists the cluster in any order.
     pub fn restart(&mut self) -> Result<()> {
-        self.engine = Engine::new(config(), Tables::read(&self.store)?);
+        self.engine = Engine::new(config(&self.cluster), Tables::read(&self.store)?);
         let mut listing = self.cluster.listing();
         self.rng.shuffle(&mut listing);
         listing.into_iter().for_each(|event| self.engine.observe(event));

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use tidegate_common::{FrontendKey, protocol};
 use tidegate_core::model::{Direction, Family, Protocol};
 use tidegate_core::{Decision, Tables};
-use tidegate_reference::{Cluster, Connection, End, Frontend, Verdict};
+use tidegate_reference::{Cluster, Connection, End, Frontend};
 
 use crate::generate::{CONTAINER_PORTS, OTHER_ADDRESSES, POD_ADDRESSES, of_family, telling_ports};
 
@@ -47,14 +47,13 @@ pub fn connections(cluster: &Cluster, tables: &Tables, rng: &mut Rng, count: usi
     (0..count).filter_map(connection).collect()
 }
 
-pub fn verdict(tables: &Tables, connection: &Connection, direction: Direction) -> Verdict {
-    let (subject, peer) = connection.subject_and_peer(direction);
-    let decide = |veth| tables.verdict(veth, direction, peer.address, connection.protocol, connection.port);
-    match subject.veth.map(decide) {
-        None | Some(Decision::NotIsolated) => Verdict::NotIsolated,
-        Some(Decision::Marked(_)) => Verdict::Allowed,
-        Some(Decision::Denied | Decision::DeniedBy(_)) => Verdict::Denied,
-    }
+/// With `audited`, as if audited policies were enforced too.
+pub fn decision(tables: &Tables, connection: &Connection, direction: Direction, audited: bool) -> Decision {
+    let (subject, End { address, .. }) = connection.subject_and_peer(direction);
+    let Some(veth) = subject.veth else { return Decision::NotIsolated };
+    let Connection { protocol, port, .. } = *connection;
+    (audited.then(|| tables.audited_verdict(veth, direction, address, protocol, port)).flatten())
+        .unwrap_or_else(|| tables.verdict(veth, direction, address, protocol, port))
 }
 
 pub fn key(frontend: &Frontend) -> FrontendKey {

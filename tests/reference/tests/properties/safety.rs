@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use tidegate_common::{Frontend, FrontendKey, MemberKey, SetId, SlotKey};
 use tidegate_core::model::Family;
 use tidegate_core::{Op, Table, Tables};
-use tidegate_reference::{Cluster, Connection, Verdict};
+use tidegate_reference::{Cluster, Connection};
 
 use crate::history::Coverage;
 use crate::probes::{self, DIRECTIONS};
@@ -31,13 +31,15 @@ pub struct Watch {
 
 struct Watched {
     connection: Connection,
+    /// Whether audited policies count as enforced. What they report is held to the same standard.
+    audited: bool,
     now: Denials,
     /// Whether it is allowed, if that is the same before and after.
     constant: Option<bool>,
 }
 
-fn denials(tables: &Tables, connection: &Connection) -> Denials {
-    DIRECTIONS.map(|direction| probes::verdict(tables, connection, direction) == Verdict::Denied)
+fn denials(tables: &Tables, connection: &Connection, audited: bool) -> Denials {
+    DIRECTIONS.map(|direction| !probes::decision(tables, connection, direction, audited).allows())
 }
 
 impl Watch {
@@ -49,15 +51,17 @@ impl Watch {
     ) -> Self {
         let mut watch =
             Self { tables: before, connections: Vec::new(), served: Vec::new(), clients: Vec::new() };
-        for connection in connections {
-            let old = denials(&watch.tables, &connection);
-            let new = DIRECTIONS.map(|direction| after.verdict(&connection, direction) == Verdict::Denied);
+        for (number, connection) in connections.into_iter().enumerate() {
+            let audited = number % 4 == 3;
+            let verdict = if audited { Cluster::audited_verdict } else { Cluster::verdict };
+            let old = denials(&watch.tables, &connection, audited);
+            let new = DIRECTIONS.map(|direction| verdict(after, &connection, direction).denies());
             let constant = ((old == ALLOWED) == (new == ALLOWED)).then_some(new == ALLOWED);
             coverage.count("stays allowed", constant == Some(true));
             coverage.count("stays denied", constant == Some(false));
             coverage.count("revoked", old == ALLOWED && new != ALLOWED);
             coverage.count("denial changes ends", old[0] != old[1] && new == [old[1], old[0]]);
-            watch.connections.push(Watched { connection, now: old, constant });
+            watch.connections.push(Watched { connection, audited, now: old, constant });
         }
         for (frontend, new) in after.frontends() {
             let key = probes::key(&frontend);
@@ -95,8 +99,8 @@ impl Watch {
     }
 
     fn check_policy(&mut self, epoch_moved: bool) -> Result<()> {
-        for Watched { connection, now, constant } in &mut self.connections {
-            let earlier = std::mem::replace(now, denials(&self.tables, connection));
+        for Watched { connection, audited, now, constant } in &mut self.connections {
+            let earlier = std::mem::replace(now, denials(&self.tables, connection, *audited));
             let allowed = *now == ALLOWED;
             ensure!(
                 constant.is_none_or(|it| it == allowed),

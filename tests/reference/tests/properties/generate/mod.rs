@@ -2,6 +2,7 @@
 
 mod policy;
 mod service;
+mod tiers;
 
 use std::net::IpAddr;
 
@@ -58,8 +59,12 @@ const ZONES: [&str; 2] = ["east", "west"];
 /// Which objects a run is about.
 #[derive(Clone, Copy, Debug)]
 pub enum Topic {
+    /// NetworkPolicy alone, all enforced.
     Policy,
+    /// That, with cluster policies, nodes and audit mode.
+    Tiers,
     Services,
+    /// Services and tiers.
     Both,
 }
 
@@ -77,8 +82,9 @@ impl Generator {
 
     /// The events of each sync: a whole cluster, then changes alone and in batches.
     pub fn batches(&mut self, syncs: usize) -> Vec<Vec<Event>> {
+        let whole = if matches!(self.topic, Topic::Tiers) { 32 } else { 24 };
         let sizes: Vec<usize> =
-            (0..syncs).map(|sync| if sync == 0 { 24 } else { self.pick(&[1, 1, 2, 3, 6]) }).collect();
+            (0..syncs).map(|sync| if sync == 0 { whole } else { self.pick(&[1, 1, 2, 3, 6]) }).collect();
         sizes.into_iter().map(|size| (0..size).map(|_| self.event()).collect()).collect()
     }
 
@@ -86,7 +92,8 @@ impl Generator {
         let topic = self.topic;
         let event = match topic {
             Topic::Policy => self.policy_event(),
-            Topic::Both if self.chance(50) => self.policy_event(),
+            Topic::Tiers => self.tier_event(),
+            Topic::Both if self.chance(55) => self.tier_event(),
             Topic::Services | Topic::Both => self.service_event(),
         };
         self.cluster.observe(event.clone());

@@ -59,11 +59,11 @@ impl Generator {
         }
     }
 
-    fn labels(&mut self) -> Vec<(Text, Text)> {
+    pub(super) fn labels(&mut self) -> Vec<(Text, Text)> {
         KEYS.iter().filter_map(|key| self.maybe(70, |it| (Text::from(*key), it.text(&VALUES)))).collect()
     }
 
-    fn selector(&mut self) -> Selector {
+    pub(super) fn selector(&mut self) -> Selector {
         Selector(self.list(&[0, 0, 1, 1, 1, 2], |it| it.requirement(&KEYS, &VALUES)))
     }
 
@@ -91,7 +91,7 @@ impl Generator {
         }
     }
 
-    fn rule(&mut self) -> Rule {
+    pub(super) fn rule(&mut self) -> Rule {
         const LENGTHS: [usize; 9] = [0, 1, 1, 1, 1, 2, 2, 2, 3];
         Rule {
             peers: self.maybe(80, |it| it.list(&LENGTHS, Self::peer)),
