@@ -71,5 +71,13 @@ counters! {
         FlowOpened = "flow_opened",
         /// `flows` was full, so a connection stays among the unconfirmed ones.
         FlowTableFull = "flow_table_full",
+        /// These four passed, and would have been dropped but for audit mode.
+        WouldDropEgress = "policy_egress",
+        WouldDropIngress = "policy_ingress",
+        WouldDropSpoofed = "spoofed_source",
+        /// Malformed, or neither IP nor ARP.
+        WouldDropUnreadable = "unreadable",
+        /// Kept from a listener by the rate limit, or by a full ring buffer.
+        VerdictLost = "verdict_lost",
     }
 }

@@ -40,18 +40,23 @@ pub struct Flow {
     pub interface: InterfaceIndex,
     /// Seconds on the monotonic clock. From then on the entry counts as absent.
     pub deadline: u32,
-    /// The low half of the policy epoch at which `marks` and `rule` were decided.
+    /// The low half of the policy epoch at which `marks`, `audit` and the rules were decided.
     pub epoch: u32,
     /// The set that the backend came from, if this hook chose one.
     pub set: SetId,
+    /// The rule that allowed or denied the connection at this hook.
     pub rule: RuleId,
+    /// The one that would, if audited policies were enforced.
+    pub audited_rule: RuleId,
     pub marks: u16,
     pub flags: u16,
     /// The [`progress`] of this direction, and of the other.
     pub sent: u8,
     pub received: u8,
     pub partner_side: u8,
-    pub _pad: u8,
+    /// An [`audit`] verdict.
+    pub audit: u8,
+    pub _pad: u32,
 }
 
 impl Flow {
@@ -71,11 +76,23 @@ impl Flow {
     pub const DETOUR: u16 = 1 << 6;
     /// The exit of a detour. Replies go by `lo`, which undoes the detour's translation.
     pub const REPLY_BY_LOOPBACK: u16 = 1 << 7;
+    /// Policy denied the connection at its last decision.
+    pub const DENIED: u16 = 1 << 8;
 
     #[inline(always)]
     pub fn has(&self, flags: u16) -> bool {
         self.flags & flags != 0
     }
+}
+
+/// What would become of a connection if audited policies were enforced.
+pub mod audit {
+    /// No audited policy selects the pod.
+    pub const NONE: u8 = 0;
+    pub const ALLOWED: u8 = 1;
+    pub const DENIED: u8 = 2;
+    /// The source check would drop it.
+    pub const SPOOFED: u8 = 3;
 }
 
 /// What one direction of a connection has sent.

@@ -42,9 +42,24 @@ pub struct Settings {
     /// The source ports that translated connections may take.
     pub first_source_port: u16,
     pub last_source_port: u16,
+    pub flags: u32,
+    /// The bits of the packet's mark that show the flow's marks, or 0 to leave it alone.
+    pub egress_mark: u32,
+    pub ingress_mark: u32,
 }
 
 impl Settings {
+    /// A connection that has been answered is not decided again when policy changes.
+    pub const KEEP_CONNECTIONS: u32 = 1 << 0;
+    /// A packet that policy denies is answered with a reset or an ICMP error.
+    pub const REJECT_DENIED: u32 = 1 << 1;
+
     /// The range lies below both the usual NodePorts and the kernel's ephemeral ports.
-    pub const DEFAULT: Self = Self { first_source_port: 12_000, last_source_port: 29_999 };
+    pub const DEFAULT: Self = Self {
+        first_source_port: 12_000,
+        last_source_port: 29_999,
+        flags: 0,
+        egress_mark: 0,
+        ingress_mark: 0,
+    };
 }

@@ -9,6 +9,7 @@ mod counter;
 mod flow;
 mod host;
 mod net;
+mod observe;
 mod policy;
 mod service;
 
@@ -16,6 +17,7 @@ pub use counter::*;
 pub use flow::*;
 pub use host::*;
 pub use net::*;
+pub use observe::*;
 pub use policy::*;
 pub use service::*;
 
@@ -35,6 +37,9 @@ pub mod capacity {
     pub const UNCONFIRMED_FLOWS: usize = 1 << 17;
     pub const FRAGMENTS: usize = 1 << 13;
     pub const AFFINITY: usize = 1 << 16;
+    pub const RULE_COUNTERS: usize = 1 << 16;
+    /// In bytes.
+    pub const VERDICTS: usize = 1 << 19;
 }
 
 /// Declares a number that cannot be mixed up with another kind. Zero always means "none".

@@ -12,6 +12,8 @@ pub mod protocol {
     pub const UDP: u8 = 17;
     pub const ICMPV6: u8 = 58;
     pub const SCTP: u8 = 132;
+    /// Reserved by IANA, so only a rule without ports allows it.
+    pub const UNKNOWN: u8 = 255;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

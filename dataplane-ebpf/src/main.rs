@@ -17,6 +17,7 @@ cfg_select! {
         #[allow(unsafe_code)]
         mod kernel;
         mod nat;
+        mod observe;
         mod packet;
         mod parse;
         mod policy;

@@ -29,6 +29,19 @@ pub struct Packet {
     pub tcp_flags: u8,
     /// Why it is dropped. As an argument, each reason would be a separate walk for the verifier.
     pub fate: DropReason,
+    pub is_dropped: bool,
+    pub judged: Judged,
+    /// The packet is a question from the agent, and must leave no trace.
+    pub is_dry_run: bool,
+}
+
+/// Whether the flow in the workspace holds a verdict of policy on this packet.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Judged {
+    No,
+    /// The same as on its connection's last packet.
+    AsBefore,
+    Anew,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -69,6 +82,9 @@ impl Packet {
         ttl: 0,
         tcp_flags: 0,
         fate: DropReason::Malformed,
+        is_dropped: false,
+        judged: Judged::No,
+        is_dry_run: false,
     };
 
     #[inline(always)]
@@ -108,6 +124,7 @@ impl Packet {
         matches!(self.kind, Kind::Ordinary | Kind::Opening)
             && self.part != Part::LaterFragment
             && self.tcp_flags & Tcp::RST == 0
+            && !self.is_dry_run
     }
 
     /// Makes an ICMP error about no known flow an ICMP packet like any other.

@@ -1,77 +1,115 @@
 //! Network policy at a pod's veth: mark, then drop.
 
 use tidegate_common::{
-    Address, ClassId, DropReason, Epoch, Flow, InterfaceIndex, LocalPod, MARK_EGRESS, MARK_INGRESS, Network,
-    RuleId, RuleMatch, Staged, SubjectId, side,
+    Address, ClassId, DropReason, Epoch, Event, Flow, InterfaceIndex, LocalPod, MARK_EGRESS, MARK_INGRESS,
+    Network, RuleId, RuleMatch, Settings, Staged, SubjectId, Verdict, audit, protocol, side,
 };
 
-use crate::kernel::maps::{self, POLICY_PEERS, POLICY_PODS, POLICY_RULES, Table, longest_match};
-use crate::packet::{Kind, Packet, Part};
+use crate::kernel::is_set;
+use crate::kernel::maps::{self, POLICY_PEERS, POLICY_PODS, POLICY_RULES, Table, count, longest_match};
+use crate::packet::{Judged, Kind, Packet, Part};
 use crate::parse::Unparsed;
 
-/// Whether the flow was decided under the policy that is in force now.
+/// Whether the verdict in a known flow still holds for this packet.
 #[inline(always)]
-pub fn is_current(flow: &Flow) -> bool {
-    flow.epoch == maps::policy_epoch() as u32
+pub fn is_current(packet: &Packet, flow: &Flow) -> bool {
+    let is_kept = is_set(Settings::KEEP_CONNECTIONS)
+        && flow.received != 0
+        && !(packet.kind == Kind::Opening && packet.has_ports());
+    !flow.has(Flow::DENIED) && (is_kept || flow.epoch == maps::policy_epoch() as u32)
+}
+
+/// Whether the pod is the connection's client.
+#[inline(always)]
+pub fn is_egress(packet: &Packet, flow: &Flow) -> bool {
+    (packet.key.side == side::IN) != flow.has(Flow::REPLY)
 }
 
 /// Checks the source, and the connection against the pod's policy. Records the outcome in `flow`.
 #[inline(never)]
-pub fn decide(packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
+pub fn decide(packet: &mut Packet, flow: &mut Flow) -> Result<(), DropReason> {
     // A commit in mid-decision may be followed by the removal of entries that the old epoch needed.
     let epoch = maps::policy_epoch();
-    let outcome = decide_at(packet, flow, epoch);
-    match maps::policy_epoch() {
-        same if same == epoch => outcome,
-        newer => decide_at(packet, flow, newer),
+    decide_at(packet, flow, epoch);
+    let newest = maps::policy_epoch();
+    if newest != epoch {
+        decide_at(packet, flow, newest);
     }
+    packet.judged = Judged::Anew;
+    if flow.has(Flow::DENIED) { Err(packet.fate) } else { Ok(()) }
 }
 
 #[inline(never)]
-fn decide_at(packet: &Packet, flow: &mut Flow, epoch: Epoch) -> Result<(), DropReason> {
-    let from_pod = packet.key.side == side::IN;
-    let is_reply = flow.has(Flow::REPLY);
-    let is_egress = from_pod != is_reply;
-    let mark = if is_egress { MARK_EGRESS } else { MARK_INGRESS };
+fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
     flow.epoch = epoch as u32;
-    flow.marks &= !mark;
-    flow.rule = RuleId::NONE;
+    flow.flags &= !Flow::DENIED;
+    flow.marks &= if is_egress(packet, flow) { !MARK_EGRESS } else { !MARK_INGRESS };
+    (flow.rule, flow.audited_rule, flow.audit) = (RuleId::NONE, RuleId::NONE, audit::NONE);
 
-    let (mut subject, mut spoofed) = (SubjectId::NONE, false);
+    let (mut subject, mut audited, mut source) = (SubjectId::NONE, SubjectId::NONE, Source::Fine);
     let known = POLICY_PODS.read_settled(&packet.pod, |pod| {
         let pod = pod.at(epoch);
-        subject = if is_egress { pod.egress } else { pod.ingress };
-        spoofed = from_pod && !owns(pod, packet) && is_known(pod);
+        (subject, audited) = subjects(pod, is_egress(packet, flow));
+        source = check_source(pod, packet);
     });
-    if known && spoofed {
-        return Err(DropReason::SpoofedSource);
+    match source {
+        _ if !known => return,
+        Source::Fine => {}
+        Source::Reported => flow.audit = audit::SPOOFED,
+        Source::Refused => return deny(packet, flow, DropReason::SpoofedSource),
     }
-    if !known || subject == SubjectId::NONE || flow.has(Flow::EXEMPT) {
-        return Ok(());
+    if subject.id | audited.id == 0 || flow.has(Flow::EXEMPT) {
+        return;
     }
 
     // On the node's side of this hook the destination is translated and the source is not yet masqueraded.
+    let from_pod = packet.key.side == side::IN;
     let real = if from_pod { &flow.rewritten } else { &packet.key.tuple };
     let peer = if from_pod { &real.destination } else { &real.source };
-    let port = if is_reply { real.source_port } else { real.destination_port };
-    let mut question = RuleMatch::new(subject, class_of(peer, epoch), packet.key.protocol, port.number);
-    if question.peer != ClassId::NONE {
-        apply_rule(&question, epoch, flow);
-        question.peer = ClassId::NONE;
+    let port = if flow.has(Flow::REPLY) { real.source_port } else { real.destination_port };
+    let mut question = RuleMatch::new(audited, class_of(peer, epoch), packet.key.protocol, port.number);
+    if audited != SubjectId::NONE {
+        let verdict = look_up(&question, epoch);
+        flow.audited_rule = verdict.rule;
+        flow.audit = flow.audit.max(if allows(verdict) { audit::ALLOWED } else { audit::DENIED });
     }
-    if flow.marks & mark == 0 {
-        apply_rule(&question, epoch, flow);
+    if subject != SubjectId::NONE {
+        question.subject = subject;
+        let verdict = look_up(&question, epoch);
+        flow.marks |= verdict.mark;
+        flow.rule = verdict.rule;
+        if !allows(verdict) {
+            deny(packet, flow, reason_for_denial(packet, flow));
+        }
     }
+}
 
-    if flow.marks & mark != 0 {
-        Ok(())
-    } else if packet.kind == Kind::Loose && packet.part == Part::LaterFragment {
-        Err(DropReason::OrphanFragment)
-    } else if is_egress {
-        Err(DropReason::PolicyEgress)
+#[inline(always)]
+fn allows(verdict: Verdict) -> bool {
+    verdict.mark | (verdict.flags & Verdict::OPEN) != 0
+}
+
+#[inline(always)]
+fn deny(packet: &mut Packet, flow: &mut Flow, reason: DropReason) {
+    flow.flags |= Flow::DENIED;
+    packet.fate = reason;
+}
+
+#[inline(always)]
+fn reason_for_denial(packet: &Packet, flow: &Flow) -> DropReason {
+    if packet.kind == Kind::Loose && packet.part == Part::LaterFragment {
+        DropReason::OrphanFragment
+    } else if is_egress(packet, flow) {
+        DropReason::PolicyEgress
     } else {
-        Err(DropReason::PolicyIngress)
+        DropReason::PolicyIngress
     }
+}
+
+/// The enforced one and the audited one.
+#[inline(always)]
+fn subjects(pod: &LocalPod, egress: bool) -> (SubjectId, SubjectId) {
+    if egress { (pod.egress, pod.audited_egress) } else { (pod.ingress, pod.audited_ingress) }
 }
 
 #[inline(never)]
@@ -79,39 +117,77 @@ fn class_of(peer: &Address, epoch: Epoch) -> ClassId {
     longest_match(&POLICY_PEERS, Network::of(peer)).map_or(ClassId::NONE, |class| *class.at(epoch))
 }
 
+/// The entry for the peer's class, or else that for any peer. Zero if neither decides.
 #[inline(never)]
-fn apply_rule(question: &RuleMatch, epoch: Epoch, flow: &mut Flow) {
-    if let Some(verdict) = longest_match(&POLICY_RULES, *question) {
-        let verdict = verdict.at(epoch);
-        flow.marks |= verdict.mark;
-        flow.rule = verdict.rule;
-    }
+fn look_up(question: &RuleMatch, epoch: Epoch) -> Verdict {
+    let deciding = |peer| {
+        let entry = longest_match(&POLICY_RULES, RuleMatch { peer, ..*question })?;
+        Some(*entry.at(epoch)).filter(Verdict::decides)
+    };
+    let for_class = if question.peer == ClassId::NONE { None } else { deciding(question.peer) };
+    for_class.or_else(|| deciding(ClassId::NONE)).unwrap_or_default()
+}
+
+/// What the source check makes of a packet.
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Fine,
+    Reported,
+    Refused,
 }
 
 #[inline(never)]
-fn is_known(pod: &LocalPod) -> bool {
-    !(pod.ipv4.is(&Address::NONE) & pod.ipv6.is(&Address::NONE))
-}
-
-#[inline(never)]
-fn owns(pod: &LocalPod, packet: &Packet) -> bool {
+fn check_source(pod: &LocalPod, packet: &Packet) -> Source {
     let own = if packet.is_ipv6() { &pod.ipv6 } else { &pod.ipv4 };
-    own.is(&packet.key.tuple.source) & !own.is(&Address::NONE)
+    if packet.key.side == side::OUT || own.is(&packet.key.tuple.source) & !own.is(&Address::NONE) {
+        return Source::Fine;
+    }
+    foreign_source(pod)
+}
+
+#[inline(never)]
+fn foreign_source(pod: &LocalPod) -> Source {
+    let is_unknown = pod.ipv4.is(&Address::NONE) & pod.ipv6.is(&Address::NONE);
+    if is_unknown || pod.flags & LocalPod::ANY_SOURCE != 0 {
+        Source::Fine
+    } else if pod.flags & LocalPod::SOURCE_AUDITED != 0 {
+        Source::Reported
+    } else {
+        Source::Refused
+    }
 }
 
 /// Judges a frame that has no tuple, so no rule can allow it.
 #[inline(never)]
 pub fn decide_unparsed(interface: InterfaceIndex, from_pod: bool, why: Unparsed) -> Result<(), DropReason> {
+    if why == Unparsed::LinkControl {
+        return Ok(());
+    }
     let epoch = maps::policy_epoch();
-    let (mut isolated, mut source_checked) = (false, false);
+    let (mut subject, mut audited, mut source) = (SubjectId::NONE, SubjectId::NONE, Source::Fine);
     let known = POLICY_PODS.read_settled(&interface, |pod| {
         let pod = pod.at(epoch);
-        isolated = if from_pod { pod.egress } else { pod.ingress } != SubjectId::NONE;
-        source_checked = from_pod & is_known(pod);
+        (subject, audited) = subjects(pod, from_pod);
+        source = if from_pod && why == Unparsed::Malformed { foreign_source(pod) } else { Source::Fine };
     });
-    match why {
-        Unparsed::NotIp if known && isolated => Err(DropReason::UnknownEtherType),
-        Unparsed::Malformed if known && (isolated || source_checked) => Err(DropReason::Malformed),
-        _ => Ok(()),
+    // A malformed packet may be one that a rule denies. Other protocols concern only an isolated pod.
+    let objects =
+        |subject| subject != SubjectId::NONE && (why == Unparsed::Malformed || isolates(subject, epoch));
+    if known && (source == Source::Refused || objects(subject)) {
+        return Err(if why == Unparsed::NotIp {
+            DropReason::UnknownEtherType
+        } else {
+            DropReason::Malformed
+        });
     }
+    if known && (source == Source::Reported || objects(audited)) {
+        count(Event::WouldDropUnreadable);
+    }
+    Ok(())
+}
+
+/// Under cluster policies alone, what no rule matches is open.
+#[inline(never)]
+fn isolates(subject: SubjectId, epoch: Epoch) -> bool {
+    look_up(&RuleMatch::new(subject, ClassId::NONE, protocol::UNKNOWN, 0), epoch).flags & Verdict::OPEN == 0
 }

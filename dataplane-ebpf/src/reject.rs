@@ -4,13 +4,13 @@ use core::mem::offset_of;
 use core::ops::ControlFlow;
 
 use bytemuck::Zeroable;
-use tidegate_common::{DropReason, protocol};
+use tidegate_common::{Address, DropReason, Settings, protocol};
 
 use crate::checksum::Sum;
 use crate::kernel::frame::{Frame, Skb};
-use crate::kernel::repeat;
+use crate::kernel::{is_set, repeat};
 use crate::packet::{Kind, Packet, Part};
-use crate::wire::{Be16, Icmp, Ipv4, Ipv6, Macs, Ports, Tcp, Udp, icmp4, icmp6};
+use crate::wire::{Be16, Icmp, Ipv4, Ipv6, Macs, Ports, Sctp, Tcp, Udp, icmp4, icmp6};
 
 const TTL: u8 = 64;
 /// All of a TCP header's fixed part, and enough of an SCTP INIT for the sender to recognise it.
@@ -22,12 +22,16 @@ pub fn answer(skb: Skb, packet: &Packet) -> bool {
     if packet.kind == Kind::Error || packet.part == Part::LaterFragment {
         return false;
     }
-    let (kind, code) = match (packet.fate, packet.is_ipv6()) {
-        (DropReason::NoBackend, _) if packet.key.protocol == protocol::TCP => {
-            return reset(skb, packet).is_ok();
+    let refuses = match packet.fate {
+        DropReason::PolicyEgress | DropReason::PolicyIngress => {
+            is_set(Settings::REJECT_DENIED) && may_be_refused(skb, packet)
         }
-        (DropReason::NoBackend, false) => (icmp4::UNREACHABLE, icmp4::CODE_PORT),
-        (DropReason::NoBackend, true) => (icmp6::UNREACHABLE, icmp6::CODE_PORT),
+        other => other == DropReason::NoBackend,
+    };
+    let (kind, code) = match (packet.fate, packet.is_ipv6()) {
+        _ if refuses && packet.key.protocol == protocol::TCP => return reset(skb, packet).is_ok(),
+        (_, false) if refuses => (icmp4::UNREACHABLE, icmp4::CODE_PORT),
+        (_, true) if refuses => (icmp6::UNREACHABLE, icmp6::CODE_PORT),
         (DropReason::TtlExceeded, false) => (icmp4::TIME_EXCEEDED, 0),
         (DropReason::TtlExceeded, true) => (icmp6::TIME_EXCEEDED, 0),
         (DropReason::TooBig, false) => (icmp4::UNREACHABLE, icmp4::CODE_FRAGMENTATION_NEEDED),
@@ -37,18 +41,44 @@ pub fn answer(skb: Skb, packet: &Packet) -> bool {
     icmp_error(skb, packet, kind, code).is_ok()
 }
 
-/// Answers a SYN.
+/// An error, a reset or a packet to many hosts gets no answer, so that no two hosts keep each other busy.
+#[inline(never)]
+fn may_be_refused(skb: Skb, packet: &Packet) -> bool {
+    let is_abort = packet.key.protocol == protocol::SCTP
+        && skb.load(packet.transport.into()).is_ok_and(|header: Sctp| header.chunk_type == Sctp::ABORT);
+    let to_group = skb.load(0).is_ok_and(|first_of_mac: u8| first_of_mac & 1 != 0);
+    !(is_abort || to_group || packet.kind == Kind::Loose || packet.tcp_flags & Tcp::RST != 0)
+        && is_one_host(&packet.key.tuple.source, packet)
+        && is_one_host(&packet.key.tuple.destination, packet)
+}
+
+#[inline(always)]
+fn is_one_host(address: &Address, packet: &Packet) -> bool {
+    if packet.is_ipv6() {
+        (1..0xff).contains(&address.octets[0])
+    } else {
+        (1..224).contains(&address.octets[12])
+    }
+}
+
+/// Answers a segment as a closed port would.
 #[inline(never)]
 fn reset(skb: Skb, packet: &Packet) -> Result<(), DropReason> {
-    let syn: Tcp = skb.load(packet.transport.into())?;
-    let data = packet.length - u32::from(packet.payload - packet.network);
-    let header = Tcp {
-        ports: Ports { source: syn.ports.destination, destination: syn.ports.source },
-        acknowledgement: u32::from_be(syn.sequence).wrapping_add(1 + data).to_be(),
+    let segment: Tcp = skb.load(packet.transport.into())?;
+    let mut header = Tcp {
+        ports: Ports { source: segment.ports.destination, destination: segment.ports.source },
         data_offset: 5 << 4,
-        flags: Tcp::RST | Tcp::ACK,
+        flags: Tcp::RST,
         ..Tcp::zeroed()
     };
+    if segment.flags & Tcp::ACK != 0 {
+        header.sequence = segment.acknowledgement;
+    } else {
+        let data = packet.length - u32::from(packet.payload - packet.network);
+        let controls = (segment.flags & (Tcp::SYN | Tcp::FIN)).count_ones();
+        header.acknowledgement = u32::from_be(segment.sequence).wrapping_add(controls + data).to_be();
+        header.flags |= Tcp::ACK;
+    }
     let length = size_of::<Tcp>() as u32;
     skb.truncate(u32::from(packet.transport) + length)?;
     let start = u32::from(packet.network) + ip_header_length(packet);

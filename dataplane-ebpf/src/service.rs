@@ -154,14 +154,18 @@ fn pick_sticky(packet: &Packet, seconds: u32, flow: &mut Flow) -> Result<(), Dro
         let member = MemberKey { set: flow.set, backend: entry.read(|last| last.backend) };
         let is_fresh = entry.read(|last| last.last_used) + seconds >= packet.now;
         if is_fresh && BACKEND_MEMBERS.entry(&member).is_some_and(|found| found.read(|m| m.draining == 0)) {
-            entry.change(|last| last.last_used = packet.now);
+            if !packet.is_dry_run {
+                entry.change(|last| last.last_used = packet.now);
+            }
             send_to(&member.backend, flow);
             return Ok(());
         }
     }
     pick(flow)?;
     let backend = Backend::new(flow.rewritten.destination, flow.rewritten.destination_port);
-    AFFINITY.put(&key, &Affinity { backend, last_used: packet.now });
+    if !packet.is_dry_run {
+        AFFINITY.put(&key, &Affinity { backend, last_used: packet.now });
+    }
     Ok(())
 }
 

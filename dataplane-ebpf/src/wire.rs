@@ -160,6 +160,7 @@ pub struct Sctp {
 
 impl Sctp {
     pub const INIT: u8 = 1;
+    pub const ABORT: u8 = 6;
 }
 
 #[repr(C, align(4))]

@@ -67,7 +67,11 @@ pub enum XdpMode {
 
 impl Options {
     pub fn settings(&self) -> Settings {
-        Settings { first_source_port: *self.source_ports.start(), last_source_port: *self.source_ports.end() }
+        Settings {
+            first_source_port: *self.source_ports.start(),
+            last_source_port: *self.source_ports.end(),
+            ..Settings::DEFAULT
+        }
     }
 
     pub fn config(&self) -> Config {

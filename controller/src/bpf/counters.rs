@@ -1,16 +1,19 @@
 //! Reads what the kernel programs count.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
 use anyhow::Result;
-use tidegate_common::{DropReason, Event};
+use bytemuck::{bytes_of, pod_read_unaligned};
+use tidegate_common::{DropReason, Event, RuleId, RuleTraffic};
 
 use super::RawMap;
 
 pub struct Counters {
     drops: RawMap,
     events: RawMap,
+    rules: RawMap,
 }
 
 impl Counters {
@@ -18,6 +21,7 @@ impl Counters {
         Ok(Self {
             drops: RawMap::open(&pin_dir.join("drops"))?,
             events: RawMap::open(&pin_dir.join("events"))?,
+            rules: RawMap::open(&pin_dir.join("rule_counters"))?,
         })
     }
 
@@ -27,6 +31,28 @@ impl Counters {
 
     pub fn events(&self, event: Event) -> io::Result<u64> {
         sum_over_cpus(&self.events, event as u32)
+    }
+
+    /// A rule has a counter from its first packet on.
+    pub fn rules(&self) -> io::Result<BTreeMap<RuleId, RuleTraffic>> {
+        let mut rules = BTreeMap::<RuleId, RuleTraffic>::new();
+        self.rules.visit(|key, values| {
+            let sum = rules.entry(pod_read_unaligned(key)).or_default();
+            for RuleTraffic { packets, bytes } in
+                values.chunks(size_of::<RuleTraffic>()).map(pod_read_unaligned)
+            {
+                sum.packets += packets;
+                sum.bytes += bytes;
+            }
+        })?;
+        Ok(rules)
+    }
+
+    pub fn prune_rules(&self, is_in_force: impl Fn(RuleId) -> bool) -> io::Result<()> {
+        self.rules()?
+            .into_keys()
+            .filter(|&rule| !is_in_force(rule))
+            .try_for_each(|rule| self.rules.delete(bytes_of(&rule)))
     }
 }
 

@@ -8,7 +8,7 @@ pub use open::{Entered, begin, could_clash, inherit, open};
 use tidegate_common::{DropReason, Flow, InterfaceIndex, progress, protocol, side};
 
 use crate::kernel::maps::{Entry, FLOWS, FLOWS_PENDING, Table};
-use crate::packet::{Kind, Packet};
+use crate::packet::{Judged, Kind, Packet};
 use crate::{policy, service};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -25,7 +25,7 @@ pub enum Found {
 /// Looks the packet up. An ICMP error about no known flow becomes a loose packet.
 #[inline(always)]
 pub fn track(packet: &mut Packet, flow: &mut Flow) -> Result<Found, DropReason> {
-    if packet.kind == Kind::Loose {
+    if packet.kind == Kind::Loose || packet.is_dry_run {
         return Ok(Found::Nothing);
     }
     let confirmed = FLOWS.entry(&packet.key);
@@ -33,15 +33,18 @@ pub fn track(packet: &mut Packet, flow: &mut Flow) -> Result<Found, DropReason> 
         Some(entry) => follow(packet, entry, confirmed.is_some(), flow)?,
         None => Found::Nothing,
     };
-    if found != Found::Known && packet.kind == Kind::Error {
-        packet.loosen();
+    if found != Found::Known {
+        packet.judged = Judged::No;
+        if packet.kind == Kind::Error {
+            packet.loosen();
+        }
     }
     Ok(found)
 }
 
 #[inline(always)]
 fn follow(
-    packet: &Packet,
+    packet: &mut Packet,
     entry: Entry<Flow>,
     confirmed: bool,
     flow: &mut Flow,
@@ -58,20 +61,36 @@ fn follow(
     if is_superseded(packet, flow) || !(confirmed || pair::mend(&packet.key, flow)) {
         return Ok(Found::Leftover);
     }
-    if at_pod && !policy::is_current(flow) {
-        match policy::decide(packet, flow) {
+    packet.judged = Judged::AsBefore;
+    if at_pod && !policy::is_current(packet, flow) {
+        match decide_again(packet, entry, flow) {
             // Which end is the client was a guess, so the other end gets its chance.
             Err(_) if flow.has(Flow::PICKED_UP) => return Ok(Found::Leftover),
             // A denied entry stays. Without it, the server's next packet would start a flow the other way.
             outcome => outcome?,
         }
-        entry.change(|entry| (entry.epoch, entry.marks, entry.rule) = (flow.epoch, flow.marks, flow.rule));
     }
     if packet.kind != Kind::Error && state::advance(packet, flow, confirmed) {
         entry.change(|entry| (entry.sent, entry.deadline) = (flow.sent, flow.deadline));
         pair::settle(&packet.key, flow, confirmed);
     }
     Ok(Found::Known)
+}
+
+/// A denied entry keeps its old epoch, so each of its packets comes here.
+#[inline(always)]
+fn decide_again(packet: &mut Packet, entry: Entry<Flow>, flow: &mut Flow) -> Result<(), DropReason> {
+    let outcome = policy::decide(packet, flow);
+    if outcome.is_err() && flow.has(Flow::PICKED_UP) {
+        return outcome;
+    }
+    if !pair::share_verdict(&packet.key, entry, flow) && outcome.is_ok() {
+        packet.judged = Judged::AsBefore;
+    }
+    if outcome.is_ok() {
+        entry.change(|entry| entry.epoch = flow.epoch);
+    }
+    outcome
 }
 
 /// Whether the packet starts a new connection although its tuple is known.

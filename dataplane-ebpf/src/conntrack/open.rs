@@ -10,7 +10,7 @@ use super::{Found, state};
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::{FLOWS_PENDING, Table, count};
 use crate::kernel::stack::{Socket, socket_for};
-use crate::kernel::{SETTINGS, random_below, repeat};
+use crate::kernel::{random_below, repeat, setting};
 use crate::packet::{Kind, Packet, reverse, same};
 use crate::service;
 
@@ -61,9 +61,14 @@ pub fn inherit(packet: &Packet, flow: &mut Flow) -> Entered {
 /// for a new connection to a NodePort. The node's sockets and the CNI's masquerade may pick any port.
 #[inline(never)]
 pub fn could_clash(packet: &Packet) -> bool {
-    let (port, settings) = (packet.key.tuple.source_port, SETTINGS.load());
-    (settings.first_source_port..=settings.last_source_port).contains(&port.number)
+    let (port, (first, last)) = (packet.key.tuple.source_port, source_ports());
+    (first..=last).contains(&port.number)
         || (packet.key.protocol == protocol::UDP && service::is_node_port(packet, port))
+}
+
+#[inline(always)]
+fn source_ports() -> (u16, u16) {
+    (setting(|all| &all.first_source_port), setting(|all| &all.last_source_port))
 }
 
 #[inline(never)]
@@ -78,9 +83,8 @@ pub fn open(frame: impl Frame, packet: &Packet, flow: &mut Flow, found: Found) -
         let moves =
             attempt > 0 || flow.has(Flow::DETOUR) || !flow.rewritten.source.is(&packet.key.tuple.source);
         if moves {
-            let settings = SETTINGS.load();
-            let ports = u32::from(settings.last_source_port - settings.first_source_port) + 1;
-            flow.rewritten.source_port = Port::from(settings.first_source_port + random_below(ports) as u16);
+            let (first, last) = source_ports();
+            flow.rewritten.source_port = Port::from(first + random_below(u32::from(last - first) + 1) as u16);
         }
         claimed = claim_reply(frame, packet, flow, moves, attempt >= EVICTING_ATTEMPT);
         if claimed { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }

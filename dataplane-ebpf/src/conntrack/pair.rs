@@ -81,6 +81,31 @@ pub fn mend(key: &FlowKey, flow: &Flow) -> bool {
     }
 }
 
+/// Writes the verdict in `flow` to its entry, and for the table's readers to the partner. That keeps its
+/// epoch, and so decides for itself. Returns whether the verdict is news.
+#[inline(never)]
+pub fn share_verdict(key: &FlowKey, entry: Entry<Flow>, flow: &Flow) -> bool {
+    let differences = entry.read(|old| {
+        (old.rule.id ^ flow.rule.id)
+            | (old.audited_rule.id ^ flow.audited_rule.id)
+            | u32::from((old.marks ^ flow.marks) | (old.flags ^ flow.flags) & Flow::DENIED)
+            | u32::from(old.audit ^ flow.audit)
+    });
+    if differences == 0 {
+        return false;
+    }
+    let take = |old: &mut Flow| {
+        (old.rule, old.audited_rule, old.marks, old.audit) =
+            (flow.rule, flow.audited_rule, flow.marks, flow.audit);
+        old.flags = old.flags & !Flow::DENIED | flow.flags & Flow::DENIED;
+    };
+    entry.change(take);
+    if let Some(other) = find(&partner_key(key, flow)).filter(|&other| points_at(other, key)) {
+        other.change(take);
+    }
+    true
+}
+
 /// Tells the partner of an entry's progress, and moves both to the map that they now belong in.
 #[inline(never)]
 pub fn settle(key: &FlowKey, flow: &Flow, confirmed: bool) {

@@ -8,13 +8,13 @@ use aya_ebpf::bindings::{TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC};
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use aya_log_ebpf::debug;
-use tidegate_common::{DropReason, Event, Flow, InterfaceIndex, side};
+use tidegate_common::{DropReason, Event, Flow, InterfaceIndex, Settings, side};
 
 use crate::kernel::frame::{Frame, Skb, Xdp};
 use crate::kernel::maps::{count, count_drop, with_workspace};
-use crate::kernel::padded_label;
+use crate::kernel::{is_set, padded_label};
 use crate::packet::Packet;
-use crate::{detour, nat, reject};
+use crate::{detour, nat, observe, reject};
 
 pub enum Verdict {
     /// On to the hook's other programs, and then the stack or the device.
@@ -25,9 +25,13 @@ pub enum Verdict {
 
 type Outcome = Result<Verdict, DropReason>;
 
+/// The packet's mark on a refusal from `to_pod`, which enters the node as if the pod had sent it. No pod can
+/// forge it: a packet loses its mark when it leaves a network namespace.
+const REFUSAL: u32 = u32::from_be_bytes(*b"tide");
+
 #[xdp]
 pub fn uplink_xdp(context: XdpContext) -> u32 {
-    let action = with_workspace(|packet, flow| {
+    let action = with_workspace(0, |packet, flow| {
         packet.key.side = side::IN;
         match uplink::fast_path(Xdp::new(&context), packet, flow) {
             // Only tc can turn the packet into a refusal.
@@ -45,55 +49,87 @@ pub fn uplink_xdp(context: XdpContext) -> u32 {
 
 #[classifier]
 pub fn uplink_ingress(context: TcContext) -> i32 {
-    run(Skb::new(&context), side::IN, InterfaceIndex::NONE, uplink::ingress)
+    at_uplink(Skb::new(&context), side::IN, uplink::ingress)
 }
 
 #[classifier]
 pub fn uplink_egress(context: TcContext) -> i32 {
-    run(Skb::new(&context), side::OUT, InterfaceIndex::NONE, uplink::egress)
+    at_uplink(Skb::new(&context), side::OUT, uplink::egress)
 }
 
 #[classifier]
 pub fn from_pod(context: TcContext) -> i32 {
     let skb = Skb::new(&context);
-    run(skb, side::IN, skb.interface(), pod::from)
+    if is_set(Settings::REJECT_DENIED) && skb.mark() == REFUSAL {
+        skb.set_mark(0);
+        return TC_ACT_UNSPEC;
+    }
+    at_pod(skb, side::IN, pod::from)
 }
 
 #[classifier]
 pub fn to_pod(context: TcContext) -> i32 {
-    let skb = Skb::new(&context);
-    run(skb, side::OUT, skb.interface(), pod::to)
+    at_pod(Skb::new(&context), side::OUT, pod::to)
 }
 
 #[inline(always)]
-fn run(
-    skb: Skb,
-    side: u8,
-    pod: InterfaceIndex,
-    handler: impl FnOnce(Skb, &mut Packet, &mut Flow) -> Outcome,
-) -> i32 {
-    let action = with_workspace(|packet, flow| {
-        (packet.key.side, packet.pod) = (side, pod);
-        match handler(skb, packet, flow) {
-            Ok(Verdict::Pass) => TC_ACT_UNSPEC,
-            Ok(Verdict::Sent(action)) => action,
-            Err(reason) => {
-                packet.fate = reason;
-                report(packet);
-                // At `to_pod` no reason calls for an answer.
-                if (side == side::OUT && pod != InterfaceIndex::NONE) || !reject::answer(skb, packet) {
-                    return TC_ACT_SHOT;
-                }
-                match (side, pod) {
-                    (side::OUT, _) => skb.arrive_on(skb.interface()),
-                    (_, InterfaceIndex::NONE) => skb.leave_by(skb.interface()),
-                    _ => skb.return_to_pod(),
-                }
-                TC_ACT_REDIRECT
-            }
-        }
+fn at_uplink(skb: Skb, side: u8, handler: impl FnOnce(Skb, &mut Packet, &mut Flow) -> Outcome) -> i32 {
+    let action = with_workspace(0, |packet, flow| {
+        packet.key.side = side;
+        let action = action_for(handler(skb, packet, flow), packet);
+        if packet.is_dropped { turn_away(skb, packet) } else { action }
     });
     action.unwrap_or(TC_ACT_SHOT)
+}
+
+#[inline(always)]
+fn at_pod(skb: Skb, side: u8, handler: impl FnOnce(Skb, &mut Packet, &mut Flow) -> Outcome) -> i32 {
+    // A pod's programs are never attached to `lo`. There it is a test run, which names the veth itself.
+    let action = with_workspace(skb.one_on_loopback(), |packet, flow| {
+        (packet.key.side, packet.pod) = (side, skb.interface());
+        if packet.pod == InterfaceIndex::LOOPBACK {
+            (packet.is_dry_run, packet.pod.id) = (true, skb.control_word());
+        }
+        let action = action_for(handler(skb, packet, flow), packet);
+        if packet.is_dry_run {
+            return observe::answer_dry_run(skb, packet, flow).map_or(TC_ACT_SHOT, |()| action);
+        }
+        observe::note(packet, flow);
+        if packet.is_dropped { turn_away(skb, packet) } else { action }
+    });
+    action.unwrap_or(TC_ACT_SHOT)
+}
+
+#[inline(always)]
+fn action_for(outcome: Outcome, packet: &mut Packet) -> i32 {
+    match outcome {
+        Ok(Verdict::Pass) => TC_ACT_UNSPEC,
+        Ok(Verdict::Sent(action)) => action,
+        Err(reason) => {
+            (packet.fate, packet.is_dropped) = (reason, true);
+            TC_ACT_SHOT
+        }
+    }
+}
+
+/// Counts a drop, and tells the sender if its reason calls for that. Nothing follows it in its caller, so
+/// the verifier walks it once.
+#[inline(never)]
+fn turn_away(skb: Skb, packet: &Packet) -> i32 {
+    report(packet);
+    if !reject::answer(skb, packet) {
+        return TC_ACT_SHOT;
+    }
+    match (packet.key.side, packet.pod) {
+        (side::IN, InterfaceIndex::NONE) => skb.leave_by(skb.interface()),
+        (side::IN, _) => skb.return_to_pod(),
+        (_, InterfaceIndex::NONE) => skb.arrive_on(skb.interface()),
+        _ => {
+            skb.set_mark(REFUSAL);
+            skb.arrive_on(skb.interface());
+        }
+    }
+    TC_ACT_REDIRECT
 }
 
 /// Rewrites the packet if its flow says so, and lets it go on.

@@ -7,7 +7,7 @@ use crate::conntrack::{self, Entered, Found};
 use crate::kernel::frame::Skb;
 use crate::packet::Packet;
 use crate::parse::parse;
-use crate::{nat, policy, service};
+use crate::{nat, observe, policy, service};
 
 /// Source check, Service translation, egress policy.
 #[inline(always)]
@@ -26,7 +26,7 @@ pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
             conntrack::open(skb, packet, flow, found)?;
         }
     }
-    pass(skb, packet, flow)
+    let_through(skb, packet, flow)
 }
 
 /// Ingress policy, masquerade, reverse translation.
@@ -50,5 +50,14 @@ pub fn to(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
             conntrack::open(skb, packet, flow, found)?;
         }
     }
+    let_through(skb, packet, flow)
+}
+
+#[inline(always)]
+fn let_through(skb: Skb, packet: &Packet, flow: &Flow) -> Outcome {
+    if packet.is_dry_run {
+        return Ok(Verdict::Pass);
+    }
+    observe::copy_marks(skb, flow);
     pass(skb, packet, flow)
 }

@@ -183,6 +183,32 @@ impl Skb {
         field!(self, vlan_present) != 0
     }
 
+    /// 1 on `lo` and 0 elsewhere. With a branch, the verifier would walk what follows once for each.
+    #[inline(always)]
+    pub fn one_on_loopback(self) -> u32 {
+        let past_loopback =
+            u64::from(self.interface().id).wrapping_sub(u64::from(InterfaceIndex::LOOPBACK.id) + 1);
+        (core::hint::black_box(past_loopback) >> 63) as u32
+    }
+
+    /// The first word of the control block, which a test run can set.
+    #[inline(always)]
+    pub fn control_word(self) -> u32 {
+        // SAFETY: as in `field!`.
+        unsafe { (&raw const (*self.0).cb[0]).read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn mark(self) -> u32 {
+        field!(self, mark)
+    }
+
+    #[inline(always)]
+    pub fn set_mark(self, mark: u32) {
+        // SAFETY: as in `field!`.
+        unsafe { (&raw mut (*self.0).mark).write_volatile(mark) };
+    }
+
     #[inline(always)]
     pub fn truncate(self, length: u32) -> Result<(), DropReason> {
         // SAFETY: the helper checks the length, and no pointer into the packet is held.

@@ -2,9 +2,9 @@
 
 use core::ptr::NonNull;
 
-use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST};
+use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_RB_NO_WAKEUP};
 use aya_ebpf::btf_maps::lpm_trie::Key;
-use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray};
+use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
 use bytemuck::Pod;
 use tidegate_common::*;
@@ -39,6 +39,8 @@ pub static POLICY_PEERS: LpmTrie<Network, StagedClass, { capacity::POLICY_PEERS 
 pub static POLICY_RULES: LpmTrie<RuleMatch, StagedVerdict, { capacity::POLICY_RULES }> = LpmTrie::new();
 #[btf_map(name = "policy_epoch")]
 static POLICY_EPOCH: Array<Epoch, 1> = Array::new();
+#[btf_map(name = "verdict_leases")]
+pub static VERDICT_LEASES: Array<Lease, { outcome::COUNT }> = Array::new();
 
 // Written by the programs.
 #[btf_map(name = "flows")]
@@ -53,6 +55,18 @@ pub static AFFINITY: LruHashMap<AffinityKey, Affinity, { capacity::AFFINITY }> =
 static DROPS: PerCpuArray<u64, COUNTER_SLOTS> = PerCpuArray::new();
 #[btf_map(name = "events")]
 static EVENTS: PerCpuArray<u64, COUNTER_SLOTS> = PerCpuArray::new();
+#[btf_map(name = "rule_counters")]
+pub static RULE_COUNTERS: PerCpuHashMap<
+    RuleId,
+    RuleTraffic,
+    { capacity::RULE_COUNTERS },
+    { BPF_F_NO_PREALLOC as usize },
+> = PerCpuHashMap::new();
+#[btf_map(name = "verdicts")]
+static VERDICTS: RingBuf<Record, { capacity::VERDICTS }> = RingBuf::new();
+/// For each outcome, a second and the records sent in it.
+#[btf_map(name = "verdict_budgets")]
+static VERDICT_BUDGETS: PerCpuArray<[u32; 2], { outcome::COUNT }> = PerCpuArray::new();
 
 /// What a program knows of the packet at hand. On the stack, the verifier of Linux 6.1 would follow every
 /// value that each field can take, and run out of steps.
@@ -62,13 +76,14 @@ struct Workspace {
     flow: Flow,
 }
 
+/// The second is for dry runs, which a real packet can interrupt on older kernels.
 #[btf_map(name = "workspace")]
-static WORKSPACE: PerCpuArray<[u64; size_of::<Workspace>() / 8], 1> = PerCpuArray::new();
+static WORKSPACE: PerCpuArray<[u64; size_of::<Workspace>() / 8], 2> = PerCpuArray::new();
 
 /// Runs a program's body on a blank packet, and a flow that it must fill in. It must not be nested.
 #[inline(always)]
-pub fn with_workspace<T>(body: impl FnOnce(&mut Packet, &mut Flow) -> T) -> Option<T> {
-    let workspace = WORKSPACE.get_ptr_mut(0)?.cast::<Workspace>();
+pub fn with_workspace<T>(slot: u32, body: impl FnOnce(&mut Packet, &mut Flow) -> T) -> Option<T> {
+    let workspace = WORKSPACE.get_ptr_mut(slot)?.cast::<Workspace>();
     // SAFETY: the value has the size and alignment of a `Workspace`. It is this CPU's own, network hooks do
     // not interrupt each other, and the packet is written before it is read.
     let Workspace { packet, flow } = unsafe {
@@ -155,6 +170,7 @@ macro_rules! table {
 }
 table!(HashMap);
 table!(LruHashMap);
+table!(PerCpuHashMap);
 
 /// The value under the longest prefix of `data`. A trie frees a node only after programs are done with it.
 #[inline(always)]
@@ -166,6 +182,26 @@ pub fn longest_match<K, V, const CAPACITY: usize>(trie: &LpmTrie<K, V, CAPACITY>
 pub fn policy_epoch() -> Epoch {
     // SAFETY: the pointer is the array's only value. The read is volatile because the controller writes it.
     POLICY_EPOCH.get_ptr(0).map_or(0, |epoch| unsafe { epoch.read_volatile() })
+}
+
+#[inline(always)]
+pub fn verdict_budget(outcome: u8) -> Option<Entry<[u32; 2]>> {
+    VERDICT_BUDGETS.get_ptr_mut(outcome.into()).and_then(NonNull::new).map(Entry)
+}
+
+/// Returns whether the ring buffer had room. Its reader polls, so nobody is woken.
+#[inline(always)]
+pub fn send_record(key: &FlowKey, flow: &Flow, ending: Ending) -> bool {
+    let Some(mut slot) = VERDICTS.reserve(0) else { return false };
+    let record = slot.as_mut_ptr();
+    // SAFETY: the slot has a `Record`'s size and alignment. Field by field, no copy is made on the stack.
+    unsafe {
+        (&raw mut (*record).key).write(*key);
+        (&raw mut (*record).flow).write(*flow);
+        (&raw mut (*record).ending).write(ending);
+    }
+    slot.submit(BPF_RB_NO_WAKEUP.into());
+    true
 }
 
 #[inline(always)]

@@ -7,7 +7,7 @@ pub mod stack;
 use core::ffi::c_void;
 use core::ops::ControlFlow;
 
-use aya_ebpf::{Global, helpers};
+use aya_ebpf::helpers;
 use tidegate_common::{DropReason, Settings};
 
 // SAFETY: the loader and the kernel look these two up by name, and nothing else has the names.
@@ -16,7 +16,7 @@ use tidegate_common::{DropReason, Settings};
 static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
 
 #[unsafe(no_mangle)]
-pub static SETTINGS: Global<Settings> = Global::new(Settings::DEFAULT);
+static SETTINGS: Settings = Settings::DEFAULT;
 
 /// The verifier refuses a program in which this is reachable.
 #[panic_handler]
@@ -24,11 +24,29 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
     loop {}
 }
 
-/// Seconds on the monotonic clock. The coarse clock costs a tenth of the exact one.
+/// One field of the settings. The verifier knows its value, and removes the branches that it rules out.
+#[inline(always)]
+pub fn setting<T: Copy>(field: impl FnOnce(&Settings) -> &T) -> T {
+    // SAFETY: it is a reference. The read is volatile because the loader replaces the value.
+    unsafe { core::ptr::read_volatile(field(&SETTINGS)) }
+}
+
+#[inline(always)]
+pub fn is_set(flag: u32) -> bool {
+    setting(|all| &all.flags) & flag != 0
+}
+
+/// On the monotonic clock, to within a timer tick. The coarse clock costs a tenth of the exact one.
+#[inline(always)]
+pub fn nanoseconds() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { helpers::bpf_ktime_get_coarse_ns() }
+}
+
+/// Seconds on the monotonic clock.
 #[inline(always)]
 pub fn now() -> u32 {
-    // SAFETY: the helper takes no arguments.
-    (unsafe { helpers::bpf_ktime_get_coarse_ns() } / 1_000_000_000) as u32
+    (nanoseconds() / 1_000_000_000) as u32
 }
 
 /// A random number in `0..bound`.

@@ -1,15 +1,12 @@
 //! Lets later fragments follow the first, which alone has the ports.
 
-use tidegate_common::{FragmentKey, FragmentPorts};
+use tidegate_common::{FragmentKey, FragmentPorts, protocol};
 
 use crate::kernel::maps::{FRAGMENTS, Table};
 use crate::packet::{Kind, Packet, Part};
 
 /// As long as Linux waits for the rest of an IPv4 packet.
 const SECONDS: u32 = 30;
-
-/// Reserved by IANA, so only a rule without ports allows it.
-const UNKNOWN_PROTOCOL: u8 = 255;
 
 #[inline(never)]
 pub fn share_ports(packet: &mut Packet) {
@@ -24,7 +21,10 @@ pub fn share_ports(packet: &mut Packet) {
     };
     if packet.part == Part::FirstFragment {
         let (source_port, destination_port) = (tuple.source_port, tuple.destination_port);
-        FRAGMENTS.put(&key, &FragmentPorts { source_port, destination_port, deadline: packet.now + SECONDS });
+        if !packet.is_dry_run {
+            FRAGMENTS
+                .put(&key, &FragmentPorts { source_port, destination_port, deadline: packet.now + SECONDS });
+        }
         return;
     }
     if let Some(entry) = FRAGMENTS.entry(&key) {
@@ -34,5 +34,5 @@ pub fn share_ports(packet: &mut Packet) {
         }
     }
     packet.kind = Kind::Loose;
-    packet.key.protocol = UNKNOWN_PROTOCOL;
+    packet.key.protocol = protocol::UNKNOWN;
 }

@@ -58,6 +58,24 @@ pub fn policy(pod: &str, spec: &str) -> String {
     )
 }
 
+/// Audits the one policy in `yaml`.
+pub fn audited(yaml: &str) -> String {
+    yaml.replacen(
+        "metadata: {name: ",
+        "metadata: {annotations: {tidegate.io/audit: 'true'}, name: audited-",
+        1,
+    )
+}
+
+/// An Admin-tier policy for one pod. `rules` holds `ingress` or `egress`.
+pub fn admin_policy(pod: &str, rules: &str) -> String {
+    format!(
+        "---\n{{apiVersion: policy.networking.k8s.io/v1alpha1, kind: AdminNetworkPolicy, metadata: {{name: {pod}}}, \
+         spec: {{priority: 1, subject: {{pods: {{namespaceSelector: {{}}, podSelector: {{matchLabels: {{app: {pod}}}}}}}}}, \
+         {rules}}}}}\n"
+    )
+}
+
 pub fn deny_all(pod: &str) -> String {
     policy(pod, "policyTypes: [Ingress, Egress]")
 }

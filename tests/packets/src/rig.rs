@@ -1,5 +1,6 @@
 //! A node in a namespace of its own: one uplink, two pods, and the programs loaded but not attached.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -7,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use aya::programs::{TestRun, TestRunOptions};
-use tidegate::bpf::{Counters, KernelStore, Program, Programs, RawMap, map_names};
+use tidegate::bpf::{Counters, KernelStore, Program, Programs, RawMap, Verdicts, map_names};
 use tidegate::source::manifests;
 use tidegate_common::{
     DropReason, Event as Count, Family, Flow, FlowKey, Interface, InterfaceIndex, Settings,
@@ -28,6 +29,12 @@ pub enum Device {
     Uplink = 10,
     Client = 11,
     Server = 12,
+}
+
+impl Device {
+    pub fn index(self) -> InterfaceIndex {
+        InterfaceIndex { id: self as u32 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +60,8 @@ pub enum Action {
 pub struct Run {
     pub action: Action,
     pub frame: Vec<u8>,
+    /// The packet's mark after a tc hook.
+    pub mark: u32,
     pub duration: Duration,
 }
 
@@ -61,22 +70,25 @@ pub struct Rig<'a> {
     pub programs: Programs,
     pub engine: Engine,
     pub pin_dir: PathBuf,
+    /// The mark with which packets come to a tc hook.
+    pub mark: u32,
     store: KernelStore,
-    counters: Counters,
+    pub counters: Counters,
     bpffs: Bpffs,
 }
 
-/// Programs with default settings that no test is using. Under emulation, loading takes far longer than a test.
-static SPARE: Mutex<Vec<(Bpffs, Programs)>> = Mutex::new(Vec::new());
+/// Programs that no test is using. Under emulation, loading takes far longer than a test.
+static SPARE: Mutex<Vec<(Settings, Bpffs, Programs)>> = Mutex::new(Vec::new());
 
 fn load(settings: Settings) -> Result<(Bpffs, Programs)> {
-    let spare = SPARE.lock().unwrap().pop_if(|_| settings == Settings::DEFAULT);
-    let Some((bpffs, programs)) = spare else {
+    let spare = SPARE.lock().unwrap().extract_if(.., |spare| spare.0 == settings).next();
+    let Some((_, bpffs, programs)) = spare else {
         let bpffs = Bpffs::new()?;
         let programs = Programs::load(&bpffs.path().join(PINS), &settings, false)?;
         return Ok((bpffs, programs));
     };
-    for name in map_names() {
+    Verdicts::open(&bpffs.path().join(PINS))?.drain().for_each(drop);
+    for name in map_names().filter(|&name| name != "verdicts") {
         let (map, mut entries) = (RawMap::open(&bpffs.path().join(PINS).join(name))?, Vec::new());
         map.visit(|key, value| entries.push((key.to_vec(), vec![0; value.len()])))?;
         for (key, zero) in entries {
@@ -102,20 +114,22 @@ impl Rig<'_> {
         netns.run(|| {
             let (bpffs, programs) = load(settings)?;
             let pin_dir = bpffs.path().join(PINS);
-            let cluster_cidrs = vec!["10.0.0.0/12".parse()?, "fd00::a00:0/108".parse()?];
-            let engine = Engine::new(
-                Config { node_name: "here".into(), cluster_cidrs, ..Config::default() },
-                Tables::default(),
-            );
+            let engine = Engine::new(Config::default(), Tables::default());
             let (store, counters) = (KernelStore::open(&pin_dir)?, Counters::open(&pin_dir)?);
-            let mut rig = Rig { netns: &netns, programs, engine, pin_dir, store, counters, bpffs };
-            rig.sync(host_events())?;
+            let mut rig = Rig { netns: &netns, programs, engine, pin_dir, mark: 0, store, counters, bpffs };
+            rig.restart(Config::default())?;
             let outcome = work(&mut rig);
-            if settings == Settings::DEFAULT {
-                SPARE.lock().unwrap().push((rig.bpffs, rig.programs));
-            }
+            SPARE.lock().unwrap().push((settings, rig.bpffs, rig.programs));
             outcome
         })
+    }
+
+    /// A new engine takes over the maps, and knows of no object.
+    pub fn restart(&mut self, config: Config) -> Result<()> {
+        let cluster_cidrs = vec!["10.0.0.0/12".parse()?, "fd00::a00:0/108".parse()?];
+        let config = Config { node_name: "here".into(), cluster_cidrs, ..config };
+        self.engine = Engine::new(config, Tables::read(&self.store)?);
+        self.sync(host_events()).map(drop)
     }
 
     pub fn apply(&mut self, yaml: &str) -> Result<SyncReport> {
@@ -145,13 +159,14 @@ impl Rig<'_> {
         let context: &[u32] = if hook == Hook::Xdp {
             &[0, frame.len() as u32, 0, device as u32, 0, 0]
         } else {
-            &[0, 0, 0, 0, 0, 0, 0, 0, 0, came_from.map_or(0, |device| device as u32), device as u32]
+            &[0, 0, self.mark, 0, 0, 0, 0, 0, 0, came_from.map_or(0, |device| device as u32), device as u32]
         };
-        let mut out = vec![0; frame.len() + 256];
+        let (mut out, mut context_out) = (vec![0; frame.len() + 256], [0_u32; 64]);
         let options = TestRunOptions {
             data_in: Some(frame),
             data_out: Some(&mut out),
             ctx_in: Some(bytemuck::cast_slice(context)),
+            ctx_out: (hook != Hook::Xdp).then(|| bytemuck::cast_slice_mut(&mut context_out)),
             ..TestRunOptions::new()
         };
         let result = match hook {
@@ -165,7 +180,7 @@ impl Rig<'_> {
             (_, other) => bail!("{hook:?} returned {other}"),
         };
         out.truncate(result.data_size_out as usize);
-        Ok(Run { action, frame: out, duration: result.duration })
+        Ok(Run { action, frame: out, mark: context_out[2], duration: result.duration })
     }
 
     /// The frame as it leaves the hook, which must have taken this action.
@@ -218,6 +233,16 @@ impl Rig<'_> {
         entries
     }
 
+    /// The keys and values of every map that can be listed.
+    pub fn snapshot(&self) -> BTreeMap<&'static str, BTreeMap<Vec<u8>, Vec<u8>>> {
+        let entries = |name| {
+            let mut entries = BTreeMap::new();
+            self.map(name).visit(|key, value| drop(entries.insert(key.into(), value.into()))).unwrap();
+            (name, entries)
+        };
+        map_names().filter(|&name| name != "verdicts").map(entries).collect()
+    }
+
     /// As if this much time had passed for every flow.
     pub fn age_flows(&self, seconds: u32) {
         for map in ["flows", "flows_pending"] {
@@ -262,7 +287,7 @@ fn wire(netns: &Netns) -> Result<()> {
 }
 
 fn host_events() -> Vec<Event> {
-    let index = |device: Device| InterfaceIndex { id: device as u32 };
+    let index = Device::index;
     let [ipv4, ipv6]: [IpAddr; 2] = Family::ALL.map(|family| NODE.ip(family));
     let primary = Interface { ipv4: ipv4.into(), ipv6: ipv6.into(), ..Interface::default() };
     let mut events = vec![

@@ -6,12 +6,14 @@ use tidegate_common::Settings;
 use tidegate_lab::Bpffs;
 
 #[test]
-fn every_program_loads_with_and_without_debug_events() -> Result<()> {
+fn every_program_loads_with_every_option_and_with_none() -> Result<()> {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
-    for debug_events in [false, true] {
+    let flags = Settings::KEEP_CONNECTIONS | Settings::REJECT_DENIED;
+    let everything = Settings { flags, egress_mark: 1, ingress_mark: 2, ..Settings::DEFAULT };
+    for (settings, debug_events) in [(Settings::DEFAULT, false), (everything, true)] {
         let bpffs = Bpffs::new()?;
-        let mut programs = Programs::load(&bpffs.path().join("tidegate"), &Settings::DEFAULT, debug_events)?;
-        println!("instructions verified on Linux {}, debug events {debug_events}:", release.trim());
+        let mut programs = Programs::load(&bpffs.path().join("tidegate"), &settings, debug_events)?;
+        println!("instructions verified on Linux {}, every option {debug_events}:", release.trim());
         for program in Program::ALL {
             let verified = programs.info(program)?.verified_instruction_count().unwrap_or(0);
             println!("  {:16}{verified:>8}", program.name());

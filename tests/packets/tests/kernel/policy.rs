@@ -1,17 +1,19 @@
 //! Mark, then drop.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use tidegate_common::DropReason::{PolicyEgress, PolicyIngress, SpoofedSource};
 use tidegate_common::{MARK_EGRESS, MARK_INGRESS, side};
+use tidegate_core::Config;
+use tidegate_core::model::{Operator, Requirement, Selector};
 use tidegate_packets::Action::Pass;
 use tidegate_packets::Device::{Client, Server};
 use tidegate_packets::craft::*;
 use tidegate_packets::inspect::ends;
 use tidegate_packets::manifest::{NODE_PORT, PORT, deny_all, pods, policy, service};
-use tidegate_packets::{CLIENT, Family, Hook, NODE, OUTSIDE, REMOTE, ROUTER, SERVER, SERVICE};
+use tidegate_packets::{CLIENT, Family, Hook, Host, NODE, OUTSIDE, REMOTE, ROUTER, Rig, SERVER, SERVICE};
 
-use crate::in_both_families;
+use crate::{from_scratch, in_both_families};
 
 fn server_admits(rule: &str) -> String {
     policy("server", &format!("policyTypes: [Ingress, Egress], ingress: [{rule}]"))
@@ -44,9 +46,7 @@ fn p4_each_direction_needs_its_own_mark() {
 fn port_ranges_end_where_they_say_in_every_protocol() {
     let rule = "{from: [{podSelector: {matchLabels: {app: remote}}}], ports: [{protocol: SCTP, port: 1000, endPort: 2049}]}";
     in_both_families(&[pods(), server_admits(rule)], |rig, family| {
-        let init = |from: tidegate_packets::Host, port| {
-            sctp(from.at(family, 40000), SERVER.at(family, port), 1, 16).frame()
-        };
+        let init = |from: Host, port| sctp(from.at(family, 40000), SERVER.at(family, port), 1, 16).frame();
         for port in [1000, 1024, 2049] {
             rig.expect_untouched(Hook::To(Server), &init(REMOTE, port));
         }
@@ -160,6 +160,49 @@ fn p18_a_pod_cannot_send_as_another() {
             &udp(OUTSIDE.at(family, 53), REMOTE.at(family, 53), 8).frame(),
         );
     });
+}
+
+#[test]
+fn p18_an_exempt_pod_may_send_from_any_address_but_not_past_its_egress_policy() {
+    let client = Requirement { key: "app".into(), operator: Operator::In(vec!["client".into()]) };
+    let any_source = vec![("default".into(), Selector(vec![client])), ("other".into(), Selector::default())];
+    let manifests = [pods(), policy("client", "policyTypes: [Egress], egress: [{ports: [{port: 80}]}]")];
+    from_scratch(&Config { any_source, ..Config::default() }, &manifests, |rig, family| {
+        let routed = |port| tcp(OUTSIDE.at(family, 40000), REMOTE.at(family, port), SYN).frame();
+        rig.expect_drop(SpoofedSource, Hook::From(Server), &routed(80));
+        rig.expect_untouched(Hook::From(Client), &routed(80));
+        rig.expect_drop(PolicyEgress, Hook::From(Client), &routed(81));
+        rig.expect_drop(SpoofedSource, Hook::From(Server), &routed(80));
+    });
+}
+
+#[test]
+fn c6_500_ports_and_5000_blocks_are_all_enforced() {
+    // Neither ports nor blocks touch, so none can be merged with the next.
+    let port = |index: u32| (1000 + 2 * (index % 500)) as u16;
+    let host = |index: u32| Host(Ipv4Addr::from_bits(Ipv4Addr::new(172, 16, 0, 0).to_bits() + 8 * index));
+    let family_of = |index: u32| Family::ALL[index as usize % 2];
+    let block = |index| {
+        let length = if family_of(index) == Family::V4 { 30 } else { 126 };
+        format!("{{ipBlock: {{cidr: '{}/{length}'}}}}", host(index).ip(family_of(index)))
+    };
+    let blocks: Vec<_> = (0..5000).map(block).collect();
+    let ports: Vec<_> = (0..500).map(|index| format!("{{port: {}}}", port(index))).collect();
+    let rule = format!("{{from: [{}], ports: [{}]}}", blocks.join(", "), ports.join(", "));
+    let test = |rig: &mut Rig| {
+        rig.apply(&[pods(), server_admits(&rule)].concat())?;
+        for index in 0..5000 {
+            let syn = |offset, port| {
+                let from = Host(Ipv4Addr::from_bits(host(index).0.to_bits() + offset));
+                tcp(from.at(family_of(index), 40000), SERVER.at(family_of(index), port), SYN).frame()
+            };
+            rig.expect_untouched(Hook::To(Server), &syn(3, port(index)));
+            rig.expect_drop(PolicyIngress, Hook::To(Server), &syn(4, port(index)));
+            rig.expect_drop(PolicyIngress, Hook::To(Server), &syn(0, port(index) + 1));
+        }
+        Ok(())
+    };
+    Rig::with(test).unwrap();
 }
 
 #[test]

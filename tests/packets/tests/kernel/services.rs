@@ -236,7 +236,8 @@ fn a_udp_datagram_without_a_checksum_gets_none() {
 
 #[test]
 fn source_ports_avoid_node_ports_sockets_and_each_other() {
-    let settings = Settings { first_source_port: NODE_PORT - 1, last_source_port: NODE_PORT + 1 };
+    let settings =
+        Settings { first_source_port: NODE_PORT - 1, last_source_port: NODE_PORT + 1, ..Settings::DEFAULT };
     let test = |rig: &mut Rig| {
         rig.apply(&service("", &[REMOTE]))?;
         for family in Family::ALL {
