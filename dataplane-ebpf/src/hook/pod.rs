@@ -7,7 +7,7 @@ use crate::conntrack::{self, Entered, Found};
 use crate::kernel::frame::Skb;
 use crate::packet::Packet;
 use crate::parse::parse;
-use crate::{forward, nat, policy, service};
+use crate::{forward, nat, observe, policy, service};
 
 /// Source check, Service translation, egress policy.
 #[inline(always)]
@@ -29,7 +29,7 @@ pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     if flow.has(Flow::REPLY) && flow.has(Flow::REPLY_BY_NODE) {
         forward::address_to_node(skb)?;
     }
-    pass(skb, packet, flow)
+    let_through(skb, packet, flow)
 }
 
 /// Ingress policy, masquerade, reverse translation.
@@ -53,5 +53,14 @@ pub fn to(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
             conntrack::open(skb, packet, flow, found)?;
         }
     }
+    let_through(skb, packet, flow)
+}
+
+#[inline(always)]
+fn let_through(skb: Skb, packet: &Packet, flow: &Flow) -> Outcome {
+    if packet.is_dry_run {
+        return Ok(Verdict::Pass);
+    }
+    observe::copy_marks(skb, flow);
     pass(skb, packet, flow)
 }

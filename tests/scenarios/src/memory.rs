@@ -149,7 +149,9 @@ impl Network<'_> {
             let tables = &self.tables[node as usize];
             let Some((key, frontend)) = tables.frontend(ip, port, protocol(probe)) else { continue };
             if !tables.admits(&key, client) {
-                return Err(Expected::Filtered);
+                let set = tables.backend_sets.get(&frontend.internal_set);
+                let refuses = set.is_some_and(|set| set.count == 0 && set.drop_when_empty == 0);
+                return Err(if refuses { Expected::Refused } else { Expected::Filtered });
             }
             let is_inside = pod.is_some() || sender == Some(node);
             let set = if is_inside { frontend.internal_set } else { frontend.external_set };

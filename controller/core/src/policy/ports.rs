@@ -1,71 +1,23 @@
-//! The `policy_rules` entries of one subject class and one peer class.
+//! Port ranges as prefixes.
 
-use std::collections::BTreeMap;
 use std::iter;
 
-use tidegate_common::{ClassId, MARK_EGRESS, MARK_INGRESS, RuleKey, RuleMatch, SubjectId, Verdict};
-
-use super::rule::RuleRef;
-use crate::model::{Direction, Protocol, Rule, RulePort};
-use crate::trie::Prefix;
-
-/// A subject class and a peer class, or any peer.
-pub type Pair = (SubjectId, ClassId);
-
-/// A rule that joins a pair, with the numbers of its port names at the destination.
-pub struct Grant<'a> {
-    pub key: RuleRef,
-    pub rule: &'a Rule,
-    pub named_ports: &'a [(Protocol, u16)],
-    /// Whether the numbered ports are left out, because they are in the any-peer entries.
-    pub only_named: bool,
-}
-
-/// Covers every entry of the pair.
-pub fn all_protocols((subject, peer): Pair) -> RuleKey {
-    RuleKey { prefix_len: RuleMatch::PEER_BITS, data: RuleMatch::new(subject, peer, 0, 0) }
-}
-
-/// No entry covers another. The widest prefix names its rule, and of equal ones the first.
-pub fn entries<'a>(pair: Pair, grants: impl Iterator<Item = Grant<'a>>) -> BTreeMap<RuleKey, Verdict> {
-    let mut entries = BTreeMap::new();
-    for grant in grants {
-        let mark = match grant.key.direction {
-            Direction::Ingress => MARK_INGRESS,
-            Direction::Egress => MARK_EGRESS,
-        };
-        for key in grant.keys(pair) {
-            entries.entry(key).or_insert(Verdict { mark, _pad: 0, rule: grant.key.id });
-        }
-    }
-    let mut outermost: Option<RuleKey> = None;
-    entries.retain(|key, _| {
-        outermost.take_if(|outer| !outer.covers(key));
-        *outermost.get_or_insert(*key) == *key
-    });
-    entries
-}
+use crate::model::{Protocol, RulePort};
 
 /// A protocol, a first port and a last.
 type Span = (Protocol, u32, u32);
 
-impl Grant<'_> {
-    fn keys(&self, pair @ (subject, peer): Pair) -> Vec<RuleKey> {
-        let Some(ports) = &self.rule.ports else { return vec![all_protocols(pair)] };
-        let numbered = ports.iter().filter_map(|port| match port {
-            RulePort::Range(protocol, range) if !self.only_named => {
-                Some((*protocol, u32::from(*range.start()), u32::from(*range.end())))
-            }
-            _ => None,
-        });
-        let named = self.named_ports.iter().map(|&(protocol, port)| (protocol, port.into(), port.into()));
-        (merged(numbered.chain(named).collect()).into_iter().flat_map(aligned_blocks))
-            .map(|(protocol, port, free_bits)| RuleKey {
-                prefix_len: RuleMatch::PORT_BITS - free_bits,
-                data: RuleMatch::new(subject, peer, protocol as u8, port),
-            })
-            .collect()
-    }
+/// The fewest prefixes that hold the listed ranges and the single ports, as [`aligned_blocks`] gives them.
+pub fn prefixes(
+    listed: &[RulePort],
+    singles: &[(Protocol, u16)],
+) -> impl Iterator<Item = (Protocol, u16, u32)> {
+    let ranges = listed.iter().filter_map(|port| match port {
+        RulePort::Range(protocol, range) => Some((*protocol, (*range.start()).into(), (*range.end()).into())),
+        RulePort::Named(..) => None,
+    });
+    let singles = singles.iter().map(|&(protocol, port)| (protocol, port.into(), port.into()));
+    merged(ranges.chain(singles).collect()).into_iter().flat_map(aligned_blocks)
 }
 
 fn merged(mut spans: Vec<Span>) -> Vec<Span> {

@@ -70,7 +70,7 @@ struct PolicyPort {
 
 /// Gives the policy and its first fault, or fails if there is no telling which pods it selects.
 pub fn convert(object: &Value, origin: Origin) -> Result<(NetworkPolicy, Option<Fault>), Fault> {
-    let unknown = if origin == Origin::Manifest { Unknown::Refuse } else { Unknown::Ignore };
+    let unknown = origin.unknown_policy_fields();
     let spec = &object["spec"];
     let mut reader = Reader { origin, unknown, fault: decode::<Outline>("", object, unknown).err() };
     // An absent selector selects every pod, but beside a stray field it is more likely misspelt.
@@ -86,6 +86,7 @@ pub fn convert(object: &Value, origin: Origin) -> Result<(NetworkPolicy, Option<
     let ingress = reader.rules(Direction::Ingress, "spec.ingress", &spec["ingress"]);
     let egress = reader.rules(Direction::Egress, "spec.egress", &spec["egress"]);
     let policy = NetworkPolicy {
+        audited: false,
         pods,
         ingress: isolates_ingress.then_some(ingress),
         egress: isolates_egress.then_some(egress),

@@ -44,6 +44,7 @@ impl Generator {
             false => it.address(&POD_ADDRESSES, family),
         };
         let new = Pod {
+            uid: None,
             created: self.rng.i64(0..3),
             terminating: self.chance(15),
             labels: self.labels().into_iter().collect(),
@@ -58,11 +59,11 @@ impl Generator {
         }
     }
 
-    fn labels(&mut self) -> Vec<(Text, Text)> {
+    pub(super) fn labels(&mut self) -> Vec<(Text, Text)> {
         KEYS.iter().filter_map(|key| self.maybe(70, |it| (Text::from(*key), it.text(&VALUES)))).collect()
     }
 
-    fn selector(&mut self) -> Selector {
+    pub(super) fn selector(&mut self) -> Selector {
         Selector(self.list(&[0, 0, 1, 1, 1, 2], |it| it.requirement(&KEYS, &VALUES)))
     }
 
@@ -75,7 +76,12 @@ impl Generator {
 
     fn policy(&mut self, name: &Name) -> NetworkPolicy {
         let rules = |it: &mut Self| it.maybe(70, |it| it.list(&[0, 1, 1, 2, 2, 3], Self::rule));
-        let new = NetworkPolicy { pods: self.selector(), ingress: rules(self), egress: rules(self) };
+        let new = NetworkPolicy {
+            pods: self.selector(),
+            ingress: rules(self),
+            egress: rules(self),
+            audited: false,
+        };
         match (self.cluster.policies.get(name).cloned(), self.rng.u8(..6)) {
             (Some(old), 0) => NetworkPolicy { pods: new.pods, ..old },
             (Some(old), 1) => NetworkPolicy { egress: new.egress, ..old },
@@ -85,7 +91,7 @@ impl Generator {
         }
     }
 
-    fn rule(&mut self) -> Rule {
+    pub(super) fn rule(&mut self) -> Rule {
         const LENGTHS: [usize; 9] = [0, 1, 1, 1, 1, 2, 2, 2, 3];
         Rule {
             peers: self.maybe(80, |it| it.list(&LENGTHS, Self::peer)),
