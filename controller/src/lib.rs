@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod bpf;
 pub mod cli;
+pub mod cni;
 mod host;
 mod http;
 mod problems;

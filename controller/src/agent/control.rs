@@ -23,6 +23,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "lowercase")]
 pub enum Request {
+    Admit(super::gate::Sandbox),
     Status,
     Services,
     WhatIf(super::what_if::Request),

@@ -2,6 +2,7 @@
 
 mod attach;
 pub mod control;
+pub mod gate;
 mod lock;
 mod node_ports;
 mod options;
@@ -16,7 +17,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use lock::WriterLock;
-pub use options::{Folders, Options, XdpMode};
+pub use options::{DEFAULT_STATE_DIR, Folders, Options, XdpMode};
 pub use settings::parse_switch;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;

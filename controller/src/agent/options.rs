@@ -42,6 +42,8 @@ pub struct Options {
     pub proxy: ProxySettings,
 }
 
+pub const DEFAULT_STATE_DIR: &str = "/var/lib/tidegate";
+
 /// What tells one agent from another on the same kernel.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Folders {
@@ -50,7 +52,7 @@ pub struct Folders {
     pub pin_dir: PathBuf,
 
     /// The folder of the control socket
-    #[arg(long, value_name = "DIR", default_value = "/var/lib/tidegate")]
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_STATE_DIR)]
     pub state_dir: PathBuf,
 }
 

@@ -12,6 +12,7 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
 use super::attach::Attacher;
 use super::control::{Listener, Request};
+use super::gate::{self, Gate};
 use super::node_ports::NodePortFilter;
 use super::{BACKLOG, Options, Shared, view, what_if};
 use crate::bpf::{Hooks, KernelStore, Programs};
@@ -31,6 +32,7 @@ pub struct Syncer<'a> {
     pub(super) last_report: SyncReport,
     /// Until every source has listed, the maps know better than we do.
     pub(super) has_listed: bool,
+    pub(super) gate: Gate,
     store: KernelStore,
     network: watch::Receiver<Network>,
     /// From the Node's status.
@@ -41,7 +43,7 @@ pub struct Syncer<'a> {
     started: SystemTime,
     /// Those of the slices that wait for a sync.
     triggers: Vec<Trigger>,
-    needs_sync: bool,
+    pub(super) needs_sync: bool,
     needs_hooks: bool,
 }
 
@@ -66,6 +68,7 @@ impl<'a> Syncer<'a> {
             topology: Topology::default(),
             last_report: SyncReport::default(),
             has_listed: false,
+            gate: Gate::adopt(pin_dir),
             store,
             network,
             node_addresses: Vec::new(),
@@ -106,6 +109,7 @@ impl<'a> Syncer<'a> {
                 }
                 _ = periodic.tick(), if self.has_listed && self.last_report.failures.is_empty() => self.write_maps(),
                 call = control.next() => match call.request.clone() {
+                    Request::Admit(sandbox) => call.answer(&gate::answer(&mut self, &sandbox)),
                     Request::Status => call.answer(&view::status(&self)),
                     Request::Services => call.answer(&view::services(&self.engine)),
                     Request::WhatIf(request) => call.answer(&what_if::answer(&mut self, request)),
@@ -144,6 +148,7 @@ impl<'a> Syncer<'a> {
                 let trigger = slice.as_ref().and_then(|slice| slice.trigger);
                 self.triggers.extend(trigger.filter(|new| Some(*new) != known && new.time > self.started));
             }
+            Event::Pod(name, Some(pod)) => self.gate.amend(name, pod),
             Event::Node(node) => self.follow_node(node.as_ref()),
             &mut Event::NodeAddress(address, is_present) => {
                 event = self.node_ports.set_present(address, is_present);
@@ -199,6 +204,7 @@ impl<'a> Syncer<'a> {
             self.observe(event);
             self.needs_sync = true;
         }
+        self.needs_sync |= self.gate.prune(&topology, &mut self.engine);
         self.service_health.set_addresses(self.node_ports.listen_addresses());
         let problems =
             failures.into_iter().chain(topology.problems.clone()).chain(forwarding_problems(&topology));

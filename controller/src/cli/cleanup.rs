@@ -6,7 +6,7 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 
 use super::output::print;
-use crate::agent::{Folders, WriterLock, control};
+use crate::agent::{Folders, WriterLock, control, gate};
 use crate::bpf::{self, Hooks};
 use crate::host;
 
@@ -25,6 +25,7 @@ pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
         hooks.detach(index, hook).with_context(|| format!("cannot unhook interface {}", index.id))?;
     }
     host::restore_settings(pin_dir)?;
+    gate::remove_notes(pin_dir).context("cannot remove the notes about sandboxes")?;
     let mut maps = 0;
     for name in bpf::map_names() {
         maps += usize::from(remove(&pin_dir.join(name))?);

@@ -12,6 +12,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use serde_json::Value;
 use tempfile::TempDir;
 use tidegate_common::Family;
 
@@ -157,6 +158,11 @@ pub struct Pod {
 }
 
 impl Pod {
+    /// What its CNI plugin answered, for the next plugin in a chain.
+    pub fn cni_result(&self) -> Result<&Value> {
+        Ok(&self.attachment.as_ref().context("only a cluster with a network runs plugins")?.result)
+    }
+
     /// Has the `portmap` plugin forward a port of the node, over TCP and UDP.
     pub fn map_host_port(&self, host_port: u16, port: u16) -> Result<()> {
         self.attachment

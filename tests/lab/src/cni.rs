@@ -27,7 +27,7 @@ pub(crate) struct Attachment {
     pod: Arc<Netns>,
     container: String,
     config: Value,
-    result: Value,
+    pub result: Value,
 }
 
 impl Attachment {

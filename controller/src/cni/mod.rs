@@ -1,0 +1,101 @@
+//! The chained CNI plugin, which holds a pod's sandbox until its policy is in force.
+
+mod call;
+
+use std::io::{self, Read};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use call::{Code, Config, Failure, LATEST_VERSION, VERSIONS};
+use serde_json::{Value, json};
+
+use crate::agent::control::{self, Request};
+use crate::agent::gate::Sandbox;
+use crate::cli::output::print;
+
+const MAX_CONFIG_BYTES: u64 = 1 << 20;
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
+const LAST_PAUSE: Duration = Duration::from_millis(100);
+
+/// A runtime passes no arguments.
+pub fn is_called() -> bool {
+    env::args_os().len() == 1 && env::var_os("CNI_COMMAND").is_some()
+}
+
+/// Results and errors alike go to standard output, as JSON.
+pub fn run() -> ExitCode {
+    let config = read_config();
+    let version = config.as_ref().ok().and_then(|config| config["cniVersion"].as_str());
+    let version = version.unwrap_or(LATEST_VERSION).to_owned();
+    let (output, code) = match obey(config, &version) {
+        Ok(None) => return ExitCode::SUCCESS,
+        Ok(Some(result)) => (result, ExitCode::SUCCESS),
+        Err(Failure(code, message)) => {
+            (json!({"cniVersion": version, "code": code as u8, "msg": message}), ExitCode::FAILURE)
+        }
+    };
+    print(format_args!("{output}\n")).map_or(ExitCode::FAILURE, |()| code)
+}
+
+fn read_config() -> Result<Value, Failure> {
+    let mut text = Vec::new();
+    let read = io::stdin().take(MAX_CONFIG_BYTES).read_to_end(&mut text);
+    read.map_err(|error| Failure(Code::Io, format!("cannot read the configuration: {error}")))?;
+    serde_json::from_slice(&text).map_err(|error| {
+        Failure(Code::Undecodable, format!("the configuration is not JSON of at most 1 MiB: {error}"))
+    })
+}
+
+fn obey(config: Result<Value, Failure>, version: &str) -> Result<Option<Value>, Failure> {
+    let variable = |name| env::var(name).unwrap_or_default();
+    match variable("CNI_COMMAND").as_str() {
+        "VERSION" => Ok(Some(json!({"cniVersion": version, "supportedVersions": VERSIONS}))),
+        // The agent forgets a sandbox when its veth goes, and an `ADD` waits for an agent that is away.
+        "DEL" | "GC" | "STATUS" => Ok(None),
+        command @ ("ADD" | "CHECK") => {
+            let mut json = config?;
+            let config = Config::read(&json)?;
+            if let Some(sandbox) = config.sandbox(&variable("CNI_ARGS"))? {
+                wait_for_policy(
+                    sandbox,
+                    config.state_dir,
+                    Duration::from_secs(config.timeout_seconds.into()),
+                )?;
+            }
+            Ok((command == "ADD").then(|| json["prevResult"].take()))
+        }
+        other => Err(Failure(Code::Environment, format!("CNI_COMMAND: {other:?} is not a command"))),
+    }
+}
+
+/// Asks on another thread, so that an agent which never answers cannot outlast the timeout.
+fn wait_for_policy(sandbox: Sandbox, state_dir: PathBuf, timeout: Duration) -> Result<(), Failure> {
+    let (pod, deadline) = (sandbox.pod(), Instant::now() + timeout);
+    let (sender, answers) = mpsc::channel();
+    let ask = move || {
+        control::ask::<Result<(), String>>(&state_dir, Request::Admit(sandbox.clone()))
+            .unwrap_or_else(|error| Err(format!("{error:#}")))
+    };
+    thread::spawn(move || {
+        let mut pause = FIRST_PAUSE;
+        while sender.send(ask()).is_ok() {
+            thread::sleep(pause);
+            pause = LAST_PAUSE.min(pause * 2);
+        }
+    });
+    let mut missing = "the agent does not answer".to_owned();
+    while let Ok(answer) = answers.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+        match answer {
+            Ok(()) => return Ok(()),
+            Err(reason) => missing = reason,
+        }
+    }
+    let seconds = timeout.as_secs();
+    Err(Failure(
+        Code::TryAgain,
+        format!("the network policy of Pod {pod} is not in force after {seconds} s: {missing}"),
+    ))
+}
