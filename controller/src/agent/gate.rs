@@ -154,16 +154,14 @@ pub(super) fn answer(syncer: &mut Syncer, sandbox: &Sandbox) -> Result<(), Strin
     }
     let veth = sandbox.veth(&syncer.topology)?;
     let is_new = syncer.gate.admit(veth, sandbox, &mut syncer.engine);
-    if !matches!(is_new, Ok(false)) {
-        syncer.needs_sync = true;
-        is_new.map_err(|error| format!("the agent cannot note the sandbox among its pins: {error}"))?;
-        return Err("its policy is being written".into());
-    }
+    syncer.needs_sync |= !matches!(is_new, Ok(false));
+    is_new.map_err(|error| format!("the agent cannot note the sandbox among its pins: {error}"))?;
     if syncer.attacher.get(veth).is_none() {
         return Err("its veth cannot be hooked: see `tidegate status`".into());
     }
-    if let Some(failure) = syncer.last_report.failures.iter().find(|failure| failure.owner == Owner::Policy) {
-        return Err(failure.to_string());
+    if !syncer.engine.policy_is_settled() {
+        let failure = syncer.last_report.failures.iter().find(|failure| failure.owner == Owner::Policy);
+        return Err(failure.map_or("its policy is being written".into(), ToString::to_string));
     }
     sandbox.addresses.iter().try_for_each(|&address| match syncer.engine.pod_at(address) {
         Some(rival) if *rival != name => Err(format!("{address} is still in the status of Pod {rival}")),
