@@ -81,3 +81,8 @@ counters! {
         VerdictLost = "verdict_lost",
     }
 }
+
+impl Event {
+    pub const WOULD_DROP: [Self; 4] =
+        [Self::WouldDropEgress, Self::WouldDropIngress, Self::WouldDropSpoofed, Self::WouldDropUnreadable];
+}

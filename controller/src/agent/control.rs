@@ -25,6 +25,9 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 pub enum Request {
     Status,
     Services,
+    Policies,
+    Names { of: Vec<super::names::Thing> },
+    Verdicts(super::Poll),
     WhatIf(super::what_if::Request),
 }
 

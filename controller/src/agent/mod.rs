@@ -2,9 +2,14 @@
 
 mod attach;
 pub mod control;
+pub mod flows;
+mod follow;
 mod lock;
+pub mod names;
 mod node_ports;
 mod options;
+pub mod policies;
+mod policy_options;
 mod settings;
 mod standby;
 mod sync;
@@ -15,6 +20,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+pub use follow::{News, Poll};
 pub use lock::WriterLock;
 pub use options::{Folders, Options, XdpMode};
 pub use settings::parse_switch;

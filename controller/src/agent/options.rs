@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use tidegate_common::Settings;
 use tidegate_core::{Config, LocalDetection};
 
+use super::policy_options::PolicyOptions;
 use super::settings::{DetectLocal, ProxySettings, parse_switch};
 
 #[derive(Clone, Debug, clap::Args)]
@@ -39,6 +40,9 @@ pub struct Options {
     pub debug_events: bool,
 
     #[command(flatten)]
+    pub policy: PolicyOptions,
+
+    #[command(flatten)]
     pub proxy: ProxySettings,
 }
 
@@ -70,7 +74,7 @@ impl Options {
         Settings {
             first_source_port: *self.source_ports.start(),
             last_source_port: *self.source_ports.end(),
-            ..Settings::DEFAULT
+            ..self.policy.settings()
         }
     }
 
@@ -87,7 +91,8 @@ impl Options {
                     LocalDetection::PodInterface
                 }
             },
-            ..Config::default()
+            audit: self.policy.audit,
+            any_source: self.policy.any_source.clone(),
         }
     }
 }

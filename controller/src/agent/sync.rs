@@ -12,8 +12,10 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
 use super::attach::Attacher;
 use super::control::{Listener, Request};
+use super::follow::Follower;
 use super::node_ports::NodePortFilter;
-use super::{BACKLOG, Options, Shared, view, what_if};
+use super::policies::RuleCounters;
+use super::{BACKLOG, Options, Shared, names, view, what_if};
 use crate::bpf::{Hooks, KernelStore, Programs};
 use crate::host::{Network, Topology};
 use crate::http::ServiceHealth;
@@ -37,6 +39,8 @@ pub struct Syncer<'a> {
     node_addresses: Vec<IpAddr>,
     node_ports: NodePortFilter,
     service_health: ServiceHealth,
+    rule_counters: RuleCounters,
+    follower: Follower,
     /// Changes from before this were an earlier agent's to write, and say nothing of our speed.
     started: SystemTime,
     /// Those of the slices that wait for a sync.
@@ -70,6 +74,8 @@ impl<'a> Syncer<'a> {
             network,
             node_addresses: Vec::new(),
             node_ports: NodePortFilter::new(&options.proxy),
+            rule_counters: RuleCounters::open(pin_dir)?,
+            follower: Follower::open(pin_dir)?,
             started: SystemTime::now(),
             triggers: Vec::new(),
             needs_sync: true,
@@ -108,6 +114,9 @@ impl<'a> Syncer<'a> {
                 call = control.next() => match call.request.clone() {
                     Request::Status => call.answer(&view::status(&self)),
                     Request::Services => call.answer(&view::services(&self.engine)),
+                    Request::Policies => call.answer(&self.rule_counters.report(&self.engine)),
+                    Request::Names { of } => call.answer(&names::look_up(&self.engine, &of)),
+                    Request::Verdicts(poll) => self.follower.answer(poll, call),
                     Request::WhatIf(request) => call.answer(&what_if::answer(&mut self, request)),
                 },
             }
@@ -218,6 +227,7 @@ impl<'a> Syncer<'a> {
         let triggers = std::mem::take(&mut self.triggers);
         if report.failures.is_empty() {
             health.sync_succeeded();
+            self.rule_counters.follow(&self.engine, metrics, is_periodic);
             triggers.into_iter().for_each(|trigger| metrics.kube_proxy.programmed(trigger));
         }
         if is_periodic && report == SyncReport::default() {

@@ -3,8 +3,10 @@
 mod agent;
 mod cleanup;
 pub mod explain;
+mod flows;
 pub mod output;
 mod plan;
+mod policies;
 mod services;
 mod status;
 
@@ -30,6 +32,13 @@ enum Command {
     /// List the Services that the running agent serves, with their backends
     #[command(after_help = "Example:\n  sudo tidegate services")]
     Services(Query),
+    /// List the policies that select pods on this node, with packets and bytes for each rule
+    #[command(after_help = "Example:\n  sudo tidegate policies")]
+    Policies(Query),
+    /// List the connections in the flow table, or follow policy's verdicts as they fall
+    #[command(after_help = "Examples:\n  sudo tidegate flows --pod shop/web\n  \
+                            sudo tidegate flows --follow --verdict deny,would-drop -o json")]
+    Flows(Box<flows::Args>),
     /// Say whether a connection is allowed, and which policy decides
     Explain(explain::Args),
     /// Show what a change would write, and which open connections it would cut
@@ -55,6 +64,8 @@ impl Cli {
             Command::Agent(args) => agent::run(*args),
             Command::Status(query) => status::run(&query),
             Command::Services(query) => services::run(&query),
+            Command::Policies(query) => policies::run(&query),
+            Command::Flows(args) => flows::run(&args),
             Command::Explain(args) => explain::run(args),
             Command::Cleanup(folders) => cleanup::run(&folders),
         };

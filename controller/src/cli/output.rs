@@ -66,10 +66,15 @@ impl fmt::Display for Table {
 
 /// Adds no newline. A reader that has left, as `head` does, is not an error.
 pub fn print(text: impl fmt::Display) -> anyhow::Result<()> {
+    print_to_reader(text).map(drop)
+}
+
+/// Like [`print`]. Returns whether the reader is still there.
+pub fn print_to_reader(text: impl fmt::Display) -> anyhow::Result<bool> {
     let mut stdout = io::BufWriter::new(io::stdout().lock());
     match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write to standard output"),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true).context("cannot write to standard output"),
     }
 }
 

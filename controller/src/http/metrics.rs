@@ -14,11 +14,13 @@ use tidegate_core::{Engine, MapId, SyncReport, Tables};
 
 use super::kube_proxy_metrics::KubeProxyMetrics;
 use super::process::ProcessMetrics;
+use super::rule_metrics::RuleMetrics;
 use crate::bpf::{Counters, FlowCounts};
 use crate::problems::Problems;
 
 pub struct Metrics {
     pub kube_proxy: KubeProxyMetrics,
+    pub rules: RuleMetrics,
     /// Held while gauges change and while they are read, so that a scrape never shows half a sync.
     registry: Mutex<Registry>,
     process: ProcessMetrics,
@@ -36,6 +38,8 @@ pub struct Metrics {
     problem_count: IntGauge,
     packets: IntCounterVec,
     drops: IntCounterVec,
+    would_drop: IntCounterVec,
+    verdicts_lost: IntCounter,
     flows_opened: IntCounter,
     flow_table_full: IntCounter,
     flow_entries: IntGauge,
@@ -69,6 +73,7 @@ impl Metrics {
 
         let metrics = Self {
             kube_proxy: KubeProxyMetrics::new(&registry)?,
+            rules: RuleMetrics::new(&registry)?,
             process: ProcessMetrics::new(&registry)?,
             kernel,
             problems,
@@ -103,6 +108,15 @@ impl Metrics {
                 &["path"],
             )?,
             drops: counters("tidegate_drops_total", "Dropped packets.", &["reason"])?,
+            would_drop: counters(
+                "tidegate_would_drop_total",
+                "Packets that passed only because of audit mode.",
+                &["reason"],
+            )?,
+            verdicts_lost: counter(
+                "tidegate_verdicts_lost_total",
+                "Verdicts that the kernel kept from a listener.",
+            )?,
             flows_opened: counter("tidegate_flows_opened_total", "Flows entered in the flow table.")?,
             flow_table_full: counter(
                 "tidegate_flow_table_full_total",
@@ -165,6 +179,11 @@ impl Metrics {
         for &reason in DropReason::ALL {
             raise(&self.drops.with_label_values(&[reason.label()]), self.kernel.drops(reason)?);
         }
+        for event in Event::WOULD_DROP {
+            raise(&self.would_drop.with_label_values(&[event.label()]), self.kernel.events(event)?);
+        }
+        raise(&self.verdicts_lost, self.kernel.events(Event::VerdictLost)?);
+        self.rules.refresh(self.kernel.rules()?);
         raise(&self.flows_opened, self.kernel.events(Event::FlowOpened)?);
         raise(&self.flow_table_full, self.kernel.events(Event::FlowTableFull)?);
         self.process.refresh()?;

@@ -5,7 +5,7 @@ pub mod manifests;
 mod object;
 mod problem;
 
-pub use object::{Key, Kind, Placement, Scope, Target, Wiring, parse_address, parse_network};
+pub use object::{Key, Kind, Placement, Scope, Target, Wiring, check_label, parse_address, parse_network};
 pub use problem::{Problem, printable};
 use tidegate_core::model::Event;
 

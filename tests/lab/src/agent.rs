@@ -36,6 +36,8 @@ pub struct Agent {
     pub node: Node,
     pub pin_dir: PathBuf,
     pub state_dir: PathBuf,
+    /// Further flags for the next start.
+    pub flags: Vec<String>,
     binary: PathBuf,
     source: Source,
     xdp: Xdp,
@@ -51,6 +53,7 @@ impl Agent {
             node,
             pin_dir: cluster.bpffs.path().join(node.name()),
             state_dir: cluster.folder().join(node.name()),
+            flags: Vec::new(),
             binary: binary.into(),
             source,
             xdp: cluster.options.xdp,
@@ -69,6 +72,7 @@ impl Agent {
             Source::Manifests(path) => command.arg("--manifests").arg(path),
             Source::Kubeconfig(path) => command.arg("--kubeconfig").arg(path),
         };
+        command.args(&self.flags);
         self.kill();
         self.process = Some(Daemon::start(command, &self.log)?);
         Ok(())

@@ -23,6 +23,7 @@ use field::{Time, is_dns_name};
 pub use field::{network as parse_network, parse_address};
 pub use kind::{Key, Kind};
 pub use pod::Placement;
+pub use selector::check_spelling as check_label;
 use serde::Deserialize;
 use serde_json::Value;
 pub use service::{Target, Wiring};

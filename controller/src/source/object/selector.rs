@@ -61,7 +61,7 @@ impl LabelSelector {
     }
 }
 
-fn check_spelling(key: &str, values: &[String]) -> Result<(), String> {
+pub fn check_spelling(key: &str, values: &[String]) -> Result<(), String> {
     let is_key = match key.split_once('/') {
         Some((prefix, name)) => is_dns_name(prefix) && is_label_word(name),
         None => is_label_word(key),

@@ -1,7 +1,7 @@
 //! What audit mode would drop is counted, and passes.
 
 use tidegate_common::DropReason::{PolicyIngress, UnknownEtherType};
-use tidegate_common::Event::{WouldDropEgress, WouldDropIngress, WouldDropSpoofed, WouldDropUnreadable};
+use tidegate_common::Event;
 use tidegate_core::Config;
 use tidegate_packets::Device::{Client, Server};
 use tidegate_packets::craft::*;
@@ -13,8 +13,9 @@ use crate::{from_scratch, rule};
 const DENY_81: &str =
     "ingress: [{action: Deny, from: [{namespaces: {}}], ports: [{portNumber: {protocol: TCP, port: 81}}]}]";
 
+/// For egress, ingress, the source check, and what cannot be read.
 fn would_drop(rig: &Rig) -> [u64; 4] {
-    [WouldDropEgress, WouldDropIngress, WouldDropSpoofed, WouldDropUnreadable].map(|event| rig.counted(event))
+    Event::WOULD_DROP.map(|event| rig.counted(event))
 }
 
 fn not_ip() -> Vec<u8> {

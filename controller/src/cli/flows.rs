@@ -1,0 +1,136 @@
+//! `tidegate flows`.
+
+mod filter;
+mod lines;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Error, Result};
+use filter::Filter;
+
+use super::Query;
+use super::output::{Format, Table, print_json, print_to_reader};
+use crate::agent::control::{Request, ask};
+use crate::agent::flows::Row;
+use crate::agent::names::BATCH;
+use crate::agent::{News, Poll};
+use crate::bpf::{FlowTable, LEASE};
+
+/// The command may share the agent's memory limit, and a full table would not fit.
+const LISTED_ROWS: usize = 10_000;
+const POLL_PERIOD: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    query: Query,
+
+    /// Print verdicts as they fall, until interrupted. JSON comes as one object a line
+    #[arg(short, long)]
+    follow: bool,
+
+    /// Stop after this many rows [default: 10000, or none with --follow]
+    #[arg(long, value_name = "ROWS")]
+    limit: Option<NonZeroUsize>,
+
+    #[command(flatten)]
+    filter: Filter,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    if args.follow { follow(args) } else { list(args) }
+}
+
+/// Reads the maps itself, so the agent only gives names, and need not run.
+fn list(Args { query, limit, filter, .. }: &Args) -> Result<()> {
+    let table = FlowTable::open(&query.folders.pin_dir)
+        .context("cannot read the flow table: run this as root, with the agent's --pin-dir")?;
+    let limit = limit.map_or(LISTED_ROWS, NonZeroUsize::get);
+    let (mut rows, mut batch, mut matches, mut named) = (Vec::new(), Vec::new(), 0, Ok(()));
+    let mut sift = |batch: &mut Vec<Row>| {
+        if named.is_ok() {
+            named = fill_in_names(&query.folders.state_dir, batch);
+        }
+        batch.retain(|row| filter.admits(row));
+        matches += batch.len();
+        rows.extend(batch.drain(..).take(limit - rows.len()));
+    };
+    table.visit(|connection| {
+        batch.push(Row { state: Some(connection.state.name().into()), ..Row::new(&connection, None) });
+        if batch.len() == BATCH {
+            sift(&mut batch);
+        }
+    })?;
+    sift(&mut batch);
+    match named {
+        Err(error) if filter.needs_names() => return Err(error),
+        Err(error) => eprintln!("tidegate: names are missing: {error:#}"),
+        Ok(()) => {}
+    }
+    if matches > limit {
+        eprintln!("tidegate: showing {limit} of {matches} rows; filter them, or raise --limit");
+    }
+
+    rows.sort_by_key(|row| (row.client.socket(), row.server.socket(), row.direction.clone()));
+    if query.output.format == Format::Json {
+        return print_json(&rows);
+    }
+    let mut table = Table::new(lines::HEADER);
+    rows.iter().for_each(|row| table.row(lines::cells(row)));
+    table.print()
+}
+
+fn follow(Args { query, limit, filter, .. }: &Args) -> Result<()> {
+    let state_dir = &query.folders.state_dir;
+    let (mut since, mut room, mut last_poll) =
+        (None, limit.map_or(usize::MAX, NonZeroUsize::get), Instant::now());
+    loop {
+        let news: Result<News, String> =
+            ask(state_dir, Request::Verdicts(Poll { outcomes: filter.outcomes(), since }))?;
+        let News { mut rows, lost, position } = news.map_err(Error::msg)?;
+        if since.replace(position).is_none() {
+            eprintln!("tidegate: following verdicts");
+        } else if last_poll.elapsed() > LEASE {
+            eprintln!(
+                "tidegate: verdicts may be missing after a pause of {} s",
+                last_poll.elapsed().as_secs()
+            );
+        }
+        last_poll = Instant::now();
+        if lost > 0 {
+            eprintln!("tidegate: {lost} verdicts were lost to the rate limit or a full buffer");
+        }
+
+        fill_in_names(state_dir, &mut rows)?;
+        let mut text = String::new();
+        for row in rows.iter().filter(|row| filter.admits(row)).take(room) {
+            text += &if query.output.format == Format::Json {
+                serde_json::to_string(row)?
+            } else {
+                lines::line(row)
+            };
+            text.push('\n');
+            room -= 1;
+        }
+        if !print_to_reader(text)? || room == 0 {
+            return Ok(());
+        }
+        std::thread::sleep(POLL_PERIOD.saturating_sub(last_poll.elapsed()));
+    }
+}
+
+fn fill_in_names(state_dir: &Path, rows: &mut [Row]) -> Result<()> {
+    let things: BTreeSet<_> = rows.iter_mut().flat_map(Row::blanks).map(|(thing, _)| thing).collect();
+    let mut names = BTreeMap::new();
+    for batch in Vec::from_iter(things).chunks(BATCH) {
+        let found: Vec<Option<String>> = ask(state_dir, Request::Names { of: batch.into() })?;
+        names.extend(batch.iter().cloned().zip(found));
+    }
+    for (thing, blank) in rows.iter_mut().flat_map(Row::blanks) {
+        *blank = names.get(&thing).cloned().flatten();
+    }
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! `tidegate policies`.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use anyhow::{Error, Result};
+
+use super::Query;
+use super::output::{Format, Table, print, print_json};
+use crate::agent::control::{Request, ask};
+use crate::agent::policies::{Policy, Report};
+use crate::source::printable;
+
+/// JSON has them all.
+const SHOWN_PODS: usize = 3;
+const SHOWN_CHARACTERS: usize = 80;
+
+pub fn run(query: &Query) -> Result<()> {
+    let report: Result<Report, String> = ask(&query.folders.state_dir, Request::Policies)?;
+    let report = report.map_err(Error::msg)?;
+    if query.output.format == Format::Json {
+        return print_json(&report);
+    }
+    let mut text = String::new();
+    for policy in &report.policies {
+        writeln!(text, "{}\n{}", printable(&heading(policy)), rules(policy))?;
+    }
+    if report.policies.is_empty() {
+        text += "No policy selects a pod on this node.\n\n";
+    }
+    print(format_args!(
+        "{text}Dropped:     {}\nWould drop:  {}\n",
+        totals(&report.dropped),
+        totals(&report.would_drop)
+    ))
+}
+
+fn heading(policy: &Policy) -> String {
+    let mut pods = policy.pods[..policy.pods.len().min(SHOWN_PODS)].join(", ");
+    if policy.pods.len() > SHOWN_PODS {
+        pods += &format!(" and {} more", policy.pods.len() - SHOWN_PODS);
+    }
+    let facts = [
+        policy.audited.then(|| "audited".into()),
+        policy.tier.as_ref().map(|tier| format!("{tier} tier")),
+        policy.priority.map(|priority| format!("priority {priority}")),
+        (!policy.isolates.is_empty()).then(|| format!("isolates {}", policy.isolates.join(" and "))),
+    ];
+    let facts: Vec<String> = facts.into_iter().flatten().collect();
+    format!("{} {} ({}) on {pods}", policy.kind, policy.name, facts.join(", "))
+}
+
+fn rules(policy: &Policy) -> String {
+    if policy.rules.is_empty() {
+        return "  no rules\n".into();
+    }
+    let mut table = Table::new(["", "PACKETS", "BYTES", "RULE", "ACTION", "PORTS", "PEERS"]);
+    for rule in &policy.rules {
+        let [packets, bytes] =
+            [rule.packets, rule.bytes].map(|count| count.map_or("-".into(), |count| count.to_string()));
+        let name = format!("{}[{}] {}", rule.direction, rule.index, rule.name.as_deref().unwrap_or_default());
+        table.row([
+            "",
+            &packets,
+            &bytes,
+            name.trim_end(),
+            &rule.action,
+            &shortened(&rule.ports),
+            &shortened(&rule.peers),
+        ]);
+    }
+    table.to_string()
+}
+
+fn shortened(text: &str) -> String {
+    text.char_indices().nth(SHOWN_CHARACTERS).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
+}
+
+fn totals(by_reason: &BTreeMap<String, u64>) -> String {
+    by_reason.iter().map(|(reason, count)| format!("{count} {reason}")).collect::<Vec<_>>().join(", ")
+}
