@@ -12,7 +12,8 @@ use crate::{cargo, shell};
 pub struct Options {
     #[command(flatten)]
     programs: Programs,
-    /// Any of --services N (default 5000), --only xdp,manifests,cluster and --json FILE
+    /// Any of --services N (default 5000), --pods N (default 20000), --json FILE and
+    /// --only xdp,manifests,cluster,policy,policy-manifests,policy-cluster
     #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
     arguments: Vec<OsString>,
 }

@@ -8,7 +8,11 @@ use serde::Serialize;
 use crate::agent::Start;
 use crate::cluster::Change;
 use crate::objects::ENDPOINTS;
-use crate::xdp::Comparison;
+use crate::policy;
+use crate::timing::Comparison;
+
+pub const START_HEADINGS: [&str; 5] =
+    ["Agent on", "First sync, s", "Kernel maps, MiB", "Peak memory, MiB", "Target"];
 
 #[derive(Serialize)]
 struct Targets {
@@ -25,10 +29,11 @@ pub struct Report {
     pub changes: Vec<Change>,
     pub xdp: Vec<Comparison>,
     pub starts: Vec<Start>,
+    pub policy: policy::Figures,
 }
 
 impl Report {
-    pub fn new(services: u32) -> Result<Self> {
+    pub fn new(services: u32, policy: policy::Figures) -> Result<Self> {
         Ok(Self {
             machine: machine()?,
             services,
@@ -36,6 +41,7 @@ impl Report {
             changes: Vec::new(),
             xdp: Vec::new(),
             starts: Vec::new(),
+            policy,
         })
     }
 
@@ -49,36 +55,37 @@ impl Report {
             verdict(format!("at most {limit}"), operations <= limit),
         ]
     }
+}
 
-    fn xdp_row(&self, times: &Comparison) -> [String; 7] {
-        let limit = self.targets.ratio_at_most;
-        [
-            times.traffic.into(),
-            format!("{:.0}", times.floor.median),
-            times.one_service.to_string(),
-            times.all_services.to_string(),
-            format!("{:.2}", times.gross_ratio.median),
-            format!("{:.2}", times.ratio),
-            verdict(format!("at most {limit}"), times.ratio.median <= limit),
-        ]
-    }
+pub fn comparison_row(times: &Comparison, limit: f64) -> [String; 7] {
+    [
+        times.traffic.into(),
+        format!("{:.0}", times.floor.median),
+        times.small.to_string(),
+        times.large.to_string(),
+        format!("{:.2}", times.gross_ratio.median),
+        format!("{:.2}", times.ratio),
+        verdict(format!("at most {limit}"), times.ratio.median <= limit),
+    ]
+}
 
-    fn start_row(&self, start: &Start) -> [String; 5] {
-        let limit = self.targets.peak_mib_under;
-        [
-            start.source.into(),
-            format!("{:.2}", start.seconds_to_ready),
-            format!("{:.0}", start.kernel_maps_mib),
-            format!("{:.0}", start.peak_mib),
-            verdict(format!("under {limit}"), start.peak_mib < limit),
-        ]
-    }
+pub fn start_row(start: &Start, limit: Option<f64>) -> [String; 5] {
+    [
+        start.source.into(),
+        format!("{:.2}", start.seconds_to_ready),
+        format!("{:.0}", start.kernel_maps_mib),
+        format!("{:.0}", start.peak_mib),
+        limit.map(|limit| verdict(format!("under {limit}"), start.peak_mib < limit)).unwrap_or_default(),
+    ]
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(out, "{} Services of {ENDPOINTS} endpoints, on {}.", self.services, self.machine)?;
+        writeln!(out, "On {}.", self.machine)?;
         writeln!(out, "A range in brackets is the middle half of the samples, after their median.")?;
+        if !(self.xdp.is_empty() && self.starts.is_empty()) {
+            writeln!(out, "\n{} Services of {ENDPOINTS} endpoints.", self.services)?;
+        }
 
         let headings = ["Endpoint change", "Writes", "Deletions", "Map operations", "Target"];
         table(out, headings, self.changes.iter().map(|change| self.change_row(change)))?;
@@ -86,19 +93,20 @@ impl fmt::Display for Report {
         let all = format!("{} Services, ns", self.services);
         let headings =
             ["Packet in XDP", "Floor, ns", "1 Service, ns", &all, "Gross ratio", "Ratio", "Target"];
-        table(out, headings, self.xdp.iter().map(|times| self.xdp_row(times)))?;
+        table(out, headings, self.xdp.iter().map(|times| comparison_row(times, self.targets.ratio_at_most)))?;
 
-        let headings = ["Agent on", "First sync, s", "Kernel maps, MiB", "Peak memory, MiB", "Target"];
-        table(out, headings, self.starts.iter().map(|start| self.start_row(start)))
+        let limit = Some(self.targets.peak_mib_under);
+        table(out, START_HEADINGS, self.starts.iter().map(|start| start_row(start, limit)))?;
+        self.policy.fmt(out)
     }
 }
 
-fn verdict(target: String, is_met: bool) -> String {
+pub fn verdict(target: String, is_met: bool) -> String {
     format!("{target}: {}", if is_met { "met" } else { "MISSED" })
 }
 
 /// Prints nothing for a part that did not run.
-fn table<const COLUMNS: usize>(
+pub fn table<const COLUMNS: usize>(
     out: &mut fmt::Formatter,
     headings: [&str; COLUMNS],
     rows: impl Iterator<Item = [String; COLUMNS]>,
