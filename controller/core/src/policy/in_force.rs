@@ -140,17 +140,27 @@ pub struct PeerClassifier<'a> {
     rules: &'a RulesInForce,
     index: &'a Index,
     selectors: BTreeMap<&'a Text, Vec<(RuleRef, &'a Selector)>>,
+    /// The innermost block around the last key, and the rules that match it. Keys come in order.
+    block: Option<(NetworkKey, BTreeSet<RuleRef>)>,
 }
 
 impl<'a> PeerClassifier<'a> {
     pub fn new(rules: &'a RulesInForce, index: &'a Index) -> Self {
-        Self { rules, index, selectors: BTreeMap::new() }
+        Self { rules, index, selectors: BTreeMap::new(), block: None }
+    }
+
+    fn matching_blocks(&mut self, key: NetworkKey) -> BTreeSet<RuleRef> {
+        let Some((&innermost, _)) = covering(self.rules.blocks.as_map(), key).next() else {
+            return BTreeSet::new();
+        };
+        self.block.take_if(|(last, _)| *last != innermost);
+        self.block.get_or_insert_with(|| (innermost, self.rules.matching_blocks(innermost))).1.clone()
     }
 
     /// `None` if the key needs no entry, because the prefix around it has the same class.
     pub fn classify(&mut self, key: NetworkKey) -> Option<Signature> {
         let Self { rules, index, .. } = *self;
-        let mut matching = rules.matching_blocks(key);
+        let mut matching = self.matching_blocks(key);
         for labels in index.nodes.labels_at(&key) {
             let selects_node =
                 |rule: &&RuleRef| rules.get(**rule).node_selectors().any(|it| selects(it, labels));
@@ -175,7 +185,7 @@ impl<'a> PeerClassifier<'a> {
             // A rule without peers is in the any-peer entries, apart from its named ports.
             .filter(|found| !rules.get(found.rule).is_for_any_peer() || !found.named_ports.is_empty())
             .collect();
-        let around = key.parent().map(|parent| rules.matching_blocks(parent)).unwrap_or_default();
+        let around = key.parent().map(|parent| self.matching_blocks(parent)).unwrap_or_default();
         let differs = !class.iter().cloned().eq(around.into_iter().map(Match::plain));
         differs.then(|| Signature { matches: class.into(), is_open: false })
     }
