@@ -26,6 +26,9 @@ pub enum Request {
     Admit(super::gate::Sandbox),
     Status,
     Services,
+    Policies,
+    Names { of: Vec<super::names::Thing> },
+    Verdicts(super::Poll),
     WhatIf(super::what_if::Request),
 }
 

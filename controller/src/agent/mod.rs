@@ -2,10 +2,15 @@
 
 mod attach;
 pub mod control;
+pub mod flows;
+mod follow;
 pub mod gate;
 mod lock;
+pub mod names;
 mod node_ports;
 mod options;
+pub mod policies;
+mod policy_options;
 mod settings;
 mod standby;
 mod sync;
@@ -16,6 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+pub use follow::{News, Poll};
 pub use lock::WriterLock;
 pub use options::{DEFAULT_STATE_DIR, Folders, Options, XdpMode};
 pub use settings::parse_switch;

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use tidegate_common::Settings;
 use tidegate_core::{Config, LocalDetection};
 
+use super::policy_options::PolicyOptions;
 use super::settings::{DetectLocal, ProxySettings, parse_switch};
 
 #[derive(Clone, Debug, clap::Args)]
@@ -37,6 +38,9 @@ pub struct Options {
     /// Log every dropped packet, from the kernel programs
     #[arg(long)]
     pub debug_events: bool,
+
+    #[command(flatten)]
+    pub policy: PolicyOptions,
 
     #[command(flatten)]
     pub proxy: ProxySettings,
@@ -72,7 +76,7 @@ impl Options {
         Settings {
             first_source_port: *self.source_ports.start(),
             last_source_port: *self.source_ports.end(),
-            ..Settings::DEFAULT
+            ..self.policy.settings()
         }
     }
 
@@ -89,7 +93,8 @@ impl Options {
                     LocalDetection::PodInterface
                 }
             },
-            ..Config::default()
+            audit: self.policy.audit,
+            any_source: self.policy.any_source.clone(),
         }
     }
 }
