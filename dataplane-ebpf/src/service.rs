@@ -92,7 +92,7 @@ fn serve(packet: &Packet, key: &FrontendKey, frontend: &Frontend, flow: &mut Flo
     let client = &packet.key.tuple.source;
     if frontend.flags & Frontend::SOURCE_RANGES != 0 && !admits(key, client) {
         // As with kube-proxy, a Service without endpoints refuses every client.
-        return Err(if refuses(&frontend.internal_set) {
+        return Err(if refuses(frontend.internal_set) {
             DropReason::NoBackend
         } else {
             DropReason::SourceRange
@@ -131,8 +131,8 @@ fn admits(frontend: &FrontendKey, client: &Address) -> bool {
 }
 
 #[inline(never)]
-fn refuses(set: &SetId) -> bool {
-    BACKEND_SETS.entry(set).is_some_and(|set| set.read(|set| (set.count == 0) & (set.drop_when_empty == 0)))
+fn refuses(set: SetId) -> bool {
+    BACKEND_SETS.entry(&set).is_some_and(|set| set.read(|set| (set.count == 0) & (set.drop_when_empty == 0)))
 }
 
 #[inline(never)]

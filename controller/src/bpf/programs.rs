@@ -49,11 +49,15 @@ impl Programs {
         preflight::prepare_pin_dir(pin_dir)?;
 
         let log_level = if debug_events { Level::Debug as u8 } else { 0 };
+        let verifier_log = match std::env::var_os("TIDEGATE_VERIFIER_LOG") {
+            Some(_) => VerifierLogLevel::DEBUG,
+            None => VerifierLogLevel::STATS,
+        };
         let mut loader = EbpfLoader::new();
         loader
             // The programs read no kernel structure, so they need none of the kernel's own BTF.
             .btf(None)
-            .verifier_log_level(VerifierLogLevel::STATS)
+            .verifier_log_level(verifier_log)
             .override_global("SETTINGS", bytemuck::bytes_of(settings), true)
             .override_global(aya_log::LEVEL, &log_level, true);
         for name in map_names() {
