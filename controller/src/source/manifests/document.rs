@@ -23,6 +23,15 @@ pub struct SyntaxError {
 }
 
 impl SyntaxError {
+    /// Text that was copied from a web page looks right and is not.
+    fn with_hint(mut self, text: &str, first_line: usize) -> Self {
+        let mut lines = (first_line..=self.line).zip(text.lines());
+        if let Some((line, _)) = lines.find(|(_, line)| line.contains('\u{a0}')) {
+            self.reason += &format!("; line {line} has a no-break space, which is no space to YAML");
+        }
+        self
+    }
+
     /// `first_line` is where the text that was parsed starts in its file.
     fn from_json(error: &serde_json::Error, first_line: usize) -> Self {
         let text = error.to_string();
@@ -48,10 +57,17 @@ pub fn decode_text(bytes: &[u8]) -> Cow<'_, str> {
 pub fn for_each<'a>(text: &'a str, mut visit: impl FnMut(Result<Document<'a>, SyntaxError>)) {
     let mut allowance = yaml::alias_allowance(text.len());
     for (line, section) in sections(text) {
+        if section.trim_start().starts_with("//") {
+            visit(Err(SyntaxError {
+                line,
+                reason: "neither JSON nor YAML has comments that start with //".into(),
+            }));
+            continue;
+        }
         let is_json =
             section.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'));
         if !is_json {
-            visit(yaml::parse(section, line, &mut allowance));
+            visit(yaml::parse(section, line, &mut allowance).map_err(|error| error.with_hint(section, line)));
             continue;
         }
         let (values, error) = json_values(section, line);

@@ -54,6 +54,11 @@ fn a_broken_document_names_its_line_and_spares_the_others() {
         ("kind: Service\nspec: a: b\n", "f.yaml, line 11: bad YAML"),
         ("{\"kind\":\n\"Service\" \"a\"}\n", "f.yaml, line 11: bad JSON"),
         ("kind: Service\nkind: Service\n", "f.yaml, line 11: bad YAML: \"kind\" is there twice"),
+        (
+            "kind:\u{a0}Service\nspec: {}\n",
+            "f.yaml, line 11: bad YAML: mapping values are not allowed in this context; line 10 has a no-break",
+        ),
+        ("// note\n{}\n", "f.yaml, line 10: neither JSON nor YAML has comments"),
         ("kind: Service\n", "f.yaml, line 10: Service: metadata.name: is required"),
         ("kind: Service.\n", "f.yaml, line 10: kind: \"Service.\" is not"),
         ("name: a\n", "f.yaml, line 10: kind: is required"),
