@@ -7,3 +7,4 @@ mod host;
 mod http;
 mod problems;
 pub mod source;
+mod what_if;

@@ -2,7 +2,7 @@
 //!
 //!     cargo test -p tidegate --test corpus -- --corpus FOLDER
 //!
-//! Each `np-*` folder in it holds `cluster.yaml`, and `expected.tsv` with the columns that `explain` prints.
+//! Each `np-*` and `anp-*` folder in it holds `cluster.yaml`, and `expected.tsv` with the columns that `explain` prints.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -24,11 +24,11 @@ fn main() -> anyhow::Result<()> {
         corpus.read_dir().with_context(|| format!("cannot read the corpus at {}", corpus.display()))?
     {
         let entry = entry?;
-        if entry.file_name().as_encoded_bytes().starts_with(b"np-") {
+        if ["np-", "anp-"].iter().any(|prefix| entry.file_name().to_string_lossy().starts_with(prefix)) {
             cases.push(entry.path());
         }
     }
-    ensure!(!cases.is_empty(), "{} has no np-* case", corpus.display());
+    ensure!(!cases.is_empty(), "{} has no np-* or anp-* case", corpus.display());
     cases.sort();
 
     let (mut rows, mut failures) = (0, 0);

@@ -6,6 +6,7 @@ use std::process::{Command, Output};
 use serde_json::{Value, json};
 
 const SHOP: &str = include_str!("shop.yaml");
+const DRAFTS: &str = include_str!("drafts.yaml");
 const QUESTION: &str = "--from shop/client --to shop/web-1 --port 8080/TCP";
 
 fn explain_with(manifests: &str, probes: &str, arguments: &str, prepare: impl Fn(&mut Command)) -> Output {
@@ -52,6 +53,104 @@ fn a_denial_names_the_isolating_policies() {
 }
 
 #[test]
+fn the_nearest_miss_comes_first() {
+    let deny_all = "{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: all, namespace: shop}, spec: {}}";
+    let (_, table, _) =
+        explain(&format!("{DRAFTS}---\n{deny_all}"), "", "--from shop/report --to shop/deploy/web --port 81");
+    let lines: Vec<_> = table.lines().rev().take(3).map(str::trim).collect();
+    assert!(lines[2].ends_with("deny     isolated by shop/all, shop/web, and no rule matches"), "{table}");
+    assert_eq!(lines[1], "shop/web, spec.ingress[0]: peer matches, port 81 is not listed");
+    assert_eq!(lines[0], "shop/all: it has no rules for this direction");
+}
+
+#[test]
+fn a_cluster_policy_is_named_with_its_kind_and_tier() {
+    let egress = &ask(DRAFTS, "shop/report", "203.0.113.7", "25")["connections"][0]["egress"];
+    let found = ["verdict", "kind", "tier", "policy", "rule", "rule_name"].map(|field| &egress[field]);
+    assert_eq!(json!(found), json!(["deny", "ClusterNetworkPolicy", "Admin", "guard", 1, "no-mail"]));
+
+    let passed = &ask(DRAFTS, "shop/web", "shop/report", "25")["connections"][0];
+    assert_eq!(passed["verdict"], "allow");
+    let pass = r#"ClusterNetworkPolicy guard (Admin tier, priority 10), spec.egress[0] "own-pods""#;
+    assert_eq!(passed["egress"]["passed_by"], json!([pass]));
+}
+
+#[test]
+fn an_audited_policy_would_drop() {
+    let annotated = SHOP.replace(
+        "NetworkPolicy\nmetadata: {name: web,",
+        "NetworkPolicy\nmetadata: {annotations: {tidegate.io/audit: 'true'}, name: web,",
+    );
+    for (manifests, flag) in [(annotated.as_str(), ""), (SHOP, " --policy-audit")] {
+        let answer = ask(manifests, "shop/stranger", "shop/web-1", &format!("8080{flag}"));
+        assert_eq!((&answer["verdict"], &answer["would_drop"]), (&json!("allow"), &json!(true)));
+        let ingress = &answer["connections"][0]["ingress"];
+        assert_eq!(ingress["would_drop"], "isolated by shop/web, and no rule matches");
+        assert_eq!(ingress["misses"][0]["audited"], true);
+        assert_eq!(ask(manifests, "shop/client", "shop/web-1", &format!("8080{flag}"))["would_drop"], false);
+    }
+}
+
+#[test]
+fn every_kind_of_workload_stands_for_its_pods() {
+    let pod = "metadata: {name: job, namespace: shop, labels: {app: LABEL}}";
+    let workload =
+        "metadata: {name: job, namespace: shop}, spec: {template: {metadata: {labels: {app: LABEL}}}}";
+    for (version, kind, body) in [
+        ("v1", "Pod", pod),
+        ("v1", "ReplicationController", workload),
+        ("apps/v1", "Deployment", workload),
+        ("apps/v1", "StatefulSet", workload),
+        ("apps/v1", "DaemonSet", workload),
+        ("apps/v1", "ReplicaSet", workload),
+        ("batch/v1", "Job", workload),
+    ] {
+        for (label, verdict) in [("report", "allow"), ("other", "deny")] {
+            let manifests = format!(
+                "{DRAFTS}---\n{{apiVersion: {version}, kind: {kind}, {}}}",
+                body.replace("LABEL", label)
+            );
+            assert_eq!(ask(&manifests, "shop/job", "shop/web", "8080")["verdict"], verdict, "{kind}");
+        }
+    }
+}
+
+#[test]
+fn a_service_without_address_or_slices_leads_to_the_pods_that_it_selects() {
+    let answer = ask(DRAFTS, "shop/cronjob/report", "shop/service/web", "80 --cluster-cidr 172.16.0.0/24");
+    assert_eq!((&answer["verdict"], &answer["service"]), (&json!("allow"), &json!("shop/web")));
+    let connection = &answer["connections"][0];
+    assert_eq!(connection["destination"], json!({"address": "172.16.0.254", "pod": "shop/deployment/web"}));
+    assert_eq!(connection["port"], 8080);
+    assert!(
+        ask(DRAFTS, "shop/report", "shop/web", "80")["notes"][0].to_string().contains("shop/service/web")
+    );
+}
+
+#[test]
+fn a_name_that_does_not_fit_says_why() {
+    let twins = format!(
+        "{DRAFTS}---\n{{apiVersion: batch/v1, kind: Job, metadata: {{name: web, namespace: shop}}, spec: {{template: {{}}}}}}"
+    );
+    for (arguments, reason) in [
+        (
+            "--from shop/report --to shop/web",
+            "both a Deployment shop/web and a Job shop/web; write shop/deployment/web",
+        ),
+        ("--from shop/svc/web --to shop/report", "Service shop/web opens no connections"),
+        ("--from shop/report --to shop/svc/web", "has no port 81/TCP"),
+        ("--from shop/report --to shop/job/absent", "the manifests have no Job shop/absent"),
+        (
+            "--from shop/report --to shop/job/web --cluster-cidr 10.0.0.0/31",
+            "10.0.0.0/31 has too few addresses",
+        ),
+    ] {
+        let (succeeded, _, stderr) = explain(&twins, "", &format!("{arguments} --port 81"));
+        assert!(!succeeded && stderr.contains(reason), "{stderr}");
+    }
+}
+
+#[test]
 fn a_service_is_judged_at_each_backend() {
     let answer = ask(SHOP, "shop/client", "10.96.0.10", "80/tcp");
     assert_eq!((&answer["verdict"], &answer["service"]), (&json!("allow"), &json!("shop/web")));
@@ -94,7 +193,10 @@ shop/client shop/monitor TCP 8080 deny
     let probes = table.replace("allow", "ignored");
     let headerless = probes.split_once('\n').unwrap().1.to_owned();
     let windows = format!("\u{feff}{}", probes.replace('\n', "\r\n\r\n"));
-    for saved in [probes.replace('\t', ","), probes.replace('\t', "  "), headerless, windows, probes] {
+    let exported = format!("Must work\t\t\t\n\t\t\t\n{}", probes.replace("8080", "8080.0"));
+    for saved in
+        [exported, probes.replace('\t', ","), probes.replace('\t', "  "), headerless, windows, probes]
+    {
         assert_eq!(
             explain(SHOP, &saved, "--probes probes.tsv"),
             (true, table.clone(), String::new()),

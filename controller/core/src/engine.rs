@@ -139,6 +139,10 @@ impl Engine {
         self.services.index.views(&self.tables)
     }
 
+    pub fn service(&self, name: &Name) -> Option<&crate::model::Service> {
+        self.services.index.service(name)
+    }
+
     pub fn slice(&self, name: &Name) -> Option<&EndpointSlice> {
         self.services.index.slice(name)
     }

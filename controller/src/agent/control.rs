@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 pub const SOCKET: &str = "control.sock";
 /// `plan` sends the manifests of a change.
-const MAX_REQUEST_BYTES: u64 = 16 << 20;
+pub const MAX_REQUEST_BYTES: u64 = 16 << 20;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

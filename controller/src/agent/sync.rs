@@ -117,7 +117,7 @@ impl<'a> Syncer<'a> {
                     Request::Policies => call.answer(&self.rule_counters.report(&self.engine)),
                     Request::Names { of } => call.answer(&names::look_up(&self.engine, &of)),
                     Request::Verdicts(poll) => self.follower.answer(poll, call),
-                    Request::WhatIf(request) => call.answer(&what_if::answer(&mut self, request)),
+                    Request::WhatIf(request) => what_if::answer(&mut self, request, call),
                 },
             }
         }

@@ -1,12 +1,138 @@
-//! Answers `explain` and `plan` from the agent's own state, and changes nothing.
+//! Answers `explain` and `plan` from a copy of the agent's state, and changes nothing.
 
+mod test_run;
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tidegate_core::model::Event;
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
 
+use super::Options;
+use super::control::{self, Call};
 use super::sync::Syncer;
+use crate::bpf::FlowTable;
+use crate::source::{Placement, cluster, printable};
+use crate::what_if::{Change, Forecast, Places, Question, Simulation, StandIns, affected};
+
+/// One question at a time, since each copies the engine.
+static TURN: Semaphore = Semaphore::const_new(1);
+const LONGEST_QUEUE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Request {}
+#[serde(rename_all = "lowercase")]
+pub enum Request {
+    Explain(Question),
+    Plan(Change),
+}
 
-pub(super) fn answer(_: &mut Syncer, _: Request) -> Result<(), String> {
-    Err("not supported".into())
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Reply<T> {
+    Done(T),
+    Failed(String),
+    Busy,
+}
+
+impl<T> From<Result<T>> for Reply<T> {
+    fn from(result: Result<T>) -> Self {
+        result.map_or_else(|error| Self::Failed(format!("{error:#}")), Self::Done)
+    }
+}
+
+pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: Request) -> Result<T> {
+    let started = Instant::now();
+    while started.elapsed() < LONGEST_QUEUE {
+        match control::ask(state_dir, control::Request::WhatIf(request.clone()))? {
+            Reply::Done(answer) => return Ok(answer),
+            Reply::Failed(reason) => bail!("{}", printable(&reason)),
+            Reply::Busy => std::thread::sleep(Duration::from_millis(50)),
+        }
+    }
+    bail!("the agent is busy with other questions; try again")
+}
+
+/// The sync loop pays for the copy and the test runs, which must be of one moment. The rest goes on beside it.
+pub(super) fn answer(syncer: &mut Syncer, request: Request, call: Call) {
+    if !syncer.has_listed {
+        let reason = "the agent has not yet listed every resource; see `tidegate status`";
+        return call.answer(&Reply::<()>::Failed(reason.into()));
+    }
+    let Ok(turn) = TURN.try_acquire() else { return call.answer(&Reply::<()>::Busy) };
+    let mut simulation = Simulation::of(syncer.engine.clone(), places(syncer));
+    let work: Box<dyn FnOnce() + Send> = match request {
+        Request::Explain(question) => {
+            let kernel = test_run::check(syncer, &simulation.places, &question);
+            Box::new(move || {
+                let explain = || {
+                    let kernel = Some(kernel?);
+                    Ok(crate::what_if::Answer { kernel, ..simulation.answer(&question)? })
+                };
+                call.answer(&Reply::from(explain()));
+            })
+        }
+        Request::Plan(change) => {
+            let options = syncer.options.clone();
+            Box::new(move || call.answer(&Reply::from(plan(simulation, &change, &options))))
+        }
+    };
+    tokio::task::spawn_blocking(move || {
+        work();
+        drop(turn);
+    });
+}
+
+fn places(syncer: &Syncer) -> Places {
+    let here = Placement {
+        node_addresses: syncer.topology.node_addresses.iter().copied().collect(),
+        ..Placement::default()
+    };
+    let pods = syncer.engine.local_pods().map(|(_, name, _)| (name.clone(), here.clone()));
+    Places { pods: pods.collect(), is_live: true, ..Places::default() }
+}
+
+fn plan(mut before: Simulation, change: &Change, options: &Options) -> Result<Forecast> {
+    let (mut loaded, deletions) = change.read(&options.proxy.node_name)?;
+    let mut notes = Vec::new();
+    let count = loaded.events.len();
+    loaded.events.retain(|event| !matches!(event, Event::Pod(name, _) if name.name.contains('/')));
+    if loaded.events.len() < count {
+        notes.push("Workloads are left out: a running agent knows only their pods.".into());
+    }
+    StandIns::new(&options.proxy.cluster_cidrs).give_addresses(&mut loaded, Some(&before.engine))?;
+    for event in &mut loaded.events {
+        if let (Event::Service(_, Some(service)), false) = (event, options.external_ips) {
+            service.external_ips.clear();
+        }
+    }
+    // Until a policy names some, the agent does not watch them.
+    if options.manifests.is_none() && loaded.events.iter().any(cluster::has_node_peer) {
+        let (kubeconfig, master) = (options.proxy.kubeconfig.as_deref(), options.proxy.master.as_deref());
+        let nodes = async { cluster::list_peer_nodes(cluster::connect(kubeconfig, master).await?).await };
+        before.observe(Handle::current().block_on(nodes).context("the change has a node peer")?);
+    }
+    // Writes that the agent still owes are not the change's.
+    before.sync()?;
+
+    let mut after = before.clone();
+    after.observe(loaded.skipped.into_iter().chain(loaded.events));
+    for key in deletions {
+        let counts = after.engine.counts();
+        after.observe([key.removal()]);
+        ensure!(after.engine.counts() != counts, "--delete: the agent uses no {key}");
+    }
+    let report = after.sync()?;
+    let mut problems: Vec<_> = loaded.problems.into_iter().map(|problem| problem.message).collect();
+    let known: Vec<_> = before.engine.oversized().map(ToString::to_string).collect();
+    problems.extend(after.engine.oversized().map(ToString::to_string).filter(|new| !known.contains(new)));
+
+    let mut flows = Vec::new();
+    FlowTable::open(&options.folders.pin_dir)?.visit(|flow| flows.extend(flow.pod.map(|_| flow)))?;
+    let keeps_connections = options.policy.keep_connections;
+    let connections = affected([&mut before, &mut after], flows, keeps_connections, &mut notes)?;
+    Ok(Forecast { notes, problems, ..Forecast::new(&report, Some(connections)) })
 }

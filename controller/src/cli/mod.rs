@@ -4,9 +4,11 @@ mod agent;
 mod cleanup;
 pub mod explain;
 mod flows;
+mod offline;
 pub mod output;
 mod plan;
 mod policies;
+mod probes;
 mod services;
 mod status;
 

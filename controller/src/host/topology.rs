@@ -35,7 +35,7 @@ pub struct Topology {
     /// The devices that XDP may redirect to. Only attaching shows which they are.
     pub xdp_targets: BTreeSet<InterfaceIndex>,
     pub problems: Vec<String>,
-    node_addresses: BTreeSet<IpAddr>,
+    pub node_addresses: BTreeSet<IpAddr>,
     primary: Option<Interface>,
 }
 

@@ -128,7 +128,7 @@ impl Index {
         self.slices.get(name).map(Box::as_ref)
     }
 
-    pub(super) fn service(&self, name: &Name) -> Option<&Service> {
+    pub fn service(&self, name: &Name) -> Option<&Service> {
         self.services.get(name).map(Box::as_ref)
     }
 }

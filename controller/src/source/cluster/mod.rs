@@ -7,14 +7,14 @@ mod tests;
 mod watch;
 
 use std::path::Path;
-use std::sync::atomic::AtomicUsize;
 
 use anyhow::Context;
 use hyper::Uri;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 pub use peer_nodes::has_node_peer;
-use tokio::sync::mpsc::Sender;
+use tidegate_core::model::Event;
+use tokio::sync::mpsc::{self, Sender};
 
 use super::Update;
 use super::object::Kind;
@@ -57,14 +57,29 @@ fn in_cluster(master: Option<&Uri>) -> anyhow::Result<Config> {
     }
 }
 
+/// Every Node, once.
+pub async fn list_peer_nodes(client: Client) -> anyhow::Result<Vec<Event>> {
+    let (updates, mut received) = mpsc::channel(1);
+    let list = async move {
+        let common = watch::Common::new("", &updates);
+        watch::Watch::new(api::Api::new(client, Kind::PeerNode, ""), &common).list().await
+    };
+    let collect = async {
+        let mut events = Vec::new();
+        while let Some(update) = received.recv().await {
+            if let Update::Changes(changes) = update {
+                events.extend(changes);
+            }
+        }
+        events
+    };
+    let (outcome, events) = tokio::join!(list, collect);
+    outcome.map(|()| events).map_err(|failure| anyhow::anyhow!(failure.advice(Kind::PeerNode.resource())))
+}
+
 /// Runs until `updates` is closed. Failures are reported there as problems, and retried.
 pub async fn follow(client: Client, node_name: String, updates: Sender<Update>) -> anyhow::Result<()> {
-    let common = watch::Common {
-        node_name: &node_name,
-        updates: &updates,
-        unlisted: AtomicUsize::new(Kind::FOLLOWED.len()),
-        peer_nodes: peer_nodes::Demand::default(),
-    };
+    let common = watch::Common::new(&node_name, &updates);
     let watch = |kind| watch::Watch::new(api::Api::new(client.clone(), kind, &node_name), &common);
     let watches = Kind::FOLLOWED.map(|kind| async move { watch(kind).run().await });
     tokio::select! {

@@ -57,11 +57,17 @@ struct Metadata {
 
 /// What the watches of one agent share.
 pub struct Common<'a> {
-    pub node_name: &'a str,
-    pub updates: &'a Sender<Update>,
+    node_name: &'a str,
+    updates: &'a Sender<Update>,
     /// How many kinds have yet to list.
-    pub unlisted: AtomicUsize,
-    pub peer_nodes: Demand,
+    unlisted: AtomicUsize,
+    peer_nodes: Demand,
+}
+
+impl<'a> Common<'a> {
+    pub fn new(node_name: &'a str, updates: &'a Sender<Update>) -> Self {
+        Self { node_name, updates, unlisted: Kind::FOLLOWED.len().into(), peer_nodes: Demand::default() }
+    }
 }
 
 pub struct Watch<'a> {
@@ -161,7 +167,7 @@ impl<'a> Watch<'a> {
     }
 
     /// A list is one change, however many pages it has: half of one may be a state that never existed.
-    async fn list(&mut self) -> Result<(), Failure> {
+    pub async fn list(&mut self) -> Result<(), Failure> {
         let (mut events, mut listed) = (Vec::new(), HashSet::new());
         let mut continue_token = None;
         let version = loop {

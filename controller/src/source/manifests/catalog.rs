@@ -89,7 +89,7 @@ impl Catalog {
     pub fn into_loaded(mut self) -> Loaded {
         let (events, problems) = (self.commit(), self.problems());
         let mut loaded = Loaded { events, problems, ..Loaded::default() };
-        for (key, mut object) in self.objects {
+        for (key, mut object) in self.objects.into_iter().collect::<BTreeMap<_, _>>() {
             let Some((_, Version::Good(event, aside))) = object.versions.pop() else { continue };
             match aside.map(|aside| *aside) {
                 Some(Aside::Pod(placement)) => drop(loaded.placements.insert(key.name_in_model(), placement)),
@@ -97,7 +97,7 @@ impl Catalog {
                 None => {}
             }
             if *event == key.removal() {
-                loaded.skipped.insert(key);
+                loaded.skipped.push(key.removal());
             }
         }
         loaded

@@ -10,7 +10,7 @@ mod tests;
 mod watcher;
 mod yaml;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -22,7 +22,7 @@ use tidegate_core::model::{Event, Name};
 use tokio::sync::{mpsc, oneshot};
 
 use super::object::Wiring;
-use super::{Key, Placement, Problem, Scope, Update};
+use super::{Placement, Problem, Scope, Update};
 
 /// A larger file is refused unread.
 pub const LARGEST_FILE: u64 = 128 << 20;
@@ -35,8 +35,8 @@ pub struct Loaded {
     pub placements: BTreeMap<Name, Placement>,
     /// Only where drafts are read.
     pub wirings: BTreeMap<Name, Wiring>,
-    /// Good objects that give no event, such as a headless Service.
-    pub skipped: BTreeSet<Key>,
+    /// A removal for each good object that gives no event, such as a headless Service.
+    pub skipped: Vec<Event>,
 }
 
 /// Reads one file's bytes. `file_label` stands for the file in problems.
@@ -69,6 +69,20 @@ pub fn load(path: &Path, scope: Scope) -> anyhow::Result<Loaded> {
         catalog.replace(&file, read(&file, &state, scope));
     }
     Ok(catalog.into_loaded())
+}
+
+/// The label and the text of each file at `path`, for [`parse_all`] to read elsewhere.
+pub fn read_texts(path: &Path) -> anyhow::Result<Vec<(String, String)>> {
+    check_readable(path)?;
+    let read = |(file, state): (PathBuf, State)| {
+        let label = super::printable(&file.to_string_lossy());
+        if let State::Unreadable(reason) = state {
+            anyhow::bail!("cannot read {label}: {reason}");
+        }
+        let bytes = listing::read_bytes(&file).with_context(|| format!("cannot read {label}"))?;
+        Ok((label, decode_text(&bytes).into_owned()))
+    };
+    listing::list(path, &mut listing::Unwatched).into_iter().map(read).collect()
 }
 
 /// Sends what is there now, then `Listed`, then one `Changes` for each save, until `updates` is closed.

@@ -146,6 +146,19 @@ impl Key {
         Self { kind, name: Name::new(namespace, name) }
     }
 
+    /// `NAMESPACE/KIND/NAME` or `KIND/NAMESPACE/NAME`, or `KIND/NAME` as kubectl reads it.
+    pub fn parse(text: &str) -> Option<Self> {
+        let key = |kind, namespace: &str, name: &str| {
+            let kind = Kind::called(kind).filter(|kind| kind.is_namespaced() || namespace.is_empty())?;
+            (!name.is_empty()).then(|| Self::new(kind, namespace, name))
+        };
+        match text.split('/').collect::<Vec<_>>()[..] {
+            [kind, name] => key(kind, "", name),
+            [first, second, name] => key(second, first, name).or_else(|| key(first, second, name)),
+            _ => None,
+        }
+    }
+
     /// The pod that stands for a workload is called `deployment/web`, which no real pod can be.
     pub fn name_in_model(&self) -> Name {
         if !self.kind.is_workload() {

@@ -139,12 +139,14 @@ pub fn nothing_to_serve(service: &Service) -> Option<Fault> {
     (!reachable).then(|| Fault::new("spec.clusterIP", advice))
 }
 
-/// What a cluster would make the Service's slices from.
+/// What a cluster would make the Service's slices and allocations from.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wiring {
     pub selector: BTreeMap<String, String>,
     /// One for each port. `None` is the port's own number.
     pub targets: Vec<Option<Target>>,
+    pub has_node_ports: bool,
+    pub is_balanced: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -163,6 +165,8 @@ pub fn wiring(object: &Value) -> Result<Wiring, Fault> {
     };
     let ports = spec["ports"].as_array().into_iter().flatten();
     Ok(Wiring {
+        has_node_ports: spec["type"] == "NodePort" || spec["type"] == "LoadBalancer",
+        is_balanced: spec["type"] == "LoadBalancer",
         selector: decode("spec.selector", &spec["selector"], Unknown::Ignore)?,
         targets: ports.enumerate().map(target).collect::<Result<_, _>>()?,
     })

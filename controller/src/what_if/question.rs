@@ -5,19 +5,22 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use anyhow::Context;
+use serde::{Deserialize, Serialize};
 use tidegate_core::model::{Name, Protocol};
 
 use crate::source::{parse_address, printable};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Question {
     pub from: End,
     pub to: End,
     pub port: Port,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub enum End {
+    /// Or a workload or a Service. The name may start with a kind, as in `shop/service/web`.
     Pod(Name),
     Address(IpAddr),
 }
@@ -46,7 +49,8 @@ impl fmt::Display for End {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Port {
     pub number: u16,
     pub protocol: Protocol,
@@ -71,3 +75,30 @@ impl FromStr for Port {
         Self::new(number, protocol)
     }
 }
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.number, self.protocol)
+    }
+}
+
+/// The agent is asked in the words of the command line.
+macro_rules! sent_as_text {
+    ($($name:ident),+) => {$(
+        impl From<$name> for String {
+            fn from(value: $name) -> Self {
+                value.to_string()
+            }
+        }
+
+        impl TryFrom<String> for $name {
+            type Error = anyhow::Error;
+
+            fn try_from(text: String) -> anyhow::Result<Self> {
+                text.parse()
+            }
+        }
+    )+};
+}
+
+sent_as_text!(End, Port);

@@ -7,11 +7,10 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use serde::Serialize;
 
-use super::answer::Verdict;
-use super::question::{Port, Question};
 use crate::cli::output::{self, Format};
 use crate::source::manifests::{LARGEST_FILE, decode_text};
 use crate::source::printable;
+use crate::what_if::{Port, Question, Verdict};
 
 const COLUMNS: [&str; 4] = ["from", "to", "protocol", "port"];
 
@@ -40,20 +39,31 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<Probe>> {
 
     let text = decode_text(&bytes).replace("\r\n", "\n");
     let rows = (1..).zip(text.split(['\n', '\r']).map(cells));
-    let mut rows = rows
-        .filter(|(_, row)| row.iter().any(|cell| !cell.is_empty()) && !row[0].starts_with('#'))
-        .peekable();
-    let (_, first) = rows.peek().with_context(|| format!("{} is empty", path.display()))?;
-    let named = COLUMNS.map(|name| first.iter().position(|cell| cell.eq_ignore_ascii_case(name)));
-    let positions = match named {
-        [Some(from), Some(to), Some(protocol), Some(port)] => [from, to, protocol, port],
-        _ => [0, 1, 2, 3],
+    let rows: Vec<_> =
+        rows.filter(|(_, row)| row.iter().any(|cell| !cell.is_empty()) && !row[0].starts_with('#')).collect();
+    let (_, first) = rows.first().with_context(|| format!("{} is empty", path.display()))?;
+    // A title may stand above the header, but a file without a header must not lose its first probe.
+    let mut leading =
+        rows.iter().take_while(|(_, row)| !row.iter().take(2).any(|cell| is_end(cell))).enumerate();
+    let (skipped, positions) = match leading.find_map(|(index, (_, row))| Some((index + 1, header(row)?))) {
+        Some(found) => found,
+        None => (usize::from(first.len() >= COLUMNS.len() && !is_end(first[0])), [0, 1, 2, 3]),
     };
-    // No pod or address lacks these, and a file without a header must not lose its first probe.
-    if first.len() >= COLUMNS.len() && !first[positions[0]].contains(['/', '.', ':']) {
-        rows.next();
-    }
-    rows.map(|(line, row)| probe(line, &row, positions).with_context(|| place(path, line))).collect()
+    let read =
+        |(line, row): &(usize, Vec<_>)| probe(*line, row, positions).with_context(|| place(path, *line));
+    rows[skipped..].iter().map(read).collect()
+}
+
+/// No pod or address lacks these.
+fn is_end(cell: &str) -> bool {
+    cell.contains(['/', '.', ':']) && !cell.contains(' ')
+}
+
+/// Where each of the columns is, if the row names them all.
+fn header(row: &[&str]) -> Option<[usize; 4]> {
+    let [from, to, protocol, port] =
+        COLUMNS.map(|name| row.iter().position(|cell| cell.eq_ignore_ascii_case(name)));
+    Some([from?, to?, protocol?, port?])
 }
 
 /// No cell holds a space, comma or semicolon, so in a line without tabs those can only be separators.
@@ -71,8 +81,10 @@ fn probe(line: usize, row: &[&str], positions: [usize; 4]) -> anyhow::Result<Pro
         ensure!(!cell.is_empty(), "has no `{name}`; expected from, to, protocol and port, separated by tabs");
     }
     let [from, to, protocol, port] = cells;
+    // A spreadsheet may write 80 as 80.0.
+    let port = port.strip_suffix(".0").unwrap_or(port);
     let question = Question { from: from.parse()?, to: to.parse()?, port: Port::new(port, protocol)? };
-    Ok(Probe { line, question, cells: cells.map(printable) })
+    Ok(Probe { line, question, cells: [from, to, protocol, port].map(printable) })
 }
 
 #[derive(Serialize)]

@@ -1,0 +1,109 @@
+//! Puts the tables' decision for one direction into words.
+
+use tidegate_common::RuleId;
+use tidegate_core::model::{Name, PolicyKind, Tier};
+use tidegate_core::{Decision, Engine, PolicyView, Question, RuleName};
+
+use super::answer::{Miss, Ruling, Verdict};
+
+/// What is enforced, and what would be if audited policies were.
+pub fn decide(engine: &Engine, question: &Question) -> (Decision, Option<Decision>) {
+    let (tables, &Question { interface, direction, peer, protocol, port }) = (engine.tables(), question);
+    (
+        tables.verdict(interface, direction, peer, protocol, port),
+        tables.audited_verdict(interface, direction, peer, protocol, port),
+    )
+}
+
+/// It may be a number that the engine does not know, if it comes from the kernel.
+pub fn rule_label(engine: &Engine, id: RuleId) -> String {
+    engine.rule(id).map_or_else(|| format!("rule {}", id.id), |rule| rule.to_string())
+}
+
+/// The policies in force, looked up once for many rulings.
+pub struct Judge<'a> {
+    engine: &'a Engine,
+    policies: Vec<PolicyView>,
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(engine: &'a Engine) -> Self {
+        Self { engine, policies: engine.policies() }
+    }
+
+    pub fn rule_on(&self, question: &Question) -> Ruling {
+        let (decision, audited) = decide(self.engine, question);
+        let isolating = self.engine.isolating_policies(question.interface, question.direction);
+        let mut ruling = Ruling {
+            verdict: Verdict::allow_if(decision.allows()),
+            reason: self.reason(decision, &isolating),
+            isolated_by: isolating.iter().map(Name::to_string).collect(),
+            ..Ruling::default()
+        };
+        if let Decision::Marked(id) | Decision::DeniedBy(id) = decision
+            && let Some(rule) = self.engine.rule_view(id)
+        {
+            let tier = self.policy(&rule.name).and_then(|policy| policy.tier);
+            ruling.tier = Some(tier.map_or("NetworkPolicy".into(), |tier| format!("{tier:?}")));
+            ruling.kind = Some(rule.name.kind.as_str().into());
+            ruling.rule_name = (!rule.title.is_empty()).then(|| rule.title.to_string());
+            (ruling.policy, ruling.rule) = (Some(rule.name.policy.to_string()), Some(rule.name.index));
+        }
+        let tiers = if decision == Decision::NotIsolated {
+            &[Tier::Admin, Tier::Baseline][..]
+        } else {
+            &[Tier::Admin]
+        };
+        let passing = tiers.iter().filter_map(|tier| self.engine.passing_rule(question, *tier));
+        ruling.passed_by = passing.map(|rule| self.describe(&rule)).collect();
+
+        let would_drop = audited.filter(|audited| decision.allows() && !audited.allows());
+        let mut isolation = self.engine.isolation(question);
+        let all: Vec<_> = isolation.iter().map(|isolation| isolation.policy.clone()).collect();
+        ruling.would_drop = would_drop.map(|audited| self.reason(audited, &all));
+        if would_drop.unwrap_or(decision) == Decision::Denied {
+            isolation.sort_by(|one, other| one.miss.cmp(&other.miss));
+            let misses = isolation.into_iter().map(|isolation| Miss {
+                policy: isolation.policy.to_string(),
+                audited: isolation.audited,
+                rule: isolation.rule,
+                reason: isolation
+                    .miss
+                    .map_or("would allow it, but is only audited".into(), |miss| miss.to_string()),
+            });
+            ruling.misses = misses.collect();
+        }
+        ruling
+    }
+
+    fn reason(&self, decision: Decision, isolating: &[Name]) -> String {
+        match decision {
+            Decision::NotIsolated => "no policy isolates the pod".into(),
+            Decision::Marked(id) | Decision::DeniedBy(id) => {
+                self.engine.rule(id).map_or_else(|| rule_label(self.engine, id), |rule| self.describe(&rule))
+            }
+            Decision::Denied => {
+                let names: Vec<_> = isolating.iter().map(Name::to_string).collect();
+                format!("isolated by {}, and no rule matches", names.join(", "))
+            }
+        }
+    }
+
+    fn policy(&self, rule: &RuleName) -> Option<&PolicyView> {
+        self.policies.iter().find(|policy| policy.kind == rule.kind && policy.name == rule.policy)
+    }
+
+    fn describe(&self, rule: &RuleName) -> String {
+        let mut text = format!("{} {}", rule.kind.as_str(), rule.policy);
+        let policy = self.policy(rule).filter(|_| rule.kind != PolicyKind::NetworkPolicy);
+        if let Some(PolicyView { tier: Some(tier), priority, .. }) = policy {
+            let priority = priority.map(|priority| format!(", priority {priority}")).unwrap_or_default();
+            text += &format!(" ({tier:?} tier{priority})");
+        }
+        text += &format!(", spec.{}[{}]", rule.direction.as_str(), rule.index);
+        match policy.and_then(|policy| policy.rules.iter().find(|view| view.name == *rule)) {
+            Some(view) if !view.title.is_empty() => format!("{text} {:?}", view.title.as_str()),
+            _ => text,
+        }
+    }
+}
