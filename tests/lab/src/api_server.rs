@@ -129,6 +129,11 @@ impl ApiServer {
         self.send(&delete, objects.iter().collect())
     }
 
+    /// With no kubelet to finish the job, pods stay, marked as being deleted.
+    pub fn begin_deleting(&self, objects: &[Value]) -> Result<()> {
+        self.send(&["delete", "--wait=false"], objects.iter().collect())
+    }
+
     fn send(&self, arguments: &[&str], objects: Vec<&Value>) -> Result<()> {
         if !objects.is_empty() {
             let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});

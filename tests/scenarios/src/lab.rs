@@ -231,7 +231,11 @@ impl Lab {
             // With no controller manager, a deleted namespace would be stuck terminating.
             removed.retain(|object| object["kind"] != "Namespace");
             api.delete(&removed)?;
-            api.apply(&changed(&self.published, &objects))?;
+            let is_ending = |object: &Value| object["metadata"]["deletionTimestamp"].is_string();
+            let (ending, changed): (Vec<_>, Vec<_>) =
+                changed(&self.published, &objects).into_iter().partition(is_ending);
+            api.begin_deleting(&ending)?;
+            api.apply(&changed)?;
         } else {
             self.save("lab.yaml", &manifest(&objects))?;
         }

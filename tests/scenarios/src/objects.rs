@@ -79,6 +79,9 @@ impl World {
         let mut object = object("v1", "Pod", name);
         object["metadata"]["labels"] = json!(pod.labels);
         object["metadata"]["labels"]["name"] = split_name(name).1.into();
+        if pod.terminated {
+            object["metadata"]["deletionTimestamp"] = "2025-01-01T00:00:00Z".into();
+        }
         object["spec"] = json!({
             "nodeName": pod.node.name(),
             "hostNetwork": pod.host_network,

@@ -70,6 +70,9 @@ pub struct Pod {
     pub host_network: bool,
     #[serde(default)]
     pub unready: bool,
+    /// Its veth is gone, and its object is being deleted but still has the address.
+    #[serde(default)]
+    pub terminated: bool,
     /// The last part of its address, where that matters.
     pub number: Option<u8>,
 }

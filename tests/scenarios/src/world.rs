@@ -48,7 +48,7 @@ impl World {
 
     /// The pods that have a veth.
     pub fn veth_pods(&self) -> impl Iterator<Item = (&String, Node, Ipv4Addr)> {
-        let pods = self.pods.iter().filter(|(_, pod)| !pod.host_network);
+        let pods = self.pods.iter().filter(|(_, pod)| !pod.host_network && !pod.terminated);
         pods.map(|(name, pod)| (name, pod.node, self.pod_address(name, pod)))
     }
 

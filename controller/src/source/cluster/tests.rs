@@ -1,6 +1,7 @@
 //! Against a scripted server, which can say things that a real one will not.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -31,9 +32,13 @@ async fn serve(script: Vec<Step>) -> kube::Client {
             None => std::future::pending().await,
         }
     };
+    client_of(axum::Router::new().fallback(answer)).await
+}
+
+async fn client_of(routes: axum::Router) -> kube::Client {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
-    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+    tokio::spawn(axum::serve(listener, routes).into_future());
     kube::Config::new(url.parse().unwrap()).try_into().unwrap()
 }
 
@@ -136,4 +141,43 @@ async fn a_refusal_is_reported_once_and_cleared() {
         &["cannot watch services: forbidden; grant list and watch", "+a;", "cleared watch of services"],
     )
     .await;
+}
+
+#[tokio::test]
+async fn nodes_come_before_the_policy_that_names_them_and_go_after_it() {
+    let requests = Arc::new(AtomicUsize::new(0));
+    let answer = move |uri: Uri| async move {
+        let query = uri.query().unwrap_or_default();
+        if uri.path().ends_with("/adminnetworkpolicies") {
+            let egress = json!([{"action": "Allow", "to": [{"nodes": {}}]}]);
+            let spec = json!({"priority": 1, "subject": {"namespaces": {}}, "egress": egress});
+            return match requests.fetch_add(1, Ordering::Relaxed) {
+                0 => (StatusCode::OK, page("1", "", &[])),
+                1 => (StatusCode::OK, line("ADDED", json!({"metadata": {"name": "p"}, "spec": spec}))),
+                // The CRD went while the watch was down.
+                _ => (StatusCode::NOT_FOUND, "404 page not found".into()),
+            };
+        }
+        if query.contains("watch=true") {
+            return std::future::pending().await;
+        }
+        let is_all_nodes = uri.path().ends_with("/nodes") && !query.contains("fieldSelector");
+        let items = Vec::from_iter(is_all_nodes.then(|| json!({"metadata": {"name": "other"}})));
+        (StatusCode::OK, page("1", "", &items))
+    };
+    let (sender, mut updates) = mpsc::channel(16);
+    tokio::spawn(super::follow(client_of(axum::Router::new().fallback(answer)).await, "node".into(), sender));
+    let mut seen = Vec::new();
+    while seen.len() < 4 {
+        match tokio::time::timeout(Duration::from_secs(30), updates.recv()).await.unwrap().unwrap() {
+            Update::Changes(events) => seen.extend(events.iter().map(|event| match event {
+                Event::PeerNode(_, node) => ("node", node.is_some()),
+                Event::ClusterPolicy(_, _, policy) => ("policy", policy.is_some()),
+                other => panic!("{other:?}"),
+            })),
+            Update::Listed => {}
+            problem => panic!("{problem:?}"),
+        }
+    }
+    assert_eq!(seen, [("node", true), ("policy", true), ("policy", false), ("node", false)]);
 }
