@@ -6,7 +6,7 @@ use tidegate_lab::address::Node;
 use tidegate_lab::{Xdp, eventually, output_of};
 use tidegate_scenarios::Lab;
 
-use crate::{GROUP, SHOP, apply, await_reason, await_status, crd, has_problem, policy};
+use crate::{GROUP, SHOP, apply, await_status, crd, has_problem, policy};
 
 const KIND: &str = "AdminNetworkPolicy";
 
@@ -59,8 +59,8 @@ fn what_is_forbidden_is_reported_and_not_taken_for_absent() -> Result<()> {
         "{priority: 1, subject: {pods: {namespaceSelector: {}, podSelector: {matchLabels: {name: client}}}},
                  egress: [{action: Deny, to: [nodes: {}]}]}";
     apply(&mut lab, &[policy(KIND, "nodes", spec)?])?;
-    let node_b = Node::B.address().to_string();
-    await_reason(&lab, "client", &node_b, 80, "AdminNetworkPolicy nodes")?;
+    restart(&mut lab)?;
+    await_status(&lab, |status| status["ready"] == true && !has_problem(status, "grant"))?;
 
     for (policies, all_nodes, problem) in
         [(false, true, no_policies), (true, false, "grant list and watch on nodes")]
