@@ -8,3 +8,4 @@ mod host;
 mod http;
 mod problems;
 pub mod source;
+mod what_if;
