@@ -14,7 +14,7 @@ use crate::shell::{self, Run};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A folder of policies with expected verdicts, to check `tidegate explain` against
+    /// A folder of policies with expected verdicts, to check `tidegate explain` and the kernel programs against
     #[arg(long, value_name = "DIR")]
     corpus: Option<PathBuf>,
     #[command(flatten)]
@@ -53,8 +53,9 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
     report.step("tests", || test().arg("--no-fail-fast").arg("--").args(filter).run())?;
     match corpus {
         Some(folder) => {
-            report
-                .step("corpus", || test().args(["--test", "corpus", "--", "--corpus"]).arg(folder).run())?;
+            report.step("corpus", || {
+                test().args(["--no-fail-fast", "--test", "corpus", "--", "--corpus"]).arg(folder).run()
+            })?;
         }
         None => report.not_run("corpus", "no --corpus DIR was given"),
     }

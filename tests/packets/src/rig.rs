@@ -155,29 +155,42 @@ impl Rig<'_> {
             Hook::NodeTo(exit @ (Device::Uplink | Device::Loopback)) => (Program::UplinkEgress, exit, None),
             Hook::NodeTo(pod) => (Program::ToPod, pod, None),
         };
+        self.run_on(program, device.index(), came_from.map_or(InterfaceIndex::NONE, Device::index), frame)
+    }
+
+    /// On any device that exists. A packet that came from none is the node's own.
+    pub fn run_on(
+        &mut self,
+        program: Program,
+        device: InterfaceIndex,
+        came_from: InterfaceIndex,
+        frame: &[u8],
+    ) -> Result<Run> {
+        let is_xdp = program == Program::UplinkXdp;
         // `struct xdp_md`, or the start of `struct __sk_buff`.
-        let context: &[u32] = if hook == Hook::Xdp {
-            &[0, frame.len() as u32, 0, device as u32, 0, 0]
+        let context: &[u32] = if is_xdp {
+            &[0, frame.len() as u32, 0, device.id, 0, 0]
         } else {
-            &[0, 0, self.mark, 0, 0, 0, 0, 0, 0, came_from.map_or(0, |device| device as u32), device as u32]
+            &[0, 0, self.mark, 0, 0, 0, 0, 0, 0, came_from.id, device.id]
         };
         let (mut out, mut context_out) = (vec![0; frame.len() + 256], [0_u32; 64]);
         let options = TestRunOptions {
             data_in: Some(frame),
             data_out: Some(&mut out),
             ctx_in: Some(bytemuck::cast_slice(context)),
-            ctx_out: (hook != Hook::Xdp).then(|| bytemuck::cast_slice_mut(&mut context_out)),
+            ctx_out: (!is_xdp).then(|| bytemuck::cast_slice_mut(&mut context_out)),
             ..TestRunOptions::new()
         };
-        let result = match hook {
-            Hook::Xdp => self.programs.xdp()?.test_run(options)?,
-            _ => self.programs.tc(program)?.test_run(options)?,
+        let result = if is_xdp {
+            self.programs.xdp()?.test_run(options)?
+        } else {
+            self.programs.tc(program)?.test_run(options)?
         };
-        let action = match (hook == Hook::Xdp, result.return_value as i32) {
+        let action = match (is_xdp, result.return_value as i32) {
             (true, 2) | (false, -1) => Action::Pass,
             (true, 1) | (false, 2) => Action::Drop,
             (true, 3 | 4) | (false, 7) => Action::Sent,
-            (_, other) => bail!("{hook:?} returned {other}"),
+            (_, other) => bail!("{program:?} returned {other}"),
         };
         out.truncate(result.data_size_out as usize);
         Ok(Run { action, frame: out, mark: context_out[2], duration: result.duration })
