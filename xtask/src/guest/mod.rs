@@ -30,9 +30,9 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     setup::ensure(&[Need::Toolchain, Need::NetworkTools, Need::Guest(options.kernel)])?;
-    let product = cargo::build(&["--package", "tidegate"])?;
-    let tests = cargo::build(&["--package", "tidegate-packets", "--tests"])?;
-    boot(options.kernel, product.binary("tidegate")?, &tests.tests(PACKET_TESTS), options.filter.as_deref())
+    // As `cargo xtask test` builds it, so that neither makes the other compile the dependencies again.
+    let built = cargo::build(&["--workspace", "--bins", "--tests"])?;
+    boot(options.kernel, built.binary("tidegate")?, &built.tests(PACKET_TESTS), options.filter.as_deref())
 }
 
 pub fn boot(kernel: &Kernel, tidegate: &Path, tests: &[&Path], filter: Option<&str>) -> Result<()> {
