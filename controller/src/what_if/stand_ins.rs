@@ -98,8 +98,10 @@ impl StandIns {
     pub fn finish(&mut self, loaded: &mut Loaded) -> Result<Places> {
         let mut places = Places { pods: loaded.placements.clone(), ..Places::default() };
         let (mut nodes, mut sliced) = (BTreeMap::new(), BTreeSet::new());
+        let mut pods: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for event in &loaded.events {
             match event {
+                Event::Pod(name, Some(pod)) => pods.entry(&name.namespace).or_default().push((name, pod)),
                 Event::PeerNode(name, Some(node)) => drop(nodes.insert(name.clone(), node.addresses.clone())),
                 Event::EndpointSlice(name, Some(slice)) => {
                     sliced.insert(Name::new(&name.namespace, &slice.service));
@@ -125,8 +127,9 @@ impl StandIns {
                 && let Some(wiring) = loaded.wirings.get(name)
                 && !wiring.selector.is_empty()
                 && !sliced.contains(name)
+                && let Some(neighbours) = pods.get(&name.namespace)
             {
-                slices.extend(self.slices(loaded, name, service, wiring));
+                slices.extend(self.slices(loaded, neighbours, name, service, wiring));
             }
         }
         loaded.events.extend(slices);
@@ -136,11 +139,17 @@ impl StandIns {
 
     /// One for each pod, since a port's name may have another number in each. Between a real Service and a real
     /// pod, a missing slice is a fact.
-    fn slices(&self, loaded: &Loaded, name: &Name, service: &Service, wiring: &Wiring) -> Vec<Event> {
-        let slice = |event: &Event| {
-            let Event::Pod(pod_name, Some(pod)) = event else { return None };
-            let is_selected = pod_name.namespace == name.namespace
-                && (self.made_up_services.contains(name) || self.made_up_pods.contains(pod_name))
+    fn slices(
+        &self,
+        loaded: &Loaded,
+        pods: &[(&Name, &Pod)],
+        name: &Name,
+        service: &Service,
+        wiring: &Wiring,
+    ) -> Vec<Event> {
+        let is_made_up = self.made_up_services.contains(name);
+        let slice = |&(pod_name, pod): &(&Name, &Pod)| {
+            let is_selected = (is_made_up || self.made_up_pods.contains(pod_name))
                 && wiring
                     .selector
                     .iter()
@@ -169,7 +178,7 @@ impl StandIns {
             let slice_name = Name::new(&name.namespace, &format!("{}/{}", name.name, pod_name.name));
             Some(Event::EndpointSlice(slice_name, Some(slice)))
         };
-        loaded.events.iter().filter_map(slice).collect()
+        pods.iter().filter_map(slice).collect()
     }
 }
 
