@@ -228,8 +228,12 @@ impl<'a> Syncer<'a> {
         let Shared { metrics, health, problems } = &self.shared;
         health.sync_started();
         let started = Instant::now();
+        if is_periodic {
+            self.engine.retry_oversized();
+        }
         let report = self.engine.sync(&mut self.store);
         let duration = started.elapsed();
+        problems.set("policy", self.engine.oversized().map(ToString::to_string));
         let triggers = std::mem::take(&mut self.triggers);
         if report.failures.is_empty() {
             health.sync_succeeded();

@@ -74,6 +74,7 @@ pub(super) fn status(syncer: &Syncer) -> Status {
         ("localPods", counts.local_pods),
         ("namespaces", counts.namespaces),
         ("networkPolicies", counts.network_policies),
+        ("clusterPolicies", counts.cluster_policies),
     ];
     let pods: BTreeMap<InterfaceIndex, String> = topology
         .pod_addresses

@@ -80,7 +80,10 @@ impl Listener {
         let (mut command, log) = (lab.agent(Node::A).command("flows"), lab.cluster.folder().join(name));
         command.arg("--follow").args(arguments.split_whitespace());
         let mut process = Daemon::start(command, &log)?;
-        process.wait_until(|| Ok(ensure!(fs::read_to_string(&log)?.contains("following"))))?;
+        process.wait_until(|| {
+            ensure!(fs::read_to_string(&log)?.contains("following"));
+            Ok(())
+        })?;
         Ok(Self { process, log })
     }
 
@@ -101,7 +104,10 @@ const AUDITED: &str = "{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy,
 fn two_listeners_each_hear_what_they_asked_for() -> Result<()> {
     let lab = shop(&[])?;
     lab.save("audited.yaml", AUDITED)?;
-    eventually(|| Ok(ensure!(has_line(&printed(&lab, "policies")?, &["default/trial", "audited"]))))?;
+    eventually(|| {
+        ensure!(has_line(&printed(&lab, "policies")?, &["default/trial", "audited"]));
+        Ok(())
+    })?;
     let everything = Listener::start(&lab, "text", "-n default --limit 8")?;
     let denials = Listener::start(&lab, "json", "--verdict deny --pod default/stranger --limit 2 -o json")?;
     assert_eq!([send(&lab, "client", "shop", PATIENCE)?, send(&lab, "stranger", "shop", SILENCE)?], [2, 0]);
@@ -166,6 +172,7 @@ fn a_flood_is_either_printed_or_reported_as_lost() -> Result<()> {
         let losses = text.lines().filter(|line| line.contains("were lost"));
         let lost = losses.filter_map(|line| line.split(' ').nth(1)?.parse::<u64>().ok()).sum::<u64>();
         ensure!(printed > 0 && printed + lost == DATAGRAMS, "{printed} were printed, and {lost} lost");
-        Ok(ensure!(lab.agent(Node::A).metrics()?.sum("tidegate_verdicts_lost_total")? == lost))
+        ensure!(lab.agent(Node::A).metrics()?.sum("tidegate_verdicts_lost_total")? == lost);
+        Ok(())
     })
 }

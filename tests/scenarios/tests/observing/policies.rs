@@ -1,9 +1,9 @@
 //! `tidegate policies`, and the same counters as metrics.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tidegate_lab::address::Node;
-use tidegate_lab::{PATIENCE, SILENCE};
+use tidegate_lab::{PATIENCE, SILENCE, eventually};
 use tidegate_scenarios::Lab;
 
 use crate::{has_line, json, printed, restart, send, shop};
@@ -56,5 +56,29 @@ fn a_rule_counts_its_traffic_through_a_restart_until_it_goes() -> Result<()> {
     assert!(web_policy(&lab).is_err());
     assert!(!is_counted(&lab)?);
     assert!(!lab.agent(Node::A).metrics()?.by("policy", PACKETS)?.contains_key("web"));
+    Ok(())
+}
+
+#[test]
+fn status_names_a_policy_that_is_too_large_for_as_long_as_it_is() -> Result<()> {
+    let lab = shop(&[])?;
+    let block = |cidr: String| json!([{"ipBlock": {"cidr": cidr}}]);
+    // Each small block is a class of its own, which multiplies the ports of the rule that covers them all.
+    let policy = |blocks: u32| {
+        let small = |number| json!({"from": block(format!("11.{}.{}.0/24", number / 250, number % 250)), "ports": [{"port": 1}]});
+        let ports: Vec<_> = (1..=500).map(|number| json!({"port": 2 * number})).collect();
+        let wide = json!({"from": block("11.0.0.0/8".into()), "ports": ports});
+        let rules: Vec<_> = (0..blocks).map(small).chain([wide]).collect();
+        let spec = json!({"podSelector": {"matchLabels": {"app": "web"}}, "ingress": rules});
+        json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "wide"}, "spec": spec})
+    };
+    for (blocks, is_named) in [(1100, true), (1, false)] {
+        lab.save("wide.json", &policy(blocks).to_string())?;
+        eventually(|| {
+            let status = printed(&lab, "status")?;
+            ensure!(status.contains("default/wide allows nothing") == is_named, "{status}");
+            Ok(())
+        })?;
+    }
     Ok(())
 }
