@@ -7,30 +7,36 @@ use tidegate_core::model::{Operator, Requirement, Selector, Text};
 use super::parse_switch;
 use crate::source::check_label;
 
+const HEADING: &str = "Network policy";
+
 #[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Network policy")]
 pub struct PolicyOptions {
     /// Report what policy would drop, and drop nothing
     #[arg(long = "policy-audit", value_name = "BOOL", default_value = "false", value_parser = parse_switch)]
     #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    #[arg(help_heading = HEADING)]
     pub audit: bool,
 
     /// Let open connections live on when policy comes to deny them
     #[arg(long = "policy-keep-connections", value_name = "BOOL", default_value = "false")]
     #[arg(value_parser = parse_switch, action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    #[arg(help_heading = HEADING)]
     pub keep_connections: bool,
 
     /// Answer a denied packet with a TCP reset or an ICMP error, instead of silence
     #[arg(long = "policy-reject", value_name = "BOOL", default_value = "false", value_parser = parse_switch)]
     #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    #[arg(help_heading = HEADING)]
     pub reject: bool,
 
     /// Let the pods of a namespace, or those of them that a label selector matches, send from any address; repeatable
     #[arg(long = "policy-any-source", value_name = "NAMESPACE[:SELECTOR]", value_parser = parse_pods)]
+    #[arg(help_heading = HEADING)]
     pub any_source: Vec<(Text, Selector)>,
 
     /// Copy the marks into these two bits of the packet's mark, such as 0x10000,0x20000
     #[arg(long = "policy-mark-bits", value_name = "EGRESS,INGRESS", value_parser = parse_bits)]
+    #[arg(help_heading = HEADING)]
     pub mark_bits: Option<[u32; 2]>,
 }
 
