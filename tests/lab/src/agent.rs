@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::address::{Node, PODS};
 use crate::host::http_get;
 use crate::process::log_tail;
-use crate::{Cluster, Daemon, Metrics, Netns, Xdp, output_of};
+use crate::{Cluster, Daemon, Metrics, Netns, Xdp, eventually, output_of};
 
 const METRICS_PORT: u16 = 10249;
 const HEALTH_PORT: u16 = 10256;
@@ -86,6 +86,17 @@ impl Agent {
             Ok(())
         });
         ready.with_context(|| format!("the agent on {} did not get ready", self.node.name()))
+    }
+
+    /// Until then, a new veth is taken for a pod's.
+    pub fn wait_for_uplink(&self, device: &str) -> Result<()> {
+        eventually(|| {
+            let status: Value =
+                serde_json::from_str(&output_of(self.command("status").args(["-o", "json"]))?)?;
+            let mut interfaces = status["interfaces"].as_array().into_iter().flatten();
+            ensure!(interfaces.any(|it| it["name"] == device && it["role"] == "uplink"), "{status}");
+            Ok(())
+        })
     }
 
     pub fn process_id(&self) -> Result<u32> {

@@ -36,6 +36,16 @@ impl Host {
         in_family(family, self.address)
     }
 
+    /// The same host without its servers, for a thread to take along.
+    pub fn as_client(&self) -> Self {
+        Self {
+            name: self.name.clone(),
+            netns: self.netns.clone(),
+            address: self.address,
+            servers: Vec::new(),
+        }
+    }
+
     /// A connection to hold on to, from `port` or else from one that no other has used.
     pub fn open(&self, transport: Transport, port: Option<u16>, server: SocketAddr) -> Result<Connection> {
         self.netns.run(|| Connection::new(transport, self.ip(Family::of(server.ip())), port, server))

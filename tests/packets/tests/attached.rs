@@ -20,7 +20,6 @@ const FAR_PORT: u16 = 30002;
 fn the_agent_serves_and_filters_on_a_vlan_and_leaves_nothing_behind() -> Result<()> {
     let cluster = Cluster::new(Xdp::Native)?;
     let node = cluster.node(Node::A);
-    let tagged = join_vlan(&cluster)?;
     let client = cluster.add_pod("client", Node::A, Node::A.pods().host(10))?;
     let near = cluster.add_pod("near", Node::A, Node::A.pods().host(11))?;
     let far = cluster.add_pod("far", Node::B, Node::B.pods().host(10))?;
@@ -35,22 +34,30 @@ fn the_agent_serves_and_filters_on_a_vlan_and_leaves_nothing_behind() -> Result<
             reaches(&client, cluster_ip(port), 80, backend)?;
             reaches(node, cluster_ip(port), 80, backend)?;
             reaches(&cluster.outside, node.address, port, backend)?;
-            reaches(&tagged, VLAN.host(1), port, backend)?;
         }
         let outcome = client.ask(Transport::Udp, (near.address, 81).into(), SILENCE)?;
         ensure!(outcome == Outcome::Silence, "policy lets through {outcome:?}");
         Ok(())
     };
-    traffic_is_right().context("with tags kept beside the frame")?;
-    for host in [node, &cluster.outside] {
-        host.netns.offloads(UPLINK, "txvlan off rxvlan off")?;
-    }
+    traffic_is_right()?;
     agent.kill();
-    traffic_is_right().context("with tags in the frame, and no agent")?;
-
+    traffic_is_right().context("with no agent")?;
     agent.start()?;
     agent.wait_ready()?;
     traffic_is_right().context("after a restart")?;
+
+    // It runs on tc, behind the XDP program of the device that carries it.
+    let tagged = join_vlan(&cluster)?;
+    agent.wait_for_uplink("tagged")?;
+    for tags in ["txvlan on rxvlan on", "txvlan off rxvlan off"] {
+        for host in [node, &cluster.outside] {
+            host.netns.offloads(UPLINK, tags)?;
+        }
+        for (backend, port) in [(&near, NEAR_PORT), (&far, FAR_PORT)] {
+            reaches(&tagged, VLAN.host(1), port, backend).context(tags)?;
+        }
+    }
+
     agent.stop()?;
     output_of(&mut agent.command("cleanup"))?;
     reaches(&client, near.address, 81, &near).context("after cleanup")

@@ -8,10 +8,12 @@ mod objects;
 mod probe;
 mod service_objects;
 mod story;
+mod traffic;
 mod twins;
 mod world;
 
 pub use hosts::Hosts;
 pub use lab::Lab;
 pub use story::Story;
+pub use traffic::Traffic;
 pub use twins::{Request, Twins};

@@ -3,11 +3,9 @@
 use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
 use tidegate_lab::address::{LOAD_BALANCERS, Node, Range, SERVICES, WIRE, in_family};
-use tidegate_lab::{
-    Cable, Family, Neighbour, Network, Outcome, SILENCE, Transport, UPLINK, Xdp, eventually, output_of,
-};
+use tidegate_lab::{Cable, Family, Neighbour, Network, Outcome, SILENCE, Transport, UPLINK, Xdp, eventually};
 use tidegate_scenarios::Lab;
 
 use crate::{SIDE_LINK, add_default_route, in_both_families, node_ports_serve, web_lab};
@@ -16,14 +14,7 @@ fn plug_in_second_uplink(lab: &Lab, cable: Cable) -> Result<Neighbour> {
     let node = &lab.cluster.node(Node::A).netns;
     let neighbour = Neighbour::new(node, "eth1", cable, SIDE_LINK)?;
     add_default_route(node)?;
-    // Until the agent has seen that route, it takes a veth for a pod's.
-    eventually(|| {
-        let status = output_of(lab.agent(Node::A).command("status").args(["-o", "json"]))?;
-        let status: Value = serde_json::from_str(&status)?;
-        let mut interfaces = status["interfaces"].as_array().into_iter().flatten();
-        ensure!(interfaces.any(|it| it["name"] == "eth1" && it["role"] == "uplink"), "{status}");
-        Ok(())
-    })?;
+    lab.agent(Node::A).wait_for_uplink("eth1")?;
     Ok(neighbour)
 }
 
