@@ -75,7 +75,7 @@ fn join_vlan(cluster: &Cluster) -> Result<Host> {
     let default_route =
         |family| format!("route add default via {} metric 2000", in_family(family, VLAN.host(2)));
     cluster.node(Node::A).netns.ip_batch(&Family::ALL.map(default_route))?;
-    cluster.add_outside_host("tagged", VLAN.host(3))
+    cluster.add_outside_host("tagged", VLAN.host(2))
 }
 
 fn reaches(client: &Host, address: Ipv4Addr, port: u16, backend: &Host) -> Result<()> {
