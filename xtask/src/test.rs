@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use crate::cargo::{self, cargo};
 use crate::guest;
-use crate::setup::{self, Kernel, Programs};
+use crate::setup::{self, KERNELS, Programs};
 use crate::shell::{self, Run};
 
 #[derive(clap::Args)]
@@ -17,6 +17,9 @@ pub struct Options {
     /// A folder of policies with expected verdicts, to check `tidegate explain` and the kernel programs against
     #[arg(long, value_name = "DIR")]
     corpus: Option<PathBuf>,
+    /// Run every packet test on the other kernels, and not only a smoke test
+    #[arg(long)]
+    kernels: bool,
     #[command(flatten)]
     programs: Programs,
     /// Run only the tests whose names contain this
@@ -60,13 +63,20 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
         None => report.not_run("corpus", "no --corpus DIR was given"),
     }
 
-    let (name, tests) = (format!("Linux {}", Kernel::OLDEST.series), built.tests(guest::PACKET_TESTS));
-    match filter {
-        Some(filter) if !any_matches(&tests, filter)? => report.not_run(&name, "no packet test matches"),
-        _ => report.step(&name, || guest::boot(Kernel::OLDEST, tidegate, &tests, filter))?,
+    let tests = built.tests(guest::PACKET_TESTS);
+    let in_guests = filter.or((!options.kernels).then_some(SMOKE_TESTS));
+    for kernel in KERNELS {
+        let name = format!("Linux {}", kernel.series);
+        match filter {
+            Some(filter) if !any_matches(&tests, filter)? => report.not_run(&name, "no packet test matches"),
+            _ => report.step(&name, || guest::boot(kernel, tidegate, &tests, in_guests))?,
+        }
     }
     Ok(())
 }
+
+/// Every program loads, and the real agent serves and filters.
+const SMOKE_TESTS: &str = "every_program_loads the_agent_serves";
 
 const DENY: [&str; 3] = ["--", "-D", "warnings"];
 

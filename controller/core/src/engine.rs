@@ -13,8 +13,8 @@ use crate::policy::Policy;
 use crate::service::Services;
 use crate::trie::host_key;
 use crate::{
-    HealthCheck, Isolation, MapStore, Oversized, Plan, PolicyView, Question, RuleName, RuleView, ServiceView,
-    SyncReport, Tables, Traffic,
+    HealthCheck, Isolation, MapStore, Op, Oversized, Plan, PolicyView, Question, RuleName, RuleView,
+    ServiceView, StoreError, SyncReport, Tables, Traffic, Written, repair,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -128,6 +128,22 @@ impl Engine {
     pub fn sync(&mut self, store: &mut (impl MapStore + ?Sized)) -> SyncReport {
         let plan = self.plan();
         self.apply(plan, store)
+    }
+
+    /// Puts back what was `found` changed, apart from what has been `written` since that reading began.
+    /// Returns the operations, each with its outcome.
+    pub fn repair(
+        &mut self,
+        found: &Tables,
+        written: &Written,
+        store: &mut impl MapStore,
+    ) -> Vec<(Op, Result<(), StoreError>)> {
+        let mut ops = repair::plan(&self.tables, found, written);
+        // If a policy change is half written, a commit would put it in force. Its own commit will do.
+        ops.retain(|op| op.map().is_some() || self.policy.is_settled());
+        self.revision += 1;
+        let run = |op: Op| (op, op.write_to(store).map(|()| self.tables.apply(&op)));
+        ops.into_iter().map(run).collect()
     }
 
     pub fn tables(&self) -> &Tables {

@@ -11,6 +11,7 @@ mod maps;
 pub mod model;
 mod plan;
 mod policy;
+mod repair;
 mod report;
 mod service;
 mod store;
@@ -21,6 +22,7 @@ pub use lookup::Decision;
 pub use maps::{Entries, MapId, Op, Table, Tables};
 pub use plan::Plan;
 pub use policy::{Isolation, Miss, Oversized, PolicyView, Question, RuleName, RuleView};
+pub use repair::{Noting, Written};
 pub use report::{Failure, MapCounts, Owner, SyncReport};
 pub use service::{
     FrontendAddress, FrontendKind, FrontendView, HealthCheck, LostFrontend, ServiceView, Traffic,

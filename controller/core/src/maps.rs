@@ -68,6 +68,15 @@ impl<K: Pod + Ord, V: Pod> Entries<K, V> {
         if fits { Ok(entries) } else { Err(StoreError::Other(format!("{map} has another version's layout"))) }
     }
 
+    fn differences(&self, found: &Self) -> impl Iterator<Item = (K, Option<V>)>
+    where
+        V: PartialEq,
+    {
+        let wrong = self.iter().filter(|&(key, value)| found.get(key) != Some(value));
+        let foreign = found.keys().filter(|key| !self.contains_key(key));
+        wrong.map(|(&key, &value)| (key, Some(value))).chain(foreign.map(|&key| (key, None)))
+    }
+
     fn set(&mut self, key: K, value: Option<V>, is_ipv6: IsIpv6<K, V>) {
         let old = match value {
             Some(value) => self.entries.insert(key, value),
@@ -166,6 +175,17 @@ macro_rules! maps {
                     $(Op::$op(key, value) => self.$field.set(key, value, $is_ipv6),)+
                     Op::Commit(epoch) => self.epoch = epoch,
                 }
+            }
+
+            /// What would make `found` equal to these tables, except for the keys to `skip`.
+            pub(crate) fn differences(&self, found: &Self, skip: impl Fn(MapId, &[u8]) -> bool) -> Vec<Op> {
+                let mut ops = Vec::new();
+                $(if self.$field != found.$field {
+                    let differing = self.$field.differences(&found.$field);
+                    let differing = differing.filter(|(key, _)| !skip(MapId::$id, bytes_of(key)));
+                    ops.extend(differing.map(|(key, value)| Op::$op(key, value)));
+                })+
+                ops
             }
 
             pub fn len(&self, map: MapId) -> usize {

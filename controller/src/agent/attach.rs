@@ -93,14 +93,21 @@ impl Attacher {
         Ok(failures)
     }
 
+    /// Puts back the hooks that have gone, and counts them. A device where that fails is left to [`Self::reconcile`].
+    pub fn restore_hooks(&mut self) -> u64 {
+        let mut restored = 0;
+        self.attached.retain(|&index, attached| {
+            let xdp = attached.has_xdp().then_some(&Program::UplinkXdp);
+            tc_programs(attached.role).iter().chain(xdp).all(|&program| {
+                let outcome = self.hooks.attach(&mut self.programs, program, index);
+                outcome.map(|was_there| restored += u64::from(!was_there)).is_ok()
+            })
+        });
+        restored
+    }
+
     fn attach(&mut self, index: InterfaceIndex, device: &Device) -> Result<Attached> {
-        // The hook that undoes a translation goes on before the one that makes it.
-        let programs: &[Program] = match device.role {
-            Role::Pod => &[Program::ToPod, Program::FromPod],
-            Role::Uplink | Role::Tunnel => &[Program::UplinkEgress, Program::UplinkIngress],
-            Role::Loopback => &[Program::UplinkEgress],
-        };
-        for &program in programs {
+        for &program in tc_programs(device.role) {
             self.hooks.attach(&mut self.programs, program, index)?;
         }
         let without_xdp =
@@ -125,10 +132,19 @@ impl Attacher {
             }
             XdpMode::Auto if !device.is_physical => Err("it is not a physical device".into()),
             XdpMode::Auto | XdpMode::Native => {
-                self.hooks.attach(&mut self.programs, Program::UplinkXdp, index).map_err(|error| {
+                self.hooks.attach(&mut self.programs, Program::UplinkXdp, index).map(drop).map_err(|error| {
                     format!("the driver refuses XDP, or another program holds the hook ({error:#})")
                 })
             }
         }
+    }
+}
+
+/// The hook that undoes a translation goes on before the one that makes it.
+fn tc_programs(role: Role) -> &'static [Program] {
+    match role {
+        Role::Pod => &[Program::ToPod, Program::FromPod],
+        Role::Uplink | Role::Tunnel => &[Program::UplinkEgress, Program::UplinkIngress],
+        Role::Loopback => &[Program::UplinkEgress],
     }
 }

@@ -7,7 +7,8 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::unistd::geteuid;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -84,6 +85,9 @@ impl Listener {
 }
 
 async fn converse(mut stream: UnixStream, calls: mpsc::Sender<Call>) -> Result<()> {
+    // The socket's mode says the same, but only from a moment after it is made.
+    let user = stream.peer_cred()?.uid();
+    ensure!(user == 0 || user == geteuid().as_raw(), "user {user} may not ask");
     let mut line = String::new();
     BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_line(&mut line).await?;
     let (reply, answer) = oneshot::channel();

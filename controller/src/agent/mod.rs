@@ -11,6 +11,7 @@ mod node_ports;
 mod options;
 pub mod policies;
 mod policy_options;
+mod repair;
 mod settings;
 mod standby;
 mod sync;

@@ -2,12 +2,13 @@
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use tidegate_common::Settings;
 use tidegate_core::{Config, LocalDetection};
 
 use super::policy_options::PolicyOptions;
-use super::settings::{DetectLocal, ProxySettings, parse_switch};
+use super::settings::{DetectLocal, ProxySettings, parse_duration, parse_switch};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
@@ -31,6 +32,10 @@ pub struct Options {
     #[arg(long, value_name = "BOOL", default_value = "true", value_parser = parse_switch)]
     #[arg(action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub external_ips: bool,
+
+    /// How often to look for map entries and hooks that something else has changed
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = parse_period)]
+    pub check_period: Duration,
 
     #[command(flatten)]
     pub folders: Folders,
@@ -97,6 +102,10 @@ impl Options {
             any_source: self.policy.any_source.clone(),
         }
     }
+}
+
+fn parse_period(text: &str) -> Result<Duration, String> {
+    Some(parse_duration(text)?).filter(|period| !period.is_zero()).ok_or("it must be longer than 0".into())
 }
 
 fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, &'static str> {

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use tidegate_common::Family;
 use tidegate_core::model::{Event, Node, Trigger};
-use tidegate_core::{Engine, SyncReport, Tables};
+use tidegate_core::{Engine, Noting, SyncReport, Tables};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
@@ -16,6 +16,7 @@ use super::follow::Follower;
 use super::gate::{self, Gate};
 use super::node_ports::NodePortFilter;
 use super::policies::RuleCounters;
+use super::repair::{Inspector, repair};
 use super::{BACKLOG, Options, Shared, names, view, what_if};
 use crate::bpf::{Hooks, KernelStore, Programs};
 use crate::host::{Network, Topology};
@@ -35,7 +36,8 @@ pub struct Syncer<'a> {
     /// Until every source has listed, the maps know better than we do.
     pub(super) has_listed: bool,
     pub(super) gate: Gate,
-    store: KernelStore,
+    pub(super) store: KernelStore,
+    inspector: Inspector,
     network: watch::Receiver<Network>,
     /// From the Node's status.
     node_addresses: Vec<IpAddr>,
@@ -74,6 +76,7 @@ impl<'a> Syncer<'a> {
             has_listed: false,
             gate: Gate::adopt(pin_dir),
             store,
+            inspector: Inspector::new(pin_dir.clone(), options.check_period),
             network,
             node_addresses: Vec::new(),
             node_ports: NodePortFilter::new(&options.proxy),
@@ -97,6 +100,7 @@ impl<'a> Syncer<'a> {
         let mut periodic = tokio::time::interval_at(Instant::now() + period, period);
         periodic.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
+            self.shared.health.loop_turned();
             batch.drain(..).for_each(|update| self.take(update));
             if self.has_listed && (self.needs_sync || self.needs_hooks) {
                 if self.reconcile()? {
@@ -113,7 +117,13 @@ impl<'a> Syncer<'a> {
                     self.needs_sync = !self.last_report.failures.is_empty();
                     self.needs_hooks = true;
                 }
-                _ = periodic.tick(), if self.has_listed && self.last_report.failures.is_empty() => self.write_maps(),
+                _ = periodic.tick() => if self.has_listed && self.last_report.failures.is_empty() {
+                    self.write_maps();
+                },
+                finding = self.inspector.next(), if self.has_listed => {
+                    repair(&mut self, finding);
+                    self.needs_hooks = true;
+                }
                 call = control.next() => match call.request.clone() {
                     Request::Admit(sandbox) => call.answer(&gate::answer(&mut self, &sandbox)),
                     Request::Status => call.answer(&view::status(&self)),
@@ -231,7 +241,7 @@ impl<'a> Syncer<'a> {
         if is_periodic {
             self.engine.retry_oversized();
         }
-        let report = self.engine.sync(&mut self.store);
+        let report = self.engine.sync(&mut Noting(&mut self.store, self.inspector.written()));
         let duration = started.elapsed();
         problems.set("policy", self.engine.oversized().map(ToString::to_string));
         let triggers = std::mem::take(&mut self.triggers);

@@ -91,8 +91,9 @@ impl Hooks {
         Ok(entries.flatten().filter_map(|entry| parse(entry.file_name().to_str()?)).collect())
     }
 
-    /// Takes the place of our program on that hook, if there is one, with no packet in between.
-    pub fn attach(&self, programs: &mut Programs, program: Program, index: InterfaceIndex) -> Result<()> {
+    /// Takes the place of our program on that hook, if there is one, with no packet in between. Returns
+    /// whether there was.
+    pub fn attach(&self, programs: &mut Programs, program: Program, index: InterfaceIndex) -> Result<bool> {
         fs::create_dir_all(&self.folder)
             .with_context(|| format!("cannot create {}", self.folder.display()))?;
         let hook = Hook::of(program);
@@ -103,9 +104,9 @@ impl Hooks {
         }
         if pin.exists() {
             if replace_on_link(programs, program, &pin).is_ok() {
-                return Ok(());
+                return Ok(true);
             }
-            // The link has lost its device, and another one has the index now.
+            // The link was detached, or has lost its device and another one has the index now.
             fs::remove_file(&pin)?;
         }
         let link: FdLink = if hook == Hook::Xdp {
@@ -119,7 +120,7 @@ impl Hooks {
             tc.take_link(id)?.try_into()?
         };
         link.pin(&pin)?;
-        Ok(())
+        Ok(false)
     }
 
     /// Succeeds also if the hook or the interface is gone.
@@ -170,17 +171,18 @@ fn filter(interface: &str, hook: Hook) -> io::Result<SchedClassifierLink> {
     SchedClassifierLink::attached(interface, hook.direction(), FILTER_PRIORITY, FILTER_HANDLE, None)
 }
 
-fn attach_filter(program: &mut SchedClassifier, interface: &str, hook: Hook) -> Result<()> {
+fn attach_filter(program: &mut SchedClassifier, interface: &str, hook: Hook) -> Result<bool> {
     // It fails if there is one already. Any other failure shows in the next step.
     let _ = tc::qdisc_add_clsact(interface);
     let options = NlOptions { priority: FILTER_PRIORITY, handle: FILTER_HANDLE, classid: None };
-    let id = program
-        .attach_to_link(filter(interface, hook)?)
+    let replaced = program.attach_to_link(filter(interface, hook)?);
+    let was_there = replaced.is_ok();
+    let id = replaced
         .or_else(|_| {
             program.attach_with_options(interface, hook.direction(), TcAttachOptions::Netlink(options))
         })
         .context("cannot add a tc filter: the kernel needs the modules sch_ingress and cls_bpf")?;
     // aya would remove the filter along with its handle.
     mem::forget(program.take_link(id)?);
-    Ok(())
+    Ok(was_there)
 }

@@ -25,6 +25,8 @@ struct Facts {
     node_is_eligible: bool,
     last_sync: Option<Timestamp>,
     waiting_since: Option<Instant>,
+    /// A standby has no loop yet.
+    last_turn: Option<Instant>,
 }
 
 /// The fields are in kube-proxy's order.
@@ -56,6 +58,11 @@ impl Health {
         self.facts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The sync loop calls it at least once in each sync period.
+    pub fn loop_turned(&self) {
+        self.facts().last_turn = Some(Instant::now());
+    }
+
     pub fn sync_started(&self) {
         self.facts().waiting_since.get_or_insert_with(Instant::now);
     }
@@ -79,7 +86,8 @@ impl Health {
     }
 
     pub(super) fn is_alive(&self) -> bool {
-        self.facts().waiting_since.is_none_or(|since| since.elapsed() < self.patience)
+        let facts = self.facts();
+        [facts.waiting_since, facts.last_turn].iter().flatten().all(|since| since.elapsed() < self.patience)
     }
 
     pub(super) fn readyz(&self) -> (StatusCode, &'static str) {

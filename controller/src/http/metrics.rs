@@ -14,12 +14,14 @@ use tidegate_core::{Engine, MapId, SyncReport, Tables};
 
 use super::kube_proxy_metrics::KubeProxyMetrics;
 use super::process::ProcessMetrics;
+use super::repair_metrics::RepairMetrics;
 use super::rule_metrics::RuleMetrics;
 use crate::bpf::{Counters, FlowCounts};
 use crate::problems::Problems;
 
 pub struct Metrics {
     pub kube_proxy: KubeProxyMetrics,
+    pub repairs: RepairMetrics,
     pub rules: RuleMetrics,
     /// Held while gauges change and while they are read, so that a scrape never shows half a sync.
     registry: Mutex<Registry>,
@@ -73,6 +75,7 @@ impl Metrics {
 
         let metrics = Self {
             kube_proxy: KubeProxyMetrics::new(&registry)?,
+            repairs: RepairMetrics::new(&registry)?,
             rules: RuleMetrics::new(&registry)?,
             process: ProcessMetrics::new(&registry)?,
             kernel,

@@ -4,6 +4,7 @@ mod health;
 mod kube_proxy_metrics;
 mod metrics;
 mod process;
+mod repair_metrics;
 mod rule_metrics;
 mod server;
 mod service_health;

@@ -1,5 +1,6 @@
 //! One listening port, which keeps trying while it is busy: kube-proxy or the previous agent may hold it.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
@@ -20,6 +21,11 @@ const QUICK_RETRY: Duration = Duration::from_millis(50);
 const BIND_RETRY: Duration = Duration::from_secs(1);
 /// For a connection on which no request comes. It is longer than a scrape interval.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// One more closes the oldest, so that idle clients cannot lock out a probe.
+const MAX_CONNECTIONS: usize = 128;
+/// For a request's line and headers. No route reads a body.
+const MAX_HEAD_BYTES: usize = 16 << 10;
 
 /// What a wildcard address covers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -121,14 +127,19 @@ async fn accept(listener: TcpListener, routes: Router) -> Infallible {
     let mut http = http1::Builder::new();
     // Go capitalises header names, and a load balancer may match them byte for byte.
     http.title_case_headers(true).half_close(true).timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
-    let mut connections = JoinSet::new();
+    http.max_buf_size(MAX_HEAD_BYTES);
+    let (mut connections, mut by_age) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
     loop {
         tokio::select! {
             Some(_) = connections.join_next() => {}
             accepted = listener.accept() => match accepted {
                 Ok((stream, _)) => {
                     let service = TowerToHyperService::new(routes.clone());
-                    connections.spawn(http.serve_connection(TokioIo::new(stream), service));
+                    by_age.retain(|connection| !connection.is_finished());
+                    if by_age.len() == MAX_CONNECTIONS {
+                        by_age.pop_front().inspect(AbortHandle::abort);
+                    }
+                    by_age.push_back(connections.spawn(http.serve_connection(TokioIo::new(stream), service)));
                 }
                 // Out of descriptors, most likely. Trying again at once would spin.
                 Err(_) => tokio::time::sleep(QUICK_RETRY).await,

@@ -13,10 +13,11 @@ for module in $(cat /modules); do
     modprobe "$module"
 done
 
+filters=$(cat /filter)
 status=0
 for test in /tests/*; do
     echo "guest: running ${test##*/}"
-    "$test" --include-ignored --nocapture --test-threads=1 --color=never "$(cat /filter)" || status=1
+    "$test" --include-ignored --nocapture --test-threads=1 --color=never $filters || status=1
 done
 echo "guest: exit status $status"
 # Setting the terminal waits for its output to drain.

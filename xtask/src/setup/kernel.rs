@@ -16,7 +16,7 @@ pub struct Kernel {
     metapackage: &'static str,
 }
 
-const KERNELS: &[Kernel] = &[
+pub const KERNELS: &[Kernel] = &[
     Kernel { series: "6.1", debian_release: "bookworm", metapackage: "linux-image-cloud-amd64" },
     Kernel { series: "6.12", debian_release: "bookworm", metapackage: "linux-image-6.12-cloud-amd64" },
 ];

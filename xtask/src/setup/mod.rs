@@ -11,7 +11,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-pub use self::kernel::{Kernel, KernelFiles};
+pub use self::kernel::{KERNELS, Kernel, KernelFiles};
 pub use self::programs::Programs;
 use crate::shell::{self, Run};
 
@@ -38,14 +38,9 @@ pub enum Need<'a> {
 }
 
 /// Everything that `cargo xtask test` needs.
-pub fn everything(programs: &Programs) -> [Need<'_>; 5] {
-    [
-        Need::Toolchain,
-        Need::Lints,
-        Need::NetworkTools,
-        Need::Kubernetes(programs),
-        Need::Guest(Kernel::OLDEST),
-    ]
+pub fn everything(programs: &Programs) -> Vec<Need<'_>> {
+    let here = [Need::Toolchain, Need::Lints, Need::NetworkTools, Need::Kubernetes(programs)];
+    here.into_iter().chain(KERNELS.iter().map(Need::Guest)).collect()
 }
 
 pub fn run(options: &Options) -> Result<()> {

@@ -10,4 +10,5 @@ mod policy_size;
 mod policy_tiers;
 mod policy_views;
 mod policy_writes;
+mod repair;
 mod service_writes;

@@ -16,7 +16,7 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 use ipnet::IpNet;
 use serde_json::{Value, json};
 use table::{Effect, Row, rows};
-pub use value::switch as parse_switch;
+pub use value::{duration as parse_duration, switch as parse_switch};
 
 const HEADING: &str = "As in kube-proxy";
 

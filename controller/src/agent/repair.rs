@@ -1,0 +1,78 @@
+//! The slow background check, which finds entries and hooks that were changed behind the agent's back.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tidegate_core::{MapId, Tables, Written};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep_until};
+
+use super::sync::Syncer;
+use crate::bpf::KernelStore;
+
+pub(super) struct Inspector {
+    pin_dir: PathBuf,
+    period: Duration,
+    due: Instant,
+    reading: Option<(JoinHandle<Result<Tables>>, Written)>,
+}
+
+/// The maps as they were read, and what the agent has written since it began to read them.
+pub(super) struct Finding(Result<Tables>, Written);
+
+impl Inspector {
+    pub fn new(pin_dir: PathBuf, period: Duration) -> Self {
+        Self { pin_dir, period, due: Instant::now() + period, reading: None }
+    }
+
+    /// Reads the maps on another thread, once a period. It can be cancelled and called again.
+    pub async fn next(&mut self) -> Finding {
+        sleep_until(self.due).await;
+        let (task, written) = self.reading.get_or_insert_with(|| {
+            let pin_dir = self.pin_dir.clone();
+            let read = move || Ok(Tables::read(&KernelStore::open(&pin_dir)?)?);
+            (tokio::task::spawn_blocking(read), Written::default())
+        });
+        let finding = Finding(task.await.context("the reading panicked").flatten(), std::mem::take(written));
+        (self.reading, self.due) = (None, Instant::now() + self.period);
+        finding
+    }
+
+    /// Where a sync notes its writes, while a reading is under way.
+    pub fn written(&mut self) -> Option<&mut Written> {
+        self.reading.as_mut().map(|(_, written)| written)
+    }
+}
+
+pub(super) fn repair(syncer: &mut Syncer, Finding(found, written): Finding) {
+    let (metrics, mut problems) = (&syncer.shared.metrics.repairs, Vec::new());
+    let mut entries = 0;
+    match found {
+        Err(error) => problems.push(format!("cannot check the maps: {error:#}")),
+        Ok(found) => {
+            for (op, outcome) in syncer.engine.repair(&found, &written, &mut syncer.store) {
+                match (op.map(), outcome) {
+                    (None, Ok(())) => {}
+                    (Some(map), Ok(())) => {
+                        entries += 1;
+                        metrics.entry(map);
+                    }
+                    (map, Err(error)) => {
+                        problems.push(format!(
+                            "cannot repair {}: {error}",
+                            map.map_or("policy_epoch", MapId::name)
+                        ));
+                    }
+                }
+            }
+        }
+    }
+    let hooks = syncer.attacher.restore_hooks();
+    if entries + hooks > 0 {
+        tracing::warn!("repaired {entries} map entries and {hooks} hooks that something else had changed");
+    }
+    metrics.checked(hooks);
+    problems.dedup();
+    syncer.shared.problems.set("repair", problems);
+}

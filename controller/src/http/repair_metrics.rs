@@ -1,0 +1,37 @@
+//! What the background check has found.
+
+use anyhow::Result;
+use prometheus::{IntCounter, IntCounterVec, Opts, Registry};
+use tidegate_core::MapId;
+
+use super::metrics::registered;
+
+pub struct RepairMetrics {
+    checks: IntCounter,
+    entries: IntCounterVec,
+    hooks: IntCounter,
+}
+
+impl RepairMetrics {
+    pub(super) fn new(registry: &Registry) -> Result<Self> {
+        let counter = |name, help| registered(registry, IntCounter::new(name, help));
+        let entries =
+            Opts::new("tidegate_repaired_entries_total", "Entries that something else had changed.");
+        let entries = registered(registry, IntCounterVec::new(entries, &["map"]))?;
+        MapId::ALL.iter().for_each(|map| entries.with_label_values(&[map.name()]).reset());
+        Ok(Self {
+            checks: counter("tidegate_checks_total", "Background checks of the maps and hooks.")?,
+            entries,
+            hooks: counter("tidegate_repaired_hooks_total", "Hooks that something else had removed.")?,
+        })
+    }
+
+    pub fn entry(&self, map: MapId) {
+        self.entries.with_label_values(&[map.name()]).inc();
+    }
+
+    pub fn checked(&self, repaired_hooks: u64) {
+        self.hooks.inc_by(repaired_hooks);
+        self.checks.inc();
+    }
+}

@@ -1,0 +1,45 @@
+//! The agent is killed, stuck, tampered with and fed nonsense, under traffic that must not notice.
+
+mod kills;
+mod nonsense;
+mod tampering;
+
+use anyhow::Result;
+use tidegate_lab::Xdp;
+use tidegate_lab::address::Node;
+use tidegate_scenarios::{Lab, Traffic};
+
+const WEB: &str = "
+pods:
+  client: {node: a}
+  stranger: {node: a}
+  near: {node: a, labels: {app: web}}
+  far: {node: b}
+services:
+  local: {type: NodePort, backends: [near]}
+  remote: {type: NodePort, backends: [far]}
+policies:
+  no-strangers:
+    podSelector: {matchLabels: {app: web}}
+    ingress: [{from: [{ipBlock: {cidr: 0.0.0.0/0, except: [stranger]}}]}]
+";
+const ALLOWED: [&str; 4] =
+    ["client -> local:80", "client -> remote:80", "outside -> remote@node-a:80", "node-a -> remote:80"];
+const DENIED: [&str; 1] = ["stranger -> local:80"];
+
+/// A lab with [`WEB`] in force, whose agent on node `a` has these flags.
+fn web_lab(flags: &[&str]) -> Result<Lab> {
+    let mut lab = Lab::with_manifests(Xdp::Native)?;
+    lab.play(WEB)?;
+    if !flags.is_empty() {
+        let agent = &mut lab.agents[Node::A as usize];
+        agent.flags = flags.iter().map(|&flag| flag.into()).collect();
+        agent.start()?;
+        agent.wait_ready()?;
+    }
+    Ok(lab)
+}
+
+fn traffic(lab: &Lab) -> Result<Traffic> {
+    Traffic::start(lab, &ALLOWED, &DENIED)
+}
