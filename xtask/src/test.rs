@@ -1,9 +1,9 @@
 //! Formatting, lints and every test.
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
+use std::{env, thread};
 
 use anyhow::{Context, Result};
 
@@ -65,12 +65,11 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
 
     let tests = built.tests(guest::PACKET_TESTS);
     let in_guests = filter.or((!options.kernels).then_some(SMOKE_TESTS));
-    for kernel in KERNELS {
-        let name = format!("Linux {}", kernel.series);
-        match filter {
-            Some(filter) if !any_matches(&tests, filter)? => report.not_run(&name, "no packet test matches"),
-            _ => report.step(&name, || guest::boot(kernel, tidegate, &tests, in_guests))?,
+    match filter {
+        Some(filter) if !any_matches(&tests, filter)? => {
+            report.not_run("other kernels", "no packet test matches")
         }
+        _ => report.step("other kernels", || guest::boot_each(KERNELS, tidegate, &tests, in_guests))?,
     }
     Ok(())
 }
@@ -97,12 +96,17 @@ fn lint_kernel_programs() -> Result<()> {
 fn test_as_root(tidegate: &Path, programs: &Path) -> Command {
     let mut command = cargo();
     command.args(["test", "--workspace"]).env("TIDEGATE_BIN", tidegate).env("TIDEGATE_PROGRAMS", programs);
+    // A test in the lab waits about as long as it works.
+    let threads = 2 * thread::available_parallelism().map_or(1, usize::from);
+    command.env("RUST_TEST_THREADS", env::var("RUST_TEST_THREADS").unwrap_or(threads.min(8).to_string()));
     if !shell::is_root() {
         let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
         let kept: Vec<_> =
             inherited.filter(|name| name.starts_with("TIDEGATE_") || name.starts_with("RUST_")).collect();
-        let keep =
-            format!("--preserve-env=TIDEGATE_BIN,TIDEGATE_PROGRAMS,CARGO_MANIFEST_DIR,{}", kept.join(","));
+        let keep = format!(
+            "--preserve-env=TIDEGATE_BIN,TIDEGATE_PROGRAMS,RUST_TEST_THREADS,CARGO_MANIFEST_DIR,{}",
+            kept.join(",")
+        );
         // sudo replaces PATH even when told to keep it.
         let path = format!("PATH={}", shell::search_path().display());
         let runner = serde_json::json!(["sudo", keep.trim_end_matches(','), "env", path]);

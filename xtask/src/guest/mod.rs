@@ -5,6 +5,7 @@ mod initramfs;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::Stdio;
+use std::thread;
 
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
@@ -15,7 +16,7 @@ use crate::{cargo, shell};
 /// The folder of the package whose tests run in the guest.
 pub const PACKET_TESTS: &str = "tests/packets";
 
-const TIMEOUT_SECONDS: u32 = 600;
+const TIMEOUT_SECONDS: u32 = 900;
 /// The exit code with which `timeout` reports that the time ran out.
 const TIMED_OUT: i32 = 124;
 
@@ -35,7 +36,23 @@ pub fn run(options: &Options) -> Result<()> {
     boot(options.kernel, built.binary("tidegate")?, &built.tests(PACKET_TESTS), options.filter.as_deref())
 }
 
-pub fn boot(kernel: &Kernel, tidegate: &Path, tests: &[&Path], filter: Option<&str>) -> Result<()> {
+/// All at once: a guest keeps one core busy.
+pub fn boot_each(kernels: &[Kernel], tidegate: &Path, tests: &[&Path], filter: Option<&str>) -> Result<()> {
+    thread::scope(|scope| {
+        let start = |kernel| (kernel, scope.spawn(move || boot(kernel, tidegate, tests, filter)));
+        let guests: Vec<(&Kernel, _)> = kernels.iter().map(start).collect();
+        guests.into_iter().try_for_each(|(kernel, guest)| {
+            guest
+                .join()
+                .expect("booting does not panic")
+                .with_context(|| format!("on Linux {}", kernel.series))
+        })
+    })
+}
+
+/// `filter` may hold several, separated by spaces.
+fn boot(kernel: &Kernel, tidegate: &Path, tests: &[&Path], filter: Option<&str>) -> Result<()> {
+    let series = kernel.series;
     let kernel = kernel.files()?;
     let scratch = TempDir::with_prefix("tidegate-guest-")?;
     let initramfs = initramfs::build(scratch.path(), &kernel, tidegate, tests, filter)?;
@@ -57,7 +74,7 @@ pub fn boot(kernel: &Kernel, tidegate: &Path, tests: &[&Path], filter: Option<&s
     let mut transcript = Transcript::default();
     for line in BufReader::new(qemu.stdout.take().expect("it is piped")).split(b'\n').map_while(Result::ok) {
         let line = String::from_utf8_lossy(&line);
-        println!("{}", line.trim_end());
+        println!("{series:<4} | {}", line.trim_end());
         transcript.note(line.trim_end());
     }
     let status = qemu.wait()?;
