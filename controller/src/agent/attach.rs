@@ -122,20 +122,29 @@ impl Attacher {
     }
 
     fn attach_xdp(&mut self, index: InterfaceIndex, device: &Device) -> Result<(), String> {
-        match self.mode {
-            XdpMode::Off => Err("--xdp off".into()),
-            XdpMode::Auto if device.is_veth => {
-                Err("a veth forwards XDP frames only if its far end was prepared".into())
+        if let Some(reason) = self.mode.objection(device) {
+            return Err(reason.into());
+        }
+        self.hooks
+            .attach(&mut self.programs, Program::UplinkXdp, index)
+            .map(drop)
+            .map_err(|error| format!("the driver refuses XDP, or another program holds the hook ({error:#})"))
+    }
+}
+
+impl XdpMode {
+    /// Why XDP is not even tried on an uplink.
+    pub(crate) fn objection(self, device: &Device) -> Option<&'static str> {
+        match self {
+            Self::Off => Some("--xdp off"),
+            Self::Auto if device.is_veth => {
+                Some("a veth forwards XDP frames only if its far end was prepared")
             }
-            XdpMode::Auto if device.carries_vlans => {
-                Err("it carries VLANs, whose tags the device may hide from XDP".into())
+            Self::Auto if device.carries_vlans => {
+                Some("it carries VLANs, whose tags the device may hide from XDP")
             }
-            XdpMode::Auto if !device.is_physical => Err("it is not a physical device".into()),
-            XdpMode::Auto | XdpMode::Native => {
-                self.hooks.attach(&mut self.programs, Program::UplinkXdp, index).map(drop).map_err(|error| {
-                    format!("the driver refuses XDP, or another program holds the hook ({error:#})")
-                })
-            }
+            Self::Auto if !device.is_physical => Some("it is not a physical device"),
+            Self::Auto | Self::Native => None,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The agent: follows the sources, and keeps hooks and maps in step with them.
 
+pub mod apply;
 mod attach;
 pub mod control;
 pub mod flows;
@@ -13,8 +14,10 @@ pub mod policies;
 mod policy_options;
 mod repair;
 mod settings;
+mod snapshot;
 mod standby;
 mod sync;
+mod taint;
 pub mod view;
 pub mod what_if;
 
@@ -25,7 +28,7 @@ use anyhow::{Context, Result};
 pub use follow::{News, Poll};
 pub use lock::WriterLock;
 pub use options::{DEFAULT_STATE_DIR, Folders, Options, XdpMode};
-pub use settings::parse_switch;
+pub use settings::{parse_duration, parse_switch};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -66,7 +69,7 @@ pub async fn run(options: Options) -> Result<()> {
         tasks.spawn_blocking(programs.relay_debug_events()?);
     }
     tasks.spawn(sweep_flows(FlowTable::open(pin_dir)?, shared.metrics.clone()));
-    let mut updates = start_source(&options, &mut tasks).await?;
+    let mut updates = start_source(&options, &shared, &mut tasks).await?;
     let (network, follow_network) = host::follow().await?;
     tasks.spawn(follow_network);
 
@@ -97,16 +100,31 @@ fn start_servers(Options { proxy, .. }: &Options, shared: &Shared) -> [Option<Se
     )
 }
 
-async fn start_source(options: &Options, tasks: &mut JoinSet<Result<()>>) -> Result<mpsc::Receiver<Update>> {
+async fn start_source(
+    options: &Options,
+    shared: &Shared,
+    tasks: &mut JoinSet<Result<()>>,
+) -> Result<mpsc::Receiver<Update>> {
     let (sender, receiver) = mpsc::channel(BACKLOG);
     let node_name = options.proxy.node_name.clone();
     match &options.manifests {
         Some(path) => tasks.spawn(manifests::follow(path.clone(), node_name, sender)),
-        None => tasks.spawn(cluster::follow(
-            cluster::connect(options.proxy.kubeconfig.as_deref(), options.proxy.master.as_deref()).await?,
-            node_name,
-            sender,
-        )),
+        None => {
+            let client =
+                cluster::connect(options.proxy.kubeconfig.as_deref(), options.proxy.master.as_deref())
+                    .await?;
+            if let Some(key) = options.startup_taint.clone() {
+                let Shared { health, problems, .. } = shared.clone();
+                tokio::spawn(taint::remove_when_ready(
+                    client.clone(),
+                    node_name.clone(),
+                    key,
+                    health,
+                    problems,
+                ));
+            }
+            tasks.spawn(cluster::follow(client, node_name, sender))
+        }
     };
     Ok(receiver)
 }

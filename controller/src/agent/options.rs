@@ -37,6 +37,10 @@ pub struct Options {
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = parse_period)]
     pub check_period: Duration,
 
+    /// Remove the taints with this key from the Node once it is programmed
+    #[arg(long, value_name = "KEY", value_parser = super::taint::parse_key, conflicts_with = "manifests")]
+    pub startup_taint: Option<String>,
+
     #[command(flatten)]
     pub folders: Folders,
 
@@ -51,6 +55,9 @@ pub struct Options {
     pub proxy: ProxySettings,
 }
 
+/// The default of `--source-ports`.
+pub(super) const SOURCE_PORTS: RangeInclusive<u16> = 12000..=29999;
+
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/tidegate";
 
 /// What tells one agent from another on the same kernel.
@@ -60,7 +67,7 @@ pub struct Folders {
     #[arg(long, value_name = "DIR", default_value = "/sys/fs/bpf/tidegate")]
     pub pin_dir: PathBuf,
 
-    /// The folder of the control socket
+    /// The folder of the control socket and the snapshot
     #[arg(long, value_name = "DIR", default_value = DEFAULT_STATE_DIR)]
     pub state_dir: PathBuf,
 }

@@ -17,9 +17,10 @@ use super::gate::{self, Gate};
 use super::node_ports::NodePortFilter;
 use super::policies::RuleCounters;
 use super::repair::{Inspector, repair};
+use super::snapshot::Recorder;
 use super::{BACKLOG, Options, Shared, names, view, what_if};
 use crate::bpf::{Hooks, KernelStore, Programs};
-use crate::host::{Network, Topology};
+use crate::host::{Network, Switch, Topology};
 use crate::http::ServiceHealth;
 use crate::source::Update;
 
@@ -36,6 +37,8 @@ pub struct Syncer<'a> {
     /// Until every source has listed, the maps know better than we do.
     pub(super) has_listed: bool,
     pub(super) gate: Gate,
+    /// `None` while the snapshot itself is the source.
+    pub(super) recorder: Option<Recorder>,
     pub(super) store: KernelStore,
     inspector: Inspector,
     network: watch::Receiver<Network>,
@@ -75,6 +78,7 @@ impl<'a> Syncer<'a> {
             last_report: SyncReport::default(),
             has_listed: false,
             gate: Gate::adopt(pin_dir),
+            recorder: None,
             store,
             inspector: Inspector::new(pin_dir.clone(), options.check_period),
             network,
@@ -95,6 +99,7 @@ impl<'a> Syncer<'a> {
         mut updates: mpsc::Receiver<Update>,
         mut control: Listener,
     ) -> Result<()> {
+        self.take_charge()?;
         let (mut retry_at, mut pause) = (None, FIRST_RETRY);
         let period = self.options.proxy.sync_period;
         let mut periodic = tokio::time::interval_at(Instant::now() + period, period);
@@ -151,7 +156,7 @@ impl<'a> Syncer<'a> {
         }
     }
 
-    fn observe(&mut self, mut event: Event) {
+    pub(super) fn observe(&mut self, mut event: Event) {
         let metrics = &self.shared.metrics.kube_proxy;
         match &mut event {
             Event::Service(_, service) => {
@@ -174,6 +179,9 @@ impl<'a> Syncer<'a> {
             }
             _ => {}
         }
+        if let Some(recorder) = &mut self.recorder {
+            recorder.note(&event);
+        }
         self.engine.observe(event);
     }
 
@@ -191,7 +199,7 @@ impl<'a> Syncer<'a> {
     }
 
     /// Returns whether nothing is left to retry.
-    fn reconcile(&mut self) -> Result<bool> {
+    pub(super) fn reconcile(&mut self) -> Result<bool> {
         if self.needs_hooks {
             self.follow_network()?;
         }
@@ -243,6 +251,9 @@ impl<'a> Syncer<'a> {
         }
         let report = self.engine.sync(&mut Noting(&mut self.store, self.inspector.written()));
         let duration = started.elapsed();
+        if let Some(recorder) = &mut self.recorder {
+            recorder.synced(&report, &self.topology, self.engine.tables());
+        }
         problems.set("policy", self.engine.oversized().map(ToString::to_string));
         let triggers = std::mem::take(&mut self.triggers);
         if report.failures.is_empty() {
@@ -265,16 +276,10 @@ impl<'a> Syncer<'a> {
 
 /// The programs ask the kernel where it would forward a packet, so it must be willing to.
 fn forwarding_problems(topology: &Topology) -> impl Iterator<Item = String> {
-    let switches = [(Family::V4, "net/ipv4/ip_forward"), (Family::V6, "net/ipv6/conf/all/forwarding")];
-    switches.into_iter().filter_map(|(family, switch)| {
-        let is_off =
-            std::fs::read_to_string(format!("/proc/sys/{switch}")).is_ok_and(|value| value.trim() == "0");
-        let remedy = || {
-            format!(
-                "forwarding is off, so no backend can be reached: `sysctl -w {}=1`",
-                switch.replace('/', ".")
-            )
-        };
-        (is_off && topology.has_family(family)).then(remedy)
+    let needed =
+        Family::ALL.into_iter().filter(|&family| topology.has_family(family)).map(Switch::forwarding);
+    let off = needed.filter(|switch| switch.is_on().is_ok_and(|is_on| !is_on));
+    off.map(|switch| {
+        format!("forwarding is off, so no backend can be reached: `sysctl -w {}=1`", switch.name)
     })
 }

@@ -1,7 +1,7 @@
 //! Attaches programs to interfaces so that they stay when the agent goes.
 //!
 //! Each hook has an entry in `links/`, named after the interface's index: a pinned link, or below Linux
-//! 6.6, where a tc filter is no link, an empty folder.
+//! 6.6, where a tc filter is no link, an empty folder. Another such folder notes a clsact qdisc that we added.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io, mem};
@@ -18,6 +18,7 @@ use super::{Program, Programs};
 /// Ahead of filters with automatic priorities, and clear of 1, which others claim for filters of their kind.
 const FILTER_PRIORITY: u16 = 2;
 const FILTER_HANDLE: TcHandle = TcHandle::new(0, u16::from_be_bytes(*b"tg"));
+const QDISC_NOTE: &str = "-clsact";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Hook {
@@ -100,7 +101,12 @@ impl Hooks {
         let pin = self.pin(index, hook);
         if hook != Hook::Xdp && !self.has_tcx {
             fs::create_dir_all(&pin)?;
-            return attach_filter(programs.tc(program)?, &name_of(index)?, hook);
+            let name = name_of(index)?;
+            // It fails if there is one already. Any other failure shows in the next step.
+            if tc::qdisc_add_clsact(&name).is_ok() {
+                fs::create_dir_all(self.qdisc_note(index))?;
+            }
+            return attach_filter(programs.tc(program)?, &name, hook);
         }
         if pin.exists() {
             if replace_on_link(programs, program, &pin).is_ok() {
@@ -130,6 +136,8 @@ impl Hooks {
             if let Ok(name) = name_of(index) {
                 // An error means that the filter, or its qdisc, is no longer there.
                 let _ = filter(&name, hook)?.detach();
+            } else {
+                let _ = fs::remove_dir(self.qdisc_note(index));
             }
             fs::remove_dir(&pin)?;
         } else if pin.exists() {
@@ -137,6 +145,19 @@ impl Hooks {
             PinnedLink::from_pin(&pin)?.unpin()?;
         }
         Ok(())
+    }
+
+    /// The interfaces whose clsact qdisc we added, each with the note that says so.
+    pub fn added_qdiscs(&self) -> Vec<(InterfaceIndex, PathBuf)> {
+        let parse = |entry: fs::DirEntry| {
+            let id = entry.file_name().to_str()?.strip_suffix(QDISC_NOTE)?.parse().ok()?;
+            Some((InterfaceIndex { id }, entry.path()))
+        };
+        fs::read_dir(&self.folder).into_iter().flatten().flatten().filter_map(parse).collect()
+    }
+
+    fn qdisc_note(&self, index: InterfaceIndex) -> PathBuf {
+        self.folder.join(format!("{}{QDISC_NOTE}", index.id))
     }
 
     fn pin(&self, index: InterfaceIndex, hook: Hook) -> PathBuf {
@@ -172,8 +193,6 @@ fn filter(interface: &str, hook: Hook) -> io::Result<SchedClassifierLink> {
 }
 
 fn attach_filter(program: &mut SchedClassifier, interface: &str, hook: Hook) -> Result<bool> {
-    // It fails if there is one already. Any other failure shows in the next step.
-    let _ = tc::qdisc_add_clsact(interface);
     let options = NlOptions { priority: FILTER_PRIORITY, handle: FILTER_HANDLE, classid: None };
     let replaced = program.attach_to_link(filter(interface, hook)?);
     let was_there = replaced.is_ok();

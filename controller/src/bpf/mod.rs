@@ -17,7 +17,9 @@ pub use counters::Counters;
 pub use dry_run::DryRun;
 pub use flows::{FlowCounts, FlowTable};
 pub use hooks::{Hook, Hooks};
-pub use preflight::{check_privileges, prepare_pin_dir};
+pub use preflight::{
+    Lack, check_kernel, check_kernel_version, check_pin_dir, check_privileges, prepare_pin_dir,
+};
 pub use programs::{Program, Programs};
 pub use store::KernelStore;
 pub use sys::RawMap;

@@ -4,30 +4,43 @@ use std::fs;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::Context;
 use aya::maps::MapType;
 use aya::programs::ProgramType;
 use aya::sys::{is_map_supported, is_program_supported};
 use aya::util::KernelVersion;
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+use nix::sys::statvfs::FsFlags;
 
 const CAP_NET_ADMIN: u32 = 12;
 const CAP_SYS_ADMIN: u32 = 21;
 const CAP_PERFMON: u32 = 38;
 const CAP_BPF: u32 = 39;
 
-pub fn check_privileges() -> Result<()> {
-    let status =
-        fs::read_to_string("/proc/self/status").context("cannot read /proc/self/status: mount /proc")?;
+#[derive(Debug, thiserror::Error)]
+#[error("{what}: {remedy}")]
+pub struct Lack {
+    pub what: String,
+    pub remedy: &'static str,
+}
+
+fn require(is_met: bool, what: impl Into<String>, remedy: &'static str) -> Result<(), Lack> {
+    if is_met { Ok(()) } else { Err(Lack { what: what.into(), remedy }) }
+}
+
+pub fn check_privileges() -> Result<(), Lack> {
+    let status = fs::read_to_string("/proc/self/status").map_err(|error| Lack {
+        what: format!("cannot read /proc/self/status ({error})"),
+        remedy: "mount /proc",
+    })?;
     let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
     let effective = effective.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok()).unwrap_or(0);
     let missing = missing_capabilities(effective);
-    ensure!(
+    require(
         missing.is_empty(),
-        "this process lacks {}: run it as root (sudo), or give its container those capabilities",
-        missing.join(", ")
-    );
-    Ok(())
+        format!("this process lacks {}", missing.join(", ")),
+        "run it as root (sudo), or give its container those capabilities",
+    )
 }
 
 fn missing_capabilities(effective: u64) -> Vec<&'static str> {
@@ -40,39 +53,53 @@ fn missing_capabilities(effective: u64) -> Vec<&'static str> {
     needs.into_iter().filter(|(_, held)| !held).map(|(name, _)| name).collect()
 }
 
-pub(super) fn check_kernel() -> Result<()> {
-    if let Ok(version) = KernelVersion::current() {
-        check_version(version)?;
-    }
-    let supported = is_program_supported(ProgramType::SchedClassifier)
-        .and_then(|tc| Ok(tc && is_program_supported(ProgramType::Xdp)?))
-        .context("the kernel refuses bpf(): it needs CONFIG_BPF_SYSCALL, and no seccomp or lockdown rule against it")?;
-    ensure!(
-        supported && is_map_supported(MapType::LpmTrie)?,
-        "this kernel cannot run tc and XDP programs: boot one with CONFIG_BPF_SYSCALL and CONFIG_NET_CLS_ACT"
-    );
-    Ok(())
+pub fn check_kernel() -> Result<(), Lack> {
+    check_kernel_version()?;
+    let probe = || {
+        let has_programs =
+            is_program_supported(ProgramType::SchedClassifier)? && is_program_supported(ProgramType::Xdp)?;
+        anyhow::Ok(has_programs && is_map_supported(MapType::LpmTrie)?)
+    };
+    let is_supported = probe().map_err(|error| Lack {
+        what: format!("the kernel refuses bpf() ({})", error.root_cause()),
+        remedy: "it needs CONFIG_BPF_SYSCALL, and no seccomp or lockdown rule against it",
+    })?;
+    require(
+        is_supported,
+        "this kernel cannot run tc and XDP programs",
+        "boot one with CONFIG_BPF_SYSCALL and CONFIG_NET_CLS_ACT",
+    )
 }
 
-fn check_version(version: KernelVersion) -> Result<()> {
-    ensure!(
-        version >= KernelVersion::new(6, 1, 0),
-        "this is Linux {version}: upgrade the node to 6.1 or later"
-    );
-    Ok(())
+pub fn check_kernel_version() -> Result<(), Lack> {
+    KernelVersion::current().map_or(Ok(()), check_version)
+}
+
+fn check_version(version: KernelVersion) -> Result<(), Lack> {
+    let is_recent = version >= KernelVersion::new(6, 1, 0);
+    require(is_recent, format!("this is Linux {version}"), "upgrade the node to 6.1 or later")
+}
+
+/// The folder itself may be missing.
+pub fn check_pin_dir(pin_dir: &Path) -> Result<(), Lack> {
+    let absolute = std::path::absolute(pin_dir).unwrap_or_default();
+    let existing = absolute.ancestors().find(|folder| folder.exists()).unwrap_or(&absolute);
+    let bpffs = statfs(existing).ok().filter(|found| found.filesystem_type() == BPF_FS_MAGIC);
+    require(
+        bpffs.is_some(),
+        format!("{} is not on a BPF file system (bpffs)", pin_dir.display()),
+        "mount one with `mount -t bpf bpf /sys/fs/bpf`, and keep --pin-dir below it",
+    )?;
+    require(
+        bpffs.is_some_and(|found| !found.flags().contains(FsFlags::ST_RDONLY)),
+        format!("{} is on a read-only bpffs", pin_dir.display()),
+        "mount it writable",
+    )
 }
 
 /// Creates the folder if it is missing, but only on a bpffs.
-pub fn prepare_pin_dir(pin_dir: &Path) -> Result<()> {
-    let absolute = std::path::absolute(pin_dir)?;
-    let existing = absolute.ancestors().find(|folder| folder.exists()).unwrap_or(&absolute);
-    if !statfs(existing).is_ok_and(|found| found.filesystem_type() == BPF_FS_MAGIC) {
-        bail!(
-            "{} is not on a BPF file system (bpffs): mount one with `mount -t bpf bpf /sys/fs/bpf`, \
-             and keep --pin-dir below it",
-            pin_dir.display()
-        );
-    }
+pub fn prepare_pin_dir(pin_dir: &Path) -> anyhow::Result<()> {
+    check_pin_dir(pin_dir)?;
     let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(pin_dir);
     created.with_context(|| {
         format!("cannot create {}: mount the bpffs writable, and use no dot in a name", pin_dir.display())

@@ -62,7 +62,7 @@ pub fn run(Args { options, cleanup, write_config_to, init_only, version }: Args)
     outcome
 }
 
-fn start_log(options: &Options) -> Result<()> {
+pub(super) fn start_log(options: &Options) -> Result<()> {
     // Many clusters run kube-proxy at level 2 all the time.
     let levels = match options.proxy.verbosity {
         0..4 => "error,tidegate=info",

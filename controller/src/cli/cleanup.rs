@@ -3,17 +3,28 @@
 use std::path::Path;
 use std::{fs, io};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::output::print;
-use crate::agent::{Folders, WriterLock, control, gate};
+use crate::agent::{Folders, WriterLock, apply, control, gate};
 use crate::bpf::{self, Hooks};
-use crate::host;
+use crate::host::{Role, Survey, Switch};
+use crate::source::snapshot;
 
 pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
     bpf::check_privileges()?;
     if !pin_dir.exists() {
-        return print(format_args!("nothing to remove: {} does not exist\n", pin_dir.display()));
+        let answer = control::ask::<serde::de::IgnoredAny>(state_dir, control::Request::Status);
+        ensure!(
+            answer.is_err(),
+            "an agent is running in {}: stop it, and pass its --pin-dir",
+            state_dir.display()
+        );
+        // A reboot takes the pins, and leaves the snapshot.
+        return match remove_state(state_dir)? {
+            0 => print(format_args!("nothing to remove: {} does not exist\n", pin_dir.display())),
+            files => print(format_args!("removed {files} files\n")),
+        };
     }
     bpf::prepare_pin_dir(pin_dir)?;
     let _lock = WriterLock::try_take(pin_dir)?
@@ -24,18 +35,46 @@ pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
     for &(index, hook) in &attached {
         hooks.detach(index, hook).with_context(|| format!("cannot unhook interface {}", index.id))?;
     }
-    host::restore_settings(pin_dir)?;
+    let survey = Survey::new()?;
+    for (index, note) in hooks.added_qdiscs() {
+        let removed = survey.remove_empty_clsact(index);
+        removed.with_context(|| format!("cannot remove the clsact qdisc of interface {}", index.id))?;
+        fs::remove_dir(note)?;
+    }
+    restore_sysctls(pin_dir, &survey)?;
+    apply::remove_note(pin_dir)?;
     gate::remove_notes(pin_dir).context("cannot remove the notes about sandboxes")?;
     let mut maps = 0;
     for name in bpf::map_names() {
         maps += usize::from(remove(&pin_dir.join(name))?);
     }
-    remove(&state_dir.join(control::SOCKET))?;
-    for folder in [hooks.folder(), pin_dir, state_dir] {
+    let files = remove_state(state_dir)?;
+    for folder in [hooks.folder(), pin_dir] {
         // One that holds other files, or is a mount point, stays.
         let _ = fs::remove_dir(folder);
     }
-    print(format_args!("removed {} hooks and {maps} maps\n", attached.len()))
+    print(format_args!("removed {} hooks, {maps} maps and {files} files\n", attached.len()))
+}
+
+/// Pods need forwarding with or without Tidegate, and their CNI found it on.
+fn restore_sysctls(pin_dir: &Path, survey: &Survey) -> Result<()> {
+    let has_pods = survey.topology(&[])?.devices.values().any(|device| device.role == Role::Pod);
+    for switch in Switch::ALL {
+        let stays_on = has_pods && switch != Switch::ACCEPT_LOCAL;
+        if switch.release(pin_dir, !stays_on)? && stays_on {
+            print(format_args!("{} stays on, since this node has pods\n", switch.name))?;
+        }
+    }
+    Ok(())
+}
+
+/// Returns how many files there were.
+fn remove_state(state_dir: &Path) -> Result<usize> {
+    let files = snapshot::files(state_dir).into_iter().chain([state_dir.join(control::SOCKET)]);
+    let removed = files.map(|file| remove(&file).map(usize::from)).sum();
+    // It stays if it holds other files, or is a mount point.
+    let _ = fs::remove_dir(state_dir);
+    removed
 }
 
 /// Returns whether the file was there.

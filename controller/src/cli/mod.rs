@@ -1,7 +1,9 @@
 //! The command line.
 
 mod agent;
+mod apply;
 mod cleanup;
+mod doctor;
 pub mod explain;
 mod flows;
 mod offline;
@@ -28,6 +30,9 @@ enum Command {
     /// Balance Services and enforce network policy on this node
     #[command(after_help = "Example:\n  sudo tidegate agent --node-name node-a --manifests ./manifests")]
     Agent(Box<agent::Args>),
+    /// Program this node once, from manifests or else from the agent's snapshot, and exit
+    #[command(after_help = "Examples:\n  sudo tidegate apply\n  sudo tidegate apply --manifests ./manifests")]
+    Apply(Box<apply::Args>),
     /// Show the running agent's hooks, maps and problems
     #[command(after_help = "Example:\n  sudo tidegate status -o json")]
     Status(Query),
@@ -45,7 +50,10 @@ enum Command {
     Explain(explain::Args),
     /// Show what a change would write, and which open connections it would cut
     Plan(plan::Args),
-    /// Remove the hooks and maps that a stopped agent left in the kernel
+    /// Check whether this node can run an agent with these flags, and say what to do if not
+    #[command(after_help = "Example:\n  sudo tidegate doctor")]
+    Doctor(Box<doctor::Args>),
+    /// Remove the hooks, maps and snapshot that a stopped agent left, and restore the node's settings
     #[command(after_help = "Example:\n  sudo tidegate cleanup")]
     Cleanup(Folders),
 }
@@ -63,6 +71,8 @@ impl Cli {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let done = match self.command {
             Command::Plan(args) => return plan::run(args),
+            Command::Doctor(args) => return doctor::run(&args),
+            Command::Apply(args) => apply::run(*args),
             Command::Agent(args) => agent::run(*args),
             Command::Status(query) => status::run(&query),
             Command::Services(query) => services::run(&query),

@@ -2,10 +2,14 @@
 
 mod netlink;
 mod network;
+mod survey;
 mod sysctl;
 mod topology;
+mod xdp_support;
 
 pub use netlink::follow;
 pub use network::Network;
-pub use sysctl::{accept_local_sources, restore_settings};
+pub use survey::{Filter, Survey};
+pub use sysctl::{Switch, accept_local_sources, read_sysctl, switch_on_again, switches_that_are_on};
 pub use topology::{Device, Role, Topology};
+pub use xdp_support::driver_has_xdp;

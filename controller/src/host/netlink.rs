@@ -51,6 +51,13 @@ pub async fn follow() -> Result<(watch::Receiver<Network>, impl Future<Output = 
     Ok((receiver, task))
 }
 
+/// The network as it is now.
+pub async fn look() -> Result<Network> {
+    let (connection, handle, _) = rtnetlink::new_connection_with_strict_check()?;
+    tokio::spawn(connection);
+    Ok(settled_dump(&handle, &mut futures::stream::pending::<()>()).await?.0)
+}
+
 fn matters(message: &NetlinkMessage<RouteNetlinkMessage>) -> bool {
     match &message.payload {
         NetlinkPayload::InnerMessage(

@@ -4,6 +4,7 @@ pub mod cluster;
 pub mod manifests;
 mod object;
 mod problem;
+pub mod snapshot;
 
 pub use object::{Key, Kind, Placement, Scope, Target, Wiring, check_label, parse_address, parse_network};
 pub use problem::{Problem, printable};

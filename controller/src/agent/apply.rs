@@ -1,0 +1,117 @@
+//! One sync, from manifests or the snapshot, with no API server.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, io};
+
+use anyhow::{Context, Result, ensure};
+use tidegate_core::model::Event;
+use tidegate_core::{SyncReport, Tables};
+use tokio::sync::watch;
+
+use super::snapshot::{self, Recorder};
+use super::sync::Syncer;
+use super::{Options, Shared, WriterLock};
+use crate::bpf::{self, Counters, Hooks, KernelStore, Programs};
+use crate::host::{self, Network};
+use crate::http::{Health, Metrics};
+use crate::problems::Problems;
+use crate::source::{Scope, manifests};
+
+/// An empty folder among the pins. While it is there, the maps hold nothing but part of a snapshot.
+const UNFINISHED: &str = "restoring";
+
+pub enum Applied {
+    Synced {
+        report: Box<SyncReport>,
+        bad_objects: usize,
+    },
+    /// With the reason.
+    Nothing(&'static str),
+}
+
+pub async fn run(options: Options, max_age: Duration) -> Result<Applied> {
+    let pin_dir = &options.folders.pin_dir;
+    bpf::check_privileges()?;
+    bpf::prepare_pin_dir(pin_dir)?;
+    let lock = WriterLock::try_take(pin_dir)?;
+    match &options.manifests {
+        Some(path) => {
+            ensure!(lock.is_some(), "an agent is running on {}: stop it first", pin_dir.display());
+            from_manifests(&options, path).await
+        }
+        None if lock.is_none() => Ok(Applied::Nothing("an agent is running")),
+        None if is_programmed(pin_dir)? => Ok(Applied::Nothing("the node is programmed already")),
+        None => from_snapshot(options, max_age).await,
+    }
+}
+
+async fn from_manifests(options: &Options, path: &Path) -> Result<Applied> {
+    let loaded = manifests::load(path, Scope::agent(&options.proxy.node_name))?;
+    loaded.problems.iter().for_each(|problem| tracing::warn!("{problem}"));
+    let mut syncer = adopt(options, host::follow().await?.0)?;
+    syncer.take_charge()?;
+    Ok(Applied::Synced { report: syncer.once(loaded.events)?, bad_objects: loaded.problems.len() })
+}
+
+async fn from_snapshot(mut options: Options, max_age: Duration) -> Result<Applied> {
+    let Some(mut snapshot) = snapshot::read(&mut options, max_age) else {
+        return Ok(Applied::Nothing("there is no snapshot to use"));
+    };
+    let (pin_dir, network) = (&options.folders.pin_dir, host::follow().await?.0);
+    let dropped = snapshot::drop_doubtful_endpoints(&mut snapshot, &network.borrow(), &options.uplinks);
+    if dropped > 0 {
+        tracing::info!("{dropped} endpoints in this node's pods wait for the agent");
+    }
+    let mut syncer = adopt(&options, network)?;
+    fs::create_dir_all(pin_dir.join(UNFINISHED)).context("cannot leave a note among the pins")?;
+    for failure in host::switch_on_again(&snapshot.header.sysctls, pin_dir) {
+        tracing::warn!("{failure:#}");
+    }
+    let report = syncer.once(snapshot.events)?;
+    // An interface that comes up late needs another run.
+    if syncer.topology.problems.is_empty() {
+        remove_note(pin_dir)?;
+    }
+    Ok(Applied::Synced { report, bad_objects: 0 })
+}
+
+/// Whatever is in the kernel is newer than a snapshot, and may include policy.
+fn is_programmed(pin_dir: &Path) -> Result<bool> {
+    if pin_dir.join(UNFINISHED).exists() {
+        return Ok(false);
+    }
+    let has_entries = |store| Tables::read(&store).ok().is_none_or(|tables| tables != Tables::default());
+    Ok(!Hooks::new(pin_dir).list()?.is_empty() || KernelStore::open(pin_dir).is_ok_and(has_entries))
+}
+
+pub fn remove_note(pin_dir: &Path) -> Result<()> {
+    match fs::remove_dir(pin_dir.join(UNFINISHED)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome.context("cannot remove the note of an unfinished `tidegate apply`"),
+    }
+}
+
+fn adopt(options: &Options, network: watch::Receiver<Network>) -> Result<Syncer<'_>> {
+    let (pin_dir, problems) = (&options.folders.pin_dir, Problems::default());
+    let programs = Programs::load(pin_dir, &options.settings(), false)?;
+    let metrics = Arc::new(Metrics::new(Counters::open(pin_dir)?, problems.clone())?);
+    let health = Arc::new(Health::new(options.proxy.sync_period));
+    Syncer::adopt(options, programs, network, Shared { metrics, health, problems })
+}
+
+impl Syncer<'_> {
+    /// From here on the maps lead, and the snapshot follows.
+    pub(super) fn take_charge(&mut self) -> Result<()> {
+        remove_note(&self.options.folders.pin_dir)?;
+        self.recorder = Some(Recorder::start(self.options, self.shared.problems.clone())?);
+        Ok(())
+    }
+
+    fn once(&mut self, events: Vec<Event>) -> Result<Box<SyncReport>> {
+        events.into_iter().for_each(|event| self.observe(event));
+        ensure!(self.reconcile()?, "the node is only partly programmed, for the reasons above");
+        Ok(Box::new(self.last_report.clone()))
+    }
+}

@@ -1,0 +1,69 @@
+//! Takes the start-up taint off this node once it is programmed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{Patch, PatchParams};
+use kube::{Api, Client};
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+
+use crate::http::Health;
+use crate::problems::Problems;
+use crate::source::{check_label, printable};
+
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LAST_RETRY: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub fn parse_key(text: &str) -> Result<String, String> {
+    check_label(text, &[]).map(|()| text.into())
+}
+
+/// Ends when the Node has no taint with this key. Until then, what stands in the way is a problem.
+pub async fn remove_when_ready(
+    client: Client,
+    node: String,
+    key: String,
+    health: Arc<Health>,
+    problems: Problems,
+) {
+    while !health.is_ready() {
+        sleep(FIRST_RETRY).await;
+    }
+    let (nodes, mut pause) = (Api::all(client), FIRST_RETRY);
+    loop {
+        let cause = match timeout(PATIENCE, remove(&nodes, &node, &key)).await {
+            Ok(Ok(())) => return problems.set("taint", []),
+            // Somebody else wrote the Node first.
+            Ok(Err(kube::Error::Api(status))) if status.code == 409 => None,
+            Ok(Err(kube::Error::Api(status))) if status.code == 403 => {
+                Some(format!("{}; grant get and patch on nodes in the agent's ClusterRole", status.message))
+            }
+            Ok(Err(kube::Error::Api(status))) => Some(status.message),
+            Ok(Err(error)) => Some(anyhow!(error).root_cause().to_string()),
+            Err(_) => Some("the API server does not answer".into()),
+        };
+        // A busy Node is no reason to wait ever longer.
+        pause = if cause.is_some() { LAST_RETRY.min(pause * 2) } else { FIRST_RETRY };
+        let problem =
+            |cause| printable(&format!("cannot remove the taint {key} from Node {node}: {cause}; retrying"));
+        problems.set("taint", cause.map(problem));
+        sleep(pause.mul_f64(0.5 + fastrand::f64())).await;
+    }
+}
+
+async fn remove(nodes: &Api<Node>, name: &str, key: &str) -> kube::Result<()> {
+    let Node { metadata, spec, .. } = nodes.get(name).await?;
+    let mut taints = spec.and_then(|spec| spec.taints).unwrap_or_default();
+    if taints.extract_if(.., |taint| taint.key == key).count() > 0 {
+        // A patch replaces the whole list. With the version, the server refuses it if the Node has changed.
+        let patch =
+            json!({"metadata": {"resourceVersion": metadata.resource_version}, "spec": {"taints": taints}});
+        nodes.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+        tracing::info!("removed the taint {key} from Node {name}");
+    }
+    Ok(())
+}

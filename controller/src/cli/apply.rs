@@ -1,0 +1,38 @@
+//! `tidegate apply`.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::agent::start_log;
+use super::output::print;
+use crate::agent::apply::{self, Applied};
+use crate::agent::{Options, parse_duration};
+
+#[derive(clap::Args)]
+#[command(args_override_self = true)]
+pub struct Args {
+    /// An older snapshot is set aside as stale
+    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = parse_duration)]
+    snapshot_max_age: Duration,
+
+    #[command(flatten)]
+    options: Options,
+}
+
+pub fn run(Args { snapshot_max_age, options }: Args) -> Result<()> {
+    start_log(&options)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    match runtime.block_on(apply::run(options, snapshot_max_age))? {
+        Applied::Nothing(reason) => print(format_args!("wrote 0 entries and deleted 0: {reason}\n")),
+        Applied::Synced { report, bad_objects } => {
+            let (written, deleted) = (report.written.total(), report.deleted.total());
+            print(format_args!("wrote {written} entries and deleted {deleted}\n"))?;
+            ensure!(
+                bad_objects == 0,
+                "the manifests have {bad_objects} problem(s), listed above; the rest is in force"
+            );
+            Ok(())
+        }
+    }
+}
