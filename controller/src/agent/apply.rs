@@ -10,6 +10,7 @@ use tidegate_core::model::Event;
 use tidegate_core::{SyncReport, Tables};
 use tokio::sync::watch;
 
+use super::queue::QueueMetrics;
 use super::snapshot::{self, Recorder};
 use super::sync::Syncer;
 use super::{Options, Shared, WriterLock};
@@ -98,7 +99,8 @@ fn adopt(options: &Options, network: watch::Receiver<Network>) -> Result<Syncer<
     let programs = Programs::load(pin_dir, &options.settings(), false)?;
     let metrics = Arc::new(Metrics::new(Counters::open(pin_dir)?, problems.clone())?);
     let health = Arc::new(Health::new(options.proxy.sync_period));
-    Syncer::adopt(options, programs, network, Shared { metrics, health, problems })
+    let shared = Shared { metrics, health, problems, queue_metrics: QueueMetrics::new()?, api: None };
+    Syncer::adopt(options, programs, network, shared)
 }
 
 impl Syncer<'_> {

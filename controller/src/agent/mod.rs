@@ -12,6 +12,7 @@ mod node_ports;
 mod options;
 pub mod policies;
 mod policy_options;
+mod queue;
 mod repair;
 mod settings;
 mod snapshot;
@@ -28,6 +29,7 @@ use anyhow::{Context, Result};
 pub use follow::{News, Poll};
 pub use lock::WriterLock;
 pub use options::{DEFAULT_STATE_DIR, Folders, Options, XdpMode};
+use queue::QueueMetrics;
 pub use settings::{parse_duration, parse_switch};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -39,7 +41,7 @@ use crate::http::{self, Health, Metrics, Server, Wildcard};
 use crate::problems::Problems;
 use crate::source::{Update, cluster, manifests};
 
-/// How many updates may wait. Past that the sources pause.
+/// How many updates may be on their way to the queue.
 const BACKLOG: usize = 256;
 const SWEEP_PERIOD: Duration = Duration::from_secs(30);
 
@@ -49,6 +51,9 @@ struct Shared {
     metrics: Arc<Metrics>,
     health: Arc<Health>,
     problems: Problems,
+    queue_metrics: QueueMetrics,
+    /// `None` with manifests.
+    api: Option<cluster::Servers>,
 }
 
 /// Runs until a signal or a fatal error. Either way maps and hooks stay.
@@ -62,14 +67,17 @@ pub async fn run(options: Options) -> Result<()> {
     let health = Arc::new(Health::new(options.proxy.sync_period));
     // A Node object is optional among manifests.
     health.set_node_eligible(options.manifests.is_some());
-    let shared = Shared { metrics, health, problems };
+    let (queue_metrics, api) = (QueueMetrics::new()?, options.api_servers().await?);
+    queue_metrics.collectors().into_iter().try_for_each(|collector| metrics.register(collector))?;
+    api.iter().try_for_each(|api| metrics.register(Box::new(api.contact.clone())))?;
+    let shared = Shared { metrics, health, problems, queue_metrics, api };
     let _servers = start_servers(&options, &shared);
     let mut tasks = JoinSet::new();
     if options.debug_events {
         tasks.spawn_blocking(programs.relay_debug_events()?);
     }
     tasks.spawn(sweep_flows(FlowTable::open(pin_dir)?, shared.metrics.clone()));
-    let mut updates = start_source(&options, &shared, &mut tasks).await?;
+    let mut updates = start_source(&options, &shared, &mut tasks);
     let (network, follow_network) = host::follow().await?;
     tasks.spawn(follow_network);
 
@@ -100,33 +108,23 @@ fn start_servers(Options { proxy, .. }: &Options, shared: &Shared) -> [Option<Se
     )
 }
 
-async fn start_source(
+fn start_source(
     options: &Options,
     shared: &Shared,
     tasks: &mut JoinSet<Result<()>>,
-) -> Result<mpsc::Receiver<Update>> {
+) -> mpsc::Receiver<Update> {
     let (sender, receiver) = mpsc::channel(BACKLOG);
     let node_name = options.proxy.node_name.clone();
-    match &options.manifests {
-        Some(path) => tasks.spawn(manifests::follow(path.clone(), node_name, sender)),
-        None => {
-            let client =
-                cluster::connect(options.proxy.kubeconfig.as_deref(), options.proxy.master.as_deref())
-                    .await?;
-            if let Some(key) = options.startup_taint.clone() {
-                let Shared { health, problems, .. } = shared.clone();
-                tokio::spawn(taint::remove_when_ready(
-                    client.clone(),
-                    node_name.clone(),
-                    key,
-                    health,
-                    problems,
-                ));
-            }
-            tasks.spawn(cluster::follow(client, node_name, sender))
+    if let Some(path) = &options.manifests {
+        tasks.spawn(manifests::follow(path.clone(), node_name, sender));
+    } else if let Some(api) = &shared.api {
+        if let Some(key) = options.startup_taint.clone() {
+            let Shared { health, problems, .. } = shared.clone();
+            tokio::spawn(taint::remove_when_ready(api.clone(), node_name.clone(), key, health, problems));
         }
-    };
-    Ok(receiver)
+        tasks.spawn(cluster::follow(api.clone(), node_name, sender));
+    }
+    receiver
 }
 
 async fn sweep_flows(table: FlowTable, metrics: Arc<Metrics>) -> Result<()> {

@@ -9,6 +9,7 @@ use tidegate_core::{Config, LocalDetection};
 
 use super::policy_options::PolicyOptions;
 use super::settings::{DetectLocal, ProxySettings, parse_duration, parse_switch};
+use crate::source::cluster::{ApiOptions, Servers};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
@@ -40,6 +41,9 @@ pub struct Options {
     /// Remove the taints with this key from the Node once it is programmed
     #[arg(long, value_name = "KEY", value_parser = super::taint::parse_key, conflicts_with = "manifests")]
     pub startup_taint: Option<String>,
+
+    #[command(flatten)]
+    pub api: ApiOptions,
 
     #[command(flatten)]
     pub folders: Folders,
@@ -84,6 +88,16 @@ pub enum XdpMode {
 }
 
 impl Options {
+    /// `None` with manifests.
+    pub async fn api_servers(&self) -> anyhow::Result<Option<Servers>> {
+        if self.manifests.is_some() {
+            return Ok(None);
+        }
+        Servers::new(self.proxy.kubeconfig.as_deref(), self.proxy.master.as_deref(), &self.api)
+            .await
+            .map(Some)
+    }
+
     pub fn settings(&self) -> Settings {
         Settings {
             first_source_port: *self.source_ports.start(),

@@ -16,9 +16,10 @@ use super::follow::Follower;
 use super::gate::{self, Gate};
 use super::node_ports::NodePortFilter;
 use super::policies::RuleCounters;
+use super::queue::Queue;
 use super::repair::{Inspector, repair};
 use super::snapshot::Recorder;
-use super::{BACKLOG, Options, Shared, names, view, what_if};
+use super::{Options, Shared, names, view, what_if};
 use crate::bpf::{Hooks, KernelStore, Programs};
 use crate::host::{Network, Switch, Topology};
 use crate::http::ServiceHealth;
@@ -96,10 +97,11 @@ impl<'a> Syncer<'a> {
     pub(super) async fn run(
         mut self,
         mut batch: Vec<Update>,
-        mut updates: mpsc::Receiver<Update>,
+        updates: mpsc::Receiver<Update>,
         mut control: Listener,
     ) -> Result<()> {
         self.take_charge()?;
+        let queue = Queue::start(updates, batch.contains(&Update::Listed), self.shared.queue_metrics.clone());
         let (mut retry_at, mut pause) = (None, FIRST_RETRY);
         let period = self.options.proxy.sync_period;
         let mut periodic = tokio::time::interval_at(Instant::now() + period, period);
@@ -115,7 +117,7 @@ impl<'a> Syncer<'a> {
                 }
             }
             tokio::select! {
-                1.. = updates.recv_many(&mut batch, BACKLOG) => {}
+                turn = queue.next() => batch = turn,
                 Ok(()) = self.network.changed() => self.needs_hooks = true,
                 () = sleep_until(retry_at.unwrap_or_else(Instant::now)), if retry_at.is_some() => {
                     (retry_at, pause) = (None, LAST_RETRY.min(pause * 2));
@@ -243,7 +245,7 @@ impl<'a> Syncer<'a> {
     /// Without `needs_sync` it is the periodic one, which shows kube-proxy's alerts that the loop turns.
     fn write_maps(&mut self) {
         let is_periodic = !std::mem::take(&mut self.needs_sync);
-        let Shared { metrics, health, problems } = &self.shared;
+        let Shared { metrics, health, problems, .. } = &self.shared;
         health.sync_started();
         let started = Instant::now();
         if is_periodic {

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use k8s_openapi::api::core::v1::Node;
+use kube::Api;
 use kube::api::{Patch, PatchParams};
-use kube::{Api, Client};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use crate::http::Health;
 use crate::problems::Problems;
+use crate::source::cluster::Servers;
 use crate::source::{check_label, printable};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
@@ -24,7 +25,7 @@ pub fn parse_key(text: &str) -> Result<String, String> {
 
 /// Ends when the Node has no taint with this key. Until then, what stands in the way is a problem.
 pub async fn remove_when_ready(
-    client: Client,
+    servers: Servers,
     node: String,
     key: String,
     health: Arc<Health>,
@@ -33,8 +34,9 @@ pub async fn remove_when_ready(
     while !health.is_ready() {
         sleep(FIRST_RETRY).await;
     }
-    let (nodes, mut pause) = (Api::all(client), FIRST_RETRY);
+    let mut pause = FIRST_RETRY;
     loop {
+        let nodes = Api::all(servers.client());
         let cause = match timeout(PATIENCE, remove(&nodes, &node, &key)).await {
             Ok(Ok(())) => return problems.set("taint", []),
             // Somebody else wrote the Node first.

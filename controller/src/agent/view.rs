@@ -1,6 +1,6 @@
 //! What the agent answers on its control socket. It is also the commands' JSON output.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
@@ -9,6 +9,7 @@ use tidegate_core::{Engine, FrontendAddress, MapId};
 
 use super::sync::Syncer;
 use crate::host::Role;
+use crate::source::cluster::Class;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -16,6 +17,8 @@ pub struct Status {
     pub version: String,
     pub node: String,
     pub source: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub api_server: Option<ApiStatus>,
     /// Every resource has listed once.
     pub listed: bool,
     pub ready: bool,
@@ -23,6 +26,16 @@ pub struct Status {
     pub interfaces: Vec<InterfaceStatus>,
     pub maps: Vec<MapStatus>,
     pub problems: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ApiStatus {
+    /// The one in use.
+    pub address: String,
+    pub staleness_seconds: f64,
+    pub stale_resources: BTreeSet<String>,
+    pub flow_control: BTreeSet<Class>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -105,6 +118,12 @@ pub(super) fn status(syncer: &Syncer) -> Status {
             .manifests
             .as_ref()
             .map_or("API server".into(), |path| format!("manifests in {}", path.display())),
+        api_server: syncer.shared.api.as_ref().map(|api| ApiStatus {
+            address: api.address().into(),
+            staleness_seconds: api.contact.staleness().as_secs_f64(),
+            stale_resources: api.contact.stale_resources(),
+            flow_control: api.contact.classes(),
+        }),
         listed: syncer.has_listed,
         ready: syncer.shared.health.is_ready(),
         objects: objects.into_iter().map(|(kind, count)| (kind.into(), count)).collect(),

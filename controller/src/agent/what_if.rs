@@ -110,9 +110,10 @@ fn plan(mut before: Simulation, change: &Change, options: &Options) -> Result<Fo
         }
     }
     // Until a policy names some, the agent does not watch them.
-    if options.manifests.is_none() && loaded.events.iter().any(cluster::has_node_peer) {
-        let (kubeconfig, master) = (options.proxy.kubeconfig.as_deref(), options.proxy.master.as_deref());
-        let nodes = async { cluster::list_peer_nodes(cluster::connect(kubeconfig, master).await?).await };
+    if loaded.events.iter().any(cluster::has_node_peer)
+        && let Some(servers) = Handle::current().block_on(options.api_servers())?
+    {
+        let nodes = cluster::list_peer_nodes(servers);
         before.observe(Handle::current().block_on(nodes).context("the change has a node peer")?);
     }
     // Writes that the agent still owes are not the change's.

@@ -25,6 +25,18 @@ pub fn run(query: &Query) -> Result<()> {
     summary.row(["Version:", &status.version]);
     summary.row(["State:", state]);
     summary.row(["Source:", &status.source]);
+    if let Some(api) = status.api_server {
+        let stale = Vec::from_iter(api.stale_resources).join(", ");
+        let lag = format!("up to {:.0} s behind on {stale}", api.staleness_seconds);
+        summary.row([
+            "Server:",
+            &format!("{}, {}", api.address, if stale.is_empty() { "up to date" } else { &lag }),
+        ]);
+        for class in api.flow_control {
+            let text = format!("flow schema {}, priority level {}", class.flow_schema, class.priority_level);
+            summary.row(["Flow control:", &text]);
+        }
+    }
     summary.row(["Objects:", &objects.join(", ")]);
 
     let mut interfaces = Table::new(["INTERFACE", "ROLE", "HOOKS", "NOTE"]);

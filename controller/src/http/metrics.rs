@@ -132,6 +132,11 @@ impl Metrics {
         Ok(metrics)
     }
 
+    /// For a part of the agent that keeps metrics of its own.
+    pub fn register(&self, collector: Box<dyn Collector>) -> Result<()> {
+        Ok(self.registry.lock().unwrap_or_else(PoisonError::into_inner).register(collector)?)
+    }
+
     /// Shows what an earlier agent left in the maps.
     pub fn adopted(&self, tables: &Tables) {
         let _whole = self.registry.lock();

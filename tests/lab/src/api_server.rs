@@ -1,6 +1,8 @@
 //! etcd and kube-apiserver, in a namespace of their own on the wire.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
@@ -14,12 +16,14 @@ use crate::process::output_for;
 use crate::relay::Relay;
 use crate::{Cluster, Daemon, Netns, Source, output_of};
 
-const TOKENS: &str = "admin,admin,1,system:masters\nagent,agent,2\n";
+const TOKENS: &str =
+    "admin,admin,1,system:masters\nagent,agent,2\naccount,system:serviceaccount:kube-system:tidegate,3\n";
 
 pub struct ApiServer {
     netns: Arc<Netns>,
     pub(crate) programs: PathBuf,
     pub(crate) folder: PathBuf,
+    server: Option<Daemon>,
     processes: Vec<Daemon>,
     relays: Vec<Relay>,
 }
@@ -38,13 +42,14 @@ impl ApiServer {
         fs::create_dir(&folder)?;
         fs::write(folder.join("tokens.csv"), TOKENS)?;
         write_certificates(&folder)?;
-        for user in ["admin", "agent"] {
+        for user in ["admin", "agent", "account"] {
             fs::write(folder.join(user), kubeconfig(&folder, user).to_string())?;
         }
         Ok(Self {
             netns,
             programs: programs.canonicalize()?,
             folder,
+            server: None,
             processes: Vec::new(),
             relays: Vec::new(),
         })
@@ -55,7 +60,18 @@ impl ApiServer {
         let mut etcd = self.program("etcd");
         etcd.args(["--data-dir=etcd", "--unsafe-no-fsync"]);
         self.processes.push(Daemon::start(etcd, &self.folder.join("etcd.log"))?);
+        self.restart()?;
+        self.apply(&read_only_role())
+    }
 
+    /// SIGKILL for kube-apiserver. etcd keeps the objects.
+    pub fn kill(&mut self) {
+        self.server = None;
+    }
+
+    /// Starts kube-apiserver anew, and returns once it is ready.
+    pub fn restart(&mut self) -> Result<()> {
+        self.kill();
         let mut server = self.program("kube-apiserver");
         server.args([
             "--etcd-servers=http://127.0.0.1:2379",
@@ -74,18 +90,39 @@ impl ApiServer {
         server
             .wait_until(|| {
                 // Asking the socket first spares the starting server a crowd of kubectl processes.
-                self.netns.run(|| std::net::TcpStream::connect((API_SERVER, 6443)))?;
+                self.netns.run(|| TcpStream::connect((API_SERVER, 6443)))?;
                 output_of(self.kubectl().args(["get", "--raw=/readyz"])).map(drop)
             })
             .context("kube-apiserver did not get ready")?;
-        self.processes.push(server);
-        self.apply(&read_only_role())
+        self.server = Some(server);
+        Ok(())
+    }
+
+    /// Has etcd forget all that happened before now.
+    pub fn compact(&self) -> Result<()> {
+        let list: Value = serde_json::from_str(&output_of(
+            self.kubectl().args(["get", "--raw=/api/v1/namespaces?limit=1"]),
+        )?)?;
+        let body = json!({"revision": list["metadata"]["resourceVersion"], "physical": true}).to_string();
+        let mut etcd = self.netns.run(|| TcpStream::connect((Ipv4Addr::LOCALHOST, 2379)))?;
+        write!(etcd, "POST /v3/kv/compaction HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len())?;
+        let mut answer = String::new();
+        etcd.read_to_string(&mut answer)?;
+        ensure!(answer.starts_with("HTTP/1.0 200"), "etcd did not compact: {answer}");
+        Ok(())
+    }
+
+    /// A further port of the server, which can fail while kubectl goes on working.
+    pub fn open_port(&self, port: u16) -> Result<Relay> {
+        let (from, to) = ((API_SERVER, port).into(), (API_SERVER, 6443).into());
+        Ok(Relay::start(self.netns.clone(), from, self.netns.clone(), to)?)
     }
 
     /// Also answers, at the same address, on the wire of a second cluster.
     pub fn extend_to(&mut self, cluster: &Cluster) -> Result<()> {
         let entrance = plug_in(&cluster.wire, "api", API_SERVER, false)?;
-        self.relays.push(Relay::start(entrance, self.netns.clone(), (API_SERVER, 6443).into())?);
+        let address = (API_SERVER, 6443).into();
+        self.relays.push(Relay::start(entrance, address, self.netns.clone(), address)?);
         Ok(())
     }
 
@@ -101,6 +138,11 @@ impl ApiServer {
     /// It carries a token that can only list and watch.
     pub fn source(&self) -> Source {
         Source::Kubeconfig(self.folder.join("agent"))
+    }
+
+    /// The same rights, for the service account `kube-system/tidegate`.
+    pub fn account_kubeconfig(&self) -> PathBuf {
+        self.folder.join("account")
     }
 
     /// kubectl, as the administrator.
@@ -152,7 +194,7 @@ impl ApiServer {
 /// rustls does not take a server's own certificate as its authority, so there are two.
 fn write_certificates(folder: &Path) -> Result<()> {
     let server = format!(
-        "-CA ca.crt -CAkey ca.key -addext subjectAltName=IP:{API_SERVER} -addext basicConstraints=CA:FALSE"
+        "-CA ca.crt -CAkey ca.key -addext subjectAltName=IP:{API_SERVER},DNS:kubernetes -addext basicConstraints=CA:FALSE"
     );
     for (name, options) in [("ca", ""), ("server", &server)] {
         let arguments = format!(
@@ -197,7 +239,10 @@ fn read_only_role() -> [Value; 2] {
         "kind": "ClusterRoleBinding",
         "metadata": {"name": "tidegate"},
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "tidegate"},
-        "subjects": [{"apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": "agent"}],
+        "subjects": [
+            {"apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": "agent"},
+            {"kind": "ServiceAccount", "namespace": "kube-system", "name": "tidegate"},
+        ],
     });
     [role, binding]
 }

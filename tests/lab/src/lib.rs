@@ -33,5 +33,6 @@ pub use neighbour::{Cable, Neighbour};
 pub use netns::Netns;
 pub use network::{Network, OVERLAY};
 pub use process::{Daemon, eventually, output_of};
+pub use relay::Relay;
 pub use server::PORTS;
 pub use tidegate_common::Family;

@@ -62,8 +62,10 @@ const ROWS: &[Row] = &[
         set(&mut it.kubeconfig, (!text.is_empty()).then(|| text.into()))
     })
     .help("FILE", "Watch the cluster in this kubeconfig [default: the in-cluster configuration]"),
-    Row::new("master", "", |it, text| set(&mut it.master, (!text.is_empty()).then(|| text.into())))
-        .help("URL", "The API server, in place of the one in the kubeconfig or the pod's environment"),
+    Row::new("master", "", |it, text| set(&mut it.master, (!text.is_empty()).then(|| text.into()))).help(
+        "URL[,URL]",
+        "The API server's addresses, in place of the one in the kubeconfig or the pod's environment",
+    ),
     Row::new("proxy-mode", "mode", |it, text| {
         set(&mut it.mode, value::choice(text, &Mode::ALL, Mode::name)?)
     })

@@ -2,71 +2,24 @@
 
 use std::time::Duration;
 
-use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
-use kube::Client;
+use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, TryStreamExt};
+use http_body_util::BodyExt;
+use hyper::header::RETRY_AFTER;
 use kube::api::{ListParams, WatchParams};
-use kube::core::Request;
+use kube::core::{Request, Status};
 
+use super::failure::Failure;
+use super::servers::{Servers, Turn};
 use crate::source::object::{HEADLESS_LABEL, Kind, PROXY_NAME_LABEL};
 
 const PAGE_SIZE: u32 = 250;
-/// The server ends each watch within this range, so a longer silence means a dead connection.
-const WATCH_SECONDS: std::ops::Range<u32> = 30..45;
-const LONGEST_SILENCE: Duration = Duration::from_secs(50);
-
-#[derive(Debug)]
-pub enum Failure {
-    /// The server said no.
-    Status {
-        code: u16,
-        message: String,
-    },
-    Connection(String),
-    Garbled(serde_json::Error),
-}
-
-impl From<kube::Error> for Failure {
-    fn from(error: kube::Error) -> Self {
-        match error {
-            kube::Error::Api(status) => Self::Status { code: status.code, message: status.message },
-            other => Self::Connection(anyhow::Error::new(other).root_cause().to_string()),
-        }
-    }
-}
-
-impl From<std::io::Error> for Failure {
-    fn from(error: std::io::Error) -> Self {
-        Self::Connection(anyhow::Error::new(error).root_cause().to_string())
-    }
-}
-
-impl Failure {
-    pub fn advice(&self, resource: &str) -> String {
-        match self {
-            Self::Status { code: 401, .. } => {
-                format!(
-                    "cannot watch {resource}: the API server refused the credentials; renew the token or certificate"
-                )
-            }
-            Self::Status { code: 403, message } => format!(
-                "cannot watch {resource}: {message}; grant list and watch on {resource} in the agent's ClusterRole"
-            ),
-            Self::Status { code, message } => {
-                format!("cannot watch {resource}: the API server answered {code}: {message}; retrying")
-            }
-            Self::Connection(cause) => format!(
-                "cannot watch {resource}: the API server is unreachable: {cause}; retrying. If it is known only by \
-                 its ClusterIP, give its real address with --kubeconfig or KUBERNETES_SERVICE_HOST"
-            ),
-            Self::Garbled(error) => format!(
-                "cannot watch {resource}: the answer is not what an API server sends ({error}); check the server's address"
-            ),
-        }
-    }
-}
+/// How much of a refusal is read.
+const LONGEST_REFUSAL: u64 = 1 << 16;
 
 pub struct Api {
-    client: Client,
+    pub servers: Servers,
+    /// Where the last request went.
+    turn: Turn,
     pub kind: Kind,
     labels: Option<String>,
     /// It only saves traffic: what it would leave out is skipped on arrival too.
@@ -74,7 +27,7 @@ pub struct Api {
 }
 
 impl Api {
-    pub fn new(client: Client, kind: Kind, node_name: &str) -> Self {
+    pub fn new(servers: Servers, kind: Kind, node_name: &str) -> Self {
         let (labels, fields) = match kind {
             Kind::Node => (None, Some(format!("metadata.name={node_name}"))),
             Kind::Pod => (None, Some("status.phase!=Succeeded,status.phase!=Failed".into())),
@@ -82,15 +35,37 @@ impl Api {
             Kind::Service => (Some(format!("!{PROXY_NAME_LABEL}")), Some("spec.clusterIP!=None".into())),
             _ => (None, None),
         };
-        Self { client, kind, labels, fields }
+        Self { turn: servers.turn(), servers, kind, labels, fields }
     }
 
     /// Whether discovery, which every client may read, says that the server has no such resource.
     pub async fn is_undiscovered(&self) -> bool {
-        match in_time(self.client.list_api_group_resources(self.kind.api_version())).await {
+        let client = self.servers.client();
+        match in_time(self.servers.longest_silence, client.list_api_group_resources(self.kind.api_version()))
+            .await
+        {
             Ok(list) => list.resources.iter().all(|resource| resource.name != self.kind.resource()),
             Err(failure) => matches!(failure, Failure::Status { code: 404, .. }),
         }
+    }
+
+    /// Counts the failure of the last request, and leaves its address if another may do better.
+    pub fn failed(&self, failure: &Failure) {
+        self.servers.contact.failed(self.kind, failure);
+        if failure.is_the_servers_fault() {
+            self.servers.leave(self.turn);
+        }
+    }
+
+    pub fn advice(&self, failure: &Failure) -> String {
+        failure.advice(self.kind.resource(), self.servers.address_at(self.turn))
+    }
+
+    /// The server is asked to end each watch before the longest silence, which so means a dead connection.
+    /// Watches that began together drift apart.
+    pub fn watch_length(&self) -> Duration {
+        let seconds = self.servers.longest_silence.as_secs();
+        Duration::from_secs(fastrand::u64(seconds * 6 / 10..=seconds * 9 / 10))
     }
 
     fn request(&self) -> Request {
@@ -99,7 +74,7 @@ impl Api {
         Request::new(format!("/{root}/{version}/{}", self.kind.resource()))
     }
 
-    pub async fn page(&self, continue_token: Option<String>) -> Result<Vec<u8>, Failure> {
+    pub async fn page(&mut self, continue_token: Option<String>) -> Result<Vec<u8>, Failure> {
         let parameters = ListParams {
             label_selector: self.labels.clone(),
             field_selector: self.fields.clone(),
@@ -108,41 +83,74 @@ impl Api {
             ..ListParams::default()
         };
         let request = self.request().list(&parameters).map_err(kube::Error::BuildRequest)?;
-        let mut body = Box::pin(in_time(self.client.request_stream(request)).await?);
-        let mut page = Vec::new();
+        let mut body = self.send(request).await?;
+        let (mut page, limit) = (Vec::new(), self.servers.longest_silence);
         // Piece by piece, so that a slow link is not taken for a dead one.
-        while in_time((&mut body).take(1 << 16).read_to_end(&mut page)).await? > 0 {}
+        while in_time(limit, (&mut body).take(1 << 16).read_to_end(&mut page)).await? > 0 {}
         Ok(page)
     }
 
-    pub async fn watch(&self, version: &str) -> Result<Lines<impl AsyncBufRead + Unpin + use<>>, Failure> {
+    pub async fn watch(
+        &mut self,
+        version: &str,
+        length: Duration,
+    ) -> Result<Lines<impl AsyncBufRead + Unpin + use<>>, Failure> {
         let parameters = WatchParams {
             label_selector: self.labels.clone(),
             field_selector: self.fields.clone(),
-            timeout: Some(fastrand::u32(WATCH_SECONDS)),
+            timeout: Some(length.as_secs() as u32),
             ..WatchParams::default()
         };
         let request = self.request().watch(&parameters, version).map_err(kube::Error::BuildRequest)?;
-        Ok(Lines(Box::pin(in_time(self.client.request_stream(request)).await?)))
+        Ok(Lines { body: self.send(request).await?, longest_silence: self.servers.longest_silence })
+    }
+
+    /// kube's own calls keep the answer's headers to themselves.
+    async fn send(
+        &mut self,
+        request: hyper::Request<Vec<u8>>,
+    ) -> Result<impl AsyncBufRead + Unpin + use<>, Failure> {
+        self.turn = self.servers.turn();
+        let (client, limit) = (self.servers.client_at(self.turn), self.servers.longest_silence);
+        let (head, body) = in_time(limit, client.send(request.map(Into::into))).await?.into_parts();
+        self.servers.contact.classes.note(self.kind, &head.headers);
+        let body = Box::pin(body.into_data_stream().map_err(std::io::Error::other)).into_async_read();
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let mut text = Vec::new();
+        in_time(limit, body.take(LONGEST_REFUSAL).read_to_end(&mut text)).await?;
+        let message = serde_json::from_slice(&text)
+            .map_or_else(|_| String::from_utf8_lossy(&text).trim().into(), |status: Status| status.message);
+        let seconds = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+        Err(Failure::Status {
+            code: head.status.as_u16(),
+            message,
+            retry_after: seconds.map(Duration::from_secs),
+        })
     }
 }
 
-pub struct Lines<R>(R);
+pub struct Lines<R> {
+    body: R,
+    longest_silence: Duration,
+}
 
 impl<R: AsyncBufRead + Unpin> Lines<R> {
     /// A line that the end of the stream cuts short is dropped: the next watch sends it again.
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>, Failure> {
         let mut line = Vec::new();
-        in_time(self.0.read_until(b'\n', &mut line)).await?;
+        in_time(self.longest_silence, self.body.read_until(b'\n', &mut line)).await?;
         Ok(line.ends_with(b"\n").then_some(line))
     }
 }
 
-async fn in_time<T, E: Into<Failure>>(step: impl Future<Output = Result<T, E>>) -> Result<T, Failure> {
-    match tokio::time::timeout(LONGEST_SILENCE, step).await {
+async fn in_time<T, E: Into<Failure>>(
+    limit: Duration,
+    step: impl Future<Output = Result<T, E>>,
+) -> Result<T, Failure> {
+    match tokio::time::timeout(limit, step).await {
         Ok(result) => result.map_err(Into::into),
-        Err(_) => {
-            Err(Failure::Connection(format!("silent or overloaded for {} s", LONGEST_SILENCE.as_secs())))
-        }
+        Err(_) => Err(Failure::Connection(format!("silent or overloaded for {} s", limit.as_secs()))),
     }
 }

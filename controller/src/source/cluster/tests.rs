@@ -10,13 +10,14 @@ use serde_json::{Value, json};
 use tidegate_core::model::Event;
 use tokio::sync::mpsc;
 
+use super::{ApiOptions, Servers};
 use crate::source::Update;
 
 /// Text that the request's query must hold, and the status and body of the answer.
 type Step = (&'static str, u16, String);
 
 /// Answers requests for Services from the script. The other kinds are empty, and their watches stay silent.
-async fn serve(script: Vec<Step>) -> kube::Client {
+async fn serve(script: Vec<Step>) -> Servers {
     let script = Arc::new(Mutex::new(VecDeque::from(script)));
     let answer = move |uri: Uri| async move {
         let query = uri.query().unwrap_or_default();
@@ -35,11 +36,11 @@ async fn serve(script: Vec<Step>) -> kube::Client {
     client_of(axum::Router::new().fallback(answer)).await
 }
 
-async fn client_of(routes: axum::Router) -> kube::Client {
+async fn client_of(routes: axum::Router) -> Servers {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(axum::serve(listener, routes).into_future());
-    kube::Config::new(url.parse().unwrap()).try_into().unwrap()
+    Servers::new(None, Some(&url), &ApiOptions { api_timeout: 50, api_tls_name: None }).await.unwrap()
 }
 
 /// Compares each update's start, leaving out `Listed` and the empty lists of the other kinds.
@@ -103,6 +104,40 @@ async fn pages_make_one_change_and_a_relist_finds_deletions() {
         ("resourceVersion=9", 200, line("DELETED", good("b", "10"))),
     ];
     expect(script, &["+a;+b;", "+a;", "+b;-a;", "-b;"]).await;
+}
+
+#[tokio::test]
+async fn a_busy_server_costs_neither_the_pages_so_far_nor_a_new_list() {
+    let good = |name, version| service(name, version, json!(80));
+    let script = vec![
+        ("limit=", 200, page("5", "more", &[good("a", "1")])),
+        ("continue=more", 429, "Too many requests".into()),
+        ("continue=more", 200, page("5", "", &[good("b", "2")])),
+        ("resourceVersion=5", 503, "shutting down".into()),
+        ("resourceVersion=5", 200, line("DELETED", good("b", "6"))),
+    ];
+    let expected = [
+        "cannot watch services: the API server is throttling",
+        "+a;+b;",
+        "cannot watch services: the API server answered 503: shutting down",
+        "cleared watch of services",
+        "-b;",
+    ];
+    expect(script, &expected).await;
+}
+
+#[tokio::test]
+async fn no_request_is_repeated_before_its_retry_after() {
+    let (sender, mut arrivals) = mpsc::unbounded_channel();
+    let refuse = move || async move {
+        sender.send(std::time::Instant::now()).unwrap();
+        (StatusCode::TOO_MANY_REQUESTS, [("Retry-After", "1")])
+    };
+    let servers = client_of(axum::Router::new().fallback(refuse)).await;
+    let error = super::list_peer_nodes(servers).await.unwrap_err().to_string();
+    assert!(error.contains("throttling"), "{error}");
+    let (first, second) = (arrivals.try_recv().unwrap(), arrivals.try_recv().unwrap());
+    assert!(second - first > Duration::from_secs(1) && arrivals.is_empty());
 }
 
 #[tokio::test]

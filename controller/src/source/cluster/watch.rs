@@ -10,18 +10,21 @@ use tidegate_core::model::Event;
 use tokio::sync::mpsc::Sender;
 use tokio::time::Instant;
 
-use super::api::{Api, Failure};
+use super::api::Api;
+use super::failure::Failure;
+use super::pause::Pause;
 use super::peer_nodes::{Demand, has_node_peer};
 use crate::source::object::{self, Key, Kind, Origin, Rejected, Scope};
 use crate::source::problem::Standing;
 use crate::source::{Problem, Update};
 
-const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// Between two looks for a CRD that is not installed.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(10);
-/// Only a watch that lasts this long resets the pause. A server may accept requests and then drop them.
+/// Only a watch that lasts this long, or as long as was asked, resets the pause. A server may accept
+/// requests and then drop them.
 const HEALTHY_WATCH: Duration = Duration::from_secs(10);
+/// How often a page is asked for before the pages so far are given up.
+const PAGE_ATTEMPTS: usize = 8;
 
 #[derive(Deserialize)]
 struct Page<'a> {
@@ -80,7 +83,7 @@ pub struct Watch<'a> {
     /// A list does not say what was deleted since the last one.
     known: HashSet<Key>,
     problems: Standing,
-    pause: Duration,
+    pause: Pause,
 }
 
 impl<'a> Watch<'a> {
@@ -92,7 +95,7 @@ impl<'a> Watch<'a> {
             version: None,
             known: HashSet::new(),
             problems: Standing::default(),
-            pause: SHORTEST_PAUSE,
+            pause: Pause::default(),
         }
     }
 
@@ -104,7 +107,8 @@ impl<'a> Watch<'a> {
                 () = self.run() => {}
                 () = demand.until_unwanted() => {}
             }
-            (self.version, self.pause) = (None, SHORTEST_PAUSE);
+            (self.version, self.pause) = (None, Pause::default());
+            self.api.servers.contact.forget(self.api.kind);
             self.replace_all(Vec::new(), HashSet::new()).await;
             for update in self.problems.replace(Vec::new()) {
                 self.send(update).await;
@@ -113,25 +117,26 @@ impl<'a> Watch<'a> {
     }
 
     pub async fn run(&mut self) {
+        self.api.servers.contact.follow(self.api.kind);
         loop {
             let outcome = match self.version.clone() {
                 None => self.list().await,
                 Some(version) => self.watch(&version).await,
             };
             if let Err(failure) = outcome {
-                self.recover(failure).await;
-                self.back_off().await;
+                self.recover(&failure).await;
+                self.back_off(failure.retry_after()).await;
             }
         }
     }
 
-    async fn back_off(&mut self) {
-        tokio::time::sleep(self.pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-        self.pause = LONGEST_PAUSE.min(self.pause * 2);
+    async fn back_off(&mut self, retry_after: Option<Duration>) {
+        let to_relist = if self.version.is_none() { self.known.len() } else { 0 };
+        tokio::time::sleep(self.pause.next(retry_after, to_relist)).await;
     }
 
-    async fn recover(&mut self, failure: Failure) {
-        if !matches!(failure, Failure::Connection(_) | Failure::Status { code: 401 | 403 | 429, .. }) {
+    async fn recover(&mut self, failure: &Failure) {
+        if !failure.allows_resuming() {
             self.version = None;
         }
         let is_custom = self.api.kind.cluster_policy().is_some();
@@ -141,7 +146,7 @@ impl<'a> Watch<'a> {
                 self.count_as_empty().await;
             }
             // The version is too old to resume from, which is routine.
-            Failure::Status { code: 410, .. } => {}
+            Failure::Status { code: 410, .. } => self.api.failed(failure),
             // Before 1.31 a server cannot select Services by clusterIP.
             Failure::Status { code: 400, .. }
                 if self.api.kind == Kind::Service && self.api.fields.is_some() =>
@@ -149,7 +154,7 @@ impl<'a> Watch<'a> {
                 self.api.fields = None;
             }
             _ => {
-                self.report(&self.connection_key(), Some(failure.advice(self.api.kind.resource()))).await;
+                self.complain(failure).await;
                 // A server checks permissions first, so this answer says nothing of whether the CRD is there.
                 let is_forbidden = matches!(failure, Failure::Status { code: 403, .. });
                 if is_custom && is_forbidden && self.api.is_undiscovered().await {
@@ -159,19 +164,60 @@ impl<'a> Watch<'a> {
         }
     }
 
+    async fn complain(&mut self, failure: &Failure) {
+        self.api.failed(failure);
+        self.report(&self.connection_key(), Some(self.api.advice(failure))).await;
+    }
+
     async fn count_as_empty(&mut self) {
-        (self.version, self.pause) = (None, self.pause.min(LONGEST_ABSENCE));
+        self.version = None;
+        self.pause.limit(LONGEST_ABSENCE);
+        self.confirm();
         if self.is_awaited || !self.known.is_empty() {
             self.replace_all(Vec::new(), HashSet::new()).await;
         }
     }
 
+    fn confirm(&self) {
+        self.api.servers.contact.confirm(self.api.kind);
+    }
+
+    /// For a command that waits: it tries each address, and one of them twice.
+    pub async fn list_or_give_up(&mut self) -> anyhow::Result<()> {
+        let mut retries = self.api.servers.count();
+        while let Err(failure) = self.list().await {
+            anyhow::ensure!(retries > 0, self.api.advice(&failure));
+            retries -= 1;
+            self.api.failed(&failure);
+            self.back_off(failure.retry_after()).await;
+        }
+        Ok(())
+    }
+
+    /// Starting a long list over would add to the load of a server that is throttling, and might never end.
+    async fn later_page(&mut self, token: String) -> Result<Vec<u8>, Failure> {
+        let mut pause = Pause::default();
+        for _ in 1..PAGE_ATTEMPTS {
+            match self.api.page(Some(token.clone())).await {
+                Err(failure) if failure.allows_resuming() => {
+                    self.complain(&failure).await;
+                    tokio::time::sleep(pause.next(failure.retry_after(), 0)).await;
+                }
+                outcome => return outcome,
+            }
+        }
+        self.api.page(Some(token)).await
+    }
+
     /// A list is one change, however many pages it has: half of one may be a state that never existed.
-    pub async fn list(&mut self) -> Result<(), Failure> {
+    async fn list(&mut self) -> Result<(), Failure> {
         let (mut events, mut listed) = (Vec::new(), HashSet::new());
         let mut continue_token = None;
         let version = loop {
-            let body = self.api.page(continue_token).await?;
+            let body = match continue_token {
+                None => self.api.page(None).await?,
+                Some(token) => self.later_page(token).await?,
+            };
             let body = String::from_utf8_lossy(&body);
             let page: Page = serde_json::from_str(&body).map_err(Failure::Garbled)?;
             for object in page.items.into_iter().flatten() {
@@ -187,6 +233,7 @@ impl<'a> Watch<'a> {
         };
         self.replace_all(events, listed).await;
         self.version = Some(version);
+        self.confirm();
         if self.api.kind == Kind::PeerNode {
             self.common.peer_nodes.set_listed();
         }
@@ -227,22 +274,30 @@ impl<'a> Watch<'a> {
     }
 
     async fn watch(&mut self, version: &str) -> Result<(), Failure> {
-        let mut lines = self.api.watch(version).await?;
+        let (started, length) = (Instant::now(), self.api.watch_length());
+        let mut lines = self.api.watch(version, length).await?;
+        let accepted = Instant::now();
+        self.api.servers.contact.watching(self.api.kind);
         self.report(&self.connection_key(), None).await;
-        let started = Instant::now();
         let outcome = async {
             while let Some(line) = lines.next().await? {
                 if !line.trim_ascii().is_empty() {
                     self.handle(&String::from_utf8_lossy(&line)).await?;
+                    self.confirm();
                 }
             }
             Ok(())
         };
         let outcome = outcome.await;
-        if started.elapsed() >= HEALTHY_WATCH {
-            self.pause = SHORTEST_PAUSE;
+        let ran_its_course = outcome.is_ok() && started.elapsed() >= length;
+        if ran_its_course || accepted.elapsed() >= HEALTHY_WATCH {
+            self.pause = Pause::default();
+        }
+        if ran_its_course {
+            self.confirm();
         } else if outcome.is_ok() {
-            self.back_off().await;
+            // A server that shuts down ends the watches of all nodes at once.
+            self.back_off(None).await;
         }
         outcome
     }
@@ -251,7 +306,7 @@ impl<'a> Watch<'a> {
         let WatchEvent { r#type, object } = serde_json::from_str(line).map_err(Failure::Garbled)?;
         let Header { metadata, code, message } = header(object);
         match (r#type.as_str(), self.key(&metadata)) {
-            ("ERROR", _) => return Err(Failure::Status { code, message }),
+            ("ERROR", _) => return Err(Failure::Status { code, message, retry_after: None }),
             ("ADDED" | "MODIFIED", Some(key)) => {
                 let event = self.read(&key, object).await;
                 self.publish(event.into_iter().collect()).await;
@@ -278,6 +333,8 @@ impl<'a> Watch<'a> {
     /// No event leaves the last good version in force. What can be read of a policy replaces it, though:
     /// the cluster has accepted the new version, which may have taken permissions away.
     async fn read(&mut self, key: &Key, object: &RawValue) -> Option<Event> {
+        // All watches share a thread, and one with much to read must not hold up the others.
+        tokio::task::yield_now().await;
         let converted = serde_json::from_str(object.get())
             .map_err(|error| Rejected::field("the object", error))
             .and_then(|object| {

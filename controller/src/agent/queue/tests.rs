@@ -1,0 +1,166 @@
+use std::collections::BTreeMap;
+
+use tidegate_core::model::{EndpointSlice, Event, Name, Pod, Service};
+use tokio::sync::mpsc;
+
+use super::backlog::{Backlog, CAPACITY, TURN_WEIGHT};
+use super::unit::{Level, Object, weight};
+use super::{Queue, QueueMetrics};
+use crate::source::Update;
+
+fn service(namespace: &str, number: usize, version: i64) -> Event {
+    let service = Service { created: version, ..Service::default() };
+    Event::Service(Name::new(namespace, &number.to_string()), Some(service))
+}
+
+fn pod(namespace: &str, number: usize, version: i64) -> Event {
+    Event::Pod(Name::new(namespace, &number.to_string()), Some(Pod { created: version, ..Pod::default() }))
+}
+
+fn slice(namespace: &str, name: &str, service: &str) -> Event {
+    let slice = EndpointSlice { service: service.into(), ports: vec![], endpoints: vec![], trigger: None };
+    Event::EndpointSlice(Name::new(namespace, name), Some(slice))
+}
+
+fn running() -> (Backlog, QueueMetrics) {
+    let metrics = QueueMetrics::new().unwrap();
+    (Backlog::new(true, metrics.clone()), metrics)
+}
+
+fn push_each(backlog: &mut Backlog, events: impl IntoIterator<Item = Event>) {
+    events.into_iter().for_each(|event| backlog.push(Update::Changes(vec![event])));
+}
+
+fn flood(backlog: &mut Backlog) {
+    push_each(backlog, (0..1000).map(|number| service("busy", number, 0)));
+}
+
+fn take(backlog: &mut Backlog) -> Vec<Event> {
+    match backlog.take().pop() {
+        Some(Update::Changes(events)) => events,
+        None => Vec::new(),
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn a_quiet_namespace_is_in_the_next_sync_and_that_is_short() {
+    let (mut backlog, _) = running();
+    flood(&mut backlog);
+    push_each(&mut backlog, [service("quiet", 0, 0)]);
+    let turn = take(&mut backlog);
+    assert_eq!(turn[..3], [service("busy", 0, 0), service("quiet", 0, 0), service("busy", 1, 0)]);
+    assert_eq!(turn.iter().map(weight).sum::<usize>(), TURN_WEIGHT);
+}
+
+#[test]
+fn policy_goes_first_and_whole_but_starves_no_service() {
+    let (mut backlog, _) = running();
+    flood(&mut backlog);
+    let pods: Vec<_> = (100..900).map(|number| pod("a", number, 0)).chain([pod("b", 0, 0)]).collect();
+    push_each(&mut backlog, pods.clone());
+    assert_eq!(take(&mut backlog), pods);
+    push_each(&mut backlog, [pod("b", 0, 1)]);
+    assert_eq!(take(&mut backlog)[..2], [pod("b", 0, 1), service("busy", 0, 0)]);
+}
+
+#[test]
+fn an_object_waits_once_in_its_latest_version_and_keeps_its_place() {
+    let (mut backlog, metrics) = running();
+    push_each(
+        &mut backlog,
+        (0..=500).flat_map(|version| [service("a", 1, version), service("a", 0, version)]),
+    );
+    push_each(&mut backlog, [service("a", 1, 501)]);
+    let level = metrics.of(Level::Service);
+    let gauges = || [&level.waiting, &level.executing].map(|gauge| (gauge.now.get(), gauge.highest.get()));
+    assert_eq!((gauges(), level.coalesced.get()), ([(2, 2), (0, 0)], 1001));
+    assert_eq!(take(&mut backlog), [service("a", 1, 501), service("a", 0, 500)]);
+    assert_eq!((gauges(), level.wait.get_sample_count()), ([(0, 2), (2, 2)], 2));
+    assert_eq!(backlog.take(), []);
+    assert_eq!(gauges(), [(0, 2), (0, 2)]);
+}
+
+#[test]
+fn the_slices_of_a_service_stay_together() {
+    let (mut backlog, _) = running();
+    push_each(&mut backlog, [slice("busy", "old", "web")]);
+    flood(&mut backlog);
+    let removal = Event::EndpointSlice(Name::new("busy", "old"), None);
+    push_each(&mut backlog, [slice("busy", "new", "web"), removal.clone()]);
+    assert_eq!(take(&mut backlog)[..2], [slice("busy", "new", "web"), removal]);
+}
+
+#[test]
+fn a_list_of_slices_comes_apart_by_namespace_only() {
+    let (mut backlog, _) = running();
+    let slices = |namespace| (0..1000).map(move |number| slice(namespace, &number.to_string(), "web"));
+    backlog.push(Update::Changes(slices("a").chain(slices("b")).collect()));
+    assert_eq!([(); 3].map(|()| take(&mut backlog).len()), [1000, 1000, 0]);
+}
+
+#[test]
+fn listed_comes_after_all_the_lists_and_an_empty_change_still_syncs() {
+    let mut backlog = Backlog::new(false, QueueMetrics::new().unwrap());
+    flood(&mut backlog);
+    push_each(&mut backlog, [pod("a", 0, 0)]);
+    backlog.push(Update::Listed);
+    assert!(matches!(&backlog.take()[..], [Update::Changes(all), Update::Listed] if all.len() == 1001));
+    backlog.push(Update::Changes(Vec::new()));
+    assert_eq!(backlog.take(), [Update::Changes(Vec::new())]);
+}
+
+/// A change's version is its number, so "in force" means that the object has that version or a later one.
+#[test]
+fn no_sync_splits_a_change_or_takes_an_object_back() {
+    for seed in 0..20 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (mut backlog, _) = running();
+        let (mut waiting, mut in_force) = (Vec::new(), BTreeMap::new());
+        let mut version = 0;
+        while version < 1000 || !waiting.is_empty() {
+            for _ in 0..if version < 1000 { random.usize(..200) } else { 0 } {
+                version += 1;
+                let size = if random.u8(..5) == 0 { 3 } else { 1 };
+                let event = |_| {
+                    let make = if random.u8(..50) == 0 { pod } else { service };
+                    make(["a", "b", "c"][random.usize(..3)], random.usize(..150), version)
+                };
+                let events: Vec<_> = (0..size).map(event).collect();
+                waiting.push((version, events.iter().map(Object::of).collect::<Vec<_>>()));
+                backlog.push(Update::Changes(events));
+            }
+            let turn = take(&mut backlog);
+            assert_eq!(turn.is_empty(), waiting.is_empty(), "seed {seed}");
+            for event in turn {
+                let (Event::Service(_, Some(Service { created, .. }))
+                | Event::Pod(_, Some(Pod { created, .. }))) = event
+                else {
+                    panic!("{event:?}")
+                };
+                assert!(in_force.insert(Object::of(&event), created) < Some(created), "seed {seed}");
+            }
+            waiting.retain(|(version, objects)| {
+                let done = objects.iter().filter(|object| in_force.get(*object) >= Some(version)).count();
+                assert!(done == 0 || done == objects.len(), "seed {seed}: change {version} is split");
+                done == 0
+            });
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_full_queue_pauses_its_source_until_a_sync_makes_room() {
+    let (source, updates) = mpsc::channel(1);
+    let metrics = QueueMetrics::new().unwrap();
+    let queue = Queue::start(updates, true, metrics.clone());
+    let change = |number| Update::Changes(vec![pod("a", number, 0)]);
+    source.send(Update::Changes((1..CAPACITY).map(|number| pod("b", number, 0)).collect())).await.unwrap();
+    source.send(change(0)).await.unwrap();
+    source.send(change(1)).await.unwrap();
+    // The runtime has one thread, so the queue takes all that it will.
+    tokio::task::yield_now().await;
+    assert_eq!((source.capacity(), metrics.of(Level::Policy).waiting.now.get()), (0, CAPACITY as i64));
+    assert!(matches!(&queue.next().await[..], [Update::Changes(all)] if all.len() == CAPACITY));
+    assert_eq!(queue.next().await, [change(1)]);
+}
