@@ -13,7 +13,7 @@ pub struct Options {
     #[command(flatten)]
     programs: Programs,
     /// Any of --services N (default 5000), --pods N (default 20000), --json FILE and
-    /// --only xdp,manifests,cluster,policy,policy-manifests,policy-cluster
+    /// --only xdp,manifests,cluster,fairness,policy,policy-manifests,policy-cluster
     #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
     arguments: Vec<OsString>,
 }

@@ -2,6 +2,7 @@
 
 mod agent;
 mod cluster;
+mod fairness;
 mod objects;
 mod policy;
 mod report;
@@ -46,6 +47,8 @@ enum Part {
     Manifests,
     /// First sync, memory and endpoint changes, from an API server
     Cluster,
+    /// Time a change while another namespace churns
+    Fairness,
     /// Time a new flow's verdict, and count what policies write
     Policy,
     /// First sync and memory with policies, from manifests
@@ -82,6 +85,9 @@ fn measure(options: &Options, objects: Objects, report: &mut Report) -> Result<(
             cluster::measure(options.services).context("cannot measure the agent on an API server")?;
         report.starts.push(start);
         report.changes = changes;
+    }
+    if wanted(Part::Fairness) {
+        report.fairness = fairness::measure().context("cannot time changes beside churn")?;
     }
     let figures = &mut report.policy;
     if wanted(Part::Policy) {

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use crate::agent::Start;
 use crate::cluster::Change;
+use crate::fairness::{self, Latency};
 use crate::objects::ENDPOINTS;
 use crate::policy;
 use crate::timing::Comparison;
@@ -29,6 +30,7 @@ pub struct Report {
     pub changes: Vec<Change>,
     pub xdp: Vec<Comparison>,
     pub starts: Vec<Start>,
+    pub fairness: Vec<Latency>,
     pub policy: policy::Figures,
 }
 
@@ -41,6 +43,7 @@ impl Report {
             changes: Vec::new(),
             xdp: Vec::new(),
             starts: Vec::new(),
+            fairness: Vec::new(),
             policy,
         })
     }
@@ -97,6 +100,7 @@ impl fmt::Display for Report {
 
         let limit = Some(self.targets.peak_mib_under);
         table(out, START_HEADINGS, self.starts.iter().map(|start| start_row(start, limit)))?;
+        fairness::show(out, &self.fairness)?;
         self.policy.fmt(out)
     }
 }
