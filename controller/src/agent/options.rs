@@ -9,6 +9,7 @@ use tidegate_core::{Config, LocalDetection};
 
 use super::policy_options::PolicyOptions;
 use super::settings::{DetectLocal, ProxySettings, parse_duration, parse_switch};
+use crate::source::cluster::{ApiOptions, Servers};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
@@ -37,6 +38,13 @@ pub struct Options {
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = parse_period)]
     pub check_period: Duration,
 
+    /// Remove the taints with this key from the Node once it is programmed
+    #[arg(long, value_name = "KEY", value_parser = super::taint::parse_key, conflicts_with = "manifests")]
+    pub startup_taint: Option<String>,
+
+    #[command(flatten)]
+    pub api: ApiOptions,
+
     #[command(flatten)]
     pub folders: Folders,
 
@@ -51,6 +59,9 @@ pub struct Options {
     pub proxy: ProxySettings,
 }
 
+/// The default of `--source-ports`.
+pub(super) const SOURCE_PORTS: RangeInclusive<u16> = 12000..=29999;
+
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/tidegate";
 
 /// What tells one agent from another on the same kernel.
@@ -60,7 +71,7 @@ pub struct Folders {
     #[arg(long, value_name = "DIR", default_value = "/sys/fs/bpf/tidegate")]
     pub pin_dir: PathBuf,
 
-    /// The folder of the control socket
+    /// The folder of the control socket and the snapshot
     #[arg(long, value_name = "DIR", default_value = DEFAULT_STATE_DIR)]
     pub state_dir: PathBuf,
 }
@@ -77,6 +88,16 @@ pub enum XdpMode {
 }
 
 impl Options {
+    /// `None` with manifests.
+    pub async fn api_servers(&self) -> anyhow::Result<Option<Servers>> {
+        if self.manifests.is_some() {
+            return Ok(None);
+        }
+        Servers::new(self.proxy.kubeconfig.as_deref(), self.proxy.master.as_deref(), &self.api)
+            .await
+            .map(Some)
+    }
+
     pub fn settings(&self) -> Settings {
         Settings {
             first_source_port: *self.source_ports.start(),
