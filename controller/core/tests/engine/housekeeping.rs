@@ -85,10 +85,44 @@ fn a_plan_can_be_dropped_or_overtaken() {
     assert!(rig.engine.plan().is_empty());
 }
 
+/// All that the engine holds, apart from the values of its counters.
+fn contents(rig: &Rig) -> String {
+    format!("{:?}", rig.engine).replace(|c: char| c.is_ascii_digit(), "")
+}
+
+#[test]
+fn c5_a_hundred_thousand_services_and_policies_leave_nothing_behind() {
+    const AT_ONCE: u32 = 10;
+    let objects = |number: u32| {
+        let (id, [_, a, b, c]) = (format!("object{number}"), number.to_be_bytes());
+        let peers = [block(&format!("11.{a}.{b}.{c}/32"), &[])];
+        [
+            service(&id, cluster_ip(&format!("10.{}.{b}.{c}", 96 + a))),
+            slice(&format!("{id}-1"), [endpoint(c)]),
+            ingress(&id, &[rule(&peers, &[tcp(80)])]),
+        ]
+    };
+    // The server's entry remembers what it was before its last change.
+    let mut rig = with_server(objects(0));
+    rig.sync(objects(0).map(removal));
+    let (pristine, entries) = (contents(&rig), MapId::ALL.map(|map| rig.store.len(map)));
+    // With so little room, a leak also fails a write.
+    MapId::ALL.into_iter().for_each(|map| rig.store.set_capacity(map, Some(4 * AT_ONCE as usize)));
+    let mut previous = Vec::new();
+    for first in (0..100_000).step_by(AT_ONCE as usize) {
+        let created: Vec<_> = (first..first + AT_ONCE).flat_map(objects).collect();
+        let deleted = std::mem::replace(&mut previous, created.clone()).into_iter().map(removal);
+        deleted.chain(created).for_each(|event| rig.engine.observe(event));
+        assert_eq!(rig.engine.sync(&mut rig.store).failures, []);
+    }
+    assert_eq!([MapId::Frontends, MapId::PolicyPeers].map(|map| rig.store.len(map)), [AT_ONCE as usize; 2]);
+    rig.sync(previous.into_iter().map(removal));
+    assert_eq!(MapId::ALL.map(|map| rig.store.len(map)), entries);
+    assert_eq!(contents(&rig), pristine);
+}
+
 #[test]
 fn objects_that_come_and_go_leave_nothing_behind() {
-    // Apart from its counters, the engine must print as it did before.
-    let contents = |rig: &Rig| format!("{:?}", rig.engine).replace(|c: char| c.is_ascii_digit(), "");
     let mut rig = Rig::new([]);
     let pristine = contents(&rig);
     for round in 1..=50 {
