@@ -56,6 +56,8 @@ counters! {
         TooBig = "too_big",
         /// The kernel refused to change the packet.
         RewriteFailed = "rewrite_failed",
+        /// The pod has opened too many flows in this second.
+        FlowRate = "flow_rate",
     }
 }
 
@@ -79,6 +81,8 @@ counters! {
         WouldDropUnreadable = "unreadable",
         /// Kept from a listener by the rate limit, or by a full ring buffer.
         VerdictLost = "verdict_lost",
+        /// A pod has its share of `flows`, so a connection stays among the unconfirmed ones.
+        FlowQuotaReached = "flow_quota_reached",
     }
 }
 

@@ -56,7 +56,9 @@ pub struct Flow {
     pub partner_side: u8,
     /// An [`audit`] verdict.
     pub audit: u8,
-    pub _pad: u32,
+    /// The veth whose quota the flow counts against: the client's if that is a local pod, else the server's.
+    /// None for what is not a pod's.
+    pub payer: InterfaceIndex,
 }
 
 impl Flow {
@@ -85,6 +87,17 @@ impl Flow {
     pub fn has(&self, flags: u16) -> bool {
         self.flags & flags != 0
     }
+}
+
+/// The value of `flow_usage`, whose key is a pod's veth.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct FlowUsage {
+    /// The entries of `flows` that it pays for. CPUs can lose each other's updates, so each sweep counts anew.
+    pub entries: u32,
+    /// A second on the monotonic clock, and the flows that the pod opened in it.
+    pub second: u32,
+    pub opened: u32,
 }
 
 /// What would become of a connection if audited policies were enforced.

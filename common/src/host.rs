@@ -46,6 +46,10 @@ pub struct Settings {
     /// The bits of the packet's mark that show the flow's marks, or 0 to leave it alone.
     pub egress_mark: u32,
     pub ingress_mark: u32,
+    /// How many entries of `flows` one pod may take. For 0 the loader puts a quarter of them.
+    pub flow_quota: u32,
+    /// How many flows one pod may open in a second.
+    pub flow_rate: u32,
 }
 
 impl Settings {
@@ -61,5 +65,7 @@ impl Settings {
         flags: 0,
         egress_mark: 0,
         ingress_mark: 0,
+        flow_quota: 0,
+        flow_rate: u32::MAX,
     };
 }

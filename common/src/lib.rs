@@ -21,7 +21,10 @@ pub use observe::*;
 pub use policy::*;
 pub use service::*;
 
-/// How many entries each map holds.
+/// Stored with the pins. It goes up when a pinned map comes or goes, or its key or value changes form or meaning.
+pub const LAYOUT_VERSION: u32 = 1;
+
+/// How many entries each map holds, unless the agent is told otherwise.
 pub mod capacity {
     pub const FRONTENDS: usize = 1 << 18;
     pub const BACKEND_SETS: usize = 1 << 18;

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use tidegate_common::InterfaceIndex;
 
 use super::XdpMode;
-use crate::bpf::{Hook, Hooks, Program, Programs};
+use crate::bpf::{self, Hook, Hooks, Program, Programs};
 use crate::host::{Device, Role, accept_local_sources};
 
 pub struct Attached {
@@ -56,9 +56,10 @@ impl Attacher {
     }
 
     /// Returns what failed, which the next call tries again. It fails itself only if `--xdp native`
-    /// cannot be had at the start.
+    /// cannot be had at the start, or the pins cannot be read.
     pub fn reconcile(&mut self, devices: &BTreeMap<InterfaceIndex, Device>) -> Result<Vec<String>> {
         let mut failures = Vec::new();
+        bpf::catch_up_flows(self.hooks.pin_dir())?;
         self.attached.retain(|index, attached| {
             devices.get(index).is_some_and(|device| {
                 (device.role, device.carries_vlans) == (attached.role, attached.carries_vlans)
@@ -87,6 +88,9 @@ impl Attacher {
             if is_unwanted && let Err(error) = self.hooks.detach(index, hook) {
                 failures.push(format!("cannot unhook interface {}: {error:#}", index.id));
             }
+        }
+        if failures.is_empty() {
+            bpf::finish_handover(self.hooks.pin_dir())?;
         }
         failures.extend(accept_local_sources(self.hooks.pin_dir()).err().map(|error| format!("{error:#}")));
         self.has_run = true;

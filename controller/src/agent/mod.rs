@@ -7,6 +7,7 @@ pub mod flows;
 mod follow;
 pub mod gate;
 mod lock;
+mod map_options;
 pub mod names;
 mod node_ports;
 mod options;
@@ -35,7 +36,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::bpf::{Counters, FlowTable, Programs};
+use crate::bpf::{Counters, FlowTable};
 use crate::host;
 use crate::http::{self, Health, Metrics, Server, Wildcard};
 use crate::problems::Problems;
@@ -60,7 +61,7 @@ struct Shared {
 pub async fn run(options: Options) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let pin_dir = &options.folders.pin_dir;
-    let mut programs = Programs::load(pin_dir, &options.settings(), options.debug_events)?;
+    let mut programs = options.prepare_programs()?;
 
     let problems = Problems::default();
     let metrics = Arc::new(Metrics::new(Counters::open(pin_dir)?, problems.clone())?);
@@ -73,18 +74,25 @@ pub async fn run(options: Options) -> Result<()> {
     let shared = Shared { metrics, health, problems, queue_metrics, api };
     let _servers = start_servers(&options, &shared);
     let mut tasks = JoinSet::new();
-    if options.debug_events {
-        tasks.spawn_blocking(programs.relay_debug_events()?);
-    }
-    tasks.spawn(sweep_flows(FlowTable::open(pin_dir)?, shared.metrics.clone()));
     let mut updates = start_source(&options, &shared, &mut tasks);
     let (network, follow_network) = host::follow().await?;
     tasks.spawn(follow_network);
 
     let write = async {
         let (_lock, backlog) = standby::wait_for_lock(pin_dir, &mut updates).await?;
+        programs.install()?;
+        shared.metrics.fill.installed(pin_dir)?;
+        let mut chores = JoinSet::new();
+        if options.debug_events {
+            chores.spawn_blocking(programs.relay_debug_events()?);
+        }
+        chores.spawn(sweep_flows(FlowTable::open(pin_dir)?, shared.metrics.clone()));
         let control = control::Listener::bind(&options.folders.state_dir)?;
-        sync::Syncer::adopt(&options, programs, network, shared)?.run(backlog, updates, control).await
+        let syncer = sync::Syncer::adopt(&options, programs, network, shared)?;
+        tokio::select! {
+            Some(ended) = chores.join_next() => ended.context("a task of the agent panicked")?,
+            failed = syncer.run(backlog, updates, control) => failed,
+        }
     };
     tokio::select! {
         biased;
@@ -132,7 +140,7 @@ async fn sweep_flows(table: FlowTable, metrics: Arc<Metrics>) -> Result<()> {
     loop {
         let table = table.clone();
         match tokio::task::spawn_blocking(move || table.sweep()).await? {
-            Ok(counts) => metrics.swept(counts),
+            Ok(counts) => metrics.fill.swept(counts),
             Err(error) => tracing::warn!("cannot sweep the flow table: {error:#}"),
         }
         tokio::time::sleep(SWEEP_PERIOD).await;

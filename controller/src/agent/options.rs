@@ -7,8 +7,10 @@ use std::time::Duration;
 use tidegate_common::Settings;
 use tidegate_core::{Config, LocalDetection};
 
+use super::map_options::MapOptions;
 use super::policy_options::PolicyOptions;
 use super::settings::{DetectLocal, ProxySettings, parse_duration, parse_switch};
+use crate::bpf::{Programs, Recipe};
 use crate::source::cluster::{ApiOptions, Servers};
 
 #[derive(Clone, Debug, clap::Args)]
@@ -51,6 +53,9 @@ pub struct Options {
     /// Log every dropped packet, from the kernel programs
     #[arg(long)]
     pub debug_events: bool,
+
+    #[command(flatten)]
+    pub maps: MapOptions,
 
     #[command(flatten)]
     pub policy: PolicyOptions,
@@ -102,8 +107,20 @@ impl Options {
         Settings {
             first_source_port: *self.source_ports.start(),
             last_source_port: *self.source_ports.end(),
+            flow_quota: self.maps.pod_flow_quota.unwrap_or(Settings::DEFAULT.flow_quota),
+            flow_rate: self.maps.pod_flow_rate,
             ..self.policy.settings()
         }
+    }
+
+    /// They must be installed, under the writer's lock, before they are attached.
+    pub fn prepare_programs(&self) -> anyhow::Result<Programs> {
+        Programs::prepare(Recipe {
+            pin_dir: self.folders.pin_dir.clone(),
+            settings: self.settings(),
+            debug_events: self.debug_events,
+            capacities: self.maps.capacities.clone(),
+        })
     }
 
     pub fn config(&self) -> Config {

@@ -122,7 +122,7 @@ fn decision(allows: bool, rule: RuleId) -> Decision {
 }
 
 impl State {
-    fn of(flow: &Flow) -> Self {
+    pub(super) fn of(flow: &Flow) -> Self {
         let (either, both) = (flow.sent | flow.received, flow.sent & flow.received);
         if either & progress::RESET != 0 || both & progress::FINISHED != 0 {
             Self::Closed

@@ -8,7 +8,7 @@ use anyhow::Result;
 use bytemuck::{bytes_of, pod_read_unaligned};
 use tidegate_common::{DropReason, Event, RuleId, RuleTraffic};
 
-use super::RawMap;
+use super::{RawMap, check_layout};
 
 pub struct Counters {
     drops: RawMap,
@@ -17,12 +17,12 @@ pub struct Counters {
 }
 
 impl Counters {
+    pub(super) const MAPS: [&str; 3] = ["drops", "events", "rule_counters"];
+
     pub fn open(pin_dir: &Path) -> Result<Self> {
-        Ok(Self {
-            drops: RawMap::open(&pin_dir.join("drops"))?,
-            events: RawMap::open(&pin_dir.join("events"))?,
-            rules: RawMap::open(&pin_dir.join("rule_counters"))?,
-        })
+        check_layout(pin_dir)?;
+        let [drops, events, rules] = Self::MAPS.map(|name| RawMap::open(&pin_dir.join(name)));
+        Ok(Self { drops: drops?, events: events?, rules: rules? })
     }
 
     pub fn drops(&self, reason: DropReason) -> io::Result<u64> {

@@ -1,29 +1,40 @@
 //! Lists the flow table, and clears out expired entries. The programs already ignore those.
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bytemuck::try_pod_read_unaligned;
-use tidegate_common::Flow;
+use bytemuck::{bytes_of, pod_read_unaligned, try_pod_read_unaligned};
+use nix::net::if_::if_nameindex;
+use tidegate_common::{Flow, FlowUsage, InterfaceIndex};
 
-use super::{Connection, RawMap, uptime};
+use super::{Connection, FLOW_USAGE, FLOWS, FLOWS_PENDING, RawMap, check_layout, uptime};
 
-/// Entries that a sweep kept and removed. A connection has two at each hook that tracks it.
+/// The maps that the programs fill, so that only a sweep can count them.
+pub const SWEPT_MAPS: [&str; 6] =
+    [FLOWS, FLOWS_PENDING, FLOW_USAGE, "fragments", "affinity", "rule_counters"];
+
+/// What a sweep found. A connection has two entries at each hook that tracks it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FlowCounts {
-    pub confirmed: usize,
+    /// The entries left in each of [`SWEPT_MAPS`].
+    pub entries: [usize; SWEPT_MAPS.len()],
+    /// The most entries of `flows` that one pod pays for.
+    pub largest_share: u32,
     pub expired: usize,
 }
 
 pub struct FlowTable {
+    pin_dir: PathBuf,
     confirmed: RawMap,
     pending: RawMap,
 }
 
 impl FlowTable {
     pub fn open(pin_dir: &Path) -> Result<Self> {
+        check_layout(pin_dir)?;
         let open = |name| RawMap::open(&pin_dir.join(name));
-        Ok(Self { confirmed: open("flows")?, pending: open("flows_pending")? })
+        Ok(Self { pin_dir: pin_dir.into(), confirmed: open(FLOWS)?, pending: open(FLOWS_PENDING)? })
     }
 
     /// Every connection that has not expired, once for each hook that tracks it.
@@ -43,26 +54,64 @@ impl FlowTable {
         Ok(())
     }
 
-    /// `flows_pending` needs no sweep: it evicts its oldest entries.
+    /// Deletes the entries that have expired, and those of pods that are gone. `flows_pending` needs no sweep: it
+    /// evicts its oldest entries.
     pub fn sweep(&self) -> Result<FlowCounts> {
-        let now = uptime()?.as_secs() as u32;
-        let is_expired =
-            |value: &[u8]| try_pod_read_unaligned(value).is_ok_and(|flow: Flow| flow.deadline <= now);
-        let (mut counts, mut expired) = (FlowCounts::default(), Vec::new());
+        let (now, usage) = (uptime()?.as_secs() as u32, RawMap::open(&self.pin_dir.join(FLOW_USAGE))?);
+        let mut gone = read_usage(&usage)?;
+        // Listed second, so that a veth which has just come is not taken for gone.
+        for interface in if_nameindex()?.iter() {
+            gone.remove(&InterfaceIndex { id: interface.index() });
+        }
+        let is_over = |flow: &Flow| flow.deadline <= now || gone.contains_key(&flow.payer);
+        let (mut confirmed, mut shares, mut over) = (0, BTreeMap::new(), Vec::new());
         self.confirmed.visit(|key, value| {
-            if is_expired(value) {
-                expired.push(key.to_vec());
+            let flow = pod_read_unaligned(value);
+            if is_over(&flow) {
+                over.push(key.to_vec());
             } else {
-                counts.confirmed += 1;
+                confirmed += 1;
+                *shares.entry(flow.payer).or_default() += 1;
             }
         })?;
-        for key in expired {
+        shares.remove(&InterfaceIndex::NONE);
+        let largest_share = shares.values().copied().max().unwrap_or(0);
+        let mut counts = FlowCounts { largest_share, ..FlowCounts::default() };
+        correct_usage(&usage, shares)?;
+        for key in over {
             // A new connection may have taken the key since it was listed.
-            if self.confirmed.get(&key)?.is_some_and(|value| is_expired(&value)) {
+            if self.confirmed.get(&key)?.is_some_and(|value| is_over(&pod_read_unaligned(&value))) {
                 self.confirmed.delete(&key)?;
                 counts.expired += 1;
             }
         }
+        for (entries, name) in counts.entries.iter_mut().zip(SWEPT_MAPS) {
+            *entries =
+                if name == FLOWS { confirmed } else { RawMap::open(&self.pin_dir.join(name))?.count()? };
+        }
         Ok(counts)
     }
+}
+
+fn read_usage(map: &RawMap) -> Result<BTreeMap<InterfaceIndex, FlowUsage>> {
+    let mut usage = BTreeMap::new();
+    map.visit(|key, value| {
+        usage.insert(pod_read_unaligned(key), pod_read_unaligned(value));
+    })?;
+    Ok(usage)
+}
+
+/// Replaces the programs' running counts, so that no error in them outlives a sweep.
+fn correct_usage(map: &RawMap, shares: BTreeMap<InterfaceIndex, u32>) -> Result<()> {
+    let known = read_usage(map)?;
+    for payer in known.keys().filter(|payer| !shares.contains_key(payer)) {
+        map.delete(bytes_of(payer))?;
+    }
+    for (payer, entries) in shares {
+        let usage = known.get(&payer).copied().unwrap_or_default();
+        if usage.entries != entries {
+            map.put(bytes_of(&payer), bytes_of(&FlowUsage { entries, ..usage }))?;
+        }
+    }
+    Ok(())
 }

@@ -1,10 +1,13 @@
 //! The kernel side as the agent sees it: programs, maps and hooks.
 
+mod capacity;
 mod connection;
 mod counters;
 mod dry_run;
 mod flows;
+mod handover;
 mod hooks;
+mod layout;
 mod preflight;
 mod programs;
 mod store;
@@ -12,31 +15,67 @@ mod store;
 mod sys;
 mod verdicts;
 
+pub use capacity::Capacity;
 pub use connection::{Connection, Judgement, Outcome, State};
 pub use counters::Counters;
 pub use dry_run::DryRun;
-pub use flows::{FlowCounts, FlowTable};
+pub use flows::{FlowCounts, FlowTable, SWEPT_MAPS};
+pub use handover::{catch_up_flows, finish_handover};
 pub use hooks::{Hook, Hooks};
+pub use layout::check_layout;
 pub use preflight::{
     Lack, check_kernel, check_kernel_version, check_pin_dir, check_privileges, prepare_pin_dir,
 };
-pub use programs::{Program, Programs};
+pub use programs::{Program, Programs, Recipe};
 pub use store::KernelStore;
 pub use sys::RawMap;
 pub use verdicts::{LEASE, Verdicts};
 
+use std::path::Path;
 use std::time::Duration;
+use std::{fs, io};
 
+use anyhow::{Context, Result};
 use nix::time::{ClockId, clock_gettime};
 use tidegate_core::MapId;
 
 const EPOCH_MAP: &str = "policy_epoch";
+const FLOWS: &str = "flows";
+const FLOWS_PENDING: &str = "flows_pending";
+const FLOW_USAGE: &str = "flow_usage";
+/// A pin that is being made. Nothing uses it.
+const DRAFT: &str = "draft";
 
 /// The pin names of all maps.
 pub fn map_names() -> impl Iterator<Item = &'static str> {
-    let flows = ["flows", "flows_pending", "fragments", "affinity"];
+    let flows = [FLOWS, FLOWS_PENDING, FLOW_USAGE, "fragments", "affinity"];
     let reports = ["drops", "events", "rule_counters", "verdicts", "verdict_leases"];
     MapId::ALL.iter().map(|map| map.name()).chain([EPOCH_MAP]).chain(flows).chain(reports)
+}
+
+/// Removes what is kept beside the maps: their layout's version, and what an interrupted handover left.
+pub fn remove_records(pin_dir: &Path) -> io::Result<()> {
+    remove_if_present(&pin_dir.join(DRAFT))?;
+    handover::remove_retired(pin_dir)?;
+    layout::remove(pin_dir)
+}
+
+/// Has `make` create a pin under another name, and then moves it into place in one step.
+fn replace_pin(pin_dir: &Path, name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let (draft, pin) = (pin_dir.join(DRAFT), pin_dir.join(name));
+    let replace = || {
+        remove_if_present(&draft)?;
+        make(&draft)?;
+        anyhow::Ok(fs::rename(&draft, &pin)?)
+    };
+    replace().with_context(|| format!("cannot pin {}", pin.display()))
+}
+
+fn remove_if_present(file: &Path) -> io::Result<()> {
+    match fs::remove_file(file) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
 }
 
 /// The clock of the programs' deadlines.

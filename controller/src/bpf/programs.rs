@@ -1,7 +1,7 @@
 //! Loads the embedded programs over the pinned maps.
 
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use aya::programs::{ProgramInfo, SchedClassifier, Xdp};
@@ -9,9 +9,9 @@ use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use aya_log::{EbpfLogger, Level};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use tidegate_common::Settings;
+use tidegate_common::{Settings, capacity};
 
-use super::{map_names, preflight};
+use super::{Capacity, Counters, FLOWS, RawMap, check_layout, handover, layout, map_names, preflight};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dataplane.o"));
 
@@ -39,14 +39,68 @@ impl Program {
     }
 }
 
-pub struct Programs(Ebpf);
+pub struct Programs {
+    ebpf: Ebpf,
+    recipe: Recipe,
+    /// What was pinned when they were loaded.
+    found: Vec<Option<u32>>,
+    /// The maps that they use and that are not pinned yet.
+    unpinned: Vec<&'static str>,
+}
+
+/// What programs are loaded from.
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    pub pin_dir: PathBuf,
+    pub settings: Settings,
+    pub debug_events: bool,
+    /// The last for a map counts. A map with none stays as it is pinned.
+    pub capacities: Vec<Capacity>,
+}
+
+impl Recipe {
+    fn capacity(&self, map: &str) -> Option<Capacity> {
+        self.capacities.iter().rfind(|capacity| capacity.map == map).copied()
+    }
+
+    /// The pinned maps' ids.
+    fn pinned(&self) -> Result<Vec<Option<u32>>> {
+        let pins =
+            map_names().filter(|name| !Counters::MAPS.contains(name)).map(|name| self.pin_dir.join(name));
+        pins.map(|pin| pin.exists().then(|| Ok(RawMap::open(&pin)?.id())).transpose()).collect()
+    }
+
+    fn settings(&self) -> Result<Settings> {
+        let pin = self.pin_dir.join(FLOWS);
+        let flows = match self.capacity(FLOWS) {
+            Some(capacity) => capacity.entries,
+            None if pin.exists() => RawMap::open(&pin)?.capacity(),
+            None => capacity::FLOWS as u32,
+        };
+        let flow_quota = if self.settings.flow_quota == 0 { flows / 4 } else { self.settings.flow_quota };
+        Ok(Settings { flow_quota, ..self.settings })
+    }
+}
 
 impl Programs {
-    /// Uses the maps that are pinned in `pin_dir`, and pins those that are missing.
+    /// [`Self::prepare`] and [`Self::install`], for the only writer to `pin_dir`.
     pub fn load(pin_dir: &Path, settings: &Settings, debug_events: bool) -> Result<Self> {
+        let recipe =
+            Recipe { pin_dir: pin_dir.into(), settings: *settings, debug_events, capacities: Vec::new() };
+        let mut programs = Self::prepare(recipe)?;
+        programs.install()?;
+        Ok(programs)
+    }
+
+    /// Loads the programs over the pinned maps, and over new ones for those that are missing or must have
+    /// another capacity. It needs no lock: it pins nothing but the counters of an empty folder.
+    pub fn prepare(recipe: Recipe) -> Result<Self> {
+        let Recipe { pin_dir, debug_events, .. } = recipe.clone();
         preflight::check_privileges()?;
         preflight::check_kernel()?;
-        preflight::prepare_pin_dir(pin_dir)?;
+        preflight::prepare_pin_dir(&pin_dir)?;
+        check_layout(&pin_dir)?;
+        let (found, settings) = (recipe.pinned()?, recipe.settings()?);
 
         let log_level = if debug_events { Level::Debug as u8 } else { 0 };
         let verifier_log = match std::env::var_os("TIDEGATE_VERIFIER_LOG") {
@@ -58,16 +112,30 @@ impl Programs {
             // The programs read no kernel structure, so they need none of the kernel's own BTF.
             .btf(None)
             .verifier_log_level(verifier_log)
-            .override_global("SETTINGS", bytemuck::bytes_of(settings), true)
+            .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
             .override_global(aya_log::LEVEL, &log_level, true);
+        let mut unpinned = Vec::new();
         for name in map_names() {
-            loader.map_pin_path(name, pin_dir.join(name));
+            let (pin, capacity) = (pin_dir.join(name), recipe.capacity(name));
+            let stays_unpinned = match capacity {
+                _ if !pin.exists() => !Counters::MAPS.contains(&name),
+                Some(capacity) => capacity.replaces(&pin_dir)?,
+                None => false,
+            };
+            if let Some(capacity) = capacity {
+                loader.map_max_entries(name, capacity.entries);
+            }
+            if stays_unpinned {
+                unpinned.push(name);
+            } else {
+                loader.map_pin_path(name, pin);
+            }
         }
-        let loaded = loader
+        let ebpf = loader
             .load(OBJECT)
             .context("cannot create the maps: check that memory and its limit leave room")?;
 
-        let mut programs = Self(loaded);
+        let mut programs = Self { ebpf, recipe, found, unpinned };
         for program in Program::ALL {
             let outcome = match program {
                 Program::UplinkXdp => programs.xdp()?.load(),
@@ -75,14 +143,33 @@ impl Programs {
             };
             outcome.with_context(|| {
                 format!(
-                    "the kernel refused the program {}: if another version of Tidegate pinned {}, run \
-                     `tidegate cleanup`; otherwise report this with the kernel's version",
-                    program.name(),
-                    pin_dir.display()
+                    "the kernel refused the program {}: report this with the kernel's version",
+                    program.name()
                 )
             })?;
         }
         Ok(programs)
+    }
+
+    /// Makes the programs' maps the pinned ones, with the entries of those that they replace. The caller holds
+    /// the writer's lock.
+    pub fn install(&mut self) -> Result<()> {
+        // Another agent may have written since they were prepared.
+        if self.recipe.pinned()? != self.found {
+            *self = Self::prepare(self.recipe.clone())?;
+        }
+        let pin_dir = &self.recipe.pin_dir;
+        check_layout(pin_dir)?;
+        for capacity in self.unpinned.iter().filter_map(|name| self.recipe.capacity(name)) {
+            if pin_dir.join(capacity.map).exists() {
+                capacity.replaces(pin_dir)?;
+            }
+        }
+        for name in std::mem::take(&mut self.unpinned) {
+            let map = self.ebpf.map(name).with_context(|| format!("the binary has no map {name}"))?;
+            handover::pin(pin_dir, name, map)?;
+        }
+        layout::store(pin_dir)
     }
 
     pub fn xdp(&mut self) -> Result<&mut Xdp> {
@@ -98,14 +185,14 @@ impl Programs {
     }
 
     fn find(&mut self, program: Program) -> Result<&mut aya::programs::Program> {
-        self.0
+        self.ebpf
             .program_mut(program.name())
             .with_context(|| format!("the binary has no program {}", program.name()))
     }
 
     /// Work for a thread of its own: it copies the programs' debug events to the log.
     pub fn relay_debug_events(&mut self) -> Result<impl FnOnce() -> Result<()> + use<>> {
-        let mut events = EbpfLogger::init(&mut self.0)?;
+        let mut events = EbpfLogger::init(&mut self.ebpf)?;
         Ok(move || {
             loop {
                 match poll(&mut [PollFd::new(events.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE) {

@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use tidegate_common::Epoch;
 use tidegate_core::{MapId, MapStore, StoreError};
 
-use super::{EPOCH_MAP, RawMap};
+use super::{EPOCH_MAP, RawMap, check_layout};
 
 const EPOCH_KEY: [u8; 4] = [0; 4];
 
@@ -20,6 +20,7 @@ pub struct KernelStore {
 
 impl KernelStore {
     pub fn open(pin_dir: &Path) -> Result<Self> {
+        check_layout(pin_dir)?;
         let open = |name| RawMap::open(&pin_dir.join(name));
         Ok(Self {
             maps: MapId::ALL.iter().map(|map| open(map.name())).collect::<Result<_>>()?,

@@ -55,6 +55,8 @@ pub struct RawMap {
     map: MapData,
     key_size: usize,
     value_size: usize,
+    id: u32,
+    capacity: u32,
 }
 
 impl RawMap {
@@ -68,7 +70,29 @@ impl RawMap {
                 .map_err(|(path, error)| anyhow::anyhow!("cannot read {path}: {error}"))?;
             value_size = value_size.next_multiple_of(8) * cpus;
         }
-        Ok(Self { map, key_size: info.key_size() as usize, value_size })
+        Ok(Self {
+            map,
+            key_size: info.key_size() as usize,
+            value_size,
+            id: info.id(),
+            capacity: info.max_entries(),
+        })
+    }
+
+    /// The kernel's id of the map.
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
+    /// Reads the whole map.
+    pub fn count(&self) -> io::Result<usize> {
+        let mut entries = 0;
+        self.visit(|_, _| entries += 1)?;
+        Ok(entries)
     }
 
     pub fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>> {

@@ -48,6 +48,7 @@ pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
     for name in bpf::map_names() {
         maps += usize::from(remove(&pin_dir.join(name))?);
     }
+    bpf::remove_records(pin_dir).context("cannot remove the records about the maps")?;
     let files = remove_state(state_dir)?;
     for folder in [hooks.folder(), pin_dir] {
         // One that holds other files, or is a mount point, stays.

@@ -47,7 +47,7 @@ pub fn run(args: &Args) -> Result<()> {
 /// Reads the maps itself, so the agent only gives names, and need not run.
 fn list(Args { query, limit, filter, .. }: &Args) -> Result<()> {
     let table = FlowTable::open(&query.folders.pin_dir)
-        .context("cannot read the flow table: run this as root, with the agent's --pin-dir")?;
+        .context("cannot read the flow table: run this as root, with the agent's version and --pin-dir")?;
     let limit = limit.map_or(LISTED_ROWS, NonZeroUsize::get);
     let (mut rows, mut batch, mut matches, mut named) = (Vec::new(), Vec::new(), 0, Ok(()));
     let mut sift = |batch: &mut Vec<Row>| {

@@ -12,17 +12,19 @@ use prometheus::{
 use tidegate_common::{DropReason, Event};
 use tidegate_core::{Engine, MapId, SyncReport, Tables};
 
+use super::fill_metrics::FillMetrics;
 use super::kube_proxy_metrics::KubeProxyMetrics;
 use super::process::ProcessMetrics;
 use super::repair_metrics::RepairMetrics;
 use super::rule_metrics::RuleMetrics;
-use crate::bpf::{Counters, FlowCounts};
+use crate::bpf::Counters;
 use crate::problems::Problems;
 
 pub struct Metrics {
     pub kube_proxy: KubeProxyMetrics,
     pub repairs: RepairMetrics,
     pub rules: RuleMetrics,
+    pub fill: FillMetrics,
     /// Held while gauges change and while they are read, so that a scrape never shows half a sync.
     registry: Mutex<Registry>,
     process: ProcessMetrics,
@@ -44,7 +46,7 @@ pub struct Metrics {
     verdicts_lost: IntCounter,
     flows_opened: IntCounter,
     flow_table_full: IntCounter,
-    flow_entries: IntGauge,
+    flow_quota_reached: IntCounter,
 }
 
 pub(super) fn unix_time() -> f64 {
@@ -77,6 +79,7 @@ impl Metrics {
             kube_proxy: KubeProxyMetrics::new(&registry)?,
             repairs: RepairMetrics::new(&registry)?,
             rules: RuleMetrics::new(&registry)?,
+            fill: FillMetrics::new(&registry)?,
             process: ProcessMetrics::new(&registry)?,
             kernel,
             problems,
@@ -125,7 +128,10 @@ impl Metrics {
                 "tidegate_flow_table_full_total",
                 "Packets whose flow found the confirmed table full.",
             )?,
-            flow_entries: gauge("tidegate_flow_entries", "Entries of confirmed flows at the last sweep.")?,
+            flow_quota_reached: counter(
+                "tidegate_flow_quota_reached_total",
+                "Packets whose flow found its pod's share of the confirmed table used up.",
+            )?,
             registry: Mutex::new(registry),
         };
         metrics.show(&Tables::default(), &SyncReport::default());
@@ -160,10 +166,6 @@ impl Metrics {
         self.last_sync_time.set(unix_time());
     }
 
-    pub fn swept(&self, counts: FlowCounts) {
-        self.flow_entries.set(counts.confirmed as i64);
-    }
-
     fn show(&self, tables: &Tables, report: &SyncReport) {
         for map in MapId::ALL {
             let name = map.name();
@@ -194,6 +196,7 @@ impl Metrics {
         self.rules.refresh(self.kernel.rules()?);
         raise(&self.flows_opened, self.kernel.events(Event::FlowOpened)?);
         raise(&self.flow_table_full, self.kernel.events(Event::FlowTableFull)?);
+        raise(&self.flow_quota_reached, self.kernel.events(Event::FlowQuotaReached)?);
         self.process.refresh()?;
         self.problem_count.set(self.problems.count() as i64);
         Ok(TextEncoder::new().encode_to_string(&registry.gather())?)

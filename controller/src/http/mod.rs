@@ -1,5 +1,6 @@
 //! The read-only HTTP ports: metrics, health, and the Services' health checks.
 
+mod fill_metrics;
 mod health;
 mod kube_proxy_metrics;
 mod metrics;

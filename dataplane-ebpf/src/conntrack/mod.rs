@@ -2,9 +2,11 @@
 
 mod open;
 mod pair;
+mod quota;
 mod state;
 
 pub use open::{Entered, begin, could_clash, inherit, open};
+pub use quota::pace;
 use tidegate_common::{DropReason, Flow, InterfaceIndex, progress, protocol, side};
 
 use crate::kernel::maps::{Entry, FLOWS, FLOWS_PENDING, Table};

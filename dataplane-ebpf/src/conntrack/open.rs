@@ -24,7 +24,7 @@ pub fn begin(packet: &Packet, flow: &mut Flow) {
     let mid_stream = packet.key.protocol == protocol::TCP && packet.kind != Kind::Opening;
     *flow = Flow::zeroed();
     flow.rewritten = packet.key.tuple;
-    flow.interface = packet.pod;
+    (flow.interface, flow.payer) = (packet.pod, packet.pod);
     flow.flags = if mid_stream { Flow::PICKED_UP } else { 0 };
     flow.sent = progress::SEEN;
     flow.partner_side = if packet.key.side == side::IN { side::OUT } else { side::IN };
@@ -49,6 +49,10 @@ pub fn inherit(packet: &Packet, flow: &mut Flow) -> Entered {
     let from_pod = entry.read(|entered| entered.interface != InterfaceIndex::NONE);
     if flags & Flow::REPLY == 0 || deadline <= packet.now {
         return Entered::Unseen;
+    }
+    let payer = entry.read(|entered| entered.payer);
+    if payer != InterfaceIndex::NONE {
+        flow.payer = payer;
     }
     flow.marks |= marks & MARK_EGRESS;
     flow.flags |= flags & Flow::EXEMPT;

@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 use tidegate_common::{Event, Flow, FlowKey};
 
-use super::state;
+use super::{quota, state};
 use crate::kernel::maps::{Entry, FLOWS, FLOWS_PENDING, Table, count};
 use crate::packet::{is_reverse, reverse};
 
@@ -57,7 +57,7 @@ pub fn points_at(other: Entry<Flow>, key: &FlowKey) -> bool {
 #[inline(always)]
 pub fn delete(key: &FlowKey) {
     FLOWS_PENDING.delete(key);
-    FLOWS.delete(key);
+    quota::release(key);
 }
 
 /// Removes the entry at `key` with its partner.
@@ -122,9 +122,13 @@ pub fn settle(key: &FlowKey, flow: &Flow, confirmed: bool) {
     if confirmed {
         put_partner(key, flow, &partner, Place::Pending);
         FLOWS_PENDING.put(key, flow);
-        FLOWS.delete(&partner);
-        FLOWS.delete(key);
-    } else if !(put_partner(key, flow, &partner, Place::Confirmed) && FLOWS.put(key, flow)) {
+        quota::release(&partner);
+        quota::release(key);
+    } else if !quota::has_room(flow) {
+        count(Event::FlowQuotaReached);
+    } else if put_partner(key, flow, &partner, Place::Confirmed) && FLOWS.put(key, flow) {
+        quota::charge(flow);
+    } else {
         FLOWS.delete(&partner);
         count(Event::FlowTableFull);
     }

@@ -23,6 +23,7 @@ pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
         }
         policy::decide(packet, flow)?;
         if packet.is_trackable() {
+            conntrack::pace(packet)?;
             conntrack::open(skb, packet, flow, found)?;
         }
     }

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use aya::programs::{TestRun, TestRunOptions};
-use tidegate::bpf::{Counters, KernelStore, Program, Programs, RawMap, Verdicts, map_names};
+use tidegate::bpf::{
+    Capacity, Counters, KernelStore, Program, Programs, RawMap, Recipe, Verdicts, map_names,
+};
 use tidegate::source::manifests;
 use tidegate_common::{
     Affinity, DropReason, Event as Count, Family, Flow, FlowKey, Interface, InterfaceIndex, Settings,
@@ -78,13 +80,17 @@ pub struct Rig<'a> {
 }
 
 /// Programs that no test is using. Under emulation, loading takes far longer than a test.
-static SPARE: Mutex<Vec<(Settings, Bpffs, Programs)>> = Mutex::new(Vec::new());
+static SPARE: Mutex<Vec<(Build, Bpffs, Programs)>> = Mutex::new(Vec::new());
 
-fn load(settings: Settings) -> Result<(Bpffs, Programs)> {
-    let spare = SPARE.lock().unwrap().extract_if(.., |spare| spare.0 == settings).next();
+type Build = (Settings, Vec<Capacity>);
+
+fn load(build: &Build) -> Result<(Bpffs, Programs)> {
+    let spare = SPARE.lock().unwrap().extract_if(.., |spare| spare.0 == *build).next();
     let Some((_, bpffs, programs)) = spare else {
-        let bpffs = Bpffs::new()?;
-        let programs = Programs::load(&bpffs.path().join(PINS), &settings, false)?;
+        let (bpffs, (settings, capacities)) = (Bpffs::new()?, build.clone());
+        let pin_dir = bpffs.path().join(PINS);
+        let mut programs = Programs::prepare(Recipe { pin_dir, settings, debug_events: false, capacities })?;
+        programs.install()?;
         return Ok((bpffs, programs));
     };
     Verdicts::open(&bpffs.path().join(PINS))?.drain().for_each(drop);
@@ -109,17 +115,28 @@ impl Rig<'_> {
         settings: Settings,
         work: impl FnOnce(&mut Rig) -> Result<T> + Send,
     ) -> Result<T> {
+        Self::with_capacities(settings, &[], work)
+    }
+
+    /// Each capacity is `MAP=ENTRIES`.
+    pub fn with_capacities<T: Send>(
+        settings: Settings,
+        capacities: &[&str],
+        work: impl FnOnce(&mut Rig) -> Result<T> + Send,
+    ) -> Result<T> {
+        let capacities = capacities.iter().map(|text| text.parse().map_err(anyhow::Error::msg));
+        let build = (settings, capacities.collect::<Result<_>>()?);
         let netns = Netns::new()?;
         wire(&netns)?;
         netns.run(|| {
-            let (bpffs, programs) = load(settings)?;
+            let (bpffs, programs) = load(&build)?;
             let pin_dir = bpffs.path().join(PINS);
             let engine = Engine::new(Config::default(), Tables::default());
             let (store, counters) = (KernelStore::open(&pin_dir)?, Counters::open(&pin_dir)?);
             let mut rig = Rig { netns: &netns, programs, engine, pin_dir, mark: 0, store, counters, bpffs };
             rig.restart(Config::default())?;
             let outcome = work(&mut rig);
-            SPARE.lock().unwrap().push((settings, rig.bpffs, rig.programs));
+            SPARE.lock().unwrap().push((build, rig.bpffs, rig.programs));
             outcome
         })
     }

@@ -2,6 +2,7 @@
 
 mod audit;
 mod dry_run;
+mod floods;
 mod flows;
 mod loading;
 mod node;

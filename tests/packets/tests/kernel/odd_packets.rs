@@ -1,12 +1,16 @@
 //! A truncated or odd packet never bypasses policy, and every drop has a name.
 
 use tidegate_common::DropReason::{Malformed, OrphanFragment, PolicyIngress, UnknownEtherType};
+use tidegate_common::Event::FlowOpened;
+use tidegate_core::Config;
 use tidegate_packets::Device::{Client, Server};
 use tidegate_packets::craft::*;
-use tidegate_packets::manifest::{deny_all, pods, policy};
-use tidegate_packets::{Action, CLIENT, Family, Hook, REMOTE, ROUTER, Rig, SERVER};
+use tidegate_packets::manifest::{NODE_PORT, PORT, TARGET_PORT, deny_all, pods, policy, service};
+use tidegate_packets::{
+    Action, CLIENT, Device, Family, Hook, NODE, OUTSIDE, REMOTE, ROUTER, Rig, SERVER, SERVICE,
+};
 
-use crate::in_both_families;
+use crate::{from_scratch, in_both_families};
 
 fn only_port_80() -> [String; 2] {
     [pods(), policy("server", "ingress: [{ports: [{port: 80}, {port: 80, protocol: UDP}]}]")]
@@ -95,6 +99,64 @@ fn other_ether_types_and_nested_vlan_tags_get_past_no_isolation() {
     });
 }
 
+fn damaged(random: &mut fastrand::Rng, samples: &[Vec<u8>], family: Family) -> Vec<u8> {
+    let mut frame = random.choice(samples).unwrap().clone();
+    for _ in 0..random.usize(1..=4) {
+        let at = random.usize(ETHERNET..frame.len());
+        frame[at] = if random.bool() { random.u8(..) } else { frame[at] ^ 1 << random.u8(..8) };
+    }
+    if random.u8(..4) == 0 {
+        frame.truncate(random.usize(shortest(family)..=frame.len()));
+    }
+    frame
+}
+
+/// Each sample would be translated at its hook if it were whole.
+#[test]
+fn no_random_damage_makes_a_program_drop_in_silence_or_harm_an_open_connection() {
+    let manifests = [pods(), service("", &[REMOTE])];
+    from_scratch(&Config::default(), &manifests, |rig, family| {
+        let mut random = fastrand::Rng::with_seed(family as u64);
+        let (cluster_ip, node_port) = (SERVICE.at(family, PORT), NODE.at(family, NODE_PORT));
+        let (client, backend) = (CLIENT.at(family, 40000), REMOTE.at(family, TARGET_PORT));
+        let bystander = SERVER.at(family, 50000);
+        rig.expect(Action::Pass, Hook::From(Server), &tcp(bystander, cluster_ip, SYN).frame());
+        rig.expect(Action::Pass, Hook::To(Server), &tcp(backend, bystander, SYN | ACK).frame());
+        rig.expect(Action::Pass, Hook::From(Server), &tcp(bystander, cluster_ip, ACK).frame());
+        let connection = rig.flows("flows");
+
+        for (hook, from, to) in [
+            (Hook::Xdp, OUTSIDE.at(family, 40000), node_port),
+            (Hook::UplinkIngress, OUTSIDE.at(family, 40001), node_port),
+            (Hook::NodeTo(Device::Uplink), NODE.at(family, 40000), cluster_ip),
+            (Hook::From(Client), client, cluster_ip),
+            (Hook::To(Client), backend, client),
+        ] {
+            let mut samples = vec![tcp(from, to, SYN).with_options().frame(), sctp(from, to, 1, 16).frame()];
+            samples.push(too_big(ROUTER.ip(family), &udp(to, from, 8)).frame());
+            samples.extend(udp(from, to, 24).fragments(1, 16));
+            let total = |rig: &Rig| rig.drops().iter().map(|(_, count)| count).sum::<u64>();
+            let (before, opened) = (total(rig), rig.counted(FlowOpened));
+            let (mut dropped, mut sent) = (0, 0);
+            for _ in 0..500 {
+                let frame = damaged(&mut random, &samples, family);
+                let run = rig.run(hook, &frame).unwrap();
+                match run.action {
+                    Action::Drop => dropped += 1,
+                    // Also a refusal, which counts as a drop.
+                    Action::Sent => sent += 1,
+                    Action::Pass if hook == Hook::Xdp => assert_eq!(run.frame, frame),
+                    Action::Pass => assert_eq!(run.frame.len(), frame.len(), "at {hook:?}: {frame:02x?}"),
+                }
+            }
+            assert!((dropped..=dropped + sent).contains(&(total(rig) - before)), "at {hook:?}");
+            assert!(rig.counted(FlowOpened) > opened, "nothing got past the parser at {hook:?}");
+        }
+        let flows = rig.flows("flows");
+        assert!(connection.len() == 2 && connection.iter().all(|entry| flows.contains(entry)));
+    });
+}
+
 #[test]
 fn no_random_damage_gets_a_packet_past_deny_all() {
     in_both_families(&[pods(), deny_all("server")], |rig, family| {
@@ -105,14 +167,7 @@ fn no_random_damage_gets_a_packet_past_deny_all() {
             samples.push(too_big(ROUTER.ip(family), &udp(to, from, 8)).frame());
             samples.extend(udp(from, to, 24).fragments(1, 16));
             for _ in 0..2000 {
-                let mut frame = random.choice(&samples).unwrap().clone();
-                for _ in 0..random.usize(1..=4) {
-                    let at = random.usize(ETHERNET..frame.len());
-                    frame[at] = if random.bool() { random.u8(..) } else { frame[at] ^ 1 << random.u8(..8) };
-                }
-                if random.u8(..4) == 0 {
-                    frame.truncate(random.usize(shortest(family)..=frame.len()));
-                }
+                let frame = damaged(&mut random, &samples, family);
                 assert_eq!(rig.run(hook, &frame).unwrap().action, Action::Drop, "{frame:02x?}");
             }
         }

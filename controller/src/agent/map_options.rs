@@ -1,0 +1,20 @@
+//! The flags that size the maps and share out the flow table.
+
+use clap::value_parser;
+
+use crate::bpf::Capacity;
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct MapOptions {
+    /// How many entries a map holds; repeatable [default: as it is pinned]
+    #[arg(long = "map-capacity", value_name = "MAP=ENTRIES", value_delimiter = ',')]
+    pub capacities: Vec<Capacity>,
+
+    /// How many entries of `flows` one pod may take [default: a quarter]
+    #[arg(long, value_name = "ENTRIES", value_parser = value_parser!(u32).range(2..))]
+    pub pod_flow_quota: Option<u32>,
+
+    /// How many flows one pod may open in a second
+    #[arg(long, value_name = "FLOWS", default_value_t = 16_384, value_parser = value_parser!(u32).range(1..))]
+    pub pod_flow_rate: u32,
+}

@@ -1,0 +1,84 @@
+//! The maps in the kernel programs are those that `layouts/` records for their version.
+
+use std::fmt::Write;
+use std::path::Path;
+use std::process::Command;
+
+use aya::maps::MapType;
+use serde_json::Value;
+use tidegate::bpf::map_names;
+use tidegate_common::LAYOUT_VERSION;
+
+/// The object's BTF, as bpftool prints it.
+struct Types(Vec<Value>);
+
+impl Types {
+    fn read() -> Self {
+        let object = concat!(env!("OUT_DIR"), "/dataplane.o");
+        let dump = Command::new("bpftool").args(["--json", "btf", "dump", "file", object]).output();
+        let dump = dump.expect("bpftool is missing: run `cargo xtask setup`");
+        let dump: Value = serde_json::from_slice(&dump.stdout).unwrap();
+        Self(dump["types"].as_array().expect("the object has BTF").clone())
+    }
+
+    /// The type that a variable, a member, a pointer or an array refers to.
+    fn of(&self, item: &Value) -> &Value {
+        self.0.iter().find(|found| found["id"] == item["type_id"]).unwrap_or(&Value::Null)
+    }
+
+    /// One line for each number or array of numbers in a type.
+    fn describe(&self, text: &mut String, path: &str, bits: u64, kind: &Value) {
+        let name = |item: &Value| item["name"].as_str().unwrap().to_owned();
+        let leaf = match kind["kind"].as_str() {
+            None => return,
+            Some("STRUCT") => {
+                for member in kind["members"].as_array().unwrap() {
+                    let bits = bits + member["bits_offset"].as_u64().unwrap();
+                    self.describe(text, &format!("{path}.{}", name(member)), bits, self.of(member));
+                }
+                return;
+            }
+            Some("INT") => name(kind),
+            Some("ARRAY") if self.of(kind)["kind"] == "INT" => {
+                format!("[{}; {}]", name(self.of(kind)), kind["nr_elems"])
+            }
+            Some(other) => panic!("{path} is a {other}, which this test cannot describe yet"),
+        };
+        writeln!(text, "  {:>3} {path}: {leaf}", bits / 8).unwrap();
+    }
+
+    fn describe_map(&self, text: &mut String, name: &str) {
+        let variable = self.0.iter().find(|found| found["kind"] == "VAR" && found["name"] == name).unwrap();
+        let members = self.of(variable)["members"].as_array().unwrap();
+        // Each is a pointer: to a type, or to an array whose length is the number meant.
+        let field = |field| self.of(self.of(members.iter().find(|member| member["name"] == field).unwrap()));
+        let number = |name| field(name)["nr_elems"].as_u64().unwrap();
+        write!(text, "{name}: type {}, flags {}", number("type"), number("map_flags")).unwrap();
+        // An array's length is no capacity: the programs count on it.
+        if [MapType::Array as u64, MapType::PerCpuArray as u64].contains(&number("type")) {
+            write!(text, ", length {}", number("max_entries")).unwrap();
+        }
+        let size = |name| field(name)["size"].as_u64().unwrap_or(0);
+        writeln!(text, ", key {} bytes, value {} bytes", size("key"), size("value")).unwrap();
+        ["key", "value"].into_iter().for_each(|part| self.describe(text, part, 0, field(part)));
+    }
+}
+
+#[test]
+fn no_map_changes_unless_the_layout_version_does() {
+    let (types, mut built) = (Types::read(), String::new());
+    let mut names: Vec<_> = map_names().collect();
+    names.sort_unstable();
+    names.into_iter().for_each(|name| types.describe_map(&mut built, name));
+
+    let record = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/layouts/{LAYOUT_VERSION}.txt"));
+    let Ok(recorded) = std::fs::read_to_string(&record) else {
+        panic!("layout {LAYOUT_VERSION} has no record. Save this as {}:\n{built}", record.display());
+    };
+    let difference = recorded.lines().zip(built.lines()).find(|(recorded, built)| recorded != built);
+    assert!(
+        recorded == built,
+        "the maps are not those of layout {LAYOUT_VERSION}, first in {difference:?}. Leave its record alone: \
+         raise LAYOUT_VERSION and migrate, as docs/maps.md says"
+    );
+}
