@@ -6,6 +6,7 @@ use std::process::{Command, ExitStatus};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::address::{Node, PODS};
@@ -106,6 +107,15 @@ impl Agent {
     /// SIGTERM.
     pub fn stop(&mut self) -> Result<ExitStatus> {
         self.process.take().context("the agent was not started")?.stop()
+    }
+
+    /// SIGSTOP.
+    pub fn pause(&self) -> Result<()> {
+        self.process.as_ref().context("the agent was not started")?.signal(Signal::SIGSTOP)
+    }
+
+    pub fn resume(&self) -> Result<()> {
+        self.process.as_ref().context("the agent was not started")?.signal(Signal::SIGCONT)
     }
 
     /// SIGKILL.

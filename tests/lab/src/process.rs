@@ -69,6 +69,10 @@ impl Daemon {
         }
     }
 
+    pub(crate) fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill(Pid::from_raw(self.child.id().try_into()?), signal)?)
+    }
+
     /// Waits for the program to end by itself.
     pub fn wait(mut self) -> Result<ExitStatus> {
         eventually(|| self.child.try_wait()?.context("it is still running"))
@@ -77,7 +81,7 @@ impl Daemon {
     /// Sends SIGTERM and waits.
     pub fn stop(mut self) -> Result<ExitStatus> {
         if self.child.try_wait()?.is_none() {
-            kill(Pid::from_raw(self.child.id().try_into()?), Signal::SIGTERM)?;
+            self.signal(Signal::SIGTERM)?;
         }
         self.wait()
     }
