@@ -14,7 +14,7 @@ use super::queue::QueueMetrics;
 use super::snapshot::{self, Recorder};
 use super::sync::Syncer;
 use super::{Options, Shared, WriterLock};
-use crate::bpf::{self, Counters, Hooks, KernelStore, Programs};
+use crate::bpf::{self, Counters, Hooks, KernelStore};
 use crate::host::{self, Network};
 use crate::http::{Health, Metrics};
 use crate::problems::Problems;
@@ -96,7 +96,8 @@ pub fn remove_note(pin_dir: &Path) -> Result<()> {
 
 fn adopt(options: &Options, network: watch::Receiver<Network>) -> Result<Syncer<'_>> {
     let (pin_dir, problems) = (&options.folders.pin_dir, Problems::default());
-    let programs = Programs::load(pin_dir, &options.settings(), false)?;
+    let mut programs = options.prepare_programs()?;
+    programs.install()?;
     let metrics = Arc::new(Metrics::new(Counters::open(pin_dir)?, problems.clone())?);
     let health = Arc::new(Health::new(options.proxy.sync_period));
     let shared = Shared { metrics, health, problems, queue_metrics: QueueMetrics::new()?, api: None };

@@ -1,5 +1,6 @@
 //! The capacities that an operator asks for.
 
+use std::fmt;
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::str::FromStr;
@@ -34,6 +35,12 @@ impl FromStr for Capacity {
         let entries = (entries.parse().ok().filter(|entries| ENTRIES.contains(entries)))
             .ok_or_else(|| format!("{map} can have from {} to {} entries", ENTRIES.start(), ENTRIES.end()))?;
         Ok(Self { map, entries })
+    }
+}
+
+impl fmt::Display for Capacity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={}", self.map, self.entries)
     }
 }
 

@@ -7,7 +7,7 @@ use crate::agent::settings::{DetectLocal, NodePortAddresses, ProxySettings};
 use crate::agent::{Options, XdpMode};
 use crate::source::snapshot::{PodDetection, Settings, Xdp};
 
-pub(super) fn save(Options { uplinks, xdp, source_ports, proxy, .. }: &Options) -> Settings {
+pub(super) fn save(Options { uplinks, xdp, source_ports, proxy, maps, .. }: &Options) -> Settings {
     let source_ports = NonZeroU16::new(*source_ports.start()).zip(NonZeroU16::new(*source_ports.end()));
     Settings {
         uplinks: uplinks.clone(),
@@ -29,11 +29,15 @@ pub(super) fn save(Options { uplinks, xdp, source_ports, proxy, .. }: &Options) 
             NodePortAddresses::Within(ranges) => Some(ranges.clone()),
         },
         primary_address: proxy.primary_address,
+        capacities: maps.capacities.iter().map(ToString::to_string).collect(),
     }
 }
 
 /// Changes only what the command line left at its default.
-pub(super) fn restore(Options { uplinks, xdp, source_ports, proxy, .. }: &mut Options, saved: Settings) {
+pub(super) fn restore(
+    Options { uplinks, xdp, source_ports, proxy, maps, .. }: &mut Options,
+    saved: Settings,
+) {
     fn fill<T: PartialEq>(setting: &mut T, default: T, saved: T) {
         if *setting == default {
             *setting = saved;
@@ -61,4 +65,6 @@ pub(super) fn restore(Options { uplinks, xdp, source_ports, proxy, .. }: &mut Op
     fill(&mut proxy.masquerade_all, default.masquerade_all, saved.masquerade_all);
     fill(&mut proxy.node_port_addresses, default.node_port_addresses, node_ports);
     fill(&mut proxy.primary_address, default.primary_address, saved.primary_address);
+    // One may be for a map that only a later release has. Of two for one map, the last counts.
+    maps.capacities.splice(..0, saved.capacities.iter().filter_map(|capacity| capacity.parse().ok()));
 }

@@ -111,6 +111,14 @@ fn examine(options: &Options) -> Result<Report> {
     report.add("privileges", Finding::of_preflight(privileges, "it may load and attach programs".into()));
     let on_bpffs = format!("{} is on a writable bpffs", pin_dir.display());
     report.add("bpffs", Finding::of_preflight(bpf::check_pin_dir(pin_dir), on_bpffs));
+    let layout = match bpf::check_layout(pin_dir) {
+        Ok(()) => Finding::ok("no maps of an unknown layout are pinned"),
+        Err(error) if error.is::<std::io::Error>() => Finding::unknown(error),
+        Err(error) => {
+            Finding::new(Level::Fail, error.to_string(), "upgrade Tidegate, or run `tidegate cleanup`")
+        }
+    };
+    report.add("layout", layout);
 
     let survey = Survey::new()?;
     let topology = survey.topology(&options.uplinks)?;

@@ -38,6 +38,9 @@ pub struct Settings {
     /// `None` is the primary address.
     pub node_port_ranges: Option<Vec<IpNet>>,
     pub primary_address: Option<IpAddr>,
+    /// Each is `MAP=ENTRIES`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub capacities: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
+use tidegate::bpf::RawMap;
 use tidegate::source::snapshot;
 use tidegate_lab::address::{Node, PODS};
 use tidegate_lab::{Cluster, Xdp, eventually};
@@ -89,6 +90,7 @@ fn a_useless_snapshot_is_named_and_set_aside() -> Result<()> {
     let cluster = Cluster::new(Xdp::Off)?;
     let mut agent = idle_agent(&cluster)?;
     assert_applies(&agent, &[], "no snapshot");
+    agent.flags.push("--map-capacity=frontends=1234".into());
     agent.start()?;
     agent.wait_ready()?;
     lose_kernel_state(&cluster, &mut agent)?;
@@ -117,5 +119,6 @@ fn a_useless_snapshot_is_named_and_set_aside() -> Result<()> {
     fs::rename(aside, file)?;
     assert_applies(&agent, &["--snapshot-max-age", "26h"], "wrote");
     assert_eq!(switches(&cluster)?, [true; 3]);
+    assert_eq!(RawMap::open(&agent.pin_dir.join("frontends"))?.capacity(), 1234);
     Ok(())
 }

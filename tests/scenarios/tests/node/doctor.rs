@@ -84,6 +84,8 @@ fn each_fault_is_found_with_its_remedy() -> Result<()> {
     agent.stop()?;
     sysctls(&node)?;
     rules(&node)?;
+    node.run(&format!("ln -sfn 999 {}/layout", node.pin_dir.display()))?;
+    node.assert_finds("", "", "layout", &["fail", "999", "cleanup"]);
 
     output_of(&mut agent.command("cleanup"))?;
     node.cluster.occupy_xdp(Node::A, UPLINK)?;
