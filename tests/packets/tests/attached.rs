@@ -60,6 +60,8 @@ fn the_agent_serves_and_filters_on_a_vlan_and_leaves_nothing_behind() -> Result<
 
     agent.stop()?;
     output_of(&mut agent.command("cleanup"))?;
+    let qdiscs = output_of(node.netns.command("tc").args(["qdisc", "show"]))?;
+    ensure!(!qdiscs.contains("clsact"), "cleanup left:\n{qdiscs}");
     reaches(&client, near.address, 81, &near).context("after cleanup")
 }
 
