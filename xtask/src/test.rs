@@ -1,15 +1,15 @@
 //! Formatting, lints and every test.
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
+use std::{env, thread};
 
 use anyhow::{Context, Result};
 
 use crate::cargo::{self, cargo};
 use crate::guest;
-use crate::setup::{self, Kernel, Programs};
+use crate::setup::{self, KERNELS, Programs};
 use crate::shell::{self, Run};
 
 #[derive(clap::Args)]
@@ -17,6 +17,9 @@ pub struct Options {
     /// A folder of policies with expected verdicts, to check `tidegate explain` and the kernel programs against
     #[arg(long, value_name = "DIR")]
     corpus: Option<PathBuf>,
+    /// Run every packet test on the other kernels, and not only a smoke test
+    #[arg(long)]
+    kernels: bool,
     #[command(flatten)]
     programs: Programs,
     /// Run only the tests whose names contain this
@@ -60,13 +63,19 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
         None => report.not_run("corpus", "no --corpus DIR was given"),
     }
 
-    let (name, tests) = (format!("Linux {}", Kernel::OLDEST.series), built.tests(guest::PACKET_TESTS));
+    let tests = built.tests(guest::PACKET_TESTS);
+    let in_guests = filter.or((!options.kernels).then_some(SMOKE_TESTS));
     match filter {
-        Some(filter) if !any_matches(&tests, filter)? => report.not_run(&name, "no packet test matches"),
-        _ => report.step(&name, || guest::boot(Kernel::OLDEST, tidegate, &tests, filter))?,
+        Some(filter) if !any_matches(&tests, filter)? => {
+            report.not_run("other kernels", "no packet test matches")
+        }
+        _ => report.step("other kernels", || guest::boot_each(KERNELS, tidegate, &tests, in_guests))?,
     }
     Ok(())
 }
+
+/// Every program loads, and the real agent serves and filters.
+const SMOKE_TESTS: &str = "every_program_loads the_agent_serves";
 
 const DENY: [&str; 3] = ["--", "-D", "warnings"];
 
@@ -87,12 +96,17 @@ fn lint_kernel_programs() -> Result<()> {
 fn test_as_root(tidegate: &Path, programs: &Path) -> Command {
     let mut command = cargo();
     command.args(["test", "--workspace"]).env("TIDEGATE_BIN", tidegate).env("TIDEGATE_PROGRAMS", programs);
+    // A test in the lab waits about as long as it works.
+    let threads = 2 * thread::available_parallelism().map_or(1, usize::from);
+    command.env("RUST_TEST_THREADS", env::var("RUST_TEST_THREADS").unwrap_or(threads.min(8).to_string()));
     if !shell::is_root() {
         let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
         let kept: Vec<_> =
             inherited.filter(|name| name.starts_with("TIDEGATE_") || name.starts_with("RUST_")).collect();
-        let keep =
-            format!("--preserve-env=TIDEGATE_BIN,TIDEGATE_PROGRAMS,CARGO_MANIFEST_DIR,{}", kept.join(","));
+        let keep = format!(
+            "--preserve-env=TIDEGATE_BIN,TIDEGATE_PROGRAMS,RUST_TEST_THREADS,CARGO_MANIFEST_DIR,{}",
+            kept.join(",")
+        );
         // sudo replaces PATH even when told to keep it.
         let path = format!("PATH={}", shell::search_path().display());
         let runner = serde_json::json!(["sudo", keep.trim_end_matches(','), "env", path]);

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use tidegate_common::InterfaceIndex;
 
 use super::XdpMode;
-use crate::bpf::{Hook, Hooks, Program, Programs};
+use crate::bpf::{self, Hook, Hooks, Program, Programs};
 use crate::host::{Device, Role, accept_local_sources};
 
 pub struct Attached {
@@ -56,9 +56,10 @@ impl Attacher {
     }
 
     /// Returns what failed, which the next call tries again. It fails itself only if `--xdp native`
-    /// cannot be had at the start.
+    /// cannot be had at the start, or the pins cannot be read.
     pub fn reconcile(&mut self, devices: &BTreeMap<InterfaceIndex, Device>) -> Result<Vec<String>> {
         let mut failures = Vec::new();
+        bpf::catch_up_flows(self.hooks.pin_dir())?;
         self.attached.retain(|index, attached| {
             devices.get(index).is_some_and(|device| {
                 (device.role, device.carries_vlans) == (attached.role, attached.carries_vlans)
@@ -88,19 +89,29 @@ impl Attacher {
                 failures.push(format!("cannot unhook interface {}: {error:#}", index.id));
             }
         }
+        if failures.is_empty() {
+            bpf::finish_handover(self.hooks.pin_dir())?;
+        }
         failures.extend(accept_local_sources(self.hooks.pin_dir()).err().map(|error| format!("{error:#}")));
         self.has_run = true;
         Ok(failures)
     }
 
+    /// Puts back the hooks that have gone, and counts them. A device where that fails is left to [`Self::reconcile`].
+    pub fn restore_hooks(&mut self) -> u64 {
+        let mut restored = 0;
+        self.attached.retain(|&index, attached| {
+            let xdp = attached.has_xdp().then_some(&Program::UplinkXdp);
+            tc_programs(attached.role).iter().chain(xdp).all(|&program| {
+                let outcome = self.hooks.attach(&mut self.programs, program, index);
+                outcome.map(|was_there| restored += u64::from(!was_there)).is_ok()
+            })
+        });
+        restored
+    }
+
     fn attach(&mut self, index: InterfaceIndex, device: &Device) -> Result<Attached> {
-        // The hook that undoes a translation goes on before the one that makes it.
-        let programs: &[Program] = match device.role {
-            Role::Pod => &[Program::ToPod, Program::FromPod],
-            Role::Uplink | Role::Tunnel => &[Program::UplinkEgress, Program::UplinkIngress],
-            Role::Loopback => &[Program::UplinkEgress],
-        };
-        for &program in programs {
+        for &program in tc_programs(device.role) {
             self.hooks.attach(&mut self.programs, program, index)?;
         }
         let without_xdp =
@@ -115,20 +126,38 @@ impl Attacher {
     }
 
     fn attach_xdp(&mut self, index: InterfaceIndex, device: &Device) -> Result<(), String> {
-        match self.mode {
-            XdpMode::Off => Err("--xdp off".into()),
-            XdpMode::Auto if device.is_veth => {
-                Err("a veth forwards XDP frames only if its far end was prepared".into())
-            }
-            XdpMode::Auto if device.carries_vlans => {
-                Err("it carries VLANs, whose tags the device may hide from XDP".into())
-            }
-            XdpMode::Auto if !device.is_physical => Err("it is not a physical device".into()),
-            XdpMode::Auto | XdpMode::Native => {
-                self.hooks.attach(&mut self.programs, Program::UplinkXdp, index).map_err(|error| {
-                    format!("the driver refuses XDP, or another program holds the hook ({error:#})")
-                })
-            }
+        if let Some(reason) = self.mode.objection(device) {
+            return Err(reason.into());
         }
+        self.hooks
+            .attach(&mut self.programs, Program::UplinkXdp, index)
+            .map(drop)
+            .map_err(|error| format!("the driver refuses XDP, or another program holds the hook ({error:#})"))
+    }
+}
+
+impl XdpMode {
+    /// Why XDP is not even tried on an uplink.
+    pub(crate) fn objection(self, device: &Device) -> Option<&'static str> {
+        match self {
+            Self::Off => Some("--xdp off"),
+            Self::Auto if device.is_veth => {
+                Some("a veth forwards XDP frames only if its far end was prepared")
+            }
+            Self::Auto if device.carries_vlans => {
+                Some("it carries VLANs, whose tags the device may hide from XDP")
+            }
+            Self::Auto if !device.is_physical => Some("it is not a physical device"),
+            Self::Auto | Self::Native => None,
+        }
+    }
+}
+
+/// The hook that undoes a translation goes on before the one that makes it.
+fn tc_programs(role: Role) -> &'static [Program] {
+    match role {
+        Role::Pod => &[Program::ToPod, Program::FromPod],
+        Role::Uplink | Role::Tunnel => &[Program::UplinkEgress, Program::UplinkIngress],
+        Role::Loopback => &[Program::UplinkEgress],
     }
 }

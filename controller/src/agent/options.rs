@@ -2,12 +2,16 @@
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use tidegate_common::Settings;
 use tidegate_core::{Config, LocalDetection};
 
+use super::map_options::MapOptions;
 use super::policy_options::PolicyOptions;
-use super::settings::{DetectLocal, ProxySettings, parse_switch};
+use super::settings::{DetectLocal, ProxySettings, parse_duration, parse_switch};
+use crate::bpf::{Programs, Recipe};
+use crate::source::cluster::{ApiOptions, Servers};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
@@ -32,6 +36,17 @@ pub struct Options {
     #[arg(action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub external_ips: bool,
 
+    /// How often to look for map entries and hooks that something else has changed
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = parse_period)]
+    pub check_period: Duration,
+
+    /// Remove the taints with this key from the Node once it is programmed
+    #[arg(long, value_name = "KEY", value_parser = super::taint::parse_key, conflicts_with = "manifests")]
+    pub startup_taint: Option<String>,
+
+    #[command(flatten)]
+    pub api: ApiOptions,
+
     #[command(flatten)]
     pub folders: Folders,
 
@@ -40,11 +55,17 @@ pub struct Options {
     pub debug_events: bool,
 
     #[command(flatten)]
+    pub maps: MapOptions,
+
+    #[command(flatten)]
     pub policy: PolicyOptions,
 
     #[command(flatten)]
     pub proxy: ProxySettings,
 }
+
+/// The default of `--source-ports`.
+pub(super) const SOURCE_PORTS: RangeInclusive<u16> = 12000..=29999;
 
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/tidegate";
 
@@ -55,7 +76,7 @@ pub struct Folders {
     #[arg(long, value_name = "DIR", default_value = "/sys/fs/bpf/tidegate")]
     pub pin_dir: PathBuf,
 
-    /// The folder of the control socket
+    /// The folder of the control socket and the snapshot
     #[arg(long, value_name = "DIR", default_value = DEFAULT_STATE_DIR)]
     pub state_dir: PathBuf,
 }
@@ -72,12 +93,34 @@ pub enum XdpMode {
 }
 
 impl Options {
+    /// `None` with manifests.
+    pub async fn api_servers(&self) -> anyhow::Result<Option<Servers>> {
+        if self.manifests.is_some() {
+            return Ok(None);
+        }
+        Servers::new(self.proxy.kubeconfig.as_deref(), self.proxy.master.as_deref(), &self.api)
+            .await
+            .map(Some)
+    }
+
     pub fn settings(&self) -> Settings {
         Settings {
             first_source_port: *self.source_ports.start(),
             last_source_port: *self.source_ports.end(),
+            flow_quota: self.maps.pod_flow_quota.unwrap_or(Settings::DEFAULT.flow_quota),
+            flow_rate: self.maps.pod_flow_rate,
             ..self.policy.settings()
         }
+    }
+
+    /// They must be installed, under the writer's lock, before they are attached.
+    pub fn prepare_programs(&self) -> anyhow::Result<Programs> {
+        Programs::prepare(Recipe {
+            pin_dir: self.folders.pin_dir.clone(),
+            settings: self.settings(),
+            debug_events: self.debug_events,
+            capacities: self.maps.capacities.clone(),
+        })
     }
 
     pub fn config(&self) -> Config {
@@ -97,6 +140,10 @@ impl Options {
             any_source: self.policy.any_source.clone(),
         }
     }
+}
+
+fn parse_period(text: &str) -> Result<Duration, String> {
+    Some(parse_duration(text)?).filter(|period| !period.is_zero()).ok_or("it must be longer than 0".into())
 }
 
 fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, &'static str> {

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use tidegate_common::Family;
 use tidegate_core::model::{Event, Node, Trigger};
-use tidegate_core::{Engine, SyncReport, Tables};
+use tidegate_core::{Engine, Noting, SyncReport, Tables};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
@@ -16,9 +16,12 @@ use super::follow::Follower;
 use super::gate::{self, Gate};
 use super::node_ports::NodePortFilter;
 use super::policies::RuleCounters;
-use super::{BACKLOG, Options, Shared, names, view, what_if};
+use super::queue::Queue;
+use super::repair::{Inspector, repair};
+use super::snapshot::Recorder;
+use super::{Options, Shared, names, view, what_if};
 use crate::bpf::{Hooks, KernelStore, Programs};
-use crate::host::{Network, Topology};
+use crate::host::{Network, Switch, Topology};
 use crate::http::ServiceHealth;
 use crate::source::Update;
 
@@ -35,7 +38,10 @@ pub struct Syncer<'a> {
     /// Until every source has listed, the maps know better than we do.
     pub(super) has_listed: bool,
     pub(super) gate: Gate,
-    store: KernelStore,
+    /// `None` while the snapshot itself is the source.
+    pub(super) recorder: Option<Recorder>,
+    pub(super) store: KernelStore,
+    inspector: Inspector,
     network: watch::Receiver<Network>,
     /// From the Node's status.
     node_addresses: Vec<IpAddr>,
@@ -73,7 +79,9 @@ impl<'a> Syncer<'a> {
             last_report: SyncReport::default(),
             has_listed: false,
             gate: Gate::adopt(pin_dir),
+            recorder: None,
             store,
+            inspector: Inspector::new(pin_dir.clone(), options.check_period),
             network,
             node_addresses: Vec::new(),
             node_ports: NodePortFilter::new(&options.proxy),
@@ -89,14 +97,17 @@ impl<'a> Syncer<'a> {
     pub(super) async fn run(
         mut self,
         mut batch: Vec<Update>,
-        mut updates: mpsc::Receiver<Update>,
+        updates: mpsc::Receiver<Update>,
         mut control: Listener,
     ) -> Result<()> {
+        self.take_charge()?;
+        let queue = Queue::start(updates, batch.contains(&Update::Listed), self.shared.queue_metrics.clone());
         let (mut retry_at, mut pause) = (None, FIRST_RETRY);
         let period = self.options.proxy.sync_period;
         let mut periodic = tokio::time::interval_at(Instant::now() + period, period);
         periodic.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
+            self.shared.health.loop_turned();
             batch.drain(..).for_each(|update| self.take(update));
             if self.has_listed && (self.needs_sync || self.needs_hooks) {
                 if self.reconcile()? {
@@ -106,14 +117,20 @@ impl<'a> Syncer<'a> {
                 }
             }
             tokio::select! {
-                1.. = updates.recv_many(&mut batch, BACKLOG) => {}
+                turn = queue.next() => batch = turn,
                 Ok(()) = self.network.changed() => self.needs_hooks = true,
                 () = sleep_until(retry_at.unwrap_or_else(Instant::now)), if retry_at.is_some() => {
                     (retry_at, pause) = (None, LAST_RETRY.min(pause * 2));
                     self.needs_sync = !self.last_report.failures.is_empty();
                     self.needs_hooks = true;
                 }
-                _ = periodic.tick(), if self.has_listed && self.last_report.failures.is_empty() => self.write_maps(),
+                _ = periodic.tick() => if self.has_listed && self.last_report.failures.is_empty() {
+                    self.write_maps();
+                },
+                finding = self.inspector.next(), if self.has_listed => {
+                    repair(&mut self, finding);
+                    self.needs_hooks = true;
+                }
                 call = control.next() => match call.request.clone() {
                     Request::Admit(sandbox) => call.answer(&gate::answer(&mut self, &sandbox)),
                     Request::Status => call.answer(&view::status(&self)),
@@ -141,7 +158,7 @@ impl<'a> Syncer<'a> {
         }
     }
 
-    fn observe(&mut self, mut event: Event) {
+    pub(super) fn observe(&mut self, mut event: Event) {
         let metrics = &self.shared.metrics.kube_proxy;
         match &mut event {
             Event::Service(_, service) => {
@@ -164,6 +181,9 @@ impl<'a> Syncer<'a> {
             }
             _ => {}
         }
+        if let Some(recorder) = &mut self.recorder {
+            recorder.note(&event);
+        }
         self.engine.observe(event);
     }
 
@@ -181,7 +201,7 @@ impl<'a> Syncer<'a> {
     }
 
     /// Returns whether nothing is left to retry.
-    fn reconcile(&mut self) -> Result<bool> {
+    pub(super) fn reconcile(&mut self) -> Result<bool> {
         if self.needs_hooks {
             self.follow_network()?;
         }
@@ -225,14 +245,17 @@ impl<'a> Syncer<'a> {
     /// Without `needs_sync` it is the periodic one, which shows kube-proxy's alerts that the loop turns.
     fn write_maps(&mut self) {
         let is_periodic = !std::mem::take(&mut self.needs_sync);
-        let Shared { metrics, health, problems } = &self.shared;
+        let Shared { metrics, health, problems, .. } = &self.shared;
         health.sync_started();
         let started = Instant::now();
         if is_periodic {
             self.engine.retry_oversized();
         }
-        let report = self.engine.sync(&mut self.store);
+        let report = self.engine.sync(&mut Noting(&mut self.store, self.inspector.written()));
         let duration = started.elapsed();
+        if let Some(recorder) = &mut self.recorder {
+            recorder.synced(&report, &self.topology, self.engine.tables());
+        }
         problems.set("policy", self.engine.oversized().map(ToString::to_string));
         let triggers = std::mem::take(&mut self.triggers);
         if report.failures.is_empty() {
@@ -255,16 +278,10 @@ impl<'a> Syncer<'a> {
 
 /// The programs ask the kernel where it would forward a packet, so it must be willing to.
 fn forwarding_problems(topology: &Topology) -> impl Iterator<Item = String> {
-    let switches = [(Family::V4, "net/ipv4/ip_forward"), (Family::V6, "net/ipv6/conf/all/forwarding")];
-    switches.into_iter().filter_map(|(family, switch)| {
-        let is_off =
-            std::fs::read_to_string(format!("/proc/sys/{switch}")).is_ok_and(|value| value.trim() == "0");
-        let remedy = || {
-            format!(
-                "forwarding is off, so no backend can be reached: `sysctl -w {}=1`",
-                switch.replace('/', ".")
-            )
-        };
-        (is_off && topology.has_family(family)).then(remedy)
+    let needed =
+        Family::ALL.into_iter().filter(|&family| topology.has_family(family)).map(Switch::forwarding);
+    let off = needed.filter(|switch| switch.is_on().is_ok_and(|is_on| !is_on));
+    off.map(|switch| {
+        format!("forwarding is off, so no backend can be reached: `sysctl -w {}=1`", switch.name)
     })
 }

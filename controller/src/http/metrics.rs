@@ -12,15 +12,19 @@ use prometheus::{
 use tidegate_common::{DropReason, Event};
 use tidegate_core::{Engine, MapId, SyncReport, Tables};
 
+use super::fill_metrics::FillMetrics;
 use super::kube_proxy_metrics::KubeProxyMetrics;
 use super::process::ProcessMetrics;
+use super::repair_metrics::RepairMetrics;
 use super::rule_metrics::RuleMetrics;
-use crate::bpf::{Counters, FlowCounts};
+use crate::bpf::Counters;
 use crate::problems::Problems;
 
 pub struct Metrics {
     pub kube_proxy: KubeProxyMetrics,
+    pub repairs: RepairMetrics,
     pub rules: RuleMetrics,
+    pub fill: FillMetrics,
     /// Held while gauges change and while they are read, so that a scrape never shows half a sync.
     registry: Mutex<Registry>,
     process: ProcessMetrics,
@@ -42,7 +46,7 @@ pub struct Metrics {
     verdicts_lost: IntCounter,
     flows_opened: IntCounter,
     flow_table_full: IntCounter,
-    flow_entries: IntGauge,
+    flow_quota_reached: IntCounter,
 }
 
 pub(super) fn unix_time() -> f64 {
@@ -73,7 +77,9 @@ impl Metrics {
 
         let metrics = Self {
             kube_proxy: KubeProxyMetrics::new(&registry)?,
+            repairs: RepairMetrics::new(&registry)?,
             rules: RuleMetrics::new(&registry)?,
+            fill: FillMetrics::new(&registry)?,
             process: ProcessMetrics::new(&registry)?,
             kernel,
             problems,
@@ -122,11 +128,19 @@ impl Metrics {
                 "tidegate_flow_table_full_total",
                 "Packets whose flow found the confirmed table full.",
             )?,
-            flow_entries: gauge("tidegate_flow_entries", "Entries of confirmed flows at the last sweep.")?,
+            flow_quota_reached: counter(
+                "tidegate_flow_quota_reached_total",
+                "Packets whose flow found its pod's share of the confirmed table used up.",
+            )?,
             registry: Mutex::new(registry),
         };
         metrics.show(&Tables::default(), &SyncReport::default());
         Ok(metrics)
+    }
+
+    /// For a part of the agent that keeps metrics of its own.
+    pub fn register(&self, collector: Box<dyn Collector>) -> Result<()> {
+        Ok(self.registry.lock().unwrap_or_else(PoisonError::into_inner).register(collector)?)
     }
 
     /// Shows what an earlier agent left in the maps.
@@ -150,10 +164,6 @@ impl Metrics {
         self.commits.inc_by(u64::from(report.committed));
         self.sync_duration.observe(duration.as_secs_f64());
         self.last_sync_time.set(unix_time());
-    }
-
-    pub fn swept(&self, counts: FlowCounts) {
-        self.flow_entries.set(counts.confirmed as i64);
     }
 
     fn show(&self, tables: &Tables, report: &SyncReport) {
@@ -186,6 +196,7 @@ impl Metrics {
         self.rules.refresh(self.kernel.rules()?);
         raise(&self.flows_opened, self.kernel.events(Event::FlowOpened)?);
         raise(&self.flow_table_full, self.kernel.events(Event::FlowTableFull)?);
+        raise(&self.flow_quota_reached, self.kernel.events(Event::FlowQuotaReached)?);
         self.process.refresh()?;
         self.problem_count.set(self.problems.count() as i64);
         Ok(TextEncoder::new().encode_to_string(&registry.gather())?)

@@ -1,9 +1,11 @@
 //! The read-only HTTP ports: metrics, health, and the Services' health checks.
 
+mod fill_metrics;
 mod health;
 mod kube_proxy_metrics;
 mod metrics;
 mod process;
+mod repair_metrics;
 mod rule_metrics;
 mod server;
 mod service_health;
