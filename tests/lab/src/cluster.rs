@@ -71,6 +71,8 @@ impl Cluster {
         let outside = plug_in(&wire, "outside", OUTSIDE, false)?;
         let mut routes = Vec::from(route(LOAD_BALANCERS, Node::A.address()));
         routes.extend(Node::ALL.iter().flat_map(|node| route(node.pods(), node.address())));
+        // Otherwise IPv6 would answer "no route" where a test expects silence.
+        routes.push("route add blackhole ::/0 metric 4000".into());
         outside.ip_batch(&routes)?;
 
         let node = |node: Node, other: Node| {
