@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use anyhow::{Context, Result};
 
@@ -46,7 +46,10 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
         shell::require_root("loading BPF programs in the tests")?;
         Ok(corpus)
     })?;
-    report.step("rustfmt", || cargo().args(["fmt", "--all", "--check"]).run())?;
+    report.step("rustfmt", check_formatting)?;
+    report.step("shellcheck", || {
+        shell::command("shellcheck").current_dir(shell::checkout()).arg("--shell=sh").args(SCRIPTS).run()
+    })?;
     report.step("clippy", || cargo().args(["clippy", "--workspace", "--all-targets"]).args(DENY).run())?;
     report.step("clippy, kernel programs", lint_kernel_programs)?;
     let built = report.step("build", || cargo::build(&["--workspace", "--bins", "--tests"]))?;
@@ -77,7 +80,20 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
 /// Every program loads, and the real agent serves and filters.
 const SMOKE_TESTS: &str = "every_program_loads the_agent_serves";
 
+const SCRIPTS: [&str; 2] = [".ci/run", "xtask/src/guest/init.sh"];
+
 const DENY: [&str; 3] = ["--", "-D", "warnings"];
+
+/// rustfmt does not follow the modules that the kernel programs declare inside `cfg_select!`.
+fn check_formatting() -> Result<()> {
+    cargo().args(["fmt", "--all", "--check"]).run()?;
+    let mut modules = Vec::new();
+    for entry in fs::read_dir(shell::checkout().join("dataplane-ebpf/src"))? {
+        let path = entry?.path();
+        modules.push(if path.is_dir() { path.join("mod.rs") } else { path });
+    }
+    shell::command("rustfmt").args(["--edition=2024", "--check"]).args(modules).run()
+}
 
 /// On the host, the kernel programs are compiled out. The flags and the folder are those of
 /// `controller/build.rs`, so that the two share their build scripts and macros.

@@ -9,7 +9,8 @@ mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
 mount -t bpf bpf /sys/fs/bpf
-for module in $(cat /modules); do
+modules=$(cat /modules)
+for module in $modules; do
     modprobe "$module"
 done
 
@@ -17,6 +18,7 @@ filters=$(cat /filter)
 status=0
 for test in /tests/*; do
     echo "guest: running ${test##*/}"
+    # shellcheck disable=SC2086 # There may be several filters, or none.
     "$test" --include-ignored --nocapture --test-threads=1 --color=never $filters || status=1
 done
 echo "guest: exit status $status"

@@ -1,8 +1,8 @@
 //! System packages.
 
-use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
@@ -69,7 +69,7 @@ fn require_known(package: &str) -> Result<()> {
         return Ok(());
     }
     let advice = if package.starts_with("llvm-") || package.starts_with("libpolly-") {
-        "bpf-linker needs the same LLVM as rustc. Add that version's source from https://apt.llvm.org"
+        "bpf-linker needs the same LLVM as rustc. Add the LLVM project's apt source for that version"
     } else if package.starts_with("linux-tools-") {
         "Put a bpftool from https://github.com/libbpf/bpftool/releases on PATH"
     } else {
@@ -85,6 +85,23 @@ fn qemu_needs_backports() -> bool {
     is_installed("qemu-utils") && version.is_some_and(|version| version.contains("~bpo"))
 }
 
+/// Where this machine gets the Debian archive that has this label.
+fn mirror(label: &str) -> Result<String> {
+    if let Ok(server) = env::var("DEBIAN_MIRROR") {
+        return Ok(format!("{}/{}", server.trim_end_matches('/'), label.to_lowercase()));
+    }
+    let known = || {
+        let mut targets = shell::command("apt-get");
+        targets.args(["indextargets", "--format", "$(REPO_URI)", &format!("Label: {label}")]);
+        Some(targets.probe()?.lines().next()?.to_owned())
+    };
+    // A fresh machine has no lists yet.
+    let after_update = || apt_get_as_root().args(["update", "-qq"]).probe().and_then(|_| known());
+    known().or_else(after_update).with_context(|| {
+        format!("apt has no source for {label}. Set DEBIAN_MIRROR to a server that has /debian and /debian-security")
+    })
+}
+
 /// One Debian release, whatever this machine runs. Its sources and lists are private, so the machine's
 /// own stay as they are. apt checks the signatures.
 pub struct Archive {
@@ -96,12 +113,11 @@ impl Archive {
     /// `pockets` are the release's further suites, such as `backports`. `security` is always there.
     pub fn open(release: &str, pockets: &[&str]) -> Result<Self> {
         let state = TempDir::with_prefix("tidegate-apt-")?;
-        let source = |archive: &str, suite: &str| {
-            format!("deb [signed-by={DEBIAN_KEYRING}] http://deb.debian.org/{archive} {suite} main\n")
-        };
-        let mut sources =
-            source("debian", release) + &source("debian-security", &format!("{release}-security"));
-        sources.extend(pockets.iter().map(|pocket| source("debian", &format!("{release}-{pocket}"))));
+        let source =
+            |mirror: &str, suite: &str| format!("deb [signed-by={DEBIAN_KEYRING}] {mirror} {suite} main\n");
+        let (main, security) = (mirror("Debian")?, mirror("Debian-Security")?);
+        let mut sources = source(&main, release) + &source(&security, &format!("{release}-security"));
+        sources.extend(pockets.iter().map(|pocket| source(&main, &format!("{release}-{pocket}"))));
         fs::write(state.path().join("sources.list"), sources)?;
         fs::create_dir_all(state.path().join("lists/partial"))?;
         fs::create_dir(state.path().join("empty"))?;

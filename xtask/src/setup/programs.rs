@@ -3,7 +3,8 @@
 use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 use super::{Missing, cache, fill_cache};
 use crate::shell::{self, Run};
@@ -74,6 +75,7 @@ impl Programs {
             "the downloads are for x86-64: give --programs a folder with {absent}"
         );
 
+        let server = conda_server()?;
         let fetch = if shell::find("micromamba").is_some() {
             fetch_with_micromamba
         } else {
@@ -83,7 +85,7 @@ impl Programs {
         missing.step(format!("{absent} from conda-forge (150 MB), in {place}"), move || {
             fill_cache(&folder, |scratch| {
                 let (prefix, kept) = (scratch.join("prefix"), scratch.join("kept"));
-                fetch(&prefix)?;
+                fetch(&server, &prefix)?;
                 fs::create_dir(&kept)?;
                 names().try_for_each(|name| fs::rename(prefix.join("bin").join(name), kept.join(name)))?;
                 Ok(kept)
@@ -97,16 +99,27 @@ fn names() -> impl Iterator<Item = &'static str> {
     PACKAGES.iter().flat_map(|package| package.programs).copied()
 }
 
+/// The one that this machine is set up to use.
+fn conda_server() -> Result<String> {
+    let of_micromamba = || {
+        let settings = shell::command("micromamba").args(["config", "list", "--all", "--json"]).probe()?;
+        Some(serde_json::from_str::<Value>(&settings).ok()?["channel_alias"].as_str()?.to_owned())
+    };
+    env::var("CONDA_CHANNEL_ALIAS").ok().or_else(of_micromamba).context(
+        "etcd and the Kubernetes programs come from conda-forge. Install micromamba, or set \
+         CONDA_CHANNEL_ALIAS to a server that has that channel, or give --programs a folder with your own",
+    )
+}
+
 impl Package {
-    fn url(&self) -> String {
-        let server = env::var("CONDA_CHANNEL_ALIAS").unwrap_or_else(|_| "https://conda.anaconda.org".into());
+    fn url(&self, server: &str) -> String {
         format!("{}/conda-forge/linux-64/{}", server.trim_end_matches('/'), self.file)
     }
 }
 
 /// micromamba knows the user's proxies, credentials and package cache.
-fn fetch_with_micromamba(prefix: &Path) -> Result<()> {
-    let urls = PACKAGES.map(|package| format!("{}#{}\n", package.url(), package.sha256));
+fn fetch_with_micromamba(server: &str, prefix: &Path) -> Result<()> {
+    let urls = PACKAGES.map(|package| format!("{}#{}\n", package.url(server), package.sha256));
     let list = prefix.with_extension("txt");
     fs::write(&list, format!("@EXPLICIT\n{}", urls.concat()))?;
     shell::command("micromamba")
@@ -117,7 +130,7 @@ fn fetch_with_micromamba(prefix: &Path) -> Result<()> {
         .run()
 }
 
-fn fetch_directly(prefix: &Path) -> Result<()> {
+fn fetch_directly(server: &str, prefix: &Path) -> Result<()> {
     fs::create_dir(prefix)?;
     let tool = |name: &str| {
         let mut command = shell::command(name);
@@ -125,7 +138,7 @@ fn fetch_directly(prefix: &Path) -> Result<()> {
         command
     };
     for package in &PACKAGES {
-        let (url, file) = (package.url(), package.file);
+        let (url, file) = (package.url(server), package.file);
         eprintln!("{url}");
         tool("curl")
             .args(["--fail", "--location", "--retry", "3", "--progress-bar", "-o", file, &url])

@@ -15,6 +15,7 @@ const LINKER_VERSION: [u32; 3] = [0, 13, 0];
 const LINKER_LLVM: RangeInclusive<u32> = 21..=23;
 
 pub fn check_lints(missing: &mut Missing) {
+    missing.program("shellcheck", "shellcheck");
     for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if cargo().args([subcommand, "--version"]).probe().is_none() {
             add_component(missing, component);
