@@ -28,12 +28,17 @@ fn only_we_refuse_the_node(request: &Request, proxy: &Outcomes, ours: &Outcomes)
 /// No difference, but it cannot be compared. A pod that uses the other node's `Local` NodePort is not
 /// masqueraded, so with either side a backend that is not on that node answers past it. Sampling ends there.
 fn both_lose_replies(request: &Request, proxy: &Outcomes, ours: &Outcomes) -> bool {
+    goes_to_other_node(request) && proxy.contains(&Seen::Silence) && ours.contains(&Seen::Silence)
+}
+
+/// Whether a pod asks at the address of the node that it is not on.
+pub fn goes_to_other_node(request: &Request) -> bool {
     let other_node = match request.client.as_str() {
         "client" | "client-a" | "web-a" | "web-a1" => Node::B,
         "client-b" | "web-b" => Node::A,
         _ => return false,
     };
-    is_at(request, other_node.address()) && proxy.contains(&Seen::Silence) && ours.contains(&Seen::Silence)
+    is_at(request, other_node.address())
 }
 
 fn is_at(request: &Request, address: Ipv4Addr) -> bool {

@@ -81,7 +81,11 @@ fn compare(twins: &Twins, name: &str, service: &Value) -> Result<()> {
     if service["spec"]["sessionAffinity"] == "ClientIP" {
         // Each client's first connection makes its choice. Two at once could each make one.
         traffic::compare_by(twins, &requests, |_, _, _| true)?;
+        let is_local = service["spec"]["externalTrafficPolicy"] == "Local";
         traffic::compare_by(twins, &requests, |request, proxy, ours| {
+            // On this path either side may stick to a backend whose replies are lost.
+            let may_lose = is_local && exceptions::goes_to_other_node(request);
+            let is_sticky = |seen: &Outcomes| is_sticky(seen) || may_lose && seen.iter().eq([&Seen::Silence]);
             (is_sticky(proxy) && is_sticky(ours))
                 || exceptions::alike(request, proxy, ours) && ours.len() == 1
         })?;
