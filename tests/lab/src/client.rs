@@ -13,6 +13,7 @@ use socket2::{Domain, Socket, Type};
 pub const PATIENCE: Duration = Duration::from_secs(10);
 /// How long to wait for a reply that should not come.
 pub const SILENCE: Duration = Duration::from_millis(300);
+const BIND_ATTEMPTS: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Transport {
@@ -70,8 +71,13 @@ impl Connection {
         let kind = if transport == Transport::Tcp { Type::STREAM } else { Type::DGRAM };
         let socket = Socket::new(Domain::for_address(server), kind, None)?;
         socket.set_reuse_address(true)?;
-        let source = SocketAddr::new(source, port.unwrap_or_else(unused_port));
-        socket.bind(&source.into()).with_context(|| format!("cannot bind {source}"))?;
+        let bind = || socket.bind(&SocketAddr::new(source, port.unwrap_or_else(unused_port)).into());
+        // On a node, the port may be that of one of the agent's own connections.
+        let is_taken = |outcome: &io::Result<()>| {
+            outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
+        };
+        let bound = (0..BIND_ATTEMPTS).map(|_| bind()).find(|outcome| !is_taken(outcome));
+        bound.unwrap_or_else(bind).with_context(|| format!("cannot bind a port of {source}"))?;
         Ok(Self { socket, server })
     }
 
