@@ -5,10 +5,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use tidegate_core::model::{Event, Name};
+use tidegate_core::model::Event;
 use tokio::sync::mpsc;
 
 use super::WriterLock;
+use super::queue::Object;
 use crate::source::Update;
 
 const LOCK_RETRY: Duration = Duration::from_millis(100);
@@ -41,22 +42,17 @@ pub async fn wait_for_lock(
     Ok((lock, backlog))
 }
 
-fn keep_latest(events: &mut BTreeMap<(&'static str, Name), Event>, event: Event) {
-    let (kind, name, exists) = match &event {
-        Event::Service(name, object) => ("Service", name.clone(), object.is_some()),
-        Event::EndpointSlice(name, object) => ("EndpointSlice", name.clone(), object.is_some()),
-        Event::Pod(name, object) => ("Pod", name.clone(), object.is_some()),
-        Event::NetworkPolicy(name, object) => ("NetworkPolicy", name.clone(), object.is_some()),
-        Event::Namespace(name, object) => ("Namespace", Name::new("", name), object.is_some()),
-        Event::ClusterPolicy(kind, name, object) => (kind.as_str(), Name::new("", name), object.is_some()),
-        Event::PeerNode(name, object) => ("Node", Name::new("", name), object.is_some()),
-        Event::Node(object) => ("Node", Name::new("", ""), object.is_some()),
-        // These come from netlink, never from a source.
-        Event::Interface(..) | Event::PodAddress(..) | Event::NodeAddress(..) => return,
+fn keep_latest(events: &mut BTreeMap<Object, Event>, event: Event) {
+    let object = Object::of(&event);
+    match event {
+        Event::Service(_, None)
+        | Event::EndpointSlice(_, None)
+        | Event::Pod(_, None)
+        | Event::NetworkPolicy(_, None)
+        | Event::Namespace(_, None)
+        | Event::ClusterPolicy(_, _, None)
+        | Event::PeerNode(_, None)
+        | Event::Node(None) => events.remove(&object),
+        event => events.insert(object, event),
     };
-    if exists {
-        events.insert((kind, name), event);
-    } else {
-        events.remove(&(kind, name));
-    }
 }

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use backlog::Backlog;
 pub use metrics::QueueMetrics;
 use tokio::sync::{Notify, mpsc};
+pub use unit::Object;
 
 use crate::source::Update;
 
