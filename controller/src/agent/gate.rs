@@ -15,6 +15,7 @@ use tidegate_common::InterfaceIndex;
 use tidegate_core::model::{Event, Name, Pod};
 use tidegate_core::{Engine, Owner};
 
+use super::Duty;
 use super::sync::Syncer;
 use crate::host::{Role, Topology};
 
@@ -142,6 +143,9 @@ pub fn remove_notes(pin_dir: &Path) -> io::Result<()> {
 /// plugin asks again.
 pub(super) fn answer(syncer: &mut Syncer, sandbox: &Sandbox) -> Result<(), String> {
     let name = sandbox.pod();
+    if syncer.options.only == Some(Duty::Services) {
+        return Ok(());
+    }
     if !syncer.has_listed {
         return Err("the agent has not yet read the cluster".into());
     }

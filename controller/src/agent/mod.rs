@@ -3,6 +3,7 @@
 pub mod apply;
 mod attach;
 pub mod control;
+mod duty;
 pub mod flows;
 mod follow;
 pub mod gate;
@@ -13,6 +14,7 @@ mod node_ports;
 mod options;
 pub mod policies;
 mod policy_options;
+pub mod probe;
 mod queue;
 mod repair;
 mod settings;
@@ -27,9 +29,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+pub use duty::Duty;
 pub use follow::{News, Poll};
 pub use lock::WriterLock;
-pub use options::{DEFAULT_STATE_DIR, Folders, Options, XdpMode};
+pub use options::{DEFAULT_PIN_DIR, DEFAULT_STATE_DIR, Folders, Options, XdpMode};
 use queue::QueueMetrics;
 pub use settings::{parse_duration, parse_switch};
 use tokio::signal::unix::{SignalKind, signal};
@@ -61,11 +64,12 @@ struct Shared {
 pub async fn run(options: Options) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let pin_dir = &options.folders.pin_dir;
+    let health = Arc::new(Health::new(options.proxy.sync_period));
+    options.probe_socket.iter().try_for_each(|path| probe::serve(path, health.clone()))?;
     let mut programs = options.prepare_programs()?;
 
     let problems = Problems::default();
     let metrics = Arc::new(Metrics::new(Counters::open(pin_dir)?, problems.clone())?);
-    let health = Arc::new(Health::new(options.proxy.sync_period));
     // A Node object is optional among manifests.
     health.set_node_eligible(options.manifests.is_some());
     let (queue_metrics, api) = (QueueMetrics::new()?, options.api_servers().await?);
@@ -79,7 +83,7 @@ pub async fn run(options: Options) -> Result<()> {
     tasks.spawn(follow_network);
 
     let write = async {
-        let (_lock, backlog) = standby::wait_for_lock(pin_dir, &mut updates).await?;
+        let (_lock, backlog) = standby::wait_for_lock(pin_dir, &mut updates, &shared.health).await?;
         programs.install()?;
         shared.metrics.fill.installed(pin_dir)?;
         let mut chores = JoinSet::new();
@@ -130,7 +134,7 @@ fn start_source(
             let Shared { health, problems, .. } = shared.clone();
             tokio::spawn(taint::remove_when_ready(api.clone(), node_name.clone(), key, health, problems));
         }
-        tasks.spawn(cluster::follow(api.clone(), node_name, sender));
+        tasks.spawn(cluster::follow_kinds(api.clone(), node_name, options.followed_kinds(), sender));
     }
     receiver
 }

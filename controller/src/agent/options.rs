@@ -19,6 +19,10 @@ pub struct Options {
     #[arg(long, value_name = "PATH", conflicts_with_all = ["kubeconfig", "master"])]
     pub manifests: Option<PathBuf>,
 
+    /// Do one of the two jobs [default: both]
+    #[arg(long, value_enum, value_name = "JOB")]
+    pub only: Option<super::Duty>,
+
     /// An interface that leads off the node; repeatable [default: those with a default route or the Node's address]
     #[arg(long = "uplink", value_name = "IFACE", value_delimiter = ',')]
     pub uplinks: Vec<String>,
@@ -44,6 +48,10 @@ pub struct Options {
     #[arg(long, value_name = "KEY", value_parser = super::taint::parse_key, conflicts_with = "manifests")]
     pub startup_taint: Option<String>,
 
+    /// Answer `tidegate probe` on this Unix socket
+    #[arg(long, value_name = "FILE")]
+    pub probe_socket: Option<PathBuf>,
+
     #[command(flatten)]
     pub api: ApiOptions,
 
@@ -67,13 +75,14 @@ pub struct Options {
 /// The default of `--source-ports`.
 pub(super) const SOURCE_PORTS: RangeInclusive<u16> = 12000..=29999;
 
+pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/tidegate";
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/tidegate";
 
 /// What tells one agent from another on the same kernel.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Folders {
     /// The folder of pinned maps and links, on a bpffs
-    #[arg(long, value_name = "DIR", default_value = "/sys/fs/bpf/tidegate")]
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_PIN_DIR)]
     pub pin_dir: PathBuf,
 
     /// The folder of the control socket and the snapshot

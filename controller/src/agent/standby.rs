@@ -10,6 +10,7 @@ use tokio::sync::mpsc;
 
 use super::WriterLock;
 use super::queue::Object;
+use crate::http::Health;
 use crate::source::Update;
 
 const LOCK_RETRY: Duration = Duration::from_millis(100);
@@ -18,6 +19,7 @@ const LOCK_RETRY: Duration = Duration::from_millis(100);
 pub async fn wait_for_lock(
     pin_dir: &Path,
     updates: &mut mpsc::Receiver<Update>,
+    health: &Health,
 ) -> Result<(WriterLock, Vec<Update>)> {
     if let Some(lock) = WriterLock::try_take(pin_dir)? {
         return Ok((lock, Vec::new()));
@@ -33,10 +35,14 @@ pub async fn wait_for_lock(
             Some(update) = updates.recv() => match update {
                 Update::Changes(changes) => changes.into_iter().for_each(|event| keep_latest(&mut events, event)),
                 Update::Problem { key, message } => drop(problems.insert(key, message)),
-                Update::Listed => listed = Some(Update::Listed),
+                Update::Listed => {
+                    listed = Some(Update::Listed);
+                    health.set_can_take_over(true);
+                }
             },
         }
     };
+    health.set_can_take_over(false);
     let mut backlog = vec![Update::Changes(events.into_values().collect())];
     backlog.extend(problems.into_iter().map(|(key, message)| Update::Problem { key, message }).chain(listed));
     Ok((lock, backlog))

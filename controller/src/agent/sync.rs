@@ -160,13 +160,9 @@ impl<'a> Syncer<'a> {
 
     pub(super) fn observe(&mut self, mut event: Event) {
         let metrics = &self.shared.metrics.kube_proxy;
+        self.options.narrow(&mut event);
         match &mut event {
-            Event::Service(_, service) => {
-                metrics.service_changes.count();
-                if let Some(service) = service.as_mut().filter(|_| !self.options.external_ips) {
-                    service.external_ips.clear();
-                }
-            }
+            Event::Service(..) => metrics.service_changes.count(),
             Event::EndpointSlice(name, slice) => {
                 metrics.endpoint_changes.count();
                 // A new list repeats the times of changes that are long since in the maps.

@@ -104,11 +104,7 @@ fn plan(mut before: Simulation, change: &Change, options: &Options) -> Result<Fo
         notes.push("Workloads are left out: a running agent knows only their pods.".into());
     }
     StandIns::new(&options.proxy.cluster_cidrs).give_addresses(&mut loaded, Some(&before.engine))?;
-    for event in &mut loaded.events {
-        if let (Event::Service(_, Some(service)), false) = (event, options.external_ips) {
-            service.external_ips.clear();
-        }
-    }
+    loaded.events.iter_mut().for_each(|event| options.narrow(event));
     // Until a policy names some, the agent does not watch them.
     if loaded.events.iter().any(cluster::has_node_peer)
         && let Some(servers) = Handle::current().block_on(options.api_servers())?

@@ -57,6 +57,14 @@ pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
     print(format_args!("removed {} hooks, {maps} maps and {files} files\n", attached.len()))
 }
 
+pub fn run_and_stay(folders: &Folders) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(super::until_stopped(async {
+        run(folders)?;
+        std::future::pending().await
+    }))
+}
+
 /// Pods need forwarding with or without Tidegate, and their CNI found it on.
 fn restore_sysctls(pin_dir: &Path, survey: &Survey) -> Result<()> {
     let has_pods = survey.topology(&[])?.devices.values().any(|device| device.role == Role::Pod);

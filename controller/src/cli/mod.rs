@@ -3,6 +3,7 @@
 mod agent;
 mod apply;
 mod cleanup;
+mod cni;
 mod doctor;
 pub mod explain;
 mod flows;
@@ -10,13 +11,18 @@ mod offline;
 pub mod output;
 mod plan;
 mod policies;
+mod prepare_node;
 mod probes;
 mod services;
 mod status;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
+use tokio::signal::unix::{SignalKind, signal};
+
 use crate::agent::Folders;
+use crate::agent::probe::{self, Probe};
 
 #[derive(clap::Parser)]
 #[command(name = "tidegate", version, about)]
@@ -55,7 +61,31 @@ enum Command {
     Doctor(Box<doctor::Args>),
     /// Remove the hooks, maps and snapshot that a stopped agent left, and restore the node's settings
     #[command(after_help = "Example:\n  sudo tidegate cleanup")]
-    Cleanup(Folders),
+    Cleanup {
+        #[command(flatten)]
+        folders: Folders,
+        /// Then wait to be stopped, as the container of a DaemonSet must
+        #[arg(long)]
+        stay: bool,
+    },
+    /// Mount a bpffs if there is none, and set the one sysctl that the agent needs
+    #[command(after_help = "Example:\n  sudo tidegate prepare-node")]
+    PrepareNode(prepare_node::Args),
+    /// Add the gate, which holds a new pod until its policy is in force, to this node's CNI chain
+    #[command(after_help = "Example:\n  sudo tidegate install-cni --keep")]
+    InstallCni(cni::Install),
+    /// Take the gate out of this node's CNI chain, and delete its program
+    #[command(after_help = "Example:\n  sudo tidegate remove-cni")]
+    RemoveCni(crate::cni::Folders),
+    /// Succeed if the agent behind a --probe-socket is live, or ready
+    #[command(after_help = "Example:\n  tidegate probe ready --socket /run/tidegate/probe.sock")]
+    Probe {
+        #[arg(value_enum)]
+        probe: Probe,
+        /// The agent's --probe-socket
+        #[arg(long, value_name = "FILE")]
+        socket: PathBuf,
+    },
 }
 
 /// The flags of a command that asks a running agent.
@@ -79,8 +109,23 @@ impl Cli {
             Command::Policies(query) => policies::run(&query),
             Command::Flows(args) => flows::run(&args),
             Command::Explain(args) => explain::run(args),
-            Command::Cleanup(folders) => cleanup::run(&folders),
+            Command::Cleanup { folders, stay: false } => cleanup::run(&folders),
+            Command::Cleanup { folders, stay: true } => cleanup::run_and_stay(&folders),
+            Command::PrepareNode(args) => prepare_node::run(&args),
+            Command::InstallCni(args) => cni::install(&args),
+            Command::RemoveCni(folders) => cni::remove(&folders),
+            Command::Probe { probe, socket } => probe::ask(&socket, probe),
         };
         done.map(|()| ExitCode::SUCCESS)
+    }
+}
+
+/// A container's first process ignores the signals that it does not handle.
+async fn until_stopped(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+        ended = work => ended,
     }
 }

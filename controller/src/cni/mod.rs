@@ -1,6 +1,9 @@
 //! The chained CNI plugin, which holds a pod's sandbox until its policy is in force.
 
 mod call;
+mod conflist;
+mod install;
+mod keep;
 
 use std::io::{self, Read};
 use std::path::PathBuf;
@@ -10,6 +13,9 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use call::{Code, Config, Failure, LATEST_VERSION, VERSIONS};
+pub use conflist::PLUGIN;
+pub use install::Folders;
+pub use keep::{is_still_wanted, keep};
 use serde_json::{Value, json};
 
 use crate::agent::control::{self, Request};

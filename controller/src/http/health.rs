@@ -22,6 +22,8 @@ pub struct Health {
 #[derive(Default)]
 struct Facts {
     is_ready: bool,
+    /// A standby that has listed.
+    can_take_over: bool,
     node_is_eligible: bool,
     last_sync: Option<Timestamp>,
     waiting_since: Option<Instant>,
@@ -79,6 +81,19 @@ impl Health {
 
     pub fn is_ready(&self) -> bool {
         self.facts().is_ready
+    }
+
+    pub fn set_can_take_over(&self, can: bool) {
+        self.facts().can_take_over = can;
+    }
+
+    pub fn can_take_over(&self) -> bool {
+        self.facts().can_take_over
+    }
+
+    /// Unlike `/livez` it holds while a write keeps failing, which no restart would mend.
+    pub fn loop_turns(&self) -> bool {
+        self.facts().last_turn.is_none_or(|turn| turn.elapsed() < self.patience)
     }
 
     pub fn set_node_eligible(&self, is_eligible: bool) {

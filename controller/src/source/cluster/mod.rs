@@ -24,7 +24,7 @@ use super::object::Kind;
 pub async fn list_peer_nodes(servers: Servers) -> anyhow::Result<Vec<Event>> {
     let (updates, mut received) = mpsc::channel(1);
     let list = async move {
-        let common = watch::Common::new("", &updates);
+        let common = watch::Common::new("", &updates, &[Kind::PeerNode]);
         watch::Watch::new(api::Api::new(servers, Kind::PeerNode, ""), &common).list_or_give_up().await
     };
     let collect = async {
@@ -42,9 +42,18 @@ pub async fn list_peer_nodes(servers: Servers) -> anyhow::Result<Vec<Event>> {
 
 /// Runs until `updates` is closed. Failures are reported there as problems, and retried.
 pub async fn follow(servers: Servers, node_name: String, updates: Sender<Update>) -> anyhow::Result<()> {
-    let common = watch::Common::new(&node_name, &updates);
+    follow_kinds(servers, node_name, &Kind::FOLLOWED, updates).await
+}
+
+pub async fn follow_kinds(
+    servers: Servers,
+    node_name: String,
+    kinds: &[Kind],
+    updates: Sender<Update>,
+) -> anyhow::Result<()> {
+    let common = watch::Common::new(&node_name, &updates, kinds);
     let watch = |kind| watch::Watch::new(api::Api::new(servers.clone(), kind, &node_name), &common);
-    let watches = Kind::FOLLOWED.map(|kind| async move { watch(kind).run().await });
+    let watches = kinds.iter().copied().map(|kind| async move { watch(kind).run().await });
     tokio::select! {
         _ = futures::future::join_all(watches) => {}
         () = watch(Kind::PeerNode).run_on_demand() => {}

@@ -33,7 +33,7 @@ pub struct Servers {
     all: Arc<[(String, Client)]>,
     /// Goes up with each failover.
     turn: Arc<AtomicUsize>,
-    pub(super) longest_silence: Duration,
+    pub longest_silence: Duration,
     pub contact: Contact,
 }
 
@@ -81,6 +81,10 @@ impl Servers {
     /// That of the address in use now. It repeats no request by itself.
     pub fn client(&self) -> Client {
         self.client_at(self.turn()).clone()
+    }
+
+    pub fn every_client(&self) -> impl Iterator<Item = Client> {
+        self.all.iter().map(|(_, client)| client.clone())
     }
 
     pub fn address(&self) -> &str {

@@ -68,8 +68,8 @@ pub struct Common<'a> {
 }
 
 impl<'a> Common<'a> {
-    pub fn new(node_name: &'a str, updates: &'a Sender<Update>) -> Self {
-        Self { node_name, updates, unlisted: Kind::FOLLOWED.len().into(), peer_nodes: Demand::default() }
+    pub fn new(node_name: &'a str, updates: &'a Sender<Update>, kinds: &[Kind]) -> Self {
+        Self { node_name, updates, unlisted: kinds.len().into(), peer_nodes: Demand::default() }
     }
 }
 

@@ -1,0 +1,81 @@
+//! Keeps the gate in the node's chain, which its owner may write anew at any time.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use k8s_openapi::api::apps::v1::DaemonSet;
+use kube::Api;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use serde_json::Value;
+use tokio::time::{sleep, timeout};
+
+use super::install::Folders;
+use crate::agent::WriterLock;
+use crate::source::cluster::Servers;
+use crate::source::printable;
+
+/// For what inotify does not report, such as the target of a link, and for a write that failed.
+const PERIOD_MILLISECONDS: u16 = 2000;
+const LOCK_RETRY: Duration = Duration::from_millis(100);
+
+/// Ends only if it cannot begin.
+pub async fn keep(folders: &Folders, gate: &Value) -> Result<()> {
+    // In a rollout, two keepers with different settings would undo each other's work.
+    let _lock = loop {
+        match WriterLock::try_take(&folders.conf_dir)? {
+            Some(lock) => break lock,
+            None => sleep(LOCK_RETRY).await,
+        }
+    };
+    let inotify = Arc::new(Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?);
+    let changes = AddWatchFlags::IN_CLOSE_WRITE | AddWatchFlags::IN_MOVE | AddWatchFlags::IN_DELETE;
+    inotify.add_watch(&folders.conf_dir, changes)?;
+    folders.copy_plugin()?;
+    let mut said = String::new();
+    loop {
+        let plugin = if folders.plugin().exists() { Ok(()) } else { folders.copy_plugin() };
+        let outcome = plugin.and_then(|()| folders.add_gate(gate));
+        let state = match &outcome {
+            Ok(file) => format!("the gate is in {}", file.display()),
+            Err(error) => format!("new pods are not held: {error:#}"),
+        };
+        if state != said {
+            eprintln!("{}", printable(&state));
+            said = state;
+        }
+        if outcome.is_err() {
+            // A draft that fails is news too, and must not make this spin.
+            sleep(LOCK_RETRY).await;
+        }
+        let inotify = inotify.clone();
+        let wait = move || {
+            let _ = poll(&mut [PollFd::new(inotify.as_fd(), PollFlags::POLLIN)], PERIOD_MILLISECONDS);
+            while inotify.read_events().is_ok() {}
+        };
+        tokio::task::spawn_blocking(wait).await?;
+    }
+}
+
+/// Whether the DaemonSet still has a container that keeps the gate. Each address gets one try.
+pub async fn is_still_wanted(servers: &Servers, namespace: &str, name: &str) -> Result<bool> {
+    let keeps_gate = |set: DaemonSet| {
+        let containers =
+            set.spec.and_then(|spec| spec.template.spec).into_iter().flat_map(|pod| pod.containers);
+        let mut arguments = containers.flat_map(|container| container.args).flatten();
+        set.metadata.deletion_timestamp.is_none() && arguments.any(|argument| argument == "install-cni")
+    };
+    let ask = async |client| match Api::namespaced(client, namespace).get(name).await {
+        Ok(set) => Ok(keeps_gate(set)),
+        // An uninstall takes the account and its rights along with the DaemonSet.
+        Err(kube::Error::Api(status)) if matches!(status.code, 401 | 403 | 404) => Ok(false),
+        Err(error) => Err(error),
+    };
+    let questions = futures::future::select_ok(servers.every_client().map(|client| Box::pin(ask(client))));
+    match timeout(servers.longest_silence, questions).await {
+        Ok(answer) => Ok(answer?.0),
+        Err(_) => bail!("the API server does not answer"),
+    }
+}
