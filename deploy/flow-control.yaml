@@ -1,8 +1,5 @@
-# Gives the agents a priority level of their own in the API server, so that their lists after an outage
-# neither starve other clients nor are starved by them. See docs/api-server.md.
-#
-# Both subjects name the agents' service account.
-
+# Rendered from deploy/helm/tidegate by `cargo xtask manifests`. See docs/install.md.
+---
 # Optional: with it, `tidegate status` and the metrics show names in place of UIDs.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -19,7 +16,24 @@ metadata:
   name: tidegate-flow-control
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tidegate-flow-control}
 subjects:
-  - {kind: ServiceAccount, namespace: kube-system, name: tidegate}
+  - {kind: ServiceAccount, namespace: "kube-system", name: tidegate}
+---
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: FlowSchema
+metadata:
+  name: tidegate
+spec:
+  priorityLevelConfiguration: {name: tidegate}
+  # Before the built-in `kube-system-service-accounts`, at 900.
+  matchingPrecedence: 850
+  rules:
+    - subjects:
+        - kind: ServiceAccount
+          serviceAccount: {namespace: "kube-system", name: tidegate}
+      resourceRules:
+        - {verbs: ["*"], apiGroups: ["*"], resources: ["*"], clusterScope: true, namespaces: ["*"]}
+      nonResourceRules:
+        - {verbs: [get], nonResourceURLs: ["*"]}
 ---
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: PriorityLevelConfiguration
@@ -38,20 +52,3 @@ spec:
       type: Queue
       # All agents are one user, and so one flow. Past this length they get 429 and a Retry-After.
       queuing: {queues: 1, handSize: 1, queueLengthLimit: 1000}
----
-apiVersion: flowcontrol.apiserver.k8s.io/v1
-kind: FlowSchema
-metadata:
-  name: tidegate
-spec:
-  priorityLevelConfiguration: {name: tidegate}
-  # Before the built-in `kube-system-service-accounts`, at 900.
-  matchingPrecedence: 850
-  rules:
-    - subjects:
-        - kind: ServiceAccount
-          serviceAccount: {namespace: kube-system, name: tidegate}
-      resourceRules:
-        - {verbs: ["*"], apiGroups: ["*"], resources: ["*"], clusterScope: true, namespaces: ["*"]}
-      nonResourceRules:
-        - {verbs: [get], nonResourceURLs: ["*"]}

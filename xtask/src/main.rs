@@ -4,6 +4,7 @@ mod bench;
 mod cargo;
 mod demo;
 mod guest;
+mod manifests;
 mod setup;
 mod shell;
 mod test;
@@ -22,6 +23,8 @@ enum Task {
     Setup(setup::Options),
     /// Check formatting and lints, and run every test
     Test(test::Options),
+    /// Render the plain manifests in deploy/ from the Helm chart
+    Manifests(manifests::Options),
     /// Run the packet tests on another kernel, under QEMU
     Guest(guest::Options),
     /// Measure map operations, time a packet, first sync and memory, with many Services
@@ -33,6 +36,7 @@ fn main() -> ExitCode {
         Task::Demo(options) => demo::run(&options),
         Task::Setup(options) => setup::run(&options),
         Task::Test(options) => test::run(&options),
+        Task::Manifests(options) => manifests::run(&options),
         Task::Guest(options) => guest::run(&options),
         Task::Bench(options) => bench::run(&options),
     };

@@ -50,12 +50,14 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
     report.step("shellcheck", || {
         shell::command("shellcheck").current_dir(shell::checkout()).arg("--shell=sh").args(SCRIPTS).run()
     })?;
+    report.step("chart and manifests", || crate::manifests::check(&options.programs))?;
     report.step("clippy", || cargo().args(["clippy", "--workspace", "--all-targets"]).args(DENY).run())?;
     report.step("clippy, kernel programs", lint_kernel_programs)?;
     let built = report.step("build", || cargo::build(&["--workspace", "--bins", "--tests"]))?;
 
     let (tidegate, programs) = (built.binary("tidegate")?, options.programs.folder()?);
-    let test = || test_as_root(tidegate, &programs);
+    let monitoring = setup::monitoring::folder()?;
+    let test = || test_as_root(tidegate, &programs, &monitoring);
     report.step("tests", || test().arg("--no-fail-fast").arg("--").args(filter).run())?;
     match corpus {
         Some(folder) => {
@@ -80,7 +82,7 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
 /// Every program loads, and the real agent serves and filters.
 const SMOKE_TESTS: &str = "every_program_loads the_agent_serves";
 
-const SCRIPTS: [&str; 2] = [".ci/run", "xtask/src/guest/init.sh"];
+const SCRIPTS: [&str; 3] = [".ci/run", "tests/scenarios/tests/chart/container.sh", "xtask/src/guest/init.sh"];
 
 const DENY: [&str; 3] = ["--", "-D", "warnings"];
 
@@ -109,9 +111,10 @@ fn lint_kernel_programs() -> Result<()> {
 }
 
 /// Only the test executables run as root, so what cargo builds stays the user's.
-fn test_as_root(tidegate: &Path, programs: &Path) -> Command {
+fn test_as_root(tidegate: &Path, programs: &Path, monitoring: &Path) -> Command {
     let mut command = cargo();
     command.args(["test", "--workspace"]).env("TIDEGATE_BIN", tidegate).env("TIDEGATE_PROGRAMS", programs);
+    command.env("TIDEGATE_MONITORING", monitoring);
     // A test in the lab waits about as long as it works.
     let threads = 2 * thread::available_parallelism().map_or(1, usize::from);
     command.env("RUST_TEST_THREADS", env::var("RUST_TEST_THREADS").unwrap_or(threads.min(8).to_string()));
@@ -120,7 +123,7 @@ fn test_as_root(tidegate: &Path, programs: &Path) -> Command {
         let kept: Vec<_> =
             inherited.filter(|name| name.starts_with("TIDEGATE_") || name.starts_with("RUST_")).collect();
         let keep = format!(
-            "--preserve-env=TIDEGATE_BIN,TIDEGATE_PROGRAMS,RUST_TEST_THREADS,CARGO_MANIFEST_DIR,{}",
+            "--preserve-env=TIDEGATE_BIN,TIDEGATE_PROGRAMS,TIDEGATE_MONITORING,RUST_TEST_THREADS,CARGO_MANIFEST_DIR,{}",
             kept.join(",")
         );
         // sudo replaces PATH even when told to keep it.

@@ -57,11 +57,16 @@ impl ApiServer {
 
     /// Returns once the agents may read.
     pub fn start(&mut self) -> Result<()> {
+        self.start_bare()?;
+        self.apply(&read_only_role())
+    }
+
+    /// With no role for the agents, as the chart expects.
+    pub fn start_bare(&mut self) -> Result<()> {
         let mut etcd = self.program("etcd");
         etcd.args(["--data-dir=etcd", "--unsafe-no-fsync"]);
         self.processes.push(Daemon::start(etcd, &self.folder.join("etcd.log"))?);
-        self.restart()?;
-        self.apply(&read_only_role())
+        self.restart()
     }
 
     /// SIGKILL for kube-apiserver. etcd keeps the objects.
@@ -84,6 +89,7 @@ impl ApiServer {
             "--service-account-issuer=https://kubernetes.default.svc",
             "--token-auth-file=tokens.csv",
             "--authorization-mode=RBAC",
+            "--allow-privileged",
             "--disable-admission-plugins=ServiceAccount",
         ]);
         let mut server = Daemon::start(server, &self.folder.join("server.log"))?;
@@ -128,8 +134,13 @@ impl ApiServer {
 
     /// From here on, Services with a selector get their slices from the real controller manager.
     pub fn start_slice_controller(&mut self) -> Result<()> {
+        self.start_controllers("endpointslice-controller")
+    }
+
+    /// Those of the real controller manager that `names` lists, with commas.
+    pub fn start_controllers(&mut self, names: &str) -> Result<()> {
         let mut manager = self.program("kube-controller-manager");
-        manager.args(["--kubeconfig=admin", "--controllers=endpointslice-controller"]);
+        manager.args(["--kubeconfig=admin", &format!("--controllers={names}")]);
         manager.args(["--leader-elect=false", "--secure-port=0"]);
         self.processes.push(Daemon::start(manager, &self.folder.join("manager.log"))?);
         Ok(())
@@ -150,6 +161,18 @@ impl ApiServer {
         let mut command = self.program("kubectl");
         command.args(["--kubeconfig=admin", "--cache-dir=cache", "--request-timeout=60s"]);
         command
+    }
+
+    /// helm, as the administrator, in `kube-system`.
+    pub fn helm(&self) -> Command {
+        let mut command = self.program("helm");
+        command.args(["--kubeconfig=admin", "--namespace=kube-system"]).env("HOME", &self.folder);
+        command
+    }
+
+    /// The certificate of the server's authority.
+    pub fn authority(&self) -> PathBuf {
+        self.folder.join("ca.crt")
     }
 
     /// Applies the objects in order, and then the status of those that have one.

@@ -2,6 +2,7 @@
 
 mod apt;
 mod kernel;
+pub mod monitoring;
 mod programs;
 mod toolchain;
 
@@ -33,13 +34,16 @@ pub enum Need<'a> {
     NetworkTools,
     /// etcd, the API server and their relatives.
     Kubernetes(&'a Programs),
+    /// Prometheus, and Grafana's schema.
+    Monitoring,
     /// QEMU and what it boots.
     Guest(&'a Kernel),
 }
 
 /// Everything that `cargo xtask test` needs.
 pub fn everything(programs: &Programs) -> Vec<Need<'_>> {
-    let here = [Need::Toolchain, Need::Lints, Need::NetworkTools, Need::Kubernetes(programs)];
+    let here =
+        [Need::Toolchain, Need::Lints, Need::NetworkTools, Need::Kubernetes(programs), Need::Monitoring];
     here.into_iter().chain(KERNELS.iter().map(Need::Guest)).collect()
 }
 
@@ -89,6 +93,7 @@ impl<'a> Missing<'a> {
                 Need::Lints => toolchain::check_lints(&mut missing),
                 Need::NetworkTools => missing.check_network_tools()?,
                 Need::Kubernetes(programs) => programs.check(&mut missing)?,
+                Need::Monitoring => monitoring::check(&mut missing)?,
                 Need::Guest(kernel) => kernel.check(&mut missing)?,
             }
         }

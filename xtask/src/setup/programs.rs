@@ -17,7 +17,7 @@ struct Package {
     programs: &'static [&'static str],
 }
 
-const PACKAGES: [Package; 4] = [
+const PACKAGES: [Package; 5] = [
     Package {
         file: "etcd-3.4.16-ha8f183a_0.tar.bz2",
         sha256: "0ecaf7feef2caa0eb0d9f7fb5054c40a54d269167020ec870f8697617361e8a4",
@@ -38,11 +38,16 @@ const PACKAGES: [Package; 4] = [
         sha256: "1d64241b9bc5bd6513094543b98e19ce80918b9df392cee6e001aebaafadcc8e",
         programs: &["kubectl"],
     },
+    Package {
+        file: "kubernetes-helm-4.2.0-h519d9b9_0.conda",
+        sha256: "3ffe57d53a8e727ac8c896efad0c2cd334bda2aa9d79332a0b63beccbbff693b",
+        programs: &["helm"],
+    },
 ];
 
 #[derive(clap::Args)]
 pub struct Programs {
-    /// A folder with etcd, kube-apiserver, kube-controller-manager, kube-proxy and kubectl
+    /// A folder with etcd, kube-apiserver, kube-controller-manager, kube-proxy, kubectl and helm
     /// [default: download them]
     #[arg(long = "programs", env = "TIDEGATE_PROGRAMS", value_name = "DIR")]
     named: Option<PathBuf>,

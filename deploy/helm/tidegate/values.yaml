@@ -1,0 +1,83 @@
+# docs/install.md says more about each value.
+
+image:
+  # As `cargo xtask dist` names it.
+  repository: localhost/tidegate
+  # The default is the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# `both`, `services` (no policy is enforced) or `policy` (kube-proxy stays).
+mode: both
+
+apiServer:
+  # The real addresses, such as https://192.0.2.1:6443. Needed wherever kube-proxy does not run.
+  addresses: []
+  # The name to expect in the server's certificate, if that lacks the addresses.
+  tlsName: ""
+
+# The pod ranges. Other clients of a ClusterIP are masqueraded.
+clusterCIDRs: []
+# Further flags of `tidegate agent`.
+extraArgs: []
+
+# A privileged init container mounts bpffs if the node has none, and sets net.ipv4.conf.lo.accept_local.
+prepareNode:
+  enabled: true
+
+# Holds each new pod until its policy is in force.
+cni:
+  enabled: false
+  confDir: /etc/cni/net.d
+  binDir: /opt/cni/bin
+  timeoutSeconds: 30
+
+# The agent takes this taint off its node once that is programmed.
+startupTaint:
+  enabled: false
+  key: node.tidegate/not-ready
+
+# A priority level of the agents' own in the API server.
+flowSchema:
+  enabled: false
+
+podDisruptionBudget:
+  enabled: false
+  # A whole number of pods. Nothing else works for a DaemonSet.
+  minAvailable: 1
+
+metrics:
+  # 0 means 10249, or 10349 in `policy` mode, where kube-proxy has the first.
+  port: 0
+  # Also moves the port from 127.0.0.1 to the node's address. It needs the Prometheus operator, as do the alerts.
+  serviceMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  alerts:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
+
+# Replaces the agents by pods that take everything of Tidegate's off their nodes.
+cleanup: false
+
+# No memory limit: the maps are charged to the pod that made them.
+resources:
+  requests:
+    cpu: 100m
+    memory: 192Mi
+priorityClassName: system-node-critical
+maxSurge: 10%
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+tolerations:
+  - operator: Exists
+podLabels: {}
+podAnnotations: {}

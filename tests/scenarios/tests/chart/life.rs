@@ -1,0 +1,247 @@
+//! One installation from beginning to end: real helm, a real API server, and the chart's own account.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use tidegate_lab::address::{API_SERVER, Node, SERVICES};
+use tidegate_lab::{Cluster, Outcome, PATIENCE, Pod, SILENCE, Transport, Xdp, eventually, output_of};
+
+use crate::kubelet::{Kubelet, Running};
+use crate::release::{Release, items};
+use crate::{budget, taint};
+
+const CONFLIST: &str = "/etc/cni/net.d/10-pods.conflist";
+const CHAIN: &str = r#"{"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp"}]}"#;
+
+struct Site {
+    release: Release,
+    kubelet: Kubelet,
+    /// `web`, then `client`, which may reach it, and `stranger`.
+    pods: [Pod; 3],
+    cluster: Cluster,
+}
+
+#[test]
+fn the_chart_installs_upgrades_and_leaves() -> Result<()> {
+    let site = Site::new()?;
+    let story = || {
+        let first = site.install_with_no_values().context("install")?;
+        site.each_capability_is_needed(&first.pod).context("capabilities")?;
+        let second = site.surge_to_everything(first).context("upgrade")?;
+        budget::only_a_whole_minimum_works(&site.cluster, &site.release, &second.pod).context("budget")?;
+        site.keep_the_gate_until_uninstall(second).context("gate")?;
+        site.install_for_services_only().context("Services only")?;
+        site.clean_the_node().context("cleanup")
+    };
+    story().with_context(|| site.kubelet.log())
+}
+
+impl Site {
+    fn new() -> Result<Self> {
+        let cluster = Cluster::new(Xdp::Off)?;
+        let (release, kubelet) = (Release::on_bare_cluster(&cluster)?, Kubelet::boot(&cluster)?);
+        let pod = |name, number| cluster.add_pod(name, Node::A, Node::A.pods().host(number));
+        let pods = [pod("web", 10)?, pod("client", 11)?, pod("stranger", 12)?];
+        release.api.apply(&objects(&pods))?;
+        fs::create_dir_all(kubelet.file("/etc/cni/net.d"))?;
+        fs::write(kubelet.file(CONFLIST), CHAIN)?;
+        Ok(Self { release, kubelet, pods, cluster })
+    }
+
+    fn install_with_no_values(&self) -> Result<Running> {
+        self.release.deploy(&[])?;
+        let role = self.release.get("clusterrole tidegate")?;
+        ensure!(items(&role["rules"]).iter().all(|rule| rule["verbs"] == json!(["list", "watch"])), "{role}");
+        let running = self.start(self.release.schedule(Node::A)?)?;
+        ensure!(running.pod["spec"]["priorityClassName"] == "system-node-critical");
+        self.release.report_ready(&running.pod)?;
+
+        let status = fs::read_to_string(format!("/proc/{}/status", running.containers[0].id()))?;
+        ensure!(
+            status.contains("CapEff:\t000000c000001000"),
+            "not BPF, PERFMON and NET_ADMIN alone: {status}"
+        );
+        self.expect([true, false])?;
+        for command in ["flows", "policies", "services"] {
+            ensure!(self.kubelet.exec(&running.pod, &json!([command]))?.contains("web"), "{command}");
+        }
+        self.has_no_problem(&running)?;
+        Ok(running)
+    }
+
+    /// The agent is shown a full set, so that it is the kernel which refuses, and not the agent's own check.
+    fn each_capability_is_needed(&self, pod: &Value) -> Result<()> {
+        let status = self.cluster.folder().join("status");
+        fs::write(&status, "CapEff:\t000001ffffffffff\n")?;
+        let container = &pod["spec"]["containers"][0];
+        let all = items(&container["securityContext"]["capabilities"]["add"]);
+        for lacking in all {
+            let mut fewer = container.clone();
+            fewer["securityContext"]["capabilities"]["add"] =
+                all.iter().filter(|it| *it != lacking).cloned().collect();
+            let mut command = self.kubelet.command(
+                pod,
+                &fewer,
+                &json!(["apply", "--pin-dir=/sys/fs/bpf/trial", "--manifests=/run/tidegate"]),
+            )?;
+            let error = output_of(command.env("STATUS", &status)).err().context(lacking.clone())?.to_string();
+            let is_the_kernels =
+                ["the kernel refuse", "cannot create the maps"].iter().any(|it| error.contains(it));
+            ensure!(is_the_kernels, "without {lacking}: {error}");
+        }
+        Ok(fs::remove_dir_all(self.kubelet.file("/sys/fs/bpf/trial"))?)
+    }
+
+    fn surge_to_everything(&self, old: Running) -> Result<Running> {
+        let Self { release, kubelet, .. } = self;
+        release.kubectl(&format!("taint nodes --all {}:NoSchedule", taint::KEY))?;
+        let open = self.pods[1].open(Transport::Tcp, None, (SERVICES.host(10), 80).into())?;
+        open.ask(PATIENCE)?.answer()?;
+        // So that only node `a` has a pod to replace.
+        release.kubectl("label node node-b kubernetes.io/os=none --overwrite")?;
+        release.deploy(&[
+            "cni.enabled=true,startupTaint.enabled=true,flowSchema.enabled=true,podDisruptionBudget.enabled=true",
+            &format!("apiServer.addresses={{https://{API_SERVER}:6443}},clusterCIDRs={{10.244.0.0/16}}"),
+        ])?;
+        let pod = release.schedule(Node::A)?;
+        ensure!(!pod["spec"].to_string().contains("containerPort"));
+        taint::an_agent_may_only_untaint_its_own_node(release, &pod)?;
+
+        // The old agent answers on the node's ports all the while.
+        ensure!(
+            kubelet.probe(&pod, "livenessProbe").is_err() && kubelet.probe(&pod, "readinessProbe").is_err()
+        );
+        let new = self.start(pod)?;
+        ensure!(kubelet.log().contains("waiting as a standby"));
+        release.report_ready(&new.pod)?;
+        release.await_deletion(&old.pod)?;
+        release.forget(&old.pod)?;
+        old.stop()?;
+
+        eventually(|| {
+            let taints = release.get("node node-a")?["spec"]["taints"].to_string();
+            ensure!(!taints.contains(taint::KEY), "{taints}");
+            let status = self.has_no_problem(&new)?;
+            ensure!(status["apiServer"]["flowControl"][0]["flowSchema"] == "tidegate", "{status}");
+            Ok(())
+        })?;
+        open.ask(PATIENCE)?.answer()?;
+        self.expect([true, false])?;
+        release.kubectl("label node node-b kubernetes.io/os=linux --overwrite")?;
+        release.report_ready(&release.schedule(Node::B)?)?;
+        Ok(new)
+    }
+
+    fn keep_the_gate_until_uninstall(&self, mut running: Running) -> Result<()> {
+        let chain = || fs::read_to_string(self.kubelet.file(CONFLIST));
+        let await_gate = || {
+            eventually(|| {
+                let chain: Value = serde_json::from_str(&chain()?)?;
+                ensure!(chain["plugins"][1]["type"] == "tidegate", "{chain}");
+                Ok(())
+            })
+        };
+        await_gate()?;
+        ensure!(self.kubelet.file("/opt/cni/bin/tidegate").exists());
+        fs::write(self.kubelet.file(CONFLIST), CHAIN)?;
+        await_gate()?;
+
+        ensure!(running.containers.remove(1).stop()?.success());
+        ensure!(chain()?.contains("tidegate"), "a restart took the gate out");
+        fs::write(self.kubelet.file(CONFLIST), CHAIN)?;
+        let mut keeper = running.pod.clone();
+        keeper["spec"]["containers"] = json!([keeper["spec"]["containers"][1]]);
+        running.containers.extend(self.start(keeper)?.containers);
+        await_gate()?;
+
+        output_of(self.release.api.helm().args(["uninstall", "tidegate"]))?;
+        running.stop()?;
+        ensure!(chain()? == CHAIN, "{}", chain()?);
+        // No garbage collector runs here.
+        self.release.kubectl("delete pods --all --force")?;
+        self.expect([true, false])
+    }
+
+    fn install_for_services_only(&self) -> Result<()> {
+        self.release.deploy(&["mode=services"])?;
+        let role = self.release.get("clusterrole tidegate")?["rules"].to_string();
+        ensure!(!role.contains("pods") && !role.contains("polic"), "{role}");
+        let running = self.start(self.release.schedule(Node::A)?)?;
+        self.expect([true, true])?;
+        self.has_no_problem(&running)?;
+        self.release.report_ready(&running.pod)?;
+
+        self.release.deploy(&["cleanup=true,cni.enabled=true"])?;
+        self.release.await_deletion(&running.pod)?;
+        self.release.forget(&running.pod)?;
+        running.stop()
+    }
+
+    fn clean_the_node(&self) -> Result<()> {
+        let done = self.start(self.release.schedule(Node::A)?)?;
+        for folder in ["/sys/fs/bpf", "/var/lib/tidegate", "/opt/cni/bin"] {
+            let names = fs::read_dir(self.kubelet.file(folder))?.flatten().map(|entry| entry.file_name());
+            // A bpffs may come with files of the kernel's own.
+            let left: Vec<_> = names.filter(|name| !name.to_string_lossy().ends_with(".debug")).collect();
+            ensure!(left.is_empty(), "{folder} still has {left:?}");
+        }
+        let node = &self.cluster.node(Node::A).netns;
+        ensure!(node.run(|| fs::read_to_string("/proc/sys/net/ipv4/conf/lo/accept_local"))? == "0\n");
+        self.expect([false, false])?;
+        eventually(|| {
+            self.kubelet.log().contains("nothing to remove").then_some(()).context("it has not begun")
+        })?;
+        done.stop()
+    }
+
+    fn start(&self, pod: Value) -> Result<Running> {
+        self.kubelet.run(&self.release, pod)
+    }
+
+    /// Whether the Service answers `client`, and `stranger`.
+    fn expect(&self, answered: [bool; 2]) -> Result<()> {
+        for (pod, answered) in self.pods[1..].iter().zip(answered) {
+            let wait = if answered { PATIENCE } else { SILENCE };
+            let outcome = pod.ask(Transport::Tcp, (SERVICES.host(10), 80).into(), wait)?;
+            ensure!(matches!(outcome, Outcome::Answered(_)) == answered, "{}: {outcome:?}", pod.name);
+        }
+        Ok(())
+    }
+
+    fn has_no_problem(&self, running: &Running) -> Result<Value> {
+        eventually(|| {
+            let status = self.kubelet.exec(&running.pod, &json!(["status", "-o", "json"]))?;
+            let status: Value = serde_json::from_str(&status)?;
+            ensure!(status["ready"] == true && status["problems"] == json!([]), "{status}");
+            Ok(status)
+        })
+    }
+}
+
+fn objects(pods: &[Pod; 3]) -> Vec<Value> {
+    let pod = |pod: &Pod| {
+        json!({
+            "apiVersion": "v1", "kind": "Pod", "metadata": {"name": pod.name, "labels": {"app": pod.name}},
+            "spec": {"nodeName": Node::A.name(), "containers": [{"name": "main", "image": "none"}]},
+            "status": {"phase": "Running", "podIP": pod.address, "podIPs": [{"ip": pod.address}]},
+        })
+    };
+    let service = json!({
+        "apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"},
+        "spec": {"clusterIP": SERVICES.host(10), "ports": [{"port": 80}]},
+    });
+    let slice = json!({
+        "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
+        "metadata": {"name": "web", "labels": {"kubernetes.io/service-name": "web"}},
+        "ports": [{"port": 80}], "endpoints": [{"addresses": [pods[0].address]}],
+    });
+    let policy = json!({
+        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "web"},
+        "spec": {
+            "podSelector": {"matchLabels": {"app": "web"}},
+            "ingress": [{"from": [{"podSelector": {"matchLabels": {"app": "client"}}}]}],
+        },
+    });
+    pods.iter().map(pod).chain([service, slice, policy]).collect()
+}
