@@ -12,8 +12,7 @@ use crate::{cargo, shell};
 pub struct Options {
     #[command(flatten)]
     programs: Programs,
-    /// Any of --services N (default 5000), --pods N (default 20000), --json FILE and
-    /// --only xdp,manifests,cluster,fairness,policy,policy-manifests,policy-cluster
+    /// Such as --only PART, --services N, --json FILE and --publish DIR; `-- --help` lists them all
     #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
     arguments: Vec<OsString>,
 }

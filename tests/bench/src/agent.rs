@@ -12,6 +12,7 @@ use tidegate_lab::address::Node;
 use tidegate_lab::{Agent, Cluster, Source, Xdp, output_of, tidegate_binary};
 
 use crate::objects::{ENDPOINTS, Service, manifest};
+use crate::process::Process;
 use crate::spread::Spread;
 
 const STARTS: usize = 5;
@@ -44,7 +45,7 @@ pub fn from_manifests(services: u32) -> Result<Vec<Start>> {
 
 /// Leaves the agent running.
 pub fn measure_starts(source: &'static str, agent: &mut Agent, services: u32) -> Result<Start> {
-    eprintln!("==> Starting the agent {STARTS} times on {source}");
+    progress!("Starting the agent {STARTS} times on {source}");
     let (mut seconds, mut peak) = (Vec::new(), 0.0_f64);
     for _ in 0..STARTS {
         agent.kill();
@@ -54,23 +55,22 @@ pub fn measure_starts(source: &'static str, agent: &mut Agent, services: u32) ->
         agent.wait_ready()?;
         seconds.push(start.elapsed().as_secs_f64());
 
-        let written = agent.metrics()?.sum(r#"tidegate_map_operations_total{map="backend_slots"}"#)?;
-        let expected = u64::from(services * ENDPOINTS);
-        // An API server adds a Service of its own.
-        ensure!(written >= expected, "ready with {written} of {expected} backends:\n{}", agent.recent_log());
-        peak = peak.max(peak_mib(agent)?);
+        check_backends(agent, services)?;
+        peak = peak.max(Process(agent.process_id()?).peak_mib()?);
     }
     let kernel_maps_mib = kernel_maps_mib(agent)?;
     Ok(Start { source, seconds_to_ready: Spread::of(seconds), peak_mib: peak, kernel_maps_mib })
 }
 
-pub fn peak_mib(agent: &Agent) -> Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{}/status", agent.process_id()?))?;
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-    Ok(peak.context("the agent's status has no VmHWM")?.trim().parse::<f64>()? * 1024.0 / MIB)
+pub fn check_backends(agent: &Agent, services: u32) -> Result<()> {
+    let written = agent.metrics()?.sum(r#"tidegate_map_operations_total{map="backend_slots"}"#)?;
+    let expected = u64::from(services * ENDPOINTS);
+    // An API server adds a Service of its own.
+    ensure!(written >= expected, "ready with {written} of {expected} backends:\n{}", agent.recent_log());
+    Ok(())
 }
 
-fn kernel_maps_mib(agent: &Agent) -> Result<f64> {
+pub fn kernel_maps_mib(agent: &Agent) -> Result<f64> {
     let mut bytes = 0.0;
     for name in map_names() {
         let mut show = Command::new("bpftool");

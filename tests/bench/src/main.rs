@@ -1,25 +1,41 @@
 //! Measures the figures in docs/performance.md. A missed target is a result, not a failure.
 
+/// A line on standard error, with the time since the start.
+macro_rules! progress {
+    ($($text:tt)+) => {{
+        let seconds = crate::STARTED.elapsed().as_secs();
+        eprintln!("==> {}:{:02} {}", seconds / 60, seconds % 60, format_args!($($text)+));
+    }};
+}
+
 mod agent;
-mod cluster;
+mod chart;
+mod compare;
 mod fairness;
 mod objects;
+mod output;
 mod policy;
+mod process;
 mod report;
+mod server;
 mod spread;
 mod timing;
 mod xdp;
 
-use std::fs;
-use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 
+use crate::compare::Dataplane;
+use crate::output::Output;
 use crate::policy::objects::{Objects, PODS_IN_A_NAMESPACE};
 use crate::report::Report;
 
-/// Measure Tidegate with many Services of 10 endpoints each, and with many policies
+static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+/// Measure Tidegate beside kube-proxy with many Services of 10 endpoints each, and with many policies
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
@@ -34,9 +50,17 @@ struct Options {
     /// Run only these parts
     #[arg(long, value_name = "PART", value_delimiter = ',')]
     only: Vec<Part>,
-    /// Also write the figures to this file
-    #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
+    /// Compare with these modes of kube-proxy; with no value, with none
+    #[arg(long, value_name = "MODE", value_delimiter = ',', num_args = 0.., default_value = "iptables,nftables")]
+    kube_proxy: Vec<Dataplane>,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Options {
+    fn wants(&self, part: Part) -> bool {
+        self.only.is_empty() || self.only.contains(&part)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -45,8 +69,18 @@ enum Part {
     Xdp,
     /// First sync and memory, from manifests
     Manifests,
-    /// First sync, memory and endpoint changes, from an API server
+    /// First sync and memory from an API server, beside kube-proxy; what an endpoint change writes
     Cluster,
+    /// CPU while endpoints change and while nothing does, beside kube-proxy; the API server's load
+    Cpu,
+    /// Time an endpoint change, beside kube-proxy
+    Change,
+    /// TCP latency and throughput from a pod, beside kube-proxy
+    Traffic,
+    /// Packets a second through a NodePort, beside kube-proxy
+    Rate,
+    /// Tidegate alone, with up to ten times the Services
+    Scale,
     /// Time a change while another namespace churns
     Fairness,
     /// Time a new flow's verdict, and count what policies write
@@ -61,48 +95,45 @@ fn main() -> Result<()> {
     let options = Options::parse();
     let objects = Objects { namespaces: options.pods / PODS_IN_A_NAMESPACE, node: "here" };
     let mut report = Report::new(options.services, policy::Figures::new(objects))?;
+    // A bad path should show now, and not after the first part.
+    options.output.save(&report)?;
     // What was measured before a failure is still worth showing.
     let outcome = measure(&options, objects, &mut report);
+    progress!("Finished");
     print!("\n{report}");
-    if let Some(file) = &options.json {
-        fs::write(file, serde_json::to_string_pretty(&report)? + "\n")
-            .with_context(|| format!("cannot write {}", file.display()))?;
-    }
+    options.output.save(&report)?;
     outcome
 }
 
 fn measure(options: &Options, objects: Objects, report: &mut Report) -> Result<()> {
-    let wanted = |part| options.only.is_empty() || options.only.contains(&part);
-    if wanted(Part::Xdp) {
-        report.xdp = xdp::measure(options.services).context("cannot time XDP")?;
-    }
-    if wanted(Part::Manifests) {
-        let starts = agent::from_manifests(options.services);
-        report.starts = starts.context("cannot measure the agent on manifests")?;
-    }
-    if wanted(Part::Cluster) {
-        let (start, changes) =
-            cluster::measure(options.services).context("cannot measure the agent on an API server")?;
-        report.starts.push(start);
-        report.changes = changes;
-    }
-    if wanted(Part::Fairness) {
-        report.fairness = fairness::measure().context("cannot time changes beside churn")?;
-    }
-    let figures = &mut report.policy;
-    if wanted(Part::Policy) {
-        figures.verdicts = policy::verdict::measure(objects).context("cannot time verdicts")?;
-        figures.costs = policy::writes::measure(objects).context("cannot count what policies write")?;
-    }
-    if wanted(Part::PolicyManifests) {
-        let [ordinary, bad_case] =
-            policy::memory::from_manifests(objects).context("cannot measure policies from manifests")?;
+    compare::measure(options, report).context("cannot compare with kube-proxy")?;
+    let mut run = |part, what: &str, measure: &(dyn Fn(&mut Report) -> Result<()> + Sync)| {
+        if options.wants(part) {
+            // A part may tie its thread to one CPU, which the programs of later parts would inherit.
+            let outcome = std::thread::scope(|scope| scope.spawn(|| measure(report)).join());
+            outcome.expect("a part panicked").with_context(|| format!("cannot {what}"))?;
+            options.output.save(report)?;
+        }
+        anyhow::Ok(())
+    };
+    run(Part::Xdp, "time XDP", &|report| xdp::measure(options.services).map(|times| report.xdp = times))?;
+    run(Part::Manifests, "measure the agent on manifests", &|report| {
+        agent::from_manifests(options.services).map(|starts| drop(report.starts.splice(..0, starts)))
+    })?;
+    run(Part::Fairness, "time changes beside churn", &|report| {
+        fairness::measure().map(|latencies| report.fairness = latencies)
+    })?;
+    run(Part::Policy, "measure policy", &|Report { policy: figures, .. }| {
+        figures.verdicts = policy::verdict::measure(objects)?;
+        policy::writes::measure(objects).map(|costs| figures.costs = costs)
+    })?;
+    run(Part::PolicyManifests, "measure policies from manifests", &|Report { policy: figures, .. }| {
+        let [ordinary, bad_case] = policy::memory::from_manifests(objects)?;
         figures.starts.push(ordinary);
         figures.bad_case_start = Some(bad_case);
-    }
-    if wanted(Part::PolicyCluster) {
-        let start = policy::memory::from_api_server(objects);
-        figures.starts.push(start.context("cannot measure policies from an API server")?);
-    }
-    Ok(())
+        Ok(())
+    })?;
+    run(Part::PolicyCluster, "measure policies from an API server", &|report| {
+        policy::memory::from_api_server(objects).map(|start| report.policy.starts.push(start))
+    })
 }

@@ -40,7 +40,11 @@ impl Service {
 
     /// A ClusterIP Service and its slice.
     pub fn objects(self) -> [Value; 2] {
-        let service = json!({
+        [self.object(), self.slice(self.pods())]
+    }
+
+    pub fn object(self) -> Value {
+        json!({
             "apiVersion": "v1",
             "kind": "Service",
             "metadata": {"name": self.name(), "namespace": "default", "labels": {"app": self.name()}},
@@ -49,8 +53,7 @@ impl Service {
                 "selector": {"app": self.name()},
                 "ports": [{"name": "http", "port": PORT, "targetPort": TARGET_PORT}],
             },
-        });
-        [service, self.slice(self.pods())]
+        })
     }
 
     /// The same as a LoadBalancer. It has no node port: a cluster has fewer than 3,000 of those.
@@ -60,6 +63,11 @@ impl Service {
         service["spec"]["allocateLoadBalancerNodePorts"] = json!(false);
         service["status"] = json!({"loadBalancer": {"ingress": [{"ip": self.load_balancer_address().ip()}]}});
         [service, slice]
+    }
+
+    /// Its slice, with the first endpoint replaced by one that no Service starts with.
+    pub fn slice_with_spare(self, spare: u32) -> Value {
+        self.slice(self.pods().skip(1).chain([MOST_SERVICES * ENDPOINTS + spare]))
     }
 
     /// With the fields that the EndpointSlice controller writes for each endpoint.

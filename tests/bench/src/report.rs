@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::agent::Start;
-use crate::cluster::Change;
+use crate::compare::{self, Change};
 use crate::fairness::{self, Latency};
 use crate::objects::ENDPOINTS;
 use crate::policy;
@@ -27,6 +27,7 @@ pub struct Report {
     machine: String,
     services: u32,
     targets: Targets,
+    pub comparison: compare::Figures,
     pub changes: Vec<Change>,
     pub xdp: Vec<Comparison>,
     pub starts: Vec<Start>,
@@ -40,12 +41,42 @@ impl Report {
             machine: machine()?,
             services,
             targets: Targets { operations_at_most: 4, ratio_at_most: 1.15, peak_mib_under: 100.0 },
+            comparison: compare::Figures::default(),
             changes: Vec::new(),
             xdp: Vec::new(),
             starts: Vec::new(),
             fairness: Vec::new(),
             policy,
         })
+    }
+
+    /// Those of the parts that have run.
+    pub fn sections(&self) -> Vec<Section> {
+        let size = format!("{} Services of {ENDPOINTS} endpoints.", self.services);
+        let machine = format!("On {}.", self.machine);
+        let headings = ["Endpoint change", "Writes", "Deletions", "Map operations", "Target"];
+        let changes = table(headings, self.changes.iter().map(|change| self.change_row(change)));
+
+        let all = format!("{} Services, ns", self.services);
+        let headings =
+            ["Packet in XDP", "Floor, ns", "1 Service, ns", &all, "Gross ratio", "Ratio", "Target"];
+        let xdp = table(headings, self.xdp.iter().map(|it| comparison_row(it, self.targets.ratio_at_most)));
+
+        let limit = Some(self.targets.peak_mib_under);
+        let starts = table(START_HEADINGS, self.starts.iter().map(|start| start_row(start, limit)));
+        let mut sections = vec![
+            Section::new("machine", machine + "\n"),
+            Section::new("comparison", self.comparison.table()).under(&size),
+            Section::new("growth", self.comparison.growth_table()),
+            Section::new("api-load", self.comparison.load_table()),
+            Section::new("changes", changes),
+            Section::new("xdp", xdp),
+            Section::new("starts", starts).under(&size),
+            Section::new("fairness", fairness::show(&self.fairness)),
+        ];
+        sections.extend(self.policy.sections());
+        sections.retain(|section| !section.text.is_empty());
+        sections
     }
 
     fn change_row(&self, change: &Change) -> [String; 5] {
@@ -84,24 +115,25 @@ pub fn start_row(start: &Start, limit: Option<f64>) -> [String; 5] {
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(out, "On {}.", self.machine)?;
         writeln!(out, "A range in brackets is the middle half of the samples, after their median.")?;
-        if !(self.xdp.is_empty() && self.starts.is_empty()) {
-            writeln!(out, "\n{} Services of {ENDPOINTS} endpoints.", self.services)?;
-        }
+        self.sections().iter().try_for_each(|section| write!(out, "\n{}", section.text))
+    }
+}
 
-        let headings = ["Endpoint change", "Writes", "Deletions", "Map operations", "Target"];
-        table(out, headings, self.changes.iter().map(|change| self.change_row(change)))?;
+/// A piece of Markdown, and the name of its place in docs/performance.md.
+pub struct Section {
+    pub name: &'static str,
+    pub text: String,
+}
 
-        let all = format!("{} Services, ns", self.services);
-        let headings =
-            ["Packet in XDP", "Floor, ns", "1 Service, ns", &all, "Gross ratio", "Ratio", "Target"];
-        table(out, headings, self.xdp.iter().map(|times| comparison_row(times, self.targets.ratio_at_most)))?;
+impl Section {
+    pub fn new(name: &'static str, text: String) -> Self {
+        Self { name, text }
+    }
 
-        let limit = Some(self.targets.peak_mib_under);
-        table(out, START_HEADINGS, self.starts.iter().map(|start| start_row(start, limit)))?;
-        fairness::show(out, &self.fairness)?;
-        self.policy.fmt(out)
+    /// An empty section stays empty.
+    pub fn under(self, caption: &str) -> Self {
+        if self.text.is_empty() { self } else { Self { text: format!("{caption}\n\n{}", self.text), ..self } }
     }
 }
 
@@ -109,28 +141,24 @@ pub fn verdict(target: String, is_met: bool) -> String {
     format!("{target}: {}", if is_met { "met" } else { "MISSED" })
 }
 
-/// Prints nothing for a part that did not run.
+/// Empty for a part that did not run.
 pub fn table<const COLUMNS: usize>(
-    out: &mut fmt::Formatter,
     headings: [&str; COLUMNS],
     rows: impl Iterator<Item = [String; COLUMNS]>,
-) -> fmt::Result {
+) -> String {
     let mut lines: Vec<_> = iter::once(headings.map(String::from)).chain(rows).collect();
     if lines.len() == 1 {
-        return Ok(());
+        return String::new();
     }
     let widths: [usize; COLUMNS] = std::array::from_fn(|column| {
         lines.iter().map(|line| line[column].chars().count()).fold(0, usize::max)
     });
     lines.insert(1, widths.map(|width| "-".repeat(width)));
-    writeln!(out)?;
-    for line in lines {
-        for (cell, width) in line.iter().zip(widths) {
-            write!(out, "| {cell:width$} ")?;
-        }
-        writeln!(out, "|")?;
-    }
-    Ok(())
+    let line = |cells: &[String; COLUMNS]| {
+        let cells = cells.iter().zip(widths).map(|(cell, width)| format!("| {cell:width$} "));
+        cells.chain(["|\n".into()]).collect::<String>()
+    };
+    lines.iter().map(line).collect()
 }
 
 fn machine() -> Result<String> {

@@ -17,7 +17,11 @@ impl Spread {
     pub fn of(samples: impl IntoIterator<Item = f64>) -> Self {
         let mut sorted: Vec<_> = samples.into_iter().collect();
         sorted.sort_by(f64::total_cmp);
-        let quartile = |number: usize| sorted[(sorted.len() - 1) * number / 4];
+        let quartile = |number: usize| {
+            let place = ((sorted.len() - 1) * number) as f64 / 4.0;
+            let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
+            below + (above - below) * place.fract()
+        };
         Self { lower_quartile: quartile(1), median: quartile(2), upper_quartile: quartile(3) }
     }
 }
@@ -26,6 +30,9 @@ impl fmt::Display for Spread {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let digits = out.precision().unwrap_or(0);
         let Self { lower_quartile, median, upper_quartile } = self;
+        if lower_quartile == upper_quartile {
+            return write!(out, "{median:.digits$}");
+        }
         write!(out, "{median:.digits$} ({lower_quartile:.digits$}–{upper_quartile:.digits$})")
     }
 }
@@ -33,4 +40,9 @@ impl fmt::Display for Spread {
 #[test]
 fn an_outlier_moves_nothing() {
     assert_eq!(format!("{:.1}", Spread::of([4.0, 900.0, 1.0, 3.0, 2.0])), "3.0 (2.0–4.0)");
+}
+
+#[test]
+fn the_median_of_two_favours_neither() {
+    assert_eq!(format!("{:.0}", Spread::of([60.0, 100.0])), "80 (70–90)");
 }

@@ -20,7 +20,8 @@ const TOKENS: &str =
     "admin,admin,1,system:masters\nagent,agent,2\naccount,system:serviceaccount:kube-system:tidegate,3\n";
 
 pub struct ApiServer {
-    netns: Arc<Netns>,
+    /// etcd listens on its loopback address.
+    pub netns: Arc<Netns>,
     pub(crate) programs: PathBuf,
     pub(crate) folder: PathBuf,
     server: Option<Daemon>,
@@ -104,6 +105,11 @@ impl ApiServer {
         Ok(())
     }
 
+    /// Those of etcd, kube-apiserver and whatever else it runs.
+    pub fn process_ids(&self) -> impl Iterator<Item = u32> {
+        self.processes.iter().chain(&self.server).map(Daemon::id)
+    }
+
     /// Has etcd forget all that happened before now.
     pub fn compact(&self) -> Result<()> {
         let list: Value = serde_json::from_str(&output_of(
@@ -154,6 +160,10 @@ impl ApiServer {
     /// The same rights, for the service account `kube-system/tidegate`.
     pub fn account_kubeconfig(&self) -> PathBuf {
         self.folder.join("account")
+    }
+
+    pub fn admin_kubeconfig(&self) -> PathBuf {
+        self.folder.join("admin")
     }
 
     /// kubectl, as the administrator.

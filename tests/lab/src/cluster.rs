@@ -52,7 +52,8 @@ impl From<Xdp> for Options {
 pub struct Cluster {
     pub outside: Host,
     pub(crate) options: Options,
-    pub(crate) wire: Netns,
+    /// Holds a bridge, with a port named after each node.
+    pub wire: Netns,
     pub(crate) bpffs: Bpffs,
     nodes: [Host; 2],
     /// Without one, the lab connects pods itself, which is faster.

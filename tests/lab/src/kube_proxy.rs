@@ -1,4 +1,4 @@
-//! The real kube-proxy in iptables mode, on one node of the lab.
+//! The real kube-proxy, on one node of the lab.
 
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
@@ -44,15 +44,13 @@ impl KubeProxy {
                 symlink(LEGACY_IPTABLES, folder.join(format!("{tool}{suffix}")))?;
             }
         }
-        let (binary, kubeconfig) = (api.programs.join("kube-proxy"), api.folder.join("admin"));
+        let (binary, kubeconfig) = (api.programs.join("kube-proxy"), api.admin_kubeconfig());
         Ok(Self { node, netns: cluster.node(node).netns.clone(), binary, kubeconfig, folder, process: None })
     }
 
-    /// Returns once it has written the rules of both families.
+    /// In iptables mode. Returns once it has written the rules of both families.
     pub fn start(&mut self) -> Result<()> {
-        let mut command = self.kube_proxy();
-        command.args(["--proxy-mode=iptables", "--iptables-min-sync-period=0"]);
-        let mut process = Daemon::start(command, &self.folder.join("log"))?;
+        let mut process = self.spawn(&["--proxy-mode=iptables", "--iptables-min-sync-period=0"])?;
         process.wait_until(|| {
             for tool in ["iptables-save", "ip6tables-save"] {
                 let rules = output_of(self.command(tool).args(["-t", "nat"]))?;
@@ -62,6 +60,13 @@ impl KubeProxy {
         })?;
         self.process = Some(process);
         Ok(())
+    }
+
+    /// Does not wait for it, and leaves the process to the caller.
+    pub fn spawn(&self, flags: &[&str]) -> Result<Daemon> {
+        let mut command = self.kube_proxy();
+        command.args(flags);
+        Daemon::start(command, &self.folder.join("log"))
     }
 
     /// SIGTERM. Its rules stay.

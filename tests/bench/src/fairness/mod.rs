@@ -4,7 +4,7 @@ mod server;
 
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
-use std::{fmt, fs, thread};
+use std::{fs, thread};
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
@@ -37,7 +37,7 @@ pub struct Latency {
     slowest_busy_ms: f64,
 }
 
-pub fn show(out: &mut fmt::Formatter, latencies: &[Latency]) -> fmt::Result {
+pub fn show(latencies: &[Latency]) -> String {
     let row = |it: &Latency| {
         let limit = f64::max(2.0 * it.quiet_ms.median, it.quiet_ms.median + 10.0);
         [
@@ -52,7 +52,7 @@ pub fn show(out: &mut fmt::Formatter, latencies: &[Latency]) -> fmt::Result {
     };
     let headings =
         ["Change", "Beside churn of", "Changes a second", "Quiet, ms", "Busy, ms", "Slowest, ms", "Target"];
-    table(out, headings, latencies.iter().map(row))
+    table(headings, latencies.iter().map(row))
 }
 
 /// Two versions of an object, and what a flow meets under each: a server's name, or a refusal.
@@ -95,7 +95,7 @@ impl Switch {
 }
 
 pub fn measure() -> Result<Vec<Latency>> {
-    eprintln!("==> Timing changes beside a namespace that churns");
+    progress!("Timing changes beside a namespace that churns");
     let cluster = Cluster::new(Xdp::Off)?;
     let server = Server::start(&cluster.node(Node::A).netns)?;
     let add_pod = |name, number| cluster.add_pod(name, Node::A, Node::A.pods().host(number));

@@ -1,18 +1,16 @@
 //! The real agent's start on a node with 110 pods' veths.
 
-use std::{fs, thread};
+use std::fs;
 
 use anyhow::{Result, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
 use tidegate_lab::address::Node;
-use tidegate_lab::{Agent, ApiServer, Cluster, Netns, Source, Xdp, tidegate_binary};
+use tidegate_lab::{Agent, Cluster, Netns, Source, Xdp, tidegate_binary};
 
 use super::objects::{LOCAL_PODS, Objects, local_address};
 use crate::agent::{Start, measure_starts};
 use crate::objects::manifest;
-
-const WRITERS: usize = 4;
-const OBJECTS_IN_A_BATCH: usize = 500;
+use crate::server::Server;
 
 /// The ordinary cluster's start, and the bad case's.
 pub fn from_manifests(objects: Objects) -> Result<[Start; 2]> {
@@ -31,21 +29,15 @@ pub fn from_manifests(objects: Objects) -> Result<[Start; 2]> {
 
 pub fn from_api_server(objects: Objects) -> Result<Start> {
     let objects = Objects { node: Node::A.name(), ..objects };
-    eprintln!("==> Starting etcd and kube-apiserver, and creating the pods and policies");
+    progress!("Starting etcd and kube-apiserver, and storing the pods and policies");
     let cluster = Cluster::new(Xdp::Native)?;
     let _far_ends = add_veths(&cluster)?;
-    let mut api = ApiServer::new(&cluster)?;
-    api.start()?;
-    api.create(&[json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": objects.node}})])?;
-    api.create(&Vec::from_iter(objects.namespaces()))?;
-    let all = Vec::from_iter(objects.pods().chain(objects.policies()));
-    let write = |share: &[Value]| share.chunks(OBJECTS_IN_A_BATCH).try_for_each(|batch| api.apply(batch));
-    thread::scope(|scope| {
-        let shares = all.chunks(all.len().div_ceil(WRITERS));
-        let writers: Vec<_> = shares.map(|share| scope.spawn(|| write(share))).collect();
-        writers.into_iter().try_for_each(|writer| writer.join().expect("a writer panicked"))
-    })?;
-    starts("an API server", &mut Agent::new(&cluster, Node::A, &tidegate_binary()?, api.source()))
+    let server = Server::start(&cluster)?;
+    server.api.create(&[json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": objects.node}})])?;
+    server.store(objects.namespaces())?;
+    server.store(objects.pods())?;
+    server.store(objects.policies())?;
+    starts("an API server", &mut Agent::new(&cluster, Node::A, &tidegate_binary()?, server.api.source()))
 }
 
 fn starts(source: &'static str, agent: &mut Agent) -> Result<Start> {

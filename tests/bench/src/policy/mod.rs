@@ -5,8 +5,6 @@ pub mod objects;
 pub mod verdict;
 pub mod writes;
 
-use std::fmt;
-
 use anyhow::Result;
 use serde::Serialize;
 use tidegate_common::{InterfaceIndex, capacity};
@@ -16,7 +14,7 @@ use tidegate_packets::{Device, Rig};
 use self::objects::{LOCAL_PODS, Objects, local_address};
 use self::writes::Cost;
 use crate::agent::Start;
-use crate::report::{START_HEADINGS, comparison_row, start_row, table, verdict};
+use crate::report::{START_HEADINGS, Section, comparison_row, start_row, table, verdict};
 use crate::timing::Comparison;
 
 const RATIO_AT_MOST: f64 = 1.2;
@@ -37,28 +35,27 @@ impl Figures {
     pub fn new(objects: Objects) -> Self {
         Self { pods: objects.pod_count(), policies: objects.policies().count(), ..Self::default() }
     }
-}
 
-impl fmt::Display for Figures {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+    pub fn sections(&self) -> [Section; 3] {
         let Self { pods, policies, verdicts, costs, starts, bad_case_start } = self;
-        if verdicts.is_empty() && starts.is_empty() {
-            return Ok(());
-        }
-        writeln!(out, "\n{pods} pods, {LOCAL_PODS} of them local, and {policies} policies.")?;
-        writeln!(out, "In the bad case each local pod is under another 100 of 200 overlapping policies.")?;
+        let size = format!("{pods} pods, {LOCAL_PODS} of them local, and {policies} policies.");
 
         let all = format!("{policies} policies, ns");
         let headings = ["New flow", "Floor, ns", "1 policy, ns", &all, "Gross ratio", "Ratio", "Target"];
-        table(out, headings, verdicts.iter().map(|times| comparison_row(times, RATIO_AT_MOST)))?;
+        let verdicts = table(headings, verdicts.iter().map(|times| comparison_row(times, RATIO_AT_MOST)));
 
         let rules = format!("Rule entries, of {}", capacity::POLICY_RULES);
         let headings =
             ["Change", "Compile, ms", "Write, ms", "Peer entries", &rules, "Map operations", "Target"];
-        table(out, headings, costs.iter().map(cost_row))?;
+        let costs = table(headings, costs.iter().map(cost_row));
 
         let ordinary = starts.iter().map(|start| start_row(start, Some(PEAK_MIB_UNDER)));
-        table(out, START_HEADINGS, ordinary.chain(bad_case_start.iter().map(|start| start_row(start, None))))
+        let starts = ordinary.chain(bad_case_start.iter().map(|start| start_row(start, None)));
+        [
+            Section::new("policy-verdicts", verdicts).under(&size),
+            Section::new("policy-costs", costs),
+            Section::new("policy-starts", table(START_HEADINGS, starts)).under(&size),
+        ]
     }
 }
 

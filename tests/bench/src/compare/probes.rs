@@ -1,0 +1,160 @@
+//! The real pods on every side, and the objects by which traffic reaches them.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use serde_json::{Value, json};
+use tidegate_lab::address::{Node, SERVICES};
+
+use crate::objects::{CLUSTER_IPS, ENDPOINTS, nth_address};
+
+/// The policy allows these two, and no other.
+pub const TRAFFIC_PORT: u16 = 5201;
+pub const GREETING_PORT: u16 = 5202;
+/// For UDP and TCP. The endpoints are [`REMOTE_BACKEND`] and the addresses after it, by the default route.
+pub const NODE_PORT: u16 = 30080;
+pub const REMOTE_BACKEND: Ipv4Addr = Ipv4Addr::new(10, 7, 0, 1);
+/// Services in front of each backend. In iptables mode the cost depends on a Service's place, which is random.
+const FRONTS: u8 = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Client,
+    Near,
+    /// It takes turns with [`Self::Near`] behind the Service whose endpoint changes.
+    Spare,
+    Far,
+}
+
+impl Role {
+    pub const ALL: [Self; 4] = [Self::Client, Self::Near, Self::Spare, Self::Far];
+
+    pub fn client_on(node: Node) -> Self {
+        if node == Node::A { Self::Client } else { Self::Far }
+    }
+
+    pub fn name(self) -> &'static str {
+        ["client", "near", "spare", "far"][self as usize]
+    }
+
+    pub fn node(self) -> Node {
+        if self == Self::Far { Node::B } else { Node::A }
+    }
+
+    pub fn address(self) -> Ipv4Addr {
+        self.node().pods().host(10 + self as u8)
+    }
+
+    /// Only [`Self::Near`] and [`Self::Far`] have Services.
+    pub fn cluster_ips(self) -> impl Iterator<Item = Ipv4Addr> {
+        (0..FRONTS).map(move |number| SERVICES.host(100 + self as u8 * FRONTS + number))
+    }
+}
+
+const SWITCH: Ipv4Addr = SERVICES.host(20);
+
+pub fn switch_address() -> SocketAddr {
+    (SWITCH, GREETING_PORT).into()
+}
+
+pub fn switch_slice(backend: Role) -> Value {
+    slice("switch", &[("greeting", GREETING_PORT, "TCP")], [(backend.address(), backend.node().name())])
+}
+
+/// For `create`, which keeps a Node's status.
+pub fn surroundings() -> Vec<Value> {
+    let node = |node: Node| {
+        let status = json!({"addresses": [{"type": "InternalIP", "address": node.address()}]});
+        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": node.name()}, "status": status})
+    };
+    // The lab's own range is too small.
+    let range = json!({
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "ServiceCIDR",
+        "metadata": {"name": "bench"},
+        "spec": {"cidrs": [CLUSTER_IPS]},
+    });
+    vec![node(Node::A), node(Node::B), range]
+}
+
+pub fn objects() -> Vec<Value> {
+    let mut objects = Vec::from(Role::ALL.map(pod));
+    objects.push(policy());
+    for role in [Role::Near, Role::Far] {
+        for (number, address) in role.cluster_ips().enumerate() {
+            let (name, ports) = (format!("{}-{number}", role.name()), [("traffic", TRAFFIC_PORT, "TCP")]);
+            objects.push(service(&name, address, &ports));
+            objects.push(slice(&name, &ports, [(role.address(), role.node().name())]));
+        }
+    }
+    objects.push(service("switch", SWITCH, &[("greeting", GREETING_PORT, "TCP")]));
+    objects.push(switch_slice(Role::Near));
+
+    let ports = [("udp", 80, "UDP"), ("tcp", 80, "TCP")];
+    let mut entrance = service("entrance", SERVICES.host(21), &ports);
+    entrance["spec"]["type"] = json!("NodePort");
+    (0..ports.len()).for_each(|port| entrance["spec"]["ports"][port]["nodePort"] = json!(NODE_PORT));
+    let backends = (0..ENDPOINTS).map(|number| (nth_address(REMOTE_BACKEND, number), "worker-0"));
+    objects.extend([entrance, slice("entrance", &ports, backends)]);
+    objects
+}
+
+type Port = (&'static str, u16, &'static str);
+
+fn ports(ports: &[Port]) -> Value {
+    ports
+        .iter()
+        .map(|(name, port, protocol)| json!({"name": name, "port": port, "protocol": protocol}))
+        .collect()
+}
+
+fn service(name: &str, address: Ipv4Addr, its_ports: &[Port]) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": name, "namespace": "default"},
+        "spec": {"clusterIP": address, "ports": ports(its_ports)},
+    })
+}
+
+fn slice(
+    name: &str,
+    its_ports: &[Port],
+    backends: impl IntoIterator<Item = (Ipv4Addr, &'static str)>,
+) -> Value {
+    let endpoint = |(address, node)| json!({"addresses": [address], "nodeName": node});
+    json!({
+        "apiVersion": "discovery.k8s.io/v1",
+        "kind": "EndpointSlice",
+        "metadata": {"name": name, "namespace": "default", "labels": {"kubernetes.io/service-name": name}},
+        "addressType": "IPv4",
+        "ports": ports(its_ports),
+        "endpoints": Vec::from_iter(backends.into_iter().map(endpoint)),
+    })
+}
+
+fn pod(role: Role) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": role.name(), "namespace": "default", "labels": {"app": "probe"}},
+        "spec": {"nodeName": role.node().name(), "containers": [{"name": "probe", "image": "probe"}]},
+        "status": {"phase": "Running", "podIP": role.address(), "podIPs": [{"ip": role.address()}]},
+    })
+}
+
+/// It isolates every pod in both directions.
+fn policy() -> Value {
+    let pods = json!({"matchLabels": {"app": "probe"}});
+    let (peers, ports) =
+        (json!([{"podSelector": pods}]), json!([{"port": TRAFFIC_PORT}, {"port": GREETING_PORT}]));
+    json!({
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": {"name": "probes", "namespace": "default"},
+        "spec": {
+            "podSelector": pods,
+            "ingress": [{"from": peers, "ports": ports}],
+            "egress": [{"to": peers, "ports": ports}],
+        },
+    })
+}
