@@ -89,7 +89,7 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL], add: [BPF, NET_ADMIN, PERFMON]}
+            capabilities: {drop: [ALL], add: [BPF, NET_ADMIN, NET_BROADCAST, PERFMON]}
           # In a surge the node's health port is the other pod's. The socket is this pod's own.
           startupProbe:
             exec: {command: [/usr/bin/tidegate, probe, live, --socket=/run/tidegate/probe.sock]}

@@ -45,7 +45,7 @@ containers:
     env:
       - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
       - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
-    {{- include "tidegate.confined" (list "BPF" "NET_ADMIN" "PERFMON") | nindent 4 }}
+    {{- include "tidegate.confined" (list "BPF" "NET_ADMIN" "NET_BROADCAST" "PERFMON") | nindent 4 }}
     # In a surge the node's health port is the other pod's. The socket is this pod's own.
     startupProbe:
       exec: {command: [/usr/bin/tidegate, probe, live, --socket=/run/tidegate/probe.sock]}
