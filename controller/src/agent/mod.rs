@@ -20,13 +20,13 @@ mod repair;
 mod settings;
 mod snapshot;
 mod standby;
+mod sweep;
 mod sync;
 mod taint;
 pub mod view;
 pub mod what_if;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use duty::Duty;
@@ -47,7 +47,6 @@ use crate::source::{Update, cluster, manifests};
 
 /// How many updates may be on their way to the queue.
 const BACKLOG: usize = 256;
-const SWEEP_PERIOD: Duration = Duration::from_secs(30);
 
 /// What the sync loop tells the rest of the agent.
 #[derive(Clone)]
@@ -90,8 +89,9 @@ pub async fn run(options: Options) -> Result<()> {
         if options.debug_events {
             chores.spawn_blocking(programs.relay_debug_events()?);
         }
-        chores.spawn(sweep_flows(FlowTable::open(pin_dir)?, shared.metrics.clone()));
         let control = control::Listener::bind(&options.folders.state_dir)?;
+        let (flows, state_dir) = (FlowTable::open(pin_dir)?, options.folders.state_dir.clone());
+        chores.spawn(sweep::keep_sweeping(flows, state_dir, options.check_period, shared.metrics.clone()));
         let syncer = sync::Syncer::adopt(&options, programs, network, shared)?;
         tokio::select! {
             Some(ended) = chores.join_next() => ended.context("a task of the agent panicked")?,
@@ -137,16 +137,4 @@ fn start_source(
         tasks.spawn(cluster::follow_kinds(api.clone(), node_name, options.followed_kinds(), sender));
     }
     receiver
-}
-
-async fn sweep_flows(table: FlowTable, metrics: Arc<Metrics>) -> Result<()> {
-    let table = Arc::new(table);
-    loop {
-        let table = table.clone();
-        match tokio::task::spawn_blocking(move || table.sweep()).await? {
-            Ok(counts) => metrics.fill.swept(counts),
-            Err(error) => tracing::warn!("cannot sweep the flow table: {error:#}"),
-        }
-        tokio::time::sleep(SWEEP_PERIOD).await;
-    }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use bytemuck::{bytes_of, pod_read_unaligned, try_pod_read_unaligned};
 use nix::net::if_::if_nameindex;
-use tidegate_common::{Flow, FlowUsage, InterfaceIndex};
+use tidegate_common::{Flow, FlowKey, FlowUsage, InterfaceIndex};
 
 use super::{Connection, FLOW_USAGE, FLOWS, FLOWS_PENDING, RawMap, check_layout, uptime};
 
@@ -57,6 +57,11 @@ impl FlowTable {
     /// Deletes the entries that have expired, and those of pods that are gone. `flows_pending` needs no sweep: it
     /// evicts its oldest entries.
     pub fn sweep(&self) -> Result<FlowCounts> {
+        self.sweep_and_visit(|_, _| {})
+    }
+
+    /// `visitor` sees the confirmed entries that stay.
+    pub fn sweep_and_visit(&self, mut visitor: impl FnMut(&FlowKey, &Flow)) -> Result<FlowCounts> {
         let (now, usage) = (uptime()?.as_secs() as u32, RawMap::open(&self.pin_dir.join(FLOW_USAGE))?);
         let mut gone = read_usage(&usage)?;
         // Listed second, so that a veth which has just come is not taken for gone.
@@ -71,6 +76,7 @@ impl FlowTable {
                 over.push(key.to_vec());
             } else {
                 confirmed += 1;
+                visitor(&pod_read_unaligned(key), &flow);
                 *shares.entry(flow.payer).or_default() += 1;
             }
         })?;

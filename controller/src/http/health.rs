@@ -159,6 +159,15 @@ mod tests {
     }
 
     #[test]
+    fn only_a_loop_that_stands_still_calls_for_a_restart() {
+        let health = Health::new(Duration::ZERO);
+        health.sync_started();
+        assert!(health.loop_turns() && !health.is_alive());
+        health.loop_turned();
+        assert!(!health.loop_turns());
+    }
+
+    #[test]
     fn a_node_that_is_not_eligible_is_alive_but_not_healthy() {
         let health = Health::new(Duration::from_secs(3600));
         health.sync_started();

@@ -1,5 +1,6 @@
 //! `/metrics`. Every series of our own exists from the start.
 
+use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
@@ -17,6 +18,7 @@ use super::kube_proxy_metrics::KubeProxyMetrics;
 use super::process::ProcessMetrics;
 use super::repair_metrics::RepairMetrics;
 use super::rule_metrics::RuleMetrics;
+use super::service_metrics::ServiceMetrics;
 use crate::bpf::Counters;
 use crate::problems::Problems;
 
@@ -27,6 +29,7 @@ pub struct Metrics {
     pub fill: FillMetrics,
     /// Held while gauges change and while they are read, so that a scrape never shows half a sync.
     registry: Mutex<Registry>,
+    services: ServiceMetrics,
     process: ProcessMetrics,
     kernel: Counters,
     problems: Problems,
@@ -80,6 +83,7 @@ impl Metrics {
             repairs: RepairMetrics::new(&registry)?,
             rules: RuleMetrics::new(&registry)?,
             fill: FillMetrics::new(&registry)?,
+            services: ServiceMetrics::new(&registry)?,
             process: ProcessMetrics::new(&registry)?,
             kernel,
             problems,
@@ -147,6 +151,11 @@ impl Metrics {
     pub fn adopted(&self, tables: &Tables) {
         let _whole = self.registry.lock();
         self.show(tables, &SyncReport::default());
+    }
+
+    pub fn show_services(&self, connections: BTreeMap<String, i64>, total: i64) {
+        let _whole = self.registry.lock();
+        self.services.show(connections, total);
     }
 
     /// A periodic sync that found nothing to do. The figures of the last real one stay.

@@ -9,6 +9,7 @@ mod repair_metrics;
 mod rule_metrics;
 mod server;
 mod service_health;
+mod service_metrics;
 
 use std::sync::Arc;
 

@@ -64,7 +64,7 @@ impl Host {
 }
 
 /// The status and body of a page that is served on the namespace's own loopback address.
-pub(crate) fn http_get(netns: &Netns, port: u16, path: &str) -> Result<(u16, String)> {
+pub fn http_get(netns: &Netns, port: u16, path: &str) -> Result<(u16, String)> {
     let mut stream = netns.run(|| TcpStream::connect((Ipv4Addr::LOCALHOST, port)))?;
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;

@@ -26,7 +26,7 @@ pub use api_server::ApiServer;
 pub use bpffs::Bpffs;
 pub use client::{Answer, Connection, Outcome, PATIENCE, SILENCE, Transport};
 pub use cluster::{Cluster, Options, Pod, UPLINK, Xdp};
-pub use host::Host;
+pub use host::{Host, http_get};
 pub use kube_proxy::KubeProxy;
 pub use metrics::Metrics;
 pub use neighbour::{Cable, Neighbour};

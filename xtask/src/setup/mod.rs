@@ -104,6 +104,7 @@ impl<'a> Missing<'a> {
         self.program("ip", "iproute2");
         self.program("tc", "iproute2");
         self.program("ethtool", "ethtool");
+        self.program("jq", "jq");
         self.program("nft", "nftables");
         self.program("iptables", "iptables");
         let plugins = env::var_os("CNI_PATH").unwrap_or_else(|| CNI_FOLDERS.into());

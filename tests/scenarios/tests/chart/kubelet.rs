@@ -49,14 +49,17 @@ impl Kubelet {
         fs::read_to_string(self.folder.join("log")).unwrap_or_default()
     }
 
-    /// Returns once each readiness probe passes.
-    pub fn run(&self, release: &Release, pod: Value) -> Result<Running> {
+    pub fn mount_token(&self, release: &Release, pod: &Value, token: &str) -> Result<()> {
         let secrets = self.file(&format!("/pods/{}/secrets", text(&pod["metadata"]["name"])));
         fs::create_dir_all(&secrets)?;
-        fs::write(secrets.join("token"), release.token(&pod)?)?;
+        fs::write(secrets.join("token"), token)?;
         fs::write(secrets.join("namespace"), "kube-system")?;
-        fs::copy(release.api.authority(), secrets.join("ca.crt"))?;
+        Ok(fs::copy(release.api.authority(), secrets.join("ca.crt")).map(drop)?)
+    }
 
+    /// Returns once each probe passes.
+    pub fn run(&self, release: &Release, pod: Value) -> Result<Running> {
+        self.mount_token(release, &pod, &release.token(&pod)?)?;
         for container in items(&pod["spec"]["initContainers"]) {
             output_of(&mut self.command(&pod, container, &container["args"])?)?;
         }

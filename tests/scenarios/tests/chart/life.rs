@@ -5,7 +5,10 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tidegate_lab::address::{API_SERVER, Node, SERVICES};
-use tidegate_lab::{Cluster, Outcome, PATIENCE, Pod, SILENCE, Transport, Xdp, eventually, output_of};
+use tidegate_lab::{
+    Cluster, Daemon, Network, Outcome, PATIENCE, Pod, SILENCE, Transport, Xdp, eventually, http_get,
+    output_of,
+};
 
 use crate::kubelet::{Kubelet, Running};
 use crate::release::{Release, items};
@@ -39,7 +42,7 @@ fn the_chart_installs_upgrades_and_leaves() -> Result<()> {
 
 impl Site {
     fn new() -> Result<Self> {
-        let cluster = Cluster::new(Xdp::Off)?;
+        let cluster = Cluster::with_network(Xdp::Off, Network::Bridged)?;
         let (release, kubelet) = (Release::on_bare_cluster(&cluster)?, Kubelet::boot(&cluster)?);
         let pod = |name, number| cluster.add_pod(name, Node::A, Node::A.pods().host(number));
         let pods = [pod("web", 10)?, pod("client", 11)?, pod("stranger", 12)?];
@@ -59,18 +62,20 @@ impl Site {
 
         let status = fs::read_to_string(format!("/proc/{}/status", running.containers[0].id()))?;
         ensure!(
-            status.contains("CapEff:\t000000c000001000"),
-            "not BPF, PERFMON and NET_ADMIN alone: {status}"
+            status.contains("CapEff:\t000000c000001800"),
+            "other capabilities than the chart's: {status}"
         );
         self.expect([true, false])?;
         for command in ["flows", "policies", "services"] {
             ensure!(self.kubelet.exec(&running.pod, &json!([command]))?.contains("web"), "{command}");
         }
         self.has_no_problem(&running)?;
+        ensure!(!self.kubelet.log().contains("WARN"));
         Ok(running)
     }
 
     /// The agent is shown a full set, so that it is the kernel which refuses, and not the agent's own check.
+    /// One that gets as far as its manifests ends there.
     fn each_capability_is_needed(&self, pod: &Value) -> Result<()> {
         let status = self.cluster.folder().join("status");
         fs::write(&status, "CapEff:\t000001ffffffffff\n")?;
@@ -83,12 +88,11 @@ impl Site {
             let mut command = self.kubelet.command(
                 pod,
                 &fewer,
-                &json!(["apply", "--pin-dir=/sys/fs/bpf/trial", "--manifests=/run/tidegate"]),
+                &json!(["agent", "--pin-dir=/sys/fs/bpf/trial", "--state-dir=/none", "--manifests=/none"]),
             )?;
-            let error = output_of(command.env("STATUS", &status)).err().context(lacking.clone())?.to_string();
-            let is_the_kernels =
-                ["the kernel refuse", "cannot create the maps"].iter().any(|it| error.contains(it));
-            ensure!(is_the_kernels, "without {lacking}: {error}");
+            let errors = String::from_utf8(command.env("STATUS", &status).output()?.stderr)?;
+            let refusals = ["Operation not permitted", "Permission denied", "the kernel refuse"];
+            ensure!(refusals.iter().any(|it| errors.contains(it)), "without {lacking}: {errors}");
         }
         Ok(fs::remove_dir_all(self.kubelet.file("/sys/fs/bpf/trial"))?)
     }
@@ -108,10 +112,7 @@ impl Site {
         ensure!(!pod["spec"].to_string().contains("containerPort"));
         taint::an_agent_may_only_untaint_its_own_node(release, &pod)?;
 
-        // The old agent answers on the node's ports all the while.
-        ensure!(
-            kubelet.probe(&pod, "livenessProbe").is_err() && kubelet.probe(&pod, "readinessProbe").is_err()
-        );
+        self.probes_do_not_take_the_old_agent_for_the_new(&pod)?;
         let new = self.start(pod)?;
         ensure!(kubelet.log().contains("waiting as a standby"));
         release.report_ready(&new.pod)?;
@@ -131,6 +132,19 @@ impl Site {
         release.kubectl("label node node-b kubernetes.io/os=linux --overwrite")?;
         release.report_ready(&release.schedule(Node::B)?)?;
         Ok(new)
+    }
+
+    fn probes_do_not_take_the_old_agent_for_the_new(&self, pod: &Value) -> Result<()> {
+        let passes = |probe| self.kubelet.probe(pod, probe).is_ok();
+        ensure!(!passes("livenessProbe") && !passes("readinessProbe"));
+        self.kubelet.mount_token(&self.release, pod, "invalid")?;
+        let container = &pod["spec"]["containers"][0];
+        let log = self.cluster.folder().join("without-token.log");
+        let mut agent = Daemon::start(self.kubelet.command(pod, container, &container["args"])?, &log)?;
+        agent.wait_until(|| fs::read_to_string(&log)?.find("standby").map(drop).context("it is loading"))?;
+        ensure!(passes("livenessProbe") && !passes("readinessProbe"));
+        ensure!(http_get(&self.cluster.node(Node::A).netns, 10256, "/readyz")?.0 == 200);
+        Ok(())
     }
 
     fn keep_the_gate_until_uninstall(&self, mut running: Running) -> Result<()> {

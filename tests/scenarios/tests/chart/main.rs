@@ -1,7 +1,10 @@
 //! The Helm chart.
 
 mod budget;
+mod cni_files;
 mod kubelet;
 mod life;
+mod modes;
 mod release;
 mod taint;
+mod values;

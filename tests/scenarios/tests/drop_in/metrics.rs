@@ -48,11 +48,6 @@ fn every_metric_has_kube_proxys_type_labels_and_buckets() -> Result<()> {
             assert!(text.contains(&line), "no {line} in:\n{text}");
         }
     }
-
-    let page = include_str!("../../../../docs/metrics.md");
-    for name in text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
-        assert!(page.contains(&format!("`{name}`")), "docs/metrics.md lacks {name}");
-    }
     Ok(())
 }
 

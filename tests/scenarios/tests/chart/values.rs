@@ -1,0 +1,90 @@
+//! What the chart makes of its values, with no cluster.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use tidegate::source::manifests::documents;
+use tidegate_lab::output_of;
+
+use crate::release::{CHART, items};
+
+fn render(flag: &str) -> Result<Vec<Value>> {
+    let programs =
+        std::env::var_os("TIDEGATE_PROGRAMS").context("use `cargo xtask test`, which installs helm")?;
+    let mut helm = Command::new(Path::new(&programs).join("helm"));
+    documents(output_of(helm.args(["template", "tidegate", CHART, "--namespace=net", flag]))?.as_bytes())
+}
+
+fn only<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
+    objects.iter().find(|object| object["kind"] == kind).unwrap_or_else(|| panic!("there is no {kind}"))
+}
+
+#[test]
+fn bad_values_are_refused_with_the_reason() {
+    let budget = "podDisruptionBudget.enabled=true,podDisruptionBudget";
+    for (values, reason) in [
+        (&format!("{budget}.maxUnavailable=1")[..], "maxUnavailable needs the expected number of pods"),
+        (&format!("{budget}.maxUnavailable=0"), "maxUnavailable needs the expected number of pods"),
+        (&format!("{budget}.minAvailable=50%"), "a percentage needs the expected number of pods"),
+        (&format!("{budget}.minAvailable=most"), "not a whole number"),
+        ("mode=services,cni.enabled=true", "enforces none"),
+        ("mode=neither", "/mode"),
+        ("cni.enable=true", "'enable' not allowed"),
+        ("clusterCIDRs={10.244.0.0}", "/clusterCIDRs/0"),
+        ("apiServer.addresses={http://192.0.2.1}", "/apiServer/addresses/0"),
+        ("startupTaint.key=a' || true", "/startupTaint/key"),
+        ("maxSurge=0", "/maxSurge"),
+    ] {
+        let error = render(&format!("--set={values}")).expect_err(values).to_string();
+        assert!(error.contains(reason), "{values}: {error}");
+    }
+}
+
+#[test]
+fn free_text_stays_text() -> Result<()> {
+    let odd = "a: \"b\"\n- {{ c }} #d";
+    let values = json!({"extraArgs": [odd], "podAnnotations": {"note": odd}, "apiServer": {"tlsName": odd}, "podLabels": {"n": "007"}});
+    let objects = render(&format!("--set-json={values}"))?;
+    let pod = &only(&objects, "DaemonSet")["spec"]["template"];
+    let arguments = items(&pod["spec"]["containers"][0]["args"]);
+    assert!(arguments.ends_with(&[json!(format!("--api-tls-name={odd}")), json!(odd)]), "{arguments:?}");
+    assert_eq!([&pod["metadata"]["annotations"]["note"], &pod["metadata"]["labels"]["n"]], [odd, "007"]);
+    Ok(())
+}
+
+#[test]
+fn monitoring_ships_the_tested_files_and_finds_the_agents() -> Result<()> {
+    let all =
+        "metrics.serviceMonitor.enabled=true,metrics.alerts.enabled=true,metrics.dashboard.enabled=true";
+    let objects = render(&format!("--set={all},mode=policy"))?;
+    let file = |name| fs::read_to_string(format!("{CHART}/files/{name}"));
+    assert_eq!(only(&objects, "PrometheusRule")["spec"], documents(file("alerts.yaml")?.as_bytes())?[0]);
+    assert_eq!(only(&objects, "ConfigMap")["data"]["tidegate.json"], file("dashboard.json")?);
+
+    let (monitor, service) = (&only(&objects, "ServiceMonitor")["spec"], only(&objects, "Service"));
+    let (pod, port) = (&only(&objects, "DaemonSet")["spec"]["template"], &service["spec"]["ports"][0]);
+    assert_eq!(monitor["selector"]["matchLabels"], service["metadata"]["labels"]);
+    assert_eq!(service["spec"]["selector"], pod["metadata"]["labels"]);
+    assert_eq!((&monitor["endpoints"][0]["port"], &port["port"]), (&port["name"], &json!(10349)));
+    for flag in ["--metrics-port=10349", "--metrics-bind-address=$(HOST_IP)", "--healthz-port=0"] {
+        assert!(items(&pod["spec"]["containers"][0]["args"]).contains(&json!(flag)), "{flag}");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_chart_is_of_this_version_and_the_manual_has_each_value() -> Result<()> {
+    let read = |name| anyhow::Ok(documents(&fs::read(format!("{CHART}/{name}"))?)?.remove(0));
+    assert_eq!(read("Chart.yaml")?["appVersion"], env!("CARGO_PKG_VERSION"));
+    let page = fs::read_to_string(format!("{CHART}/../../../docs/install.md"))?;
+    for key in read("values.yaml")?.as_object().context("no values")?.keys() {
+        assert!(
+            page.contains(&format!("`{key}`")) || page.contains(&format!("`{key}.")),
+            "docs/install.md lacks {key}"
+        );
+    }
+    Ok(())
+}
