@@ -13,8 +13,10 @@ use serde_json::{Value, json};
 use tidegate_lab::{ApiServer, Cluster, Metrics, eventually};
 use tokio::runtime::{self, Runtime};
 
-/// etcd's limit is 128 writes in a transaction.
-const OBJECTS_IN_A_BATCH: usize = 64;
+/// etcd's limit for a transaction.
+const OBJECTS_IN_A_BATCH: usize = 128;
+/// The server deletes an IPAddress that has had no Service for a minute.
+const SERVICES_AT_A_TIME: usize = 2500;
 
 pub struct Server {
     client: Client,
@@ -50,13 +52,35 @@ impl Server {
         Ok(by_schema.get("global-default").copied().unwrap_or_default())
     }
 
+    /// [`Self::store`] for Services, with the record and the fields that allocating a ClusterIP leaves.
+    pub fn store_services(&self, services: impl Iterator<Item = Value>) -> Result<()> {
+        let allocated = |mut service: Value| {
+            let spec = &mut service["spec"];
+            (spec["clusterIPs"], spec["ipFamilies"]) = (json!([spec["clusterIP"]]), json!(["IPv4"]));
+            spec["ipFamilyPolicy"] = json!("SingleStack");
+            service
+        };
+        let mut services = services.map(allocated).peekable();
+        while services.peek().is_some() {
+            let some = Vec::from_iter(services.by_ref().take(SERVICES_AT_A_TIME));
+            self.store(some.iter().map(address_of))?;
+            self.store(some.into_iter())?;
+        }
+        Ok(())
+    }
+
     /// Puts objects of one kind straight into etcd, which is many times faster than asking the server, and
     /// returns once the server has them in its cache. They get the metadata that the server would add.
     pub fn store(&self, objects: impl Iterator<Item = Value>) -> Result<()> {
         let mut objects = objects.peekable();
         let Some(first) = objects.peek() else { return Ok(()) };
         let rehearsal = format!("{}?dryRun=All&fieldManager=bench", collection(first));
-        // The server may not have seen the namespace or the address range yet.
+        let mut first = first.clone();
+        if first["kind"] == "Service" {
+            // Its own address is taken by now.
+            (first["spec"]["clusterIP"], first["spec"]["clusterIPs"]) = (Value::Null, Value::Null);
+        }
+        // The server may not have seen the namespace yet.
         let (model, _) = eventually(|| self.request(Method::POST, &rehearsal, first.to_string()))?;
         let model: Value = serde_json::from_str(&model)?;
 
@@ -70,7 +94,7 @@ impl Server {
                 for field in ["creationTimestamp", "generation", "managedFields"] {
                     object["metadata"][field] = model["metadata"][field].clone();
                 }
-                writes.extend(address_of(&object).into_iter().chain([object]).map(etcd_write));
+                writes.push(etcd_write(object));
             }
             self.transact(&format!(r#"{{"success": [{}]}}"#, writes.join(",")))?;
         }
@@ -124,19 +148,18 @@ fn collection(object: &Value) -> String {
     format!("/{root}/{version}/{}{}", namespace.unwrap_or_default(), resource(object))
 }
 
-/// The record of a Service's ClusterIP. The server would make a missing one, slowly.
-fn address_of(service: &Value) -> Option<Value> {
-    let (address, metadata) = (service["spec"]["clusterIP"].as_str()?, &service["metadata"]);
+fn address_of(service: &Value) -> Value {
+    let (address, metadata) = (&service["spec"]["clusterIP"], &service["metadata"]);
     let labels = json!({
         "ipaddress.kubernetes.io/ip-family": "IPv4",
         "ipaddress.kubernetes.io/managed-by": "ipallocator.k8s.io",
     });
-    Some(json!({
+    json!({
         "apiVersion": "networking.k8s.io/v1",
         "kind": "IPAddress",
-        "metadata": {"name": address, "labels": labels, "creationTimestamp": metadata["creationTimestamp"]},
+        "metadata": {"name": address, "labels": labels},
         "spec": {"parentRef": {"resource": "services", "namespace": metadata["namespace"], "name": metadata["name"]}},
-    }))
+    })
 }
 
 fn etcd_write(mut object: Value) -> String {

@@ -38,7 +38,7 @@ impl Lab {
         progress!("Filling the API server with {services} Services");
         self.sides.iter_mut().try_for_each(Side::stop)?;
         let new = || (self.services..services).map(Service);
-        self.server.store(new().map(Service::object))?;
+        self.server.store_services(new().map(Service::object))?;
         self.server.store(new().map(|service| service.slice(service.pods())))?;
         self.services = services;
         self.server.api.process_ids().map(Process).try_for_each(Process::wait_until_quiet)
