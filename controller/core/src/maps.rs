@@ -56,16 +56,20 @@ type IsIpv6<K, V> = fn(&K, &V) -> bool;
 
 impl<K: Pod + Ord, V: Pod> Entries<K, V> {
     fn read(store: &(impl MapStore + ?Sized), map: MapId, is_ipv6: IsIpv6<K, V>) -> Result<Self, StoreError> {
-        let mut entries = Self::default();
-        let mut fits = true;
+        let (mut entries, mut fits) = (Vec::new(), true);
         store.visit(
             map,
             &mut |key, value| match (try_pod_read_unaligned(key), try_pod_read_unaligned(value)) {
-                (Ok(key), Ok(value)) => entries.set(key, Some(value), is_ipv6),
+                (Ok(key), Ok(value)) => entries.push((key, value)),
                 _ => fits = false,
             },
         )?;
-        if fits { Ok(entries) } else { Err(StoreError::Other(format!("{map} has another version's layout"))) }
+        if !fits {
+            return Err(StoreError::Other(format!("{map} has another version's layout")));
+        }
+        // Built in one go, a tree has no empty places.
+        let entries = BTreeMap::from_iter(entries);
+        Ok(Self { ipv6: entries.iter().filter(|(key, value)| is_ipv6(key, value)).count(), entries })
     }
 
     fn differences(&self, found: &Self) -> impl Iterator<Item = (K, Option<V>)>

@@ -65,19 +65,19 @@ pub async fn run(options: Options) -> Result<()> {
     let pin_dir = &options.folders.pin_dir;
     let health = Arc::new(Health::new(options.proxy.sync_period));
     options.probe_socket.iter().try_for_each(|path| probe::serve(path, health.clone()))?;
-    let mut programs = options.prepare_programs()?;
-
-    let problems = Problems::default();
-    let metrics = Arc::new(Metrics::new(Counters::open(pin_dir)?, problems.clone())?);
     // A Node object is optional among manifests.
     health.set_node_eligible(options.manifests.is_some());
-    let (queue_metrics, api) = (QueueMetrics::new()?, options.api_servers().await?);
+    let (problems, api, mut tasks) = (Problems::default(), options.api_servers().await?, JoinSet::new());
+    // The sources list while the kernel verifies the programs.
+    let mut updates = start_source(&options, api.as_ref(), (&health, &problems), &mut tasks);
+    let mut programs = options.prepare_programs()?;
+
+    let metrics = Arc::new(Metrics::new(Counters::open(pin_dir)?, problems.clone())?);
+    let queue_metrics = QueueMetrics::new()?;
     queue_metrics.collectors().into_iter().try_for_each(|collector| metrics.register(collector))?;
     api.iter().try_for_each(|api| metrics.register(Box::new(api.contact.clone())))?;
     let shared = Shared { metrics, health, problems, queue_metrics, api };
     let _servers = start_servers(&options, &shared);
-    let mut tasks = JoinSet::new();
-    let mut updates = start_source(&options, &shared, &mut tasks);
     let (network, follow_network) = host::follow().await?;
     tasks.spawn(follow_network);
 
@@ -122,16 +122,17 @@ fn start_servers(Options { proxy, .. }: &Options, shared: &Shared) -> [Option<Se
 
 fn start_source(
     options: &Options,
-    shared: &Shared,
+    api: Option<&cluster::Servers>,
+    (health, problems): (&Arc<Health>, &Problems),
     tasks: &mut JoinSet<Result<()>>,
 ) -> mpsc::Receiver<Update> {
     let (sender, receiver) = mpsc::channel(BACKLOG);
     let node_name = options.proxy.node_name.clone();
     if let Some(path) = &options.manifests {
         tasks.spawn(manifests::follow(path.clone(), node_name, sender));
-    } else if let Some(api) = &shared.api {
+    } else if let Some(api) = api {
         if let Some(key) = options.startup_taint.clone() {
-            let Shared { health, problems, .. } = shared.clone();
+            let (health, problems) = (health.clone(), problems.clone());
             tokio::spawn(taint::remove_when_ready(api.clone(), node_name.clone(), key, health, problems));
         }
         tasks.spawn(cluster::follow_kinds(api.clone(), node_name, options.followed_kinds(), sender));

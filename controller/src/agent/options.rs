@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use tidegate_common::Settings;
-use tidegate_core::{Config, LocalDetection};
+use tidegate_core::{Config, LocalDetection, MapId};
 
 use super::map_options::MapOptions;
 use super::policy_options::PolicyOptions;
@@ -107,9 +107,10 @@ impl Options {
         if self.manifests.is_some() {
             return Ok(None);
         }
-        Servers::new(self.proxy.kubeconfig.as_deref(), self.proxy.master.as_deref(), &self.api)
-            .await
-            .map(Some)
+        let mut servers =
+            Servers::new(self.proxy.kubeconfig.as_deref(), self.proxy.master.as_deref(), &self.api).await?;
+        servers.first_lists_may_lag = !self.folders.pin_dir.join(MapId::Frontends.name()).exists();
+        Ok(Some(servers))
     }
 
     pub fn settings(&self) -> Settings {

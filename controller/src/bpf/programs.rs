@@ -2,6 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use anyhow::{Context, Result};
 use aya::programs::{ProgramInfo, SchedClassifier, Xdp};
@@ -131,24 +132,17 @@ impl Programs {
                 loader.map_pin_path(name, pin);
             }
         }
-        let ebpf = loader
+        let mut ebpf = loader
             .load(OBJECT)
             .context("cannot create the maps: check that memory and its limit leave room")?;
 
-        let mut programs = Self { ebpf, recipe, found, unpinned };
-        for program in Program::ALL {
-            let outcome = match program {
-                Program::UplinkXdp => programs.xdp()?.load(),
-                _ => programs.tc(program)?.load(),
-            };
-            outcome.with_context(|| {
-                format!(
-                    "the kernel refused the program {}: report this with the kernel's version",
-                    program.name()
-                )
-            })?;
-        }
-        Ok(programs)
+        // The kernel's verifier takes most of the time of a start, and can work on every CPU.
+        thread::scope(|scope| {
+            let loads =
+                Vec::from_iter(ebpf.programs_mut().map(|(name, it)| scope.spawn(move || load(name, it))));
+            loads.into_iter().try_for_each(|load| load.join().expect("loading does not panic"))
+        })?;
+        Ok(Self { ebpf, recipe, found, unpinned })
     }
 
     /// Makes the programs' maps the pinned ones, with the entries of those that they replace. The caller holds
@@ -202,4 +196,14 @@ impl Programs {
             }
         })
     }
+}
+
+fn load(name: &str, program: &mut aya::programs::Program) -> Result<()> {
+    let outcome = match program {
+        aya::programs::Program::Xdp(xdp) => xdp.load(),
+        other => <&mut SchedClassifier>::try_from(other)?.load(),
+    };
+    outcome.with_context(|| {
+        format!("the kernel refused the program {name}: report this with the kernel's version")
+    })
 }

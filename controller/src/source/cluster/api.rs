@@ -9,6 +9,7 @@ use kube::api::{ListParams, WatchParams};
 use kube::core::{Request, Status};
 
 use super::failure::Failure;
+use super::page::Page;
 use super::servers::{Servers, Turn};
 use crate::source::object::{HEADLESS_LABEL, Kind, PROXY_NAME_LABEL};
 
@@ -74,20 +75,20 @@ impl Api {
         Request::new(format!("/{root}/{version}/{}", self.kind.resource()))
     }
 
-    pub async fn page(&mut self, continue_token: Option<String>) -> Result<Vec<u8>, Failure> {
+    /// A list that `may_lag` comes from the server's cache, in one page, and costs it far less.
+    pub async fn page(
+        &mut self,
+        continue_token: Option<String>,
+        may_lag: bool,
+    ) -> Result<Page<impl AsyncBufRead + Unpin + use<>>, Failure> {
         let parameters = ListParams {
             label_selector: self.labels.clone(),
             field_selector: self.fields.clone(),
-            limit: Some(PAGE_SIZE),
             continue_token,
-            ..ListParams::default()
+            ..if may_lag { ListParams::default().match_any() } else { ListParams::default().limit(PAGE_SIZE) }
         };
         let request = self.request().list(&parameters).map_err(kube::Error::BuildRequest)?;
-        let mut body = self.send(request).await?;
-        let (mut page, limit) = (Vec::new(), self.servers.longest_silence);
-        // Piece by piece, so that a slow link is not taken for a dead one.
-        while in_time(limit, (&mut body).take(1 << 16).read_to_end(&mut page)).await? > 0 {}
-        Ok(page)
+        Page::new(self.send(request).await?, self.servers.longest_silence).await
     }
 
     pub async fn watch(
@@ -145,7 +146,7 @@ impl<R: AsyncBufRead + Unpin> Lines<R> {
     }
 }
 
-async fn in_time<T, E: Into<Failure>>(
+pub async fn in_time<T, E: Into<Failure>>(
     limit: Duration,
     step: impl Future<Output = Result<T, E>>,
 ) -> Result<T, Failure> {

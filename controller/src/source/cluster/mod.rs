@@ -4,6 +4,7 @@ mod api;
 mod contact;
 mod failure;
 mod flow_control;
+mod page;
 mod pause;
 mod peer_nodes;
 mod servers;

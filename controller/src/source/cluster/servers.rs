@@ -35,6 +35,8 @@ pub struct Servers {
     turn: Arc<AtomicUsize>,
     pub longest_silence: Duration,
     pub contact: Contact,
+    /// Only for a node with no maps: on any other, a lagging list would undo what is in force.
+    pub first_lists_may_lag: bool,
 }
 
 /// The address that a request went to.
@@ -75,7 +77,13 @@ impl Servers {
             Ok((name, client))
         };
         let all = urls.into_iter().map(with_client).collect::<Result<_>>()?;
-        Ok(Self { all, turn: Arc::default(), longest_silence, contact: Contact::new()? })
+        Ok(Self {
+            all,
+            turn: Arc::default(),
+            longest_silence,
+            contact: Contact::new()?,
+            first_lists_may_lag: false,
+        })
     }
 
     /// That of the address in use now. It repeats no request by itself.

@@ -45,8 +45,12 @@ async fn client_of(routes: axum::Router) -> Servers {
 
 /// Compares each update's start, leaving out `Listed` and the empty lists of the other kinds.
 async fn expect(script: Vec<Step>, expected: &[&str]) {
+    expect_from(serve(script).await, expected).await;
+}
+
+async fn expect_from(servers: Servers, expected: &[&str]) {
     let (sender, mut updates) = mpsc::channel(16);
-    let following = tokio::spawn(super::follow(serve(script).await, "node".into(), sender));
+    let following = tokio::spawn(super::follow(servers, "node".into(), sender));
     let (mut expected, mut listed, mut changes) = (expected.iter().peekable(), false, 0);
     while expected.peek().is_some() || !listed {
         let found =
@@ -104,6 +108,18 @@ async fn pages_make_one_change_and_a_relist_finds_deletions() {
         ("resourceVersion=9", 200, line("DELETED", good("b", "10"))),
     ];
     expect(script, &["+a;+b;", "+a;", "+b;-a;", "-b;"]).await;
+}
+
+#[tokio::test]
+async fn only_the_first_list_may_come_from_the_servers_cache() {
+    let mut servers = serve(vec![
+        ("resourceVersion=0", 200, page("5", "", &[service("a", "1", json!(80))])),
+        ("resourceVersion=5", 200, line("ERROR", json!({"code": 410, "metadata": {}}))),
+        ("limit=", 200, page("9", "", &[])),
+    ])
+    .await;
+    servers.first_lists_may_lag = true;
+    expect_from(servers, &["+a;", "-a;"]).await;
 }
 
 #[tokio::test]

@@ -12,9 +12,10 @@ use tokio::time::Instant;
 
 use super::api::Api;
 use super::failure::Failure;
+use super::page::{ListMetadata, text};
 use super::pause::Pause;
 use super::peer_nodes::{Demand, has_node_peer};
-use crate::source::object::{self, Key, Kind, Origin, Rejected, Scope};
+use crate::source::object::{self, Key, Kind, RawObject};
 use crate::source::problem::Standing;
 use crate::source::{Problem, Update};
 
@@ -27,35 +28,34 @@ const HEALTHY_WATCH: Duration = Duration::from_secs(10);
 const PAGE_ATTEMPTS: usize = 8;
 
 #[derive(Deserialize)]
-struct Page<'a> {
-    metadata: Metadata,
-    #[serde(borrow)]
-    items: Option<Vec<&'a RawValue>>,
-}
-
-#[derive(Deserialize)]
 struct WatchEvent<'a> {
     r#type: String,
     #[serde(borrow)]
     object: &'a RawValue,
 }
 
-/// What is read of every object and `Status`, however bad the rest is.
+/// The object of an `ERROR` event.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Header {
-    metadata: Metadata,
+struct Status {
     code: u16,
     message: String,
 }
 
+/// What is read of every object, however bad the rest is.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Metadata {
     name: String,
     namespace: String,
     resource_version: String,
-    r#continue: String,
+}
+
+/// A list so far.
+#[derive(Default)]
+struct Listing {
+    events: Vec<Event>,
+    keys: HashSet<Key>,
 }
 
 /// What the watches of one agent share.
@@ -195,10 +195,10 @@ impl<'a> Watch<'a> {
     }
 
     /// Starting a long list over would add to the load of a server that is throttling, and might never end.
-    async fn later_page(&mut self, token: String) -> Result<Vec<u8>, Failure> {
+    async fn later_page(&mut self, token: String, listing: &mut Listing) -> Result<ListMetadata, Failure> {
         let mut pause = Pause::default();
         for _ in 1..PAGE_ATTEMPTS {
-            match self.api.page(Some(token.clone())).await {
+            match self.page(Some(token.clone()), listing).await {
                 Err(failure) if failure.allows_resuming() => {
                     self.complain(&failure).await;
                     tokio::time::sleep(pause.next(failure.retry_after(), 0)).await;
@@ -206,33 +206,30 @@ impl<'a> Watch<'a> {
                 outcome => return outcome,
             }
         }
-        self.api.page(Some(token)).await
+        self.page(Some(token), listing).await
+    }
+
+    async fn page(&mut self, token: Option<String>, listing: &mut Listing) -> Result<ListMetadata, Failure> {
+        let mut page = self.api.page(token, self.is_awaited && self.api.servers.first_lists_may_lag).await?;
+        while let Some(text) = page.next().await? {
+            let (object, metadata) = identify(&text);
+            if let Some(key) = self.key(&metadata) {
+                listing.events.extend(self.read(&key, &object).await);
+                listing.keys.insert(key);
+            }
+        }
+        page.finish()
     }
 
     /// A list is one change, however many pages it has: half of one may be a state that never existed.
     async fn list(&mut self) -> Result<(), Failure> {
-        let (mut events, mut listed) = (Vec::new(), HashSet::new());
-        let mut continue_token = None;
-        let version = loop {
-            let body = match continue_token {
-                None => self.api.page(None).await?,
-                Some(token) => self.later_page(token).await?,
-            };
-            let body = String::from_utf8_lossy(&body);
-            let page: Page = serde_json::from_str(&body).map_err(Failure::Garbled)?;
-            for object in page.items.into_iter().flatten() {
-                if let Some(key) = self.key(&header(object).metadata) {
-                    events.extend(self.read(&key, object).await);
-                    listed.insert(key);
-                }
-            }
-            if page.metadata.r#continue.is_empty() {
-                break page.metadata.resource_version;
-            }
-            continue_token = Some(page.metadata.r#continue);
-        };
-        self.replace_all(events, listed).await;
-        self.version = Some(version);
+        let mut listing = Listing::default();
+        let mut last = self.page(None, &mut listing).await?;
+        while !last.r#continue.is_empty() {
+            last = self.later_page(last.r#continue, &mut listing).await?;
+        }
+        self.replace_all(listing.events, listing.keys).await;
+        self.version = Some(last.resource_version);
         self.confirm();
         if self.api.kind == Kind::PeerNode {
             self.common.peer_nodes.set_listed();
@@ -282,7 +279,7 @@ impl<'a> Watch<'a> {
         let outcome = async {
             while let Some(line) = lines.next().await? {
                 if !line.trim_ascii().is_empty() {
-                    self.handle(&String::from_utf8_lossy(&line)).await?;
+                    self.handle(&text(&line)).await?;
                     self.confirm();
                 }
             }
@@ -304,11 +301,14 @@ impl<'a> Watch<'a> {
 
     async fn handle(&mut self, line: &str) -> Result<(), Failure> {
         let WatchEvent { r#type, object } = serde_json::from_str(line).map_err(Failure::Garbled)?;
-        let Header { metadata, code, message } = header(object);
+        if r#type == "ERROR" {
+            let Status { code, message } = serde_json::from_str(object.get()).unwrap_or_default();
+            return Err(Failure::Status { code, message, retry_after: None });
+        }
+        let (object, metadata) = identify(object.get());
         match (r#type.as_str(), self.key(&metadata)) {
-            ("ERROR", _) => return Err(Failure::Status { code, message, retry_after: None }),
             ("ADDED" | "MODIFIED", Some(key)) => {
-                let event = self.read(&key, object).await;
+                let event = self.read(&key, &object).await;
                 self.publish(event.into_iter().collect()).await;
             }
             ("DELETED", Some(key)) => {
@@ -332,15 +332,10 @@ impl<'a> Watch<'a> {
 
     /// No event leaves the last good version in force. What can be read of a policy replaces it, though:
     /// the cluster has accepted the new version, which may have taken permissions away.
-    async fn read(&mut self, key: &Key, object: &RawValue) -> Option<Event> {
+    async fn read(&mut self, key: &Key, object: &RawObject<'_>) -> Option<Event> {
         // All watches share a thread, and one with much to read must not hold up the others.
         tokio::task::yield_now().await;
-        let converted = serde_json::from_str(object.get())
-            .map_err(|error| Rejected::field("the object", error))
-            .and_then(|object| {
-                object::convert(key, &object, Origin::Server, Scope::agent(self.common.node_name))
-            });
-        let (event, fault) = match converted {
+        let (event, fault) = match object::convert_text(key, object, self.common.node_name) {
             Ok(accepted) => (Some(accepted.event), accepted.warning),
             Err(rejected) => (rejected.salvage.map(|event| *event), Some(rejected.fault)),
         };
@@ -375,12 +370,13 @@ impl<'a> Watch<'a> {
     }
 }
 
-fn header(object: &RawValue) -> Header {
-    serde_json::from_str(object.get()).unwrap_or_else(|error| {
+fn identify(text: &str) -> (RawObject<'_>, Metadata) {
+    let read = RawObject::new(text).and_then(|object| Ok((object, serde_json::from_str(object.metadata())?)));
+    read.unwrap_or_else(|error| {
         tracing::warn!(
             "skipped an object with unreadable metadata: {}",
             crate::source::printable(&error.to_string())
         );
-        Header::default()
+        Default::default()
     })
 }

@@ -9,6 +9,7 @@ mod kind;
 mod network_policy;
 mod node;
 mod pod;
+mod raw;
 mod selector;
 mod service;
 #[cfg(test)]
@@ -18,11 +19,12 @@ mod workload;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use decode::{Fault, Unknown, decode};
+use decode::{Fault, Parts, Unknown};
 use field::{Time, is_dns_name};
 pub use field::{network as parse_network, parse_address};
 pub use kind::{Key, Kind};
 pub use pod::Placement;
+pub use raw::RawObject;
 pub use selector::check_spelling as check_label;
 use serde::Deserialize;
 use serde_json::Value;
@@ -117,6 +119,24 @@ struct Annotations {
     mirror_of: String,
 }
 
+/// [`convert`] for an object from a server, with a short cut for the kinds that a cluster has most of.
+pub fn convert_text(key: &Key, object: &RawObject, node_name: &str) -> Result<Accepted, Rejected> {
+    let (name, scope, metadata) = (key.name.clone(), Scope::agent(node_name), || object.part("metadata"));
+    let (event, warning) = match key.kind {
+        Kind::EndpointSlice => {
+            (Event::EndpointSlice(name, endpoint_slice::convert(&metadata()?, object, Origin::Server)?), None)
+        }
+        Kind::Pod => (Event::Pod(name, pod::convert(metadata()?, object, scope)?.0), None),
+        Kind::Service => {
+            let service = service::convert(&metadata()?, object)?;
+            let warning = service.as_ref().and_then(service::nothing_to_serve);
+            (Event::Service(name, service), warning)
+        }
+        _ => return convert(key, &object.tree()?, Origin::Server, scope),
+    };
+    Ok(Accepted { event, aside: None, warning })
+}
+
 pub fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -> Result<Accepted, Rejected> {
     if origin == Origin::Manifest {
         check_name(key)?;
@@ -124,7 +144,7 @@ pub fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -> Resul
     if key.kind.is_policy() {
         return convert_policy(key, object, origin);
     }
-    let metadata = || decode::<Metadata>("metadata", &object["metadata"], Unknown::Ignore);
+    let metadata = || object.part::<Metadata>("metadata");
     let name = key.name_in_model();
     let (mut aside, mut warning) = (None, None);
     let event = match key.kind {

@@ -3,10 +3,9 @@
 use std::net::IpAddr;
 
 use serde::Deserialize;
-use serde_json::Value;
 use tidegate_core::model::{NamedPort, Pod, Text};
 
-use super::decode::{Fault, Unknown, decode};
+use super::decode::{Fault, Parts};
 use super::field::{self, Address, OptionalAddress, Port, PortProtocol};
 use super::{Metadata, Scope};
 
@@ -65,9 +64,13 @@ struct Entry {
     ip: Address,
 }
 
-pub fn convert(metadata: Metadata, object: &Value, scope: Scope) -> Result<(Option<Pod>, Placement), Fault> {
-    let spec: Spec = decode("spec", &object["spec"], Unknown::Ignore)?;
-    let status: Status = decode("status", &object["status"], Unknown::Ignore)?;
+pub fn convert(
+    metadata: Metadata,
+    object: &impl Parts,
+    scope: Scope,
+) -> Result<(Option<Pod>, Placement), Fault> {
+    let spec: Spec = object.part("spec")?;
+    let status: Status = object.part("status")?;
     let addresses = merge(status.pod_ip, &status.pod_ips);
     field::one_of_each_family(&addresses).map_err(|reason| Fault::new("status.podIPs", reason))?;
 

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tidegate_core::model::{Family, Service, ServicePort, Text, TrafficPolicy};
 
-use super::decode::{Fault, Unknown, decode};
+use super::decode::{Fault, Parts, Unknown, decode};
 use super::field::{self, OptionalAddress, OptionalPort, Port, PortProtocol, RoutableAddress, choose};
 use super::{Metadata, PROXY_NAME_LABEL};
 
@@ -95,11 +95,11 @@ struct Ingress {
     ip_mode: String,
 }
 
-pub fn convert(metadata: &Metadata, object: &Value) -> Result<Option<Service>, Fault> {
+pub fn convert(metadata: &Metadata, object: &impl Parts) -> Result<Option<Service>, Fault> {
     if metadata.labels.contains_key(PROXY_NAME_LABEL) {
         return Ok(None);
     }
-    let spec: Spec = decode("spec", &object["spec"], Unknown::Ignore)?;
+    let spec: Spec = object.part("spec")?;
     let r#type = choose(&spec.r#type, &TYPES).map_err(|reason| Fault::new("spec.type", reason))?;
     let headless = spec.cluster_ips.first().unwrap_or(&spec.cluster_ip) == "None";
     if headless && matches!(r#type, Type::NodePort | Type::LoadBalancer) {
@@ -116,7 +116,7 @@ pub fn convert(metadata: &Metadata, object: &Value) -> Result<Option<Service>, F
         families: Vec::new(),
         cluster_ips: cluster_ips(&spec)?,
         external_ips: spec.external_ips.iter().map(|address| address.0).collect(),
-        load_balancer_ips: if balanced { load_balancer_ips(&object["status"])? } else { Vec::new() },
+        load_balancer_ips: if balanced { load_balancer_ips(&object.part("status")?)? } else { Vec::new() },
         source_ranges: source_ranges(metadata, &spec, r#type)?,
         ports: ports(&spec, r#type)?,
         internal_policy: traffic_policy("spec.internalTrafficPolicy", &spec.internal_traffic_policy)?,
@@ -224,8 +224,7 @@ fn families(spec: &Spec, service: &Service) -> Result<Vec<Family>, Fault> {
     Ok(families)
 }
 
-fn load_balancer_ips(status: &Value) -> Result<Vec<IpAddr>, Fault> {
-    let status: Status = decode("status", status, Unknown::Ignore)?;
+fn load_balancer_ips(status: &Status) -> Result<Vec<IpAddr>, Fault> {
     let mut captured = Vec::new();
     for (index, ingress) in status.load_balancer.ingress.iter().enumerate() {
         let is_vip = choose(&ingress.ip_mode, &[("VIP", true), ("Proxy", false)])

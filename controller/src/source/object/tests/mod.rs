@@ -277,3 +277,35 @@ fn a_peer_from_a_newer_server_matches_nothing() {
     assert_eq!(peers, [Some(vec![]), Some(vec![Peer::Pods { namespaces: None, pods: Selector::default() }])]);
     assert!(fault.is_some());
 }
+
+#[test]
+fn text_reads_as_its_tree_does() {
+    let slice = r#""metadata": {"labels": {"kubernetes.io/service-name": "a"}}, "addressType": "IPv4""#;
+    let service = r#""spec": {"type": "LoadBalancer", "clusterIP": "10.0.0.1", "ports": [{"port": 80}]}"#;
+    for (kind, fields, is_good) in [
+        (Kind::EndpointSlice, format!(r#"{slice}, "endpoints": [{{"addresses": ["10.0.0.2"]}}]"#), true),
+        (Kind::EndpointSlice, format!(r#"{slice}, "endpoints": null, "ports": [{{"port": null}}]"#), true),
+        (Kind::EndpointSlice, format!(r#"{slice}, "endpoints": [{{"addresses": [7]}}]"#), false),
+        (Kind::Service, service.into(), true),
+        (
+            Kind::Service,
+            format!(r#"{service}, "status": {{"loadBalancer": {{"ingress": [{{"ip": "1.1.1.1"}}]}}}}"#),
+            true,
+        ),
+        (Kind::Service, r#""spec": {"ports": [{"port": 80}]}"#.into(), true),
+        (
+            Kind::Pod,
+            r#""metadata": {"creationTimestamp": null}, "status": {"podIP": "10.0.0.3"}"#.into(),
+            true,
+        ),
+        (Kind::Pod, r#""status": {"podIPs": [{"ip": "x"}]}"#.into(), false),
+    ] {
+        let (key, text) = (Key::new(kind, "", "a"), format!("{{{fields}}}"));
+        let [direct, by_tree] = [
+            convert_text(&key, &RawObject::new(&text).unwrap(), "a"),
+            convert(&key, &serde_json::from_str(&text).unwrap(), Origin::Server, Scope::agent("a")),
+        ]
+        .map(|read| read.map(|good| (good.event, good.warning)).map_err(|bad| bad.fault));
+        assert_eq!((&direct, direct.is_ok()), (&by_tree, is_good), "{text}");
+    }
+}
