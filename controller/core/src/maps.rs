@@ -148,6 +148,14 @@ macro_rules! maps {
                 }
             }
 
+            /// The key and the value, if it is a put.
+            pub(crate) fn entry(&self) -> Option<(&[u8], &[u8])> {
+                match self {
+                    $(Self::$op(key, Some(value)) => Some((bytes_of(key), bytes_of(value))),)+
+                    _ => None,
+                }
+            }
+
             pub fn write_to(&self, store: &mut (impl MapStore + ?Sized)) -> Result<(), StoreError> {
                 match self {
                     $(

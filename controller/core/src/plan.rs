@@ -7,6 +7,9 @@ use tidegate_common::{FrontendKey, SetId};
 use crate::model::Name;
 use crate::{Failure, MapStore, Op, Owner, SyncReport, Tables};
 
+/// A longer one saves no more time, and takes memory.
+const LONGEST_BATCH: usize = 256;
+
 /// What stays marked when a step does not finish.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Work {
@@ -52,13 +55,22 @@ impl Step {
         tables: &mut Tables,
         report: &mut SyncReport,
     ) -> bool {
-        for op in &self.ops {
-            if let Err(cause) = op.write_to(store) {
-                report.failures.push(Failure { owner: self.owner.clone(), map: op.map(), cause });
-                return false;
+        let alike =
+            self.ops.chunk_by(|one, next| (one.map(), one.is_delete()) == (next.map(), next.is_delete()));
+        for ops in alike.flat_map(|ops| ops.chunks(LONGEST_BATCH)) {
+            let entries = Vec::from_iter(ops.iter().map_while(Op::entry));
+            let written =
+                ops[0].map().filter(|_| entries.len() > 1).map_or(0, |map| store.put_many(map, &entries));
+            for (place, op) in ops.iter().enumerate() {
+                if place >= written
+                    && let Err(cause) = op.write_to(store)
+                {
+                    report.failures.push(Failure { owner: self.owner.clone(), map: op.map(), cause });
+                    return false;
+                }
+                tables.apply(op);
+                report.record(op, self.counts_as_written);
             }
-            tables.apply(op);
-            report.record(op, self.counts_as_written);
         }
         true
     }

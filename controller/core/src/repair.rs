@@ -32,6 +32,11 @@ impl<S: MapStore> MapStore for Noting<'_, S> {
         self.0.put(map, key, value)
     }
 
+    fn put_many(&mut self, map: MapId, entries: &[(&[u8], &[u8])]) -> usize {
+        entries.iter().for_each(|(key, _)| self.note(map, key));
+        self.0.put_many(map, entries)
+    }
+
     fn delete(&mut self, map: MapId, key: &[u8]) -> Result<(), StoreError> {
         self.note(map, key);
         self.0.delete(map, key)

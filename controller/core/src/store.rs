@@ -18,6 +18,11 @@ pub enum StoreError {
 pub trait MapStore {
     fn put(&mut self, map: MapId, key: &[u8], value: &[u8]) -> Result<(), StoreError>;
 
+    /// A short cut that a store may offer: it puts the first so many entries, in order, and says how many.
+    fn put_many(&mut self, _map: MapId, _entries: &[(&[u8], &[u8])]) -> usize {
+        0
+    }
+
     /// Deleting an absent key succeeds.
     fn delete(&mut self, map: MapId, key: &[u8]) -> Result<(), StoreError>;
 

@@ -28,7 +28,7 @@ pub use preflight::{
 };
 pub use programs::{Program, Programs, Recipe};
 pub use store::KernelStore;
-pub use sys::RawMap;
+pub use sys::{RawMap, share_freed_memory};
 pub use verdicts::{LEASE, Verdicts};
 
 use std::path::Path;

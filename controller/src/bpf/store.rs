@@ -42,6 +42,10 @@ impl MapStore for KernelStore {
         self.maps[map as usize].put(key, value).map_err(store_error)
     }
 
+    fn put_many(&mut self, map: MapId, entries: &[(&[u8], &[u8])]) -> usize {
+        self.maps[map as usize].put_many(entries)
+    }
+
     fn delete(&mut self, map: MapId, key: &[u8]) -> Result<(), StoreError> {
         self.maps[map as usize].delete(key).map_err(store_error)
     }

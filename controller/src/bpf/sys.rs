@@ -1,4 +1,4 @@
-//! Map calls on plain bytes, which aya does not offer: all the `unsafe` of this crate.
+//! Map calls on plain bytes, which aya does not offer, and the allocator's settings: all the `unsafe` of this crate.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -12,6 +12,7 @@ const LOOKUP: u32 = 1;
 const UPDATE: u32 = 2;
 const DELETE: u32 = 3;
 const LOOKUP_BATCH: u32 = 24;
+const UPDATE_BATCH: u32 = 26;
 
 const BATCH_ENTRIES: usize = 2048;
 
@@ -26,6 +27,7 @@ struct ElementCall {
 }
 
 /// The part of `union bpf_attr` for a batch.
+#[derive(Default)]
 #[repr(C)]
 struct BatchCall {
     resume_from: u64,
@@ -44,6 +46,16 @@ unsafe fn bpf<T>(command: u32, call: &mut T) -> io::Result<()> {
     // SAFETY: `call` is valid for its size, and the caller vouches for the addresses in it.
     let status = unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(call), size_of::<T>()) };
     if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// By default glibc keeps what one thread frees from the others, and large blocks from the system. Objects are made
+/// on one thread and end on another, so that costs a fifth of the peak. Call it before any thread starts.
+pub fn share_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    for (setting, value) in [(libc::M_ARENA_MAX, 1), (libc::M_MMAP_THRESHOLD, 128 << 10)] {
+        // SAFETY: it takes two numbers, and holds the allocator's lock while it works.
+        unsafe { libc::mallopt(setting, value) };
+    }
 }
 
 fn is_absent(error: &io::Error) -> bool {
@@ -112,6 +124,31 @@ impl RawMap {
         unsafe { bpf(UPDATE, &mut call) }
     }
 
+    /// One call for all of them, in order. It stops at the first that fails, and returns how many it wrote.
+    pub fn put_many(&self, entries: &[(&[u8], &[u8])]) -> usize {
+        let (mut keys, mut values) = (Vec::new(), Vec::new());
+        for (key, value) in entries {
+            if (key.len(), value.len()) != (self.key_size, self.value_size) {
+                return 0;
+            }
+            keys.extend_from_slice(key);
+            values.extend_from_slice(value);
+        }
+        let mut call = BatchCall {
+            keys: keys.as_ptr() as u64,
+            values: values.as_ptr() as u64,
+            count: entries.len() as u32,
+            map: self.descriptor(),
+            ..BatchCall::default()
+        };
+        // SAFETY: the buffers hold `count` keys and values.
+        match unsafe { bpf(UPDATE_BATCH, &mut call) } {
+            // A call that is refused outright leaves the count as it was.
+            Err(_) if call.count as usize == entries.len() => 0,
+            _ => call.count as usize,
+        }
+    }
+
     /// Deleting an absent key succeeds.
     pub fn delete(&self, key: &[u8]) -> io::Result<()> {
         let mut call = self.call(key, 0)?;
@@ -137,8 +174,7 @@ impl RawMap {
                 values: values.as_mut_ptr() as u64,
                 count: BATCH_ENTRIES as u32,
                 map: self.descriptor(),
-                element_flags: 0,
-                flags: 0,
+                ..BatchCall::default()
             };
             // SAFETY: the buffers hold `count` keys and values, and one position.
             let is_last = match unsafe { bpf(LOOKUP_BATCH, &mut call) } {

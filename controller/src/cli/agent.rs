@@ -55,6 +55,7 @@ pub fn run(Args { options, cleanup, write_config_to, init_only, version }: Args)
         return Ok(());
     }
 
+    crate::bpf::share_freed_memory();
     // The sync loop has this thread. The worker does the I/O, so a long sync delays no health check.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let outcome = runtime.block_on(agent::run(options));

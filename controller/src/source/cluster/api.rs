@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
+use async_compression::futures::bufread::GzipDecoder;
+use futures::future::Either;
+use futures::io::BufReader;
 use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, TryStreamExt};
 use http_body_util::BodyExt;
-use hyper::header::RETRY_AFTER;
+use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING, HeaderValue, RETRY_AFTER};
 use kube::api::{ListParams, WatchParams};
 use kube::core::{Request, Status};
 
@@ -87,7 +90,9 @@ impl Api {
             continue_token,
             ..if may_lag { ListParams::default().match_any() } else { ListParams::default().limit(PAGE_SIZE) }
         };
-        let request = self.request().list(&parameters).map_err(kube::Error::BuildRequest)?;
+        let mut request = self.request().list(&parameters).map_err(kube::Error::BuildRequest)?;
+        // It spares the server more in writes and encryption than it costs.
+        request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         Page::new(self.send(request).await?, self.servers.longest_silence).await
     }
 
@@ -116,6 +121,14 @@ impl Api {
         let (head, body) = in_time(limit, client.send(request.map(Into::into))).await?.into_parts();
         self.servers.contact.classes.note(self.kind, &head.headers);
         let body = Box::pin(body.into_data_stream().map_err(std::io::Error::other)).into_async_read();
+        let body = if head.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding == "gzip") {
+            let mut decoder = GzipDecoder::new(body);
+            // So that it reads to the end, which frees the connection for the next request.
+            decoder.multiple_members(true);
+            Either::Left(BufReader::new(decoder))
+        } else {
+            Either::Right(body)
+        };
         if head.status.is_success() {
             return Ok(body);
         }
