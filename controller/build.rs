@@ -14,6 +14,10 @@ const FLAGS: &[&str] = &[
     "-Cno-vectorize-slp",
     "-Cno-vectorize-loops",
 ];
+/// Whoever runs `cargo install --git` has no checkout.
+const REMEDY: &str = "In a checkout, run `cargo xtask setup`. Without one, run `rustup component add rust-src`, \
+    and `cargo install bpf-linker --locked --no-default-features --features llvm-N` with the development \
+    files of LLVM N installed, where N is the major version of LLVM in `rustc -vV`";
 
 fn main() -> ExitCode {
     match build() {
@@ -32,9 +36,7 @@ fn build() -> Result<(), String> {
         println!("cargo::rerun-if-changed={}", workspace.join(source).display());
     }
     if Command::new("bpf-linker").arg("--version").stdout(Stdio::null()).status().is_err() {
-        return Err(
-            "bpf-linker, which links the kernel programs, is not on PATH: run `cargo xtask setup`".into()
-        );
+        return Err(format!("bpf-linker, which links the kernel programs, is not on PATH. {REMEDY}"));
     }
 
     let out = PathBuf::from(variable("OUT_DIR")?);
@@ -64,9 +66,9 @@ fn build() -> Result<(), String> {
         .status()
         .map_err(|error| format!("cannot run cargo: {error}"))?;
     if !status.success() {
-        return Err(
-            "the kernel programs did not build; if rust-src is missing, run `cargo xtask setup`".into()
-        );
+        return Err(format!(
+            "the kernel programs did not build. They need rust-src and bpf-linker. {REMEDY}"
+        ));
     }
     fs::copy(target_dir.join(TARGET).join("ebpf/dataplane"), out.join("dataplane.o"))
         .map_err(|error| format!("cannot copy the kernel programs: {error}"))?;

@@ -7,6 +7,7 @@ mod cni;
 mod doctor;
 pub mod explain;
 mod flows;
+mod manual;
 mod offline;
 pub mod output;
 mod plan;
@@ -86,6 +87,19 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         socket: PathBuf,
     },
+    /// Print the script that completes these commands in a shell
+    #[command(after_help = "Example:\n  tidegate completions bash > /etc/bash_completion.d/tidegate")]
+    Completions {
+        /// The shell that is to read it
+        shell: clap_complete::Shell,
+    },
+    /// Write a man page for each command
+    #[command(after_help = "Example:\n  sudo tidegate manual /usr/local/share/man/man1")]
+    Manual {
+        /// Where the pages go. It is created if it is missing
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
 }
 
 /// The flags of a command that asks a running agent.
@@ -115,6 +129,8 @@ impl Cli {
             Command::InstallCni(args) => cni::install(&args),
             Command::RemoveCni(folders) => cni::remove(&folders),
             Command::Probe { probe, socket } => probe::ask(&socket, probe),
+            Command::Completions { shell } => manual::print_completions(shell),
+            Command::Manual { folder } => manual::write_pages(&folder),
         };
         done.map(|()| ExitCode::SUCCESS)
     }
