@@ -12,29 +12,50 @@ use crate::shell::{self, Run};
 pub fn cargo() -> Command {
     let mut cargo = shell::command("cargo");
     cargo.current_dir(shell::checkout());
-    // `cargo run` set these for xtask. Some build scripts watch them, and would run again.
+    forget_package(&mut cargo);
+    cargo
+}
+
+/// `cargo run` set these for xtask. Some build scripts watch them, and would run again.
+pub fn forget_package(cargo: &mut Command) {
     for (name, _) in env::vars_os() {
         if name.to_str().is_some_and(|it| it.starts_with("CARGO_PKG_") || it.starts_with("CARGO_MANIFEST_")) {
             cargo.env_remove(name);
         }
     }
-    cargo
 }
 
 /// The executables of one build.
 pub struct Built(Vec<Executable>);
 
-struct Executable {
-    path: PathBuf,
-    manifest: PathBuf,
-    target: String,
-    is_test: bool,
+pub struct Executable {
+    pub path: PathBuf,
+    pub manifest: PathBuf,
+    pub target: String,
+    pub is_test: bool,
+}
+
+impl Executable {
+    /// Of its package.
+    pub fn folder(&self) -> &Path {
+        self.manifest.parent().expect("a manifest is in a folder")
+    }
+
+    pub fn name(&self) -> String {
+        let folder = self.folder().strip_prefix(shell::checkout()).unwrap_or(self.folder());
+        format!("`{}` of {}", self.target, folder.display())
+    }
 }
 
 /// `cargo build` with these arguments.
 pub fn build(arguments: &[&str]) -> Result<Built> {
+    compile("build", arguments)
+}
+
+/// The same for another subcommand, such as `rustc`.
+pub fn compile(subcommand: &str, arguments: &[&str]) -> Result<Built> {
     let messages =
-        cargo().args(["build", "--message-format=json-render-diagnostics"]).args(arguments).read()?;
+        cargo().args([subcommand, "--message-format=json-render-diagnostics"]).args(arguments).read()?;
     Ok(Built(messages.lines().filter_map(executable).collect()))
 }
 
@@ -44,7 +65,7 @@ fn executable(message: &str) -> Option<Executable> {
         path: message["executable"].as_str()?.into(),
         manifest: message["manifest_path"].as_str()?.into(),
         target: message["target"]["name"].as_str()?.into(),
-        is_test: message["profile"]["test"].as_bool()?,
+        is_test: message["profile"]["test"].as_bool()? || message["target"]["kind"][0] == "test",
     })
 }
 
@@ -52,6 +73,10 @@ impl Built {
     pub fn binary(&self, name: &str) -> Result<&Path> {
         let found = self.0.iter().find(|built| built.target == name && !built.is_test);
         Ok(&found.with_context(|| format!("cargo built no `{name}`"))?.path)
+    }
+
+    pub fn all_tests(&self) -> Vec<&Executable> {
+        self.0.iter().filter(|built| built.is_test).collect()
     }
 
     /// The tests of the package in this folder of the checkout.

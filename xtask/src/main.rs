@@ -3,10 +3,14 @@
 mod bench;
 mod cargo;
 mod demo;
+mod dist;
+mod e2e;
 mod guest;
 mod manifests;
+mod report;
 mod setup;
 mod shell;
+mod suite;
 mod test;
 
 use std::process::ExitCode;
@@ -29,6 +33,10 @@ enum Task {
     Guest(guest::Options),
     /// Measure map operations, time a packet, first sync and memory, with many Services
     Bench(bench::Options),
+    /// Build a tarball, a .deb and an OCI image, with no Docker engine
+    Dist(dist::Options),
+    /// Install the chart on a real kubelet in a QEMU guest, upgrade it, reboot, and uninstall it
+    E2e(e2e::Options),
 }
 
 fn main() -> ExitCode {
@@ -39,6 +47,8 @@ fn main() -> ExitCode {
         Task::Manifests(options) => manifests::run(&options),
         Task::Guest(options) => guest::run(&options),
         Task::Bench(options) => bench::run(&options),
+        Task::Dist(options) => dist::run(&options),
+        Task::E2e(options) => e2e::run(&options),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -4,6 +4,7 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -47,6 +48,18 @@ pub fn require_root(purpose: &str) -> Result<()> {
     command("sudo").arg("true").run().with_context(|| format!("{purpose} needs root"))
 }
 
+/// Runs this command again through sudo if need be, with these variables. What was built stays the user's.
+pub fn become_root(purpose: &str, paths: &[(&str, &Path)]) -> Result<()> {
+    if is_root() {
+        return Ok(());
+    }
+    require_root(purpose)?;
+    let mut again = env_as_root();
+    again.arg(format!("PATH={}", search_path().display()));
+    again.args(paths.iter().map(|(name, path)| format!("{name}={}", path.display())));
+    Err(again.arg(env::current_exe()?).args(env::args_os().skip(1)).exec()).context("cannot run sudo")
+}
+
 /// `env`, as root: takes `NAME=value` arguments, then a program and its own.
 pub fn env_as_root() -> Command {
     if is_root() {
@@ -55,6 +68,12 @@ pub fn env_as_root() -> Command {
     let mut sudo = command("sudo");
     sudo.arg("env");
     sudo
+}
+
+/// The shared libraries that a program loads. `ldd` fails on a static program, which has none.
+pub fn libraries(program: &Path) -> Vec<PathBuf> {
+    let listed = command("ldd").arg(program).probe().unwrap_or_default();
+    listed.split_whitespace().filter(|word| word.starts_with('/')).map(PathBuf::from).collect()
 }
 
 pub trait Run {

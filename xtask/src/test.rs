@@ -1,16 +1,17 @@
 //! Formatting, lints and every test.
 
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::time::Instant;
-use std::{env, fs, thread};
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 
 use crate::cargo::{self, cargo};
 use crate::guest;
+use crate::report::Report;
 use crate::setup::{self, KERNELS, Programs};
 use crate::shell::{self, Run};
+use crate::suite::{self, Suite};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,6 +21,9 @@ pub struct Options {
     /// Run every packet test on the other kernels, and not only a smoke test
     #[arg(long)]
     kernels: bool,
+    /// How many test executables run at once [default: one for each core, up to 4]
+    #[arg(long, value_name = "N")]
+    jobs: Option<NonZeroUsize>,
     #[command(flatten)]
     programs: Programs,
     /// Run only the tests whose names contain this
@@ -27,10 +31,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let mut report = Report::default();
-    let outcome = run_steps(options, &mut report);
-    eprintln!("\n{}", report.0.join("\n"));
-    outcome
+    Report::of(|report| run_steps(options, report))
 }
 
 /// Every cargo command on the host names the whole workspace: another choice of packages would unify
@@ -57,14 +58,16 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
 
     let (tidegate, programs) = (built.binary("tidegate")?, options.programs.folder()?);
     let monitoring = setup::monitoring::folder()?;
-    let test = || test_as_root(tidegate, &programs, &monitoring);
-    report.step("tests", || test().arg("--no-fail-fast").arg("--").args(filter).run())?;
+    let paths =
+        [("TIDEGATE_BIN", tidegate), ("TIDEGATE_PROGRAMS", &programs), ("TIDEGATE_MONITORING", &monitoring)];
+    let suite = Suite { paths: &paths, jobs: options.jobs.map_or_else(suite::default_jobs, usize::from) };
+    report.step("tests", || suite.run(built.all_tests(), filter.as_slice()))?;
+    report.step("doc tests", || cargo().args(["test", "--workspace", "--doc", "--"]).args(filter).run())?;
     match corpus {
-        Some(folder) => {
-            report.step("corpus", || {
-                test().args(["--no-fail-fast", "--test", "corpus", "--", "--corpus"]).arg(folder).run()
-            })?;
-        }
+        Some(folder) => report.step("corpus", || {
+            let built = cargo::build(&["--workspace", "--test", "corpus"])?;
+            suite.run(built.all_tests(), &["--corpus", &folder.to_string_lossy()])
+        })?,
         None => report.not_run("corpus", "no --corpus DIR was given"),
     }
 
@@ -76,13 +79,25 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
         }
         _ => report.step("other kernels", || guest::boot_each(KERNELS, tidegate, &tests, in_guests))?,
     }
+    report.not_run("release packages", "`cargo xtask dist --check` tries them, `cargo install` and aarch64");
+    report.not_run("a real kubelet", "`cargo xtask e2e` runs one");
     Ok(())
 }
 
 /// Every program loads, and the real agent serves and filters.
 const SMOKE_TESTS: &str = "every_program_loads the_agent_serves";
 
-const SCRIPTS: [&str; 3] = [".ci/run", "tests/scenarios/tests/chart/container.sh", "xtask/src/guest/init.sh"];
+const SCRIPTS: &[&str] = &[
+    ".ci/run",
+    "deploy/deb/postinst",
+    "deploy/deb/postrm",
+    "deploy/deb/prerm",
+    "tests/scenarios/tests/chart/container.sh",
+    "xtask/src/e2e/ask.sh",
+    "xtask/src/guest/init.sh",
+    "xtask/src/setup/node/root.sh",
+    "xtask/tests/packages/contain.sh",
+];
 
 const DENY: [&str; 3] = ["--", "-D", "warnings"];
 
@@ -110,50 +125,7 @@ fn lint_kernel_programs() -> Result<()> {
         .run()
 }
 
-/// Only the test executables run as root, so what cargo builds stays the user's.
-fn test_as_root(tidegate: &Path, programs: &Path, monitoring: &Path) -> Command {
-    let mut command = cargo();
-    command.args(["test", "--workspace"]).env("TIDEGATE_BIN", tidegate).env("TIDEGATE_PROGRAMS", programs);
-    command.env("TIDEGATE_MONITORING", monitoring);
-    // A test in the lab waits about as long as it works.
-    let threads = 2 * thread::available_parallelism().map_or(1, usize::from);
-    command.env("RUST_TEST_THREADS", env::var("RUST_TEST_THREADS").unwrap_or(threads.min(8).to_string()));
-    if !shell::is_root() {
-        let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-        let kept: Vec<_> =
-            inherited.filter(|name| name.starts_with("TIDEGATE_") || name.starts_with("RUST_")).collect();
-        let keep = format!(
-            "--preserve-env=TIDEGATE_BIN,TIDEGATE_PROGRAMS,TIDEGATE_MONITORING,RUST_TEST_THREADS,CARGO_MANIFEST_DIR,{}",
-            kept.join(",")
-        );
-        // sudo replaces PATH even when told to keep it.
-        let path = format!("PATH={}", shell::search_path().display());
-        let runner = serde_json::json!(["sudo", keep.trim_end_matches(','), "env", path]);
-        command.arg("--config").arg(format!("target.'cfg(unix)'.runner={runner}"));
-    }
-    command
-}
-
 fn any_matches(tests: &[&Path], filter: &str) -> Result<bool> {
     let lists = tests.iter().map(|test| shell::command(test).args(["--list", filter]).read());
     Ok(lists.collect::<Result<String>>()?.lines().any(|line| line.ends_with(": test")))
-}
-
-/// One line for each step so far.
-#[derive(Default)]
-struct Report(Vec<String>);
-
-impl Report {
-    fn step<T>(&mut self, name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        eprintln!("\n==> {name}");
-        let start = Instant::now();
-        let outcome = work();
-        let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
-        self.0.push(format!("{name:<24} {verdict:<6} {:>6.1} s", start.elapsed().as_secs_f64()));
-        outcome
-    }
-
-    fn not_run(&mut self, name: &str, reason: &str) {
-        self.0.push(format!("{name:<24} NOT RUN: {reason}"));
-    }
 }

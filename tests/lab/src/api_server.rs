@@ -18,6 +18,8 @@ use crate::{Cluster, Daemon, Netns, Source, output_of};
 
 const TOKENS: &str =
     "admin,admin,1,system:masters\nagent,agent,2\naccount,system:serviceaccount:kube-system:tidegate,3\n";
+const ADVICE: &str = "set TIDEGATE_PROGRAMS to a folder with etcd, kube-apiserver and kubectl, \
+    or use `cargo xtask test`, which installs them";
 
 pub struct ApiServer {
     /// etcd listens on its loopback address.
@@ -27,14 +29,17 @@ pub struct ApiServer {
     server: Option<Daemon>,
     processes: Vec<Daemon>,
     relays: Vec<Relay>,
+    /// Whether pods get their service account's token, for which the account must exist.
+    mounts_tokens: bool,
 }
 
 impl ApiServer {
     /// A server that is not running yet, though agents can already be pointed at it.
     pub fn new(cluster: &Cluster) -> Result<Self> {
-        const ADVICE: &str = "set TIDEGATE_PROGRAMS to a folder with etcd, kube-apiserver and kubectl, \
-            or use `cargo xtask test`, which installs them";
-        let programs = PathBuf::from(std::env::var_os("TIDEGATE_PROGRAMS").context(ADVICE)?);
+        Self::with_programs(cluster, std::env::var_os("TIDEGATE_PROGRAMS").context(ADVICE)?.as_ref())
+    }
+
+    pub fn with_programs(cluster: &Cluster, programs: &Path) -> Result<Self> {
         for program in ["etcd", "kube-apiserver", "kubectl"] {
             ensure!(programs.join(program).exists(), "{} has no {program}: {ADVICE}", programs.display());
         }
@@ -53,6 +58,7 @@ impl ApiServer {
             server: None,
             processes: Vec::new(),
             relays: Vec::new(),
+            mounts_tokens: false,
         })
     }
 
@@ -68,6 +74,17 @@ impl ApiServer {
         etcd.args(["--data-dir=etcd", "--unsafe-no-fsync"]);
         self.processes.push(Daemon::start(etcd, &self.folder.join("etcd.log"))?);
         self.restart()
+    }
+
+    /// All that a real kubelet needs: a bare server, every default controller, and this kube-scheduler.
+    pub fn start_control_plane(&mut self, scheduler: &Path) -> Result<()> {
+        self.mounts_tokens = true;
+        self.start_bare()?;
+        self.start_controllers("*")?;
+        let mut scheduler = self.program(scheduler);
+        scheduler.args(["--kubeconfig=admin", "--leader-elect=false", "--secure-port=0"]);
+        self.processes.push(Daemon::start(scheduler, &self.folder.join("scheduler.log"))?);
+        Ok(())
     }
 
     /// SIGKILL for kube-apiserver. etcd keeps the objects.
@@ -91,8 +108,8 @@ impl ApiServer {
             "--token-auth-file=tokens.csv",
             "--authorization-mode=RBAC",
             "--allow-privileged",
-            "--disable-admission-plugins=ServiceAccount",
         ]);
+        server.args((!self.mounts_tokens).then_some("--disable-admission-plugins=ServiceAccount"));
         let mut server = Daemon::start(server, &self.folder.join("server.log"))?;
         server
             .wait_until(|| {
@@ -147,7 +164,7 @@ impl ApiServer {
     pub fn start_controllers(&mut self, names: &str) -> Result<()> {
         let mut manager = self.program("kube-controller-manager");
         manager.args(["--kubeconfig=admin", &format!("--controllers={names}")]);
-        manager.args(["--leader-elect=false", "--secure-port=0"]);
+        manager.args(["--leader-elect=false", "--secure-port=0", "--root-ca-file=ca.crt"]);
         self.processes.push(Daemon::start(manager, &self.folder.join("manager.log"))?);
         Ok(())
     }
@@ -217,7 +234,7 @@ impl ApiServer {
         Ok(())
     }
 
-    fn program(&self, name: &str) -> Command {
+    fn program(&self, name: impl AsRef<Path>) -> Command {
         let mut command = self.netns.command(self.programs.join(name));
         command.current_dir(&self.folder);
         command
@@ -226,9 +243,9 @@ impl ApiServer {
 
 /// rustls does not take a server's own certificate as its authority, so there are two.
 fn write_certificates(folder: &Path) -> Result<()> {
-    let server = format!(
-        "-CA ca.crt -CAkey ca.key -addext subjectAltName=IP:{API_SERVER},DNS:kubernetes -addext basicConstraints=CA:FALSE"
-    );
+    let names = format!("IP:{API_SERVER},IP:{},DNS:kubernetes", SERVICES.host(1));
+    let server =
+        format!("-CA ca.crt -CAkey ca.key -addext subjectAltName={names} -addext basicConstraints=CA:FALSE");
     for (name, options) in [("ca", ""), ("server", &server)] {
         let arguments = format!(
             "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} \

@@ -141,6 +141,13 @@ impl Cluster {
         add_address(self.node(node), name, address)
     }
 
+    /// Puts a tap device on the wire, and returns the namespace in which a guest can open it.
+    pub fn add_tap(&self, name: &str) -> Result<&Netns> {
+        self.wire
+            .ip_batch(&[format!("tuntap add {name} mode tap"), format!("link set {name} up master wire")])?;
+        Ok(&self.wire)
+    }
+
     /// Takes a device's XDP hook with a program that passes everything.
     pub fn occupy_xdp(&self, node: Node, device: &str) -> Result<()> {
         let pin = self.bpffs.path().join(format!("occupant-{}-{device}", node.name()));

@@ -4,14 +4,15 @@ mod kept;
 mod show;
 
 use std::env;
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::mpsc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::setup::{self, Need};
 use crate::{cargo, shell};
+
+const PURPOSE: &str = "the demo, which makes network namespaces and loads BPF programs,";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -28,11 +29,11 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     if options.clean {
-        become_root(None)?;
+        shell::become_root(PURPOSE, &[])?;
         return kept::clean();
     }
     let binary = prepare()?;
-    become_root(Some(&binary))?;
+    shell::become_root(PURPOSE, &[("TIDEGATE_BIN", &binary)])?;
     if options.keep {
         return kept::start(&binary);
     }
@@ -58,16 +59,4 @@ fn prepare() -> Result<PathBuf> {
     setup::ensure(&[Need::Toolchain, Need::NetworkTools])?;
     eprintln!("==> Building tidegate");
     Ok(cargo::build(&["--release"])?.binary("tidegate")?.into())
-}
-
-/// Runs this command again through sudo, if need be. What was built stays the user's.
-fn become_root(binary: Option<&Path>) -> Result<()> {
-    if shell::is_root() {
-        return Ok(());
-    }
-    shell::require_root("the demo, which makes network namespaces and loads BPF programs,")?;
-    let mut again = shell::env_as_root();
-    again.arg(format!("PATH={}", shell::search_path().display()));
-    again.args(binary.map(|binary| format!("TIDEGATE_BIN={}", binary.display())));
-    Err(again.arg(env::current_exe()?).args(env::args_os().skip(1)).exec()).context("cannot run sudo")
 }

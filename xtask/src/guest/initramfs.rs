@@ -56,16 +56,12 @@ impl Root {
         Ok(())
     }
 
-    /// Brings its shared libraries too. `ldd` fails on a static program, which has none.
+    /// Brings its shared libraries too.
     fn add_program(&self, program: &Path, folder: &str) -> Result<()> {
         self.copy(program, &Path::new(folder).join(program.file_name().expect("it is a file")))?;
-        let libraries = shell::command("ldd").arg(program).probe().unwrap_or_default();
-        for library in libraries.split_whitespace().map(Path::new) {
-            if let Ok(relative) = library.strip_prefix("/") {
-                self.copy(library, relative)?;
-            }
-        }
-        Ok(())
+        shell::libraries(program)
+            .iter()
+            .try_for_each(|library| self.copy(library, library.strip_prefix("/")?))
     }
 
     /// A module that the index does not list is built into this kernel.

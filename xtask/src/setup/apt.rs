@@ -102,6 +102,16 @@ fn mirror(label: &str) -> Result<String> {
     })
 }
 
+/// `pockets` are the release's further suites, such as `backports`. `security` is always there.
+pub fn sources(release: &str, pockets: &[&str]) -> Result<Vec<String>> {
+    let source =
+        |mirror: &str, suite: &str| format!("deb [signed-by={DEBIAN_KEYRING}] {mirror} {suite} main");
+    let (main, security) = (mirror("Debian")?, mirror("Debian-Security")?);
+    let mut sources = vec![source(&main, release), source(&security, &format!("{release}-security"))];
+    sources.extend(pockets.iter().map(|pocket| source(&main, &format!("{release}-{pocket}"))));
+    Ok(sources)
+}
+
 /// One Debian release, whatever this machine runs. Its sources and lists are private, so the machine's
 /// own stay as they are. apt checks the signatures.
 pub struct Archive {
@@ -110,15 +120,9 @@ pub struct Archive {
 }
 
 impl Archive {
-    /// `pockets` are the release's further suites, such as `backports`. `security` is always there.
     pub fn open(release: &str, pockets: &[&str]) -> Result<Self> {
         let state = TempDir::with_prefix("tidegate-apt-")?;
-        let source =
-            |mirror: &str, suite: &str| format!("deb [signed-by={DEBIAN_KEYRING}] {mirror} {suite} main\n");
-        let (main, security) = (mirror("Debian")?, mirror("Debian-Security")?);
-        let mut sources = source(&main, release) + &source(&security, &format!("{release}-security"));
-        sources.extend(pockets.iter().map(|pocket| source(&main, &format!("{release}-{pocket}"))));
-        fs::write(state.path().join("sources.list"), sources)?;
+        fs::write(state.path().join("sources.list"), sources(release, pockets)?.join("\n") + "\n")?;
         fs::create_dir_all(state.path().join("lists/partial"))?;
         fs::create_dir(state.path().join("empty"))?;
 

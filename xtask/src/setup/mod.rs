@@ -3,6 +3,7 @@
 mod apt;
 mod kernel;
 pub mod monitoring;
+mod node;
 mod programs;
 mod toolchain;
 
@@ -13,7 +14,9 @@ use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 pub use self::kernel::{KERNELS, Kernel, KernelFiles};
+pub use self::node::NodeDisk;
 pub use self::programs::Programs;
+use crate::dist;
 use crate::shell::{self, Run};
 
 /// Where the lab looks for CNI plugins.
@@ -38,13 +41,17 @@ pub enum Need<'a> {
     Monitoring,
     /// QEMU and what it boots.
     Guest(&'a Kernel),
+    /// kubelet and the scheduler, and a disk for the guest that runs kubelet.
+    Node(NodeDisk<'a>),
+    /// Programs or absolute paths, each with the system package that has it.
+    Tools(&'a [(&'a str, &'a str)]),
 }
 
 /// Everything that `cargo xtask test` needs.
 pub fn everything(programs: &Programs) -> Vec<Need<'_>> {
     let here =
         [Need::Toolchain, Need::Lints, Need::NetworkTools, Need::Kubernetes(programs), Need::Monitoring];
-    here.into_iter().chain(KERNELS.iter().map(Need::Guest)).collect()
+    here.into_iter().chain(dist::TEST_NEEDS).chain(KERNELS.iter().map(Need::Guest)).collect()
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -95,6 +102,11 @@ impl<'a> Missing<'a> {
                 Need::Kubernetes(programs) => programs.check(&mut missing)?,
                 Need::Monitoring => monitoring::check(&mut missing)?,
                 Need::Guest(kernel) => kernel.check(&mut missing)?,
+                Need::Node(disk) => {
+                    disk.programs.check_node(&mut missing)?;
+                    disk.check(&mut missing)?;
+                }
+                Need::Tools(tools) => tools.iter().for_each(|(tool, package)| missing.program(tool, package)),
             }
         }
         Ok(missing)
@@ -124,7 +136,8 @@ impl<'a> Missing<'a> {
     }
 
     fn program(&mut self, program: &str, package: &str) {
-        if shell::find(program).is_none() {
+        let is_there = program.starts_with('/') && Path::new(program).exists();
+        if !is_there && shell::find(program).is_none() {
             self.package(package);
         }
     }
@@ -152,7 +165,7 @@ impl<'a> Missing<'a> {
 }
 
 /// Where downloads are kept, for every checkout.
-fn cache() -> Result<PathBuf> {
+pub fn cache() -> Result<PathBuf> {
     let named = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
     let base = named.or_else(|| Some(env::home_dir()?.join(".cache")));
     Ok(base.context("there is no home folder for downloads: set XDG_CACHE_HOME")?.join("tidegate"))

@@ -45,6 +45,12 @@ const PACKAGES: [Package; 5] = [
     },
 ];
 
+/// What only a real node needs, from two of the same packages.
+const NODE_PACKAGES: [Package; 2] = [
+    Package { programs: &["kube-scheduler"], ..PACKAGES[1] },
+    Package { programs: &["kubelet"], ..PACKAGES[2] },
+];
+
 #[derive(clap::Args)]
 pub struct Programs {
     /// A folder with etcd, kube-apiserver, kube-controller-manager, kube-proxy, kubectl and helm
@@ -55,16 +61,38 @@ pub struct Programs {
 
 impl Programs {
     pub fn folder(&self) -> Result<PathBuf> {
+        self.named_or_cached(VERSIONS)
+    }
+
+    /// The one with kubelet and kube-scheduler.
+    pub fn node_folder(&self) -> Result<PathBuf> {
+        self.named_or_cached(&format!("node-programs-{VERSIONS}"))
+    }
+
+    fn named_or_cached(&self, name: &str) -> Result<PathBuf> {
         match &self.named {
             Some(folder) => Ok(path::absolute(folder)?),
-            None => Ok(cache()?.join(VERSIONS)),
+            None => Ok(cache()?.join(name)),
         }
     }
 
     pub(super) fn check(&self, missing: &mut Missing) -> Result<()> {
         // The lab makes the API server's certificates with it.
         missing.program("openssl", "openssl");
-        let folder = self.folder()?;
+        self.check_folder(self.folder()?, &PACKAGES, missing)
+    }
+
+    pub(super) fn check_node(&self, missing: &mut Missing) -> Result<()> {
+        self.check_folder(self.node_folder()?, &NODE_PACKAGES, missing)
+    }
+
+    fn check_folder(
+        &self,
+        folder: PathBuf,
+        packages: &'static [Package],
+        missing: &mut Missing,
+    ) -> Result<()> {
+        let names = || packages.iter().flat_map(|package| package.programs).copied();
         let absent: Vec<_> = names().filter(|name| !shell::is_executable(&folder.join(name))).collect();
         if absent.is_empty() {
             return Ok(());
@@ -90,7 +118,7 @@ impl Programs {
         missing.step(format!("{absent} from conda-forge (150 MB), in {place}"), move || {
             fill_cache(&folder, |scratch| {
                 let (prefix, kept) = (scratch.join("prefix"), scratch.join("kept"));
-                fetch(&server, &prefix)?;
+                fetch(packages, &server, &prefix)?;
                 fs::create_dir(&kept)?;
                 names().try_for_each(|name| fs::rename(prefix.join("bin").join(name), kept.join(name)))?;
                 Ok(kept)
@@ -98,10 +126,6 @@ impl Programs {
         });
         Ok(())
     }
-}
-
-fn names() -> impl Iterator<Item = &'static str> {
-    PACKAGES.iter().flat_map(|package| package.programs).copied()
 }
 
 /// The one that this machine is set up to use.
@@ -123,10 +147,10 @@ impl Package {
 }
 
 /// micromamba knows the user's proxies, credentials and package cache.
-fn fetch_with_micromamba(server: &str, prefix: &Path) -> Result<()> {
-    let urls = PACKAGES.map(|package| format!("{}#{}\n", package.url(server), package.sha256));
+fn fetch_with_micromamba(packages: &[Package], server: &str, prefix: &Path) -> Result<()> {
+    let urls = packages.iter().map(|package| format!("{}#{}\n", package.url(server), package.sha256));
     let list = prefix.with_extension("txt");
-    fs::write(&list, format!("@EXPLICIT\n{}", urls.concat()))?;
+    fs::write(&list, format!("@EXPLICIT\n{}", urls.collect::<String>()))?;
     shell::command("micromamba")
         .args(["create", "--yes", "--prefix"])
         .arg(prefix)
@@ -135,14 +159,14 @@ fn fetch_with_micromamba(server: &str, prefix: &Path) -> Result<()> {
         .run()
 }
 
-fn fetch_directly(server: &str, prefix: &Path) -> Result<()> {
+fn fetch_directly(packages: &[Package], server: &str, prefix: &Path) -> Result<()> {
     fs::create_dir(prefix)?;
     let tool = |name: &str| {
         let mut command = shell::command(name);
         command.current_dir(prefix);
         command
     };
-    for package in &PACKAGES {
+    for package in packages {
         let (url, file) = (package.url(server), package.file);
         eprintln!("{url}");
         tool("curl")

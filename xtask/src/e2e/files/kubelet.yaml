@@ -1,0 +1,10 @@
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+address: 127.0.0.1
+authentication: {webhook: {enabled: false}}
+authorization: {mode: AlwaysAllow}
+cgroupDriver: systemd
+clusterDNS: [10.96.0.2]
+evictionHard: {memory.available: 10Mi}
+makeIPTablesUtilChains: false
+runtimeRequestTimeout: 5m
