@@ -50,6 +50,8 @@ pub struct Settings {
     pub flow_quota: u32,
     /// How many flows one pod may open in a second.
     pub flow_rate: u32,
+    /// A shortcut lasts at most two to this power of timer ticks. The loader fills it in.
+    pub shortcut_ticks_log2: u32,
 }
 
 impl Settings {
@@ -67,5 +69,6 @@ impl Settings {
         ingress_mark: 0,
         flow_quota: 0,
         flow_rate: u32::MAX,
+        shortcut_ticks_log2: 0,
     };
 }

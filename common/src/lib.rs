@@ -41,6 +41,8 @@ pub mod capacity {
     pub const FRAGMENTS: usize = 1 << 13;
     pub const AFFINITY: usize = 1 << 16;
     pub const RULE_COUNTERS: usize = 1 << 16;
+    pub const SHORTCUTS_IPV4: usize = 1 << 16;
+    pub const SHORTCUTS_IPV6: usize = 1 << 15;
     /// In bytes.
     pub const VERDICTS: usize = 1 << 19;
 }

@@ -55,10 +55,19 @@ fn has_even_mtu(frame: impl Frame, packet: &Packet, flow: &Flow, route: &mut Rou
     mtu(&flow.rewritten) == mtu(&back)
 }
 
+/// Whether packets of a flow with these flags need [`address_to_node`].
+#[inline(always)]
+pub fn returns_by_node(flags: u16) -> bool {
+    !flags & (Flow::REPLY | Flow::REPLY_BY_NODE) == 0
+}
+
 /// Makes a bridge hand the frame to the node, which routed the request. If netfilter saw only one
 /// direction, it would call the connection invalid.
 #[inline(never)]
 pub fn address_to_node(skb: Skb) -> Result<(), DropReason> {
+    if skb.is_for_device() {
+        return Ok(());
+    }
     let Some(veth) = INTERFACES.entry(&skb.interface()) else { return Ok(()) };
     skb.accept_as_own();
     skb.store::<[u16; 3]>(0, &veth.read(|veth| bytemuck::cast(veth.mac)))
@@ -71,13 +80,13 @@ pub fn has_flag(interface: InterfaceIndex, flag: u16) -> bool {
 
 /// Forwards the packet, or leaves it untouched for tc, which can do what XDP cannot.
 #[inline(always)]
-pub fn in_xdp(frame: Xdp, packet: &Packet, flow: &Flow) -> Result<Verdict, DropReason> {
+pub fn in_xdp(frame: Xdp, packet: &mut Packet, flow: &Flow) -> Result<Verdict, DropReason> {
     let action = aim_frame(frame, packet, flow);
     if action == XDP_PASS {
         return Ok(Verdict::Pass);
     }
     nat::rewrite(frame, packet, &flow.rewritten)?;
-    decrement_ttl(frame, packet)?;
+    decrement_ttl(frame, packet.is_ipv6(), packet.network.into(), packet.ttl)?;
     count(Event::ForwardedXdp);
     Ok(Verdict::Sent(action as i32))
 }
@@ -89,7 +98,7 @@ pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, Drop
     }
     aim_skb(skb, packet, flow)?;
     nat::rewrite(skb, packet, &flow.rewritten)?;
-    decrement_ttl(skb, packet)?;
+    decrement_ttl(skb, packet.is_ipv6(), packet.network.into(), packet.ttl)?;
     ensure_ethernet(skb, packet)?;
     count(Event::ForwardedTc);
     Ok(Verdict::Sent(TC_ACT_REDIRECT))
@@ -97,7 +106,7 @@ pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, Drop
 
 /// Addresses the frame to its next hop, and returns the action that sends it there.
 #[inline(never)]
-fn aim_frame(frame: Xdp, packet: &Packet, flow: &Flow) -> u32 {
+fn aim_frame(frame: Xdp, packet: &mut Packet, flow: &Flow) -> u32 {
     let mut route = Route::zeroed();
     if packet.ttl <= 1 || route.find(frame, packet, &flow.rewritten, packet.length as u16) != Reach::Resolved
     {
@@ -109,6 +118,7 @@ fn aim_frame(frame: Xdp, packet: &Packet, flow: &Flow) -> u32 {
     {
         return XDP_PASS;
     }
+    (packet.exit, packet.macs) = (route.interface, route.macs());
     if same_device { XDP_TX } else { frame.redirect(route.interface) }
 }
 
@@ -147,14 +157,13 @@ pub fn ensure_ethernet(skb: Skb, packet: &Packet) -> Result<(), DropReason> {
 }
 
 #[inline(always)]
-fn decrement_ttl(frame: impl Frame, packet: &Packet) -> Result<(), DropReason> {
-    let header = u32::from(packet.network);
-    if packet.is_ipv6() {
+pub fn decrement_ttl(frame: impl Frame, is_ipv6: bool, header: u32, ttl: u8) -> Result<(), DropReason> {
+    if is_ipv6 {
         frame.adjust_device_checksum(Sum::word(u16::from_ne_bytes([0, 1]).into()).negated());
-        return frame.store(header + offset_of!(Ipv6, hop_limit) as u32, &(packet.ttl - 1));
+        return frame.store(header + offset_of!(Ipv6, hop_limit) as u32, &(ttl - 1));
     }
     let checksum = header + offset_of!(Ipv4, checksum) as u32;
     let change = Sum::word(u16::from_ne_bytes([1, 0]).into()).negated();
     frame.store(checksum, &change.applied_to(frame.load(checksum)?))?;
-    frame.store(header + offset_of!(Ipv4, ttl) as u32, &(packet.ttl - 1))
+    frame.store(header + offset_of!(Ipv4, ttl) as u32, &(ttl - 1))
 }

@@ -23,6 +23,7 @@ cfg_select! {
         mod policy;
         mod reject;
         mod service;
+        mod shortcut;
         mod wire;
     }
     _ => {

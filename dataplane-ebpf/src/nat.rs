@@ -110,7 +110,7 @@ fn rewrite_error(frame: impl Frame, packet: &Packet, rewritten: &Tuple) -> Resul
 }
 
 #[inline(never)]
-fn address_change(old: &Tuple, new: &Tuple) -> Sum {
+pub fn address_change(old: &Tuple, new: &Tuple) -> Sum {
     let both = |tuple: &Tuple| Sum::address(&tuple.source) + Sum::address(&tuple.destination);
     both(old).negated() + both(new)
 }

@@ -2,7 +2,7 @@
 
 use tidegate_common::{Address, DropReason, Family, FlowKey, InterfaceIndex, Port, Tuple, protocol};
 
-use crate::wire::{Tcp, ethernet};
+use crate::wire::{Macs, Tcp, ethernet};
 
 pub struct Packet {
     /// For an ICMP error, that of the flow which it is about, in the direction in which the error travels.
@@ -15,6 +15,9 @@ pub struct Packet {
     pub fragment_id: u32,
     /// Of the whole IP packet.
     pub length: u32,
+    /// The device and the next hop, once XDP has found them.
+    pub exit: InterfaceIndex,
+    pub macs: Macs,
     /// Where the headers start, and where the payload does.
     pub network: u16,
     pub transport: u16,
@@ -31,6 +34,7 @@ pub struct Packet {
     pub fate: DropReason,
     pub is_dropped: bool,
     pub judged: Judged,
+    pub precedent: Precedent,
     /// The packet is a question from the agent, and must leave no trace.
     pub is_dry_run: bool,
 }
@@ -42,6 +46,16 @@ pub enum Judged {
     /// The same as on its connection's last packet.
     AsBefore,
     Anew,
+}
+
+/// Whether the connection's next packets will fare like this one.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Precedent {
+    No,
+    /// It is in `flows`, and this packet changed nothing there.
+    Settled,
+    /// It has no entry, at an uplink.
+    NotOurs,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -72,6 +86,8 @@ impl Packet {
         now: 0,
         fragment_id: 0,
         length: 0,
+        exit: InterfaceIndex::NONE,
+        macs: bytemuck::zeroed(),
         network: ethernet::LENGTH as u16,
         transport: 0,
         payload: 0,
@@ -84,6 +100,7 @@ impl Packet {
         fate: DropReason::Malformed,
         is_dropped: false,
         judged: Judged::No,
+        precedent: Precedent::No,
         is_dry_run: false,
     };
 

@@ -64,6 +64,11 @@ impl Ipv4 {
     pub const DONT_FRAGMENT: u16 = 0x4000;
     pub const MORE_FRAGMENTS: u16 = 0x2000;
     pub const FRAGMENT_OFFSET: u16 = 0x1fff;
+
+    #[inline(always)]
+    pub fn is_fragment(&self) -> bool {
+        self.fragment.get() & (Self::MORE_FRAGMENTS | Self::FRAGMENT_OFFSET) != 0
+    }
 }
 
 #[repr(C)]
@@ -135,6 +140,13 @@ impl Tcp {
     #[inline(always)]
     pub fn header_length(&self) -> u32 {
         u32::from(self.data_offset >> 4) * 4
+    }
+
+    /// Whether it is whole, and neither opens nor closes its connection.
+    #[inline(always)]
+    pub fn is_mid_stream(&self) -> bool {
+        self.flags & (Self::SYN | Self::FIN | Self::RST) == 0
+            && self.header_length() >= size_of::<Self>() as u32
     }
 }
 

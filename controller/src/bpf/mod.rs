@@ -26,7 +26,7 @@ pub use layout::check_layout;
 pub use preflight::{
     Lack, check_kernel, check_kernel_version, check_pin_dir, check_privileges, prepare_pin_dir,
 };
-pub use programs::{Program, Programs, Recipe};
+pub use programs::{Program, Programs, Recipe, SHORTCUT_LIFE};
 pub use store::KernelStore;
 pub use sys::{RawMap, share_freed_memory};
 pub use verdicts::{LEASE, Verdicts};

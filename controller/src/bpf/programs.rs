@@ -3,18 +3,24 @@
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use aya::maps::Array;
 use aya::programs::{ProgramInfo, SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use aya_log::{EbpfLogger, Level};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::time::{ClockId, clock_getres};
 use tidegate_common::{Settings, capacity};
 
 use super::{Capacity, Counters, FLOWS, RawMap, check_layout, handover, layout, map_names, preflight};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dataplane.o"));
+
+/// How long XDP may go on using a next hop after the route or the neighbour has changed.
+pub const SHORTCUT_LIFE: Duration = Duration::from_millis(333);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Program {
@@ -79,7 +85,9 @@ impl Recipe {
             None => capacity::FLOWS as u32,
         };
         let flow_quota = if self.settings.flow_quota == 0 { flows / 4 } else { self.settings.flow_quota };
-        Ok(Settings { flow_quota, ..self.settings })
+        let tick = Duration::from(clock_getres(ClockId::CLOCK_MONOTONIC_COARSE)?);
+        let shortcut_ticks_log2 = (SHORTCUT_LIFE.as_nanos() / tick.as_nanos().max(1)).max(1).ilog2();
+        Ok(Settings { flow_quota, shortcut_ticks_log2, ..self.settings })
     }
 }
 
@@ -164,6 +172,13 @@ impl Programs {
             handover::pin(pin_dir, name, map)?;
         }
         layout::store(pin_dir)
+    }
+
+    /// For whoever has changed the flow table from outside: the programs must drop their copies of its entries.
+    pub fn forget_shortcuts(&mut self) -> Result<()> {
+        let era = self.ebpf.map_mut("shortcut_era").context("the binary has no map shortcut_era")?;
+        let mut era = Array::<_, u32>::try_from(era)?;
+        Ok(era.set(0, era.get(&0, 0)?.wrapping_add(1), 0)?)
     }
 
     pub fn xdp(&mut self) -> Result<&mut Xdp> {

@@ -10,7 +10,7 @@ pub use quota::pace;
 use tidegate_common::{DropReason, Flow, InterfaceIndex, progress, protocol, side};
 
 use crate::kernel::maps::{Entry, FLOWS, FLOWS_PENDING, Table};
-use crate::packet::{Judged, Kind, Packet};
+use crate::packet::{Judged, Kind, Packet, Part, Precedent};
 use crate::{policy, service};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -33,6 +33,10 @@ pub fn track(packet: &mut Packet, flow: &mut Flow) -> Result<Found, DropReason> 
     let confirmed = FLOWS.entry(&packet.key);
     let found = match confirmed.or_else(|| FLOWS_PENDING.entry(&packet.key)) {
         Some(entry) => follow(packet, entry, confirmed.is_some(), flow)?,
+        None if packet.pod == InterfaceIndex::NONE => {
+            packet.precedent = Precedent::NotOurs;
+            Found::Nothing
+        }
         None => Found::Nothing,
     };
     if found != Found::Known {
@@ -75,6 +79,8 @@ fn follow(
     if packet.kind != Kind::Error && state::advance(packet, flow, confirmed) {
         entry.change(|entry| (entry.sent, entry.deadline) = (flow.sent, flow.deadline));
         pair::settle(&packet.key, flow, confirmed);
+    } else if confirmed && packet.part == Part::Whole {
+        packet.precedent = Precedent::Settled;
     }
     Ok(Found::Known)
 }

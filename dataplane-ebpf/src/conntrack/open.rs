@@ -12,7 +12,7 @@ use crate::kernel::maps::{FLOWS_PENDING, Table, count};
 use crate::kernel::stack::{Socket, socket_for};
 use crate::kernel::{random_below, repeat, setting};
 use crate::packet::{Kind, Packet, reverse, same};
-use crate::service;
+use crate::{service, shortcut};
 
 const PORT_ATTEMPTS: u32 = 32;
 /// From this attempt on, a closed connection gives up its port before its time.
@@ -135,12 +135,14 @@ fn claim_reply(frame: impl Frame, packet: &Packet, flow: &mut Flow, moves: bool,
 
 #[inline(never)]
 fn insert(packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
+    let reply = pair::partner_key(&packet.key, flow);
     if FLOWS_PENDING.put_new(&packet.key, flow) {
+        shortcut::forget(&packet.key);
+        shortcut::forget(&reply);
         count(Event::FlowOpened);
         return Ok(());
     }
     // Another CPU was first with the same connection: follow its choice.
-    let reply = pair::partner_key(&packet.key, flow);
     let winner = FLOWS_PENDING.entry(&packet.key);
     if !winner.is_some_and(|winner| winner.read(|winner| same(&winner.rewritten, &flow.rewritten))) {
         FLOWS_PENDING.delete(&reply);

@@ -6,6 +6,7 @@ use tidegate_common::{Event, Flow, FlowKey};
 use super::{quota, state};
 use crate::kernel::maps::{Entry, FLOWS, FLOWS_PENDING, Table, count};
 use crate::packet::{is_reverse, reverse};
+use crate::shortcut;
 
 #[inline(always)]
 pub fn find(key: &FlowKey) -> Option<Entry<Flow>> {
@@ -77,7 +78,11 @@ pub fn mend(key: &FlowKey, flow: &Flow) -> bool {
     let partner = partner_key(key, flow);
     match find(&partner) {
         Some(other) => points_at(other, key),
-        None => put_partner(key, flow, &partner, Place::NewPending),
+        None => {
+            let is_back = put_partner(key, flow, &partner, Place::NewPending);
+            shortcut::forget(&partner);
+            is_back
+        }
     }
 }
 

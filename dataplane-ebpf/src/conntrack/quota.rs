@@ -6,6 +6,7 @@ use tidegate_common::{DropReason, Flow, FlowKey, FlowUsage, InterfaceIndex};
 use crate::kernel::maps::{Entry, FLOW_USAGE, FLOWS, Table};
 use crate::kernel::setting;
 use crate::packet::Packet;
+use crate::shortcut;
 
 const PAIR: u32 = 2;
 
@@ -54,6 +55,7 @@ pub fn release(key: &FlowKey) {
     let Some(entry) = FLOWS.entry(key) else { return };
     let payer = entry.read(|flow| flow.payer);
     FLOWS.delete(key);
+    shortcut::forget(key);
     if let Some(usage) = FLOW_USAGE.entry(&payer) {
         usage.change(|usage| usage.entries = usage.entries.saturating_sub(1));
     }

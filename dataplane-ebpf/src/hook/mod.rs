@@ -13,8 +13,8 @@ use tidegate_common::{DropReason, Event, Flow, InterfaceIndex, Settings, side};
 use crate::kernel::frame::{Frame, Skb, Xdp};
 use crate::kernel::maps::{count, count_drop, with_workspace};
 use crate::kernel::{is_set, padded_label};
-use crate::packet::Packet;
-use crate::{detour, nat, observe, reject};
+use crate::packet::{Packet, Precedent};
+use crate::{detour, nat, observe, reject, shortcut};
 
 pub enum Verdict {
     /// On to the hook's other programs, and then the stack or the device.
@@ -31,18 +31,24 @@ const REFUSAL: u32 = u32::from_be_bytes(*b"tide");
 
 #[xdp]
 pub fn uplink_xdp(context: XdpContext) -> u32 {
+    let frame = Xdp::new(&context);
+    if let Some(action) = shortcut::in_xdp(frame) {
+        return action;
+    }
     let action = with_workspace(0, |packet, flow| {
         packet.key.side = side::IN;
-        match uplink::fast_path(Xdp::new(&context), packet, flow) {
+        let action = match uplink::fast_path(frame, packet, flow) {
             // Only tc can turn the packet into a refusal.
             Ok(Verdict::Pass) | Err(DropReason::NoBackend) => XDP_PASS,
             Ok(Verdict::Sent(action)) => action as u32,
             Err(reason) => {
                 packet.fate = reason;
                 report(packet);
-                XDP_DROP
+                return XDP_DROP;
             }
-        }
+        };
+        leave_shortcut(frame, packet, flow);
+        action
     });
     action.unwrap_or(XDP_DROP)
 }
@@ -74,16 +80,22 @@ pub fn to_pod(context: TcContext) -> i32 {
 
 #[inline(always)]
 fn at_uplink(skb: Skb, side: u8, handler: impl FnOnce(Skb, &mut Packet, &mut Flow) -> Outcome) -> i32 {
+    if let Some(action) = shortcut::in_tc(skb, side, false) {
+        return action;
+    }
     let action = with_workspace(0, |packet, flow| {
         packet.key.side = side;
         let action = action_for(handler(skb, packet, flow), packet);
-        if packet.is_dropped { turn_away(skb, packet) } else { action }
+        finish(skb, packet, flow, action)
     });
     action.unwrap_or(TC_ACT_SHOT)
 }
 
 #[inline(always)]
 fn at_pod(skb: Skb, side: u8, handler: impl FnOnce(Skb, &mut Packet, &mut Flow) -> Outcome) -> i32 {
+    if let Some(action) = shortcut::in_tc(skb, side, true) {
+        return action;
+    }
     // A pod's programs are never attached to `lo`. There it is a test run, which names the veth itself.
     let action = with_workspace(skb.one_on_loopback(), |packet, flow| {
         (packet.key.side, packet.pod) = (side, skb.interface());
@@ -95,9 +107,25 @@ fn at_pod(skb: Skb, side: u8, handler: impl FnOnce(Skb, &mut Packet, &mut Flow) 
             return observe::answer_dry_run(skb, packet, flow).map_or(TC_ACT_SHOT, |()| action);
         }
         observe::note(packet, flow);
-        if packet.is_dropped { turn_away(skb, packet) } else { action }
+        finish(skb, packet, flow, action)
     });
     action.unwrap_or(TC_ACT_SHOT)
+}
+
+#[inline(always)]
+fn finish(skb: Skb, packet: &Packet, flow: &mut Flow, action: i32) -> i32 {
+    if packet.is_dropped {
+        return turn_away(skb, packet);
+    }
+    leave_shortcut(skb, packet, flow);
+    action
+}
+
+#[inline(always)]
+fn leave_shortcut(frame: impl Frame, packet: &Packet, flow: &mut Flow) {
+    if packet.precedent != Precedent::No {
+        shortcut::learn(frame.interface(), packet, flow);
+    }
 }
 
 #[inline(always)]

@@ -27,7 +27,7 @@ pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
             conntrack::open(skb, packet, flow, found)?;
         }
     }
-    if flow.has(Flow::REPLY) && flow.has(Flow::REPLY_BY_NODE) {
+    if forward::returns_by_node(flow.flags) {
         forward::address_to_node(skb)?;
     }
     let_through(skb, packet, flow)

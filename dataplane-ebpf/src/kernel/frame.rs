@@ -20,6 +20,8 @@ pub trait Frame: Copy {
     /// The payload of each segment if this frame stands for several, else 0.
     fn segment_size(self) -> u32;
     fn load<T: Pod>(self, offset: u32) -> Result<T, DropReason>;
+    /// Like `load` with no call, for a constant offset. It misses bytes outside an skb's linear part.
+    fn peek<T: Pod>(self, offset: u32) -> Option<T>;
     fn store<T: Pod>(self, offset: u32, value: &T) -> Result<(), DropReason>;
     /// Brings the transport checksum at `offset` in line with changes to the pseudo-header and to the
     /// bytes that it covers. With `optional`, as in UDP, a zero checksum means none.
@@ -100,6 +102,11 @@ impl Frame for Xdp {
         // SAFETY: in bounds, and any bytes are a valid `T`. The verifier checks alignment on machines
         // that need it; `read_unaligned` would load byte by byte on all.
         Ok(unsafe { self.at::<T>(offset)?.read() })
+    }
+
+    #[inline(always)]
+    fn peek<T: Pod>(self, offset: u32) -> Option<T> {
+        self.load(offset).ok()
     }
 
     #[inline(always)]
@@ -310,6 +317,13 @@ impl Frame for Skb {
     }
 
     #[inline(always)]
+    fn peek<T: Pod>(self, offset: u32) -> Option<T> {
+        let (first, end) = (field!(self, data) as usize + offset as usize, field!(self, data_end) as usize);
+        // SAFETY: as in `Xdp::load`.
+        (first + size_of::<T>() <= end).then(|| unsafe { (first as *const T).read() })
+    }
+
+    #[inline(always)]
     fn store<T: Pod>(self, offset: u32, value: &T) -> Result<(), DropReason> {
         changed(TcContext::new(self.0).store(offset as usize, value, 0).err().unwrap_or(0))
     }
@@ -334,7 +348,7 @@ impl Frame for Skb {
             changed(status.err().unwrap_or(0))
         };
         adjust(pseudo, flags | BPF_F_PSEUDO_HDR)?;
-        adjust(covered, flags)
+        if covered.fold() == 0 { Ok(()) } else { adjust(covered, flags) }
     }
 
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use core::ptr::NonNull;
 
-use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_RB_NO_WAKEUP};
+use aya_ebpf::bindings::{BPF_ANY, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_RB_NO_WAKEUP};
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
@@ -69,6 +69,53 @@ static VERDICTS: RingBuf<Record, { capacity::VERDICTS }> = RingBuf::new();
 /// For each outcome, a second and the records sent in it.
 #[btf_map(name = "verdict_budgets")]
 static VERDICT_BUDGETS: PerCpuArray<[u32; 2], { outcome::COUNT }> = PerCpuArray::new();
+
+/// Pairs of slots. The flag starts them on a page, so that an IPv4 slot is one cache line.
+type Shortcuts<const WORDS: usize, const PAIRS: usize> =
+    Array<[u64; WORDS], PAIRS, { BPF_F_MMAPABLE as usize }>;
+#[btf_map(name = "shortcuts_ipv4")]
+static SHORTCUTS_IPV4: Shortcuts<16, { capacity::SHORTCUTS_IPV4 / 2 }> = Array::new();
+#[btf_map(name = "shortcuts_ipv6")]
+static SHORTCUTS_IPV6: Shortcuts<32, { capacity::SHORTCUTS_IPV6 / 2 }> = Array::new();
+/// The controller changes it to void every shortcut.
+#[btf_map(name = "shortcut_era")]
+static SHORTCUT_ERA: Array<u32, 1> = Array::new();
+
+/// Words in a map, which other CPUs may write at any time. The verifier refuses an index outside the value.
+#[derive(Clone, Copy)]
+pub struct SharedWords(*mut u64);
+
+impl SharedWords {
+    #[inline(always)]
+    pub fn get(self, index: usize) -> u64 {
+        // SAFETY: the memory stays mapped while the program runs, and the verifier has checked the index.
+        unsafe { self.0.add(index).read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn set(self, index: usize, word: u64) {
+        // SAFETY: as in `get`.
+        unsafe { self.0.add(index).write_volatile(word) }
+    }
+}
+
+#[inline(always)]
+pub fn shortcut_slots(is_ipv6: bool, hash: u32) -> Option<[SharedWords; 2]> {
+    #[inline(always)]
+    fn both<const WORDS: usize, const PAIRS: usize>(
+        map: &Shortcuts<WORDS, PAIRS>,
+        hash: u32,
+    ) -> Option<[SharedWords; 2]> {
+        let first = map.get_ptr_mut(hash % PAIRS as u32)?.cast::<u64>();
+        Some([SharedWords(first), SharedWords(first.wrapping_add(WORDS / 2))])
+    }
+    if is_ipv6 { both(&SHORTCUTS_IPV6, hash) } else { both(&SHORTCUTS_IPV4, hash) }
+}
+
+#[inline(always)]
+pub fn shortcut_era() -> u32 {
+    SHORTCUT_ERA.get(0).copied().unwrap_or(0)
+}
 
 /// What a program knows of the packet at hand. On the stack, the verifier of Linux 6.1 would follow every
 /// value that each field can take, and run out of steps.

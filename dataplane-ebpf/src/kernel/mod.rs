@@ -49,6 +49,13 @@ pub fn now() -> u32 {
     (nanoseconds() / 1_000_000_000) as u32
 }
 
+/// Timer ticks since boot. The verifier turns the call into one load.
+#[inline(always)]
+pub fn ticks() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { helpers::bpf_jiffies64() }
+}
+
 /// A random number in `0..bound`.
 #[inline(always)]
 pub fn random_below(bound: u32) -> u32 {

@@ -28,9 +28,8 @@ fn ipv4(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
     packet.length = header.total_length.get().into();
     packet.ttl = header.ttl;
 
-    let fragment = header.fragment.get();
-    if fragment & (Ipv4::MORE_FRAGMENTS | Ipv4::FRAGMENT_OFFSET) != 0 {
-        return note_fragment(packet, header.id.into(), (fragment & Ipv4::FRAGMENT_OFFSET) * 8);
+    if header.is_fragment() {
+        return note_fragment(packet, header.id.into(), (header.fragment.get() & Ipv4::FRAGMENT_OFFSET) * 8);
     }
     Ok(())
 }

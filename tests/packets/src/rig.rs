@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use aya::programs::{TestRun, TestRunOptions};
+use aya::programs::{ProgramFd, TestRun, TestRunOptions};
 use tidegate::bpf::{
     Capacity, Counters, KernelStore, Program, Programs, RawMap, Recipe, Verdicts, map_names,
 };
@@ -59,12 +58,59 @@ pub enum Action {
     Sent,
 }
 
+/// Where a test run says that its frame is.
+pub(crate) struct Arrival {
+    pub program: Program,
+    device: InterfaceIndex,
+    came_from: InterfaceIndex,
+}
+
+impl Arrival {
+    pub fn at(hook: Hook) -> Self {
+        let (program, device, came_from) = match hook {
+            Hook::Xdp => (Program::UplinkXdp, Device::Uplink, None),
+            Hook::UplinkIngress => (Program::UplinkIngress, Device::Uplink, Some(Device::Uplink)),
+            Hook::UplinkEgress => (Program::UplinkEgress, Device::Uplink, Some(Device::Client)),
+            Hook::From(pod) => (Program::FromPod, pod, Some(pod)),
+            Hook::To(pod) => (Program::ToPod, pod, Some(Device::Uplink)),
+            Hook::NodeTo(exit @ (Device::Uplink | Device::Loopback)) => (Program::UplinkEgress, exit, None),
+            Hook::NodeTo(pod) => (Program::ToPod, pod, None),
+        };
+        Self {
+            program,
+            device: device.index(),
+            came_from: came_from.map_or(InterfaceIndex::NONE, Device::index),
+        }
+    }
+
+    pub fn is_xdp(&self) -> bool {
+        self.program == Program::UplinkXdp
+    }
+
+    /// `struct xdp_md`, or the start of `struct __sk_buff`.
+    pub fn context(&self, frame: &[u8], mark: u32) -> Vec<u32> {
+        if self.is_xdp() {
+            vec![0, frame.len() as u32, 0, self.device.id, 0, 0]
+        } else {
+            vec![0, 0, mark, 0, 0, 0, 0, 0, 0, self.came_from.id, self.device.id]
+        }
+    }
+}
+
+pub(crate) fn action_of(program: Program, returned: u32) -> Result<Action> {
+    Ok(match (program == Program::UplinkXdp, returned as i32) {
+        (true, 2) | (false, -1) => Action::Pass,
+        (true, 1) | (false, 2) => Action::Drop,
+        (true, 3 | 4) | (false, 7) => Action::Sent,
+        (_, other) => bail!("{program:?} returned {other}"),
+    })
+}
+
 pub struct Run {
     pub action: Action,
     pub frame: Vec<u8>,
     /// The packet's mark after a tc hook.
     pub mark: u32,
-    pub duration: Duration,
 }
 
 pub struct Rig<'a> {
@@ -86,13 +132,14 @@ type Build = (Settings, Vec<Capacity>);
 
 fn load(build: &Build) -> Result<(Bpffs, Programs)> {
     let spare = SPARE.lock().unwrap().extract_if(.., |spare| spare.0 == *build).next();
-    let Some((_, bpffs, programs)) = spare else {
+    let Some((_, bpffs, mut programs)) = spare else {
         let (bpffs, (settings, capacities)) = (Bpffs::new()?, build.clone());
         let pin_dir = bpffs.path().join(PINS);
         let mut programs = Programs::prepare(Recipe { pin_dir, settings, debug_events: false, capacities })?;
         programs.install()?;
         return Ok((bpffs, programs));
     };
+    programs.forget_shortcuts()?;
     Verdicts::open(&bpffs.path().join(PINS))?.drain().for_each(drop);
     for name in map_names().filter(|&name| name != "verdicts") {
         let (map, mut entries) = (RawMap::open(&bpffs.path().join(PINS).join(name))?, Vec::new());
@@ -163,16 +210,15 @@ impl Rig<'_> {
     }
 
     pub fn run(&mut self, hook: Hook, frame: &[u8]) -> Result<Run> {
-        let (program, device, came_from) = match hook {
-            Hook::Xdp => (Program::UplinkXdp, Device::Uplink, None),
-            Hook::UplinkIngress => (Program::UplinkIngress, Device::Uplink, Some(Device::Uplink)),
-            Hook::UplinkEgress => (Program::UplinkEgress, Device::Uplink, Some(Device::Client)),
-            Hook::From(pod) => (Program::FromPod, pod, Some(pod)),
-            Hook::To(pod) => (Program::ToPod, pod, Some(Device::Uplink)),
-            Hook::NodeTo(exit @ (Device::Uplink | Device::Loopback)) => (Program::UplinkEgress, exit, None),
-            Hook::NodeTo(pod) => (Program::ToPod, pod, None),
-        };
-        self.run_on(program, device.index(), came_from.map_or(InterfaceIndex::NONE, Device::index), frame)
+        let Arrival { program, device, came_from } = Arrival::at(hook);
+        self.run_on(program, device, came_from, frame)
+    }
+
+    pub fn program(&mut self, hook: Hook) -> Result<ProgramFd> {
+        Ok(match Arrival::at(hook).program {
+            Program::UplinkXdp => self.programs.xdp()?.fd()?.try_clone()?,
+            program => self.programs.tc(program)?.fd()?.try_clone()?,
+        })
     }
 
     /// On any device that exists. A packet that came from none is the node's own.
@@ -183,18 +229,13 @@ impl Rig<'_> {
         came_from: InterfaceIndex,
         frame: &[u8],
     ) -> Result<Run> {
-        let is_xdp = program == Program::UplinkXdp;
-        // `struct xdp_md`, or the start of `struct __sk_buff`.
-        let context: &[u32] = if is_xdp {
-            &[0, frame.len() as u32, 0, device.id, 0, 0]
-        } else {
-            &[0, 0, self.mark, 0, 0, 0, 0, 0, 0, came_from.id, device.id]
-        };
+        let arrival = Arrival { program, device, came_from };
+        let (is_xdp, context) = (arrival.is_xdp(), arrival.context(frame, self.mark));
         let (mut out, mut context_out) = (vec![0; frame.len() + 256], [0_u32; 64]);
         let options = TestRunOptions {
             data_in: Some(frame),
             data_out: Some(&mut out),
-            ctx_in: Some(bytemuck::cast_slice(context)),
+            ctx_in: Some(bytemuck::cast_slice(&context)),
             ctx_out: (!is_xdp).then(|| bytemuck::cast_slice_mut(&mut context_out)),
             ..TestRunOptions::new()
         };
@@ -203,14 +244,9 @@ impl Rig<'_> {
         } else {
             self.programs.tc(program)?.test_run(options)?
         };
-        let action = match (is_xdp, result.return_value as i32) {
-            (true, 2) | (false, -1) => Action::Pass,
-            (true, 1) | (false, 2) => Action::Drop,
-            (true, 3 | 4) | (false, 7) => Action::Sent,
-            (_, other) => bail!("{program:?} returned {other}"),
-        };
+        let action = action_of(program, result.return_value)?;
         out.truncate(result.data_size_out as usize);
-        Ok(Run { action, frame: out, mark: context_out[2], duration: result.duration })
+        Ok(Run { action, frame: out, mark: context_out[2] })
     }
 
     /// The frame as it leaves the hook, which must have taken this action.
@@ -274,7 +310,8 @@ impl Rig<'_> {
     }
 
     /// As if this much time had passed for every flow.
-    pub fn age_flows(&self, seconds: u32) {
+    pub fn age_flows(&mut self, seconds: u32) {
+        self.programs.forget_shortcuts().unwrap();
         for map in ["flows", "flows_pending"] {
             for (key, flow) in self.flows(map) {
                 let aged = Flow { deadline: flow.deadline.saturating_sub(seconds), ..flow };

@@ -11,6 +11,7 @@ mod odd_packets;
 mod policy;
 mod services;
 mod settings;
+mod shortcuts;
 
 use tidegate_common::{RuleId, Settings};
 use tidegate_core::Config;
