@@ -113,13 +113,14 @@ fn check_formatting() -> Result<()> {
 }
 
 /// On the host, the kernel programs are compiled out. The flags and the folder are those of
-/// `controller/build.rs`, so that the two share their build scripts and macros.
+/// `controller/build`, so that the two share their build scripts and macros.
 fn lint_kernel_programs() -> Result<()> {
     let arch = format!("--cfg=bpf_target_arch=\"{}\"", env::consts::ARCH);
     cargo()
         .env("RUSTC_BOOTSTRAP", "1")
         .env("CARGO_ENCODED_RUSTFLAGS", arch)
-        .args(["clippy", "--package", "tidegate-ebpf", "--profile", "ebpf", "--target-dir", "target/ebpf"])
+        .args(["clippy", "--package", "tidegate-ebpf", "--package", "tidegate-yardsticks"])
+        .args(["--profile", "ebpf", "--target-dir", "target/ebpf"])
         .args(["--target", "bpfel-unknown-none", "-Z", "build-std=core"])
         .args(DENY)
         .run()

@@ -67,6 +67,10 @@ impl Options {
 enum Part {
     /// Time a packet in XDP
     Xdp,
+    /// Time a known flow in XDP, beside a program that only parses and looks it up
+    Floor,
+    /// Time a new flow with ten times the Services, and with 10,000 rules
+    NewFlows,
     /// First sync and memory, from manifests
     Manifests,
     /// First sync and memory from an API server, beside kube-proxy; what an endpoint change writes
@@ -117,6 +121,13 @@ fn measure(options: &Options, objects: Objects, report: &mut Report) -> Result<(
         anyhow::Ok(())
     };
     run(Part::Xdp, "time XDP", &|report| xdp::measure(options.services).map(|times| report.xdp = times))?;
+    run(Part::Floor, "time XDP beside its floor", &|report| {
+        xdp::against_floor(options.services).map(|times| report.known_flows = times)
+    })?;
+    run(Part::NewFlows, "time new flows", &|report| {
+        report.new_flows = xdp::new_flows(report.most_services())?;
+        policy::verdict::with_many_rules(objects).map(|times| report.new_flows.extend(times))
+    })?;
     run(Part::Manifests, "measure the agent on manifests", &|report| {
         agent::from_manifests(options.services).map(|starts| drop(report.starts.splice(..0, starts)))
     })?;

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::agent::Start;
 use crate::compare::{self, Change};
 use crate::fairness::{self, Latency};
-use crate::objects::ENDPOINTS;
+use crate::objects::{ENDPOINTS, MOST_SERVICES};
 use crate::policy;
 use crate::timing::Comparison;
 
@@ -19,6 +19,7 @@ pub const START_HEADINGS: [&str; 5] =
 struct Targets {
     operations_at_most: u64,
     ratio_at_most: f64,
+    ratio_to_floor_at_most: f64,
     peak_mib_under: f64,
 }
 
@@ -30,6 +31,8 @@ pub struct Report {
     pub comparison: compare::Figures,
     pub changes: Vec<Change>,
     pub xdp: Vec<Comparison>,
+    pub known_flows: Vec<Comparison>,
+    pub new_flows: Vec<Comparison>,
     pub starts: Vec<Start>,
     pub fairness: Vec<Latency>,
     pub policy: policy::Figures,
@@ -40,14 +43,20 @@ impl Report {
         Ok(Self {
             machine: machine()?,
             services,
-            targets: Targets { operations_at_most: 4, ratio_at_most: 1.15, peak_mib_under: 100.0 },
+            targets: Targets { operations_at_most: 4, ratio_at_most: 1.15, ratio_to_floor_at_most: 2.0, peak_mib_under: 100.0 },
             comparison: compare::Figures::default(),
             changes: Vec::new(),
             xdp: Vec::new(),
+            known_flows: Vec::new(),
+            new_flows: Vec::new(),
             starts: Vec::new(),
             fairness: Vec::new(),
             policy,
         })
+    }
+
+    pub fn most_services(&self) -> u32 {
+        MOST_SERVICES.min(10 * self.services)
     }
 
     /// Those of the parts that have run.
@@ -57,10 +66,13 @@ impl Report {
         let headings = ["Endpoint change", "Writes", "Deletions", "Map operations", "Target"];
         let changes = table(headings, self.changes.iter().map(|change| self.change_row(change)));
 
-        let all = format!("{} Services, ns", self.services);
-        let headings =
-            ["Packet in XDP", "Floor, ns", "1 Service, ns", &all, "Gross ratio", "Ratio", "Target"];
-        let xdp = table(headings, self.xdp.iter().map(|it| comparison_row(it, self.targets.ratio_at_most)));
+        let Targets { ratio_at_most, ratio_to_floor_at_most, .. } = self.targets;
+        let all = format!("{} Services", self.services);
+        let xdp = comparison_table(["Packet in XDP", "1 Service", &all], &self.xdp, ratio_at_most);
+        let known = ["Known flow", "One lookup", "Tidegate"];
+        let known = comparison_table(known, &self.known_flows, ratio_to_floor_at_most);
+        let many = format!("{} Services or {} rules", self.most_services(), policy::verdict::RULES);
+        let new = comparison_table(["Packets", "One", &many], &self.new_flows, ratio_at_most);
 
         let limit = Some(self.targets.peak_mib_under);
         let starts = table(START_HEADINGS, self.starts.iter().map(|start| start_row(start, limit)));
@@ -70,7 +82,9 @@ impl Report {
             Section::new("growth", self.comparison.growth_table()),
             Section::new("api-load", self.comparison.load_table()),
             Section::new("changes", changes),
+            Section::new("known-flows", known),
             Section::new("xdp", xdp),
+            Section::new("new-flows", new),
             Section::new("starts", starts).under(&size),
             Section::new("fairness", fairness::show(&self.fairness)),
         ];
@@ -91,16 +105,18 @@ impl Report {
     }
 }
 
-pub fn comparison_row(times: &Comparison, limit: f64) -> [String; 7] {
-    [
-        times.traffic.into(),
-        format!("{:.0}", times.floor.median),
-        times.small.to_string(),
-        times.large.to_string(),
-        format!("{:.2}", times.gross_ratio.median),
-        format!("{:.2}", times.ratio),
-        verdict(format!("at most {limit}"), times.ratio.median <= limit),
-    ]
+/// The headings are those of the traffic and of the two things compared.
+pub fn comparison_table([traffic, small, large]: [&str; 3], rows: &[Comparison], limit: f64) -> String {
+    let row = |times: &Comparison| {
+        [
+            times.traffic.into(),
+            times.small.to_string(),
+            times.large.to_string(),
+            format!("{:.2}", times.ratio),
+            verdict(format!("at most {limit}"), times.ratio.median <= limit),
+        ]
+    };
+    table([traffic, &format!("{small}, ns"), &format!("{large}, ns"), "Ratio", "Target"], rows.iter().map(row))
 }
 
 pub fn start_row(start: &Start, limit: Option<f64>) -> [String; 5] {

@@ -1,23 +1,17 @@
-//! Times a program on two nodes in turn.
+//! Times two programs, or one on two nodes, in turn.
 //!
-//! Each packet is a test run of its own, because a repeated run would see the rewritten packet. The
-//! clock readings around it would flatter a ratio, so the time of an ignored frame is taken off.
-
-use std::time::Duration;
+//! A feeder runs the program on each frame of a batch. Its own time would flatter a ratio, so that is taken off.
 
 use anyhow::{Result, ensure};
+use aya::programs::ProgramFd;
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
 use serde::Serialize;
-use tidegate_packets::craft::{NODE_MAC, ROUTER_MAC};
-use tidegate_packets::{Action, Hook, Rig};
+use tidegate_packets::{Action, Hook, Rig, Yardsticks};
 
 use crate::spread::Spread;
 
-const ROUNDS: usize = 101;
-/// No run takes this long unless the thread lost its CPU.
-const PREEMPTED: Duration = Duration::from_micros(100);
-const ARP: [u8; 2] = [0x08, 0x06];
+const ROUNDS: usize = 31;
 
 pub type Frame = Vec<u8>;
 
@@ -32,7 +26,7 @@ pub struct Comparison {
     pub ratio: Spread,
 }
 
-/// The mean ns of one batch, and of the ignored frames just before it.
+/// The mean ns of one batch, and of the feeder alone just before it.
 #[derive(Clone, Copy)]
 pub struct Timing {
     gross: f64,
@@ -40,10 +34,21 @@ pub struct Timing {
 }
 
 impl Timing {
-    pub fn of(rig: &mut Rig, hook: Hook, frames: &[Frame], expected: Action) -> Result<Self> {
-        let ignored = [&NODE_MAC[..], &ROUTER_MAC, &ARP, &[0; 40]].concat();
-        let floor = run(rig, hook, &vec![ignored; frames.len()], Action::Pass)?;
-        Ok(Self { gross: run(rig, hook, frames, expected)?, floor })
+    /// Runs `program` on the first `count` of the feeder's frames, which start over if there are fewer.
+    pub fn of(
+        feeder: &mut Yardsticks,
+        program: &ProgramFd,
+        hook: Hook,
+        count: u32,
+        last: Action,
+    ) -> Result<Self> {
+        let idle = feeder.idle(hook)?;
+        let mut time = |program, expected| {
+            let (time, action) = feeder.feed(program, hook, count)?;
+            ensure!(action == expected, "{action:?} in place of {expected:?}");
+            Ok(time.as_nanos() as f64 / f64::from(count))
+        };
+        Ok(Self { floor: time(&idle, Action::Pass)?, gross: time(program, last)? })
     }
 
     fn net(self) -> f64 {
@@ -81,25 +86,6 @@ pub fn compare(
         gross_ratio: spread(|(small, large)| large.gross / small.gross),
         ratio: spread(|(small, large)| large.net() / small.net()),
     })
-}
-
-/// The mean ns a frame, by the kernel's clock.
-pub fn run(rig: &mut Rig, hook: Hook, frames: &[Frame], expected: Action) -> Result<f64> {
-    let (mut total, mut timed) = (Duration::ZERO, 0_u32);
-    for frame in frames {
-        let run = rig.run(hook, frame)?;
-        ensure!(
-            run.action == expected,
-            "{:?} in place of {expected:?}, with drops {:?}",
-            run.action,
-            rig.drops()
-        );
-        if run.duration < PREEMPTED {
-            total += run.duration;
-            timed += 1;
-        }
-    }
-    Ok(total.as_nanos() as f64 / f64::from(timed))
 }
 
 /// Returns how many entries there were.

@@ -1,21 +1,37 @@
-//! Times the XDP program on two nodes that differ only in their number of Services.
+//! Times the XDP program: against its floor, and on two nodes that differ only in their number of Services.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Result, ensure};
+use serde_json::json;
 use tidegate_common::Event;
-use tidegate_packets::craft::{ACK, SYN, tcp};
+use tidegate_packets::craft::{ACK, Datagram, SYN, tcp, udp};
 use tidegate_packets::inspect::ends;
-use tidegate_packets::{Action, Hook, Rig};
+use tidegate_packets::{Action, Hook, Rig, Yardsticks};
 
 use crate::objects::{Service, manifest, nth_address};
-use crate::timing::{Comparison, Frame, Timing, compare, forget_pending, run, stay_on_this_cpu};
+use crate::timing::{Comparison, Frame, Timing, compare, forget_pending, stay_on_this_cpu};
 
-/// Packets in a batch, and confirmed flows on each node. Few enough that one Service's backends seldom
-/// clash on a source port, which would slow the small node alone.
-const FLOWS: u32 = 5000;
+/// Confirmed flows on each node.
+const FLOWS: u32 = 10_000;
+/// Packets in a batch. The new flows are few enough that one Service's backends seldom clash on a source
+/// port, which would slow the small node alone.
+const KNOWN_PACKETS: u32 = 20 * FLOWS;
+const NEW_FLOWS: u32 = 5000;
 const KNOWN_CLIENTS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const NEW_CLIENTS: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Transport {
+    Tcp,
+    Udp,
+}
+
+impl Transport {
+    fn packet(self, from: SocketAddr, to: SocketAddr, tcp_flags: u8) -> Datagram {
+        if self == Self::Tcp { tcp(from, to, tcp_flags) } else { udp(from, to, 22) }
+    }
+}
 
 #[derive(Clone, Copy)]
 enum Traffic {
@@ -40,68 +56,123 @@ impl Traffic {
 }
 
 pub fn measure(services: u32) -> Result<Vec<Comparison>> {
-    eprintln!("==> XDP: loading 1 Service beside {services}");
+    beside_one_service(services, &Traffic::ALL)
+}
+
+pub fn new_flows(services: u32) -> Result<Vec<Comparison>> {
+    beside_one_service(services, &[Traffic::NewToOneService, Traffic::NewToAllServices])
+}
+
+fn beside_one_service(services: u32, traffic: &[Traffic]) -> Result<Vec<Comparison>> {
+    progress!("Timing XDP with 1 Service and with {services}");
     // Both programs run in the inner rig's namespace, and so share its devices and routes.
     Rig::with(|small| {
         Rig::with(|large| {
             stay_on_this_cpu()?;
-            let (mut small, mut large) = (Node::new(small, 1)?, Node::new(large, services)?);
+            let mut small = Node::new(small, 1, Transport::Tcp)?;
+            let mut large = Node::new(large, services, Transport::Tcp)?;
             let both = |it: Traffic| compare(it.name(), || small.time(it), || large.time(it));
-            Traffic::ALL.into_iter().map(both).collect()
+            traffic.iter().copied().map(both).collect()
         })
     })
+}
+
+/// A program that only parses, and looks the flow up in the node's own table, beside Tidegate's.
+pub fn against_floor(services: u32) -> Result<Vec<Comparison>> {
+    progress!("Timing a known flow in XDP beside one lookup");
+    let rows = [
+        (Transport::Tcp, ["TCP, 10,000 flows", "TCP, one flow"]),
+        (Transport::Udp, ["UDP, 10,000 flows", "UDP, one flow"]),
+    ];
+    let measure = |(transport, names): (Transport, [&'static str; 2])| {
+        Rig::with(|rig| {
+            stay_on_this_cpu()?;
+            let mut floor = Yardsticks::load(Some(&rig.pin_dir))?;
+            let (mut node, look_up) = (Node::new(rig, services, transport)?, floor.look_up()?);
+            let both = |(name, traffic)| {
+                floor.set_frames(&node.frames(traffic))?;
+                let least = || Timing::of(&mut floor, &look_up, Hook::Xdp, KNOWN_PACKETS, Action::Sent);
+                compare(name, least, || node.time(traffic))
+            };
+            names.into_iter().zip([Traffic::AllKnownFlows, Traffic::OneKnownFlow]).map(both).collect()
+        })
+    };
+    Ok(rows.into_iter().map(measure).collect::<Result<Vec<Vec<_>>>>()?.into_iter().flatten().collect())
 }
 
 /// Between batches it has [`FLOWS`] confirmed flows and no pending one.
 struct Node<'a, 'netns> {
     rig: &'a mut Rig<'netns>,
+    feeder: Yardsticks,
     services: u32,
-    /// A client's packet for each confirmed flow.
+    transport: Transport,
+    /// A client's packet for each confirmed flow, in random order.
     known: Vec<Frame>,
 }
 
 impl<'a, 'netns> Node<'a, 'netns> {
-    fn new(rig: &'a mut Rig<'netns>, services: u32) -> Result<Self> {
-        rig.apply(&manifest(Service::first(services).flat_map(Service::load_balancer_objects)))?;
-        let mut node = Self { rig, services, known: Vec::new() };
-        for flow in 0..FLOWS {
-            node.connect(client(KNOWN_CLIENTS, flow), Service(flow % services).load_balancer_address())?;
+    fn new(rig: &'a mut Rig<'netns>, services: u32, transport: Transport) -> Result<Self> {
+        let objects = |service: Service| {
+            let [mut service, mut slice] = service.load_balancer_objects();
+            if transport == Transport::Udp {
+                service["spec"]["ports"][0]["protocol"] = json!("UDP");
+                slice["ports"][0]["protocol"] = json!("UDP");
+            }
+            [service, slice]
+        };
+        for some in Service::first(services).collect::<Vec<_>>().chunks(1000) {
+            rig.apply(&manifest(some.iter().copied().flat_map(objects)))?;
         }
+        let mut node = Self { rig, feeder: Yardsticks::load(None)?, services, transport, known: Vec::new() };
+        for flow in 0..FLOWS {
+            node.connect(client(KNOWN_CLIENTS, flow), node.any_service().load_balancer_address())?;
+        }
+        fastrand::shuffle(&mut node.known);
         forget_pending(node.rig)?;
         let entries = node.rig.flows("flows").len();
         ensure!(entries == 2 * node.known.len(), "{FLOWS} handshakes left {entries} confirmed entries");
         Ok(node)
     }
 
+    fn any_service(&self) -> Service {
+        Service(fastrand::u32(..self.services))
+    }
+
     fn connect(&mut self, client: SocketAddr, frontend: SocketAddr) -> Result<()> {
-        let (source, backend) = ends(&self.rig.run(Hook::Xdp, &tcp(client, frontend, SYN).frame())?.frame);
-        let ack = tcp(client, frontend, ACK).frame();
-        run(self.rig, Hook::Xdp, &[tcp(backend, source, SYN | ACK).frame(), ack.clone()], Action::Sent)?;
-        self.known.push(ack);
+        let frame = |from, to, flags| self.transport.packet(from, to, flags).frame();
+        let (source, backend) =
+            ends(&self.rig.expect(Action::Sent, Hook::Xdp, &frame(client, frontend, SYN)));
+        self.rig.expect(Action::Sent, Hook::Xdp, &frame(backend, source, SYN | ACK));
+        self.rig.expect(Action::Sent, Hook::Xdp, &frame(client, frontend, ACK));
+        self.known.push(frame(client, frontend, ACK));
         Ok(())
     }
 
-    fn time(&mut self, traffic: Traffic) -> Result<Timing> {
-        let syn = |flow, service: Service| {
-            tcp(client(NEW_CLIENTS, flow), service.load_balancer_address(), SYN).frame()
+    fn frames(&self, traffic: Traffic) -> Vec<Frame> {
+        let first = |flow, service: Service| {
+            self.transport.packet(client(NEW_CLIENTS, flow), service.load_balancer_address(), SYN).frame()
         };
-        let frame = |flow| match traffic {
-            Traffic::OneKnownFlow => self.known[0].clone(),
-            Traffic::AllKnownFlows => self.known[fastrand::usize(..self.known.len())].clone(),
-            Traffic::NewToOneService => syn(flow, Service(0)),
-            Traffic::NewToAllServices => syn(flow, Service(fastrand::u32(..self.services))),
-        };
-        let frames: Vec<_> = (0..FLOWS).map(frame).collect();
-        let opens = matches!(traffic, Traffic::NewToOneService | Traffic::NewToAllServices);
+        match traffic {
+            Traffic::OneKnownFlow => self.known[..1].into(),
+            Traffic::AllKnownFlows => self.known.clone(),
+            Traffic::NewToOneService => (0..NEW_FLOWS).map(|flow| first(flow, Service(0))).collect(),
+            Traffic::NewToAllServices => (0..NEW_FLOWS).map(|flow| first(flow, self.any_service())).collect(),
+        }
+    }
 
-        let before = self.counts();
-        let timing = Timing::of(self.rig, Hook::Xdp, &frames, Action::Sent)?;
+    fn time(&mut self, traffic: Traffic) -> Result<Timing> {
+        let opens = matches!(traffic, Traffic::NewToOneService | Traffic::NewToAllServices);
+        let count = if opens { NEW_FLOWS } else { KNOWN_PACKETS };
+        self.feeder.set_frames(&self.frames(traffic))?;
+
+        let (program, before) = (self.rig.program(Hook::Xdp)?, self.counts());
+        let timing = Timing::of(&mut self.feeder, &program, Hook::Xdp, count, Action::Sent)?;
         let after = self.counts();
 
         let (forwarded, opened) = (after[0] - before[0], after[1] - before[1]);
         ensure!(
-            forwarded == u64::from(FLOWS) && opened == if opens { forwarded } else { 0 },
-            "{}: of {FLOWS} packets, {forwarded} were forwarded and {opened} opened a flow",
+            forwarded == u64::from(count) && opened == if opens { forwarded } else { 0 },
+            "{}: of {count} packets, {forwarded} were forwarded and {opened} opened a flow",
             traffic.name()
         );
         if opens {

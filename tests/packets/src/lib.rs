@@ -4,9 +4,11 @@ pub mod craft;
 pub mod inspect;
 pub mod manifest;
 mod rig;
+mod yardsticks;
 
 pub use rig::{Action, Device, Hook, Rig, Run};
 pub use tidegate_common::Family;
+pub use yardsticks::Yardsticks;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 

@@ -14,7 +14,7 @@ use tidegate_packets::{Device, Rig};
 use self::objects::{LOCAL_PODS, Objects, local_address};
 use self::writes::Cost;
 use crate::agent::Start;
-use crate::report::{START_HEADINGS, Section, comparison_row, start_row, table, verdict};
+use crate::report::{START_HEADINGS, Section, comparison_table, start_row, table, verdict};
 use crate::timing::Comparison;
 
 const RATIO_AT_MOST: f64 = 1.2;
@@ -40,9 +40,8 @@ impl Figures {
         let Self { pods, policies, verdicts, costs, starts, bad_case_start } = self;
         let size = format!("{pods} pods, {LOCAL_PODS} of them local, and {policies} policies.");
 
-        let all = format!("{policies} policies, ns");
-        let headings = ["New flow", "Floor, ns", "1 policy, ns", &all, "Gross ratio", "Ratio", "Target"];
-        let verdicts = table(headings, verdicts.iter().map(|times| comparison_row(times, RATIO_AT_MOST)));
+        let all = format!("{policies} policies");
+        let verdicts = comparison_table(["New flow", "1 policy", &all], verdicts, RATIO_AT_MOST);
 
         let rules = format!("Rule entries, of {}", capacity::POLICY_RULES);
         let headings =

@@ -1,4 +1,4 @@
-//! Compiles the kernel programs, which the binary embeds.
+//! For build scripts: compiles a package of kernel programs into `OUT_DIR`.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
@@ -19,8 +19,9 @@ const REMEDY: &str = "In a checkout, run `cargo xtask setup`. Without one, run `
     and `cargo install bpf-linker --locked --no-default-features --features llvm-N` with the development \
     files of LLVM N installed, where N is the major version of LLVM in `rustc -vV`";
 
-fn main() -> ExitCode {
-    match build() {
+/// The package in `folder` of the workspace at `root` becomes `BINARY.o`.
+pub fn compile(root: &str, folder: &str, binary: &str) -> ExitCode {
+    match build(root, folder, binary) {
         Ok(()) => ExitCode::SUCCESS,
         Err(message) => {
             println!("cargo::error={message}");
@@ -29,10 +30,10 @@ fn main() -> ExitCode {
     }
 }
 
-fn build() -> Result<(), String> {
+fn build(root: &str, folder: &str, binary: &str) -> Result<(), String> {
     let variable = |name| env::var(name).map_err(|error| format!("{name}: {error}"));
-    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    for source in ["common", "dataplane-ebpf", "Cargo.toml"] {
+    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join(root);
+    for source in ["common", folder, "Cargo.toml"] {
         println!("cargo::rerun-if-changed={}", workspace.join(source).display());
     }
     if Command::new("bpf-linker").arg("--version").stdout(Stdio::null()).status().is_err() {
@@ -45,17 +46,8 @@ fn build() -> Result<(), String> {
         env::var_os("TIDEGATE_EBPF_TARGET_DIR").map_or_else(|| out.join("target"), PathBuf::from);
     let arch = format!("--cfg=bpf_target_arch=\"{}\"", variable("CARGO_CFG_TARGET_ARCH")?);
     let status = Command::new(variable("CARGO")?)
-        .current_dir(&workspace)
-        .args([
-            "build",
-            "--package",
-            "tidegate-ebpf",
-            "--profile",
-            "ebpf",
-            "--target",
-            TARGET,
-            "--target-dir",
-        ])
+        .current_dir(workspace.join(folder))
+        .args(["build", "--profile", "ebpf", "--target", TARGET, "--target-dir"])
         .arg(&target_dir)
         // No `core` is shipped for this target, and building it is still an unstable option.
         .args(["-Z", "build-std=core"])
@@ -70,7 +62,7 @@ fn build() -> Result<(), String> {
             "the kernel programs did not build. They need rust-src and bpf-linker. {REMEDY}"
         ));
     }
-    fs::copy(target_dir.join(TARGET).join("ebpf/dataplane"), out.join("dataplane.o"))
+    fs::copy(target_dir.join(TARGET).join("ebpf").join(binary), out.join(format!("{binary}.o")))
         .map_err(|error| format!("cannot copy the kernel programs: {error}"))?;
     Ok(())
 }

@@ -1,0 +1,8 @@
+//! Compiles the yardsticks.
+
+#[path = "../../controller/build/kernel_programs.rs"]
+mod kernel_programs;
+
+fn main() -> std::process::ExitCode {
+    kernel_programs::compile("../..", "tests/yardsticks", "yardsticks")
+}

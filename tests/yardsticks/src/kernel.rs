@@ -1,0 +1,37 @@
+//! Safe wrappers for what the kernel offers: all the `unsafe` of this crate.
+
+use aya_ebpf::btf_maps::{Array, ProgramArray};
+use aya_ebpf::{EbpfContext, helpers};
+use bytemuck::Pod;
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}
+
+/// Works on the start of the frame that lies between a context's two bounds, if it is long enough.
+#[inline(always)]
+pub fn with_frame<T: Pod, R>(start: usize, end: usize, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+    // SAFETY: in bounds, and any bytes are a valid `T`.
+    (start + size_of::<T>() <= end).then(|| work(unsafe { &mut *(start as *mut T) }))
+}
+
+/// Adds one to a counter, and returns what it was.
+#[inline(always)]
+pub fn step(counter: &Array<u64, 1>) -> u64 {
+    // SAFETY: the pointer is the array's only value. One CPU runs the programs.
+    counter.get_ptr_mut(0).map_or(0, |count| unsafe { count.replace(*count + 1) })
+}
+
+/// Returns only if the array is empty.
+#[inline(always)]
+pub fn hand_over(context: &impl EbpfContext, next: &ProgramArray<1>) {
+    // SAFETY: the callers hold nothing that needs dropping.
+    unsafe { next.tail_call(context, 0) }
+}
+
+#[inline(always)]
+pub fn redirect(interface: u32) -> u32 {
+    // SAFETY: the helper takes only numbers.
+    unsafe { helpers::bpf_redirect(interface, 0) as u32 }
+}
