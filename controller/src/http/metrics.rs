@@ -33,10 +33,7 @@ pub struct Metrics {
     process: ProcessMetrics,
     kernel: Counters,
     problems: Problems,
-    entries: IntGaugeVec,
-    last_written: IntGaugeVec,
-    last_deleted: IntGaugeVec,
-    operations: IntCounterVec,
+    maps: [MapSeries; MapId::ALL.len()],
     syncs: IntCounter,
     failed_syncs: IntCounter,
     commits: IntCounter,
@@ -50,6 +47,15 @@ pub struct Metrics {
     flows_opened: IntCounter,
     flow_table_full: IntCounter,
     flow_quota_reached: IntCounter,
+}
+
+/// Every sync sets them, and finding them by their labels would take as long as its writes.
+struct MapSeries {
+    entries: IntGauge,
+    last_written: IntGauge,
+    last_deleted: IntGauge,
+    writes: IntCounter,
+    deletes: IntCounter,
 }
 
 pub(super) fn unix_time() -> f64 {
@@ -77,6 +83,19 @@ impl Metrics {
         let sync_duration =
             HistogramOpts::new("tidegate_sync_duration_seconds", "Time to plan and write one sync.")
                 .buckets(exponential_buckets(4e-6, 4.0, 12)?);
+        let entries = gauges("tidegate_map_entries", "Entries that the controller owns now.", &["map"])?;
+        let last_written = gauges(
+            "tidegate_last_sync_written_entries",
+            "Entries that the last sync created or changed.",
+            &["map"],
+        )?;
+        let last_deleted =
+            gauges("tidegate_last_sync_deleted_entries", "Entries that the last sync removed.", &["map"])?;
+        let operations = counters(
+            "tidegate_map_operations_total",
+            "Map writes and deletions since the start.",
+            &["map", "op"],
+        )?;
 
         let metrics = Self {
             kube_proxy: KubeProxyMetrics::new(&registry)?,
@@ -87,22 +106,13 @@ impl Metrics {
             process: ProcessMetrics::new(&registry)?,
             kernel,
             problems,
-            entries: gauges("tidegate_map_entries", "Entries that the controller owns now.", &["map"])?,
-            last_written: gauges(
-                "tidegate_last_sync_written_entries",
-                "Entries that the last sync created or changed.",
-                &["map"],
-            )?,
-            last_deleted: gauges(
-                "tidegate_last_sync_deleted_entries",
-                "Entries that the last sync removed.",
-                &["map"],
-            )?,
-            operations: counters(
-                "tidegate_map_operations_total",
-                "Map writes and deletions since the start.",
-                &["map", "op"],
-            )?,
+            maps: MapId::ALL.map(|map| MapSeries {
+                entries: entries.with_label_values(&[map.name()]),
+                last_written: last_written.with_label_values(&[map.name()]),
+                last_deleted: last_deleted.with_label_values(&[map.name()]),
+                writes: operations.with_label_values(&[map.name(), "write"]),
+                deletes: operations.with_label_values(&[map.name(), "delete"]),
+            }),
             syncs: counter("tidegate_syncs_total", "Syncs since the start.")?,
             failed_syncs: counter("tidegate_sync_failures_total", "Syncs in which a write failed.")?,
             commits: counter("tidegate_policy_commits_total", "Writes to the policy epoch.")?,
@@ -176,13 +186,12 @@ impl Metrics {
     }
 
     fn show(&self, tables: &Tables, report: &SyncReport) {
-        for map in MapId::ALL {
-            let name = map.name();
-            self.entries.with_label_values(&[name]).set(tables.len(map) as i64);
-            self.last_written.with_label_values(&[name]).set(report.written[map] as i64);
-            self.last_deleted.with_label_values(&[name]).set(report.deleted[map] as i64);
-            self.operations.with_label_values(&[name, "write"]).inc_by(report.puts[map] as u64);
-            self.operations.with_label_values(&[name, "delete"]).inc_by(report.deleted[map] as u64);
+        for (map, series) in MapId::ALL.into_iter().zip(&self.maps) {
+            series.entries.set(tables.len(map) as i64);
+            series.last_written.set(report.written[map] as i64);
+            series.last_deleted.set(report.deleted[map] as i64);
+            series.writes.inc_by(report.puts[map] as u64);
+            series.deletes.inc_by(report.deleted[map] as u64);
         }
         self.kube_proxy.show(tables, report);
     }

@@ -13,6 +13,7 @@ mod tests;
 mod watch;
 
 pub use flow_control::Class;
+use futures::stream::{FuturesUnordered, StreamExt};
 pub use peer_nodes::has_node_peer;
 pub use servers::{ApiOptions, Servers};
 use tidegate_core::model::Event;
@@ -56,7 +57,8 @@ pub async fn follow_kinds(
     let watch = |kind| watch::Watch::new(api::Api::new(servers.clone(), kind, &node_name), &common);
     let watches = kinds.iter().copied().map(|kind| async move { watch(kind).run().await });
     tokio::select! {
-        _ = futures::future::join_all(watches) => {}
+        // Unlike `join_all`, it polls only the watch that has something to read.
+        () = FuturesUnordered::from_iter(watches).collect::<()>() => {}
         () = watch(Kind::PeerNode).run_on_demand() => {}
         () = flow_control::keep_named(&servers) => {}
         () = updates.closed() => {}

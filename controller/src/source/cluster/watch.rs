@@ -217,6 +217,7 @@ impl<'a> Watch<'a> {
                 listing.events.extend(self.read(&key, &object).await);
                 listing.keys.insert(key);
             }
+            let_others_read().await;
         }
         page.finish()
     }
@@ -281,6 +282,7 @@ impl<'a> Watch<'a> {
                 if !line.trim_ascii().is_empty() {
                     self.handle(&text(&line)).await?;
                     self.confirm();
+                    let_others_read().await;
                 }
             }
             Ok(())
@@ -333,8 +335,6 @@ impl<'a> Watch<'a> {
     /// No event leaves the last good version in force. What can be read of a policy replaces it, though:
     /// the cluster has accepted the new version, which may have taken permissions away.
     async fn read(&mut self, key: &Key, object: &RawObject<'_>) -> Option<Event> {
-        // All watches share a thread, and one with much to read must not hold up the others.
-        tokio::task::yield_now().await;
         let (event, fault) = match object::convert_text(key, object, self.common.node_name) {
             Ok(accepted) => (Some(accepted.event), accepted.warning),
             Err(rejected) => (rejected.salvage.map(|event| *event), Some(rejected.fault)),
@@ -368,6 +368,11 @@ impl<'a> Watch<'a> {
         // It fails only once the receiver is gone, and `follow` then drops this watch.
         let _ = self.common.updates.send(update).await;
     }
+}
+
+/// All watches share a thread, and one with much to read must not hold up the others.
+async fn let_others_read() {
+    tokio::task::yield_now().await;
 }
 
 fn identify(text: &str) -> (RawObject<'_>, Metadata) {
