@@ -85,15 +85,15 @@ pub fn every_panel_has_data(lab: &mut Lab, prometheus: &Prometheus) -> Result<()
     }
 
     // `client` keeps a connection and a flow open in each family.
-    for (title, label, value, least) in [
-        ("Packets by path", "path", "xdp", f64::MIN_POSITIVE),
-        ("Drops by reason", "reason", "policy_ingress", f64::MIN_POSITIVE),
-        ("Top rules", "policy", "web", f64::MIN_POSITIVE),
-        ("Top Services", "service_name", "web", 4.0),
-        ("Top Services", "service_name", "api", 4.0),
+    for (title, label, value, wanted) in [
+        ("Packets by path", "path", "xdp", "> 0"),
+        ("Drops by reason", "reason", "policy_ingress", "> 0"),
+        ("Top rules", "policy", "web", "> 0"),
+        ("Top Services", "service_name", "web", "== 4"),
+        ("Top Services", "service_name", "api", "== 4"),
     ] {
         let panel = panels.iter().find(|panel| panel["title"] == title).context(title)?;
-        let query = format!("({}) >= {least:e}", expand(&panel["targets"][0]["expr"], "node-a", ""));
+        let query = format!("({}) {wanted}", expand(&panel["targets"][0]["expr"], "node-a", ""));
         eventually(|| {
             let series = prometheus.series(&query)?;
             ensure!(
