@@ -110,7 +110,8 @@ impl Engine {
         let mut plan = Plan::new(self.revision);
         self.policy.plan(&self.tables, &mut plan);
         self.host.plan(&self.tables, &mut plan);
-        self.services.plan(&self.tables, &mut plan);
+        self.services.start_over();
+        self.services.plan(&self.tables, &mut plan, usize::MAX);
         plan
     }
 
@@ -128,6 +129,32 @@ impl Engine {
     pub fn sync(&mut self, store: &mut (impl MapStore + ?Sized)) -> SyncReport {
         let plan = self.plan();
         self.apply(plan, store)
+    }
+
+    /// The share of [`Self::sync`] that is not about Services: policy, and the node.
+    pub fn sync_policy(&mut self, store: &mut (impl MapStore + ?Sized)) -> SyncReport {
+        self.revision += 1;
+        let mut plan = Plan::new(self.revision);
+        self.policy.plan(&self.tables, &mut plan);
+        self.host.plan(&self.tables, &mut plan);
+        let (report, unfinished) = plan.run(store, &mut self.tables);
+        self.policy.settle(&unfinished);
+        self.host.settle(&unfinished);
+        report
+    }
+
+    /// The next part of the rest: whole Services, until it has looked at `entries`. Also returns whether
+    /// that was the last part. What failed is tried again only after the last.
+    pub fn sync_services(
+        &mut self,
+        store: &mut (impl MapStore + ?Sized),
+        entries: usize,
+    ) -> (SyncReport, bool) {
+        self.revision += 1;
+        let mut plan = Plan::new(self.revision);
+        self.services.plan(&self.tables, &mut plan, entries);
+        let (report, unfinished) = plan.run(store, &mut self.tables);
+        (report, self.services.settle(&unfinished))
     }
 
     /// Puts back what was `found` changed, apart from what has been `written` since that reading began.

@@ -31,6 +31,50 @@ pub enum Event {
     NodeAddress(IpAddr, bool),
 }
 
+impl Event {
+    pub fn object(&self) -> Object {
+        let named = |kind, name: &Name| Object { kind, name: name.clone() };
+        let global = |kind, name: &str| Object { kind, name: Name::new("", name) };
+        match self {
+            Self::Service(name, _) => named("Service", name),
+            Self::EndpointSlice(name, _) => named("EndpointSlice", name),
+            Self::Pod(name, _) => named("Pod", name),
+            Self::NetworkPolicy(name, _) => named("NetworkPolicy", name),
+            Self::Namespace(name, _) => global("Namespace", name),
+            Self::ClusterPolicy(kind, name, _) => global(kind.as_str(), name),
+            Self::PeerNode(name, _) => global("Node", name),
+            Self::Node(_) => global("Node", ""),
+            Self::Interface(index, _) => global("interface", &index.id.to_string()),
+            Self::PodAddress(address, _) => global("pod address", &address.to_string()),
+            Self::NodeAddress(address, _) => global("node address", &address.to_string()),
+        }
+    }
+
+    /// The event that removes the same object.
+    pub fn removal(&self) -> Self {
+        match self {
+            Self::Service(name, _) => Self::Service(name.clone(), None),
+            Self::EndpointSlice(name, _) => Self::EndpointSlice(name.clone(), None),
+            Self::Pod(name, _) => Self::Pod(name.clone(), None),
+            Self::NetworkPolicy(name, _) => Self::NetworkPolicy(name.clone(), None),
+            Self::Namespace(name, _) => Self::Namespace(name.clone(), None),
+            Self::ClusterPolicy(kind, name, _) => Self::ClusterPolicy(*kind, name.clone(), None),
+            Self::PeerNode(name, _) => Self::PeerNode(name.clone(), None),
+            Self::Node(_) => Self::Node(None),
+            Self::Interface(index, _) => Self::Interface(*index, None),
+            Self::PodAddress(address, _) => Self::PodAddress(*address, None),
+            Self::NodeAddress(address, _) => Self::NodeAddress(*address, false),
+        }
+    }
+}
+
+/// What an [`Event`] is about.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Object {
+    pub kind: &'static str,
+    pub name: Name,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Name {
     pub namespace: Text,

@@ -30,18 +30,28 @@ pub(crate) struct Step {
     work: Work,
     ops: Box<[Op]>,
     prerequisites: Vec<StepId>,
+    is_held_back: bool,
     counts_as_written: bool,
 }
 
 impl Step {
     pub fn new(owner: Owner, work: Work, ops: impl IntoIterator<Item = Op>) -> Self {
         let ops = ops.into_iter().collect();
-        Self { owner, work, ops, prerequisites: Vec::new(), counts_as_written: true }
+        Self { owner, work, ops, prerequisites: Vec::new(), is_held_back: false, counts_as_written: true }
     }
 
     /// Runs only if all of these finished.
     pub fn after(self, steps: impl IntoIterator<Item = StepId>) -> Self {
         Self { prerequisites: steps.into_iter().collect(), ..self }
+    }
+
+    /// If something that it needs failed in an earlier part of the plan, it does not run.
+    pub fn held_back(self, is_held_back: bool) -> Self {
+        Self { is_held_back, ..self }
+    }
+
+    pub fn len(&self) -> usize {
+        self.ops.len()
     }
 
     /// Puts only entries that the same plan goes on to delete.
@@ -116,7 +126,7 @@ impl Plan {
         let mut finished = Vec::with_capacity(self.steps.len());
         for step in self.steps {
             let may_run = step.prerequisites.iter().all(|&StepId(earlier)| finished[earlier]);
-            let has_finished = may_run && step.run(store, tables, &mut report);
+            let has_finished = may_run && !step.is_held_back && step.run(store, tables, &mut report);
             finished.push(has_finished);
             if !has_finished {
                 unfinished.insert(step.work);

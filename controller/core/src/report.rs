@@ -14,6 +14,10 @@ impl MapCounts {
     pub fn total(&self) -> usize {
         self.0.iter().sum()
     }
+
+    fn add(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(count, more)| *count += more);
+    }
 }
 
 impl Index<MapId> for MapCounts {
@@ -44,6 +48,16 @@ impl SyncReport {
     /// Puts, deletes and the commit.
     pub fn operations(&self) -> usize {
         self.puts.total() + self.deleted.total() + usize::from(self.committed)
+    }
+
+    /// Counts in a further part of the same sync.
+    pub fn add(&mut self, part: Self) {
+        self.written.add(part.written);
+        self.deleted.add(part.deleted);
+        self.puts.add(part.puts);
+        self.written_ipv6.add(part.written_ipv6);
+        self.committed |= part.committed;
+        self.failures.extend(part.failures);
     }
 
     pub(crate) fn record(&mut self, op: &Op, counts_as_written: bool) {

@@ -114,7 +114,11 @@ impl Syncer<'_> {
 
     fn once(&mut self, events: Vec<Event>) -> Result<Box<SyncReport>> {
         events.into_iter().for_each(|event| self.observe(event));
-        ensure!(self.reconcile()?, "the node is only partly programmed, for the reasons above");
+        self.reconcile()?;
+        while self.is_under_way() {
+            self.reconcile()?;
+        }
+        ensure!(self.is_complete(), "the node is only partly programmed, for the reasons above");
         Ok(Box::new(self.last_report.clone()))
     }
 }

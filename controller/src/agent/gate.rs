@@ -146,7 +146,7 @@ pub(super) fn answer(syncer: &mut Syncer, sandbox: &Sandbox) -> Result<(), Strin
     if syncer.options.only == Some(Duty::Services) {
         return Ok(());
     }
-    if !syncer.has_listed {
+    if !syncer.has_synced {
         return Err("the agent has not yet read the cluster".into());
     }
     match syncer.engine.pod(&name) {

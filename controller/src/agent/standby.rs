@@ -5,11 +5,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use tidegate_core::model::Event;
+use tidegate_core::model::{Event, Object};
 use tokio::sync::mpsc;
 
 use super::WriterLock;
-use super::queue::Object;
 use crate::http::Health;
 use crate::source::Update;
 
@@ -49,16 +48,9 @@ pub async fn wait_for_lock(
 }
 
 fn keep_latest(events: &mut BTreeMap<Object, Event>, event: Event) {
-    let object = Object::of(&event);
-    match event {
-        Event::Service(_, None)
-        | Event::EndpointSlice(_, None)
-        | Event::Pod(_, None)
-        | Event::NetworkPolicy(_, None)
-        | Event::Namespace(_, None)
-        | Event::ClusterPolicy(_, _, None)
-        | Event::PeerNode(_, None)
-        | Event::Node(None) => events.remove(&object),
-        event => events.insert(object, event),
-    };
+    if event == event.removal() {
+        events.remove(&event.object());
+    } else {
+        events.insert(event.object(), event);
+    }
 }

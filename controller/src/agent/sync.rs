@@ -1,12 +1,17 @@
 //! The loop of a change: event, index, plan, apply.
+//!
+//! A sync writes policy at once and Services in parts. Between two parts the loop turns, so new policy, a new veth
+//! or a starting pod waits for one part at most.
 
+use std::collections::VecDeque;
+use std::mem;
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use tidegate_common::Family;
 use tidegate_core::model::{Event, Node, Trigger};
-use tidegate_core::{Engine, Noting, SyncReport, Tables};
+use tidegate_core::{Engine, Noting, Owner, SyncReport, Tables};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
@@ -16,7 +21,7 @@ use super::follow::Follower;
 use super::gate::{self, Gate};
 use super::node_ports::NodePortFilter;
 use super::policies::RuleCounters;
-use super::queue::Queue;
+use super::queue::{Level, Queue};
 use super::repair::{Inspector, repair};
 use super::snapshot::Recorder;
 use super::{Options, Shared, names, view, what_if};
@@ -27,6 +32,17 @@ use crate::source::Update;
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(10);
+/// One part of a sync indexes this many objects, or looks at about this many entries.
+const PART_OBJECTS: usize = 256;
+const PART_ENTRIES: usize = 1024;
+
+/// A sync that has parts to come.
+#[derive(Default)]
+struct Progress {
+    report: SyncReport,
+    spent: Duration,
+    has_news: bool,
+}
 
 pub struct Syncer<'a> {
     pub(super) options: &'a Options,
@@ -37,6 +53,7 @@ pub struct Syncer<'a> {
     pub(super) last_report: SyncReport,
     /// Until every source has listed, the maps know better than we do.
     pub(super) has_listed: bool,
+    pub(super) has_synced: bool,
     pub(super) gate: Gate,
     /// `None` while the snapshot itself is the source.
     pub(super) recorder: Option<Recorder>,
@@ -53,6 +70,9 @@ pub struct Syncer<'a> {
     started: SystemTime,
     /// Those of the slices that wait for a sync.
     triggers: Vec<Trigger>,
+    /// The rest of a Service change. Half of one is never planned: it may be a state that never existed.
+    unobserved: VecDeque<Event>,
+    progress: Option<Progress>,
     pub(super) needs_sync: bool,
     needs_hooks: bool,
 }
@@ -78,6 +98,7 @@ impl<'a> Syncer<'a> {
             topology: Topology::default(),
             last_report: SyncReport::default(),
             has_listed: false,
+            has_synced: false,
             gate: Gate::adopt(pin_dir),
             recorder: None,
             store,
@@ -89,6 +110,8 @@ impl<'a> Syncer<'a> {
             follower: Follower::open(pin_dir)?,
             started: SystemTime::now(),
             triggers: Vec::new(),
+            unobserved: VecDeque::new(),
+            progress: None,
             needs_sync: true,
             needs_hooks: true,
         })
@@ -109,29 +132,33 @@ impl<'a> Syncer<'a> {
         loop {
             self.shared.health.loop_turned();
             batch.drain(..).for_each(|update| self.take(update));
-            if self.has_listed && (self.needs_sync || self.needs_hooks) {
-                if self.reconcile()? {
+            if self.has_listed && (self.needs_sync || self.needs_hooks || self.is_under_way()) {
+                self.reconcile()?;
+                if self.is_complete() {
                     (retry_at, pause) = (None, FIRST_RETRY);
-                } else {
+                } else if !self.is_under_way() {
                     retry_at.get_or_insert(Instant::now() + pause);
                 }
             }
+            let is_under_way = self.is_under_way();
             tokio::select! {
-                turn = queue.next() => batch = turn,
+                // It is not ready until all the others have been asked.
+                () = tokio::task::yield_now(), if is_under_way => {}
+                turn = queue.next(is_under_way) => batch = turn,
                 Ok(()) = self.network.changed() => self.needs_hooks = true,
                 () = sleep_until(retry_at.unwrap_or_else(Instant::now)), if retry_at.is_some() => {
                     (retry_at, pause) = (None, LAST_RETRY.min(pause * 2));
-                    self.needs_sync = !self.last_report.failures.is_empty();
+                    self.needs_sync |= !self.last_report.failures.is_empty();
                     self.needs_hooks = true;
                 }
-                _ = periodic.tick() => if self.has_listed && self.last_report.failures.is_empty() {
+                _ = periodic.tick(), if !is_under_way => if self.has_listed && self.last_report.failures.is_empty() {
                     self.write_maps();
                 },
                 finding = self.inspector.next(), if self.has_listed => {
                     repair(&mut self, finding);
                     self.needs_hooks = true;
                 }
-                call = control.next() => match call.request.clone() {
+                (request, call) = control.next() => match request {
                     Request::Admit(sandbox) => call.answer(&gate::answer(&mut self, &sandbox)),
                     Request::Status => call.answer(&view::status(&self)),
                     Request::Services => call.answer(&view::services(&self.engine)),
@@ -149,7 +176,11 @@ impl<'a> Syncer<'a> {
             Update::Changes(events) => {
                 self.needs_sync = true;
                 self.shared.metrics.kube_proxy.queued();
-                events.into_iter().for_each(|event| self.observe(event));
+                if self.has_listed && events.first().is_some_and(|event| Level::of(event) == Level::Service) {
+                    self.unobserved = events.into();
+                } else {
+                    events.into_iter().for_each(|event| self.observe(event));
+                }
             }
             Update::Listed => self.has_listed = true,
             Update::Problem { key, message } => {
@@ -196,20 +227,28 @@ impl<'a> Syncer<'a> {
         }
     }
 
-    /// Returns whether nothing is left to retry.
-    pub(super) fn reconcile(&mut self) -> Result<bool> {
+    /// It is due again at once while a sync [is under way](Self::is_under_way).
+    pub(super) fn reconcile(&mut self) -> Result<()> {
         if self.needs_hooks {
             self.follow_network()?;
         }
-        if self.needs_sync {
+        if self.needs_sync || self.is_under_way() {
             self.write_maps();
         }
-        let is_complete = self.last_report.failures.is_empty() && self.is_hooked();
-        if is_complete && !self.shared.health.is_ready() {
+        if !self.shared.health.is_ready() && self.is_complete() {
             tracing::info!("ready: the first sync wrote {} entries", self.last_report.written.total());
             self.shared.health.set_ready();
         }
-        Ok(is_complete)
+        Ok(())
+    }
+
+    pub(super) fn is_under_way(&self) -> bool {
+        self.progress.is_some()
+    }
+
+    /// Whether nothing is left to do or to retry.
+    pub(super) fn is_complete(&self) -> bool {
+        !self.is_under_way() && self.last_report.failures.is_empty() && self.is_hooked()
     }
 
     fn is_hooked(&self) -> bool {
@@ -238,22 +277,46 @@ impl<'a> Syncer<'a> {
         Ok(())
     }
 
-    /// Without `needs_sync` it is the periodic one, which shows kube-proxy's alerts that the loop turns.
+    /// Writes policy if there is news, and the next part of the Services. A sync with no news is the periodic one,
+    /// which shows kube-proxy's alerts that the loop turns.
     fn write_maps(&mut self) {
-        let is_periodic = !std::mem::take(&mut self.needs_sync);
-        let Shared { metrics, health, problems, .. } = &self.shared;
-        health.sync_started();
-        let started = Instant::now();
-        if is_periodic {
+        let (has_news, is_first_part) = (mem::take(&mut self.needs_sync), !self.is_under_way());
+        let (mut progress, started) = (self.progress.take().unwrap_or_default(), Instant::now());
+        progress.has_news |= has_news;
+        self.shared.health.sync_started();
+        if is_first_part && !has_news {
             self.engine.retry_oversized();
         }
-        let report = self.engine.sync(&mut Noting(&mut self.store, self.inspector.written()));
-        let duration = started.elapsed();
+        if is_first_part || has_news {
+            progress.report.failures.retain(|failure| !matches!(failure.owner, Owner::Policy | Owner::Node));
+            let store = &mut Noting(&mut self.store, self.inspector.written());
+            progress.report.add(self.engine.sync_policy(store));
+        }
+        for _ in 0..PART_OBJECTS {
+            let Some(event) = self.unobserved.pop_front() else { break };
+            self.observe(event);
+        }
+        let mut is_last_part = false;
+        if self.unobserved.is_empty() {
+            // Gives a list's memory back.
+            self.unobserved = VecDeque::new();
+            let store = &mut Noting(&mut self.store, self.inspector.written());
+            let report;
+            (report, is_last_part) = self.engine.sync_services(store, PART_ENTRIES);
+            progress.report.add(report);
+        }
+        progress.spent += started.elapsed();
+        if is_last_part { self.finish(progress) } else { self.progress = Some(progress) }
+    }
+
+    fn finish(&mut self, Progress { report, spent: duration, has_news }: Progress) {
+        let (Shared { metrics, health, problems, .. }, is_periodic) = (&self.shared, !has_news);
+        self.has_synced = true;
         if let Some(recorder) = &mut self.recorder {
             recorder.synced(&report, &self.topology, self.engine.tables());
         }
         problems.set("policy", self.engine.oversized().map(ToString::to_string));
-        let triggers = std::mem::take(&mut self.triggers);
+        let triggers = mem::take(&mut self.triggers);
         if report.failures.is_empty() {
             health.sync_succeeded();
             self.rule_counters.follow(&self.engine, metrics, is_periodic);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use tidegate_core::model::{Event, Name};
+use tidegate_core::model::Event;
 
 use crate::source::manifests::{self, Loaded};
 use crate::source::{Key, Kind, Scope};
@@ -43,41 +43,19 @@ fn deletion(text: &str) -> Result<Key> {
     Ok(key)
 }
 
-/// Which object an event is about, and the event that removes it.
-pub fn subject(event: &Event) -> Option<((&'static str, Name), Event)> {
-    let bare = |name: &str| Name::new("", name);
-    Some(match event {
-        Event::Service(name, _) => (("Service", name.clone()), Event::Service(name.clone(), None)),
-        Event::EndpointSlice(name, _) => {
-            (("EndpointSlice", name.clone()), Event::EndpointSlice(name.clone(), None))
-        }
-        Event::Pod(name, _) => (("Pod", name.clone()), Event::Pod(name.clone(), None)),
-        Event::NetworkPolicy(name, _) => {
-            (("NetworkPolicy", name.clone()), Event::NetworkPolicy(name.clone(), None))
-        }
-        Event::Namespace(name, _) => (("Namespace", bare(name)), Event::Namespace(name.clone(), None)),
-        Event::ClusterPolicy(kind, name, _) => {
-            ((kind.as_str(), bare(name)), Event::ClusterPolicy(*kind, name.clone(), None))
-        }
-        Event::PeerNode(name, _) => (("Node", bare(name)), Event::PeerNode(name.clone(), None)),
-        Event::Node(_) => (("Node", bare("")), Event::Node(None)),
-        Event::Interface(..) | Event::PodAddress(..) | Event::NodeAddress(..) => return None,
-    })
-}
-
 /// The manifests as they would be after the change.
 pub fn overlay(mut base: Loaded, change: Loaded, deletions: &[Key]) -> Result<Loaded> {
-    let by_subject = |event: Event| Some((subject(&event)?.0, event));
-    let mut events: BTreeMap<_, _> = base.events.into_iter().filter_map(by_subject).collect();
-    for (gone, _) in change.skipped.iter().filter_map(subject) {
-        events.remove(&gone);
+    let by_object = |event: Event| (event.object(), event);
+    let mut events: BTreeMap<_, _> = base.events.into_iter().map(by_object).collect();
+    for gone in &change.skipped {
+        events.remove(&gone.object());
     }
-    events.extend(change.events.into_iter().filter_map(by_subject));
+    events.extend(change.events.into_iter().map(by_object));
     base.placements.extend(change.placements);
     base.wirings.extend(change.wirings);
     for key in deletions {
         let removal = key.removal();
-        let existed = subject(&removal).is_some_and(|(gone, _)| events.remove(&gone).is_some());
+        let existed = events.remove(&removal.object()).is_some();
         ensure!(existed || base.skipped.contains(&removal), "--delete: the manifests have no {key}");
         if let Event::Pod(name, _) = removal {
             base.placements.remove(&name);
@@ -88,9 +66,9 @@ pub fn overlay(mut base: Loaded, change: Loaded, deletions: &[Key]) -> Result<Lo
 
 /// The events that turn one set of objects into another.
 pub fn difference(before: &[Event], after: &[Event]) -> Vec<Event> {
-    let mut removals: BTreeMap<_, _> = before.iter().filter_map(subject).collect();
-    for (stays, _) in after.iter().filter_map(subject) {
-        removals.remove(&stays);
+    let mut removals: BTreeMap<_, _> = before.iter().map(|event| (event.object(), event.removal())).collect();
+    for stays in after {
+        removals.remove(&stays.object());
     }
     removals.into_values().chain(after.iter().cloned()).collect()
 }

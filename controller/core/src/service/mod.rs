@@ -1,25 +1,32 @@
 //! Plans the Service maps, in three phases: fill sets, change frontends, empty and remove sets.
+//!
+//! A plan can come in parts. They keep that order, so each prefix is as safe as that of a whole plan.
 
 mod endpoints;
 mod frontend;
 mod ids;
 mod index;
 mod locality;
+mod round;
 mod slots;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 
 use ipnet::IpNet;
 use tidegate_common::{Frontend, FrontendKey, Present, SetId, SourceRangeKey};
 
+use endpoints::Selection;
 pub use frontend::{FrontendAddress, FrontendKind};
 use ids::SetIds;
 use index::Index;
 use locality::Locality;
 pub use locality::{HealthCheck, Traffic};
+use round::Round;
 pub use view::{FrontendView, LostFrontend, ServiceView};
 
+use crate::model::Name;
 use crate::plan::{Step, StepId, Work};
 use crate::trie::{all_source_ranges, within};
 use crate::{Config, Op, Owner, Plan, Tables};
@@ -30,16 +37,41 @@ pub struct Services {
     pub locality: Locality,
     config: Config,
     ids: SetIds,
+    round: Round,
     has_adopted: bool,
 }
 
-/// For each set, the steps that take a frontend away from it.
-type Departures = BTreeMap<SetId, Vec<StepId>>;
+/// A plan in the making.
+struct Part<'a> {
+    tables: &'a Tables,
+    plan: &'a mut Plan,
+    /// How much more it may take on, in entries looked at.
+    room: usize,
+    fills: BTreeMap<SetId, StepId>,
+    /// For each set, the steps that take a frontend away from it.
+    departures: BTreeMap<SetId, Vec<StepId>>,
+}
+
+impl Part<'_> {
+    fn take<T>(&mut self, pop: impl FnOnce() -> Option<T>) -> Option<T> {
+        let item = (self.room > 0).then(pop)??;
+        self.room -= 1;
+        Some(item)
+    }
+
+    fn spend(&mut self, entries: usize) {
+        self.room = self.room.saturating_sub(entries);
+    }
+
+    fn would_empty(&self, set: SetId, wanted: &Selection) -> bool {
+        wanted.set.count == 0 && self.tables.backend_sets.get(&set).is_some_and(|old| old.count > 0)
+    }
+}
 
 impl Services {
     pub fn new(config: Config) -> Self {
-        let (index, locality, ids) = Default::default();
-        Self { index, locality, config, ids, has_adopted: false }
+        let (index, locality, ids, round) = Default::default();
+        Self { index, locality, config, ids, round, has_adopted: false }
     }
 
     pub fn config(&self) -> &Config {
@@ -52,48 +84,66 @@ impl Services {
         self.index.mark_all_frontends();
     }
 
-    pub fn plan(&mut self, tables: &Tables, plan: &mut Plan) {
+    /// Goes on with the round, until the plan has looked at `room` entries or more.
+    pub fn plan(&mut self, tables: &Tables, plan: &mut Plan, room: usize) {
         if !self.has_adopted {
             self.adopt(tables);
         }
-
-        let mut fills = BTreeMap::new();
-        let mut teardowns = Vec::new();
-        for name in &self.index.marked_services {
-            self.ids.assign(name, self.index.needed_sets(name), tables);
-            for &(ref key, set) in self.ids.of(name) {
-                let wanted = self.index.select(name, key, &self.config.node_name);
-                let ops = slots::update(tables, set, &wanted);
-                let step = Step::new(Owner::Service(name.clone()), Work::SetsOf(name.clone()), ops);
-                if wanted.set.count == 0 && tables.backend_sets.get(&set).is_some_and(|old| old.count > 0) {
-                    teardowns.push((set, step));
-                } else if let Some(fill) = plan.push(step) {
-                    fills.insert(set, fill);
-                }
+        if !self.round.planned.is_empty() {
+            self.start_over();
+        }
+        let part = &mut Part { tables, plan, room, fills: BTreeMap::new(), departures: BTreeMap::new() };
+        while let Some(name) = part.take(|| self.index.marked_services.pop_first()) {
+            self.fill_sets(name, part);
+        }
+        // A Service that moves has its new frontend before it loses the old one.
+        while let Some((key, last_owner)) = part.take(|| self.index.marked_frontends.pop_first()) {
+            if self.index.winner(&key).is_some() {
+                self.round.vacated.remove(&key);
+                self.change_frontend(key, last_owner, part);
+            } else {
+                self.round.vacated.insert(key, last_owner);
             }
         }
-
-        let mut departures = self.plan_frontends(tables, &fills, plan);
-
-        for (&set, owner) in &self.ids.retired {
-            teardowns
-                .push((set, Step::new(owner.clone(), Work::RetiredSet(set), slots::remove(tables, set))));
+        while let Some((key, last_owner)) = part.take(|| self.round.vacated.pop_first()) {
+            self.change_frontend(key, last_owner, part);
         }
-        for (set, step) in teardowns {
-            plan.push(step.after(departures.remove(&set).unwrap_or_default()));
+        while let Some(name) = part.take(|| self.round.emptied.pop_first()) {
+            self.empty_sets(name, part);
+        }
+        while let Some((set, owner)) = part.take(|| self.ids.retired.pop_first()) {
+            let step = Step::new(owner.clone(), Work::RetiredSet(set), slots::remove(tables, set));
+            self.tear_down(set, step, part);
+            self.round.planned.retired.insert(set, owner);
         }
     }
 
-    pub fn settle(&mut self, unfinished: &BTreeSet<Work>) {
-        for name in std::mem::take(&mut self.index.marked_services) {
-            if unfinished.contains(&Work::SetsOf(name.clone())) {
-                self.index.marked_services.insert(name);
-            } else {
-                self.locality.update(&name, &self.index, &self.config.node_name);
-            }
+    /// Returns whether the round has ended.
+    pub fn settle(&mut self, unfinished: &BTreeSet<Work>) -> bool {
+        for name in self.round.settle(unfinished) {
+            self.locality.update(&name, &self.index, &self.config.node_name);
         }
-        self.index.marked_frontends.retain(|&key, _| unfinished.contains(&Work::Frontend(key)));
-        self.ids.retired.retain(|&set, _| unfinished.contains(&Work::RetiredSet(set)));
+        let has_ended = self.index.marked_services.is_empty()
+            && self.index.marked_frontends.is_empty()
+            && self.round.vacated.is_empty()
+            && self.round.emptied.is_empty()
+            && self.ids.retired.is_empty();
+        if has_ended {
+            self.start_over();
+        }
+        has_ended
+    }
+
+    /// Marks again all that is not known to be done.
+    pub fn start_over(&mut self) {
+        let Round { planned, failed, vacated, emptied } = mem::take(&mut self.round);
+        self.index.marked_services.extend(emptied);
+        self.index.marked_frontends.extend(vacated);
+        for batch in [failed, planned] {
+            self.index.marked_services.extend(batch.services);
+            self.index.marked_frontends.extend(batch.frontends);
+            self.ids.retired.extend(batch.retired);
+        }
     }
 
     /// Waits for the first plan, because only then is it known whose the installed frontends are.
@@ -107,40 +157,71 @@ impl Services {
         }
     }
 
-    fn plan_frontends(
-        &self,
-        tables: &Tables,
-        fills: &BTreeMap<SetId, StepId>,
-        plan: &mut Plan,
-    ) -> Departures {
-        let mut departures = Departures::new();
-        // A Service that moves has its new frontend before it loses the old one.
-        let (held, vacated): (Vec<_>, Vec<_>) =
-            self.index.marked_frontends.iter().partition(|(key, _)| self.index.winner(key).is_some());
-        for (&key, last_owner) in held.into_iter().chain(vacated) {
-            let (owner, wanted, ranges) = match self.wanted_frontend(&key) {
-                Some((owner, frontend, ranges)) => (owner, Some(frontend), ranges),
-                None => (last_owner.clone(), None, BTreeSet::new()),
-            };
-            let installed = tables.frontends.get(&key).copied();
+    fn fill_sets(&mut self, name: Name, part: &mut Part) {
+        self.ids.assign(&name, self.index.needed_sets(&name), part.tables);
+        for &(ref key, set) in self.ids.of(&name) {
+            let wanted = self.index.select(&name, key, &self.config.node_name);
+            part.spend(wanted.members.len());
+            if part.would_empty(set, &wanted) {
+                self.round.emptied.insert(name.clone());
+                continue;
+            }
+            let ops = slots::update(part.tables, set, &wanted);
+            part.spend(ops.len());
+            let step = Step::new(Owner::Service(name.clone()), Work::SetsOf(name.clone()), ops);
+            part.fills.extend(part.plan.push(step).map(|fill| (set, fill)));
+        }
+        self.round.failed.services.remove(&name);
+        self.round.planned.services.insert(name);
+    }
 
-            let new_ranges = ranges.iter().filter(|range| !tables.source_ranges.contains_key(range));
-            let ops = (new_ranges.map(|&range| Op::SourceRange(range, Some(Present::default()))))
-                .chain((installed != wanted).then_some(Op::Frontend(key, wanted)));
-            let its_fills = sets_of(wanted).filter_map(|set| fills.get(&set).copied());
-            let write = plan.push(Step::new(owner.clone(), Work::Frontend(key), ops).after(its_fills));
-
-            let old_ranges =
-                within(&tables.source_ranges, all_source_ranges(key)).filter(|old| !ranges.contains(old));
-            let ops = old_ranges.map(|range| Op::SourceRange(range, None));
-            plan.push(Step::new(owner, Work::Frontend(key), ops).after(write));
-
-            let mut new_sets = sets_of(wanted);
-            for old_set in sets_of(installed).filter(|&old_set| new_sets.next() != Some(old_set)) {
-                departures.entry(old_set).or_default().extend(write);
+    fn empty_sets(&mut self, name: Name, part: &mut Part) {
+        for &(ref key, set) in self.ids.of(&name) {
+            let wanted = self.index.select(&name, key, &self.config.node_name);
+            if part.would_empty(set, &wanted) {
+                let ops = slots::update(part.tables, set, &wanted);
+                let step = Step::new(Owner::Service(name.clone()), Work::SetsOf(name.clone()), ops);
+                self.tear_down(set, step, part);
             }
         }
-        departures
+        self.round.planned.services.insert(name);
+    }
+
+    fn tear_down(&self, set: SetId, step: Step, part: &mut Part) {
+        part.spend(step.len());
+        let step = step.after(part.departures.remove(&set).unwrap_or_default());
+        part.plan.push(step.held_back(self.round.failed.departures.contains_key(&set)));
+    }
+
+    fn change_frontend(&mut self, key: FrontendKey, last_owner: Owner, part: &mut Part) {
+        let tables = part.tables;
+        let (owner, wanted, ranges) = match self.wanted_frontend(&key) {
+            Some((owner, frontend, ranges)) => (owner, Some(frontend), ranges),
+            None => (last_owner.clone(), None, BTreeSet::new()),
+        };
+        let installed = tables.frontends.get(&key).copied();
+        part.spend(ranges.len());
+
+        let new_ranges = ranges.iter().filter(|range| !tables.source_ranges.contains_key(range));
+        let ops = (new_ranges.map(|&range| Op::SourceRange(range, Some(Present::default()))))
+            .chain((installed != wanted).then_some(Op::Frontend(key, wanted)));
+        let its_fills = sets_of(wanted).filter_map(|set| part.fills.get(&set).copied());
+        let is_unfilled = wanted.is_some()
+            && matches!(&owner, Owner::Service(name) if self.round.failed.services.contains(name));
+        let step = Step::new(owner.clone(), Work::Frontend(key), ops).after(its_fills);
+        let write = part.plan.push(step.held_back(is_unfilled));
+
+        let old_ranges =
+            within(&tables.source_ranges, all_source_ranges(key)).filter(|old| !ranges.contains(old));
+        let ops = old_ranges.map(|range| Op::SourceRange(range, None));
+        part.plan.push(Step::new(owner, Work::Frontend(key), ops).after(write));
+
+        let mut new_sets = sets_of(wanted);
+        for old_set in sets_of(installed).filter(|&old_set| new_sets.next() != Some(old_set)) {
+            part.departures.entry(old_set).or_default().extend(write);
+            self.round.planned.departures.entry(old_set).or_default().push(key);
+        }
+        self.round.planned.frontends.insert(key, last_owner);
     }
 
     fn wanted_frontend(&self, key: &FrontendKey) -> Option<(Owner, Frontend, BTreeSet<SourceRangeKey>)> {

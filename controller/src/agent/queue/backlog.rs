@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 use std::time::Instant;
 
-use tidegate_core::model::{Event, Text};
+use tidegate_core::model::{Event, Object, Text};
 
 use super::metrics::QueueMetrics;
-use super::unit::{Level, Object, Unit, split, weight};
+use super::unit::{Level, Unit, split, ties, weight};
 use crate::source::Update;
 
 /// How many objects and problems may wait. Past that the sources pause.
@@ -15,17 +15,29 @@ pub const CAPACITY: usize = 65_536;
 /// A sync takes no further Service work once it has this weight.
 pub const TURN_WEIGHT: usize = 256;
 
+/// How many changes may wait in [`Bulk`]: the lists of Services and of slices. A further one pauses the sources.
+const BULK_CHANGES: usize = 2;
+
 /// In order of arrival.
 type UnitId = u64;
-/// The one unit of [`Level::Policy`]. Any part of it alone could be a state that the cluster never had, and
-/// open a hole. So all namespaces are served in the next sync.
-const URGENT: UnitId = 0;
+
+/// Service changes that are too large to sort in without holding policy up, and all that came before them.
+struct Bulk {
+    events: Vec<Event>,
+    changes: usize,
+    since: Instant,
+}
 
 pub struct Backlog {
+    /// All of [`Level::Policy`]. Any part of it alone could be a state that the cluster never had, and open a
+    /// hole. So all namespaces are served at once.
+    policy: Option<Unit>,
+    /// It goes before `units`, which are newer.
+    bulk: Option<Bulk>,
     units: BTreeMap<UnitId, Unit>,
     unit_of: BTreeMap<Object, UnitId>,
     last_id: UnitId,
-    /// Each namespace's units of [`Level::Service`], in order of arrival.
+    /// Each namespace's units, in order of arrival.
     lanes: BTreeMap<Text, BTreeSet<UnitId>>,
     lane_of: BTreeMap<UnitId, Text>,
     /// The namespaces in `lanes`, in the order of their turns.
@@ -33,8 +45,6 @@ pub struct Backlog {
     problems: BTreeMap<String, Option<String>>,
     /// A source spoke, if only to say that nothing has changed.
     needs_sync: bool,
-    /// The last sync left Services waiting for policy's sake. The next one will not.
-    services_stood_back: bool,
     /// `Listed` waits, behind everything.
     listed_waits: bool,
     /// `Listed` has been taken. Until then nothing is written, so there are no turns to take.
@@ -45,15 +55,16 @@ pub struct Backlog {
 impl Backlog {
     pub fn new(has_listed: bool, metrics: QueueMetrics) -> Self {
         Self {
+            policy: None,
+            bulk: None,
             units: BTreeMap::new(),
             unit_of: BTreeMap::new(),
-            last_id: URGENT,
+            last_id: 0,
             lanes: BTreeMap::new(),
             lane_of: BTreeMap::new(),
             rota: VecDeque::new(),
             problems: BTreeMap::new(),
             needs_sync: false,
-            services_stood_back: false,
             listed_waits: false,
             has_listed,
             metrics,
@@ -61,28 +72,57 @@ impl Backlog {
     }
 
     pub fn is_full(&self) -> bool {
-        self.unit_of.len() + self.problems.len() >= CAPACITY
+        let policy = self.policy.as_ref().map_or(0, |unit| unit.events.len());
+        policy + self.unit_of.len() + self.problems.len() >= CAPACITY
+            || self.bulk.as_ref().is_some_and(|bulk| bulk.changes > BULK_CHANGES)
     }
 
     pub fn push(&mut self, update: Update) {
         match update {
-            Update::Changes(events) => {
+            Update::Changes(mut events) => {
                 self.needs_sync = true;
-                split(events).into_iter().for_each(|part| self.add(part));
+                for event in events.extract_if(.., |event| Level::of(event) == Level::Policy) {
+                    let unit = self.policy.get_or_insert_with(Unit::new);
+                    let replaced = unit.events.insert(event.object(), event).is_some();
+                    self.count(Level::Policy, replaced);
+                }
+                if events.len() > TURN_WEIGHT {
+                    self.add_bulk(events);
+                } else {
+                    split(events).into_iter().for_each(|part| self.add(part));
+                }
             }
             Update::Listed => self.listed_waits = true,
             Update::Problem { key, message } => drop(self.problems.insert(key, message)),
         }
     }
 
+    fn count(&self, level: Level, replaced: bool) {
+        let level = self.metrics.of(level);
+        if replaced { level.coalesced.inc() } else { level.waiting.add(1, self.has_listed) }
+    }
+
+    fn add_bulk(&mut self, events: Vec<Event>) {
+        self.metrics.of(Level::Service).waiting.add(events.len() as i64, self.has_listed);
+        let mut bulk =
+            self.bulk.take().unwrap_or(Bulk { events: Vec::new(), changes: 0, since: Instant::now() });
+        while let Some(unit) = self.next_in_turn() {
+            bulk.since = bulk.since.min(unit.since);
+            bulk.events.extend(unit.events.into_values());
+        }
+        if bulk.events.is_empty() {
+            bulk.events = events;
+        } else {
+            bulk.events.extend(events);
+        }
+        self.bulk = Some(Bulk { changes: bulk.changes + 1, ..bulk });
+    }
+
     /// The events become one unit with all that they are tied to, in the place of the earliest.
     fn add(&mut self, events: Vec<Event>) {
-        let ties = events.iter().flat_map(Object::tied_to);
-        let mut tied: BTreeSet<UnitId> = ties.filter_map(|tie| self.unit_of.get(&tie).copied()).collect();
-        if events.iter().any(|event| Level::of(event) == Level::Policy) {
-            tied.insert(URGENT);
-        }
-        let id = tied.pop_first().unwrap_or_else(|| self.join_lane(Object::of(&events[0]).namespace()));
+        let mut tied: BTreeSet<UnitId> =
+            events.iter().flat_map(ties).filter_map(|tie| self.unit_of.get(&tie).copied()).collect();
+        let id = tied.pop_first().unwrap_or_else(|| self.join_lane(&events[0].object().name.namespace));
         let mut unit = self.units.remove(&id).unwrap_or_else(Unit::new);
         for other in tied {
             let Some(other) = self.remove(other) else { continue };
@@ -92,13 +132,8 @@ impl Backlog {
             unit.since = unit.since.min(other.since);
         }
         for event in events {
-            let ties = Object::tied_to(&event);
-            unit.ties.extend(ties.filter(|tie| self.unit_of.insert(tie.clone(), id).is_none()));
-            let level = self.metrics.of(Level::of(&event));
-            match unit.events.insert(Object::of(&event), event) {
-                Some(_) => level.coalesced.inc(),
-                None => level.waiting.add(1, self.has_listed),
-            }
+            unit.ties.extend(ties(&event).filter(|tie| self.unit_of.insert(tie.clone(), id).is_none()));
+            self.count(Level::Service, unit.events.insert(event.object(), event).is_some());
         }
         self.units.insert(id, unit);
     }
@@ -142,25 +177,24 @@ impl Backlog {
         }
     }
 
-    /// The work of one sync, or nothing if nothing waits.
-    pub fn take(&mut self) -> Vec<Update> {
-        let mut units = Vec::from_iter(self.remove(URGENT));
-        self.services_stood_back =
-            self.has_listed && !units.is_empty() && !self.units.is_empty() && !self.services_stood_back;
-        let mut room = if self.has_listed { TURN_WEIGHT } else { usize::MAX };
-        while !self.services_stood_back
-            && room > 0
-            && let Some(unit) = self.next_in_turn()
-        {
-            room = room.saturating_sub(unit.events.values().map(weight).sum());
-            units.push(unit);
-        }
-
-        let events = self.start(units);
-        let needs_sync = mem::take(&mut self.needs_sync) || !events.is_empty();
+    /// Policy, and then a turn of Services unless a sync `is_under_way`. It is empty if nothing waits.
+    pub fn take(&mut self, is_under_way: bool) -> Vec<Update> {
         let problems = mem::take(&mut self.problems).into_iter();
         let mut turn: Vec<_> = problems.map(|(key, message)| Update::Problem { key, message }).collect();
-        turn.extend(needs_sync.then_some(Update::Changes(events)));
+        if !is_under_way {
+            Level::ALL.into_iter().for_each(|level| self.metrics.of(level).executing.clear());
+        }
+        let policy = self.policy.take().map(|unit| self.start(Level::Policy, unit));
+        let has_policy = policy.is_some();
+        turn.extend(policy.map(Update::Changes));
+        if is_under_way {
+            return turn;
+        }
+
+        let services = self.take_services();
+        if (mem::take(&mut self.needs_sync) && !has_policy) || !services.is_empty() {
+            turn.push(Update::Changes(services));
+        }
         if mem::take(&mut self.listed_waits) {
             self.has_listed = true;
             turn.push(Update::Listed);
@@ -168,19 +202,31 @@ impl Backlog {
         turn
     }
 
-    fn start(&self, units: Vec<Unit>) -> Vec<Event> {
-        Level::ALL.into_iter().for_each(|level| self.metrics.of(level).executing.clear());
-        let now = Instant::now();
-        let mut events = Vec::with_capacity(units.iter().map(|unit| unit.events.len()).sum());
-        for unit in units {
-            for event in unit.events.into_values() {
-                let level = self.metrics.of(Level::of(&event));
-                level.waiting.add(-1, false);
-                level.executing.add(1, self.has_listed);
-                level.wait.observe((now - unit.since).as_secs_f64());
-                events.push(event);
-            }
+    fn take_services(&mut self) -> Vec<Event> {
+        let mut events = Vec::new();
+        if let Some(bulk) = self.bulk.take() {
+            self.count_start(Level::Service, bulk.events.len(), bulk.since);
+            events = bulk.events;
+        }
+        let mut room = if self.has_listed { TURN_WEIGHT.saturating_sub(events.len()) } else { usize::MAX };
+        while room > 0
+            && let Some(unit) = self.next_in_turn()
+        {
+            room = room.saturating_sub(unit.events.values().map(weight).sum());
+            events.extend(self.start(Level::Service, unit));
         }
         events
+    }
+
+    fn start(&self, level: Level, unit: Unit) -> Vec<Event> {
+        self.count_start(level, unit.events.len(), unit.since);
+        unit.events.into_values().collect()
+    }
+
+    fn count_start(&self, level: Level, objects: usize, since: Instant) {
+        let (level, waited) = (self.metrics.of(level), since.elapsed().as_secs_f64());
+        level.waiting.add(-(objects as i64), false);
+        level.executing.add(objects as i64, self.has_listed);
+        (0..objects).for_each(|_| level.wait.observe(waited));
     }
 }

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use backlog::Backlog;
 pub use metrics::QueueMetrics;
 use tokio::sync::{Notify, mpsc};
-pub use unit::Object;
+pub use unit::Level;
 
 use crate::source::Update;
 
@@ -40,10 +40,11 @@ impl Queue {
         queue
     }
 
-    /// The work of one sync. It counts as executing until the next call. A cancelled call loses nothing.
-    pub async fn next(&self) -> Vec<Update> {
+    /// The work of one sync, or while one `is_under_way`, the policy that joins it. It counts as executing
+    /// until the sync is over. A cancelled call loses nothing.
+    pub async fn next(&self, is_under_way: bool) -> Vec<Update> {
         loop {
-            let turn = self.backlog().take();
+            let turn = self.backlog().take(is_under_way);
             if !turn.is_empty() {
                 self.has_room.notify_one();
                 return turn;

@@ -4,7 +4,7 @@ use tidegate_core::model::{EndpointSlice, Event, Name, Pod, Service};
 use tokio::sync::mpsc;
 
 use super::backlog::{Backlog, CAPACITY, TURN_WEIGHT};
-use super::unit::{Level, Object, weight};
+use super::unit::{Level, weight};
 use super::{Queue, QueueMetrics};
 use crate::source::Update;
 
@@ -36,11 +36,12 @@ fn flood(backlog: &mut Backlog) {
 }
 
 fn take(backlog: &mut Backlog) -> Vec<Event> {
-    match backlog.take().pop() {
-        Some(Update::Changes(events)) => events,
-        None => Vec::new(),
-        other => panic!("{other:?}"),
-    }
+    events_of(backlog.take(false))
+}
+
+fn events_of(turn: Vec<Update>) -> Vec<Event> {
+    let events = |update| if let Update::Changes(events) = update { events } else { panic!("{update:?}") };
+    turn.into_iter().flat_map(events).collect()
 }
 
 #[test]
@@ -59,7 +60,8 @@ fn policy_goes_first_and_whole_but_starves_no_service() {
     flood(&mut backlog);
     let pods: Vec<_> = (100..900).map(|number| pod("a", number, 0)).chain([pod("b", 0, 0)]).collect();
     push_each(&mut backlog, pods.clone());
-    assert_eq!(take(&mut backlog), pods);
+    assert_eq!(events_of(backlog.take(true)), pods);
+    assert_eq!(backlog.take(true), []);
     push_each(&mut backlog, [pod("b", 0, 1)]);
     assert_eq!(take(&mut backlog)[..2], [pod("b", 0, 1), service("busy", 0, 0)]);
 }
@@ -77,7 +79,7 @@ fn an_object_waits_once_in_its_latest_version_and_keeps_its_place() {
     assert_eq!((gauges(), level.coalesced.get()), ([(2, 2), (0, 0)], 1001));
     assert_eq!(take(&mut backlog), [service("a", 1, 501), service("a", 0, 500)]);
     assert_eq!((gauges(), level.wait.get_sample_count()), ([(0, 2), (2, 2)], 2));
-    assert_eq!(backlog.take(), []);
+    assert_eq!(backlog.take(false), []);
     assert_eq!(gauges(), [(0, 2), (0, 2)]);
 }
 
@@ -92,11 +94,25 @@ fn the_slices_of_a_service_stay_together() {
 }
 
 #[test]
-fn a_list_of_slices_comes_apart_by_namespace_only() {
+fn a_change_of_slices_comes_apart_by_namespace_only() {
     let (mut backlog, _) = running();
-    let slices = |namespace| (0..1000).map(move |number| slice(namespace, &number.to_string(), "web"));
+    let slices = |namespace| (0..100).map(move |number| slice(namespace, &number.to_string(), "web"));
+    push_each(&mut backlog, (0..25).map(|number| service(&number.to_string(), 0, 0)));
     backlog.push(Update::Changes(slices("a").chain(slices("b")).collect()));
-    assert_eq!([(); 3].map(|()| take(&mut backlog).len()), [1000, 1000, 0]);
+    assert_eq!([(); 3].map(|()| take(&mut backlog).len()), [125, 100, 0]);
+}
+
+#[test]
+fn policy_passes_the_lists_of_a_large_cluster_and_they_pause_no_source() {
+    let (mut backlog, _) = running();
+    let list = |size| (0..size).map(|number| service("a", number, 0));
+    backlog.push(Update::Changes(list(CAPACITY).chain([pod("a", 0, 0)]).collect()));
+    backlog.push(Update::Changes(list(CAPACITY).collect()));
+    assert!(!backlog.is_full());
+    assert_eq!(events_of(backlog.take(true)), [pod("a", 0, 0)]);
+    backlog.push(Update::Changes(list(1000).collect()));
+    assert!(backlog.is_full());
+    assert_eq!((take(&mut backlog).len(), backlog.is_full()), (2 * CAPACITY + 1000, false));
 }
 
 #[test]
@@ -105,14 +121,15 @@ fn listed_comes_after_all_the_lists_and_an_empty_change_still_syncs() {
     flood(&mut backlog);
     push_each(&mut backlog, [pod("a", 0, 0)]);
     backlog.push(Update::Listed);
-    assert!(matches!(&backlog.take()[..], [Update::Changes(all), Update::Listed] if all.len() == 1001));
+    let mut turn = backlog.take(false);
+    assert_eq!((turn.pop(), events_of(turn).len()), (Some(Update::Listed), 1001));
     backlog.push(Update::Changes(Vec::new()));
-    assert_eq!(backlog.take(), [Update::Changes(Vec::new())]);
+    assert_eq!(backlog.take(false), [Update::Changes(Vec::new())]);
 }
 
 /// A change's version is its number, so "in force" means that the object has that version or a later one.
 #[test]
-fn no_sync_splits_a_change_or_takes_an_object_back() {
+fn no_sync_splits_a_level_of_a_change_or_takes_an_object_back() {
     for seed in 0..20 {
         let mut random = fastrand::Rng::with_seed(seed);
         let (mut backlog, _) = running();
@@ -121,13 +138,17 @@ fn no_sync_splits_a_change_or_takes_an_object_back() {
         while version < 1000 || !waiting.is_empty() {
             for _ in 0..if version < 1000 { random.usize(..200) } else { 0 } {
                 version += 1;
-                let size = if random.u8(..5) == 0 { 3 } else { 1 };
+                let size = if random.u16(..300) == 0 { 300 } else { [1, 1, 1, 1, 3][random.usize(..5)] };
                 let event = |_| {
                     let make = if random.u8(..50) == 0 { pod } else { service };
                     make(["a", "b", "c"][random.usize(..3)], random.usize(..150), version)
                 };
                 let events: Vec<_> = (0..size).map(event).collect();
-                waiting.push((version, events.iter().map(Object::of).collect::<Vec<_>>()));
+                for level in Level::ALL {
+                    let part = events.iter().filter(|event| Level::of(event) == level);
+                    let objects: Vec<_> = part.map(Event::object).collect();
+                    waiting.extend((!objects.is_empty()).then_some((version, objects)));
+                }
                 backlog.push(Update::Changes(events));
             }
             let turn = take(&mut backlog);
@@ -138,7 +159,7 @@ fn no_sync_splits_a_change_or_takes_an_object_back() {
                 else {
                     panic!("{event:?}")
                 };
-                assert!(in_force.insert(Object::of(&event), created) < Some(created), "seed {seed}");
+                assert!(in_force.insert(event.object(), created) <= Some(created), "seed {seed}");
             }
             waiting.retain(|(version, objects)| {
                 let done = objects.iter().filter(|object| in_force.get(*object) >= Some(version)).count();
@@ -161,6 +182,6 @@ async fn a_full_queue_pauses_its_source_until_a_sync_makes_room() {
     // The runtime has one thread, so the queue takes all that it will.
     tokio::task::yield_now().await;
     assert_eq!((source.capacity(), metrics.of(Level::Policy).waiting.now.get()), (0, CAPACITY as i64));
-    assert!(matches!(&queue.next().await[..], [Update::Changes(all)] if all.len() == CAPACITY));
-    assert_eq!(queue.next().await, [change(1)]);
+    assert!(matches!(&queue.next(false).await[..], [Update::Changes(all)] if all.len() == CAPACITY));
+    assert_eq!(queue.next(false).await, [change(1)]);
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use tidegate_core::model::{Event, Name, Text};
+use tidegate_core::model::{Event, Name, Object, Text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
@@ -28,42 +28,15 @@ impl Level {
     }
 }
 
-/// An object's kind and name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Object(&'static str, Name);
-
-impl Object {
-    pub fn of(event: &Event) -> Self {
-        let global = |kind, name: &str| Self(kind, Name::new("", name));
-        match event {
-            Event::Service(name, _) => Self("Service", name.clone()),
-            Event::EndpointSlice(name, _) => Self("EndpointSlice", name.clone()),
-            Event::Pod(name, _) => Self("Pod", name.clone()),
-            Event::NetworkPolicy(name, _) => Self("NetworkPolicy", name.clone()),
-            Event::Namespace(name, _) => global("Namespace", name),
-            Event::ClusterPolicy(kind, name, _) => global(kind.as_str(), name),
-            Event::PeerNode(name, _) => global("Node", name),
-            Event::Node(_) => global("Node", ""),
-            Event::Interface(index, _) => global("interface", &index.id.to_string()),
-            Event::PodAddress(address, _) => global("pod address", &address.to_string()),
-            Event::NodeAddress(address, _) => global("node address", &address.to_string()),
+/// The event's object, and a slice's Service: endpoints move between slices, so those of a Service stay together.
+pub fn ties(event: &Event) -> impl Iterator<Item = Object> + use<> {
+    let service = match event {
+        Event::EndpointSlice(name, Some(slice)) => {
+            Some(Event::Service(Name::new(&name.namespace, &slice.service), None).object())
         }
-    }
-
-    /// The object, and a slice's Service: endpoints move between slices, so those of a Service stay together.
-    pub fn tied_to(event: &Event) -> impl Iterator<Item = Self> + use<> {
-        let service = match event {
-            Event::EndpointSlice(name, Some(slice)) => {
-                Some(Self("Service", Name::new(&name.namespace, &slice.service)))
-            }
-            _ => None,
-        };
-        service.into_iter().chain([Self::of(event)])
-    }
-
-    pub fn namespace(&self) -> &Text {
-        &self.1.namespace
-    }
+        _ => None,
+    };
+    service.into_iter().chain([event.object()])
 }
 
 pub struct Unit {
@@ -89,15 +62,15 @@ pub fn weight(event: &Event) -> usize {
     }
 }
 
-/// The parts of what a source sent together that are safe apart. Only slices come apart, by namespace:
-/// an address can pass from a Service to any other, and a denial from a policy to any other.
+/// The parts of one change of [`Level::Service`] that are safe apart. Only slices come apart, by namespace:
+/// an address can pass from a Service to any other.
 pub fn split(events: Vec<Event>) -> Vec<Vec<Event>> {
     if !events.iter().all(|event| matches!(event, Event::EndpointSlice(..))) {
         return vec![events];
     }
     let mut parts: BTreeMap<Text, Vec<Event>> = BTreeMap::new();
     for event in events {
-        parts.entry(Object::of(&event).namespace().clone()).or_default().push(event);
+        parts.entry(event.object().name.namespace).or_default().push(event);
     }
     parts.into_values().collect()
 }

@@ -122,7 +122,8 @@ fn a_crash_at_any_write_is_safe_and_a_restart_converges() {
 fn failed_writes_are_safe_and_a_retry_converges() {
     let mishaps = &[Mishap::fault, Mishap::fault, Mishap::full_map];
     let property = Property { topic: Topic::Both, cases: 100, syncs: 12, mishaps };
-    property.check(is_safe_and_converges).require(&["cut short", "cut short with policy staged"]);
+    let situations = ["cut short", "cut short with policy staged", "a part follows a failure"];
+    property.check(is_safe_and_converges).require(&situations);
 }
 
 /// Further changes arrive before each retry, and the last retry comes with none.

@@ -78,7 +78,10 @@ impl Node {
             Some(Mishap::Broken(fault)) => store.fail(fault),
             Some(Mishap::Full { map, room }) => store.store.set_capacity(map, Some(before.len(map) + room)),
         }
-        let report = self.engine.apply(plan, &mut store);
+        let report = match self.rng.bool() {
+            true => sync_in_parts(&mut self.engine, &mut store, &mut self.rng, coverage),
+            false => self.engine.apply(plan, &mut store),
+        };
         let outcomes = store.outcomes;
         self.store.set_fault(None);
         MapId::ALL.into_iter().for_each(|map| self.store.set_capacity(map, None));
@@ -118,6 +121,24 @@ impl Node {
         let plan = self.engine.plan();
         ensure!(plan.is_empty(), "the plan should be empty: {:?}", plan.ops().collect::<Vec<_>>());
         Ok(())
+    }
+}
+
+/// As the agent does it. The writes must be those of the whole plan, in its order.
+fn sync_in_parts(
+    engine: &mut Engine,
+    store: &mut Recorder,
+    rng: &mut Rng,
+    coverage: &mut Coverage,
+) -> SyncReport {
+    let mut report = engine.sync_policy(store);
+    loop {
+        let (part, is_last) = engine.sync_services(store, rng.usize(1..12));
+        coverage.count("a part follows a failure", !part.failures.is_empty() && !is_last);
+        report.add(part);
+        if is_last {
+            return report;
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The agent is killed, stuck, tampered with and fed nonsense, under traffic that must not notice.
 
+mod bulk;
 mod kills;
 mod nonsense;
 mod tampering;

@@ -1,0 +1,57 @@
+//! What a Service plan that is made and applied in parts remembers between them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+
+use tidegate_common::{FrontendKey, SetId};
+
+use crate::Owner;
+use crate::model::Name;
+use crate::plan::Work;
+
+/// A round ends when all marked work has been tried once.
+#[derive(Clone, Debug, Default)]
+pub struct Round {
+    /// In the last plan, which may never be applied.
+    pub planned: Batch,
+    /// For the next round.
+    pub failed: Batch,
+    /// Frontends that go, once all that stay are written.
+    pub vacated: BTreeMap<FrontendKey, Owner>,
+    /// Services with a set that loses its last backend, once frontends have moved away.
+    pub emptied: BTreeSet<Name>,
+}
+
+/// Work that has been taken from the marks.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    pub services: BTreeSet<Name>,
+    pub frontends: BTreeMap<FrontendKey, Owner>,
+    pub retired: BTreeMap<SetId, Owner>,
+    /// For each set, the frontends that leave it.
+    pub departures: BTreeMap<SetId, Vec<FrontendKey>>,
+}
+
+impl Batch {
+    pub fn is_empty(&self) -> bool {
+        self.services.is_empty() && self.frontends.is_empty() && self.retired.is_empty()
+    }
+}
+
+impl Round {
+    /// Keeps what the last plan left `unfinished`, and returns the Services that are done.
+    pub fn settle(&mut self, unfinished: &BTreeSet<Work>) -> BTreeSet<Name> {
+        let Batch { mut services, frontends, retired, departures } = mem::take(&mut self.planned);
+        let failed = &mut self.failed;
+        if !unfinished.is_empty() {
+            let is_stuck = |key: &FrontendKey| unfinished.contains(&Work::Frontend(*key));
+            let is_unfinished = |name: &Name| unfinished.contains(&Work::SetsOf(name.clone()));
+            failed.services.extend(services.extract_if(.., is_unfinished));
+            failed.frontends.extend(frontends.into_iter().filter(|(key, _)| is_stuck(key)));
+            failed.departures.extend(departures.into_iter().filter(|(_, keys)| keys.iter().any(is_stuck)));
+            let retired = retired.into_iter();
+            failed.retired.extend(retired.filter(|(set, _)| unfinished.contains(&Work::RetiredSet(*set))));
+        }
+        services
+    }
+}
