@@ -8,6 +8,7 @@
 mod counter;
 mod flow;
 mod host;
+pub mod maglev;
 mod net;
 mod observe;
 mod policy;
@@ -21,7 +22,7 @@ pub use observe::*;
 pub use policy::*;
 pub use service::*;
 
-/// Stored with the pins. It goes up when a pinned map comes or goes, or its key or value changes form or meaning.
+/// Stored with the pins. It goes up when a release could not use the maps of the next: see docs/maps.md.
 pub const LAYOUT_VERSION: u32 = 1;
 
 /// How many entries each map holds, unless the agent is told otherwise.
@@ -29,6 +30,7 @@ pub mod capacity {
     pub const FRONTENDS: usize = 1 << 18;
     pub const BACKEND_SETS: usize = 1 << 18;
     pub const BACKENDS: usize = 1 << 20;
+    pub const MAGLEV_ROWS: usize = 1 << 18;
     pub const SOURCE_RANGES: usize = 1 << 18;
     pub const NODE_ADDRESSES: usize = 1 << 12;
     pub const POD_RANGES: usize = 1 << 8;

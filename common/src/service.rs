@@ -44,6 +44,8 @@ impl Frontend {
     pub const PODS_ARE_INSIDE: u32 = 1 << 4;
     /// A socket on the node that is bound to this very address, a node-local DNS cache, comes first.
     pub const YIELDS_TO_SOCKET: u32 = 1 << 5;
+    /// Clients outside the cluster get the backend that the external set's Maglev table names.
+    pub const MAGLEV: u32 = 1 << 6;
 }
 
 #[repr(C)]

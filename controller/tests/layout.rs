@@ -75,10 +75,20 @@ fn no_map_changes_unless_the_layout_version_does() {
     let Ok(recorded) = std::fs::read_to_string(&record) else {
         panic!("layout {LAYOUT_VERSION} has no record. Save this as {}:\n{built}", record.display());
     };
-    let difference = recorded.lines().zip(built.lines()).find(|(recorded, built)| recorded != built);
-    assert!(
-        recorded == built,
-        "the maps are not those of layout {LAYOUT_VERSION}, first in {difference:?}. Leave its record alone: \
-         raise LAYOUT_VERSION and migrate, as docs/maps.md says"
-    );
+    let (recorded, built) = (by_map(&recorded), by_map(&built));
+    if let Some(changed) = recorded.iter().find(|map| !built.contains(map)) {
+        panic!(
+            "this map of layout {LAYOUT_VERSION} has changed or gone. Leave its record alone: raise \
+             LAYOUT_VERSION and migrate, as docs/maps.md says:\n{changed}"
+        );
+    }
+    if let Some(added) = built.iter().find(|map| !recorded.contains(map)) {
+        panic!("if earlier releases can ignore this new map, add it to {}:\n{added}", record.display());
+    }
+}
+
+/// A map's fields are indented under it.
+fn by_map(text: &str) -> Vec<String> {
+    let lines = Vec::from_iter(text.lines());
+    lines.chunk_by(|_, next| next.starts_with(' ')).map(|map| map.join("\n")).collect()
 }

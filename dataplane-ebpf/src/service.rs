@@ -3,6 +3,7 @@
 use core::ops::ControlFlow;
 
 use bytemuck::Zeroable;
+use tidegate_common::maglev::{self, CELLS, CELLS_IN_ROW, RowKey};
 use tidegate_common::{
     Address, Affinity, AffinityKey, Backend, BackendSet, DropReason, Family, Flow, FlowKey, Frontend,
     FrontendClient, FrontendKey, InterfaceIndex, MemberKey, Network, Port, SetId, SlotKey, side,
@@ -10,8 +11,8 @@ use tidegate_common::{
 
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::{
-    AFFINITY, BACKEND_MEMBERS, BACKEND_SETS, BACKEND_SLOTS, FRONTENDS, NODE_ADDRESSES, POD_RANGES,
-    SOURCE_RANGES, Table, longest_match,
+    AFFINITY, BACKEND_MEMBERS, BACKEND_SETS, BACKEND_SLOTS, FRONTENDS, MAGLEV_ROWS, NODE_ADDRESSES,
+    POD_RANGES, SOURCE_RANGES, Table, longest_match,
 };
 use crate::kernel::stack::{Reach, Route, Socket, socket_for};
 use crate::kernel::{random_below, repeat};
@@ -19,6 +20,8 @@ use crate::packet::Packet;
 
 /// A change under way can take away the set or the slot that was just read.
 const ATTEMPTS: u32 = 8;
+/// In place of a Maglev cell: any backend will do.
+const NO_CELL: u32 = CELLS;
 
 /// If the packet is for a Service, points `flow` at a backend and sets `flow.set`.
 #[inline(never)]
@@ -101,13 +104,15 @@ fn serve(packet: &Packet, key: &FrontendKey, frontend: &Frontend, flow: &mut Flo
     let in_pod_range = is_in_pod_range(client);
     let from_pod = packet.pod != InterfaceIndex::NONE;
     let from_node = packet.key.side == side::OUT;
-    flow.set =
-        if from_pod || from_node || in_pod_range { frontend.internal_set } else { frontend.external_set };
+    let is_outsider = !(from_pod || from_node || in_pod_range);
+    flow.set = if is_outsider { frontend.external_set } else { frontend.internal_set };
 
+    let is_hashed = is_outsider && frontend.flags & Frontend::MAGLEV != 0;
+    let cell = if is_hashed { cell_of(packet, frontend) } else { NO_CELL };
     if frontend.affinity_seconds == 0 {
-        pick(flow)?;
+        pick(cell, flow)?;
     } else {
-        pick_sticky(packet, frontend.affinity_seconds, flow)?;
+        pick_sticky(packet, frontend.affinity_seconds, cell, flow)?;
     }
 
     // A pod would answer its own address itself, and the reply would never be translated back.
@@ -146,8 +151,29 @@ fn send_to(backend: &Backend, flow: &mut Flow) {
     flow.rewritten.destination_port = backend.port;
 }
 
+/// Under affinity all of a client's connections share a cell, and so a backend, on every node.
 #[inline(never)]
-fn pick(flow: &mut Flow) -> Result<(), DropReason> {
+fn cell_of(packet: &Packet, frontend: &Frontend) -> u32 {
+    let tuple = &packet.key.tuple;
+    maglev::cell(
+        &tuple.source,
+        if frontend.affinity_seconds == 0 { tuple.source_port } else { Port::zeroed() },
+    )
+}
+
+/// Fails if the set has no table, or no room was found for this row of it.
+#[inline(always)]
+fn pick_by_table(cell: u32, flow: &mut Flow) -> bool {
+    let (row, mut slot) = (RowKey { set: flow.set, row: cell / CELLS_IN_ROW }, 0);
+    MAGLEV_ROWS.read_settled(&row, |row| slot = row.slots[(cell % CELLS_IN_ROW) as usize].into())
+        && BACKEND_SLOTS.read_settled(&SlotKey { set: flow.set, slot }, |backend| send_to(backend, flow))
+}
+
+#[inline(never)]
+fn pick(cell: u32, flow: &mut Flow) -> Result<(), DropReason> {
+    if cell != NO_CELL && pick_by_table(cell, flow) {
+        return Ok(());
+    }
     let mut set = BackendSet::zeroed();
     if !BACKEND_SETS.read_settled(&flow.set, |found| set = *found) {
         return Err(DropReason::BackendsChanging);
@@ -166,7 +192,7 @@ fn pick(flow: &mut Flow) -> Result<(), DropReason> {
 
 /// ClientIP affinity: the client's last backend, while that takes new connections.
 #[inline(never)]
-fn pick_sticky(packet: &Packet, seconds: u32, flow: &mut Flow) -> Result<(), DropReason> {
+fn pick_sticky(packet: &Packet, seconds: u32, cell: u32, flow: &mut Flow) -> Result<(), DropReason> {
     let key = AffinityKey { set: flow.set, client: packet.key.tuple.source };
     if let Some(entry) = AFFINITY.entry(&key) {
         let member = MemberKey { set: flow.set, backend: entry.read(|last| last.backend) };
@@ -179,7 +205,7 @@ fn pick_sticky(packet: &Packet, seconds: u32, flow: &mut Flow) -> Result<(), Dro
             return Ok(());
         }
     }
-    pick(flow)?;
+    pick(cell, flow)?;
     let backend = Backend::new(flow.rewritten.destination, flow.rewritten.destination_port);
     if !packet.is_dry_run {
         AFFINITY.put(&key, &Affinity { backend, last_used: packet.now });

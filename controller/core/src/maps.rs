@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::Deref;
 
 use bytemuck::{Pod, bytes_of, try_pod_read_unaligned};
+use tidegate_common::maglev::{Row, RowKey};
 use tidegate_common::{
     Address, Backend, BackendSet, Epoch, Family, Frontend, FrontendKey, Interface, InterfaceIndex, Member,
     MemberKey, NetworkKey, Present, RuleKey, SetId, SlotKey, SourceRangeKey, StagedClass, StagedPod,
@@ -239,6 +240,7 @@ maps! {
     PolicyPeers, policy_peers, PolicyPeer(NetworkKey, StagedClass), FILTER,
         |key, _| is_ipv6(&key.data.address);
     PolicyRules, policy_rules, PolicyRule(RuleKey, StagedVerdict), FILTER, |_, _| false;
+    MaglevRows, maglev_rows, MaglevRow(RowKey, Row), NAT, |_, _| false;
 }
 
 impl fmt::Display for MapId {

@@ -142,6 +142,8 @@ pub struct Service {
     pub external_policy: TrafficPolicy,
     pub affinity_seconds: Option<u32>,
     pub health_check_node_port: Option<u16>,
+    /// Whether Maglev balances outside clients. `None` leaves that to [`crate::Config::maglev`].
+    pub maglev: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -16,6 +16,7 @@ pub(crate) enum Work {
     Policy,
     Host,
     SetsOf(Name),
+    MaglevOf(Name),
     Frontend(FrontendKey),
     RetiredSet(SetId),
 }

@@ -40,6 +40,10 @@ pub struct Options {
     #[arg(action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub external_ips: bool,
 
+    /// Pick the backends of outside clients by Maglev hashing, so that every node picks the same
+    #[arg(long)]
+    pub maglev: bool,
+
     /// How often to look for map entries and hooks that something else has changed
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = parse_period)]
     pub check_period: Duration,
@@ -139,6 +143,7 @@ impl Options {
             node_name: proxy.node_name.as_str().into(),
             cluster_cidrs: proxy.cluster_cidrs.clone(),
             masquerade_all: proxy.masquerade_all,
+            maglev: self.maglev,
             local_detection: match proxy.detect_local {
                 DetectLocal::ClusterCidr => LocalDetection::ClusterCidr,
                 DetectLocal::NodeCidr => LocalDetection::NodeCidr,

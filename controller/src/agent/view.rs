@@ -72,6 +72,9 @@ pub struct Frontend {
     /// Those for pods, where they differ.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub internal_backends: Option<Vec<SocketAddr>>,
+    /// Whether Maglev balances outside clients.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub maglev: bool,
     /// Why the frontend is not served.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
@@ -144,10 +147,12 @@ pub(super) fn services(engine: &Engine) -> Vec<Frontend> {
             protocol: frontend.protocol.to_string(),
             backends: Vec::new(),
             internal_backends: None,
+            maglev: false,
             problem,
         };
         frontends.extend(service.frontends.iter().map(|view| Frontend {
             backends: view.backends.clone(),
+            maglev: view.maglev,
             internal_backends:
                 (view.internal_backends != view.backends).then(|| view.internal_backends.clone()),
             ..unserved(&view.frontend, (!view.installed).then(|| "not written yet".into()))

@@ -25,6 +25,7 @@ pub fn run(query: &Query) -> Result<()> {
             (None, Some(internal)) => format!("{}; for pods: {}", list(&frontend.backends), list(&internal)),
             (None, None) => list(&frontend.backends),
         };
+        let backends = if frontend.maglev { backends + " (Maglev)" } else { backends };
         table.row([frontend.service, frontend.kind, address, backends]);
     }
     table.print()

@@ -19,6 +19,8 @@ apiServer:
 
 # The pod ranges. Other clients of a ClusterIP are masqueraded.
 clusterCIDRs: []
+# Maglev hashing for outside clients of every Service. An annotation can choose it for one.
+maglev: false
 # Further flags of `tidegate agent`.
 extraArgs: []
 

@@ -43,7 +43,12 @@ impl Report {
         Ok(Self {
             machine: machine()?,
             services,
-            targets: Targets { operations_at_most: 4, ratio_at_most: 1.15, ratio_to_floor_at_most: 2.0, peak_mib_under: 100.0 },
+            targets: Targets {
+                operations_at_most: 4,
+                ratio_at_most: 1.15,
+                ratio_to_floor_at_most: 2.0,
+                peak_mib_under: 100.0,
+            },
             comparison: compare::Figures::default(),
             changes: Vec::new(),
             xdp: Vec::new(),
@@ -116,7 +121,10 @@ pub fn comparison_table([traffic, small, large]: [&str; 3], rows: &[Comparison],
             verdict(format!("at most {limit}"), times.ratio.median <= limit),
         ]
     };
-    table([traffic, &format!("{small}, ns"), &format!("{large}, ns"), "Ratio", "Target"], rows.iter().map(row))
+    table(
+        [traffic, &format!("{small}, ns"), &format!("{large}, ns"), "Ratio", "Target"],
+        rows.iter().map(row),
+    )
 }
 
 pub fn start_row(start: &Start, limit: Option<f64>) -> [String; 5] {

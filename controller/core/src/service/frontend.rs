@@ -126,6 +126,10 @@ impl Claim {
             .collect()
     }
 
+    pub fn uses_maglev(&self, service: &Service, config: &Config) -> bool {
+        service.maglev.unwrap_or(config.maglev && self.is_external)
+    }
+
     pub fn entry(
         &self,
         service: &Service,
@@ -147,8 +151,9 @@ impl Claim {
         let guard = if self.source_ranges(service).is_empty() { 0 } else { Frontend::SOURCE_RANGES };
         let yields =
             if !self.is_external && self.frontend.port == DNS_PORT { Frontend::YIELDS_TO_SOCKET } else { 0 };
+        let maglev = if self.uses_maglev(service, config) { Frontend::MAGLEV } else { 0 };
         let affinity_seconds = service.affinity_seconds.unwrap_or(0);
-        Frontend { external_set, internal_set, affinity_seconds, flags: masquerade | guard | yields }
+        Frontend { external_set, internal_set, affinity_seconds, flags: masquerade | guard | yields | maglev }
     }
 
     fn family(&self) -> Family {

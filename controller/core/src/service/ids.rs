@@ -25,6 +25,7 @@ impl SetIds {
         let mut installed: BTreeSet<SetId> = tables.backend_sets.keys().copied().collect();
         installed.extend(tables.backend_slots.keys().map(|key| key.set));
         installed.extend(tables.backend_members.keys().map(|key| key.set));
+        installed.extend(tables.maglev_rows.keys().map(|key| key.set));
         let mut heirs = Groups::default();
         for (key, frontend) in tables.frontends.iter() {
             let ids = [frontend.internal_set, frontend.external_set];

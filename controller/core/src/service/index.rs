@@ -6,9 +6,9 @@ use tidegate_common::FrontendKey;
 
 use super::endpoints::{Location, Selection, select};
 use super::frontend::{Claim, SetKey, claims};
-use crate::Owner;
 use crate::groups::Groups;
 use crate::model::{EndpointSlice, Name, Service, Text};
+use crate::{Config, Owner};
 
 #[derive(Clone, Debug, Default)]
 pub struct Index {
@@ -109,9 +109,19 @@ impl Index {
 
     /// Only the sets behind frontends that the Service holds: no other could get its id back after a restart.
     pub(super) fn needed_sets(&self, name: &Name) -> BTreeSet<SetKey> {
-        let Some(service) = self.service(name) else { return BTreeSet::new() };
-        let held = claims(name, service).filter(|claim| self.winner(&claim.frontend.key()) == Some(claim));
-        held.flat_map(|claim| claim.sets(service)).collect()
+        self.held(name).flat_map(|(claim, service)| claim.sets(service)).collect()
+    }
+
+    /// Those of [`Self::needed_sets`] that need a Maglev table.
+    pub(super) fn hashed_sets(&self, name: &Name, config: &Config) -> BTreeSet<SetKey> {
+        let hashed = self.held(name).filter(|(claim, service)| claim.uses_maglev(service, config));
+        hashed.map(|(claim, service)| claim.sets(service)).map(|[_, external]| external).collect()
+    }
+
+    fn held(&self, name: &Name) -> impl Iterator<Item = (Claim, &Service)> {
+        let all =
+            self.service(name).into_iter().flat_map(|it| claims(name, it).map(move |claim| (claim, it)));
+        all.filter(|(claim, _)| self.winner(&claim.frontend.key()) == Some(claim))
     }
 
     pub(super) fn select(&self, service: &Name, key: &SetKey, node: &Text) -> Selection {

@@ -7,6 +7,7 @@ mod frontend;
 mod ids;
 mod index;
 mod locality;
+mod maglev;
 mod round;
 mod slots;
 mod view;
@@ -61,6 +62,17 @@ impl Part<'_> {
 
     fn spend(&mut self, entries: usize) {
         self.room = self.room.saturating_sub(entries);
+    }
+
+    /// Nothing waits for the Maglev table: where a row is missing, the programs pick at random.
+    fn fill(&mut self, name: &Name, set: SetId, update: slots::Update) {
+        self.spend(update.len());
+        let step =
+            |work: fn(Name) -> Work, ops| Step::new(Owner::Service(name.clone()), work(name.clone()), ops);
+        let added = self.plan.push(step(Work::SetsOf, update.additions));
+        self.plan.push(step(Work::MaglevOf, update.table).after(added));
+        let removed = self.plan.push(step(Work::SetsOf, update.removals).after(added));
+        self.fills.extend(removed.or(added).map(|last| (set, last)));
     }
 
     fn would_empty(&self, set: SetId, wanted: &Selection) -> bool {
@@ -136,8 +148,8 @@ impl Services {
 
     /// Marks again all that is not known to be done.
     pub fn start_over(&mut self) {
-        let Round { planned, failed, vacated, emptied } = mem::take(&mut self.round);
-        self.index.marked_services.extend(emptied);
+        let Round { planned, failed, unhashed, vacated, emptied } = mem::take(&mut self.round);
+        self.index.marked_services.extend(emptied.into_iter().chain(unhashed));
         self.index.marked_frontends.extend(vacated);
         for batch in [failed, planned] {
             self.index.marked_services.extend(batch.services);
@@ -159,6 +171,7 @@ impl Services {
 
     fn fill_sets(&mut self, name: Name, part: &mut Part) {
         self.ids.assign(&name, self.index.needed_sets(&name), part.tables);
+        let hashed = self.index.hashed_sets(&name, &self.config);
         for &(ref key, set) in self.ids.of(&name) {
             let wanted = self.index.select(&name, key, &self.config.node_name);
             part.spend(wanted.members.len());
@@ -166,10 +179,7 @@ impl Services {
                 self.round.emptied.insert(name.clone());
                 continue;
             }
-            let ops = slots::update(part.tables, set, &wanted);
-            part.spend(ops.len());
-            let step = Step::new(Owner::Service(name.clone()), Work::SetsOf(name.clone()), ops);
-            part.fills.extend(part.plan.push(step).map(|fill| (set, fill)));
+            part.fill(&name, set, slots::update(part.tables, set, &wanted, hashed.contains(key)));
         }
         self.round.failed.services.remove(&name);
         self.round.planned.services.insert(name);
@@ -179,7 +189,7 @@ impl Services {
         for &(ref key, set) in self.ids.of(&name) {
             let wanted = self.index.select(&name, key, &self.config.node_name);
             if part.would_empty(set, &wanted) {
-                let ops = slots::update(part.tables, set, &wanted);
+                let ops = slots::update(part.tables, set, &wanted, false).into_ops();
                 let step = Step::new(Owner::Service(name.clone()), Work::SetsOf(name.clone()), ops);
                 self.tear_down(set, step, part);
             }

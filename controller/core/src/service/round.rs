@@ -16,6 +16,8 @@ pub struct Round {
     pub planned: Batch,
     /// For the next round.
     pub failed: Batch,
+    /// Services whose Maglev tables are left for the next round. They are served meanwhile.
+    pub unhashed: BTreeSet<Name>,
     /// Frontends that go, once all that stay are written.
     pub vacated: BTreeMap<FrontendKey, Owner>,
     /// Services with a set that loses its last backend, once frontends have moved away.
@@ -46,6 +48,8 @@ impl Round {
         if !unfinished.is_empty() {
             let is_stuck = |key: &FrontendKey| unfinished.contains(&Work::Frontend(*key));
             let is_unfinished = |name: &Name| unfinished.contains(&Work::SetsOf(name.clone()));
+            let is_unhashed = |name: &&Name| unfinished.contains(&Work::MaglevOf((*name).clone()));
+            self.unhashed.extend(services.iter().filter(is_unhashed).cloned());
             failed.services.extend(services.extract_if(.., is_unfinished));
             failed.frontends.extend(frontends.into_iter().filter(|(key, _)| is_stuck(key)));
             failed.departures.extend(departures.into_iter().filter(|(_, keys)| keys.iter().any(is_stuck)));

@@ -6,10 +6,29 @@ use bytemuck::Zeroable;
 use tidegate_common::{Backend, Member, MemberKey, SetId, SlotKey};
 
 use super::endpoints::Selection;
+use super::maglev;
 use crate::{Op, Tables};
 
-/// At every step the counted slots are filled, each with a member, and no backend that stays is missing.
-pub fn update(tables: &Tables, set: SetId, wanted: &Selection) -> Vec<Op> {
+/// In this order, at every step the counted slots are filled, each with a member, and no backend that stays
+/// is missing.
+pub struct Update {
+    pub additions: Vec<Op>,
+    /// The Maglev table changes while a backend that moves is in both its slots, so that it keeps its flows.
+    pub table: Vec<Op>,
+    pub removals: Vec<Op>,
+}
+
+impl Update {
+    pub fn len(&self) -> usize {
+        self.additions.len() + self.table.len() + self.removals.len()
+    }
+
+    pub fn into_ops(self) -> impl Iterator<Item = Op> {
+        [self.additions, self.table, self.removals].into_iter().flatten()
+    }
+}
+
+pub fn update(tables: &Tables, set: SetId, wanted: &Selection, is_hashed: bool) -> Update {
     let member_puts = |draining| {
         (wanted.members.iter())
             .map(move |(&backend, &member)| (MemberKey { set, backend }, member))
@@ -22,30 +41,35 @@ pub fn update(tables: &Tables, set: SetId, wanted: &Selection) -> Vec<Op> {
         (tables.backend_sets.get(&set) != Some(&wanted.set)).then_some(Op::BackendSet(set, Some(wanted.set)));
     let departed = members(tables, set).filter(|key| !wanted.members.contains_key(&key.backend));
 
-    member_puts(0)
-        .chain(slot_puts(tables, set, wanted))
-        .chain(count_put)
-        .chain(slot_deletes(tables, set, wanted.set.count))
-        .chain(member_puts(1))
-        .chain(departed.map(|key| Op::BackendMember(key, None)))
-        .collect()
+    let slots = place(tables, set, wanted);
+    let slot_puts = ((0..).zip(&slots).map(|(slot, backend)| (SlotKey { set, slot }, backend)))
+        .filter(|(key, backend)| tables.backend_slots.get(key) != Some(backend))
+        .map(|(key, &backend)| Op::BackendSlot(key, Some(backend)));
+    Update {
+        additions: member_puts(0).chain(slot_puts).collect(),
+        table: maglev::update(tables, set, if is_hashed { &slots } else { &[] }),
+        removals: (count_put.into_iter())
+            .chain(slot_deletes(tables, set, wanted.set.count))
+            .chain(member_puts(1))
+            .chain(departed.map(|key| Op::BackendMember(key, None)))
+            .collect(),
+    }
 }
 
 pub fn remove(tables: &Tables, set: SetId) -> impl Iterator<Item = Op> {
     let count_delete = tables.backend_sets.contains_key(&set).then_some(Op::BackendSet(set, None));
     let member_deletes = members(tables, set).map(|key| Op::BackendMember(key, None));
-    count_delete.into_iter().chain(slot_deletes(tables, set, 0)).chain(member_deletes)
+    maglev::remove(tables, set).chain(count_delete).chain(slot_deletes(tables, set, 0)).chain(member_deletes)
 }
 
 /// A backend keeps its slot if that is below the new count. The others fill the holes.
-fn slot_puts(tables: &Tables, set: SetId, wanted: &Selection) -> impl Iterator<Item = Op> {
+fn place(tables: &Tables, set: SetId, wanted: &Selection) -> Vec<Backend> {
     let active = wanted.members.iter().filter(|(_, member)| **member == Member { draining: 0 });
     let mut unplaced: BTreeSet<Backend> = active.map(|(backend, _)| *backend).collect();
-    let holes: Vec<_> = (0..wanted.set.count)
-        .map(|slot| SlotKey { set, slot })
-        .filter(|key| !tables.backend_slots.get(key).is_some_and(|backend| unplaced.remove(backend)))
-        .collect();
-    holes.into_iter().zip(unplaced).map(|(key, backend)| Op::BackendSlot(key, Some(backend)))
+    let kept = Vec::from_iter(
+        (0..wanted.set.count).map(|slot| unplaced.take(tables.backend_slots.get(&SlotKey { set, slot })?)),
+    );
+    kept.into_iter().filter_map(|backend| backend.or_else(|| unplaced.pop_first())).collect()
 }
 
 fn slot_deletes(tables: &Tables, set: SetId, first: u32) -> impl Iterator<Item = Op> {

@@ -2,6 +2,8 @@
 
 use std::net::SocketAddr;
 
+use tidegate_common::Frontend;
+
 use super::frontend::{Claim, FrontendAddress, claims};
 use super::index::Index;
 use crate::Tables;
@@ -20,6 +22,7 @@ pub struct ServiceView<'a> {
 pub struct FrontendView {
     pub frontend: FrontendAddress,
     pub installed: bool,
+    pub maglev: bool,
     /// For clients outside the cluster.
     pub backends: Vec<SocketAddr>,
     /// For pods and the node. They differ only under `externalTrafficPolicy: Local`.
@@ -61,6 +64,7 @@ fn frontend_view(frontend: FrontendAddress, tables: &Tables) -> FrontendView {
     FrontendView {
         frontend,
         installed: entry.is_some(),
+        maglev: entry.is_some_and(|entry| entry.flags & Frontend::MAGLEV != 0),
         backends: entry.map_or_else(Vec::new, |entry| tables.backends(entry.external_set)),
         internal_backends: entry.map_or_else(Vec::new, |entry| tables.backends(entry.internal_set)),
     }

@@ -4,6 +4,7 @@ mod endpoints;
 mod fixtures;
 mod housekeeping;
 mod locality;
+mod maglev;
 mod policy_audit;
 mod policy_rules;
 mod policy_size;

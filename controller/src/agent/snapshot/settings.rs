@@ -7,7 +7,7 @@ use crate::agent::settings::{DetectLocal, NodePortAddresses, ProxySettings};
 use crate::agent::{Options, XdpMode};
 use crate::source::snapshot::{PodDetection, Settings, Xdp};
 
-pub(super) fn save(Options { uplinks, xdp, source_ports, proxy, maps, .. }: &Options) -> Settings {
+pub(super) fn save(Options { uplinks, xdp, source_ports, proxy, maps, maglev, .. }: &Options) -> Settings {
     let source_ports = NonZeroU16::new(*source_ports.start()).zip(NonZeroU16::new(*source_ports.end()));
     Settings {
         uplinks: uplinks.clone(),
@@ -29,13 +29,14 @@ pub(super) fn save(Options { uplinks, xdp, source_ports, proxy, maps, .. }: &Opt
             NodePortAddresses::Within(ranges) => Some(ranges.clone()),
         },
         primary_address: proxy.primary_address,
+        maglev: *maglev,
         capacities: maps.capacities.iter().map(ToString::to_string).collect(),
     }
 }
 
 /// Changes only what the command line left at its default.
 pub(super) fn restore(
-    Options { uplinks, xdp, source_ports, proxy, maps, .. }: &mut Options,
+    Options { uplinks, xdp, source_ports, proxy, maps, maglev, .. }: &mut Options,
     saved: Settings,
 ) {
     fn fill<T: PartialEq>(setting: &mut T, default: T, saved: T) {
@@ -57,6 +58,7 @@ pub(super) fn restore(
     let node_ports = saved.node_port_ranges.map_or(NodePortAddresses::Primary, NodePortAddresses::Within);
 
     let default = ProxySettings::default();
+    fill(maglev, false, saved.maglev);
     fill(uplinks, Vec::new(), saved.uplinks);
     fill(xdp, XdpMode::default(), saved_xdp);
     fill(source_ports, SOURCE_PORTS, saved_ports.filter(|ports| !ports.is_empty()).unwrap_or(SOURCE_PORTS));

@@ -117,6 +117,8 @@ struct Annotations {
     trigger_time: String,
     #[serde(rename = "kubernetes.io/config.mirror")]
     mirror_of: String,
+    #[serde(rename = "tidegate.io/maglev")]
+    maglev: Value,
 }
 
 /// [`convert`] for an object from a server, with a short cut for the kinds that a cluster has most of.
@@ -128,8 +130,9 @@ pub fn convert_text(key: &Key, object: &RawObject, node_name: &str) -> Result<Ac
         }
         Kind::Pod => (Event::Pod(name, pod::convert(metadata()?, object, scope)?.0), None),
         Kind::Service => {
-            let service = service::convert(&metadata()?, object)?;
-            let warning = service.as_ref().and_then(service::nothing_to_serve);
+            let metadata = metadata()?;
+            let service = service::convert(&metadata, object)?;
+            let warning = service.as_ref().and_then(|service| service::warning(&metadata, service));
             (Event::Service(name, service), warning)
         }
         _ => return convert(key, &object.tree()?, Origin::Server, scope),
@@ -159,11 +162,12 @@ pub fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -> Resul
             Event::EndpointSlice(name, endpoint_slice::convert(&metadata()?, object, origin)?)
         }
         Kind::Service => {
-            let service = service::convert(&metadata()?, object)?;
+            let metadata = metadata()?;
+            let service = service::convert(&metadata, object)?;
             if scope.drafts && service.is_some() {
                 aside = Some(Aside::Service(service::wiring(object)?));
             } else {
-                warning = service.as_ref().and_then(service::nothing_to_serve);
+                warning = service.as_ref().and_then(|service| service::warning(&metadata, service));
             }
             Event::Service(name, service)
         }
@@ -201,12 +205,18 @@ fn convert_policy(key: &Key, object: &Value, origin: Origin) -> Result<Accepted,
 }
 
 fn is_audited(policy: &Value) -> Result<bool, Fault> {
-    match &policy["metadata"]["annotations"][AUDIT_ANNOTATION] {
-        Value::Null => Ok(false),
-        value if value == "true" || value == "false" => Ok(value == "true"),
+    let value = &policy["metadata"]["annotations"][AUDIT_ANNOTATION];
+    Ok(switch(AUDIT_ANNOTATION, value, "the policy is enforced")? == Some(true))
+}
+
+/// An annotation that turns something on or off. `otherwise` says what comes of a bad one.
+fn switch(annotation: &str, value: &Value, otherwise: &str) -> Result<Option<bool>, Fault> {
+    match value {
+        Value::Null => Ok(None),
+        value if value == "true" || value == "false" => Ok(Some(value == "true")),
         value => Err(Fault::new(
-            format!("metadata.annotations[{AUDIT_ANNOTATION}]"),
-            format!(r#"{value} is neither "true" nor "false", in quotes; the policy is enforced"#),
+            format!("metadata.annotations[{annotation}]"),
+            format!(r#"{value} is neither "true" nor "false", in quotes; {otherwise}"#),
         )),
     }
 }

@@ -10,7 +10,7 @@ use tidegate_core::model::{Family, Service, ServicePort, Text, TrafficPolicy};
 
 use super::decode::{Fault, Parts, Unknown, decode};
 use super::field::{self, OptionalAddress, OptionalPort, Port, PortProtocol, RoutableAddress, choose};
-use super::{Metadata, PROXY_NAME_LABEL};
+use super::{Metadata, PROXY_NAME_LABEL, switch};
 
 const DEFAULT_AFFINITY_SECONDS: i64 = 10_800;
 const LONGEST_AFFINITY_SECONDS: i64 = 86_400;
@@ -124,13 +124,23 @@ pub fn convert(metadata: &Metadata, object: &impl Parts) -> Result<Option<Servic
         affinity_seconds: affinity_seconds(&spec)?,
         health_check_node_port: (spec.health_check_node_port.0)
             .filter(|_| balanced && external_policy == TrafficPolicy::Local),
+        maglev: maglev(metadata).unwrap_or(None),
     };
     service.families = families(&spec, &service)?;
     Ok(Some(service))
 }
 
+fn maglev(metadata: &Metadata) -> Result<Option<bool>, Fault> {
+    switch("tidegate.io/maglev", &metadata.annotations.maglev, "the Service is balanced as without it")
+}
+
+/// What is amiss with a Service that is served all the same.
+pub fn warning(metadata: &Metadata, service: &Service) -> Option<Fault> {
+    nothing_to_serve(service).or_else(|| maglev(metadata).err())
+}
+
 /// With no API server, nothing allocates the addresses and ports that a manifest leaves out.
-pub fn nothing_to_serve(service: &Service) -> Option<Fault> {
+fn nothing_to_serve(service: &Service) -> Option<Fault> {
     let mut addresses =
         service.cluster_ips.iter().chain(&service.external_ips).chain(&service.load_balancer_ips);
     let reachable = addresses.any(|address| service.families.contains(&Family::of(*address)))

@@ -47,6 +47,7 @@ impl Service {
             internal_policy,
             external_policy,
             affinity_seconds,
+            maglev,
             // Only a running agent answers there.
             health_check_node_port: _,
         } = service;
@@ -70,6 +71,7 @@ impl Service {
             internal_local: internal_policy == TrafficPolicy::Local,
             external_local: external_policy == TrafficPolicy::Local,
             affinity_seconds,
+            maglev,
         }
     }
 
@@ -97,6 +99,7 @@ impl Service {
             external_policy: policy(self.external_local),
             affinity_seconds: self.affinity_seconds,
             health_check_node_port: None,
+            maglev: self.maglev,
         };
         Event::Service(Name::new(&self.namespace, &self.name), Some(service))
     }

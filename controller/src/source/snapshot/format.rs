@@ -41,6 +41,8 @@ pub struct Settings {
     /// Each is `MAP=ENTRIES`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub capacities: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub maglev: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -109,6 +111,8 @@ pub struct Service {
     pub external_local: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub affinity_seconds: Option<u32>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub maglev: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

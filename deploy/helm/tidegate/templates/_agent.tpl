@@ -36,10 +36,16 @@ containers:
       {{- with .Values.clusterCIDRs }}
       - {{ printf "--cluster-cidr=%s" (join "," .) | quote }}
       {{- end }}
+      {{- if .Values.maglev }}
+      - --maglev
+      {{- end }}
       {{- if .Values.startupTaint.enabled }}
       - {{ printf "--startup-taint=%s" .Values.startupTaint.key | quote }}
       {{- end }}
       {{- range .Values.extraArgs }}
+      {{- if regexMatch "^--(pin|state)-dir($|=)" . }}
+      {{- fail "extraArgs: the chart mounts and cleans up only the default --pin-dir and --state-dir" }}
+      {{- end }}
       - {{ quote . }}
       {{- end }}
     env:

@@ -55,8 +55,11 @@ pub fn measure(lab: &mut Lab, figures: &mut Figures) -> Result<()> {
         lane.context("the side has no lane")?.millions_a_second(&frames)
     })?;
     figures.packet_rate = rates.spreads();
-    let row = Row::new("NodePort, million packets a second for each core; beside a bare XDP forwarder", &rates);
-    figures.add(row.target(Rival::KubeProxy, Limit::AtLeast(3.0)).target(Rival::NoDataplane, Limit::AtLeast(0.6)));
+    let row =
+        Row::new("NodePort, million packets a second for each core; beside a bare XDP forwarder", &rates);
+    figures.add(
+        row.target(Rival::KubeProxy, Limit::AtLeast(3.0)).target(Rival::NoDataplane, Limit::AtLeast(0.6)),
+    );
     Ok(())
 }
 
@@ -106,7 +109,8 @@ fn converse(client: SocketAddr, backends: &[UdpSocket]) -> Result<()> {
     for _ in 0..2 {
         client.send(b"?")?;
         let polls = backends.iter().cycle().take(1_000_000);
-        let asked = polls.into_iter().find_map(|backend| Some((backend, backend.recv_from(&mut [0]).ok()?.1)));
+        let asked =
+            polls.into_iter().find_map(|backend| Some((backend, backend.recv_from(&mut [0]).ok()?.1)));
         let (backend, masqueraded) = asked.context("no backend got the request")?;
         ensure!(masqueraded.ip() == Node::A.address(), "{masqueraded} is not the node");
         backend.send_to(b"!", masqueraded)?;
@@ -129,7 +133,10 @@ struct Lane {
 impl Lane {
     fn through(side: &Side) -> Result<Self> {
         let (wire, node, exit) = (&side.cluster.wire, &side.cluster.node(Node::A).netns, Node::A.name());
-        wire.ip_batch(&["link add source up type veth peer name gather".into(), "link set gather up".into()])?;
+        wire.ip_batch(&[
+            "link add source up type veth peer name gather".into(),
+            "link set gather up".into(),
+        ])?;
         tune(wire, "gather", "gro_flush_timeout", GATHERING.as_nanos())?;
         tune(wire, "gather", "napi_defer_hard_irqs", 10)?;
         wire.ip("link show source")?;
@@ -172,7 +179,9 @@ impl Lane {
     fn deliver(&mut self, frames: &[Frame]) -> Result<()> {
         for batch in frames.chunks(BATCH) {
             self.await_all_but(WINDOW - BATCH as u64)?;
-            batch.iter().try_for_each(|frame| send(self.socket.as_raw_fd(), frame, MsgFlags::empty()).map(drop))?;
+            batch
+                .iter()
+                .try_for_each(|frame| send(self.socket.as_raw_fd(), frame, MsgFlags::empty()).map(drop))?;
             self.sent += batch.len() as u64;
         }
         self.await_all_but(0)
@@ -204,7 +213,8 @@ fn tune(netns: &Netns, device: &str, setting: &str, value: u128) -> Result<()> {
 
 fn receiving_threads() -> Result<BTreeSet<PathBuf>> {
     let name = format!("napi/{UPLINK}-");
-    let receives = |thread: &PathBuf| fs::read_to_string(thread.join("comm")).is_ok_and(|it| it.starts_with(&name));
+    let receives =
+        |thread: &PathBuf| fs::read_to_string(thread.join("comm")).is_ok_and(|it| it.starts_with(&name));
     Ok(fs::read_dir("/proc")?.flatten().map(|entry| entry.path()).filter(receives).collect())
 }
 

@@ -5,6 +5,7 @@ mod dry_run;
 mod floods;
 mod flows;
 mod loading;
+mod maglev;
 mod node;
 mod observing;
 mod odd_packets;

@@ -31,6 +31,7 @@ fn bad_values_are_refused_with_the_reason() {
         (&format!("{budget}.minAvailable=50%"), "a percentage needs the expected number of pods"),
         (&format!("{budget}.minAvailable=most"), "not a whole number"),
         ("mode=services,cni.enabled=true", "enforces none"),
+        ("extraArgs={--pin-dir=/sys/fs/bpf/other}", "only the default --pin-dir"),
         ("mode=neither", "/mode"),
         ("cni.enable=true", "'enable' not allowed"),
         ("clusterCIDRs={10.244.0.0}", "/clusterCIDRs/0"),
@@ -59,7 +60,7 @@ fn free_text_stays_text() -> Result<()> {
 fn monitoring_ships_the_tested_files_and_finds_the_agents() -> Result<()> {
     let all =
         "metrics.serviceMonitor.enabled=true,metrics.alerts.enabled=true,metrics.dashboard.enabled=true";
-    let objects = render(&format!("--set={all},mode=policy"))?;
+    let objects = render(&format!("--set={all},mode=policy,maglev=true"))?;
     let file = |name| fs::read_to_string(format!("{CHART}/files/{name}"));
     assert_eq!(only(&objects, "PrometheusRule")["spec"], documents(file("alerts.yaml")?.as_bytes())?[0]);
     assert_eq!(only(&objects, "ConfigMap")["data"]["tidegate.json"], file("dashboard.json")?);
@@ -69,7 +70,8 @@ fn monitoring_ships_the_tested_files_and_finds_the_agents() -> Result<()> {
     assert_eq!(monitor["selector"]["matchLabels"], service["metadata"]["labels"]);
     assert_eq!(service["spec"]["selector"], pod["metadata"]["labels"]);
     assert_eq!((&monitor["endpoints"][0]["port"], &port["port"]), (&port["name"], &json!(10349)));
-    for flag in ["--metrics-port=10349", "--metrics-bind-address=$(HOST_IP)", "--healthz-port=0"] {
+    for flag in ["--metrics-port=10349", "--metrics-bind-address=$(HOST_IP)", "--healthz-port=0", "--maglev"]
+    {
         assert!(items(&pod["spec"]["containers"][0]["args"]).contains(&json!(flag)), "{flag}");
     }
     Ok(())

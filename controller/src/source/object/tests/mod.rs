@@ -79,6 +79,25 @@ fn a_service_gets_the_defaults() {
 }
 
 #[test]
+fn a_bad_maglev_annotation_is_named_and_the_service_is_served() {
+    for (value, expected) in
+        [("'true'", Some(true)), ("'false'", Some(false)), ("yes!", None), ("true", None)]
+    {
+        let body = format!(
+            "metadata: {{name: a, annotations: {{tidegate.io/maglev: {value}}}}}\n\
+             spec: {{clusterIP: 10.96.0.1, ports: [{{port: 80}}]}}"
+        );
+        let Loaded { events, problems, .. } = object(Kind::Service, &body);
+        assert!(matches!(&events[..], [Event::Service(_, Some(it))] if it.maglev == expected), "{events:?}");
+        assert_eq!(
+            format!("{problems:?}").contains("tidegate.io/maglev"),
+            expected.is_none(),
+            "{problems:?}"
+        );
+    }
+}
+
+#[test]
 fn a_load_balancer_needs_no_cluster_ip_and_takes_the_legacy_ranges() {
     let found = service(
         "metadata: {name: a, annotations: {service.beta.kubernetes.io/load-balancer-source-ranges: ' 10.0.0.1/8 , 1.2.3.0/24'}}

@@ -51,6 +51,7 @@ impl Generator {
             external_policy: self.pick(&policies[1..]),
             affinity_seconds: self.pick(&[None, None, Some(60), Some(10_800)]),
             health_check_node_port: None,
+            maglev: None,
         };
         match (self.cluster.services.get(name).cloned(), self.rng.u8(..7)) {
             (Some(old), 0) => Service { internal_policy: new.internal_policy, ..old },
