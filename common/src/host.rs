@@ -59,6 +59,10 @@ impl Settings {
     pub const KEEP_CONNECTIONS: u32 = 1 << 0;
     /// A packet that policy denies is answered with a reset or an ICMP error.
     pub const REJECT_DENIED: u32 = 1 << 1;
+    /// Each says that a map was resized, and that other hooks may still use the outgoing one. The loader sets them.
+    pub const OUTGOING_FLOWS_PENDING: u32 = 1 << 29;
+    pub const OUTGOING_FRAGMENTS: u32 = 1 << 30;
+    pub const OUTGOING_AFFINITY: u32 = 1 << 31;
 
     /// The range lies below both the usual NodePorts and the kernel's ephemeral ports.
     pub const DEFAULT: Self = Self {

@@ -8,10 +8,10 @@ use std::str::FromStr;
 use anyhow::{Result, ensure};
 use tidegate_core::MapId;
 
-use super::{FLOWS, RawMap};
+use super::{FLOWS, FLOWS_PENDING, RULE_COUNTERS, RawMap};
 
-/// The programs write these all the time, and no second map stands in while hooks move from one copy to another.
-const SIZED_ONCE: [&str; 4] = ["flows_pending", "fragments", "affinity", "rule_counters"];
+/// They may be full of entries that no connection needs, which must not stop them from shrinking.
+const EXPENDABLE: [&str; 4] = [FLOWS_PENDING, "fragments", "affinity", RULE_COUNTERS];
 const ENTRIES: RangeInclusive<u32> = 1..=1 << 26;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +21,7 @@ pub struct Capacity {
 }
 
 fn adjustable() -> impl Iterator<Item = &'static str> {
-    MapId::ALL.iter().map(|map| map.name()).chain([FLOWS]).chain(SIZED_ONCE)
+    MapId::ALL.iter().map(|map| map.name()).chain([FLOWS]).chain(EXPENDABLE)
 }
 
 impl FromStr for Capacity {
@@ -53,13 +53,7 @@ impl Capacity {
         if has == entries {
             return Ok(false);
         }
-        if SIZED_ONCE.contains(&map) {
-            tracing::warn!(
-                "--map-capacity {map}={entries} waits for a reboot or `tidegate cleanup`: until then it is {has}"
-            );
-            return Ok(false);
-        }
-        let used = if entries < has { pinned.count()? } else { 0 };
+        let used = if entries < has && !EXPENDABLE.contains(&map) { pinned.count()? } else { 0 };
         ensure!(
             used <= entries as usize,
             "--map-capacity {map}={entries} is refused: {used} entries are in use; nothing was changed"

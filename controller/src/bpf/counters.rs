@@ -2,27 +2,32 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use bytemuck::{bytes_of, pod_read_unaligned};
 use tidegate_common::{DropReason, Event, RuleId, RuleTraffic};
 
-use super::{RawMap, check_layout};
+use super::{RULE_COUNTERS, RawMap, check_layout};
 
 pub struct Counters {
     drops: RawMap,
     events: RawMap,
-    rules: RawMap,
+    /// It is opened for each reading: a standby has none yet, and a resize replaces it.
+    rules_pin: PathBuf,
 }
 
 impl Counters {
-    pub(super) const MAPS: [&str; 3] = ["drops", "events", "rule_counters"];
+    pub(super) const MAPS: [&str; 2] = ["drops", "events"];
 
     pub fn open(pin_dir: &Path) -> Result<Self> {
         check_layout(pin_dir)?;
-        let [drops, events, rules] = Self::MAPS.map(|name| RawMap::open(&pin_dir.join(name)));
-        Ok(Self { drops: drops?, events: events?, rules: rules? })
+        let [drops, events] = Self::MAPS.map(|name| RawMap::open(&pin_dir.join(name)));
+        Ok(Self { drops: drops?, events: events?, rules_pin: pin_dir.join(RULE_COUNTERS) })
+    }
+
+    fn rules_map(&self) -> io::Result<RawMap> {
+        RawMap::open(&self.rules_pin).map_err(io::Error::other)
     }
 
     pub fn drops(&self, reason: DropReason) -> io::Result<u64> {
@@ -36,7 +41,10 @@ impl Counters {
     /// A rule has a counter from its first packet on.
     pub fn rules(&self) -> io::Result<BTreeMap<RuleId, RuleTraffic>> {
         let mut rules = BTreeMap::<RuleId, RuleTraffic>::new();
-        self.rules.visit(|key, values| {
+        if !self.rules_pin.exists() {
+            return Ok(rules);
+        }
+        self.rules_map()?.visit(|key, values| {
             let sum = rules.entry(pod_read_unaligned(key)).or_default();
             for RuleTraffic { packets, bytes } in
                 values.chunks(size_of::<RuleTraffic>()).map(pod_read_unaligned)
@@ -52,7 +60,7 @@ impl Counters {
         self.rules()?
             .into_keys()
             .filter(|&rule| !is_in_force(rule))
-            .try_for_each(|rule| self.rules.delete(bytes_of(&rule)))
+            .try_for_each(|rule| self.rules_map()?.delete(bytes_of(&rule)))
     }
 }
 

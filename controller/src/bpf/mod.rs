@@ -42,6 +42,7 @@ use tidegate_core::MapId;
 const EPOCH_MAP: &str = "policy_epoch";
 const FLOWS: &str = "flows";
 const FLOWS_PENDING: &str = "flows_pending";
+const RULE_COUNTERS: &str = "rule_counters";
 const FLOW_USAGE: &str = "flow_usage";
 /// A pin that is being made. Nothing uses it.
 const DRAFT: &str = "draft";
@@ -49,7 +50,7 @@ const DRAFT: &str = "draft";
 /// The pin names of all maps.
 pub fn map_names() -> impl Iterator<Item = &'static str> {
     let flows = [FLOWS, FLOWS_PENDING, FLOW_USAGE, "fragments", "affinity"];
-    let reports = ["drops", "events", "rule_counters", "verdicts", "verdict_leases"];
+    let reports = ["drops", "events", RULE_COUNTERS, "verdicts", "verdict_leases"];
     MapId::ALL.iter().map(|map| map.name()).chain([EPOCH_MAP]).chain(flows).chain(reports)
 }
 

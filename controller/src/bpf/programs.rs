@@ -72,8 +72,9 @@ impl Recipe {
 
     /// The pinned maps' ids.
     fn pinned(&self) -> Result<Vec<Option<u32>>> {
-        let pins =
-            map_names().filter(|name| !Counters::MAPS.contains(name)).map(|name| self.pin_dir.join(name));
+        let outgoing = handover::DOUBLED.map(|(name, _)| handover::outgoing_name(name));
+        let names = map_names().filter(|name| !Counters::MAPS.contains(name)).map(String::from);
+        let pins = names.chain(outgoing).map(|name| self.pin_dir.join(name));
         pins.map(|pin| pin.exists().then(|| Ok(RawMap::open(&pin)?.id())).transpose()).collect()
     }
 
@@ -109,7 +110,7 @@ impl Programs {
         preflight::check_kernel()?;
         preflight::prepare_pin_dir(&pin_dir)?;
         check_layout(&pin_dir)?;
-        let (found, settings) = (recipe.pinned()?, recipe.settings()?);
+        let (found, mut settings) = (recipe.pinned()?, recipe.settings()?);
 
         let log_level = if debug_events { Level::Debug as u8 } else { 0 };
         let verifier_log = match std::env::var_os("TIDEGATE_VERIFIER_LOG") {
@@ -121,7 +122,6 @@ impl Programs {
             // The programs read no kernel structure, so they need none of the kernel's own BTF.
             .btf(None)
             .verifier_log_level(verifier_log)
-            .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
             .override_global(aya_log::LEVEL, &log_level, true);
         let mut unpinned = Vec::new();
         for name in map_names() {
@@ -140,7 +140,16 @@ impl Programs {
                 loader.map_pin_path(name, pin);
             }
         }
+        let outgoing = handover::DOUBLED.map(|(name, flag)| (name, handover::outgoing_name(name), flag));
+        for (name, outgoing, flag) in &outgoing {
+            let shared = handover::shared_with_old_programs(&pin_dir, name);
+            if shared.exists() && (unpinned.contains(name) || shared.ends_with(outgoing)) {
+                loader.map_pin_path(outgoing, shared);
+                settings.flags |= flag;
+            }
+        }
         let mut ebpf = loader
+            .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
             .load(OBJECT)
             .context("cannot create the maps: check that memory and its limit leave room")?;
 
@@ -174,7 +183,7 @@ impl Programs {
         layout::store(pin_dir)
     }
 
-    /// For whoever has changed the flow table from outside: the programs must drop their copies of its entries.
+    /// For tests that change the flow table from outside: the programs must drop their copies of its entries.
     pub fn forget_shortcuts(&mut self) -> Result<()> {
         let era = self.ebpf.map_mut("shortcut_era").context("the binary has no map shortcut_era")?;
         let mut era = Array::<_, u32>::try_from(era)?;

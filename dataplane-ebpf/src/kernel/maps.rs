@@ -9,6 +9,7 @@ use aya_ebpf::macros::btf_map;
 use bytemuck::Pod;
 use tidegate_common::*;
 
+use super::is_set;
 use crate::packet::Packet;
 
 /// Takes memory as it fills.
@@ -44,17 +45,52 @@ static POLICY_EPOCH: Array<Epoch, 1> = Array::new();
 #[btf_map(name = "verdict_leases")]
 pub static VERDICT_LEASES: Array<Lease, { outcome::COUNT }> = Array::new();
 
+/// A map that evicts its oldest entries. While it is resized, hooks with old programs know only the outgoing map,
+/// so new programs write to both and read from either. Otherwise the verifier removes that code.
+macro_rules! recent {
+    ($name:ident, $pin:tt, $outgoing_pin:tt, $key:ty, $value:ty, $capacity:expr, $flag:expr) => {
+        pub const $name: Recent<$key, $value, { $capacity }> = {
+            #[btf_map(name = $pin)]
+            static CURRENT: LruHashMap<$key, $value, { $capacity }> = LruHashMap::new();
+            #[btf_map(name = $outgoing_pin)]
+            static OUTGOING: LruHashMap<$key, $value, 1> = LruHashMap::new();
+            Recent { current: &CURRENT, outgoing: &OUTGOING, flag: $flag }
+        };
+    };
+}
+
 // Written by the programs.
 #[btf_map(name = "flows")]
 pub static FLOWS: Hash<FlowKey, Flow, { capacity::FLOWS }> = Hash::new();
-#[btf_map(name = "flows_pending")]
-pub static FLOWS_PENDING: LruHashMap<FlowKey, Flow, { capacity::UNCONFIRMED_FLOWS }> = LruHashMap::new();
+recent!(
+    FLOWS_PENDING,
+    "flows_pending",
+    "outgoing_flows_pending",
+    FlowKey,
+    Flow,
+    capacity::UNCONFIRMED_FLOWS,
+    Settings::OUTGOING_FLOWS_PENDING
+);
 #[btf_map(name = "flow_usage")]
 pub static FLOW_USAGE: Hash<InterfaceIndex, FlowUsage, { capacity::INTERFACES }> = Hash::new();
-#[btf_map(name = "fragments")]
-pub static FRAGMENTS: LruHashMap<FragmentKey, FragmentPorts, { capacity::FRAGMENTS }> = LruHashMap::new();
-#[btf_map(name = "affinity")]
-pub static AFFINITY: LruHashMap<AffinityKey, Affinity, { capacity::AFFINITY }> = LruHashMap::new();
+recent!(
+    FRAGMENTS,
+    "fragments",
+    "outgoing_fragments",
+    FragmentKey,
+    FragmentPorts,
+    capacity::FRAGMENTS,
+    Settings::OUTGOING_FRAGMENTS
+);
+recent!(
+    AFFINITY,
+    "affinity",
+    "outgoing_affinity",
+    AffinityKey,
+    Affinity,
+    capacity::AFFINITY,
+    Settings::OUTGOING_AFFINITY
+);
 #[btf_map(name = "drops")]
 static DROPS: PerCpuArray<u64, COUNTER_SLOTS> = PerCpuArray::new();
 #[btf_map(name = "events")]
@@ -222,6 +258,34 @@ macro_rules! table {
 table!(HashMap);
 table!(LruHashMap);
 table!(PerCpuHashMap);
+
+pub struct Recent<K: 'static, V: 'static, const CAPACITY: usize> {
+    current: &'static LruHashMap<K, V, CAPACITY>,
+    outgoing: &'static LruHashMap<K, V, 1>,
+    flag: u32,
+}
+
+impl<K, V: Pod, const CAPACITY: usize> Table<K, V> for Recent<K, V, CAPACITY> {
+    #[inline(always)]
+    fn entry(&self, key: &K) -> Option<Entry<V>> {
+        self.current.entry(key).or_else(|| is_set(self.flag).then(|| self.outgoing.entry(key))?)
+    }
+
+    #[inline(always)]
+    fn update(&self, key: &K, value: &V, flags: u32) -> bool {
+        // Every program writes the outgoing map, so that decides whether a key is new.
+        (!is_set(self.flag) || self.outgoing.update(key, value, flags))
+            && self.current.update(key, value, flags)
+    }
+
+    #[inline(always)]
+    fn delete(&self, key: &K) {
+        if is_set(self.flag) {
+            self.outgoing.delete(key);
+        }
+        self.current.delete(key);
+    }
+}
 
 /// The value under the longest prefix of `data`. A trie frees a node only after programs are done with it.
 #[inline(always)]

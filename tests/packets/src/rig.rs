@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use aya::programs::{ProgramFd, TestRun, TestRunOptions};
@@ -111,6 +112,7 @@ pub struct Run {
     pub frame: Vec<u8>,
     /// The packet's mark after a tc hook.
     pub mark: u32,
+    pub duration: Duration,
 }
 
 pub struct Rig<'a> {
@@ -130,13 +132,21 @@ static SPARE: Mutex<Vec<(Build, Bpffs, Programs)>> = Mutex::new(Vec::new());
 
 type Build = (Settings, Vec<Capacity>);
 
+fn parse(capacities: &[&str]) -> Result<Vec<Capacity>> {
+    capacities.iter().map(|text| text.parse().map_err(anyhow::Error::msg)).collect()
+}
+
+fn install(pin_dir: PathBuf, (settings, capacities): Build) -> Result<Programs> {
+    let mut programs = Programs::prepare(Recipe { pin_dir, settings, debug_events: false, capacities })?;
+    programs.install()?;
+    Ok(programs)
+}
+
 fn load(build: &Build) -> Result<(Bpffs, Programs)> {
     let spare = SPARE.lock().unwrap().extract_if(.., |spare| spare.0 == *build).next();
     let Some((_, bpffs, mut programs)) = spare else {
-        let (bpffs, (settings, capacities)) = (Bpffs::new()?, build.clone());
-        let pin_dir = bpffs.path().join(PINS);
-        let mut programs = Programs::prepare(Recipe { pin_dir, settings, debug_events: false, capacities })?;
-        programs.install()?;
+        let bpffs = Bpffs::new()?;
+        let programs = install(bpffs.path().join(PINS), build.clone())?;
         return Ok((bpffs, programs));
     };
     programs.forget_shortcuts()?;
@@ -171,8 +181,7 @@ impl Rig<'_> {
         capacities: &[&str],
         work: impl FnOnce(&mut Rig) -> Result<T> + Send,
     ) -> Result<T> {
-        let capacities = capacities.iter().map(|text| text.parse().map_err(anyhow::Error::msg));
-        let build = (settings, capacities.collect::<Result<_>>()?);
+        let build = (settings, parse(capacities)?);
         let netns = Netns::new()?;
         wire(&netns)?;
         netns.run(|| {
@@ -186,6 +195,11 @@ impl Rig<'_> {
             SPARE.lock().unwrap().push((build, rig.bpffs, rig.programs));
             outcome
         })
+    }
+
+    /// Programs as a new agent would install them, with each `MAP=ENTRIES`. Hooks would still have the rig's own.
+    pub fn successor(&self, capacities: &[&str]) -> Result<Programs> {
+        install(self.pin_dir.clone(), (Settings::DEFAULT, parse(capacities)?))
     }
 
     /// A new engine takes over the maps, and knows of no object.
@@ -246,7 +260,7 @@ impl Rig<'_> {
         };
         let action = action_of(program, result.return_value)?;
         out.truncate(result.data_size_out as usize);
-        Ok(Run { action, frame: out, mark: context_out[2] })
+        Ok(Run { action, frame: out, mark: context_out[2], duration: result.duration })
     }
 
     /// The frame as it leaves the hook, which must have taken this action.

@@ -8,7 +8,11 @@ use tidegate_lab::Bpffs;
 #[test]
 fn every_program_loads_with_every_option_and_with_none() -> Result<()> {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
-    let flags = Settings::KEEP_CONNECTIONS | Settings::REJECT_DENIED;
+    let flags = Settings::KEEP_CONNECTIONS
+        | Settings::REJECT_DENIED
+        | Settings::OUTGOING_FLOWS_PENDING
+        | Settings::OUTGOING_FRAGMENTS
+        | Settings::OUTGOING_AFFINITY;
     let everything = Settings { flags, egress_mark: 1, ingress_mark: 2, ..Settings::DEFAULT };
     for (settings, debug_events) in [(Settings::DEFAULT, false), (everything, true)] {
         let bpffs = Bpffs::new()?;

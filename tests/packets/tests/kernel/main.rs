@@ -10,6 +10,7 @@ mod node;
 mod observing;
 mod odd_packets;
 mod policy;
+mod resizing;
 mod services;
 mod settings;
 mod shortcuts;

@@ -26,7 +26,13 @@ fn capacities_change_and_maps_fill_up_with_nothing_lost() -> Result<()> {
 }
 
 fn resizable() -> impl Iterator<Item = &'static str> {
-    MapId::ALL.iter().map(|map| map.name()).chain(["flows"])
+    MapId::ALL.iter().map(|map| map.name()).chain([
+        "flows",
+        "flows_pending",
+        "fragments",
+        "affinity",
+        "rule_counters",
+    ])
 }
 
 fn all_at(entries: u32) -> String {
@@ -69,15 +75,13 @@ fn every_map_is_resized_though_agents_are_killed_on_the_way(
     agent.kill();
     traffic.whole_round();
 
-    restart(agent, &[&all_at(16_384), "--map-capacity=flows_pending=1024"])?;
+    restart(agent, &[&all_at(16_384)])?;
     let (after, metrics) = (Pins::of(agent)?, agent.metrics()?);
     after.expect_new_programs_on_the_links_of(&before);
     assert_eq!((after.files, tables(agent)?), (before.files, entries));
     assert_eq!(metrics.sum("tidegate_map_operations_total")?, 0);
     let capacities = metrics.by("map", "tidegate_map_capacity")?;
     assert!(resizable().all(|map| capacities[map] == 16_384), "{capacities:?}");
-    assert_eq!(capacities["flows_pending"], tidegate_common::capacity::UNCONFIRMED_FLOWS as u64);
-    assert!(agent.log()?.contains("flows_pending=1024 waits for a reboot"));
     eventually(|| {
         let entries = agent.metrics()?.by("map", "tidegate_kernel_map_entries")?;
         ensure!(entries["flows"] > 0 && entries["flows_pending"] > 0, "{entries:?}");

@@ -1,0 +1,62 @@
+//! Old and new programs serve side by side while the maps that they write are resized.
+
+use std::mem;
+use std::net::{IpAddr, Ipv4Addr};
+
+use anyhow::Result;
+use tidegate::bpf::finish_handover;
+use tidegate_common::Settings;
+use tidegate_packets::Action::Pass;
+use tidegate_packets::Device::Client;
+use tidegate_packets::craft::*;
+use tidegate_packets::inspect::ends;
+use tidegate_packets::manifest::{PORT, TARGET_PORT, pods, policy, service};
+use tidegate_packets::{CLIENT, Family, Hook, Host, Rig, SERVICE};
+
+const V4: Family = Family::V4;
+const RESIZED: [&str; 4] = ["flows_pending=4096", "fragments=4096", "affinity=4096", "rule_counters=4096"];
+
+/// Returns the backend.
+fn open(rig: &mut Rig, port: u16) -> IpAddr {
+    let syn = tcp(CLIENT.at(V4, port), SERVICE.at(V4, PORT), SYN);
+    ends(&rig.expect(Pass, Hook::From(Client), &syn.frame())).1.ip()
+}
+
+#[track_caller]
+fn answer(rig: &mut Rig, backend: IpAddr, port: u16) {
+    let reply = tcp((backend, TARGET_PORT).into(), CLIENT.at(V4, port), SYN | ACK);
+    assert_eq!(ends(&rig.expect(Pass, Hook::To(Client), &reply.frame())).0, SERVICE.at(V4, PORT));
+}
+
+#[test]
+fn a_handshake_and_its_affinity_pass_between_old_and_new_programs() -> Result<()> {
+    // With a capacity that no other test asks for, none gets these programs afterwards.
+    Rig::with_capacities(Settings::DEFAULT, &["fragments=999"], |rig| {
+        let backends = Vec::from_iter((1..=200).map(|last| Host(Ipv4Addr::new(10, 2, 0, last))));
+        let sticky = service("sessionAffinity: ClientIP,", &backends);
+        rig.apply(&[pods(), sticky, policy("client", "policyTypes: [Egress], egress: [{}]")].concat())?;
+        let counted = |rig: &Rig| rig.counters.rules().unwrap().values().map(|it| it.packets).sum::<u64>();
+        let backend = open(rig, 40000);
+        let mut other = rig.successor(&RESIZED)?;
+        assert_eq!((open(rig, 40001), counted(rig)), (backend, 1));
+
+        // The new programs.
+        tidegate::bpf::catch_up_flows(&rig.pin_dir)?;
+        mem::swap(&mut rig.programs, &mut other);
+        assert_eq!(counted(rig), 2);
+        answer(rig, backend, 40001);
+        assert_eq!(open(rig, 40002), backend);
+
+        // The old ones, on another hook.
+        mem::swap(&mut rig.programs, &mut other);
+        answer(rig, backend, 40002);
+
+        // Those of the next start know only the new maps.
+        finish_handover(&rig.pin_dir)?;
+        rig.programs = rig.successor(&[])?;
+        answer(rig, backend, 40000);
+        assert_eq!((open(rig, 40003), rig.map("flows_pending").capacity()), (backend, 4096));
+        assert!(!rig.pin_dir.join("outgoing_flows_pending").exists());
+        Ok(())
+    })
+}
