@@ -49,8 +49,16 @@ impl Api {
             .await
         {
             Ok(list) => list.resources.iter().all(|resource| resource.name != self.kind.resource()),
-            Err(failure) => matches!(failure, Failure::Status { code: 404, .. }),
+            Err(failure) => matches!(failure, Failure::Status { code: 404, .. }) && self.is_reached().await,
         }
+    }
+
+    /// A proxy that has lost its route answers 404 to everything. An API server always has `/version`.
+    pub async fn is_reached(&self) -> bool {
+        let client = self.servers.client();
+        let request = http::Request::get("/version").body(Vec::new()).expect("the path is valid");
+        let answer = in_time(self.servers.longest_silence, client.request_text(request)).await;
+        matches!(answer, Ok(_) | Err(Failure::Status { code: 401 | 403, .. }))
     }
 
     /// Counts the failure of the last request, and leaves its address if another may do better.

@@ -27,6 +27,7 @@ pub struct Page<R> {
     /// How much of the buffer has been dealt with.
     taken: usize,
     is_among_items: bool,
+    has_items: bool,
     metadata: Option<ListMetadata>,
 }
 
@@ -38,6 +39,7 @@ impl<R: AsyncRead + Unpin> Page<R> {
             buffer: Vec::new(),
             taken: 0,
             is_among_items: false,
+            has_items: false,
             metadata: None,
         };
         page.expect(b'{').await?;
@@ -63,12 +65,16 @@ impl<R: AsyncRead + Unpin> Page<R> {
 
     /// Once there is no next object.
     pub fn finish(self) -> Result<ListMetadata, Failure> {
+        if !self.has_items {
+            return Err(Failure::Garbled(Error::missing_field("items")));
+        }
         self.metadata.ok_or_else(|| Failure::Garbled(Error::missing_field("metadata")))
     }
 
     async fn field(&mut self) -> Result<(), Failure> {
         let name: String = serde_json::from_slice(self.value().await?).map_err(Failure::Garbled)?;
         self.expect(b':').await?;
+        self.has_items |= name == "items";
         match name.as_str() {
             "items" if self.skip(b'[').await? => self.is_among_items = true,
             // Anything else would pass for an empty list, which deletes every object.
@@ -171,7 +177,10 @@ mod tests {
     #[tokio::test]
     async fn what_is_not_a_whole_list_does_not_pass_for_a_short_one() {
         let cut = LIST.char_indices().map(|(length, _)| &LIST[..length]);
-        for body in cut.chain(["<html>", "[]", r#"{"items": []}"#, r#"{"metadata": {}, "items": {}}"#]) {
+        let status = r#"{"kind": "Status", "metadata": {}, "status": "Failure"}"#;
+        for body in
+            cut.chain([status, "<html>", "[]", r#"{"items": []}"#, r#"{"metadata": {}, "items": {}}"#])
+        {
             assert!(matches!(read(body).await, Err(Failure::Garbled(_))), "{body}");
         }
     }

@@ -232,3 +232,29 @@ async fn nodes_come_before_the_policy_that_names_them_and_go_after_it() {
     }
     assert_eq!(seen, [("node", true), ("policy", true), ("policy", false), ("node", false)]);
 }
+
+#[tokio::test]
+async fn a_proxy_that_answers_404_to_everything_deletes_no_policy() {
+    let has_listed = Arc::new(AtomicUsize::new(0));
+    let answer = move |uri: Uri| async move {
+        let is_admin = uri.path().ends_with("/adminnetworkpolicies");
+        if is_admin && has_listed.fetch_add(1, Ordering::Relaxed) == 0 {
+            let spec = json!({"priority": 1, "subject": {"namespaces": {}}});
+            (StatusCode::OK, page("1", "", &[json!({"metadata": {"name": "p"}, "spec": spec})]))
+        } else {
+            (StatusCode::NOT_FOUND, "no route".into())
+        }
+    };
+    let (sender, mut updates) = mpsc::channel(16);
+    tokio::spawn(super::follow(client_of(axum::Router::new().fallback(answer)).await, "node".into(), sender));
+    let mut changes = Vec::new();
+    loop {
+        match tokio::time::timeout(Duration::from_secs(30), updates.recv()).await.unwrap().unwrap() {
+            Update::Changes(events) => changes.extend(events),
+            Update::Problem { key, .. } if key.contains("of adminnetworkpolicies") => break,
+            _ => {}
+        }
+        assert!(matches!(changes[..], [] | [Event::ClusterPolicy(_, _, Some(_))]), "{changes:?}");
+    }
+    assert_eq!(changes.len(), 1);
+}

@@ -140,8 +140,11 @@ impl<'a> Watch<'a> {
             self.version = None;
         }
         let is_custom = self.api.kind.cluster_policy().is_some();
+        let may_delete = self.is_awaited || !self.known.is_empty();
         match failure {
-            Failure::Status { code: 404, .. } if is_custom => {
+            Failure::Status { code: 404, .. }
+                if is_custom && (!may_delete || self.api.is_reached().await) =>
+            {
                 self.report(&self.connection_key(), None).await;
                 self.count_as_empty().await;
             }
