@@ -21,7 +21,7 @@ pub const SOCKET: &str = "control.sock";
 pub const MAX_REQUEST_BYTES: u64 = 16 << 20;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "lowercase")]
 pub enum Request {
     Admit(super::gate::Sandbox),
@@ -33,8 +33,8 @@ pub enum Request {
     WhatIf(super::what_if::Request),
 }
 
-/// Whoever waits for the answer to a [`Request`].
 pub struct Call {
+    pub request: Request,
     reply: oneshot::Sender<serde_json::Result<Vec<u8>>>,
 }
 
@@ -47,8 +47,8 @@ impl Call {
 
 pub struct Listener {
     socket: UnixListener,
-    sender: mpsc::Sender<(Request, Call)>,
-    calls: mpsc::Receiver<(Request, Call)>,
+    sender: mpsc::Sender<Call>,
+    calls: mpsc::Receiver<Call>,
 }
 
 impl Listener {
@@ -70,7 +70,7 @@ impl Listener {
         Ok(Self { socket, sender, calls })
     }
 
-    pub async fn next(&mut self) -> (Request, Call) {
+    pub async fn next(&mut self) -> Call {
         loop {
             tokio::select! {
                 Some(call) = self.calls.recv() => return call,
@@ -84,14 +84,14 @@ impl Listener {
     }
 }
 
-async fn converse(mut stream: UnixStream, calls: mpsc::Sender<(Request, Call)>) -> Result<()> {
+async fn converse(mut stream: UnixStream, calls: mpsc::Sender<Call>) -> Result<()> {
     // The socket's mode says the same, but only from a moment after it is made.
     let user = stream.peer_cred()?.uid();
     ensure!(user == 0 || user == geteuid().as_raw(), "user {user} may not ask");
     let mut line = String::new();
     BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_line(&mut line).await?;
     let (reply, answer) = oneshot::channel();
-    calls.send((serde_json::from_str(&line)?, Call { reply })).await?;
+    calls.send(Call { request: serde_json::from_str(&line)?, reply }).await?;
     Ok(stream.write_all(&answer.await??).await?)
 }
 

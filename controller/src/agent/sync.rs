@@ -134,11 +134,11 @@ impl<'a> Syncer<'a> {
             batch.drain(..).for_each(|update| self.take(update));
             if self.has_listed && (self.needs_sync || self.needs_hooks || self.is_under_way()) {
                 self.reconcile()?;
-                if self.is_complete() {
-                    (retry_at, pause) = (None, FIRST_RETRY);
-                } else if !self.is_under_way() {
-                    retry_at.get_or_insert(Instant::now() + pause);
-                }
+            }
+            if self.is_complete() {
+                (retry_at, pause) = (None, FIRST_RETRY);
+            } else if !self.is_under_way() {
+                retry_at.get_or_insert(Instant::now() + pause);
             }
             let is_under_way = self.is_under_way();
             tokio::select! {
@@ -158,7 +158,8 @@ impl<'a> Syncer<'a> {
                     repair(&mut self, finding);
                     self.needs_hooks = true;
                 }
-                (request, call) = control.next() => match request {
+                // A request can be large, so it is moved out.
+                mut call = control.next() => match mem::replace(&mut call.request, Request::Status) {
                     Request::Admit(sandbox) => call.answer(&gate::answer(&mut self, &sandbox)),
                     Request::Status => call.answer(&view::status(&self)),
                     Request::Services => call.answer(&view::services(&self.engine)),

@@ -53,7 +53,7 @@ pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: Request) -> Result<T>
             Reply::Busy => std::thread::sleep(Duration::from_millis(50)),
         }
     }
-    bail!("the agent is busy with other questions; try again")
+    bail!("the agent is busy with a large change or with other questions; try again")
 }
 
 /// The sync loop pays for the copy and the test runs, which must be of one moment. The rest goes on beside it.
@@ -62,7 +62,10 @@ pub(super) fn answer(syncer: &mut Syncer, request: Request, call: Call) {
         let reason = "the agent has not yet listed every resource; see `tidegate status`";
         return call.answer(&Reply::<()>::Failed(reason.into()));
     }
-    let Ok(turn) = TURN.try_acquire() else { return call.answer(&Reply::<()>::Busy) };
+    // Between two parts of a sync, the engine knows Services that the maps do not have yet.
+    let (false, Ok(turn)) = (syncer.is_under_way(), TURN.try_acquire()) else {
+        return call.answer(&Reply::<()>::Busy);
+    };
     let mut simulation = Simulation::of(syncer.engine.clone(), places(syncer));
     let work: Box<dyn FnOnce() + Send> = match request {
         Request::Explain(question) => {

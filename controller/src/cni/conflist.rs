@@ -76,6 +76,16 @@ pub fn list_of(single: &str) -> Result<String> {
     Ok(format!("{list:#}\n"))
 }
 
+/// The stand-in for a single plugin's file, with what other installers have chained to the `old` one.
+pub fn stand_in_for(single: &str, old: Option<&str>) -> Result<String> {
+    let mut list: Value = serde_json::from_str(&list_of(single)?)?;
+    let chained = old.and_then(|old| List::parse(old).ok()).map_or(Vec::new(), |old| old.plugins);
+    let plugins = list["plugins"].as_array_mut().expect("it is a list");
+    plugins.extend(chained.into_iter().skip(1).flat_map(|plugin| serde_json::from_str(plugin.get())));
+    let is_same = |old: &&str| serde_json::from_str::<Value>(old).is_ok_and(|old| old == list);
+    Ok(old.filter(is_same).map_or_else(|| format!("{list:#}\n"), String::from))
+}
+
 fn as_gate(plugin: &RawValue) -> Option<Value> {
     serde_json::from_str(plugin.get()).ok().filter(|plugin: &Value| plugin["type"] == PLUGIN)
 }
@@ -96,6 +106,19 @@ mod tests {
 
     const LIST: &str = "{\n  \"name\": \"caf\u{e9}\",\n  \"cniVersion\": \"0.3.1\",\n  \"plugins\": [\n    \
                         {\"type\": \"ptp\", \"mtu\": 1.50e3},\n    {\"type\": \"portmap\"}\n  ]\n}\n";
+
+    #[test]
+    fn a_stand_in_keeps_what_others_chain_to_it() -> Result<()> {
+        let single = |plugin| format!(r#"{{"cniVersion": "1.0.0", "name": "n", "type": "{plugin}"}}"#);
+        let mut list: Value =
+            serde_json::from_str(&with_gate(&stand_in_for(&single("ptp"), None)?, &gate())?)?;
+        list["plugins"].as_array_mut().unwrap().push(json!({"type": "mesh"}));
+        let theirs = list.to_string();
+        assert_eq!(with_gate(&stand_in_for(&single("ptp"), Some(&theirs))?, &gate())?, theirs);
+        list["plugins"][0]["type"] = "bridge".into();
+        assert_eq!(serde_json::from_str::<Value>(&stand_in_for(&single("bridge"), Some(&theirs))?)?, list);
+        Ok(())
+    }
 
     fn gate() -> Value {
         json!({"type": PLUGIN})

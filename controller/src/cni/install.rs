@@ -94,10 +94,12 @@ fn add_to(file: &Path, gate: &Value) -> Result<PathBuf> {
     if is_list(file) {
         return edit(file, |text| conflist::with_gate(text, gate)).map(|()| file.into());
     }
-    let list = conflist::with_gate(&conflist::list_of(&fs::read_to_string(file)?)?, gate)?;
     let mut stand_in = file.with_extension("").into_os_string();
     stand_in.push(STAND_IN);
-    if fs::read_to_string(&stand_in).ok().as_ref() != Some(&list) {
+    let old = fs::read_to_string(&stand_in).ok();
+    let list =
+        conflist::with_gate(&conflist::stand_in_for(&fs::read_to_string(file)?, old.as_deref())?, gate)?;
+    if old.as_ref() != Some(&list) {
         let permissions = fs::metadata(file)?.permissions();
         replace(stand_in.as_ref(), permissions, |draft| Ok(draft.write_all(list.as_bytes())?))?;
     }

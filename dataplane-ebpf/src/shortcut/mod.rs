@@ -20,7 +20,7 @@ use tidegate_common::{
 
 use crate::checksum::Sum;
 use crate::kernel::frame::{Frame, Skb, Xdp};
-use crate::kernel::maps::{BACKEND_MEMBERS, Table, count, count_drop};
+use crate::kernel::maps::{BACKEND_MEMBERS, FLOWS_PENDING, Table, count, count_drop};
 use crate::packet::{Kind, Packet, Precedent};
 use crate::wire::{Ipv4, Ipv6, Macs, Ports, Tcp, Udp, ethernet};
 use crate::{forward, observe};
@@ -221,7 +221,15 @@ pub fn learn(interface: InterfaceIndex, packet: &Packet, flow: &mut Flow) {
     if needs_long_way {
         return;
     }
-    if packet.is_ipv6() { leave::<V6>(interface, packet, flow) } else { leave::<V4>(interface, packet, flow) }
+    if packet.is_ipv6() {
+        leave::<V6>(interface, packet, flow)
+    } else {
+        leave::<V4>(interface, packet, flow)
+    }
+    // Another CPU may have opened a flow with this tuple since the packet missed it.
+    if packet.precedent == Precedent::NotOurs && FLOWS_PENDING.contains(&packet.key) {
+        forget(&packet.key);
+    }
 }
 
 #[inline(never)]

@@ -7,7 +7,7 @@ use std::time::Instant;
 use tidegate_core::model::{Event, Object, Text};
 
 use super::metrics::QueueMetrics;
-use super::unit::{Level, Unit, split, ties, weight};
+use super::unit::{Level, Unit, namespace_tie, split, ties, weight};
 use crate::source::Update;
 
 /// How many objects and problems may wait. Past that the sources pause.
@@ -120,8 +120,11 @@ impl Backlog {
 
     /// The events become one unit with all that they are tied to, in the place of the earliest.
     fn add(&mut self, events: Vec<Event>) {
-        let mut tied: BTreeSet<UnitId> =
-            events.iter().flat_map(ties).filter_map(|tie| self.unit_of.get(&tie).copied()).collect();
+        let spans = events.windows(2).any(|pair| namespace_tie(&pair[0]) != namespace_tie(&pair[1]));
+        let held = |event: &Event| ties(event).chain(spans.then(|| namespace_tie(event)));
+        let deleted = events.iter().filter(|event| matches!(event, Event::EndpointSlice(_, None)));
+        let sought = events.iter().flat_map(held).chain(deleted.map(namespace_tie));
+        let mut tied: BTreeSet<UnitId> = sought.filter_map(|tie| self.unit_of.get(&tie).copied()).collect();
         let id = tied.pop_first().unwrap_or_else(|| self.join_lane(&events[0].object().name.namespace));
         let mut unit = self.units.remove(&id).unwrap_or_else(Unit::new);
         for other in tied {
@@ -132,7 +135,7 @@ impl Backlog {
             unit.since = unit.since.min(other.since);
         }
         for event in events {
-            unit.ties.extend(ties(&event).filter(|tie| self.unit_of.insert(tie.clone(), id).is_none()));
+            unit.ties.extend(held(&event).filter(|tie| self.unit_of.insert(tie.clone(), id).is_none()));
             self.count(Level::Service, unit.events.insert(event.object(), event).is_some());
         }
         self.units.insert(id, unit);

@@ -94,6 +94,17 @@ fn the_slices_of_a_service_stay_together() {
 }
 
 #[test]
+fn a_deleted_slice_does_not_overtake_a_replacement_that_waits_in_another_lane() {
+    let (mut backlog, _) = running();
+    flood(&mut backlog);
+    backlog.push(Update::Changes(vec![service("busy", 1000, 0), slice("quiet", "new", "web")]));
+    let removal = Event::EndpointSlice(Name::new("quiet", "old"), None);
+    push_each(&mut backlog, [removal.clone()]);
+    let mut turns = std::iter::repeat_with(|| take(&mut backlog)).take(1000);
+    assert!(turns.find(|turn| turn.contains(&removal)).unwrap().contains(&slice("quiet", "new", "web")));
+}
+
+#[test]
 fn a_change_of_slices_comes_apart_by_namespace_only() {
     let (mut backlog, _) = running();
     let slices = |namespace| (0..100).map(move |number| slice(namespace, &number.to_string(), "web"));

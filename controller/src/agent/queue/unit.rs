@@ -39,6 +39,12 @@ pub fn ties(event: &Event) -> impl Iterator<Item = Object> + use<> {
     service.into_iter().chain([event.object()])
 }
 
+/// A deleted slice does not name its Service, so only its place in its namespace's lane keeps it behind its
+/// replacement. A change that spans namespaces waits in one lane, and so holds these ties to them all.
+pub fn namespace_tie(event: &Event) -> Object {
+    Object { kind: "Namespace", name: Name::new("", &event.object().name.namespace) }
+}
+
 pub struct Unit {
     /// The latest change of each object.
     pub events: BTreeMap<Object, Event>,

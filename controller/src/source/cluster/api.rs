@@ -56,7 +56,7 @@ impl Api {
     /// A proxy that has lost its route answers 404 to everything. An API server always has `/version`.
     pub async fn is_reached(&self) -> bool {
         let client = self.servers.client();
-        let request = http::Request::get("/version").body(Vec::new()).expect("the path is valid");
+        let request = hyper::Request::get("/version").body(Vec::new()).expect("the path is valid");
         let answer = in_time(self.servers.longest_silence, client.request_text(request)).await;
         matches!(answer, Ok(_) | Err(Failure::Status { code: 401 | 403, .. }))
     }

@@ -46,6 +46,11 @@ fn a_revocation_overtakes_a_large_save_that_is_being_written() -> Result<()> {
     lab.change("policies: {shut: {podSelector: {matchLabels: {name: stranger}}}}")?;
     eventually(|| Ok(ensure!(store.epoch()? != epoch, "the revocation is not in force")))?;
     assert_eq!(count("frontends")?, frontends, "the save's frontends, which come last, were there first");
+    // The last frontend of the save. The answer must wait for it.
+    let mut explain = lab.agent(Node::A).command("explain");
+    explain.args(["--from", "default/client", "--to", &format!("10.78.0.{SERVICES}"), "--port", "40"]);
+    let answer = explain.output()?;
+    ensure!(String::from_utf8_lossy(&answer.stdout).contains(&format!("bulk-{SERVICES}")), "{answer:?}");
     lab.expect(&["client -> stranger:80/udp = dropped"])?;
 
     eventually(|| Ok(ensure!(count("frontends")? == frontends + SERVICES * PORTS, "the save is not whole")))?;
