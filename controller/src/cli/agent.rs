@@ -56,11 +56,21 @@ pub fn run(Args { options, cleanup, write_config_to, init_only, version }: Args)
     }
 
     crate::bpf::share_freed_memory();
+    end_on_panic();
     // The sync loop has this thread. The worker does the I/O, so a long sync delays no health check.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let outcome = runtime.block_on(agent::run(options));
     runtime.shutdown_background();
     outcome
+}
+
+/// An agent that has lost a task must not look alive, and the kernel carries on without it.
+fn end_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::exit(101);
+    }));
 }
 
 pub(super) fn start_log(options: &Options) -> Result<()> {
@@ -80,6 +90,28 @@ pub(super) fn start_log(options: &Options) -> Result<()> {
         .with_target(false)
         .with_ansi(colours)
         .with_writer(std::io::stderr)
+        // It would panic once the log's reader has gone.
+        .log_internal_errors(false)
         .init();
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::env;
+    use std::process::Command;
+
+    /// It runs itself again, as the agent.
+    #[tokio::test(flavor = "multi_thread")]
+    async fn a_panic_in_a_task_that_nobody_awaits_ends_the_process() {
+        if env::var_os("AS_THE_AGENT").is_some() {
+            super::end_on_panic();
+            let _ = tokio::spawn(async { panic!("on purpose") }).await;
+            return;
+        }
+        let mut agent = Command::new(env::current_exe().unwrap());
+        let end = agent.args(["a_panic_in_a_task", "--nocapture"]).env("AS_THE_AGENT", "1").output().unwrap();
+        assert_eq!(end.status.code(), Some(101), "{end:?}");
+        assert!(String::from_utf8_lossy(&end.stderr).contains("on purpose"), "{end:?}");
+    }
 }

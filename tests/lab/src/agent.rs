@@ -39,7 +39,7 @@ pub struct Agent {
     pub state_dir: PathBuf,
     /// Further flags for the next start.
     pub flags: Vec<String>,
-    binary: PathBuf,
+    pub binary: PathBuf,
     source: Source,
     xdp: Xdp,
     netns: Arc<Netns>,

@@ -32,7 +32,10 @@ policies:
 ";
 
 fn under_traffic(test: impl FnOnce(&mut Lab, &Traffic) -> Result<()>) -> Result<Lab> {
-    let mut lab = Lab::with_manifests(Xdp::Native)?;
+    under_traffic_on(Lab::with_manifests(Xdp::Native)?, test)
+}
+
+fn under_traffic_on(mut lab: Lab, test: impl FnOnce(&mut Lab, &Traffic) -> Result<()>) -> Result<Lab> {
     lab.play(WEB)?;
     let allowed = [
         "client -> local:80",
@@ -79,7 +82,9 @@ impl Pins {
         let mut files: Vec<_> =
             fs::read_dir(&agent.pin_dir)?.flatten().map(|file| file.file_name()).collect();
         files.sort();
-        let maps = map_names().map(|name| Ok((name, map(agent, name)?.id()))).collect::<Result<_>>()?;
+        // An earlier release has fewer.
+        let pinned = map_names().filter(|name| agent.pin_dir.join(name).exists());
+        let maps = pinned.map(|name| Ok((name, map(agent, name)?.id()))).collect::<Result<_>>()?;
         let mut links = BTreeMap::new();
         for pin in fs::read_dir(agent.pin_dir.join("links"))? {
             let mut show = Command::new("bpftool");

@@ -2,33 +2,44 @@
 
 use anyhow::{Result, ensure};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Agent, Source, eventually, tidegate_binary};
+use tidegate_lab::{Agent, Source, Xdp, eventually, output_of, tidegate_binary};
 use tidegate_scenarios::{Lab, Traffic};
 
-use crate::{Pins, agent, map, restart, start, under_traffic};
+use crate::{Pins, agent, map, restart, start, under_traffic_on};
 
 /// Load-time settings, with which the kernel gets other instructions.
 const NEWER: &[&str] = &["--policy-keep-connections", "--policy-mark-bits=0x100,0x200"];
 
 #[test]
 fn rollouts_lose_nothing() -> Result<()> {
+    let mut lab = Lab::with_manifests(Xdp::Native)?;
+    // Without one, other settings stand in for another release.
+    if let Some(earlier) = std::env::var_os("TIDEGATE_EARLIER_BIN") {
+        let agent = agent(&mut lab);
+        agent.stop()?;
+        output_of(&mut agent.command("cleanup"))?;
+        agent.binary = earlier.into();
+        restart(agent, &[])?;
+    }
     let test = |lab: &mut Lab, traffic: &Traffic| {
         upgrade_and_rollback_swap_programs_on_their_links(lab, traffic)?;
         of_overlapping_agents_only_one_writes(lab, traffic)
     };
-    under_traffic(test).map(drop)
+    under_traffic_on(lab, test).map(drop)
 }
 
 fn upgrade_and_rollback_swap_programs_on_their_links(lab: &mut Lab, traffic: &Traffic) -> Result<()> {
     let agent = agent(lab);
-    for flags in [NEWER, &[]] {
+    let (earlier, later) = (agent.binary.clone(), tidegate_binary()?);
+    for (binary, flags) in [(&later, NEWER), (&earlier, &[]), (&later, &[])] {
         let before = Pins::of(agent)?;
         ensure!(agent.stop()?.success());
+        agent.binary.clone_from(binary);
         restart(agent, flags)?;
         traffic.whole_round();
         let after = Pins::of(agent)?;
         after.expect_new_programs_on_the_links_of(&before);
-        assert_eq!(after.maps, before.maps);
+        assert!(before.maps.iter().all(|(name, id)| after.maps[name] == *id), "{before:?}\n{after:?}");
         assert_eq!(agent.metrics()?.sum("tidegate_map_operations_total")?, 0);
     }
     Ok(())
