@@ -8,4 +8,5 @@ mod host;
 mod http;
 mod problems;
 pub mod source;
+mod text;
 mod what_if;

@@ -22,20 +22,28 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask")]
 enum Task {
     /// Show real requests through real agents, in network namespaces
+    #[command(after_help = "Example:\n  cargo xtask demo --keep")]
     Demo(demo::Options),
     /// Install what the other tasks need, and nothing that is already there
+    #[command(after_help = "Example:\n  cargo xtask setup")]
     Setup(setup::Options),
     /// Check formatting and lints, and run every test
+    #[command(after_help = "Example:\n  cargo xtask test maglev")]
     Test(test::Options),
     /// Render the plain manifests in deploy/ from the Helm chart
+    #[command(after_help = "Example:\n  cargo xtask manifests")]
     Manifests(manifests::Options),
     /// Run the packet tests on another kernel, under QEMU
+    #[command(after_help = "Example:\n  cargo xtask guest --kernel 6.1 every_program_loads")]
     Guest(guest::Options),
-    /// Measure map operations, time a packet, first sync and memory, with many Services
+    /// Measure speed and memory beside kube-proxy
+    #[command(after_help = "Example:\n  cargo xtask bench --only xdp")]
     Bench(bench::Options),
     /// Build a tarball, a .deb and an OCI image, with no Docker engine
+    #[command(after_help = "Example:\n  cargo xtask dist --check")]
     Dist(dist::Options),
     /// Install the chart on a real kubelet in a QEMU guest, upgrade it, reboot, and uninstall it
+    #[command(after_help = "Example:\n  cargo xtask e2e --packages target/dist")]
     E2e(e2e::Options),
 }
 
@@ -56,5 +64,14 @@ fn main() -> ExitCode {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
         }
+    }
+}
+
+#[test]
+fn every_task_has_an_example_that_parses() {
+    for task in <Task as clap::CommandFactory>::command().get_subcommands() {
+        let help = task.get_after_help().map(ToString::to_string).unwrap_or_default();
+        let example = help.strip_prefix("Example:\n  cargo ").unwrap_or_else(|| panic!("{task} has none"));
+        assert!(Task::try_parse_from(example.split(' ')).is_ok(), "{example}");
     }
 }

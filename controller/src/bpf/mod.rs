@@ -28,6 +28,8 @@ pub use preflight::{
 };
 pub use programs::{Program, Programs, Recipe, SHORTCUT_LIFE};
 pub use store::KernelStore;
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+pub use sys::resolve_names_without_modules;
 pub use sys::{RawMap, share_freed_memory};
 pub use verdicts::{LEASE, Verdicts};
 

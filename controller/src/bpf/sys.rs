@@ -1,4 +1,4 @@
-//! Map calls on plain bytes, which aya does not offer, and the allocator's settings: all the `unsafe` of this crate.
+//! Map calls on plain bytes, which aya does not offer, and glibc's settings: all the `unsafe` of this crate.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -56,6 +56,18 @@ pub fn share_freed_memory() {
         // SAFETY: it takes two numbers, and holds the allocator's lock while it works.
         unsafe { libc::mallopt(setting, value) };
     }
+}
+
+/// A static glibc would load the machine's own name service modules, which were built for another glibc.
+/// These two are built in.
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+pub fn resolve_names_without_modules() {
+    use std::ffi::{c_char, c_int};
+    unsafe extern "C" {
+        fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+    }
+    // SAFETY: as <nss.h> declares it. The strings are static, and there is no other thread yet.
+    unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
 }
 
 fn is_absent(error: &io::Error) -> bool {

@@ -10,7 +10,7 @@ use super::until_stopped;
 use crate::agent::DEFAULT_STATE_DIR;
 use crate::cni::{self, Folders, PLUGIN};
 use crate::source::cluster::{ApiOptions, Servers};
-use crate::source::printable;
+use crate::text::printable;
 
 #[derive(clap::Args)]
 pub struct Install {

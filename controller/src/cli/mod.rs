@@ -27,6 +27,7 @@ use crate::agent::probe::{self, Probe};
 
 #[derive(clap::Parser)]
 #[command(name = "tidegate", version, about)]
+#[command(after_help = "Example:\n  sudo tidegate doctor")]
 pub struct Cli {
     #[command(subcommand)]
     command: Command,

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::cli::output::{self, Format};
 use crate::source::manifests::{LARGEST_FILE, decode_text};
-use crate::source::printable;
+use crate::text::printable;
 use crate::what_if::{Port, Question, Verdict};
 
 const COLUMNS: [&str; 4] = ["from", "to", "protocol", "port"];

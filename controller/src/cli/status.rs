@@ -6,7 +6,7 @@ use super::Query;
 use super::output::{Format, Table, print, print_json};
 use crate::agent::control::{Request, ask};
 use crate::agent::view::Status;
-use crate::source::printable;
+use crate::text::printable;
 
 pub fn run(query: &Query) -> Result<()> {
     let status: Status = ask(&query.folders.state_dir, Request::Status)?;

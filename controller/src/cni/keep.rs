@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use super::install::Folders;
 use crate::agent::WriterLock;
 use crate::source::cluster::Servers;
-use crate::source::printable;
+use crate::text::printable;
 
 /// For what inotify does not report, such as the target of a link, and for a write that failed.
 const PERIOD_MILLISECONDS: u16 = 2000;

@@ -7,7 +7,10 @@ mod problem;
 pub mod snapshot;
 
 pub use object::{Key, Kind, Placement, Scope, Target, Wiring, check_label, parse_address, parse_network};
-pub use problem::{Problem, printable};
+pub use problem::Problem;
+
+pub use crate::text::printable;
+
 use tidegate_core::model::Event;
 
 #[derive(Clone, Debug, PartialEq)]

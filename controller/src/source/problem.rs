@@ -1,8 +1,9 @@
-//! Standing complaints, and making users' text safe to print.
+//! Standing complaints.
 
 use std::collections::BTreeMap;
 
 use super::Update;
+use crate::text::printable;
 
 const LONGEST_MESSAGE: usize = 1_000;
 
@@ -27,19 +28,6 @@ impl std::fmt::Display for Problem {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.message)
     }
-}
-
-/// Escapes the characters that could move a terminal's cursor or reorder its text.
-pub fn printable(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
-            safe.extend(character.escape_default());
-        } else {
-            safe.push(character);
-        }
-    }
-    safe
 }
 
 /// The problems already reported, so that each is sent and logged once.

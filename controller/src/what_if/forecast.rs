@@ -7,7 +7,7 @@ use tidegate_core::{MapId, SyncReport};
 
 use super::answer::{Answer, Connection, Party, Verdict};
 use crate::cli::output::Table;
-use crate::source::printable;
+use crate::text::printable;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Forecast {

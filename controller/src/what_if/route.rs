@@ -125,7 +125,7 @@ impl Places {
             _ => "",
         };
         let subject = if self.is_live { "the agent knows" } else { "the manifests have" };
-        bail!("{subject} no {}{advice}", crate::source::printable(&key.to_string()))
+        bail!("{subject} no {}{advice}", crate::text::printable(&key.to_string()))
     }
 
     fn addresses(&self, engine: &Engine, key: &Key, name: &Name) -> Result<Vec<IpAddr>> {

@@ -37,7 +37,10 @@ static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// Measure Tidegate beside kube-proxy with many Services of 10 endpoints each, and with many policies
 #[derive(Parser)]
-#[command(bin_name = "cargo xtask bench")]
+#[command(
+    bin_name = "cargo xtask bench",
+    after_help = "Example:\n  cargo xtask bench --only xdp --json out.json"
+)]
 struct Options {
     /// How many Services
     #[arg(long, value_name = "N", default_value_t = 5000)]

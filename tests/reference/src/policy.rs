@@ -194,15 +194,17 @@ impl Case<'_> {
 }
 
 fn selects(selector: &Selector, labels: &Labels) -> bool {
-    selector.0.iter().all(|requirement| {
-        let value = labels.get(&requirement.key);
-        match &requirement.operator {
-            Operator::In(values) => value.is_some_and(|value| values.contains(value)),
-            Operator::NotIn(values) => value.is_none_or(|value| !values.contains(value)),
-            Operator::Exists => value.is_some(),
-            Operator::DoesNotExist => value.is_none(),
+    let is_met = |key, operator: &Operator| {
+        let values_under_key = || labels.iter().filter(|(name, _)| name == key).map(|(_, value)| value);
+        let listed = |list: &[_]| values_under_key().filter(|value| list.contains(*value)).count();
+        match operator {
+            Operator::In(list) => listed(list) == 1,
+            Operator::NotIn(list) => listed(list) == 0,
+            Operator::Exists => values_under_key().count() == 1,
+            Operator::DoesNotExist => values_under_key().count() == 0,
         }
-    })
+    };
+    !selector.0.iter().any(|requirement| !is_met(&requirement.key, &requirement.operator))
 }
 
 /// A name means a port of the destination pod, in either direction.

@@ -212,7 +212,7 @@ fn flag(row: Row) -> Arg {
 impl clap::FromArgMatches for ProxySettings {
     fn from_arg_matches(flags: &ArgMatches) -> Result<Self, clap::Error> {
         Self::resolve(flags).map_err(|error| {
-            let message = crate::source::printable(&format!("{error:#}"));
+            let message = crate::text::printable(&format!("{error:#}"));
             clap::Error::raw(clap::error::ErrorKind::ValueValidation, message)
                 .format(&mut Command::new("tidegate agent"))
         })

@@ -13,7 +13,7 @@ use super::output::{Format, Output, Table, print, print_json};
 use crate::agent::Options;
 use crate::bpf::{self, Hooks};
 use crate::host::Survey;
-use crate::source::printable;
+use crate::text::printable;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]

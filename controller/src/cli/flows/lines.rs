@@ -2,7 +2,7 @@
 
 use crate::agent::flows::{End, Named, Row};
 use crate::bpf::Outcome;
-use crate::source::printable;
+use crate::text::printable;
 
 pub const HEADER: [&str; 9] =
     ["PROTO", "CLIENT", "SERVER", "SERVICE", "STATE", "AT", "VERDICT", "MARKS", "WHY"];

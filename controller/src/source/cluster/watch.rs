@@ -383,7 +383,7 @@ fn identify(text: &str) -> (RawObject<'_>, Metadata) {
     read.unwrap_or_else(|error| {
         tracing::warn!(
             "skipped an object with unreadable metadata: {}",
-            crate::source::printable(&error.to_string())
+            crate::text::printable(&error.to_string())
         );
         Default::default()
     })
