@@ -8,7 +8,7 @@ use crate::{Address, Port, SetId};
 
 /// A prime, so that every step visits every cell.
 pub const CELLS: u32 = 16_381;
-/// A map entry for each cell would take fourteen times the memory.
+/// A map entry for each cell would take ten times the memory.
 pub const CELLS_IN_ROW: u32 = 16;
 
 /// The key of `maglev_rows`.

@@ -13,7 +13,7 @@ fn checkout() -> &'static Path {
 
 fn pages() -> BTreeMap<PathBuf, String> {
     let docs = fs::read_dir(checkout().join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let files = docs.chain([checkout().join("README.md")]);
+    let files = docs.filter(|page| page.is_file()).chain([checkout().join("README.md")]);
     files.map(|file| (file.clone(), fs::read_to_string(file).unwrap())).collect()
 }
 

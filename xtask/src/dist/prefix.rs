@@ -31,12 +31,10 @@ pub fn fill(prefix: &Path, binary: &Path) -> Result<PathBuf> {
         let file = shell::checkout().join(file);
         fs::copy(&file, place(&prefix.join(folder).join(file.file_name().expect("it is a file")))?)?;
     }
-    for page in fs::read_dir(shell::checkout().join("docs"))? {
-        let page = page?;
-        if page.file_type()?.is_file() {
-            fs::copy(page.path(), place(&prefix.join("share/doc/tidegate/docs").join(page.file_name()))?)?;
-        }
-    }
+    shell::command("cp")
+        .arg("-R")
+        .args([shell::checkout().join("docs"), prefix.join("share/doc/tidegate")])
+        .run()?;
     for (name, file) in COMPLETIONS {
         fs::write(place(&prefix.join(file))?, shell::command(&stripped).args(["completions", name]).read()?)?;
     }

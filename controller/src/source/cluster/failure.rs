@@ -51,7 +51,7 @@ impl Failure {
 
     /// Another address may do better. Not so after a 429: that would only move the load.
     pub fn is_the_servers_fault(&self) -> bool {
-        !matches!(self, Self::Status { code: ..404 | 405..500, .. })
+        !matches!(self, Self::Status { code: code @ ..500, .. } if *code != 404)
     }
 
     /// It says nothing against the version or page that was asked for.

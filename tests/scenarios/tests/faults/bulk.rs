@@ -1,6 +1,6 @@
 //! A revocation arrives while a large Service change is being written.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tidegate::bpf::{KernelStore, RawMap};
 use tidegate_core::MapStore;
@@ -31,6 +31,10 @@ fn bulk() -> String {
     json!({"apiVersion": "v1", "kind": "List", "items": Value::from_iter(objects)}).to_string()
 }
 
+fn until(complaint: &'static str, holds: impl Fn() -> Result<bool>) -> Result<()> {
+    eventually(|| holds()?.then_some(()).context(complaint))
+}
+
 #[test]
 fn a_revocation_overtakes_a_large_save_that_is_being_written() -> Result<()> {
     let mut lab = web_lab(&[])?;
@@ -42,9 +46,9 @@ fn a_revocation_overtakes_a_large_save_that_is_being_written() -> Result<()> {
     let (sets, frontends, epoch) = (count("backend_sets")?, count("frontends")?, store.epoch()?);
 
     lab.save("bulk.json", &bulk())?;
-    eventually(|| Ok(ensure!(count("backend_sets")? > sets, "the save is not being written")))?;
+    until("the save is not being written", || Ok(count("backend_sets")? > sets))?;
     lab.change("policies: {shut: {podSelector: {matchLabels: {name: stranger}}}}")?;
-    eventually(|| Ok(ensure!(store.epoch()? != epoch, "the revocation is not in force")))?;
+    until("the revocation is not in force", || Ok(store.epoch()? != epoch))?;
     assert_eq!(count("frontends")?, frontends, "the save's frontends, which come last, were there first");
     // The last frontend of the save. The answer must wait for it.
     let mut explain = lab.agent(Node::A).command("explain");
@@ -53,6 +57,6 @@ fn a_revocation_overtakes_a_large_save_that_is_being_written() -> Result<()> {
     ensure!(String::from_utf8_lossy(&answer.stdout).contains(&format!("bulk-{SERVICES}")), "{answer:?}");
     lab.expect(&["client -> stranger:80/udp = dropped"])?;
 
-    eventually(|| Ok(ensure!(count("frontends")? == frontends + SERVICES * PORTS, "the save is not whole")))?;
+    until("the save is not whole", || Ok(count("frontends")? == frontends + SERVICES * PORTS))?;
     traffic.finish()
 }

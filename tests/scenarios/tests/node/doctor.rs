@@ -73,7 +73,10 @@ fn each_fault_is_found_with_its_remedy() -> Result<()> {
     let elsewhere = format!("--pin-dir {}", node.cluster.folder().display());
     node.assert_finds("", &elsewhere, "bpffs", &["fail", "mount -t bpf"]);
     let script = node.cluster.folder().join("read-only");
-    let remount = format!("mount -o remount,bind,ro {}; exec \"$@\"", node.cluster.bpffs.path().display());
+    let remount = format!(
+        "mount -o remount,bind,ro {}; exec \"$@\"",
+        node.pin_dir.parent().context("no bpffs")?.display()
+    );
     std::fs::write(&script, remount)?;
     let read_only = format!("unshare --mount sh -e {}", script.display());
     node.assert_finds(&read_only, "", "bpffs", &["fail", "read-only", "writable"]);
