@@ -221,10 +221,12 @@ pub fn learn(interface: InterfaceIndex, packet: &Packet, flow: &mut Flow) {
     if needs_long_way {
         return;
     }
+    // A call from `leave` would not fit on the stack.
+    let addresses = crate::nat::address_change(&packet.key.tuple, &flow.rewritten).fold();
     if packet.is_ipv6() {
-        leave::<V6>(interface, packet, flow)
+        leave::<V6>(interface, packet, flow, addresses);
     } else {
-        leave::<V4>(interface, packet, flow)
+        leave::<V4>(interface, packet, flow, addresses);
     }
     // Another CPU may have opened a flow with this tuple since the packet missed it.
     if packet.precedent == Precedent::NotOurs && FLOWS_PENDING.contains(&packet.key) {
@@ -233,7 +235,7 @@ pub fn learn(interface: InterfaceIndex, packet: &Packet, flow: &mut Flow) {
 }
 
 #[inline(never)]
-fn leave<const WORDS: usize>(interface: InterfaceIndex, packet: &Packet, flow: &Flow) {
+fn leave<const WORDS: usize>(interface: InterfaceIndex, packet: &Packet, flow: &Flow, addresses: u16) {
     let (old, new) = (table::ends::<WORDS>(&packet.key.tuple), table::ends::<WORDS>(&flow.rewritten));
     let change =
         |word: usize| if old[word] == new[word] { Sum::ZERO } else { Sum::change(old[word], new[word]) };
@@ -243,7 +245,7 @@ fn leave<const WORDS: usize>(interface: InterfaceIndex, packet: &Packet, flow: &
         exit: packet.exit,
         longest: packet.length as u16,
         flags: flow.flags,
-        addresses: crate::nat::address_change(&packet.key.tuple, &flow.rewritten).fold(),
+        addresses,
         ports: change(WORDS - 1).fold(),
         set: if is_udp_client { flow.set } else { SetId::NONE },
         rule: flow.rule,
