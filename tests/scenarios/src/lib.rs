@@ -18,3 +18,19 @@ pub use objects::nodes;
 pub use story::Story;
 pub use traffic::Traffic;
 pub use twins::{Request, Twins};
+
+/// A Service on each node, and a stranger that may reach neither.
+pub const WEB: &str = "
+pods:
+  client: {node: a}
+  stranger: {node: a}
+  near: {node: a, labels: {app: web}}
+  far: {node: b, labels: {app: web}}
+services:
+  local: {type: LoadBalancer, backends: [near]}
+  remote: {type: LoadBalancer, backends: [far]}
+policies:
+  no-strangers:
+    podSelector: {matchLabels: {app: web}}
+    ingress: [{from: [{ipBlock: {cidr: 0.0.0.0/0, except: [stranger]}}]}]
+";

@@ -65,7 +65,8 @@ impl Controller {
             }
         }
         let objects = [nodes().into(), world.objects()?].concat();
-        let removals = self.events(&removed(&self.objects, &objects))?.into_iter().map(removal);
+        let removals =
+            self.events(&removed(&self.objects, &objects))?.into_iter().map(|event| event.removal());
         for event in removals.chain(self.events(&changed(&self.objects, &objects))?) {
             self.engine.observe(event);
         }
@@ -80,17 +81,6 @@ impl Controller {
         let loaded = manifests::parse("story", manifest(objects).as_bytes(), self.node.name());
         ensure!(loaded.problems.is_empty(), "{:?}", loaded.problems);
         Ok(loaded.events)
-    }
-}
-
-fn removal(event: Event) -> Event {
-    match event {
-        Event::Service(name, _) => Event::Service(name, None),
-        Event::EndpointSlice(name, _) => Event::EndpointSlice(name, None),
-        Event::Pod(name, _) => Event::Pod(name, None),
-        Event::Namespace(name, _) => Event::Namespace(name, None),
-        Event::NetworkPolicy(name, _) => Event::NetworkPolicy(name, None),
-        other => unreachable!("stories cannot remove {other:?}"),
     }
 }
 

@@ -13,6 +13,7 @@ fn objects(round: u8) -> Vec<Event> {
         load_balancer_ips: vec![[192, 0, 2, round].into()],
         source_ranges: vec!["198.51.100.0/24".parse().unwrap()],
         external_policy: TrafficPolicy::Local,
+        maglev: Some(round <= 2),
         ..cluster_ip(&format!("10.96.0.{round}"))
     };
     let veth = tidegate_common::InterfaceIndex { id: round.into() };
@@ -20,7 +21,7 @@ fn objects(round: u8) -> Vec<Event> {
     let node = PeerNode { addresses: vec![[172, 16, 1, round].into()], ..PeerNode::default() };
     vec![
         service(&id, balancer),
-        slice(&format!("{id}-1"), [endpoint(round), terminating(endpoint(255))]),
+        slice(&format!("{id}-1"), [endpoint(round), endpoint(254), terminating(endpoint(255))]),
         Event::Namespace(id.as_str().into(), Some(Namespace::default())),
         pod(&id, app_pod("server", &address)),
         Event::PodAddress(ip(&address), Some(veth)),
@@ -35,22 +36,6 @@ fn objects(round: u8) -> Vec<Event> {
             &[(Action::Deny, rule(&[Peer::Nodes(Selector::default())], &[]))],
         )),
     ]
-}
-
-fn removal(event: Event) -> Event {
-    match event {
-        Event::Service(name, _) => Event::Service(name, None),
-        Event::EndpointSlice(name, _) => Event::EndpointSlice(name, None),
-        Event::Pod(name, _) => Event::Pod(name, None),
-        Event::Namespace(name, _) => Event::Namespace(name, None),
-        Event::NetworkPolicy(name, _) => Event::NetworkPolicy(name, None),
-        Event::Node(_) => Event::Node(None),
-        Event::Interface(index, _) => Event::Interface(index, None),
-        Event::PodAddress(address, _) => Event::PodAddress(address, None),
-        Event::NodeAddress(address, _) => Event::NodeAddress(address, false),
-        Event::ClusterPolicy(kind, name, _) => Event::ClusterPolicy(kind, name, None),
-        Event::PeerNode(name, _) => Event::PeerNode(name, None),
-    }
 }
 
 #[test]
@@ -104,19 +89,20 @@ fn c5_a_hundred_thousand_services_and_policies_leave_nothing_behind() {
     };
     // The server's entry remembers what it was before its last change.
     let mut rig = with_server(objects(0));
-    rig.sync(objects(0).map(removal));
+    rig.sync(objects(0).map(|event| event.removal()));
     let (pristine, entries) = (contents(&rig), MapId::ALL.map(|map| rig.store.len(map)));
     // With so little room, a leak also fails a write.
     MapId::ALL.into_iter().for_each(|map| rig.store.set_capacity(map, Some(4 * AT_ONCE as usize)));
     let mut previous = Vec::new();
     for first in (0..100_000).step_by(AT_ONCE as usize) {
         let created: Vec<_> = (first..first + AT_ONCE).flat_map(objects).collect();
-        let deleted = std::mem::replace(&mut previous, created.clone()).into_iter().map(removal);
+        let deleted =
+            std::mem::replace(&mut previous, created.clone()).into_iter().map(|event| event.removal());
         deleted.chain(created).for_each(|event| rig.engine.observe(event));
         assert_eq!(rig.engine.sync(&mut rig.store).failures, []);
     }
     assert_eq!([MapId::Frontends, MapId::PolicyPeers].map(|map| rig.store.len(map)), [AT_ONCE as usize; 2]);
-    rig.sync(previous.into_iter().map(removal));
+    rig.sync(previous.into_iter().map(|event| event.removal()));
     assert_eq!(MapId::ALL.map(|map| rig.store.len(map)), entries);
     assert_eq!(contents(&rig), pristine);
 }
@@ -126,8 +112,10 @@ fn objects_that_come_and_go_leave_nothing_behind() {
     let mut rig = Rig::new([]);
     let pristine = contents(&rig);
     for round in 1..=50 {
-        rig.sync(objects(round).into_iter().chain(objects(round - 1).into_iter().map(removal)));
+        rig.sync(
+            objects(round).into_iter().chain(objects(round - 1).into_iter().map(|event| event.removal())),
+        );
     }
-    rig.sync(objects(50).into_iter().map(removal));
+    rig.sync(objects(50).into_iter().map(|event| event.removal()));
     assert_eq!(contents(&rig), pristine);
 }

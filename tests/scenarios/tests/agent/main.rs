@@ -7,22 +7,7 @@ mod metrics;
 
 use anyhow::Result;
 use tidegate_lab::Options;
-use tidegate_scenarios::Lab;
-
-const WEB: &str = "
-pods:
-  client: {node: a}
-  stranger: {node: a}
-  near: {node: a, labels: {app: web}}
-  far: {node: b, labels: {app: web}}
-services:
-  local: {type: LoadBalancer, backends: [near]}
-  remote: {type: LoadBalancer, backends: [far]}
-policies:
-  no-strangers:
-    podSelector: {matchLabels: {app: web}}
-    ingress: [{from: [{ipBlock: {cidr: 0.0.0.0/0, except: [stranger]}}]}]
-";
+use tidegate_scenarios::{Lab, WEB};
 
 /// What holds while [`WEB`] is in force.
 const WEB_WORKS: &[&str] = &[

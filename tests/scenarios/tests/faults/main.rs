@@ -8,22 +8,8 @@ mod tampering;
 use anyhow::Result;
 use tidegate_lab::Xdp;
 use tidegate_lab::address::Node;
-use tidegate_scenarios::{Lab, Traffic};
+use tidegate_scenarios::{Lab, Traffic, WEB};
 
-const WEB: &str = "
-pods:
-  client: {node: a}
-  stranger: {node: a}
-  near: {node: a, labels: {app: web}}
-  far: {node: b}
-services:
-  local: {type: NodePort, backends: [near]}
-  remote: {type: NodePort, backends: [far]}
-policies:
-  no-strangers:
-    podSelector: {matchLabels: {app: web}}
-    ingress: [{from: [{ipBlock: {cidr: 0.0.0.0/0, except: [stranger]}}]}]
-";
 const ALLOWED: [&str; 4] =
     ["client -> local:80", "client -> remote:80", "outside -> remote@node-a:80", "node-a -> remote:80"];
 const DENIED: [&str; 1] = ["stranger -> local:80"];

@@ -72,14 +72,13 @@ fn each_fault_is_found_with_its_remedy() -> Result<()> {
     node.assert_finds(unprivileged, "", "forward-policy", &["warn", "cannot tell", "as root"]);
     let elsewhere = format!("--pin-dir {}", node.cluster.folder().display());
     node.assert_finds("", &elsewhere, "bpffs", &["fail", "mount -t bpf"]);
-    let script = node.cluster.folder().join("read-only");
-    let remount = format!(
-        "mount -o remount,bind,ro {}; exec \"$@\"",
-        node.pin_dir.parent().context("no bpffs")?.display()
+    let [script, folder] = ["mount.sh", "read-only"].map(|name| node.cluster.folder().join(name));
+    std::fs::write(&script, format!("mount --mkdir -t bpf -o ro bpf {}; exec \"$@\"", folder.display()))?;
+    let (mounted, below) = (
+        format!("unshare --mount sh -e {}", script.display()),
+        format!("--pin-dir {}/pins", folder.display()),
     );
-    std::fs::write(&script, remount)?;
-    let read_only = format!("unshare --mount sh -e {}", script.display());
-    node.assert_finds(&read_only, "", "bpffs", &["fail", "read-only", "writable"]);
+    node.assert_finds(&mounted, &below, "bpffs", &["fail", "read-only", "writable"]);
     node.assert_finds("", "--uplink eth9", "uplinks", &["warn", "no such interface", "--uplink"]);
     node.run("ip link add slow type bridge")?;
     node.assert_finds("", "--uplink slow --xdp native", "xdp:slow", &["fail", "no native XDP", "--xdp auto"]);

@@ -14,22 +14,7 @@ use serde_json::Value;
 use tidegate::bpf::{RawMap, map_names};
 use tidegate_lab::address::Node;
 use tidegate_lab::{Agent, Xdp, output_of};
-use tidegate_scenarios::{Lab, Traffic};
-
-const WEB: &str = "
-pods:
-  client: {node: a}
-  stranger: {node: a}
-  near: {node: a, labels: {app: web}}
-  far: {node: b, labels: {app: web}}
-services:
-  local: {type: NodePort, backends: [near]}
-  remote: {type: NodePort, backends: [far]}
-policies:
-  no-strangers:
-    podSelector: {matchLabels: {app: web}}
-    ingress: [{from: [{ipBlock: {cidr: 0.0.0.0/0, except: [stranger]}}]}]
-";
+use tidegate_scenarios::{Lab, Traffic, WEB};
 
 fn under_traffic(test: impl FnOnce(&mut Lab, &Traffic) -> Result<()>) -> Result<Lab> {
     under_traffic_on(Lab::with_manifests(Xdp::Native)?, test)
