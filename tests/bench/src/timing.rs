@@ -34,7 +34,7 @@ pub struct Timing {
 }
 
 impl Timing {
-    /// Runs `program` on the first `count` of the feeder's frames, which start over if there are fewer.
+    /// Runs `program` on the next `count` of the feeder's frames, which go round in a ring.
     pub fn of(
         feeder: &mut Yardsticks,
         program: &ProgramFd,

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use aya::maps::{Array, ProgramArray};
+use aya::maps::{Array, PerCpuArray, ProgramArray};
 use aya::programs::{ProgramFd, SchedClassifier, TcAttachType, TestRun, TestRunOptions, Xdp, XdpMode};
 use aya::{Ebpf, EbpfLoader, Pod};
 use nix::time::{ClockId, clock_gettime};
@@ -53,8 +53,7 @@ impl Yardsticks {
             self.first_frame[..frame.len()].copy_from_slice(frame);
             self.set("frames", index as u32, self.first_frame)?;
         }
-        self.set("frame_count", 0, frames.len() as u64)?;
-        self.set("fed", 0, 0_u64)
+        self.set("frame_count", 0, frames.len() as u64)
     }
 
     /// A program for this hook that does nothing.
@@ -113,7 +112,7 @@ impl Yardsticks {
     }
 
     pub fn sunk(&mut self) -> Result<u64> {
-        Ok(Array::try_from(self.map("sunk")?)?.get(&0, 0)?)
+        Ok(PerCpuArray::<_, u64>::try_from(self.map("sunk")?)?.get(&0, 0)?.iter().sum())
     }
 
     fn set<V: Pod>(&mut self, map: &str, index: u32, value: V) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Safe wrappers for what the kernel offers: all the `unsafe` of this crate.
 
-use aya_ebpf::btf_maps::{Array, ProgramArray};
+use aya_ebpf::btf_maps::{PerCpuArray, ProgramArray};
 use aya_ebpf::{EbpfContext, helpers};
 use bytemuck::Pod;
 
@@ -16,10 +16,10 @@ pub fn with_frame<T: Pod, R>(start: usize, end: usize, work: impl FnOnce(&mut T)
     (start + size_of::<T>() <= end).then(|| work(unsafe { &mut *(start as *mut T) }))
 }
 
-/// Adds one to a counter, and returns what it was.
+/// Adds one to this CPU's counter, and returns what it was.
 #[inline(always)]
-pub fn step(counter: &Array<u64, 1>) -> u64 {
-    // SAFETY: the pointer is the array's only value. One CPU runs the programs.
+pub fn step(counter: &PerCpuArray<u64, 1>) -> u64 {
+    // SAFETY: the pointer is to this CPU's own value.
     counter.get_ptr_mut(0).map_or(0, |count| unsafe { count.replace(*count + 1) })
 }
 

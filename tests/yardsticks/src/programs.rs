@@ -2,7 +2,7 @@
 
 use aya_ebpf::bindings::xdp_action::{XDP_ABORTED, XDP_DROP, XDP_PASS, XDP_TX};
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, TC_ACT_SHOT, TC_ACT_UNSPEC};
-use aya_ebpf::btf_maps::{Array, HashMap, ProgramArray};
+use aya_ebpf::btf_maps::{Array, HashMap, PerCpuArray, ProgramArray};
 use aya_ebpf::macros::{btf_map, classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use tidegate_common::{Address, Flow, FlowKey, Tuple, protocol, side};
@@ -16,7 +16,7 @@ static FRAMES: Array<Frame, { 1 << 14 }> = Array::new();
 #[btf_map(name = "frame_count")]
 static FRAME_COUNT: Array<u64, 1> = Array::new();
 #[btf_map(name = "fed")]
-static FED: Array<u64, 1> = Array::new();
+static FED: PerCpuArray<u64, 1> = PerCpuArray::new();
 #[btf_map(name = "fed_xdp")]
 static FED_XDP: ProgramArray<1> = ProgramArray::new();
 #[btf_map(name = "fed_tc")]
@@ -27,7 +27,7 @@ static NEXT_HOP: Array<[u32; 4], 1> = Array::new();
 #[btf_map(name = "sink_port")]
 static SINK_PORT: Array<u64, 1> = Array::new();
 #[btf_map(name = "sunk")]
-static SUNK: Array<u64, 1> = Array::new();
+static SUNK: PerCpuArray<u64, 1> = PerCpuArray::new();
 /// The loader can put a node's own table in its place.
 #[btf_map(name = "flows")]
 static FLOWS: HashMap<FlowKey, Flow, 1, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();

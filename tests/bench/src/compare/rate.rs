@@ -39,9 +39,9 @@ const ROUNDS: usize = 15;
 const PASSES: usize = 8;
 /// How long frames gather before the forwarder takes them: about one batch of 64.
 const GATHERING: Duration = Duration::from_micros(120);
-/// Frames under way: fewer than a veth's ring holds, so that none is lost.
-const WINDOW: u64 = 250;
-const BATCH: usize = 62;
+/// Frames under way. A veth's ring has 256 places, and frees them 16 at a time.
+const WINDOW: u64 = 224;
+const BATCH: usize = 56;
 
 /// Every dataplane is on node A, and paused.
 pub fn measure(lab: &mut Lab, figures: &mut Figures) -> Result<()> {
