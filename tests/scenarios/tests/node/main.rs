@@ -3,6 +3,7 @@
 mod apply;
 mod cleanup;
 mod doctor;
+mod maglev;
 mod reboot;
 mod taint;
 

@@ -1,0 +1,56 @@
+//! A router moves flows between two nodes with `--maglev`, one of which has rebooted.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use anyhow::{Result, ensure};
+use tidegate::source::snapshot;
+use tidegate_lab::address::Node;
+use tidegate_lab::{Family, PATIENCE, Transport, Xdp, eventually, output_of};
+use tidegate_scenarios::Lab;
+
+use crate::{assert_applies, lose_kernel_state};
+
+const STORY: &str = "
+pods: {one: {node: b}, two: {node: b}, three: {node: b}}
+services:
+  web: {type: LoadBalancer, backends: [one, two, three]}
+";
+
+#[test]
+fn a_udp_flow_that_moves_keeps_its_backend_and_a_tcp_connection_ends() -> Result<()> {
+    let mut lab = Lab::with_manifests(Xdp::Native)?;
+    for agent in &mut lab.agents {
+        agent.flags.push("--maglev".into());
+        agent.start()?;
+        agent.wait_ready()?;
+    }
+    lab.play(STORY)?;
+    assert!(output_of(&mut lab.agent(Node::A).command("services"))?.contains("(Maglev)"));
+    eventually(|| {
+        let text = fs::read_to_string(snapshot::path(&lab.agent(Node::A).state_dir))?;
+        ensure!(text.contains(r#""service":"web""#), "the snapshot lags");
+        Ok(())
+    })?;
+    lab.agents[0].stop()?;
+    lose_kernel_state(&lab.cluster, &mut lab.agents[0])?;
+    assert_applies(&lab.agents[0], &[], "wrote");
+
+    let (outside, target) = (&lab.cluster.outside, lab.target("web@lb", 80, Family::V4)?);
+    let route_by =
+        |node: Node| outside.netns.ip(&format!("route replace {} via {}", target.ip(), node.address()));
+    route_by(Node::A)?;
+    let flows = (0..40).map(|_| outside.open(Transport::Udp, None, target)).collect::<Result<Vec<_>>>()?;
+    let answers = || flows.iter().map(|flow| flow.ask(PATIENCE)?.answer()).collect::<Result<Vec<_>>>();
+    let (before, connection) = (answers()?, outside.open(Transport::Tcp, None, target)?);
+    connection.ask(PATIENCE)?.answer()?;
+    assert_eq!(BTreeSet::from_iter(before.iter().map(|answer| &answer.server)).len(), 3);
+
+    route_by(Node::B)?;
+    for (before, after) in before.iter().zip(answers()?) {
+        assert_eq!(before.server, after.server);
+        assert_ne!(before.peer.ip(), after.peer.ip(), "the flow has not moved");
+    }
+    assert!(connection.ask(PATIENCE)?.answer().is_err());
+    Ok(())
+}
