@@ -3,8 +3,11 @@ use std::process::ExitCode;
 use clap::Parser;
 
 fn main() -> ExitCode {
-    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
-    tidegate::bpf::resolve_names_without_modules();
+    // Only here is it known: a static build gives the flag to the binary, and not to the library.
+    #[cfg(target_env = "gnu")]
+    if cfg!(target_feature = "crt-static") {
+        tidegate::bpf::resolve_names_without_modules();
+    }
     if tidegate::cni::is_called() {
         return tidegate::cni::run();
     }

@@ -28,7 +28,7 @@ pub use preflight::{
 };
 pub use programs::{Program, Programs, Recipe, SHORTCUT_LIFE};
 pub use store::KernelStore;
-#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+#[cfg(target_env = "gnu")]
 pub use sys::resolve_names_without_modules;
 pub use sys::{RawMap, share_freed_memory};
 pub use verdicts::{LEASE, Verdicts};

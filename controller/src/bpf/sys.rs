@@ -60,7 +60,7 @@ pub fn share_freed_memory() {
 
 /// A static glibc would load the machine's own name service modules, which were built for another glibc.
 /// These two are built in.
-#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+#[cfg(target_env = "gnu")]
 pub fn resolve_names_without_modules() {
     use std::ffi::{c_char, c_int};
     unsafe extern "C" {
