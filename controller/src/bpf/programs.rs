@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use aya::maps::Array;
+use anyhow::{Context, Result, bail};
+use aya::maps::{Array, Map, MapData};
 use aya::programs::{ProgramInfo, SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use aya_log::{EbpfLogger, Level};
@@ -184,9 +184,11 @@ impl Programs {
     }
 
     /// For tests that change the flow table from outside: the programs must drop their copies of its entries.
-    pub fn forget_shortcuts(&mut self) -> Result<()> {
-        let era = self.ebpf.map_mut("shortcut_era").context("the binary has no map shortcut_era")?;
-        let mut era = Array::<_, u32>::try_from(era)?;
+    pub fn forget_shortcuts(&self) -> Result<()> {
+        let Some(Map::Array(era)) = self.ebpf.map("shortcut_era") else {
+            bail!("the binary has no array shortcut_era")
+        };
+        let mut era = Array::<_, u32>::try_from(Map::Array(MapData::from_id(era.info()?.id())?))?;
         Ok(era.set(0, era.get(&0, 0)?.wrapping_add(1), 0)?)
     }
 

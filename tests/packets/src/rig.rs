@@ -144,7 +144,7 @@ fn install(pin_dir: PathBuf, (settings, capacities): Build) -> Result<Programs> 
 
 fn load(build: &Build) -> Result<(Bpffs, Programs)> {
     let spare = SPARE.lock().unwrap().extract_if(.., |spare| spare.0 == *build).next();
-    let Some((_, bpffs, mut programs)) = spare else {
+    let Some((_, bpffs, programs)) = spare else {
         let bpffs = Bpffs::new()?;
         let programs = install(bpffs.path().join(PINS), build.clone())?;
         return Ok((bpffs, programs));
@@ -324,7 +324,7 @@ impl Rig<'_> {
     }
 
     /// As if this much time had passed for every flow.
-    pub fn age_flows(&mut self, seconds: u32) {
+    pub fn age_flows(&self, seconds: u32) {
         self.programs.forget_shortcuts().unwrap();
         for map in ["flows", "flows_pending"] {
             for (key, flow) in self.flows(map) {
