@@ -2,14 +2,16 @@
 
 use std::fs;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use tidegate::bpf::RawMap;
 use tidegate::source::snapshot;
 use tidegate_lab::address::{Node, PODS};
-use tidegate_lab::{Cluster, Xdp, eventually};
+use tidegate_lab::{Cluster, Xdp};
 use tidegate_scenarios::{Lab, Traffic};
 
-use crate::{apply, assert_applies, edit_snapshot, idle_agent, lose_kernel_state, switches};
+use crate::{
+    apply, assert_applies, edit_snapshot, idle_agent, lose_kernel_state, switches, wait_for_snapshot,
+};
 
 const STORY: &str = "
 pods:
@@ -46,11 +48,7 @@ fn apply_undoes_nothing_and_gives_a_new_pod_nothing_of_an_old_one() -> Result<()
     let (succeeds, text) = apply(&lab.agents[0], &manifests)?;
     assert!(!succeeds && text.contains("stop it first"), "{text}");
     // Without a signal, so that the file is one that a running agent wrote.
-    eventually(|| {
-        let text = fs::read_to_string(snapshot::path(&lab.agents[0].state_dir))?;
-        ensure!(text.contains(r#""name":"secret""#), "the snapshot lags");
-        Ok(())
-    })?;
+    wait_for_snapshot(&lab.agents[0], r#""name":"secret""#)?;
     lab.agents[0].kill();
     assert_applies(&lab.agents[0], &[], "programmed already");
     assert_applies(&lab.agents[0], &manifests, NOTHING);

@@ -1,15 +1,13 @@
 //! A router moves flows between two nodes with `--maglev`, one of which has rebooted.
 
 use std::collections::BTreeSet;
-use std::fs;
 
-use anyhow::{Result, ensure};
-use tidegate::source::snapshot;
+use anyhow::Result;
 use tidegate_lab::address::Node;
-use tidegate_lab::{Family, PATIENCE, Transport, Xdp, eventually, output_of};
+use tidegate_lab::{Family, PATIENCE, Transport, Xdp, output_of};
 use tidegate_scenarios::Lab;
 
-use crate::{assert_applies, lose_kernel_state};
+use crate::{assert_applies, lose_kernel_state, wait_for_snapshot};
 
 const STORY: &str = "
 pods: {one: {node: b}, two: {node: b}, three: {node: b}}
@@ -27,12 +25,7 @@ fn a_udp_flow_that_moves_keeps_its_backend_and_a_tcp_connection_ends() -> Result
     }
     lab.play(STORY)?;
     assert!(output_of(&mut lab.agent(Node::A).command("services"))?.contains("(Maglev)"));
-    eventually(|| {
-        let text = fs::read_to_string(snapshot::path(&lab.agent(Node::A).state_dir))?;
-        ensure!(text.contains(r#""service":"web""#), "the snapshot lags");
-        Ok(())
-    })?;
-    lab.agents[0].stop()?;
+    wait_for_snapshot(lab.agent(Node::A), r#""service":"web""#)?;
     lose_kernel_state(&lab.cluster, &mut lab.agents[0])?;
     assert_applies(&lab.agents[0], &[], "wrote");
 

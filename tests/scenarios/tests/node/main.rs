@@ -58,6 +58,14 @@ fn lose_kernel_state(cluster: &Cluster, agent: &mut Agent) -> Result<()> {
     SWITCHES.iter().try_for_each(|name| netns.sysctl(name, "0"))
 }
 
+fn wait_for_snapshot(agent: &Agent, with: &str) -> Result<()> {
+    eventually(|| {
+        let text = fs::read_to_string(snapshot::path(&agent.state_dir))?;
+        ensure!(text.contains(with), "the snapshot lags");
+        Ok(())
+    })
+}
+
 /// The checksum stays right.
 fn edit_snapshot(agent: &Agent, edit: impl FnOnce(&mut Header)) -> Result<()> {
     let mut header = Snapshot::read(&agent.state_dir)?.context("there is no snapshot")?.header;
