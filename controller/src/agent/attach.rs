@@ -7,10 +7,12 @@ use tidegate_common::InterfaceIndex;
 
 use super::XdpMode;
 use crate::bpf::{self, Hook, Hooks, Program, Programs};
-use crate::host::{Device, Role, accept_local_sources};
+use crate::host::{Device, Role, Sides, accept_local_sources};
 
 pub struct Attached {
     pub role: Role,
+    sides: Sides,
+    is_primary: bool,
     carries_vlans: bool,
     /// For an uplink, why it has no XDP program.
     pub without_xdp: Option<String>,
@@ -62,7 +64,8 @@ impl Attacher {
         bpf::catch_up_flows(self.hooks.pin_dir())?;
         self.attached.retain(|index, attached| {
             devices.get(index).is_some_and(|device| {
-                (device.role, device.carries_vlans) == (attached.role, attached.carries_vlans)
+                (device.role, device.sides, device.is_primary, device.carries_vlans)
+                    == (attached.role, attached.sides, attached.is_primary, attached.carries_vlans)
             })
         });
         for (&index, device) in devices {
@@ -71,7 +74,7 @@ impl Attacher {
             }
             match self.attach(index, device) {
                 Ok(Attached { without_xdp: Some(reason), .. })
-                    if self.mode == XdpMode::Native && !self.has_run =>
+                    if self.mode == XdpMode::Native && device.is_primary && !self.has_run =>
                 {
                     bail!(
                         "--xdp native cannot be had on {}: {reason}; use --xdp auto to fall back to tc",
@@ -83,8 +86,16 @@ impl Attacher {
             }
         }
         for (index, hook) in self.hooks.list()? {
-            let is_unwanted = !devices.contains_key(&index)
-                || (hook == Hook::Xdp && self.get(index).is_some_and(|on| !on.has_xdp()));
+            let lacks_side = |device: &Device| {
+                matches!(
+                    (hook, device.sides),
+                    (Hook::Ingress, Sides::Egress) | (Hook::Egress, Sides::Ingress)
+                )
+            };
+            // A hook that has moved from a bridge to its ports goes only once they all have it.
+            let is_unwanted =
+                devices.get(&index).is_none_or(|device| lacks_side(device) && failures.is_empty())
+                    || (hook == Hook::Xdp && self.get(index).is_some_and(|on| !on.has_xdp()));
             if is_unwanted && let Err(error) = self.hooks.detach(index, hook) {
                 failures.push(format!("cannot unhook interface {}: {error:#}", index.id));
             }
@@ -102,7 +113,7 @@ impl Attacher {
         let mut restored = 0;
         self.attached.retain(|&index, attached| {
             let xdp = attached.has_xdp().then_some(&Program::UplinkXdp);
-            tc_programs(attached.role).iter().chain(xdp).all(|&program| {
+            tc_programs(attached.role, attached.sides).iter().chain(xdp).all(|&program| {
                 let outcome = self.hooks.attach(&mut self.programs, program, index);
                 outcome.map(|was_there| restored += u64::from(!was_there)).is_ok()
             })
@@ -111,7 +122,7 @@ impl Attacher {
     }
 
     fn attach(&mut self, index: InterfaceIndex, device: &Device) -> Result<Attached> {
-        for &program in tc_programs(device.role) {
+        for &program in tc_programs(device.role, device.sides) {
             self.hooks.attach(&mut self.programs, program, index)?;
         }
         let without_xdp =
@@ -122,7 +133,13 @@ impl Attacher {
             (None, _) => tracing::info!("uplink {} runs on native XDP", device.name),
             (Some(reason), _) => tracing::info!("uplink {} runs on tc: {reason}", device.name),
         }
-        Ok(Attached { role: device.role, carries_vlans: device.carries_vlans, without_xdp })
+        Ok(Attached {
+            role: device.role,
+            sides: device.sides,
+            is_primary: device.is_primary,
+            carries_vlans: device.carries_vlans,
+            without_xdp,
+        })
     }
 
     fn attach_xdp(&mut self, index: InterfaceIndex, device: &Device) -> Result<(), String> {
@@ -141,6 +158,10 @@ impl XdpMode {
     pub(crate) fn objection(self, device: &Device) -> Option<&'static str> {
         match self {
             Self::Off => Some("--xdp off"),
+            _ if device.bridge.is_some() => Some("it is a port of a bridge"),
+            _ if !device.is_primary => {
+                Some("it has neither a default route nor the Node's address, and --uplink does not name it")
+            }
             Self::Auto if device.is_veth => {
                 Some("a veth forwards XDP frames only if its far end was prepared")
             }
@@ -154,10 +175,11 @@ impl XdpMode {
 }
 
 /// The hook that undoes a translation goes on before the one that makes it.
-fn tc_programs(role: Role) -> &'static [Program] {
-    match role {
-        Role::Pod => &[Program::ToPod, Program::FromPod],
-        Role::Uplink | Role::Tunnel => &[Program::UplinkEgress, Program::UplinkIngress],
-        Role::Loopback => &[Program::UplinkEgress],
+fn tc_programs(role: Role, sides: Sides) -> &'static [Program] {
+    match (role, sides) {
+        (Role::Pod, _) => &[Program::ToPod, Program::FromPod],
+        (_, Sides::Both) => &[Program::UplinkEgress, Program::UplinkIngress],
+        (_, Sides::Ingress) => &[Program::UplinkIngress],
+        (_, Sides::Egress) => &[Program::UplinkEgress],
     }
 }

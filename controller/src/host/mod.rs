@@ -1,5 +1,6 @@
 //! The node's own network: what netlink says of it, and what that means for hooks and maps.
 
+mod device;
 mod netlink;
 mod network;
 mod survey;
@@ -7,9 +8,10 @@ mod sysctl;
 mod topology;
 mod xdp_support;
 
+pub use device::{Device, Role, Sides};
 pub use netlink::follow;
 pub use network::Network;
 pub use survey::{Filter, Survey};
 pub use sysctl::{Switch, accept_local_sources, read_sysctl, switch_on_again, switches_that_are_on};
-pub use topology::{Device, Role, Topology};
+pub use topology::Topology;
 pub use xdp_support::driver_has_xdp;

@@ -4,10 +4,13 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use futures::{FutureExt, Stream, StreamExt, TryStreamExt};
+use ipnet::IpNet;
 use rtnetlink::packet_core::{NetlinkMessage, NetlinkPayload};
 use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
-use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkInfo, LinkLayerType, LinkMessage};
+use rtnetlink::packet_route::link::{
+    InfoBridge, InfoData, InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
+};
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType};
 use rtnetlink::sys::AsyncSocket;
 use rtnetlink::{Handle, MulticastGroup};
@@ -84,25 +87,28 @@ async fn settled_dump(handle: &Handle, changes: &mut (impl Stream + Unpin)) -> R
 }
 
 async fn dump(handle: &Handle) -> Result<Network, rtnetlink::Error> {
-    let mut network: Network = handle.link().get().execute().map_ok(link).try_collect().await?;
+    let links = handle.link().get().execute().map_ok(link).try_collect().await?;
+    let mut network = Network { links, ..Network::default() };
 
     for message in addresses(handle, None).await? {
-        if let Some(link) = network.get_mut(&InterfaceIndex { id: message.header.index }) {
+        if let Some(link) = network.links.get_mut(&InterfaceIndex { id: message.header.index }) {
             link.addresses.extend(address(&message));
+            link.subnets.extend(subnet(&message));
         }
     }
 
     let mut routes = std::pin::pin!(handle.route().get(RouteMessage::default()).execute());
     while let Some(route) = routes.try_next().await? {
         for id in exits(&route) {
-            if let Some(link) = network.get_mut(&InterfaceIndex { id }) {
+            if let Some(link) = network.links.get_mut(&InterfaceIndex { id }) {
+                link.has_routes |= leads_on(&route);
                 link.has_default_route |= is_default(&route);
                 link.routed.extend(host_route(&route));
             }
         }
     }
 
-    for link in network.values_mut().filter(|link| link.routed.is_empty() && !link.has_default_route) {
+    for link in network.links.values_mut().filter(|link| link.routed.is_empty() && !link.has_default_route) {
         if let Kind::Veth(Some(peer)) = link.kind {
             // The namespace may be on its way out.
             let found = addresses(handle, Some(peer.namespace)).await.unwrap_or_default();
@@ -117,14 +123,13 @@ async fn addresses(handle: &Handle, namespace: Option<i32>) -> Result<Vec<Addres
     let mut request = handle.address().get();
     request.message_mut().attributes.extend(namespace.map(AddressAttribute::TargetNetNsId));
     let mut found: Vec<AddressMessage> = request.execute().try_collect().await?;
-    let second_choice =
-        AddressHeaderFlags::Secondary | AddressHeaderFlags::Deprecated | AddressHeaderFlags::Dadfailed;
-    found.sort_by_key(|message| message.header.flags.intersects(second_choice));
+    found.sort_by_key(is_second_choice);
     Ok(found)
 }
 
 fn link(message: LinkMessage) -> (InterfaceIndex, Link) {
-    let mut link = Link::default();
+    let mut link = Link { is_up: message.header.flags.contains(LinkFlags::Up), ..Link::default() };
+    let mut filters_vlans = false;
     let (mut kind, mut peer_namespace, mut peer_index) = (None, None, None);
     for attribute in message.attributes {
         match attribute {
@@ -132,13 +137,20 @@ fn link(message: LinkMessage) -> (InterfaceIndex, Link) {
             LinkAttribute::Address(mac) if message.header.link_layer_type == LinkLayerType::Ether => {
                 link.mac = mac.try_into().ok();
             }
+            LinkAttribute::Mtu(mtu) => link.mtu = mtu,
             LinkAttribute::Controller(id) => link.controller = Some(InterfaceIndex { id }),
             LinkAttribute::LinkNetNsId(namespace) => peer_namespace = Some(namespace),
             LinkAttribute::Link(index) => peer_index = Some(index),
             LinkAttribute::LinkInfo(details) => {
-                kind = details
-                    .into_iter()
-                    .find_map(|detail| if let LinkInfo::Kind(kind) = detail { Some(kind) } else { None });
+                for detail in details {
+                    match detail {
+                        LinkInfo::Kind(its) => kind = Some(its),
+                        LinkInfo::Data(InfoData::Bridge(options)) => {
+                            filters_vlans = options.contains(&InfoBridge::VlanFiltering(true))
+                        }
+                        _ => {}
+                    }
+                }
             }
             _ => {}
         }
@@ -155,7 +167,10 @@ fn link(message: LinkMessage) -> (InterfaceIndex, Link) {
             Kind::Veth(peer_namespace.zip(peer_index).map(|(namespace, index)| Peer { namespace, index }))
         }
         Some(InfoKind::Vxlan | InfoKind::Geneve | InfoKind::GreTap | InfoKind::GreTap6) => Kind::Tunnel,
-        Some(InfoKind::Dummy) => Kind::Stub,
+        Some(InfoKind::Bridge) => Kind::Bridge { filters_vlans },
+        Some(InfoKind::Vrf) => Kind::Vrf,
+        Some(InfoKind::IpVlan) if peer_namespace.is_none() => Kind::Alias,
+        Some(InfoKind::Dummy | InfoKind::Ifb) => Kind::Stub,
         Some(_) => Kind::Stacked,
     };
     (InterfaceIndex { id: message.header.index }, link)
@@ -178,6 +193,22 @@ fn address(message: &AddressMessage) -> Option<IpAddr> {
     }
     let is_link_scoped = matches!(message.header.scope, AddressScope::Link | AddressScope::Host);
     local.or(other).filter(|address| !address.is_loopback() && (address.is_ipv4() || !is_link_scoped))
+}
+
+fn is_second_choice(message: &AddressMessage) -> bool {
+    use AddressHeaderFlags as Is;
+    message.header.flags.intersects(Is::Secondary | Is::Deprecated | Is::Dadfailed | Is::Tentative)
+}
+
+fn subnet(message: &AddressMessage) -> Option<IpNet> {
+    let is_source = !is_second_choice(message) && message.header.scope == AddressScope::Universe;
+    IpNet::new(address(message).filter(|_| is_source)?, message.header.prefix_len).ok()
+}
+
+/// Every device with IPv6 has a route to its link-local addresses.
+fn leads_on(route: &RouteMessage) -> bool {
+    let is_link_local = |attribute: &RouteAttribute| matches!(attribute, RouteAttribute::Destination(RouteAddress::Inet6(to)) if to.is_unicast_link_local());
+    route.header.kind == RouteType::Unicast && !route.attributes.iter().any(is_link_local)
 }
 
 fn exits(route: &RouteMessage) -> Vec<u32> {

@@ -1,23 +1,47 @@
-//! Interfaces, addresses and routes, reduced to what the agent uses.
+//! Interfaces, addresses, routes and rules, reduced to what the agent uses.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use tidegate_common::InterfaceIndex;
+use ipnet::IpNet;
+use tidegate_common::{Family, InterfaceIndex};
 
-pub type Network = BTreeMap<InterfaceIndex, Link>;
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Network {
+    pub links: BTreeMap<InterfaceIndex, Link>,
+    pub routing: Routing,
+}
+
+/// What the stack does to a packet that a route lookup from a program does not show.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Routing {
+    /// The families with a rule that selects by mark.
+    pub by_mark: BTreeSet<Family>,
+    /// Those with a rule that selects by a socket's owner.
+    pub by_owner: BTreeSet<Family>,
+    /// Some route has an `encap`.
+    pub encapsulates: bool,
+    /// The destinations of outgoing IPsec policies.
+    pub encrypted: BTreeSet<IpNet>,
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
     pub name: String,
     pub kind: Kind,
+    pub is_up: bool,
+    pub mtu: u32,
     /// `None` if frames have no Ethernet header.
     pub mac: Option<[u8; 6]>,
-    /// The bridge or bond that it is a port of.
+    /// The bridge, bond or VRF that it is a port of.
     pub controller: Option<InterfaceIndex>,
     /// Without loopback and link-local ones. Those that the kernel prefers as a source come first.
     pub addresses: Vec<IpAddr>,
+    /// The addresses that the kernel would pick as a source, each with its prefix length.
+    pub subnets: Vec<IpNet>,
     pub has_default_route: bool,
+    /// Apart from link-local ones.
+    pub has_routes: bool,
     /// Single addresses that are routed straight to this link.
     pub routed: Vec<IpAddr>,
     /// Those of a veth's far end. They are looked up only if nothing is `routed`.
@@ -35,11 +59,18 @@ pub enum Kind {
     Tunnel,
     /// With the device that carries it.
     Vlan(InterfaceIndex),
+    Bridge {
+        filters_vlans: bool,
+    },
+    /// Its ports are routed like any other device.
+    Vrf,
     /// Its frames are neither Ethernet nor bare IP.
     Foreign,
-    /// Loopback or dummy: it holds addresses, and leads nowhere.
+    /// Loopback, dummy or ifb: it may hold addresses, and leads nowhere.
     Stub,
-    /// A bridge, a bond or the like.
+    /// An ipvlan on a device of this node, whose hooks take its frames for their own.
+    Alias,
+    /// A bond, a macvlan or the like.
     Stacked,
 }
 
@@ -47,4 +78,19 @@ pub enum Kind {
 pub struct Peer {
     pub namespace: i32,
     pub index: u32,
+}
+
+impl Network {
+    /// The bridge that `link` is a port of.
+    pub fn bridge_of(&self, link: &Link) -> Option<(InterfaceIndex, &Link)> {
+        let (index, controller) = self.links.get_key_value(&link.controller?)?;
+        matches!(controller.kind, Kind::Bridge { .. }).then_some((*index, controller))
+    }
+}
+
+impl Link {
+    /// Whether the node's own stack has a part in what crosses it.
+    pub fn is_routed(&self) -> bool {
+        self.has_routes || !self.addresses.is_empty()
+    }
 }

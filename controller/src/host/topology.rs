@@ -1,4 +1,4 @@
-//! Tells uplinks from pods' veths, and finds which address lies behind which veth.
+//! The devices that get hooks, and which address lies behind which veth.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -6,27 +6,8 @@ use std::net::IpAddr;
 use tidegate_common::{Address, Family, Interface, InterfaceIndex};
 use tidegate_core::model::Event;
 
-use super::network::{Kind, Link, Network};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    Uplink,
-    Tunnel,
-    Pod,
-    Loopback,
-}
-
-/// An interface that gets hooks.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Device {
-    pub name: String,
-    pub role: Role,
-    pub is_physical: bool,
-    pub is_veth: bool,
-    pub carries_vlans: bool,
-    entry: Interface,
-}
+use super::device::{Casting, Device, Role, Sides};
+use super::network::{Kind, Link, Network, Routing};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Topology {
@@ -40,26 +21,19 @@ pub struct Topology {
 }
 
 impl Topology {
-    /// While its link exists, an uplink stays one and a pod keeps its address. A route that is gone for a
-    /// moment must not lift a policy.
+    /// While its link exists, a pod keeps its address. A route that is gone for a moment must not lift a policy.
     pub fn next(&self, network: &Network, named_uplinks: &[String], status_addresses: &[IpAddr]) -> Self {
+        let links = &network.links;
         let mut next = Self {
-            node_addresses: network.values().flat_map(|link| link.addresses.clone()).collect(),
+            node_addresses: links.values().flat_map(|link| link.addresses.clone()).collect(),
             ..Self::default()
         };
+        let before = |index| self.devices.get(&index);
+        let casting = Casting { network, named_uplinks, status_addresses, before: &before };
         let carrier = |link: &Link| if let Kind::Vlan(carrier) = link.kind { Some(carrier) } else { None };
-        let vlan_carriers: BTreeSet<InterfaceIndex> = network.values().filter_map(carrier).collect();
-        for (&index, link) in network {
-            let was_uplink = self.devices.get(&index).is_some_and(|device| device.role == Role::Uplink);
-            let leads_out = was_uplink || leads_out(link, status_addresses);
-            let is_named = named_uplinks.contains(&link.name);
-            let role = match link.kind {
-                _ if index == InterfaceIndex::LOOPBACK => Role::Loopback,
-                _ if is_named || (leads_out && named_uplinks.is_empty()) => Role::Uplink,
-                Kind::Tunnel => Role::Tunnel,
-                Kind::Veth(Some(_)) if !leads_out => Role::Pod,
-                _ => continue,
-            };
+        let vlan_carriers: BTreeSet<InterfaceIndex> = links.values().filter_map(carrier).collect();
+        for (&index, link) in links {
+            let Some((role, sides)) = casting.role(index, link) else { continue };
             if link.kind == Kind::Foreign {
                 next.problems.push(format!(
                     "{} is neither Ethernet nor an IP tunnel, so it serves no Services",
@@ -67,41 +41,37 @@ impl Topology {
                 ));
                 continue;
             }
-            let flags = match role {
-                Role::Pod | Role::Loopback => 0,
-                _ if link.mac.is_none() => Interface::UPLINK | Interface::NO_ETHERNET,
-                _ => Interface::UPLINK,
-            };
-            // A bridge's ports have no addresses: packets leave by the bridge.
-            let holder = link.controller.and_then(|bridge| network.get(&bridge)).unwrap_or(link);
             let device = Device {
                 name: link.name.clone(),
                 role,
+                sides,
+                is_primary: role == Role::Uplink
+                    && sides != Sides::Ingress
+                    && casting.is_primary(index, link),
                 is_physical: link.kind == Kind::Physical,
                 is_veth: matches!(link.kind, Kind::Veth(_)),
                 carries_vlans: vlan_carriers.contains(&index),
-                entry: Interface {
-                    mac: link.mac.unwrap_or_default(),
-                    flags,
-                    ..sources(holder.addresses.iter(), status_addresses)
-                },
+                mtu: link.mtu,
+                bridge: network.bridge_of(link).map(|(bridge, _)| bridge),
+                stack_reason: stack_reason(&network.routing).filter(|_| role == Role::Uplink),
+                entry: entry(network, link, role, status_addresses),
             };
             next.devices.insert(index, device);
         }
 
-        let with_role = |role| {
-            next.devices.iter().filter(move |(_, device)| device.role == role).map(|(index, _)| *index)
-        };
-        let on_uplinks = with_role(Role::Uplink).flat_map(|index| &network[&index].addresses);
+        let with_role = |role| next.devices.iter().filter(move |(_, device)| device.role == role);
+        let mut uplinks = Vec::from_iter(with_role(Role::Uplink));
+        uplinks.sort_by_key(|(_, device)| !device.is_primary);
+        let on_uplinks = uplinks.iter().flat_map(|(index, _)| &links[index].addresses);
         let primary = sources(on_uplinks.chain(&next.node_addresses), status_addresses);
-        let pods: BTreeSet<InterfaceIndex> = with_role(Role::Pod).collect();
-        let has_uplink = with_role(Role::Uplink).next().is_some();
+        let pods: BTreeSet<InterfaceIndex> = with_role(Role::Pod).map(|(index, _)| *index).collect();
+        let has_way_out = uplinks.iter().any(|(index, device)| device.is_primary || links[index].has_routes);
 
         next.primary = Some(primary);
         next.pod_addresses = self.pod_addresses_in(network, &pods);
-        let absent = named_uplinks.iter().filter(|name| network.values().all(|link| link.name != **name));
+        let absent = named_uplinks.iter().filter(|name| links.values().all(|link| link.name != **name));
         next.problems.extend(absent.map(|name| format!("--uplink {name}: there is no such interface")));
-        if !has_uplink && named_uplinks.is_empty() {
+        if !has_way_out && named_uplinks.is_empty() {
             next.problems.push(
                 "no interface has a default route or the Node's address: name one with --uplink".into(),
             );
@@ -117,8 +87,9 @@ impl Topology {
         pods: &BTreeSet<InterfaceIndex>,
     ) -> BTreeMap<IpAddr, InterfaceIndex> {
         let claims = |of: fn(&Link) -> &Vec<IpAddr>| {
-            pods.iter()
-                .flat_map(move |&index| of(&network[&index]).iter().map(move |&address| (address, index)))
+            pods.iter().flat_map(move |&index| {
+                of(&network.links[&index]).iter().map(move |&address| (address, index))
+            })
         };
         let mut addresses = BTreeMap::new();
         addresses.extend(claims(|link| &link.peer_addresses).rev());
@@ -161,15 +132,37 @@ impl Topology {
     }
 }
 
-fn leads_out(link: &Link, status_addresses: &[IpAddr]) -> bool {
-    let has_node_address = link.addresses.iter().any(|address| status_addresses.contains(address));
-    match link.kind {
-        Kind::Stub => false,
-        // Overlays often borrow the node's address.
-        Kind::Tunnel => link.has_default_route,
-        // Some CNIs put the node's address on every pod's veth.
-        Kind::Veth(_) if !link.routed.is_empty() => link.has_default_route,
-        _ => link.has_default_route || has_node_address,
+fn entry(network: &Network, link: &Link, role: Role, status_addresses: &[IpAddr]) -> Interface {
+    let flag = |is_so: bool, flag: u16| if is_so { flag } else { 0 };
+    let bridge = network.bridge_of(link).map(|(_, bridge)| bridge);
+    // A port has no addresses: packets leave by its bridge.
+    let holder = link.controller.and_then(|index| network.links.get(&index));
+    let holder = holder.filter(|holder| holder.kind != Kind::Vrf).unwrap_or(link);
+    let has_subnets =
+        |family| holder.subnets.iter().filter(|subnet| Family::of(subnet.addr()) == family).count() > 1;
+    let (mac, flags) = match role {
+        Role::Loopback => (link.mac, 0),
+        Role::Pod => (link.mac, flag(bridge.is_some_and(|it| !it.is_routed()), Interface::ONLY_BRIDGED)),
+        Role::Uplink | Role::Tunnel => (
+            bridge.unwrap_or(link).mac,
+            Interface::UPLINK
+                | flag(link.mac.is_none(), Interface::NO_ETHERNET)
+                | flag(link.kind == Kind::Tunnel, Interface::TUNNEL)
+                | flag(matches!(link.kind, Kind::Bridge { .. }), Interface::BRIDGE)
+                | flag(bridge.is_some(), Interface::BRIDGE_PORT)
+                | flag(Family::ALL.into_iter().any(has_subnets), Interface::SUBNETS),
+        ),
+    };
+    Interface { mac: mac.unwrap_or_default(), flags, ..sources(holder.addresses.iter(), status_addresses) }
+}
+
+fn stack_reason(routing: &Routing) -> Option<&'static str> {
+    if !routing.by_mark.is_empty() {
+        Some("a routing rule selects by mark, so connections take the node's stack")
+    } else if !routing.encrypted.is_empty() {
+        Some("connections that an IPsec policy covers take the node's stack")
+    } else {
+        None
     }
 }
 
@@ -220,7 +213,7 @@ mod tests {
     fn node() -> Network {
         let uplink = Link { has_default_route: true, addresses: vec![ip("192.0.2.1")], ..veth("eth0") };
         let pod = Link { routed: vec![ip("10.0.0.5")], addresses: vec![ip("192.0.2.1")], ..veth("any-name") };
-        [(index(2), uplink), (index(3), pod)].into()
+        Network { links: [(index(2), uplink), (index(3), pod)].into(), ..Network::default() }
     }
 
     fn roles(topology: &Topology) -> Vec<(&str, Role)> {
@@ -238,7 +231,10 @@ mod tests {
     fn lost_routes_change_nothing() {
         let before = Topology::default().next(&node(), &[], &[]);
         let mut network = node();
-        network.values_mut().for_each(|link| (link.has_default_route, link.routed) = (false, Vec::new()));
+        network
+            .links
+            .values_mut()
+            .for_each(|link| (link.has_default_route, link.routed) = (false, Vec::new()));
         let after = before.next(&network, &[], &[]);
         assert_eq!(roles(&after), roles(&before));
         assert_eq!(after.events_since(&before), []);
@@ -247,12 +243,53 @@ mod tests {
     #[test]
     fn a_pod_cannot_take_an_address_by_adding_it_to_its_own_end() {
         let mut network = node();
-        network.insert(index(5), Link { peer_addresses: vec![ip("10.0.0.6")], ..veth("bridged") });
+        network.links.insert(index(5), Link { peer_addresses: vec![ip("10.0.0.6")], ..veth("bridged") });
         let before = Topology::default().next(&network, &[], &[]);
         network
+            .links
             .insert(index(4), Link { peer_addresses: vec![ip("10.0.0.5"), ip("10.0.0.6")], ..veth("thief") });
         let after = before.next(&network, &[], &[]);
         assert_eq!(after.pod_addresses, [(ip("10.0.0.5"), index(3)), (ip("10.0.0.6"), index(5))].into());
+    }
+
+    #[test]
+    fn every_way_in_is_hooked_once() {
+        let link = |name: &str, kind, controller: u32| Link {
+            kind,
+            is_up: true,
+            controller: (controller != 0).then(|| index(controller)),
+            ..veth(name)
+        };
+        let routed = |link| Link { has_routes: true, ..link };
+        let (bridge, pod) = (Kind::Bridge { filters_vlans: false }, veth("").kind);
+        let mut network = node();
+        network.links.extend((10..).map(index).zip([
+            routed(link("br0", bridge, 0)),
+            link("bond0", Kind::Stacked, 10),
+            link("slave", Kind::Physical, 11),
+            routed(link("cni0", bridge, 0)),
+            link("pod", pod, 13),
+            link("secondary", bridge, 0),
+            link("its-card", Kind::Physical, 15),
+            link("its-pod", pod, 15),
+            link("no-address", Kind::Physical, 0),
+            Link { is_up: false, ..link("down", Kind::Physical, 0) },
+            link("ifb0", Kind::Stub, 0),
+        ]));
+        let topology = Topology::default().next(&network, &[], &[]);
+        let hooked = topology.devices.values().map(|it| (&*it.name, it.role, it.sides, it.is_only_bridged()));
+        assert_eq!(
+            Vec::from_iter(hooked.skip(2)),
+            [
+                ("br0", Role::Uplink, Sides::Egress, false),
+                ("bond0", Role::Uplink, Sides::Ingress, false),
+                ("pod", Role::Pod, Sides::Both, false),
+                ("its-pod", Role::Pod, Sides::Both, true),
+                ("no-address", Role::Uplink, Sides::Both, false),
+            ]
+        );
+        let primary = topology.devices.values().filter(|it| it.is_primary).map(|it| &*it.name);
+        assert_eq!(Vec::from_iter(primary), ["eth0"]);
     }
 
     #[test]

@@ -127,6 +127,6 @@ fn only_the_nodes_own_addresses_stay_of_its_endpoints() {
     let doubtful = [("10.1.0.1", "node-a"), ("10.1.0.2", ""), ("10.244.1.5", "")];
     let events = vec![Event::Node(Some(node)), slice("web", &[&certain[..], &doubtful].concat())];
     let mut snapshot = Snapshot { header, events };
-    assert_eq!(drop_doubtful_endpoints(&mut snapshot, &Network::new(), &[]), doubtful.len());
+    assert_eq!(drop_doubtful_endpoints(&mut snapshot, &Network::default(), &[]), doubtful.len());
     assert_eq!(snapshot.events[1], slice("web", &certain));
 }

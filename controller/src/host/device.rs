@@ -1,0 +1,139 @@
+//! Which hooks an interface gets. A Service is served on every device that it can arrive on.
+
+use std::net::IpAddr;
+
+use tidegate_common::{Interface, InterfaceIndex};
+
+use super::network::{Kind, Link, Network};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Uplink,
+    Tunnel,
+    Pod,
+    Loopback,
+}
+
+/// The directions that are hooked. br_netfilter sees a frame before its bridge does, so what enters by a
+/// bridge is translated at the port, and what leaves at the bridge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sides {
+    Both,
+    Ingress,
+    Egress,
+}
+
+/// An interface that gets hooks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Device {
+    pub name: String,
+    pub role: Role,
+    pub sides: Sides,
+    /// An uplink with a default route or the Node's address, or one that `--uplink` names.
+    pub is_primary: bool,
+    pub is_physical: bool,
+    pub is_veth: bool,
+    pub carries_vlans: bool,
+    pub mtu: u32,
+    /// The bridge that it is a port of.
+    pub bridge: Option<InterfaceIndex>,
+    pub(super) stack_reason: Option<&'static str>,
+    pub(super) entry: Interface,
+}
+
+impl Device {
+    /// Why some connections that this uplink could forward by itself go through the node's stack.
+    pub fn stack_reason(&self) -> Option<&'static str> {
+        self.stack_reason
+    }
+
+    /// A veth on a bridge in which the node takes no part.
+    pub fn is_only_bridged(&self) -> bool {
+        self.entry.flags & Interface::ONLY_BRIDGED != 0
+    }
+}
+
+/// What decides a link's role.
+pub(super) struct Casting<'a> {
+    pub network: &'a Network,
+    pub named_uplinks: &'a [String],
+    pub status_addresses: &'a [IpAddr],
+    pub before: &'a dyn Fn(InterfaceIndex) -> Option<&'a Device>,
+}
+
+impl Casting<'_> {
+    /// While its link exists, an uplink stays one.
+    pub fn role(&self, index: InterfaceIndex, link: &Link) -> Option<(Role, Sides)> {
+        if index == InterfaceIndex::LOOPBACK {
+            return Some((Role::Loopback, Sides::Egress));
+        }
+        if self.is_pod(index, link) {
+            return Some((Role::Pod, Sides::Both));
+        }
+        if let Some((bridge_index, bridge)) = self.network.bridge_of(link) {
+            let role = if link.kind == Kind::Tunnel { Role::Tunnel } else { Role::Uplink };
+            let is_served = link.kind != Kind::Stub && self.role(bridge_index, bridge).is_some();
+            return is_served.then_some((role, Sides::Ingress));
+        }
+        let is_primary = self.is_primary(index, link);
+        let was_hooked = (self.before)(index).is_some_and(|device| device.bridge.is_none());
+        let is_other_way_in = self.named_uplinks.is_empty() && (was_hooked || self.is_way_in(index, link));
+        match link.kind {
+            Kind::Tunnel if !is_primary => Some((Role::Tunnel, Sides::Both)),
+            _ if !is_primary && !is_other_way_in => None,
+            _ if self.named_uplinks.is_empty() && self.is_enslaved(link) => None,
+            // It may take a tag off a frame that its port had to let pass.
+            Kind::Bridge { filters_vlans: false } => Some((Role::Uplink, Sides::Egress)),
+            _ => Some((Role::Uplink, Sides::Both)),
+        }
+    }
+
+    pub fn is_primary(&self, index: InterfaceIndex, link: &Link) -> bool {
+        if self.named_uplinks.is_empty() {
+            self.leads_out(index, link)
+        } else {
+            self.named_uplinks.contains(&link.name)
+        }
+    }
+
+    fn is_pod(&self, index: InterfaceIndex, link: &Link) -> bool {
+        matches!(link.kind, Kind::Veth(Some(_)))
+            && !self.leads_out(index, link)
+            && !self.named_uplinks.contains(&link.name)
+    }
+
+    fn leads_out(&self, index: InterfaceIndex, link: &Link) -> bool {
+        let has_node_address = link.addresses.iter().any(|address| self.status_addresses.contains(address));
+        match link.kind {
+            _ if (self.before)(index).is_some_and(|device| device.is_primary) => true,
+            Kind::Stub | Kind::Vrf | Kind::Alias => false,
+            // Overlays often borrow the node's address.
+            Kind::Tunnel => link.has_default_route,
+            // Some CNIs put the node's address on every pod's veth.
+            Kind::Veth(_) if !link.routed.is_empty() => link.has_default_route,
+            _ => link.has_default_route || has_node_address,
+        }
+    }
+
+    /// A card needs no address for that: it answers ARP for the node's other addresses, and for MetalLB's.
+    fn is_way_in(&self, index: InterfaceIndex, link: &Link) -> bool {
+        match link.kind {
+            Kind::Stub | Kind::Vrf | Kind::Alias => false,
+            Kind::Foreign => link.is_routed(),
+            // A bridge of pods alone is served at their veths.
+            Kind::Bridge { .. } => {
+                let mut ports = self.network.links.iter().filter(|(_, port)| port.controller == Some(index));
+                link.is_routed()
+                    && ports.any(|(&index, port)| port.kind != Kind::Stub && !self.is_pod(index, port))
+            }
+            _ => link.is_up,
+        }
+    }
+
+    /// The frames of a bond's or a switch's port reach the stack by that device.
+    fn is_enslaved(&self, link: &Link) -> bool {
+        let controller = link.controller.and_then(|index| self.network.links.get(&index));
+        controller.is_some_and(|controller| controller.kind != Kind::Vrf)
+    }
+}
