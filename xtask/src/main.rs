@@ -7,6 +7,7 @@ mod dist;
 mod e2e;
 mod guest;
 mod manifests;
+mod nics;
 mod report;
 mod setup;
 mod shell;
@@ -36,6 +37,9 @@ enum Task {
     /// Run the packet tests on another kernel, under QEMU
     #[command(after_help = "Example:\n  cargo xtask guest --kernel 6.1 every_program_loads")]
     Guest(guest::Options),
+    /// Run the tests that need real drivers, tunnels or IPsec, under QEMU
+    #[command(after_help = "Example:\n  cargo xtask nics --kernel 6.1 virtio")]
+    Nics(nics::Options),
     /// Measure speed and memory beside kube-proxy
     #[command(after_help = "Example:\n  cargo xtask bench --only xdp")]
     Bench(bench::Options),
@@ -54,6 +58,7 @@ fn main() -> ExitCode {
         Task::Test(options) => test::run(&options),
         Task::Manifests(options) => manifests::run(&options),
         Task::Guest(options) => guest::run(&options),
+        Task::Nics(options) => nics::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Dist(options) => dist::run(&options),
         Task::E2e(options) => e2e::run(&options),

@@ -12,7 +12,7 @@ use crate::cargo::Executable;
 use crate::shell;
 
 /// They go first, so that none of them is left to run alone at the end.
-const LONGEST: [&str; 4] = ["differential", "cases", "networks", "api_server"];
+const LONGEST: [&str; 5] = ["layouts", "differential", "cases", "networks", "api_server"];
 
 pub struct Suite<'a> {
     /// Variables for the tests.
@@ -63,12 +63,17 @@ impl Suite<'_> {
         command.current_dir(test.folder()).arg(format!("PATH={}", shell::search_path().display()));
         // A test in the lab waits about as long as it works.
         command.arg(format!("RUST_TEST_THREADS={}", (2 * cores()).min(8)));
-        let inherited = env::vars_os().map(|(name, value)| format!("{}={}", name.display(), value.display()));
-        command.args(inherited.filter(|it| it.starts_with("TIDEGATE_") || it.starts_with("RUST_")));
+        command.args(inherited_variables());
         command.args(self.paths.iter().map(|(name, path)| format!("{name}={}", path.display())));
         command.arg(&test.path);
         command
     }
+}
+
+/// Those of this process that are meant for tests, as `NAME=value`.
+pub fn inherited_variables() -> impl Iterator<Item = String> {
+    let all = env::vars_os().map(|(name, value)| format!("{}={}", name.display(), value.display()));
+    all.filter(|it| it.starts_with("TIDEGATE_") || it.starts_with("RUST_"))
 }
 
 /// Some executables keep a core busy while others mostly wait.

@@ -95,6 +95,7 @@ const SCRIPTS: &[&str] = &[
     "tests/scenarios/tests/chart/container.sh",
     "xtask/src/e2e/ask.sh",
     "xtask/src/guest/init.sh",
+    "xtask/src/nics/init.sh",
     "xtask/src/setup/node/root.sh",
     "xtask/tests/packages/contain.sh",
 ];

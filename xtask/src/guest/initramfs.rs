@@ -1,4 +1,4 @@
-//! The guest's only file system.
+//! The file system that a guest boots from.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -21,9 +21,7 @@ pub fn build(
     filter: Option<&str>,
 ) -> Result<PathBuf> {
     ensure!(!tests.is_empty(), "cargo built no packet tests");
-    let root = Root(scratch.join("root"));
-    root.copy(&kernel.busybox, Path::new("bin/busybox"))?;
-    root.add_modules(kernel)?;
+    let root = Root::new(scratch, kernel, &MODULES, include_str!("init.sh"))?;
     root.add_program(tidegate, "usr/bin")?;
     for tool in TOOLS {
         root.add_program(&shell::find(tool).with_context(|| format!("there is no `{tool}`"))?, "usr/bin")?;
@@ -31,22 +29,39 @@ pub fn build(
     for test in tests {
         root.add_program(test, "tests")?;
     }
-    fs::write(root.0.join("filter"), filter.unwrap_or_default())?;
-    fs::write(root.0.join("init"), include_str!("init.sh"))?;
-    fs::set_permissions(root.0.join("init"), Permissions::from_mode(0o755))?;
-
-    let archive = scratch.join("initramfs.cpio");
-    shell::command(&kernel.busybox)
-        .args(["sh", "-c", r#"set -o pipefail; "$0" find . | "$0" cpio -o -H newc -R 0:0 -F "$1""#])
-        .args([&kernel.busybox, &archive])
-        .current_dir(&root.0)
-        .run()?;
-    Ok(archive)
+    root.write("filter", filter.unwrap_or_default())?;
+    root.pack(kernel)
 }
 
-struct Root(PathBuf);
+/// The files of an initramfs, before they are packed.
+pub struct Root(PathBuf);
 
 impl Root {
+    /// With busybox, the script `/init`, and these modules, which `/modules` lists.
+    pub fn new(scratch: &Path, kernel: &KernelFiles, modules: &[&str], init: &str) -> Result<Self> {
+        let root = Self(scratch.join("root"));
+        root.copy(&kernel.busybox, Path::new("bin/busybox"))?;
+        root.add_modules(kernel, modules)?;
+        root.write("init", init)?;
+        fs::set_permissions(root.0.join("init"), Permissions::from_mode(0o755))?;
+        Ok(root)
+    }
+
+    pub fn write(&self, file: &str, text: &str) -> Result<()> {
+        Ok(fs::write(self.0.join(file), text)?)
+    }
+
+    /// Returns the path of the archive.
+    pub fn pack(self, kernel: &KernelFiles) -> Result<PathBuf> {
+        let archive = self.0.with_extension("cpio");
+        shell::command(&kernel.busybox)
+            .args(["sh", "-c", r#"set -o pipefail; "$0" find . | "$0" cpio -o -H newc -R 0:0 -F "$1""#])
+            .args([&kernel.busybox, &archive])
+            .current_dir(&self.0)
+            .run()?;
+        Ok(archive)
+    }
+
     fn copy(&self, from: &Path, to: &Path) -> Result<()> {
         let to = self.0.join(to);
         if !to.exists() {
@@ -65,14 +80,14 @@ impl Root {
     }
 
     /// A module that the index does not list is built into this kernel.
-    fn add_modules(&self, kernel: &KernelFiles) -> Result<()> {
+    fn add_modules(&self, kernel: &KernelFiles, modules: &[&str]) -> Result<()> {
         let folder = Path::new("lib/modules").join(&kernel.release);
         let index = kernel.modules.join("modules.dep");
         self.copy(&index, &folder.join("modules.dep"))?;
         let mut to_load = Vec::new();
         for line in fs::read_to_string(index)?.lines() {
             let Some((file, dependencies)) = line.split_once(':') else { continue };
-            let Some(module) = MODULES.iter().find(|name| file.contains(&format!("/{name}.ko"))) else {
+            let Some(module) = modules.iter().find(|name| file.contains(&format!("/{name}.ko"))) else {
                 continue;
             };
             to_load.push(*module);

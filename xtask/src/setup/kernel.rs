@@ -1,4 +1,4 @@
-//! Guest kernels: Debian's cloud builds, unpacked into the cache beside a static busybox.
+//! Guest kernels: Debian's builds, unpacked into the cache beside a static busybox.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -14,12 +14,19 @@ pub struct Kernel {
     debian_release: &'static str,
     /// Follows the newest build of the series: Debian drops the older ones from its archive.
     metapackage: &'static str,
+    /// The cloud builds are a third of the size, and lack 9p and most cards' drivers.
+    has_drivers: bool,
 }
 
-pub const KERNELS: &[Kernel] = &[
-    Kernel { series: "6.1", debian_release: "bookworm", metapackage: "linux-image-cloud-amd64" },
-    Kernel { series: "6.12", debian_release: "bookworm", metapackage: "linux-image-6.12-cloud-amd64" },
-];
+pub const KERNELS: &[Kernel] =
+    &[Kernel::cloud("6.1", "linux-image-cloud-amd64"), Kernel::cloud("6.12", "linux-image-6.12-cloud-amd64")];
+
+pub const KERNELS_WITH_DRIVERS: &[Kernel] =
+    &[Kernel::generic("6.1", "linux-image-amd64"), Kernel::generic("6.12", "linux-image-6.12-amd64")];
+
+/// Large families of modules that no guest has a device for. Indexing them would take most of the time.
+const UNUSED_MODULES: [&str; 6] =
+    ["sound", "drivers/gpu", "drivers/media", "drivers/net/wireless", "drivers/scsi", "drivers/staging"];
 
 /// The files of an unpacked kernel.
 pub struct KernelFiles {
@@ -33,9 +40,25 @@ pub struct KernelFiles {
 impl Kernel {
     pub const OLDEST: &Self = &KERNELS[0];
 
+    const fn cloud(series: &'static str, metapackage: &'static str) -> Self {
+        Self { series, debian_release: "bookworm", metapackage, has_drivers: false }
+    }
+
+    const fn generic(series: &'static str, metapackage: &'static str) -> Self {
+        Self { has_drivers: true, ..Self::cloud(series, metapackage) }
+    }
+
     pub fn named(series: &str) -> Result<&'static Self> {
-        KERNELS.iter().find(|kernel| kernel.series == series).with_context(|| {
-            let known: Vec<_> = KERNELS.iter().map(|kernel| kernel.series).collect();
+        Self::among(KERNELS, series)
+    }
+
+    pub fn with_drivers(series: &str) -> Result<&'static Self> {
+        Self::among(KERNELS_WITH_DRIVERS, series)
+    }
+
+    fn among(kernels: &'static [Self], series: &str) -> Result<&'static Self> {
+        kernels.iter().find(|kernel| kernel.series == series).with_context(|| {
+            let known: Vec<_> = kernels.iter().map(|kernel| kernel.series).collect();
             format!("the kernels are {}", known.join(", "))
         })
     }
@@ -45,7 +68,8 @@ impl Kernel {
     }
 
     fn folder(&self) -> Result<PathBuf> {
-        Ok(cache()?.join(format!("linux-{}", self.series)))
+        let build = if self.has_drivers { "-generic" } else { "" };
+        Ok(cache()?.join(format!("linux-{}{build}", self.series)))
     }
 
     pub(super) fn check<'a>(&'a self, missing: &mut Missing<'a>) -> Result<()> {
@@ -54,6 +78,10 @@ impl Kernel {
             "the guest runs this machine's executables, so it needs x86-64"
         );
         missing.program("qemu-system-x86_64", apt::QEMU);
+        if self.has_drivers {
+            missing.program("depmod", "kmod");
+            missing.program("wg", "wireguard-tools");
+        }
         if self.files().is_ok() {
             return Ok(());
         }
@@ -80,16 +108,32 @@ impl Kernel {
             let root = scratch.join("root");
             archive.unpack(&archive.dependency(self.metapackage)?, &root)?;
             archive.unpack("busybox-static", &root)?;
+            if self.has_drivers {
+                index_for_modprobe(&root)?;
+            }
             Ok(root)
         })
     }
 }
 
+fn release_within(root: &Path) -> Result<String> {
+    fs::read_dir(root.join("boot"))?
+        .find_map(|file| Some(file.ok()?.file_name().to_str()?.strip_prefix("vmlinuz-")?.to_owned()))
+        .context("there is no kernel image")
+}
+
+/// The kernel loads modules on demand by kmod's `modprobe`, which cannot read busybox's index.
+fn index_for_modprobe(root: &Path) -> Result<()> {
+    let release = release_within(root)?;
+    for family in UNUSED_MODULES {
+        fs::remove_dir_all(root.join("lib/modules").join(&release).join("kernel").join(family))?;
+    }
+    shell::command("depmod").arg("--basedir").arg(root).arg(release).run()
+}
+
 impl KernelFiles {
     fn within(root: &Path) -> Result<Self> {
-        let release = fs::read_dir(root.join("boot"))?
-            .find_map(|file| Some(file.ok()?.file_name().to_str()?.strip_prefix("vmlinuz-")?.to_owned()))
-            .context("there is no kernel image")?;
+        let release = release_within(root)?;
         let files = Self {
             image: root.join(format!("boot/vmlinuz-{release}")),
             modules: root.join("lib/modules").join(&release),

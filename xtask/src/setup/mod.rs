@@ -13,7 +13,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-pub use self::kernel::{KERNELS, Kernel, KernelFiles};
+pub use self::kernel::{KERNELS, KERNELS_WITH_DRIVERS, Kernel, KernelFiles};
 pub use self::node::NodeDisk;
 pub use self::programs::Programs;
 use crate::dist;
