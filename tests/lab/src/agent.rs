@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::address::{Node, PODS};
 use crate::host::http_get;
 use crate::process::log_tail;
-use crate::{Cluster, Daemon, Metrics, Netns, Xdp, eventually, output_of};
+use crate::{Bpffs, Cluster, Daemon, Metrics, Netns, Xdp, eventually, output_of};
 
 const METRICS_PORT: u16 = 10249;
 const HEALTH_PORT: u16 = 10256;
@@ -40,6 +40,7 @@ pub struct Agent {
     /// Further flags for the next start.
     pub flags: Vec<String>,
     pub binary: PathBuf,
+    pub cluster_cidr: Option<String>,
     source: Source,
     xdp: Xdp,
     netns: Arc<Netns>,
@@ -50,16 +51,31 @@ pub struct Agent {
 impl Agent {
     /// An agent that is not running yet.
     pub fn new(cluster: &Cluster, node: Node, binary: &Path, source: Source) -> Self {
+        let netns = cluster.node(node).netns.clone();
+        let agent = Self::in_namespace(netns, node, &cluster.bpffs, cluster.folder(), binary, source);
+        Self { xdp: cluster.options.xdp, ..agent }
+    }
+
+    /// The same, on a node that the caller has built. Its state and its log go into `folder`.
+    pub fn in_namespace(
+        netns: Arc<Netns>,
+        node: Node,
+        bpffs: &Bpffs,
+        folder: &Path,
+        binary: &Path,
+        source: Source,
+    ) -> Self {
         Self {
             node,
-            pin_dir: cluster.bpffs.path().join(node.name()),
-            state_dir: cluster.folder().join(node.name()),
+            pin_dir: bpffs.path().join(node.name()),
+            state_dir: folder.join(node.name()),
             flags: Vec::new(),
             binary: binary.into(),
             source,
-            xdp: cluster.options.xdp,
-            netns: cluster.node(node).netns.clone(),
-            log: cluster.folder().join(node.name()).with_extension("log"),
+            cluster_cidr: Some(PODS.dual_stack()),
+            xdp: Xdp::Auto,
+            netns,
+            log: folder.join(node.name()).with_extension("log"),
             process: None,
         }
     }
@@ -67,7 +83,8 @@ impl Agent {
     /// Starts the process, or starts it again on what the last one left.
     pub fn start(&mut self) -> Result<()> {
         let mut command = self.command("agent");
-        command.args(["--node-name", self.node.name(), "--cluster-cidr", &PODS.dual_stack()]);
+        command.args(["--node-name", self.node.name()]);
+        command.args(self.cluster_cidr.iter().flat_map(|ranges| ["--cluster-cidr", ranges]));
         command.args(["--xdp", &format!("{:?}", self.xdp).to_lowercase()]).env("NO_COLOR", "1");
         match &self.source {
             Source::Manifests(path) => command.arg("--manifests").arg(path),

@@ -51,6 +51,10 @@ impl ApiServer {
         for user in ["admin", "agent", "account"] {
             fs::write(folder.join(user), kubeconfig(&folder, user).to_string())?;
         }
+        let mut on_loopback = kubeconfig(&folder, "admin");
+        on_loopback["clusters"][0]["cluster"]["server"] = "https://127.0.0.1:6443".into();
+        on_loopback["clusters"][0]["cluster"]["tls-server-name"] = "kubernetes".into();
+        fs::write(folder.join("admin-on-loopback"), on_loopback.to_string())?;
         Ok(Self {
             netns,
             programs: programs.canonicalize()?,
@@ -153,6 +157,12 @@ impl ApiServer {
         let address = (API_SERVER, 6443).into();
         self.relays.push(Relay::start(entrance, address, self.netns.clone(), address)?);
         Ok(())
+    }
+
+    /// Also answers on a namespace's loopback address. Returns the administrator's kubeconfig for that.
+    pub(crate) fn extend_to_loopback(&self, netns: Arc<Netns>) -> Result<(Relay, PathBuf)> {
+        let (from, to) = ((Ipv4Addr::LOCALHOST, 6443).into(), (API_SERVER, 6443).into());
+        Ok((Relay::start(netns, from, self.netns.clone(), to)?, self.folder.join("admin-on-loopback")))
     }
 
     /// From here on, Services with a selector get their slices from the real controller manager.

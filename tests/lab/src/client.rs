@@ -62,12 +62,7 @@ pub struct Connection {
 
 impl Connection {
     /// Binds in the calling thread's namespace. Several connections may share a port that is given.
-    pub(crate) fn new(
-        transport: Transport,
-        source: IpAddr,
-        port: Option<u16>,
-        server: SocketAddr,
-    ) -> Result<Self> {
+    pub fn new(transport: Transport, source: IpAddr, port: Option<u16>, server: SocketAddr) -> Result<Self> {
         let kind = if transport == Transport::Tcp { Type::STREAM } else { Type::DGRAM };
         let socket = Socket::new(Domain::for_address(server), kind, None)?;
         socket.set_reuse_address(true)?;

@@ -231,7 +231,7 @@ pub(crate) fn plug_in(wire: &Netns, name: &str, address: Ipv4Addr, forwards: boo
 }
 
 /// Addresses work at once, routes stay as given, and nothing depends on the machine's own settings.
-pub(crate) fn quiet_namespace(forwards: bool) -> Result<Arc<Netns>> {
+pub fn quiet_namespace(forwards: bool) -> Result<Arc<Netns>> {
     let netns = Netns::new()?;
     for devices in ["all", "default"] {
         for key in ["ipv4.conf.*.forwarding", "ipv6.conf.*.forwarding"] {

@@ -1,7 +1,7 @@
 //! The real kube-proxy, on one node of the lab.
 
 use std::os::unix::fs::symlink;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 use std::{env, fs};
@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::address::{Node, PODS};
 use crate::process::log_tail;
-use crate::{ApiServer, Cluster, Daemon, Netns, output_of};
+use crate::{ApiServer, Cluster, Daemon, Netns, Relay, output_of};
 
 /// The nf_tables back end is many times slower.
 const LEGACY_IPTABLES: &str = "/usr/sbin/xtables-legacy-multi";
@@ -24,6 +24,7 @@ const LEAVE_THE_MACHINE_ALONE: [&str; 4] = [
 ];
 
 pub struct KubeProxy {
+    pub cluster_cidr: Option<String>,
     node: Node,
     netns: Arc<Netns>,
     binary: PathBuf,
@@ -31,21 +32,44 @@ pub struct KubeProxy {
     /// Holds the log, and the iptables commands with their lock.
     folder: PathBuf,
     process: Option<Daemon>,
+    _relay: Option<Relay>,
 }
 
 impl KubeProxy {
     /// One that is not running yet.
     pub fn new(cluster: &Cluster, node: Node, api: &ApiServer) -> Result<Self> {
+        Self::with_kubeconfig(
+            cluster.node(node).netns.clone(),
+            node,
+            cluster.folder(),
+            api,
+            api.admin_kubeconfig(),
+        )
+    }
+
+    /// The same, on a node that the caller has built. It needs no route to the API server.
+    pub fn in_namespace(netns: Arc<Netns>, node: Node, folder: &Path, api: &ApiServer) -> Result<Self> {
+        let (relay, kubeconfig) = api.extend_to_loopback(netns.clone())?;
+        Ok(Self { _relay: Some(relay), ..Self::with_kubeconfig(netns, node, folder, api, kubeconfig)? })
+    }
+
+    fn with_kubeconfig(
+        netns: Arc<Netns>,
+        node: Node,
+        folder: &Path,
+        api: &ApiServer,
+        kubeconfig: PathBuf,
+    ) -> Result<Self> {
         ensure!(fs::exists(LEGACY_IPTABLES)?, "there is no {LEGACY_IPTABLES}: install iptables");
-        let folder = cluster.folder().join(format!("kube-proxy-{}", node.name()));
+        let folder = folder.join(format!("kube-proxy-{}", node.name()));
         fs::create_dir(&folder)?;
         for tool in ["iptables", "ip6tables"] {
             for suffix in ["", "-save", "-restore"] {
                 symlink(LEGACY_IPTABLES, folder.join(format!("{tool}{suffix}")))?;
             }
         }
-        let (binary, kubeconfig) = (api.programs.join("kube-proxy"), api.admin_kubeconfig());
-        Ok(Self { node, netns: cluster.node(node).netns.clone(), binary, kubeconfig, folder, process: None })
+        let (binary, cluster_cidr) = (api.programs.join("kube-proxy"), Some(PODS.dual_stack()));
+        Ok(Self { cluster_cidr, node, netns, binary, kubeconfig, folder, process: None, _relay: None })
     }
 
     /// In iptables mode. Returns once it has written the rules of both families.
@@ -95,7 +119,8 @@ impl KubeProxy {
     fn kube_proxy(&self) -> Command {
         let mut command = self.command(&self.binary);
         command.args(LEAVE_THE_MACHINE_ALONE).arg("--kubeconfig").arg(&self.kubeconfig);
-        command.args(["--hostname-override", self.node.name(), "--cluster-cidr", &PODS.dual_stack()]);
+        command.args(["--hostname-override", self.node.name()]);
+        command.args(self.cluster_cidr.iter().flat_map(|ranges| ["--cluster-cidr", ranges]));
         command
     }
 }

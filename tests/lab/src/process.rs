@@ -111,7 +111,7 @@ pub fn output_of(command: &mut Command) -> Result<String> {
 }
 
 /// Like [`output_of`], with `input` as the command's standard input.
-pub(crate) fn output_for(command: &mut Command, input: &str) -> Result<String> {
+pub fn output_for(command: &mut Command, input: &str) -> Result<String> {
     let mut file = tempfile::tempfile()?;
     file.write_all(input.as_bytes())?;
     file.rewind()?;

@@ -15,7 +15,7 @@ use socket2::SockRef;
 pub const PORTS: [u16; 4] = [53, 80, 81, 8080];
 
 /// Serves one address and port until it is dropped.
-pub(crate) struct Server(Arc<Sockets>);
+pub struct Server(Arc<Sockets>);
 
 struct Sockets {
     name: String,

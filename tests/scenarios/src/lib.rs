@@ -14,7 +14,7 @@ mod world;
 
 pub use hosts::Hosts;
 pub use lab::Lab;
-pub use objects::nodes;
+pub use objects::{manifest, nodes};
 pub use story::Story;
 pub use traffic::Traffic;
 pub use twins::{Request, Twins};
