@@ -40,7 +40,8 @@ pub struct Flow {
     pub interface: InterfaceIndex,
     /// Seconds on the monotonic clock. From then on the entry counts as absent.
     pub deadline: u32,
-    /// The low half of the policy epoch at which `marks`, `audit` and the rules were decided.
+    /// The low half of the policy epoch at which `marks`, `audit` and the rules were decided. At an uplink,
+    /// where no policy applies, the [arrival](Self::arrival).
     pub epoch: u32,
     /// The set that the backend came from, if this hook chose one.
     pub set: SetId,
@@ -80,12 +81,22 @@ impl Flow {
     pub const REPLY_BY_LOOPBACK: u16 = 1 << 7;
     /// Policy denied the connection at its last decision.
     pub const DENIED: u16 = 1 << 8;
+    /// A detour whose replies would fail the stack's checks of their addresses, so they come with a route.
+    pub const REPLY_DELIVERED: u16 = 1 << 9;
+    /// A detour for a client behind IPsec, which an uplink has handed to `lo`. netfilter tracks none of it.
+    pub const HANDED_OVER: u16 = 1 << 10;
     /// The node routed the request from another of its pods. Replies must not cut across their bridge.
     pub const REPLY_BY_NODE: u16 = 1 << 15;
 
     #[inline(always)]
     pub fn has(&self, flags: u16) -> bool {
         self.flags & flags != 0
+    }
+
+    /// For a Service's flow at an uplink, the device that its last request came in by. Otherwise none.
+    #[inline(always)]
+    pub fn arrival(&self) -> InterfaceIndex {
+        InterfaceIndex { id: self.epoch }
     }
 }
 

@@ -69,6 +69,10 @@ impl Settings {
     pub const KEEP_CONNECTIONS: u32 = 1 << 0;
     /// A packet that policy denies is answered with a reset or an ICMP error.
     pub const REJECT_DENIED: u32 = 1 << 1;
+    /// XDP leaves no packet to tc for the sake of a neighbour: for tests that count what it forwards.
+    pub const FIXED_NEIGHBOURS: u32 = 1 << 2;
+    /// The kernel was built without IPsec, and lacks its helper. The loader sets it.
+    pub const WITHOUT_IPSEC: u32 = 1 << 28;
     /// Each says that a map was resized, and that other hooks may still use the outgoing one. The loader sets them.
     pub const OUTGOING_FLOWS_PENDING: u32 = 1 << 29;
     pub const OUTGOING_FRAGMENTS: u32 = 1 << 30;

@@ -12,6 +12,7 @@ pub mod maglev;
 mod net;
 mod observe;
 mod policy;
+pub mod routing;
 mod service;
 
 pub use counter::*;
@@ -43,6 +44,9 @@ pub mod capacity {
     pub const FRAGMENTS: usize = 1 << 13;
     pub const AFFINITY: usize = 1 << 16;
     pub const RULE_COUNTERS: usize = 1 << 16;
+    pub const ENCRYPTED: usize = 1 << 16;
+    pub const SOURCE_ADDRESSES: usize = 1 << 14;
+    pub const NEXT_HOPS: usize = 1 << 13;
     pub const SHORTCUTS_IPV4: usize = 1 << 16;
     pub const SHORTCUTS_IPV6: usize = 1 << 15;
     /// In bytes.

@@ -1,72 +1,158 @@
-//! Services for clients that pass no hook on their way in: the node's own processes, and pods whose veth
-//! is not hooked yet.
+//! Services for clients that pass no hook on their way in: the node's own processes, pods whose veth is not
+//! hooked yet, and hosts behind IPsec.
 //!
-//! Their packets are routed to the Service's address, and meet us at the exit: an uplink, or `lo` for the
-//! node's own addresses. There the destination is translated and the packet is turned towards the backend.
+//! Their packets are routed to the Service's address, and meet us at the exit: `lo`, where the agent routes such
+//! addresses, or an uplink. There the destination is translated and the packet is turned towards the backend.
 //! The hook where it really leaves applies policy, as for any other. That hook sends
 //! replies to `lo`, where a backend on the node itself sends them anyway. `lo` undoes the translation, and
 //! makes the reply arrive where the request left, so netfilter and the reverse path filter see an ordinary flow.
 
 use aya_ebpf::bindings::TC_ACT_REDIRECT;
 use bytemuck::Zeroable;
-use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, side};
+use tidegate_common::routing::hazard;
+use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, Settings, side};
 
+use crate::forward::Way;
 use crate::hook::Verdict;
 use crate::kernel::frame::{Frame, Skb};
-use crate::kernel::maps::{INTERFACES, Table, count};
+use crate::kernel::is_set;
+use crate::kernel::maps::{INTERFACES, Table, count, hazards};
 use crate::kernel::stack::{Reach, Route};
-use crate::packet::Packet;
-use crate::{forward, nat};
+use crate::packet::{Packet, Precedent, is_loopback};
+use crate::{conntrack, forward, nat, route, service};
 
 /// Makes a balanced flow a detour.
-#[inline(never)]
+#[inline(always)]
 pub fn begin(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
     flow.flags |= Flow::DETOUR;
     flow.partner_side = side::OUT;
     flow.interface = skb.interface();
-    let mut route = Route::zeroed();
-    if route.find(skb, packet, &flow.rewritten, Route::ANY_LENGTH) == Reach::NotForwarded {
-        if !skb.is_from_node() {
-            // Otherwise the reply would go straight to the pod, and not by `lo`.
-            return nat::masquerade(packet, InterfaceIndex::NONE, flow);
+    match plan(skb, packet, flow) {
+        LATER => Ok(()),
+        exit => {
+            flow.flags &= !Flow::MASQUERADE_ON_EXIT;
+            nat::masquerade(skb, packet, exit, flow)
         }
-    } else if flow.has(Flow::MASQUERADE_ON_EXIT) && forward::has_flag(route.interface, Interface::UPLINK) {
-        // Not left to the exit: ARP asks from the packet's source, which a strict neighbour might not answer.
-        flow.flags &= !Flow::MASQUERADE_ON_EXIT;
-        return nat::masquerade(packet, route.interface, flow);
     }
-    Ok(())
+}
+
+/// In place of a device: the flow is masqueraded at its exit, or not at all.
+const LATER: InterfaceIndex = InterfaceIndex { id: u32::MAX };
+
+/// Notes how replies reach the client. Returns the device whose address the flow must take now.
+#[inline(never)]
+fn plan(skb: Skb, packet: &Packet, flow: &mut Flow) -> InterfaceIndex {
+    let (mut route, from_localhost) = (Route::zeroed(), is_loopback(&packet.key.tuple.source));
+    if packet.is_handed_over {
+        flow.flags |= Flow::HANDED_OVER;
+    } else if skb.interface() == InterfaceIndex::LOOPBACK && skb.is_from_node() {
+        let reach = route.find(skb, packet, &packet.key.tuple, Route::ANY_LENGTH);
+        if from_localhost || is_loopback(&packet.key.tuple.destination) || route.is_for_one_port(reach) {
+            flow.flags |= Flow::REPLY_DELIVERED;
+        }
+    }
+    if !route::find(skb, packet, flow, Route::ANY_LENGTH, &mut route).has_exit() {
+        // Otherwise the reply would go straight to the pod, and not by `lo`.
+        let must_hide = from_localhost || !skb.is_from_node();
+        return if must_hide { InterfaceIndex::NONE } else { LATER };
+    }
+    // Not left to the exit: ARP asks from the packet's source, which a strict neighbour might not answer.
+    let is_due = flow.has(Flow::MASQUERADE_ON_EXIT)
+        && route::leaves_node(route.interface, &flow.rewritten.destination);
+    if is_due || from_localhost { route.interface } else { LATER }
 }
 
 #[inline(always)]
 pub fn follow(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, DropReason> {
-    let arrives_on = if flow.has(Flow::REPLY) {
-        Some(flow.interface)
+    let way = if flow.has(Flow::REPLY) {
+        Some(Way::Aimed)
     } else {
         match forward::aim_skb(skb, packet, flow) {
-            Ok(()) => None,
+            Ok(way) => Some(way),
             // The node's own routing decides whether the backend is local or out of reach.
-            Err(DropReason::NoRoute) => Some(InterfaceIndex::LOOPBACK),
+            Err(DropReason::NoRoute) => None,
             Err(other) => return Err(other),
         }
     };
     nat::rewrite(skb, packet, &flow.rewritten)?;
     forward::ensure_ethernet(skb, packet)?;
     count(Event::Translated);
-    if let Some(interface) = arrives_on {
-        let mac = INTERFACES
-            .entry(&interface)
-            .map_or([0; 3], |entry| entry.read(|found| bytemuck::cast(found.mac)));
-        skb.store::<[u16; 3]>(0, &mac)?;
-        skb.arrive_on(interface);
+    match way {
+        _ if flow.has(Flow::REPLY) => return_to_client(skb, flow.flags, flow.interface)?,
+        Some(Way::Aimed) => {}
+        Some(Way::ByStack) => forward::hand_to_stack(skb)?,
+        None => return_to_client(skb, 0, InterfaceIndex::LOOPBACK)?,
     }
     Ok(Verdict::Sent(TC_ACT_REDIRECT))
 }
 
-/// Sends a reply that has just entered the node on to the hook on `lo`.
+/// Has the stack take in a frame for the client of a detour with these flags, which began on `interface`.
+#[inline(never)]
+pub fn return_to_client(skb: Skb, flags: u16, interface: InterfaceIndex) -> Result<(), DropReason> {
+    if flags & Flow::HANDED_OVER != 0 {
+        return forward::hand_to_stack(skb);
+    }
+    let mac = INTERFACES.entry(&interface).map_or([0; 3], |entry| entry.read(|it| bytemuck::cast(it.mac)));
+    skb.store::<[u16; 3]>(0, &mac)?;
+    if flags & Flow::REPLY_DELIVERED == 0 {
+        skb.arrive_on(interface);
+    } else {
+        skb.route_by(InterfaceIndex::LOOPBACK);
+    }
+    Ok(())
+}
+
+/// Sends a packet that has just entered the node on to the hook on `lo`.
 #[inline(always)]
 pub fn send_home(skb: Skb, packet: &Packet) -> Result<Verdict, DropReason> {
     forward::ensure_ethernet(skb, packet)?;
     skb.leave_by(InterfaceIndex::LOOPBACK);
     Ok(Verdict::Sent(TC_ACT_REDIRECT))
+}
+
+/// Whether an uplink must leave this packet to `lo`. What goes the other way is encrypted before it meets an
+/// uplink's hook, so that could neither undo a translation nor learn of a detour.
+#[inline(always)]
+pub fn is_handed_over(skb: Skb, packet: &mut Packet) -> bool {
+    #[inline(never)]
+    fn is_ours(skb: Skb, packet: &mut Packet) -> bool {
+        skb.was_decrypted()
+            && (conntrack::flags_at(side::OUT, packet) & Flow::DETOUR != 0
+                || packet.can_start_connection() && service::is_frontend(packet))
+    }
+    !is_set(Settings::WITHOUT_IPSEC) && hazards() & hazard::IPSEC != 0 && is_ours(skb, packet)
+}
+
+/// For a packet on `lo` that belongs to no Service, although one of the agent's routes may have brought it.
+#[inline(never)]
+pub fn let_go(skb: Skb, packet: &mut Packet) -> Result<bool, DropReason> {
+    let (mut route, tuple) = (Route::zeroed(), &packet.key.tuple);
+    if is_loopback(&tuple.destination) {
+        return Ok(false);
+    }
+    let reach = route.find(skb, packet, tuple, Route::ANY_LENGTH);
+    if route.is_for_whole_address(reach) {
+        // A reset in mid-stream could end a connection that netfilter translates.
+        return Err(if packet.can_start_connection() { DropReason::NoBackend } else { DropReason::NoRoute });
+    }
+    if !route.is_for_one_port(reach) {
+        return Ok(false);
+    }
+    // The connection is older than the Service, and goes where it went before.
+    if !route.find_for_any_port(skb, packet, tuple, Route::ANY_LENGTH).has_exit() {
+        return Err(DropReason::NoRoute);
+    }
+    packet.precedent = Precedent::No;
+    skb.route_by(route.interface);
+    Ok(true)
+}
+
+/// Notes whether an uplink has handed the packet to `lo`, and whose routing rules apply to it.
+#[inline(always)]
+pub fn note_origin(skb: Skb, packet: &mut Packet) {
+    if !skb.is_from_node() {
+        packet.device = skb.came_from();
+        packet.is_handed_over =
+            skb.interface() == InterfaceIndex::LOOPBACK && route::has_flag(packet.device, Interface::UPLINK);
+    }
 }

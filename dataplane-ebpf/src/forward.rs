@@ -5,41 +5,55 @@ use core::mem::offset_of;
 use aya_ebpf::bindings::TC_ACT_REDIRECT;
 use aya_ebpf::bindings::xdp_action::{XDP_PASS, XDP_TX};
 use bytemuck::Zeroable;
+use tidegate_common::routing::{UNTRACKED_MAC, hazard};
 use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, Tuple, protocol, side};
 
 use crate::checksum::Sum;
 use crate::hook::Verdict;
 use crate::kernel::frame::{Frame, Skb, Xdp};
-use crate::kernel::maps::{INTERFACES, Table, count};
+use crate::kernel::maps::{INTERFACES, Table, count, hazards};
 use crate::kernel::stack::{Reach, Route};
-use crate::nat;
 use crate::packet::{Packet, reverse};
-use crate::wire::{Be16, Ipv4, Ipv6, ethernet};
+use crate::wire::{Be16, Ipv4, Ipv6, Macs, ethernet};
+use crate::{nat, route};
 
 /// The segment size of an SCTP batch, whose segments each have their own.
 const UNEVEN_SEGMENTS: u32 = 0xffff;
 
 /// Makes a new flow direct if it is masqueraded and its backend lies behind an uplink.
-#[inline(never)]
+#[inline(always)]
 pub fn choose_path(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
-    if !flow.has(Flow::MASQUERADE_ON_EXIT) {
-        return Ok(());
-    }
-    let mut route = Route::zeroed();
-    let reach = route.find(frame, packet, &flow.rewritten, Route::ANY_LENGTH);
-    if reach == Reach::NotForwarded || !has_flag(route.interface, Interface::UPLINK) {
-        return Ok(());
-    }
-    let exit = route.interface;
-    // Only the stack can fragment. Routers may do that to IPv4 alone, and TCP asks them not to.
-    let may_need_fragments =
-        !packet.is_ipv6() && packet.key.protocol != protocol::TCP && exit != frame.interface();
-    if may_need_fragments && !has_even_mtu(frame, packet, flow, &mut route) {
+    let exit =
+        if flow.has(Flow::MASQUERADE_ON_EXIT) { direct_exit(frame, packet, flow) } else { return Ok(()) };
+    if exit == InterfaceIndex::NONE {
         return Ok(());
     }
     flow.flags = flow.flags & !Flow::MASQUERADE_ON_EXIT | Flow::DIRECT;
     flow.partner_side = side::IN;
-    nat::masquerade(packet, exit, flow)
+    nat::masquerade(frame, packet, exit, flow)
+}
+
+#[inline(never)]
+fn direct_exit(frame: impl Frame, packet: &Packet, flow: &Flow) -> InterfaceIndex {
+    let (mut route, backend) = (Route::zeroed(), &flow.rewritten.destination);
+    let reach = route.find(frame, packet, &flow.rewritten, Route::ANY_LENGTH);
+    let exit = route.interface;
+    if !reach.has_exit() || !route::leaves_node(exit, backend) {
+        return InterfaceIndex::NONE;
+    }
+    // The exit's hook would see it encrypted, too late to masquerade it.
+    if route::is_encrypted(backend) {
+        return exit;
+    }
+    // Only netfilter knows the mark that the packet would be routed by.
+    let may_be_marked = hazards() & hazard::marks(packet.family) != 0;
+    // Only the stack can fragment. Routers may do that to IPv4 alone, and TCP asks them not to.
+    let may_need_fragments =
+        !packet.is_ipv6() && packet.key.protocol != protocol::TCP && exit != packet.device;
+    if may_be_marked || may_need_fragments && !has_even_mtu(frame, packet, flow, &mut route) {
+        return InterfaceIndex::NONE;
+    }
+    exit
 }
 
 /// Whether the ways to the backend and back to the client take packets of the same size.
@@ -48,7 +62,6 @@ fn has_even_mtu(frame: impl Frame, packet: &Packet, flow: &Flow, route: &mut Rou
     let mut back = Tuple::zeroed();
     reverse(&packet.key.tuple, &mut back);
     let mut mtu = |tuple| {
-        *route = Route::zeroed();
         route.find(frame, packet, tuple, u16::MAX);
         route.mtu()
     };
@@ -73,11 +86,6 @@ pub fn address_to_node(skb: Skb) -> Result<(), DropReason> {
     skb.store::<[u16; 3]>(0, &veth.read(|veth| bytemuck::cast(veth.mac)))
 }
 
-#[inline(always)]
-pub fn has_flag(interface: InterfaceIndex, flag: u16) -> bool {
-    INTERFACES.entry(&interface).is_some_and(|entry| entry.read(|found| found.flags & flag != 0))
-}
-
 /// Forwards the packet, or leaves it untouched for tc, which can do what XDP cannot.
 #[inline(always)]
 pub fn in_xdp(frame: Xdp, packet: &mut Packet, flow: &Flow) -> Result<Verdict, DropReason> {
@@ -96,11 +104,17 @@ pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, Drop
     if packet.ttl <= 1 {
         return Err(DropReason::TtlExceeded);
     }
-    aim_skb(skb, packet, flow)?;
+    let way = aim_skb(skb, packet, flow)?;
     nat::rewrite(skb, packet, &flow.rewritten)?;
-    decrement_ttl(skb, packet.is_ipv6(), packet.network.into(), packet.ttl)?;
-    ensure_ethernet(skb, packet)?;
-    count(Event::ForwardedTc);
+    if way == Way::ByStack {
+        ensure_ethernet(skb, packet)?;
+        hand_to_stack(skb)?;
+        count(Event::Translated);
+    } else {
+        decrement_ttl(skb, packet.is_ipv6(), packet.network.into(), packet.ttl)?;
+        ensure_ethernet(skb, packet)?;
+        count(Event::ForwardedTc);
+    }
     Ok(Verdict::Sent(TC_ACT_REDIRECT))
 }
 
@@ -108,12 +122,15 @@ pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, Drop
 #[inline(never)]
 fn aim_frame(frame: Xdp, packet: &mut Packet, flow: &Flow) -> u32 {
     let mut route = Route::zeroed();
-    if packet.ttl <= 1 || route.find(frame, packet, &flow.rewritten, packet.length as u16) != Reach::Resolved
+    if packet.ttl <= 1
+        || route::is_encrypted(&flow.rewritten.destination)
+        || route::find_onward(frame, packet, flow, packet.length as u16, &mut route) != Reach::Resolved
     {
         return XDP_PASS;
     }
     let same_device = route.interface == frame.interface();
-    if !(same_device || has_flag(route.interface, Interface::XDP_TRANSMIT))
+    if !(same_device || route::has_flag(route.interface, Interface::XDP_TRANSMIT))
+        || route::is_neighbours_turn(packet, &route)
         || frame.store(0, &route.macs()).is_err()
     {
         return XDP_PASS;
@@ -122,27 +139,88 @@ fn aim_frame(frame: Xdp, packet: &mut Packet, flow: &Flow) -> u32 {
     if same_device { XDP_TX } else { frame.redirect(route.interface) }
 }
 
-/// Tells the kernel where the packet goes once the program has returned.
+/// How a packet leaves a tc hook.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Way {
+    /// The kernel has been told where it goes once the program has returned.
+    Aimed,
+    /// It needs [`hand_to_stack`], once it is rewritten.
+    ByStack,
+}
+
+#[inline(always)]
+pub fn aim_skb(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Way, DropReason> {
+    if needs_stack(skb, packet, flow) {
+        return Ok(Way::ByStack);
+    }
+    match aim(skb, packet, flow) {
+        Reach::Resolved | Reach::Unresolved => Ok(Way::Aimed),
+        Reach::Encapsulated => Ok(Way::ByStack),
+        Reach::NotForwarded => Err(DropReason::NoRoute),
+        Reach::TooBig => Err(DropReason::TooBig),
+    }
+}
+
+/// Whether the stack would do more with the packet than a route lookup shows. A backend on the node itself
+/// needs none of that.
 #[inline(never)]
-pub fn aim_skb(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<(), DropReason> {
+fn needs_stack(skb: Skb, packet: &Packet, flow: &Flow) -> bool {
+    let by_mark = if skb.mark() == 0 { 0 } else { hazard::marks(packet.family) };
+    let by_owner = if skb.is_from_node() { hazard::owners(packet.family) } else { 0 };
+    if hazards() & (by_mark | by_owner) == 0 && !route::is_encrypted(&flow.rewritten.destination) {
+        return false;
+    }
+    let mut route = Route::zeroed();
+    route::find(skb, packet, flow, Route::ANY_LENGTH, &mut route).has_exit()
+        && route::leaves_node(route.interface, &flow.rewritten.destination)
+}
+
+#[inline(never)]
+fn aim(skb: Skb, packet: &mut Packet, flow: &Flow) -> Reach {
     let length = match skb.segment_size() {
         0 => packet.length,
         UNEVEN_SEGMENTS => Route::ANY_LENGTH.into(),
         segment => u32::from(packet.payload - packet.network) + segment,
     };
     let mut route = Route::zeroed();
-    match route.find(skb, packet, &flow.rewritten, length as u16) {
-        Reach::Resolved => route.redirect(skb),
-        Reach::Unresolved => {
-            skb.forget_route();
-            route.redirect(skb);
-        }
-        Reach::NotForwarded => return Err(DropReason::NoRoute),
-        Reach::TooBig => {
-            packet.mtu = route.mtu();
-            return Err(DropReason::TooBig);
-        }
+    let reach = route::find_onward(skb, packet, flow, length as u16, &mut route);
+    if reach.has_exit() {
+        redirect(skb, &route, reach);
+    } else if reach == Reach::TooBig {
+        packet.mtu = route.mtu();
     }
+    reach
+}
+
+#[inline(always)]
+fn redirect(skb: Skb, route: &Route, reach: Reach) {
+    if route::has_flag(route.interface, Interface::TUNNEL) {
+        return skb.route_by(route.interface);
+    }
+    if reach == Reach::Unresolved {
+        skb.forget_route();
+    }
+    route.redirect(skb);
+}
+
+/// Sends a reply that is leaving by another device to the one that its request came in by, if that has a route
+/// to the client. The reply stays as it is, for that device's hook to translate.
+#[inline(never)]
+pub fn turn_back(skb: Skb, packet: &mut Packet, flow: &Flow) -> bool {
+    let mut route = Route::zeroed();
+    let reach = route::find_onward(skb, packet, flow, Route::ANY_LENGTH, &mut route);
+    let turns = reach.has_exit() && route.interface == flow.arrival();
+    if turns {
+        redirect(skb, &route, reach);
+    }
+    turns
+}
+
+/// Has the stack forward the frame as one that came in on `lo`.
+#[inline(never)]
+pub fn hand_to_stack(skb: Skb) -> Result<(), DropReason> {
+    skb.store(0, &Macs { destination: [0; 3], source: bytemuck::cast(UNTRACKED_MAC) })?;
+    skb.arrive_on(InterfaceIndex::LOOPBACK);
     Ok(())
 }
 

@@ -22,6 +22,7 @@ cfg_select! {
         mod parse;
         mod policy;
         mod reject;
+        mod route;
         mod service;
         mod shortcut;
         mod wire;

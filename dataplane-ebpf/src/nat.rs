@@ -3,25 +3,52 @@
 use core::mem::offset_of;
 
 use bytemuck::Zeroable;
-use tidegate_common::{Address, DropReason, Flow, InterfaceIndex, Tuple, protocol};
+use tidegate_common::{Address, DropReason, Flow, Interface, InterfaceIndex, Tuple, protocol};
 
 use crate::checksum::Sum;
-use crate::crc;
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::{INTERFACES, Table};
 use crate::packet::{Kind, Packet, Part, reverse};
 use crate::wire::{Icmp, Ipv4, Ipv6, Ports, Sctp, Tcp, Udp};
+use crate::{crc, route};
 
 /// Gives the flow the address of the interface that it leaves by, or else the node's.
+#[inline(always)]
+pub fn masquerade(
+    frame: impl Frame,
+    packet: &Packet,
+    exit: InterfaceIndex,
+    flow: &mut Flow,
+) -> Result<(), DropReason> {
+    match take_address(packet, exit, flow) {
+        Taken::Nothing => return Err(DropReason::NoSourceAddress),
+        Taken::OneOfSeveral => route::choose_source(frame, packet, exit, &mut flow.rewritten),
+        Taken::TheOnly => {}
+    }
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+enum Taken {
+    Nothing,
+    TheOnly,
+    OneOfSeveral,
+}
+
 #[inline(never)]
-pub fn masquerade(packet: &Packet, exit: InterfaceIndex, flow: &mut Flow) -> Result<(), DropReason> {
+fn take_address(packet: &Packet, exit: InterfaceIndex, flow: &mut Flow) -> Taken {
+    let mut flags = 0;
     let mut take_from = |interface| {
         let source = &mut flow.rewritten.source;
         INTERFACES.read_settled(&interface, |found| {
-            *source = if packet.is_ipv6() { found.ipv6 } else { found.ipv4 }
+            (*source, flags) = (if packet.is_ipv6() { found.ipv6 } else { found.ipv4 }, found.flags)
         }) && !source.is(&Address::NONE)
     };
-    if take_from(exit) || take_from(InterfaceIndex::NONE) { Ok(()) } else { Err(DropReason::NoSourceAddress) }
+    match take_from(exit) || take_from(InterfaceIndex::NONE) {
+        false => Taken::Nothing,
+        true if flags & Interface::SUBNETS == 0 => Taken::TheOnly,
+        true => Taken::OneOfSeveral,
+    }
 }
 
 #[inline(always)]

@@ -11,6 +11,12 @@ pub struct Packet {
     pub reporter: Address,
     /// The pod's veth, or none at an uplink.
     pub pod: InterfaceIndex,
+    /// The device that routing rules would see it come in by: for a bridge's port, the bridge.
+    pub device: InterfaceIndex,
+    /// Those of the uplink that it is on.
+    pub device_flags: u16,
+    /// The first two bytes of its IP header, which hold its traffic class.
+    pub class_bytes: [u8; 2],
     pub now: u32,
     pub fragment_id: u32,
     /// Of the whole IP packet.
@@ -37,6 +43,8 @@ pub struct Packet {
     pub precedent: Precedent,
     /// The packet is a question from the agent, and must leave no trace.
     pub is_dry_run: bool,
+    /// It is on `lo`, and came from an uplink.
+    pub is_handed_over: bool,
 }
 
 /// Whether the flow in the workspace holds a verdict of policy on this packet.
@@ -83,6 +91,9 @@ impl Packet {
         key: bytemuck::zeroed(),
         reporter: Address::NONE,
         pod: InterfaceIndex::NONE,
+        device: InterfaceIndex::NONE,
+        device_flags: 0,
+        class_bytes: [0; 2],
         now: 0,
         fragment_id: 0,
         length: 0,
@@ -102,6 +113,7 @@ impl Packet {
         judged: Judged::No,
         precedent: Precedent::No,
         is_dry_run: false,
+        is_handed_over: false,
     };
 
     #[inline(always)]
@@ -158,6 +170,11 @@ impl Packet {
         self.key.tuple.source_port = Port::from(source);
         self.key.tuple.destination_port = Port::from(destination);
     }
+}
+
+#[inline(always)]
+pub fn is_loopback(address: &Address) -> bool {
+    address.octets[12] == 127 && address.family() == Family::V4
 }
 
 /// Writes `from` with its ends swapped. Returning it would cost a copy on the stack.

@@ -1,8 +1,8 @@
 //! Network policy at a pod's veth: mark, then drop.
 
 use tidegate_common::{
-    Address, ClassId, DropReason, Epoch, Event, Flow, InterfaceIndex, LocalPod, MARK_EGRESS, MARK_INGRESS,
-    Network, RuleId, RuleMatch, Settings, Staged, SubjectId, Verdict, audit, protocol, side,
+    Address, ClassId, DropReason, Epoch, Event, Family, Flow, InterfaceIndex, LocalPod, MARK_EGRESS,
+    MARK_INGRESS, Network, RuleId, RuleMatch, Settings, Staged, SubjectId, Verdict, audit, protocol, side,
 };
 
 use crate::kernel::is_set;
@@ -142,7 +142,26 @@ fn check_source(pod: &LocalPod, packet: &Packet) -> Source {
     if packet.key.side == side::OUT || own.is(&packet.key.tuple.source) & !own.is(&Address::NONE) {
         return Source::Fine;
     }
-    foreign_source(pod)
+    if stays_on_link(&packet.key.tuple.source) { Source::Fine } else { foreign_source(pod) }
+}
+
+/// A link-local IPv6 address, or none yet, as with DHCP. No router forwards these, and no pod is known by one.
+#[inline(always)]
+fn stays_on_link(source: &Address) -> bool {
+    let is_link_local = (source.octets[0] == 0xfe) & (source.octets[1] & 0xc0 == 0x80);
+    is_link_local | source.is(&Address::any(Family::V4)) | source.is(&Address::any(Family::V6))
+}
+
+/// Whether the pod's hooks would let this packet and its replies pass without a flow.
+#[inline(never)]
+pub fn is_unrestricted(packet: &Packet) -> bool {
+    let (epoch, mut is_free) = (maps::policy_epoch(), true);
+    POLICY_PODS.read_settled(&packet.pod, |pod| {
+        let pod = pod.at(epoch);
+        let subjects = pod.egress.id | pod.ingress.id | pod.audited_egress.id | pod.audited_ingress.id;
+        is_free = subjects == 0 && check_source(pod, packet) == Source::Fine;
+    });
+    is_free
 }
 
 #[inline(never)]

@@ -16,12 +16,14 @@ use crate::kernel::maps::{
 };
 use crate::kernel::stack::{Reach, Route, Socket, socket_for};
 use crate::kernel::{random_below, repeat};
-use crate::packet::Packet;
+use crate::packet::{Packet, is_loopback};
 
 /// A change under way can take away the set or the slot that was just read.
 const ATTEMPTS: u32 = 8;
 /// In place of a Maglev cell: any backend will do.
 const NO_CELL: u32 = CELLS;
+/// In `node_addresses` it stands for every loopback address.
+const LOCALHOST: u32 = u32::from_ne_bytes([127, 0, 0, 1]);
 
 /// If the packet is for a Service, points `flow` at a backend and sets `flow.set`.
 #[inline(never)]
@@ -87,6 +89,13 @@ fn find_key(packet: &Packet, key: &mut FrontendKey) -> bool {
         return !destination.is(&any);
     }
     key.address = any;
+    if is_loopback(destination) {
+        // Only the node's own packets leave with such an address.
+        let is_own = packet.key.side == side::OUT && !packet.is_handed_over;
+        return is_own
+            && NODE_ADDRESSES.contains(&Address::from_v4_word(LOCALHOST))
+            && FRONTENDS.contains(key);
+    }
     NODE_ADDRESSES.contains(destination) && FRONTENDS.contains(key)
 }
 
@@ -103,7 +112,7 @@ fn serve(packet: &Packet, key: &FrontendKey, frontend: &Frontend, flow: &mut Flo
     }
     let in_pod_range = is_in_pod_range(client);
     let from_pod = packet.pod != InterfaceIndex::NONE;
-    let from_node = packet.key.side == side::OUT;
+    let from_node = packet.key.side == side::OUT && !packet.is_handed_over;
     let is_outsider = !(from_pod || from_node || in_pod_range);
     flow.set = if is_outsider { frontend.external_set } else { frontend.internal_set };
 
@@ -141,7 +150,7 @@ fn refuses(set: SetId) -> bool {
 }
 
 #[inline(never)]
-fn is_in_pod_range(address: &Address) -> bool {
+pub fn is_in_pod_range(address: &Address) -> bool {
     longest_match(&POD_RANGES, Network::of(address)).is_some()
 }
 

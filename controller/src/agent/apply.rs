@@ -60,6 +60,8 @@ async fn from_snapshot(mut options: Options, max_age: Duration) -> Result<Applie
     let Some(mut snapshot) = snapshot::read(&mut options, max_age) else {
         return Ok(Applied::Nothing("there is no snapshot to use"));
     };
+    // A snapshot does not say whether the operator has turned them off.
+    options.proxy.localhost_node_ports = false;
     let (pin_dir, network) = (&options.folders.pin_dir, host::follow().await?.0);
     let dropped = snapshot::drop_doubtful_endpoints(&mut snapshot, &network.borrow(), &options.uplinks);
     if dropped > 0 {
@@ -118,6 +120,7 @@ impl Syncer<'_> {
         while self.is_under_way() {
             self.reconcile()?;
         }
+        self.router.finish();
         ensure!(self.is_complete(), "the node is only partly programmed, for the reasons above");
         Ok(Box::new(self.last_report.clone()))
     }

@@ -17,6 +17,7 @@ mod policy_options;
 pub mod probe;
 mod queue;
 mod repair;
+mod router;
 mod settings;
 mod snapshot;
 mod standby;

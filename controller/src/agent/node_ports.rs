@@ -1,7 +1,7 @@
 //! Which of the node's addresses NodePorts and health check ports answer on.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
 use tidegate_common::{Address, Family};
@@ -25,6 +25,13 @@ impl NodePortFilter {
             NodePortAddresses::Within(ranges) => (false, ranges.clone()),
         };
         Self { follows_primary, primary_override, ranges, present: BTreeSet::new() }
+    }
+
+    /// As in kube-proxy's iptables mode: in IPv4 alone, and if the ranges allow.
+    pub fn localhost(settings: &ProxySettings) -> Event {
+        let (filter, address) = (Self::new(settings), Ipv4Addr::LOCALHOST.into());
+        let is_served = settings.localhost_node_ports && !filter.follows_primary && filter.admits(address);
+        Event::NodeAddress(address, is_served)
     }
 
     /// Takes an address that came or went, and returns what the engine should hear of it.

@@ -23,9 +23,10 @@ use super::node_ports::NodePortFilter;
 use super::policies::RuleCounters;
 use super::queue::{Level, Queue};
 use super::repair::{Inspector, repair};
+use super::router::Router;
 use super::snapshot::Recorder;
 use super::{Options, Shared, names, view, what_if};
-use crate::bpf::{Hooks, KernelStore, Programs};
+use crate::bpf::{Hooks, KernelStore, Programs, RoutingTables};
 use crate::host::{Network, Switch, Topology};
 use crate::http::ServiceHealth;
 use crate::source::Update;
@@ -58,6 +59,9 @@ pub struct Syncer<'a> {
     /// `None` while the snapshot itself is the source.
     pub(super) recorder: Option<Recorder>,
     pub(super) store: KernelStore,
+    pub(super) router: Router,
+    /// What the programs' routing maps hold.
+    routing_tables: RoutingTables,
     inspector: Inspector,
     network: watch::Receiver<Network>,
     /// From the Node's status.
@@ -89,11 +93,16 @@ impl<'a> Syncer<'a> {
         let tables =
             Tables::read(&store).with_context(|| format!("cannot read the maps in {}", pin_dir.display()))?;
         shared.metrics.adopted(&tables);
+        let (mut engine, node_ports) =
+            (Engine::new(options.config(), tables), NodePortFilter::new(&options.proxy));
+        engine.observe(NodePortFilter::localhost(&options.proxy));
         Ok(Self {
             options,
+            router: Router::start(shared.problems.clone())?,
+            routing_tables: RoutingTables::default(),
             service_health: ServiceHealth::new(shared.health.clone(), shared.problems.clone()),
             shared,
-            engine: Engine::new(options.config(), tables),
+            engine,
             attacher: Attacher::new(programs, Hooks::new(pin_dir), options.xdp),
             topology: Topology::default(),
             last_report: SyncReport::default(),
@@ -105,7 +114,7 @@ impl<'a> Syncer<'a> {
             inspector: Inspector::new(pin_dir.clone(), options.check_period),
             network,
             node_addresses: Vec::new(),
-            node_ports: NodePortFilter::new(&options.proxy),
+            node_ports,
             rule_counters: RuleCounters::open(pin_dir)?,
             follower: Follower::open(pin_dir)?,
             started: SystemTime::now(),
@@ -156,6 +165,7 @@ impl<'a> Syncer<'a> {
                 },
                 finding = self.inspector.next(), if self.has_listed => {
                     repair(&mut self, finding);
+                    self.router.check();
                     self.needs_hooks = true;
                 }
                 // A request can be large, so it is moved out.
@@ -194,7 +204,10 @@ impl<'a> Syncer<'a> {
         let metrics = &self.shared.metrics.kube_proxy;
         self.options.narrow(&mut event);
         match &mut event {
-            Event::Service(..) => metrics.service_changes.count(),
+            Event::Service(name, service) => {
+                metrics.service_changes.count();
+                self.router.note_service(self.engine.service(name), service.as_ref());
+            }
             Event::EndpointSlice(name, slice) => {
                 metrics.endpoint_changes.count();
                 // A new list repeats the times of changes that are long since in the maps.
@@ -236,6 +249,9 @@ impl<'a> Syncer<'a> {
         if self.needs_sync || self.is_under_way() {
             self.write_maps();
         }
+        if self.unobserved.is_empty() {
+            self.router.send();
+        }
         if !self.shared.health.is_ready() && self.is_complete() {
             tracing::info!("ready: the first sync wrote {} entries", self.last_report.written.total());
             self.shared.health.set_ready();
@@ -253,7 +269,8 @@ impl<'a> Syncer<'a> {
     }
 
     fn is_hooked(&self) -> bool {
-        self.topology.devices.keys().all(|&index| self.attacher.get(index).is_some())
+        self.routing_tables == self.topology.routing_tables
+            && self.topology.devices.keys().all(|&index| self.attacher.get(index).is_some())
     }
 
     fn follow_network(&mut self) -> Result<()> {
@@ -263,7 +280,11 @@ impl<'a> Syncer<'a> {
             &self.options.uplinks,
             &self.node_addresses,
         );
-        let failures = self.attacher.reconcile(&topology.devices)?;
+        let written =
+            self.attacher.programs().write_routing(&mut self.routing_tables, &topology.routing_tables);
+        let mut failures = self.attacher.reconcile(&topology.devices)?;
+        failures.extend(written.err().map(|error| format!("{error:#}")));
+        self.router.note_topology(&topology);
         topology.xdp_targets = self.attacher.xdp_targets(&topology.devices);
         for event in topology.events_since(&self.topology) {
             self.observe(event);

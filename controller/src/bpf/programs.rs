@@ -47,7 +47,7 @@ impl Program {
 }
 
 pub struct Programs {
-    ebpf: Ebpf,
+    pub(super) ebpf: Ebpf,
     recipe: Recipe,
     /// What was pinned when they were loaded.
     found: Vec<Option<u32>>,
@@ -88,7 +88,9 @@ impl Recipe {
         let flow_quota = if self.settings.flow_quota == 0 { flows / 4 } else { self.settings.flow_quota };
         let tick = Duration::from(clock_getres(ClockId::CLOCK_MONOTONIC_COARSE)?);
         let shortcut_ticks_log2 = (SHORTCUT_LIFE.as_nanos() / tick.as_nanos().max(1)).max(1).ilog2();
-        Ok(Settings { flow_quota, shortcut_ticks_log2, ..self.settings })
+        let has_ipsec = Path::new("/proc/sys/net/core/xfrm_acq_expires").exists();
+        let flags = self.settings.flags | if has_ipsec { 0 } else { Settings::WITHOUT_IPSEC };
+        Ok(Settings { flags, flow_quota, shortcut_ticks_log2, ..self.settings })
     }
 }
 

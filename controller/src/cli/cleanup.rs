@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::output::print;
 use crate::agent::{Folders, WriterLock, apply, control, gate};
 use crate::bpf::{self, Hooks};
-use crate::host::{Role, Survey, Switch};
+use crate::host::{Role, ServiceRoutes, Survey, Switch, untracked};
 use crate::source::snapshot;
 
 pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
@@ -30,6 +30,9 @@ pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
     let _lock = WriterLock::try_take(pin_dir)?
         .with_context(|| format!("an agent is running on {}: stop it first", pin_dir.display()))?;
 
+    // First, since without the hook on `lo` they lead nowhere.
+    ServiceRoutes::remove_all().context("cannot remove the routes of Service addresses")?;
+    untracked::remove_rule().context("cannot remove the nftables table `inet tidegate`")?;
     let hooks = Hooks::new(pin_dir);
     let attached = hooks.list()?;
     for &(index, hook) in &attached {

@@ -107,7 +107,7 @@ impl Casting<'_> {
         let has_node_address = link.addresses.iter().any(|address| self.status_addresses.contains(address));
         match link.kind {
             _ if (self.before)(index).is_some_and(|device| device.is_primary) => true,
-            Kind::Stub | Kind::Vrf | Kind::Alias => false,
+            Kind::Stub | Kind::Vrf { .. } | Kind::Alias => false,
             // Overlays often borrow the node's address.
             Kind::Tunnel => link.has_default_route,
             // Some CNIs put the node's address on every pod's veth.
@@ -119,7 +119,7 @@ impl Casting<'_> {
     /// A card needs no address for that: it answers ARP for the node's other addresses, and for MetalLB's.
     fn is_way_in(&self, index: InterfaceIndex, link: &Link) -> bool {
         match link.kind {
-            Kind::Stub | Kind::Vrf | Kind::Alias => false,
+            Kind::Stub | Kind::Vrf { .. } | Kind::Alias => false,
             Kind::Foreign => link.is_routed(),
             // A bridge of pods alone is served at their veths.
             Kind::Bridge { .. } => {
@@ -134,6 +134,6 @@ impl Casting<'_> {
     /// The frames of a bond's or a switch's port reach the stack by that device.
     fn is_enslaved(&self, link: &Link) -> bool {
         let controller = link.controller.and_then(|index| self.network.links.get(&index));
-        controller.is_some_and(|controller| controller.kind != Kind::Vrf)
+        controller.is_some_and(|controller| !matches!(controller.kind, Kind::Vrf { .. }))
     }
 }

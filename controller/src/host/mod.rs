@@ -1,16 +1,22 @@
 //! The node's own network: what netlink says of it, and what that means for hooks and maps.
 
 mod device;
+mod ipsec;
 mod netlink;
 mod network;
+mod request;
+mod routing;
+mod service_routes;
 mod survey;
 mod sysctl;
 mod topology;
+pub mod untracked;
 mod xdp_support;
 
 pub use device::{Device, Role, Sides};
 pub use netlink::follow;
 pub use network::Network;
+pub use service_routes::{Origin, ServiceRoutes, Target};
 pub use survey::{Filter, Survey};
 pub use sysctl::{Switch, accept_local_sources, read_sysctl, switch_on_again, switches_that_are_on};
 pub use topology::Topology;

@@ -1,31 +1,36 @@
 //! Keeps a [`Network`] up to date. A notification only says when to look; a dump says what there is.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use futures::{FutureExt, Stream, StreamExt, TryStreamExt};
 use ipnet::IpNet;
+use nix::errno::Errno;
 use rtnetlink::packet_core::{NetlinkMessage, NetlinkPayload};
-use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
 use rtnetlink::packet_route::link::{
-    InfoBridge, InfoData, InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
+    InfoBridge, InfoData, InfoKind, InfoVrf, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
 };
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType};
+use rtnetlink::packet_route::rule::{RuleAttribute, RuleMessage};
+use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage};
 use rtnetlink::sys::AsyncSocket;
-use rtnetlink::{Handle, MulticastGroup};
+use rtnetlink::{Handle, IpVersion, MulticastGroup};
 use tidegate_common::InterfaceIndex;
 use tokio::sync::watch;
 
-use super::network::{Kind, Link, Network, Peer};
+use super::ipsec;
+use super::network::{Kind, Link, Network, Peer, Routing};
+use super::service_routes::message::{LOCAL_TABLE, PORT_TABLES, PROTOCOL, family_of};
 
 /// A dump that a change interrupted may miss entries, so it is repeated, but not for ever.
 const MAX_DUMPS: usize = 5;
 
 /// The network as it is now, and a task that follows it.
 pub async fn follow() -> Result<(watch::Receiver<Network>, impl Future<Output = Result<()>>)> {
-    use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route};
-    let groups = [MulticastGroup::Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route];
+    use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule};
+    let groups = [MulticastGroup::Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route, Ipv4Rule, Ipv6Rule];
     let (mut listener, keep_open, notifications) = rtnetlink::new_multicast_connection(&groups)?;
     if let Err(error) = listener.socket_mut().socket_mut().set_listen_all_namespaces(true) {
         tracing::warn!(
@@ -36,7 +41,9 @@ pub async fn follow() -> Result<(watch::Receiver<Network>, impl Future<Output = 
     tokio::spawn(listener);
     tokio::spawn(connection);
 
-    let mut changes = notifications.filter(|(message, _)| std::future::ready(matters(message)));
+    let notifications = notifications.filter(|(message, _)| std::future::ready(matters(message))).map(drop);
+    let policies = ipsec::changes().context("cannot follow IPsec policies")?;
+    let mut changes = futures::stream::select(notifications, Box::pin(policies));
     let (sender, receiver) = watch::channel(settled_dump(&handle, &mut changes).await?.0);
     let task = async move {
         let _keep_open = keep_open;
@@ -65,7 +72,10 @@ fn matters(message: &NetlinkMessage<RouteNetlinkMessage>) -> bool {
     match &message.payload {
         NetlinkPayload::InnerMessage(
             RouteNetlinkMessage::NewRoute(route) | RouteNetlinkMessage::DelRoute(route),
-        ) => is_default(route) || host_route(route).is_some(),
+        ) => {
+            let is_of_a_link = route.header.destination_prefix_length == 0 || host_route(route).is_some();
+            route.header.protocol != PROTOCOL && (is_of_a_link || encapsulates(route))
+        }
         // That includes an overrun, after which anything may have changed.
         _ => true,
     }
@@ -86,7 +96,7 @@ async fn settled_dump(handle: &Handle, changes: &mut (impl Stream + Unpin)) -> R
     }
 }
 
-async fn dump(handle: &Handle) -> Result<Network, rtnetlink::Error> {
+async fn dump(handle: &Handle) -> Result<Network> {
     let links = handle.link().get().execute().map_ok(link).try_collect().await?;
     let mut network = Network { links, ..Network::default() };
 
@@ -97,14 +107,13 @@ async fn dump(handle: &Handle) -> Result<Network, rtnetlink::Error> {
         }
     }
 
-    let mut routes = std::pin::pin!(handle.route().get(RouteMessage::default()).execute());
-    while let Some(route) = routes.try_next().await? {
-        for id in exits(&route) {
-            if let Some(link) = network.links.get_mut(&InterfaceIndex { id }) {
-                link.has_routes |= leads_on(&route);
-                link.has_default_route |= is_default(&route);
-                link.routed.extend(host_route(&route));
-            }
+    network.routing.encrypted = ipsec::covered_destinations().context("cannot read IPsec policies")?;
+    let mut tables = read_rules(handle, &mut network.routing).await?;
+    let of_vrf = |link: &Link| if let Kind::Vrf { table } = link.kind { Some(table) } else { None };
+    tables.extend(network.links.values().filter_map(of_vrf));
+    for table in tables {
+        for family in [AddressFamily::Inet, AddressFamily::Inet6] {
+            read_routes(handle, family, table, &mut network).await?;
         }
     }
 
@@ -119,6 +128,65 @@ async fn dump(handle: &Handle) -> Result<Network, rtnetlink::Error> {
     Ok(network)
 }
 
+/// Notes what the rules select by, and returns the tables that they lead to.
+async fn read_rules(handle: &Handle, routing: &mut Routing) -> Result<BTreeSet<u32>> {
+    let mut request = handle.rule().get(IpVersion::V4);
+    *request.message_mut() = RuleMessage::default();
+    let rules: Vec<RuleMessage> = match request.execute().try_collect().await {
+        Err(error) if is_refusal(&error, &[Errno::EOPNOTSUPP]) => Vec::new(),
+        rules => rules?,
+    };
+    let mut tables = BTreeSet::from([RouteHeader::RT_TABLE_MAIN.into()]);
+    for rule in rules {
+        let Some(family) = family_of(rule.header.family) else { continue };
+        for attribute in rule.attributes {
+            match attribute {
+                RuleAttribute::Table(table) => drop(tables.insert(table)),
+                RuleAttribute::FwMark(_) | RuleAttribute::FwMask(_) | RuleAttribute::TunId(_) => {
+                    routing.by_mark.insert(family);
+                }
+                RuleAttribute::UidRange(_) => drop(routing.by_owner.insert(family)),
+                _ => {}
+            }
+        }
+    }
+    // The agent's own routes are as many as the Services.
+    tables.retain(|table| ![0, LOCAL_TABLE].contains(table) && !PORT_TABLES.contains(table));
+    Ok(tables)
+}
+
+async fn read_routes(
+    handle: &Handle,
+    family: AddressFamily,
+    table: u32,
+    network: &mut Network,
+) -> Result<()> {
+    let mut request = RouteMessage::default();
+    (request.header.address_family, request.attributes) = (family, vec![RouteAttribute::Table(table)]);
+    let mut routes = std::pin::pin!(handle.route().get(request).execute());
+    loop {
+        let route = match routes.try_next().await {
+            Ok(Some(route)) => route,
+            Ok(None) => return Ok(()),
+            // The table has no route yet, or the kernel lacks the family.
+            Err(error) if is_refusal(&error, &[Errno::ENOENT, Errno::EOPNOTSUPP]) => return Ok(()),
+            Err(error) => return Err(error.into()),
+        };
+        network.routing.encapsulates |= encapsulates(&route);
+        for id in exits(&route) {
+            if let Some(link) = network.links.get_mut(&InterfaceIndex { id }) {
+                link.has_routes |= leads_on(&route);
+                link.has_default_route |= is_default(&route);
+                link.routed.extend(host_route(&route));
+            }
+        }
+    }
+}
+
+fn is_refusal(error: &rtnetlink::Error, codes: &[Errno]) -> bool {
+    matches!(error, rtnetlink::Error::NetlinkError(it) if codes.contains(&Errno::from_raw(-it.raw_code())))
+}
+
 async fn addresses(handle: &Handle, namespace: Option<i32>) -> Result<Vec<AddressMessage>, rtnetlink::Error> {
     let mut request = handle.address().get();
     request.message_mut().attributes.extend(namespace.map(AddressAttribute::TargetNetNsId));
@@ -129,7 +197,7 @@ async fn addresses(handle: &Handle, namespace: Option<i32>) -> Result<Vec<Addres
 
 fn link(message: LinkMessage) -> (InterfaceIndex, Link) {
     let mut link = Link { is_up: message.header.flags.contains(LinkFlags::Up), ..Link::default() };
-    let mut filters_vlans = false;
+    let (mut filters_vlans, mut vrf_table) = (false, 0);
     let (mut kind, mut peer_namespace, mut peer_index) = (None, None, None);
     for attribute in message.attributes {
         match attribute {
@@ -145,6 +213,11 @@ fn link(message: LinkMessage) -> (InterfaceIndex, Link) {
                 for detail in details {
                     match detail {
                         LinkInfo::Kind(its) => kind = Some(its),
+                        LinkInfo::Data(InfoData::Vrf(options)) => {
+                            if let Some(InfoVrf::TableId(table)) = options.first() {
+                                vrf_table = *table;
+                            }
+                        }
                         LinkInfo::Data(InfoData::Bridge(options)) => {
                             filters_vlans = options.contains(&InfoBridge::VlanFiltering(true))
                         }
@@ -168,7 +241,7 @@ fn link(message: LinkMessage) -> (InterfaceIndex, Link) {
         }
         Some(InfoKind::Vxlan | InfoKind::Geneve | InfoKind::GreTap | InfoKind::GreTap6) => Kind::Tunnel,
         Some(InfoKind::Bridge) => Kind::Bridge { filters_vlans },
-        Some(InfoKind::Vrf) => Kind::Vrf,
+        Some(InfoKind::Vrf) => Kind::Vrf { table: vrf_table },
         Some(InfoKind::IpVlan) if peer_namespace.is_none() => Kind::Alias,
         Some(InfoKind::Dummy | InfoKind::Ifb) => Kind::Stub,
         Some(_) => Kind::Stacked,
@@ -218,6 +291,15 @@ fn exits(route: &RouteMessage) -> Vec<u32> {
         _ => Vec::new(),
     };
     route.attributes.iter().flat_map(of).collect()
+}
+
+fn encapsulates(route: &RouteMessage) -> bool {
+    route.attributes.iter().any(|attribute| match attribute {
+        RouteAttribute::MultiPath(hops) => {
+            hops.iter().flat_map(|hop| &hop.attributes).any(|it| matches!(it, RouteAttribute::EncapType(_)))
+        }
+        other => matches!(other, RouteAttribute::EncapType(_)),
+    })
 }
 
 fn is_default(route: &RouteMessage) -> bool {

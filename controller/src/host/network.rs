@@ -63,7 +63,9 @@ pub enum Kind {
         filters_vlans: bool,
     },
     /// Its ports are routed like any other device.
-    Vrf,
+    Vrf {
+        table: u32,
+    },
     /// Its frames are neither Ethernet nor bare IP.
     Foreign,
     /// Loopback, dummy or ifb: it may hold addresses, and leads nowhere.

@@ -8,6 +8,12 @@ use tidegate_core::model::Event;
 
 use super::device::{Casting, Device, Role, Sides};
 use super::network::{Kind, Link, Network, Routing};
+use super::{Origin, routing};
+use crate::bpf::RoutingTables;
+
+/// IPv6 takes no less, and the kernel keeps no more in a route.
+const LEAST_MTU: u32 = 1280;
+const LARGEST_MTU: u32 = 65_520;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Topology {
@@ -17,6 +23,9 @@ pub struct Topology {
     pub xdp_targets: BTreeSet<InterfaceIndex>,
     pub problems: Vec<String>,
     pub node_addresses: BTreeSet<IpAddr>,
+    pub routing: Routing,
+    pub routing_tables: RoutingTables,
+    pub origin: Origin,
     primary: Option<Interface>,
 }
 
@@ -53,7 +62,7 @@ impl Topology {
                 carries_vlans: vlan_carriers.contains(&index),
                 mtu: link.mtu,
                 bridge: network.bridge_of(link).map(|(bridge, _)| bridge),
-                stack_reason: stack_reason(&network.routing).filter(|_| role == Role::Uplink),
+                stack_reason: network.routing.stack_reason().filter(|_| role == Role::Uplink),
                 entry: entry(network, link, role, status_addresses),
             };
             next.devices.insert(index, device);
@@ -69,6 +78,9 @@ impl Topology {
 
         next.primary = Some(primary);
         next.pod_addresses = self.pod_addresses_in(network, &pods);
+        next.routing = network.routing.clone();
+        next.routing_tables = routing::tables(network, &next.devices, &next.pod_addresses);
+        next.origin = next.origin(network, primary);
         let absent = named_uplinks.iter().filter(|name| links.values().all(|link| link.name != **name));
         next.problems.extend(absent.map(|name| format!("--uplink {name}: there is no such interface")));
         if !has_way_out && named_uplinks.is_empty() {
@@ -77,6 +89,19 @@ impl Topology {
             );
         }
         next
+    }
+
+    /// Which way a connection will leave is not known until it has a backend, so its packets must fit them all.
+    fn origin(&self, network: &Network, primary: Interface) -> Origin {
+        let ways_out = self.devices.iter().filter(|(index, device)| {
+            let link = &network.links[index];
+            matches!(device.role, Role::Uplink | Role::Tunnel) && link.is_up && link.is_routed()
+        });
+        let sources = [primary.ipv4, primary.ipv6].into_iter().filter(|&address| address != Address::NONE);
+        Origin {
+            sources: sources.map(|address| address.ip()).collect(),
+            mtu: ways_out.map(|(_, device)| device.mtu).min().unwrap_or(0).clamp(LEAST_MTU, LARGEST_MTU),
+        }
     }
 
     /// The node's routes have the last word. A pod can add any address to its own end of the veth, so
@@ -137,7 +162,7 @@ fn entry(network: &Network, link: &Link, role: Role, status_addresses: &[IpAddr]
     let bridge = network.bridge_of(link).map(|(_, bridge)| bridge);
     // A port has no addresses: packets leave by its bridge.
     let holder = link.controller.and_then(|index| network.links.get(&index));
-    let holder = holder.filter(|holder| holder.kind != Kind::Vrf).unwrap_or(link);
+    let holder = holder.filter(|holder| !matches!(holder.kind, Kind::Vrf { .. })).unwrap_or(link);
     let has_subnets =
         |family| holder.subnets.iter().filter(|subnet| Family::of(subnet.addr()) == family).count() > 1;
     let (mac, flags) = match role {
@@ -154,16 +179,6 @@ fn entry(network: &Network, link: &Link, role: Role, status_addresses: &[IpAddr]
         ),
     };
     Interface { mac: mac.unwrap_or_default(), flags, ..sources(holder.addresses.iter(), status_addresses) }
-}
-
-fn stack_reason(routing: &Routing) -> Option<&'static str> {
-    if !routing.by_mark.is_empty() {
-        Some("a routing rule selects by mark, so connections take the node's stack")
-    } else if !routing.encrypted.is_empty() {
-        Some("connections that an IPsec policy covers take the node's stack")
-    } else {
-        None
-    }
 }
 
 /// For each family, an address that the Node's status lists, or else the first.

@@ -6,6 +6,7 @@ mod quota;
 mod state;
 
 pub use open::{Entered, begin, could_clash, inherit, open};
+pub use pair::note_arrival;
 pub use quota::pace;
 use tidegate_common::{DropReason, Flow, InterfaceIndex, progress, protocol, side};
 
@@ -20,7 +21,7 @@ pub enum Found {
     Nothing,
     /// An entry that no longer counts, and must go if a new flow takes its key.
     Leftover,
-    /// At an uplink, a packet that carries the tuple of a local pod's flow.
+    /// The entry is another veth's, and this hook needs none. At an uplink that is any local pod's flow.
     Foreign,
 }
 
@@ -62,7 +63,11 @@ fn follow(
     }
     let owner = if flow.has(Flow::DETOUR) { InterfaceIndex::NONE } else { flow.interface };
     if owner != packet.pod {
-        return Ok(if at_pod { Found::Leftover } else { Found::Foreign });
+        return Ok(if at_pod && !is_passing_through(packet, flow) {
+            Found::Leftover
+        } else {
+            Found::Foreign
+        });
     }
     if is_superseded(packet, flow) || !(confirmed || pair::mend(&packet.key, flow)) {
         return Ok(Found::Leftover);
@@ -83,6 +88,25 @@ fn follow(
         packet.precedent = Precedent::Settled;
     }
     Ok(Found::Known)
+}
+
+/// A pod that routes for others sends a tuple past several veths. They would take its entry from each other
+/// at every packet, so one that has no use for it leaves it.
+#[inline(always)]
+fn is_passing_through(packet: &Packet, flow: &Flow) -> bool {
+    !flow.has(Flow::TRANSLATED | Flow::REPLY_BY_LOOPBACK | Flow::REPLY_BY_NODE)
+        && flow.interface != InterfaceIndex::NONE
+        && policy::is_unrestricted(packet)
+        && !service::is_frontend(packet)
+}
+
+/// The flags of the live entry that the packet has on `side`, or 0.
+#[inline(never)]
+pub fn flags_at(side: u8, packet: &mut Packet) -> u16 {
+    let own_side = core::mem::replace(&mut packet.key.side, side);
+    let entry = pair::find(&packet.key);
+    packet.key.side = own_side;
+    entry.map_or(0, |entry| entry.read(|flow| if flow.deadline > packet.now { flow.flags } else { 0 }))
 }
 
 /// A denied entry keeps its old epoch, so each of its packets comes here.

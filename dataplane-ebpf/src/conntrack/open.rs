@@ -3,7 +3,9 @@
 use core::ops::ControlFlow;
 
 use bytemuck::Zeroable;
-use tidegate_common::{DropReason, Event, Flow, InterfaceIndex, MARK_EGRESS, Port, progress, protocol, side};
+use tidegate_common::{
+    DropReason, Event, Flow, FlowKey, InterfaceIndex, MARK_EGRESS, Port, progress, protocol, side,
+};
 
 use super::pair::{self, Place};
 use super::{Found, state};
@@ -70,8 +72,17 @@ pub fn inherit(packet: &Packet, flow: &mut Flow) -> Entered {
 #[inline(never)]
 pub fn could_clash(packet: &Packet) -> bool {
     let (port, (first, last)) = (packet.key.tuple.source_port, source_ports());
-    (first..=last).contains(&port.number)
-        || (packet.key.protocol == protocol::UDP && service::is_node_port(packet, port))
+    let is_contested = (first..=last).contains(&port.number)
+        || (packet.key.protocol == protocol::UDP && service::is_node_port(packet, port));
+    if !is_contested {
+        return false;
+    }
+    // A Service's reply that a device on top of this one has translated.
+    let mut request = FlowKey { side: side::IN, ..packet.key };
+    reverse(&packet.key.tuple, &mut request.tuple);
+    !pair::find(&request).is_some_and(|entry| {
+        entry.read(|flow| service::is_balanced(flow) & !flow.has(Flow::REPLY) & (flow.deadline > packet.now))
+    })
 }
 
 #[inline(always)]

@@ -1,7 +1,7 @@
 //! Keeps a flow's two entries together, in whichever of the two maps they are.
 
 use bytemuck::Zeroable;
-use tidegate_common::{Event, Flow, FlowKey};
+use tidegate_common::{Event, Flow, FlowKey, InterfaceIndex};
 
 use super::{quota, state};
 use crate::kernel::maps::{Entry, FLOWS, FLOWS_PENDING, Table, count};
@@ -109,6 +109,19 @@ pub fn share_verdict(key: &FlowKey, entry: Entry<Flow>, flow: &Flow) -> bool {
         other.change(take);
     }
     true
+}
+
+/// Records the device that a flow's requests now come in by.
+#[inline(never)]
+pub fn note_arrival(key: &FlowKey, flow: &Flow, device: InterfaceIndex) {
+    let partner = partner_key(key, flow);
+    if let (Some(entry), Some(other)) = (find(key), find(&partner))
+        && points_at(other, key)
+    {
+        entry.change(|entry| entry.epoch = device.id);
+        other.change(|other| other.epoch = device.id);
+        shortcut::forget(&partner);
+    }
 }
 
 /// Tells the partner of an entry's progress, and moves both to the map that they now belong in.

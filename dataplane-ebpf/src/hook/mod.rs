@@ -36,7 +36,7 @@ pub fn uplink_xdp(context: XdpContext) -> u32 {
         return action;
     }
     let action = with_workspace(0, |packet, flow| {
-        packet.key.side = side::IN;
+        (packet.key.side, packet.device) = (side::IN, frame.interface());
         let action = match uplink::fast_path(frame, packet, flow) {
             // Only tc can turn the packet into a refusal.
             Ok(Verdict::Pass) | Err(DropReason::NoBackend) => XDP_PASS,
@@ -84,7 +84,7 @@ fn at_uplink(skb: Skb, side: u8, handler: impl FnOnce(Skb, &mut Packet, &mut Flo
         return action;
     }
     let action = with_workspace(0, |packet, flow| {
-        packet.key.side = side;
+        (packet.key.side, packet.device) = (side, skb.interface());
         let action = action_for(handler(skb, packet, flow), packet);
         finish(skb, packet, flow, action)
     });
@@ -98,7 +98,7 @@ fn at_pod(skb: Skb, side: u8, handler: impl FnOnce(Skb, &mut Packet, &mut Flow) 
     }
     // A pod's programs are never attached to `lo`. There it is a test run, which names the veth itself.
     let action = with_workspace(skb.one_on_loopback(), |packet, flow| {
-        (packet.key.side, packet.pod) = (side, skb.interface());
+        (packet.key.side, packet.pod, packet.device) = (side, skb.interface(), skb.interface());
         if packet.pod == InterfaceIndex::LOOPBACK {
             (packet.is_dry_run, packet.pod.id) = (true, skb.control_word());
         }
@@ -151,7 +151,19 @@ fn turn_away(skb: Skb, packet: &Packet) -> i32 {
     match (packet.key.side, packet.pod) {
         (side::IN, InterfaceIndex::NONE) => skb.leave_by(skb.interface()),
         (side::IN, _) => skb.return_to_pod(),
-        (_, InterfaceIndex::NONE) => skb.arrive_on(skb.interface()),
+        (_, InterfaceIndex::NONE) if skb.interface() != InterfaceIndex::LOOPBACK => {
+            skb.arrive_on(skb.interface())
+        }
+        (_, InterfaceIndex::NONE) => {
+            let flags = match skb.is_from_node() {
+                true => Flow::REPLY_DELIVERED,
+                false if packet.is_handed_over => Flow::HANDED_OVER,
+                false => 0,
+            };
+            if detour::return_to_client(skb, flags, InterfaceIndex::LOOPBACK).is_err() {
+                return TC_ACT_SHOT;
+            }
+        }
         _ => {
             skb.set_mark(REFUSAL);
             skb.arrive_on(skb.interface());

@@ -1,13 +1,14 @@
 //! The host side of a pod's veth.
 
-use tidegate_common::Flow;
+use tidegate_common::{Address, Flow, Interface};
 
 use super::{Outcome, Verdict, pass};
 use crate::conntrack::{self, Entered, Found};
 use crate::kernel::frame::Skb;
+use crate::kernel::maps::{POLICY_PODS, Table};
 use crate::packet::Packet;
 use crate::parse::parse;
-use crate::{forward, nat, observe, policy, service};
+use crate::{forward, nat, observe, policy, route, service};
 
 /// Source check, Service translation, egress policy.
 #[inline(always)]
@@ -18,6 +19,9 @@ pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     let found = conntrack::track(packet, flow)?;
     if found != Found::Known {
         conntrack::begin(packet, flow);
+        if found == Found::Foreign || is_only_bridged(packet, &packet.key.tuple.source) {
+            return Ok(Verdict::Pass);
+        }
         if packet.can_start_connection() {
             service::balance(skb, packet, flow)?;
         }
@@ -42,6 +46,9 @@ pub fn to(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     let found = conntrack::track(packet, flow)?;
     if found != Found::Known {
         conntrack::begin(packet, flow);
+        if found == Found::Foreign || is_only_bridged(packet, &packet.key.tuple.destination) {
+            return Ok(Verdict::Pass);
+        }
         if skb.is_from_node() {
             flow.flags |= Flow::EXEMPT;
         }
@@ -49,12 +56,20 @@ pub fn to(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
         policy::decide(packet, flow)?;
         if packet.is_trackable() {
             if entered == Entered::ToMasquerade {
-                nat::masquerade(packet, packet.pod, flow)?;
+                nat::masquerade(skb, packet, packet.pod, flow)?;
             }
             conntrack::open(skb, packet, flow, found)?;
         }
     }
     let_through(skb, packet, flow)
+}
+
+/// Whether the veth is outside the pod network, as a pod's second one is. `own` is the address behind it.
+#[inline(never)]
+fn is_only_bridged(packet: &Packet, own: &Address) -> bool {
+    route::has_flag(packet.pod, Interface::ONLY_BRIDGED)
+        && !POLICY_PODS.contains(&packet.pod)
+        && !service::is_in_pod_range(own)
 }
 
 #[inline(always)]

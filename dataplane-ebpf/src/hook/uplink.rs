@@ -1,15 +1,18 @@
 //! An uplink or a tunnel, and the way out of `lo`. Only Service traffic gets a flow here; the rest passes untouched.
 
-use tidegate_common::{DropReason, Flow, Interface, InterfaceIndex};
+use core::mem::offset_of;
+
+use aya_ebpf::bindings::TC_ACT_REDIRECT;
+use tidegate_common::{DropReason, Flow, Interface, InterfaceIndex, side};
 
 use super::{Outcome, Verdict, pass};
 use crate::conntrack::{self, Entered, Found};
 use crate::kernel::frame::{Frame, Skb, Xdp};
-use crate::kernel::maps::{INTERFACES, Table};
-use crate::packet::{Kind, Packet};
+use crate::kernel::maps::{BRIDGE_PORTS, INTERFACES, Table};
+use crate::packet::{Kind, Packet, Precedent};
 use crate::parse::parse;
-use crate::wire::{Be16, ethernet};
-use crate::{detour, forward, nat, service};
+use crate::wire::{Be16, Macs, ethernet};
+use crate::{detour, forward, nat, route, service};
 
 /// Forwards direct flows. Any other packet meets [`ingress`] next, which finds the backend chosen here.
 #[inline(always)]
@@ -21,9 +24,9 @@ pub fn fast_path(frame: Xdp, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     match conntrack::track(packet, flow)? {
         // A repeated SYN may mean that the next hop's MAC address is stale. tc makes the kernel check it.
         Found::Known if packet.kind == Kind::Opening => return Ok(Verdict::Pass),
-        Found::Known => {}
+        Found::Known => follow_arrival(packet, flow),
         Found::Foreign => return Ok(Verdict::Pass),
-        _ if !is_for_device(frame) => return Ok(Verdict::Pass),
+        _ if !has_own_mac(frame, offset_of!(Macs, destination)) => return Ok(Verdict::Pass),
         found => admit(frame, packet, flow, found)?,
     }
     if flow.has(Flow::DIRECT) { forward::in_xdp(frame, packet, flow) } else { Ok(Verdict::Pass) }
@@ -31,11 +34,14 @@ pub fn fast_path(frame: Xdp, packet: &mut Packet, flow: &mut Flow) -> Outcome {
 
 #[inline(always)]
 pub fn ingress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
-    if !skb.is_for_device() || !parses(skb, packet) {
+    if skb.has_vlan_tag() || !is_for_node(skb, packet) || !parses(skb, packet) {
         return Ok(Verdict::Pass);
     }
+    if detour::is_handed_over(skb, packet) {
+        return detour::send_home(skb, packet);
+    }
     match conntrack::track(packet, flow)? {
-        Found::Known => {}
+        Found::Known => follow_arrival(packet, flow),
         Found::Foreign => return Ok(Verdict::Pass),
         found => admit(skb, packet, flow, found)?,
     }
@@ -45,40 +51,83 @@ pub fn ingress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
 /// Undoes the translation for local backends, masquerades, and serves the node's own processes.
 #[inline(always)]
 pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
+    packet.device_flags = route::flags_of(skb.interface());
     if skb.has_vlan_tag() || !parses(skb, packet) {
         return Ok(Verdict::Pass);
     }
+    let on_loopback = skb.interface() == InterfaceIndex::LOOPBACK;
+    // The node's own error about a direct flow, whose packet it was handed to encrypt.
+    if on_loopback && packet.kind == Kind::Error && conntrack::flags_at(side::IN, packet) & Flow::DIRECT != 0
+    {
+        packet.key.side = side::IN;
+    }
+    detour::note_origin(skb, packet);
     let found = conntrack::track(packet, flow)?;
     if found != Found::Known {
         if found == Found::Foreign || !packet.can_start_connection() || !plan_exit(skb, packet, flow)? {
-            return Ok(Verdict::Pass);
+            let is_sent = on_loopback && detour::let_go(skb, packet)?;
+            return Ok(if is_sent { Verdict::Sent(TC_ACT_REDIRECT) } else { Verdict::Pass });
         }
         conntrack::open(skb, packet, flow, found)?;
     }
-    if flow.has(Flow::DETOUR) { detour::follow(skb, packet, flow) } else { pass(skb, packet, flow) }
+    if flow.has(Flow::DETOUR) {
+        return detour::follow(skb, packet, flow);
+    }
+    if flow.has(Flow::DIRECT) {
+        return forward::in_tc(skb, packet, flow);
+    }
+    if route::strays(flow, skb.interface()) && !on_loopback && forward::turn_back(skb, packet, flow) {
+        packet.precedent = Precedent::No;
+        forward::ensure_ethernet(skb, packet)?;
+        return Ok(Verdict::Sent(TC_ACT_REDIRECT));
+    }
+    pass(skb, packet, flow)
 }
 
 /// Fills in `flow` for a new connection that is leaving. Returns whether it needs one at all.
 #[inline(always)]
 fn plan_exit(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<bool, DropReason> {
     conntrack::begin(packet, flow);
+    if route::is_bridged_pod(packet.device_flags, &packet.key.tuple.destination) {
+        return Ok(false);
+    }
     match conntrack::inherit(packet, flow) {
-        Entered::ToMasquerade => nat::masquerade(packet, skb.interface(), flow).map(|()| true),
+        Entered::ToMasquerade => nat::masquerade(skb, packet, skb.interface(), flow).map(|()| true),
         Entered::AsItIs => Ok(flow.has(Flow::REPLY_BY_LOOPBACK)),
-        Entered::Unseen if forward::has_flag(skb.came_from(), Interface::UPLINK) => Ok(false),
+        Entered::Unseen if !packet.is_handed_over && route::has_flag(skb.came_from(), Interface::UPLINK) => {
+            Ok(false)
+        }
         Entered::Unseen => {
+            let is_on_loopback = skb.interface() == InterfaceIndex::LOOPBACK;
+            // The frames of a macvlan on this device leave here, and their replies never come in.
+            if !is_on_loopback && packet.has_ethernet() && !has_own_mac(skb, offset_of!(Macs, source)) {
+                return Ok(false);
+            }
             service::balance(skb, packet, flow)?;
             if service::is_balanced(flow) {
                 return detour::begin(skb, packet, flow).map(|()| true);
             }
-            Ok(skb.interface() != InterfaceIndex::LOOPBACK && conntrack::could_clash(packet))
+            Ok(!is_on_loopback && conntrack::could_clash(packet))
         }
     }
 }
 
+/// Also notes the device's flags, and the bridge that it is a port of.
+#[inline(always)]
+fn is_for_node(skb: Skb, packet: &mut Packet) -> bool {
+    packet.device_flags = route::flags_of(skb.interface());
+    if packet.device_flags & Interface::BRIDGE_PORT == 0 {
+        return skb.is_for_device();
+    }
+    if let Some(bridge) = BRIDGE_PORTS.entry(&skb.interface()) {
+        packet.device = bridge.read(|&bridge| bridge);
+    }
+    skb.is_for_device() || has_own_mac(skb, offset_of!(Macs, destination))
+}
+
 #[inline(always)]
 fn parses(skb: Skb, packet: &mut Packet) -> bool {
-    if forward::has_flag(skb.interface(), Interface::NO_ETHERNET) {
+    if packet.device_flags & Interface::NO_ETHERNET != 0 {
         packet.network = 0;
     }
     parse(skb, skb.ether_type(), packet).is_ok()
@@ -92,18 +141,31 @@ fn admit(frame: impl Frame, packet: &Packet, flow: &mut Flow, found: Found) -> R
         service::balance(frame, packet, flow)?;
     }
     if service::is_balanced(flow) {
+        flow.epoch = packet.device.id;
         forward::choose_path(frame, packet, flow)?;
         conntrack::open(frame, packet, flow, found)?;
     }
     Ok(())
 }
 
-/// XDP also sees frames that are flooded, or meant for a macvlan on this device.
+/// Replies follow when a router moves a connection to another of the node's cards.
+#[inline(always)]
+fn follow_arrival(packet: &Packet, flow: &Flow) {
+    let is_request = service::is_balanced(flow) && !flow.has(Flow::REPLY) && packet.kind != Kind::Error;
+    if is_request && flow.arrival() != packet.device {
+        conntrack::note_arrival(&packet.key, flow, packet.device);
+    }
+}
+
+/// Whether the device's MAC address stands at `offset`. A hook also sees frames that are flooded or bridged, and
+/// those of a macvlan on its device.
 #[inline(never)]
-fn is_for_device(frame: Xdp) -> bool {
-    let (Some(interface), Ok(to)) = (INTERFACES.entry(&frame.interface()), frame.load::<[u16; 3]>(0)) else {
+fn has_own_mac(frame: impl Frame, offset: usize) -> bool {
+    let (Some(interface), Ok(mac)) =
+        (INTERFACES.entry(&frame.interface()), frame.load::<[u16; 3]>(offset as u32))
+    else {
         return false;
     };
     let own: [u16; 3] = interface.read(|interface| bytemuck::cast(interface.mac));
-    (own[0] ^ to[0]) | (own[1] ^ to[1]) | (own[2] ^ to[2]) == 0
+    (own[0] ^ mac[0]) | (own[1] ^ mac[1]) | (own[2] ^ mac[2]) == 0
 }

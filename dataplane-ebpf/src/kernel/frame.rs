@@ -4,7 +4,9 @@ use core::ffi::{c_long, c_void};
 use core::mem::MaybeUninit;
 
 use aya_ebpf::bindings::bpf_adj_room_mode::{BPF_ADJ_ROOM_MAC, BPF_ADJ_ROOM_NET};
-use aya_ebpf::bindings::{__sk_buff, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, xdp_md};
+use aya_ebpf::bindings::{
+    __sk_buff, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, bpf_xfrm_state, xdp_md,
+};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use aya_ebpf::{EbpfContext, helpers};
 use bytemuck::Pod;
@@ -252,6 +254,22 @@ impl Skb {
     pub fn arrive_on(self, interface: InterfaceIndex) {
         // SAFETY: the helper takes only numbers.
         unsafe { helpers::bpf_redirect(interface.id, BPF_F_INGRESS.into()) };
+    }
+
+    /// The kernel looks up a route by this device, for the packet as it then is, and sends it along that. On `lo`
+    /// the route leads to the node's sockets, past the checks that an arriving packet's addresses get.
+    #[inline(always)]
+    pub fn route_by(self, interface: InterfaceIndex) {
+        // SAFETY: with a length of zero, the helper reads no next hop.
+        unsafe { helpers::bpf_redirect_neigh(interface.id, core::ptr::null_mut(), 0, 0) };
+    }
+
+    #[inline(always)]
+    pub fn was_decrypted(self) -> bool {
+        let mut state = MaybeUninit::<bpf_xfrm_state>::uninit();
+        let length = size_of::<bpf_xfrm_state>() as u32;
+        // SAFETY: the helper writes as many bytes as it is told, and they are never read.
+        unsafe { helpers::bpf_skb_get_xfrm_state(self.0, 0, state.as_mut_ptr(), length, 0) == 0 }
     }
 
     /// Hands the frame to the pod that sent it, past `to_pod`.

@@ -7,6 +7,7 @@ use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
 use bytemuck::Pod;
+use tidegate_common::routing::NextHop;
 use tidegate_common::*;
 
 use super::is_set;
@@ -44,6 +45,18 @@ pub static POLICY_RULES: LpmTrie<RuleMatch, StagedVerdict, { capacity::POLICY_RU
 static POLICY_EPOCH: Array<Epoch, 1> = Array::new();
 #[btf_map(name = "verdict_leases")]
 pub static VERDICT_LEASES: Array<Lease, { outcome::COUNT }> = Array::new();
+
+// Written by the controller, with no pins.
+#[btf_map(name = "routing")]
+static ROUTING: Array<u32, 1> = Array::new();
+#[btf_map(name = "encrypted")]
+pub static ENCRYPTED: LpmTrie<Network, Present, { capacity::ENCRYPTED }> = LpmTrie::new();
+#[btf_map(name = "source_addresses")]
+pub static SOURCE_ADDRESSES: LpmTrie<NextHop, Address, { capacity::SOURCE_ADDRESSES }> = LpmTrie::new();
+#[btf_map(name = "bridge_ports")]
+pub static BRIDGE_PORTS: Hash<InterfaceIndex, InterfaceIndex, { capacity::INTERFACES }> = Hash::new();
+#[btf_map(name = "bridged_pods")]
+pub static BRIDGED_PODS: Hash<Address, Present, { capacity::POLICY_PODS }> = Hash::new();
 
 /// A map that evicts its oldest entries. While it is resized, hooks with old programs know only the outgoing map,
 /// so new programs write to both and read from either. Otherwise the verifier removes that code.
@@ -91,6 +104,9 @@ recent!(
     capacity::AFFINITY,
     Settings::OUTGOING_AFFINITY
 );
+/// The second in which XDP last left a packet for each to the kernel.
+#[btf_map(name = "next_hops")]
+pub static NEXT_HOPS: LruHashMap<NextHop, u32, { capacity::NEXT_HOPS }> = LruHashMap::new();
 #[btf_map(name = "drops")]
 static DROPS: PerCpuArray<u64, COUNTER_SLOTS> = PerCpuArray::new();
 #[btf_map(name = "events")]
@@ -153,6 +169,12 @@ pub fn shortcut_slots(is_ipv6: bool, hash: u32) -> Option<[SharedWords; 2]> {
 #[inline(always)]
 pub fn shortcut_era() -> u32 {
     SHORTCUT_ERA.get(0).copied().unwrap_or(0)
+}
+
+/// The bits of [`routing::hazard`].
+#[inline(always)]
+pub fn hazards() -> u32 {
+    ROUTING.get(0).copied().unwrap_or(0)
 }
 
 /// What a program knows of the packet at hand. On the stack, the verifier of Linux 6.1 would follow every

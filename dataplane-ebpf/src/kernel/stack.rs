@@ -2,10 +2,11 @@
 
 use aya_ebpf::bindings::{
     BPF_F_CURRENT_NETNS, BPF_FIB_LKUP_RET_FRAG_NEEDED, BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS,
-    bpf_fib_lookup, bpf_redir_neigh,
+    BPF_FIB_LKUP_RET_UNSUPP_LWT, BPF_FIB_LOOKUP_OUTPUT, bpf_fib_lookup, bpf_redir_neigh,
 };
 use aya_ebpf::helpers;
 use bytemuck::{Pod, Zeroable};
+use tidegate_common::routing::metric;
 use tidegate_common::{Address, FlowKey, InterfaceIndex, Tuple, protocol};
 
 use super::frame::{Frame, Skb};
@@ -25,7 +26,7 @@ pub struct Route {
     destination_port: Be16,
     length_then_mtu: u16,
     pub interface: InterfaceIndex,
-    traffic_class: u32,
+    class_then_metric: u32,
     source: [u32; 4],
     destination_then_next_hop: [u32; 4],
     vlan: u32,
@@ -43,6 +44,16 @@ pub enum Reach {
     TooBig,
     /// The destination is the node itself, has no route, or forwarding is off.
     NotForwarded,
+    /// The route has an `encap`, which only the stack applies.
+    Encapsulated,
+}
+
+impl Reach {
+    /// Whether the route's device and next hop are known.
+    #[inline(always)]
+    pub fn has_exit(self) -> bool {
+        matches!(self, Self::Resolved | Self::Unresolved)
+    }
 }
 
 impl Route {
@@ -52,27 +63,96 @@ impl Route {
     /// Finds where the node would forward `tuple`, for an IP packet of `length` bytes.
     #[inline(always)]
     pub fn find(&mut self, frame: impl Frame, packet: &Packet, tuple: &Tuple, length: u16) -> Reach {
+        self.describe(packet, tuple, length);
+        self.look_up(frame, 0)
+    }
+
+    /// The same, past the rules that select by port.
+    #[inline(always)]
+    pub fn find_for_any_port(
+        &mut self,
+        frame: impl Frame,
+        packet: &Packet,
+        tuple: &Tuple,
+        length: u16,
+    ) -> Reach {
+        self.describe(packet, tuple, length);
+        self.destination_port = Be16::new(0);
+        self.look_up(frame, 0)
+    }
+
+    /// The same, among the routes by `exit`, as for a socket that is bound to it.
+    #[inline(always)]
+    pub fn find_by(
+        &mut self,
+        frame: impl Frame,
+        packet: &Packet,
+        tuple: &Tuple,
+        length: u16,
+        exit: InterfaceIndex,
+    ) -> Reach {
+        self.describe(packet, tuple, length);
+        self.interface = exit;
+        let reach = self.look_up(frame, BPF_FIB_LOOKUP_OUTPUT);
+        // IPv6 only prefers the device.
+        if self.interface == exit { reach } else { Reach::NotForwarded }
+    }
+
+    #[inline(never)]
+    fn describe(&mut self, packet: &Packet, tuple: &Tuple, length: u16) {
         let words = |address: &Address| {
             if packet.is_ipv6() { *address.words() } else { [address.words()[3], 0, 0, 0] }
         };
+        let [first, second] = packet.class_bytes;
+        let class = if packet.is_ipv6() { [first & 0x0f, second & 0xf0, 0, 0] } else { [second, 0, 0, 0] };
         self.family = if packet.is_ipv6() { AF_INET6 } else { AF_INET };
         self.protocol = packet.key.protocol;
         self.source_port = tuple.source_port.into();
         self.destination_port = tuple.destination_port.into();
         self.length_then_mtu = length;
-        self.interface = frame.interface();
+        self.interface = packet.device;
+        self.class_then_metric = u32::from_ne_bytes(class);
         self.source = words(&tuple.source);
         self.destination_then_next_hop = words(&tuple.destination);
+    }
+
+    #[inline(always)]
+    fn look_up(&mut self, frame: impl Frame, flags: u32) -> Reach {
         // SAFETY: `Route` has the layout of the helper's struct.
         let status = unsafe {
-            helpers::bpf_fib_lookup(frame.context(), (&raw mut *self).cast(), size_of::<Self>() as i32, 0)
+            helpers::bpf_fib_lookup(frame.context(), (&raw mut *self).cast(), size_of::<Self>() as i32, flags)
         };
         match status as u32 {
+            BPF_FIB_LKUP_RET_UNSUPP_LWT => Reach::Encapsulated,
             BPF_FIB_LKUP_RET_SUCCESS => Reach::Resolved,
             BPF_FIB_LKUP_RET_NO_NEIGH => Reach::Unresolved,
             BPF_FIB_LKUP_RET_FRAG_NEEDED => Reach::TooBig,
             _ => Reach::NotForwarded,
         }
+    }
+
+    /// Whether it is the agent's route for a ClusterIP.
+    #[inline(always)]
+    pub fn is_for_whole_address(&self, reach: Reach) -> bool {
+        self.is_the_agents(reach, metric::WHOLE_ADDRESS)
+    }
+
+    /// Whether it is the agent's route for a port of a load balancer's or external address.
+    #[inline(always)]
+    pub fn is_for_one_port(&self, reach: Reach) -> bool {
+        self.is_the_agents(reach, metric::ONE_PORT)
+    }
+
+    #[inline(always)]
+    fn is_the_agents(&self, reach: Reach, metric: u32) -> bool {
+        self.interface == InterfaceIndex::LOOPBACK && self.class_then_metric == metric && reach.has_exit()
+    }
+
+    /// Known if the route [has an exit](Reach::has_exit). An IPv4 route may have one in IPv6.
+    #[inline(always)]
+    pub fn next_hop(&self) -> Address {
+        let words = self.destination_then_next_hop;
+        if self.family == AF_INET { Address::from_v4_word(words[0]) } else { bytemuck::cast(words) }
     }
 
     /// Known after [`Reach::TooBig`].

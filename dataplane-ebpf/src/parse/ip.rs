@@ -27,6 +27,7 @@ fn ipv4(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
     packet.transport = packet.network + u16::from(header.version_and_length & 0xf) * 4;
     packet.length = header.total_length.get().into();
     packet.ttl = header.ttl;
+    packet.class_bytes = [header.version_and_length, header.traffic_class];
 
     if header.is_fragment() {
         return note_fragment(packet, header.id.into(), (header.fragment.get() & Ipv4::FRAGMENT_OFFSET) * 8);
@@ -51,6 +52,7 @@ fn ipv6(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
         payload => u32::from(payload) + size_of::<Ipv6>() as u32,
     };
     packet.ttl = header.hop_limit;
+    packet.class_bytes = [header.version_and_class, header.flow_label[0]];
     if is_extension(header.next_header) { skip_extensions(frame, packet) } else { Ok(()) }
 }
 

@@ -137,6 +137,8 @@ fn parse(capacities: &[&str]) -> Result<Vec<Capacity>> {
 }
 
 fn install(pin_dir: PathBuf, (settings, capacities): Build) -> Result<Programs> {
+    // The rig's neighbours are permanent, and its tests say which hook forwards each packet.
+    let settings = Settings { flags: settings.flags | Settings::FIXED_NEIGHBOURS, ..settings };
     let mut programs = Programs::prepare(Recipe { pin_dir, settings, debug_events: false, capacities })?;
     programs.install()?;
     Ok(programs)
@@ -244,6 +246,9 @@ impl Rig<'_> {
         frame: &[u8],
     ) -> Result<Run> {
         let arrival = Arrival { program, device, came_from };
+        // A crafted frame comes from the router. One that leaves the node has the node's address.
+        let is_leaving = program == Program::UplinkEgress && frame.get(6..12) == Some(&ROUTER_MAC);
+        let frame = &if is_leaving { [&frame[..6], &NODE_MAC, &frame[12..]].concat() } else { frame.into() };
         let (is_xdp, context) = (arrival.is_xdp(), arrival.context(frame, self.mark));
         let (mut out, mut context_out) = (vec![0; frame.len() + 256], [0_u32; 64]);
         let options = TestRunOptions {
@@ -260,6 +265,9 @@ impl Rig<'_> {
         };
         let action = action_of(program, result.return_value)?;
         out.truncate(result.data_size_out as usize);
+        if is_leaving && action == Action::Pass {
+            out[6..12].copy_from_slice(&ROUTER_MAC);
+        }
         Ok(Run { action, frame: out, mark: context_out[2], duration: result.duration })
     }
 

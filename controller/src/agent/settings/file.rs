@@ -26,7 +26,7 @@ pub fn read(path: &Path, settings: &mut ProxySettings) -> Result<()> {
     let mut fields = BTreeMap::new();
     collect_fields("", &root, &mut fields)?;
     for row in rows() {
-        let Some(value) = fields.get(row.field).filter(|value| !is_zero(value)) else { continue };
+        let Some(value) = fields.get(row.field).filter(|value| is_given(row.field, value)) else { continue };
         let text = match row.effect {
             Effect::Sets(_) => as_flag_text(value).context(row.field)?,
             Effect::None(_) => String::new(),
@@ -88,6 +88,11 @@ fn suggestion(prefix: &str, key: &str) -> Option<String> {
     let near = siblings.filter(|name| distance(name) <= 2).min_by_key(distance);
     let misplaced = || field_names().find(|field| field.rsplit('.').next() == Some(key));
     Some(format!("; did you mean {}?", near.or_else(misplaced)?))
+}
+
+fn is_given(field: &str, value: &Value) -> bool {
+    // The one switch whose default is on.
+    !is_zero(value) || (field == "iptables.localhostNodePorts" && value.is_boolean())
 }
 
 /// Go writes every field, and these values stand for the default.

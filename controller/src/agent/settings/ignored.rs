@@ -3,12 +3,9 @@
 use super::Mode;
 use super::table::{Effect, Row, SWITCH};
 
-pub const NO_LOCALHOST: &str = "NodePorts are not served on 127.0.0.1; use another address of the node";
-
 const SWITCHES: &[&str] = &[
     "bind-address-hard-fail",
     "conntrack-tcp-be-liberal",
-    "iptables-localhost-nodeports",
     "ipvs-strict-arp",
     "log-json-split-stream",
     "log-text-split-stream",
@@ -19,7 +16,6 @@ const SWITCHES: &[&str] = &[
 type Names = (&'static str, &'static str);
 
 const BY_REASON: &[(&str, &[Names])] = &[
-    (NO_LOCALHOST, &[("iptables-localhost-nodeports", "iptables.localhostNodePorts")]),
     (
         "a busy port is retried, and shown in `tidegate status`",
         &[("bind-address-hard-fail", "bindAddressHardFail")],

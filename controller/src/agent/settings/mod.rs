@@ -31,6 +31,7 @@ pub struct ProxySettings {
     pub detect_local: DetectLocal,
     pub masquerade_all: bool,
     pub node_port_addresses: NodePortAddresses,
+    pub(super) localhost_node_ports: bool,
     /// Replaces the Node's primary address of its family.
     pub primary_address: Option<IpAddr>,
     pub metrics_address: Option<SocketAddr>,
@@ -91,6 +92,7 @@ impl Default for ProxySettings {
             detect_local: DetectLocal::ClusterCidr,
             masquerade_all: false,
             node_port_addresses: NodePortAddresses::Within(Vec::new()),
+            localhost_node_ports: true,
             primary_address: None,
             metrics_address: Some((Ipv4Addr::LOCALHOST, 10249).into()),
             health_address: Some((Ipv4Addr::UNSPECIFIED, 10256).into()),
@@ -142,12 +144,15 @@ impl ProxySettings {
             self.node_name = name.context("cannot read the host name: pass --node-name")?.trim().into();
         }
         self.node_name.make_ascii_lowercase();
+        self.localhost_node_ports &= self.mode == Mode::Iptables;
         match &self.node_port_addresses {
             NodePortAddresses::Within(ranges) if ranges.is_empty() && self.mode == Mode::Nftables => {
                 self.node_port_addresses = NodePortAddresses::Primary;
             }
-            NodePortAddresses::Within(ranges) if ranges.iter().any(|range| range.addr().is_loopback()) => {
-                self.notes.push(format!("a loopback range has no effect: {}", ignored::NO_LOCALHOST));
+            NodePortAddresses::Within(ranges)
+                if !self.localhost_node_ports && ranges.iter().any(|range| range.addr().is_loopback()) =>
+            {
+                self.notes.push("a loopback range has no effect: localhost NodePorts are off".into());
             }
             _ => {}
         }
@@ -164,6 +169,7 @@ impl ProxySettings {
             "DetectLocalMode": self.detect_local.name(),
             "HealthzBindAddress": address(self.health_address),
             "HostnameOverride": self.node_name,
+            "IPTables": {"LocalhostNodePorts": self.localhost_node_ports},
             "Linux": {"MasqueradeAll": self.masquerade_all},
             "Logging": {"verbosity": self.verbosity},
             "MetricsBindAddress": address(self.metrics_address),

@@ -87,6 +87,11 @@ const ROWS: &[Row] = &[
     Row::new("", "nftables.masqueradeAll", masquerade_all).only_in(&[Mode::Nftables]),
     Row::new("nodeport-addresses", "nodePortAddresses", node_port_addresses)
         .help("CIDR|primary", "Where NodePorts answer [default: every address; primary in nftables mode]"),
+    Row::new("iptables-localhost-nodeports", "iptables.localhostNodePorts", |it, text| {
+        set(&mut it.localhost_node_ports, value::switch(text)?)
+    })
+    .only_in(&[Mode::Iptables])
+    .help(SWITCH, "Serve NodePorts on 127.0.0.1, to the node itself, in iptables mode [default: true]"),
     Row::new("bind-address", "", primary_address)
         .help("IP", "The node's primary address, in place of the one in the Node's status"),
     Row::new("", "bindAddress", primary_address_and_family),

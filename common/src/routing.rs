@@ -1,0 +1,56 @@
+//! What the programs know of the node's routing. These maps have no pins: each agent fills its own.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Address, Family, InterfaceIndex};
+
+/// The bits of `routing`. Each names something that the stack does, and that a program's route lookup misses.
+pub mod hazard {
+    use super::Family;
+
+    /// `encrypted` has entries.
+    pub const IPSEC: u32 = 1 << 0;
+
+    /// A routing rule selects by mark.
+    pub const fn marks(family: Family) -> u32 {
+        if matches!(family, Family::V4) { 1 << 1 } else { 1 << 2 }
+    }
+
+    /// A routing rule selects by a socket's owner.
+    pub const fn owners(family: Family) -> u32 {
+        if matches!(family, Family::V4) { 1 << 3 } else { 1 << 4 }
+    }
+}
+
+/// The metrics by which the programs know the agent's routes to `lo`. An address of the node's own beats them.
+pub mod metric {
+    /// All that is sent to a ClusterIP.
+    pub const WHOLE_ADDRESS: u32 = 29_800;
+    /// One port of a load balancer's or external address, for the node's own connections.
+    pub const ONE_PORT: u32 = 29_801;
+}
+
+/// The source of a frame that a program hands to the stack on `lo`, to be routed and encrypted. netfilter would
+/// see one direction of its connection, so the agent's rule keeps it from tracking these.
+pub const UNTRACKED_MAC: [u8; 6] = *b"\x02tideg";
+
+/// What `source_addresses` matches, and the key of `next_hops`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[non_exhaustive]
+pub struct NextHop {
+    pub interface: InterfaceIndex,
+    /// A [`Family`].
+    pub family: u32,
+    pub address: Address,
+}
+
+impl NextHop {
+    /// The bits before the address.
+    pub const HEAD_BITS: u32 = 8 * (size_of::<Self>() - size_of::<Address>()) as u32;
+
+    #[inline(always)]
+    pub fn new(interface: InterfaceIndex, address: Address) -> Self {
+        Self { interface, family: address.family() as u32, address }
+    }
+}

@@ -1,0 +1,120 @@
+//! Keeps the node's stack ready for Services: their routes, and the rule that IPsec needs. A thread does the
+//! work, since a write waits for the kernel's routing lock, which anything on the node may hold.
+
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+use std::{iter, mem};
+
+use anyhow::{Context, Result};
+use tidegate_core::model::Service;
+
+use crate::host::{Origin, ServiceRoutes, Target, Topology, untracked};
+use crate::problems::Problems;
+
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LAST_RETRY: Duration = Duration::from_secs(30);
+
+/// What the thread hears at once.
+#[derive(Default)]
+struct News {
+    added: Vec<Target>,
+    removed: Vec<Target>,
+    /// With whether programs may hand packets to the stack.
+    node: Option<(Origin, bool)>,
+    is_check_due: bool,
+}
+
+pub(super) struct Router {
+    news: News,
+    node: Option<(Origin, bool)>,
+    thread: Option<(Sender<News>, JoinHandle<()>)>,
+}
+
+impl Router {
+    pub fn start(problems: Problems) -> Result<Self> {
+        let routes = ServiceRoutes::new().context("cannot open a netlink socket")?;
+        let (sender, receiver) = mpsc::channel();
+        let thread =
+            thread::Builder::new().name("router".into()).spawn(move || run(routes, &receiver, &problems))?;
+        Ok(Self { news: News::default(), node: None, thread: Some((sender, thread)) })
+    }
+
+    pub fn note_service(&mut self, old: Option<&Service>, new: Option<&Service>) {
+        let [old, new] =
+            [old, new].map(|service| Vec::from_iter(service.into_iter().flat_map(Target::all_of)));
+        if old != new {
+            self.news.removed.extend(old);
+            self.news.added.extend(new);
+        }
+    }
+
+    pub fn note_topology(&mut self, topology: &Topology) {
+        let node = Some((topology.origin.clone(), topology.routing.needs_stack()));
+        if node != self.node {
+            (self.node, self.news.node) = (node.clone(), node);
+        }
+    }
+
+    pub fn check(&mut self) {
+        self.news.is_check_due = true;
+        self.send();
+    }
+
+    /// The first call removes the routes of every Service that has not been noted.
+    pub fn send(&mut self) {
+        let News { added, removed, node, is_check_due } = &self.news;
+        let is_any = !added.is_empty() || !removed.is_empty() || node.is_some() || *is_check_due;
+        if let Some((sender, _)) = self.thread.as_ref().filter(|_| is_any && self.node.is_some()) {
+            // The thread ends only by a panic, which ends the agent.
+            let _ = sender.send(mem::take(&mut self.news));
+        }
+    }
+
+    /// Waits until all that was sent has been tried.
+    pub fn finish(&mut self) {
+        if let Some((sender, thread)) = self.thread.take() {
+            drop(sender);
+            let _ = thread.join();
+        }
+    }
+}
+
+fn run(mut routes: ServiceRoutes, receiver: &Receiver<News>, problems: &Problems) {
+    let (mut needs_rule, mut has_rule, mut pause) = (false, false, None::<Duration>);
+    loop {
+        let first = match receiver.recv_timeout(pause.unwrap_or(Duration::MAX)) {
+            Ok(news) => news,
+            Err(RecvTimeoutError::Timeout) => News::default(),
+            Err(RecvTimeoutError::Disconnected) => return,
+        };
+        for News { added, removed, node, is_check_due } in iter::once(first).chain(receiver.try_iter()) {
+            added.into_iter().for_each(|target| routes.add(target));
+            removed.into_iter().for_each(|target| routes.remove(target));
+            if let Some((origin, needs_stack)) = node {
+                routes.set_origin(origin);
+                needs_rule = needs_stack;
+            }
+            if is_check_due {
+                routes.doubt();
+                has_rule = false;
+            }
+        }
+        let mut failures = Vec::new();
+        if needs_rule && !has_rule {
+            let outcome = untracked::ensure_rule().map_err(|error| {
+                format!(
+                    "cannot add the nftables table `inet tidegate` ({error}): a firewall that drops invalid packets \
+                     will cut the connections that take the stack for IPsec or a routing rule"
+                )
+            });
+            has_rule = outcome.is_ok();
+            failures.extend(outcome.err());
+        }
+        failures.extend(routes.write().err().map(|error| {
+            format!("cannot route Service addresses to lo ({error}): the node's own connections need a live next hop")
+        }));
+        pause = (!failures.is_empty()).then(|| pause.map_or(FIRST_RETRY, |last| LAST_RETRY.min(2 * last)));
+        problems.set("routes", failures.into_iter().chain(routes.shortfall()));
+    }
+}

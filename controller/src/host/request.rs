@@ -1,0 +1,114 @@
+//! Netlink requests that wait for their answers, in the families and of the kinds that rtnetlink lacks.
+
+use std::io;
+
+use nix::libc::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR};
+use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NetlinkBuffer, NetlinkHeader};
+use rtnetlink::sys::Socket;
+
+/// So few that the refusals of all of them fit the socket's buffer.
+const BATCH: usize = 64;
+
+#[derive(Clone)]
+pub struct Request {
+    pub kind: u16,
+    pub flags: u16,
+    pub body: Vec<u8>,
+}
+
+impl Request {
+    pub fn new(kind: u16, flags: u16, header: &[u8], attributes: &[DefaultNla]) -> Self {
+        Self { kind, flags, body: [header, &bytes_of(&attributes)].concat() }
+    }
+
+    pub fn of(kind: u16, flags: u16, message: &impl Emitable) -> Self {
+        Self { kind, flags, body: bytes_of(message) }
+    }
+
+    fn write(&self, flags: i32, to: &mut Vec<u8>) {
+        let mut header = NetlinkHeader::default();
+        header.length = (header.buffer_len() + self.body.len()) as u32;
+        (header.message_type, header.flags) = (self.kind, self.flags | (flags | NLM_F_REQUEST) as u16);
+        to.extend(bytes_of(&header));
+        to.extend(&self.body);
+    }
+}
+
+pub fn attribute(kind: u16, value: impl AsRef<[u8]>) -> DefaultNla {
+    DefaultNla::new(kind, value.as_ref().into())
+}
+
+pub fn nested(kind: u16, inner: &[DefaultNla]) -> DefaultNla {
+    DefaultNla::new(kind | NLA_F_NESTED, bytes_of(&inner))
+}
+
+fn bytes_of(value: &impl Emitable) -> Vec<u8> {
+    let mut bytes = vec![0; value.buffer_len()];
+    value.emit(&mut bytes);
+    bytes
+}
+
+pub struct Connection(Socket);
+
+impl Connection {
+    pub fn open(protocol: isize) -> io::Result<Self> {
+        let mut socket = Socket::new(protocol)?;
+        socket.bind_auto()?;
+        socket.set_netlink_get_strict_chk(true)?;
+        socket.set_cap_ack(true)?;
+        // The kernel has answered by the time that `send` returns.
+        socket.set_non_blocking(true)?;
+        Ok(Self(socket))
+    }
+
+    /// Makes each change, whatever becomes of the others, and returns the refusals.
+    pub fn change(&self, requests: &[Request]) -> io::Result<Vec<io::Error>> {
+        let mut refusals = Vec::new();
+        for batch in requests.chunks(BATCH) {
+            let mut bytes = Vec::new();
+            batch.iter().for_each(|request| request.write(0, &mut bytes));
+            self.0.send(&bytes, 0)?;
+            while self.receive(|kind, body| refusals.extend(error_in(kind, body)))? {}
+        }
+        Ok(refusals)
+    }
+
+    /// Shows `visitor` the body of each answer.
+    pub fn dump(&self, request: &Request, mut visitor: impl FnMut(&[u8])) -> io::Result<()> {
+        let (mut bytes, mut outcome) = (Vec::new(), Ok(()));
+        request.write(NLM_F_DUMP | NLM_F_ACK, &mut bytes);
+        self.0.send(&bytes, 0)?;
+        // Each read makes the kernel prepare the next part.
+        while self.receive(|kind, body| match error_in(kind, body) {
+            Some(error) => outcome = Err(error),
+            None if is_control(kind) => {}
+            None => visitor(body),
+        })? {}
+        outcome
+    }
+
+    /// Returns whether anything was waiting.
+    fn receive(&self, mut visitor: impl FnMut(u16, &[u8])) -> io::Result<bool> {
+        let mut bytes = Vec::with_capacity(1 << 15);
+        match self.0.recv(&mut bytes, 0) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
+            outcome => outcome?,
+        };
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
+            visitor(message.message_type(), message.payload());
+            rest = rest.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+        }
+        Ok(true)
+    }
+}
+
+fn is_control(kind: u16) -> bool {
+    [NLMSG_ERROR, NLMSG_DONE].contains(&kind.into())
+}
+
+fn error_in(kind: u16, body: &[u8]) -> Option<io::Error> {
+    let code = i32::from_ne_bytes(*body.first_chunk().filter(|_| is_control(kind))?);
+    (code < 0).then(|| io::Error::from_raw_os_error(-code))
+}

@@ -1,0 +1,113 @@
+//! What the programs must know of the node's routing to give a packet what the stack would.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use tidegate_common::routing::hazard;
+use tidegate_common::{Interface, InterfaceIndex};
+
+use super::network::{Network, Routing};
+use super::{Device, Role};
+use crate::bpf::RoutingTables;
+
+/// Beyond this many IPv6 addresses on a device, the rest are no source. Each pair makes an entry.
+const MOST_IPV6_SOURCES: usize = 32;
+
+impl Routing {
+    /// Whether the programs may hand packets to the stack on `lo`.
+    pub fn needs_stack(&self) -> bool {
+        self.hazards() != 0 || self.encapsulates
+    }
+
+    pub(super) fn stack_reason(&self) -> Option<&'static str> {
+        if !self.by_mark.is_empty() {
+            Some("a routing rule selects by mark, so connections take the node's stack")
+        } else if !self.encrypted.is_empty() {
+            Some("connections that an IPsec policy covers take the node's stack")
+        } else {
+            None
+        }
+    }
+
+    fn hazards(&self) -> u32 {
+        let by_mark = self.by_mark.iter().map(|&family| hazard::marks(family));
+        let by_owner = self.by_owner.iter().map(|&family| hazard::owners(family));
+        by_mark
+            .chain(by_owner)
+            .fold(if self.encrypted.is_empty() { 0 } else { hazard::IPSEC }, |all, one| all | one)
+    }
+}
+
+pub(super) fn tables(
+    network: &Network,
+    devices: &BTreeMap<InterfaceIndex, Device>,
+    pod_addresses: &BTreeMap<IpAddr, InterfaceIndex>,
+) -> RoutingTables {
+    let ports = devices.iter().filter(|(_, device)| device.role != Role::Pod);
+    let is_on_hooked_bridge = |veth| devices[veth].bridge.is_some_and(|bridge| devices.contains_key(&bridge));
+    let in_subnets = devices.iter().filter(|(_, device)| device.entry.flags & Interface::SUBNETS != 0);
+    let sources = in_subnets.flat_map(|(&index, _)| {
+        sources(&network.links[&index].subnets)
+            .into_iter()
+            .map(move |(range, source)| ((index, range), source))
+    });
+    RoutingTables {
+        hazards: network.routing.hazards(),
+        encrypted: network.routing.encrypted.iter().map(|&range| (range, ())).collect(),
+        source_addresses: sources.collect(),
+        bridge_ports: ports.filter_map(|(&port, device)| Some((port, device.bridge?))).collect(),
+        bridged_pods: (pod_addresses.iter().filter(|(_, veth)| is_on_hooked_bridge(veth)))
+            .map(|(&address, _)| (address, ()))
+            .collect(),
+    }
+}
+
+/// By the longest match, these give the kernel's choice. In IPv4 that is the first address whose subnet has the
+/// next hop. In IPv6 it is the address that shares the most bits with the destination, up to its prefix.
+fn sources(subnets: &[IpNet]) -> BTreeMap<IpNet, IpAddr> {
+    let mut table = BTreeMap::<IpNet, IpAddr>::new();
+    for subnet in subnets.iter().filter(|subnet| subnet.addr().is_ipv4()) {
+        let is_covered = |range: IpNet| table.contains_key(&range);
+        if !std::iter::successors(Some(subnet.trunc()), IpNet::supernet).any(is_covered) {
+            table.insert(subnet.trunc(), subnet.addr());
+        }
+    }
+    let ipv6 = subnets.iter().filter_map(|subnet| if let IpNet::V6(it) = subnet { Some(it) } else { None });
+    let ipv6 = Vec::from_iter(ipv6.take(MOST_IPV6_SOURCES));
+    for (own, other) in ipv6.iter().flat_map(|own| ipv6.iter().map(move |other| (own, other))) {
+        let shared = (own.addr().to_bits() ^ other.addr().to_bits()).leading_zeros() as u8;
+        if shared < own.prefix_len() {
+            let range = IpNet::new_assert(own.addr().into(), shared + 1).trunc();
+            table.entry(range).or_insert(own.addr().into());
+        }
+    }
+    table
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_source_is_the_kernels_choice() {
+        let subnets =
+            "10.0.0.1/16 10.0.5.1/24 10.9.0.1/24 10.8.0.1/14 fd00:1::1/64 fd00:2::1/64 2001:db8::1/64";
+        let table = sources(&Vec::from_iter(subnets.split(' ').map(|subnet| subnet.parse().unwrap())));
+        let source = |to: &str| {
+            let matching = table.iter().filter(|(range, _)| range.contains(&to.parse::<IpAddr>().unwrap()));
+            matching.max_by_key(|(range, _)| range.prefix_len()).map(|(_, source)| source.to_string())
+        };
+        for (to, from) in [
+            ("10.0.5.9", "10.0.0.1"),
+            ("10.9.0.9", "10.9.0.1"),
+            ("10.9.1.9", "10.8.0.1"),
+            ("fd00:2::9", "fd00:2::1"),
+            ("fd00:1:5::9", "fd00:1::1"),
+            ("2600::9", "2001:db8::1"),
+        ] {
+            assert_eq!(source(to).as_deref(), Some(from), "{to}");
+        }
+        assert_eq!(source("192.0.2.1"), None);
+    }
+}

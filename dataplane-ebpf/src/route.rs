@@ -1,0 +1,113 @@
+//! Where a translated packet goes. A hook sends it there itself only if the stack would do no more than that.
+
+use bytemuck::Zeroable;
+use tidegate_common::routing::{NextHop, hazard};
+use tidegate_common::{Address, Flow, Interface, InterfaceIndex, Network, Settings, Tuple};
+
+use crate::kernel::frame::Frame;
+use crate::kernel::is_set;
+use crate::kernel::maps::{
+    BRIDGED_PODS, ENCRYPTED, INTERFACES, NEXT_HOPS, SOURCE_ADDRESSES, Table, hazards, longest_match,
+};
+use crate::kernel::stack::{Reach, Route};
+use crate::packet::Packet;
+use crate::service;
+
+/// The kernel waits five seconds for a sign of life before it probes a neighbour.
+const NEIGHBOUR_SECONDS: u32 = 2;
+
+#[inline(always)]
+pub fn flags_of(interface: InterfaceIndex) -> u16 {
+    INTERFACES.entry(&interface).map_or(0, |entry| entry.read(|found| found.flags))
+}
+
+#[inline(always)]
+pub fn has_flag(interface: InterfaceIndex, flag: u16) -> bool {
+    flags_of(interface) & flag != 0
+}
+
+/// The route of the flow's rewritten packet, if that is `length` bytes long.
+#[inline(always)]
+pub fn find(frame: impl Frame, packet: &Packet, flow: &Flow, length: u16, route: &mut Route) -> Reach {
+    let reach = route.find(frame, packet, &flow.rewritten, length);
+    // A backend may have the address and port of a frontend, as a hostNetwork pod on an external IP has.
+    if route.is_for_one_port(reach) {
+        return route.find_for_any_port(frame, packet, &flow.rewritten, length);
+    }
+    reach
+}
+
+/// The same, by the way that its request came if the packet is a reply.
+#[inline(always)]
+pub fn find_onward(frame: impl Frame, packet: &Packet, flow: &Flow, length: u16, route: &mut Route) -> Reach {
+    let reach = find(frame, packet, flow, length, route);
+    if !strays(flow, route.interface) || reach == Reach::Encapsulated || !may_turn_back(flow, route, reach) {
+        return reach;
+    }
+    match route.find_by(frame, packet, &flow.rewritten, length, flow.arrival()) {
+        Reach::NotForwarded => find(frame, packet, flow, length, route),
+        by_arrival => by_arrival,
+    }
+}
+
+/// Whether this is a Service's reply, and `exit` not the device that its request came in by.
+#[inline(always)]
+pub fn strays(flow: &Flow, exit: InterfaceIndex) -> bool {
+    flow.has(Flow::REPLY) && flow.arrival() != InterfaceIndex::NONE && flow.arrival() != exit
+}
+
+/// Another node may send its pods' packets bare, though the way back to them is a tunnel that only nodes know.
+#[inline(always)]
+fn may_turn_back(flow: &Flow, route: &Route, reach: Reach) -> bool {
+    !(reach.has_exit() && has_flag(route.interface, Interface::TUNNEL))
+        && !service::is_in_pod_range(&flow.rewritten.destination)
+}
+
+/// Whether a packet that leaves by `exit` meets no pod's hook after it.
+#[inline(always)]
+pub fn leaves_node(exit: InterfaceIndex, destination: &Address) -> bool {
+    let flags = flags_of(exit);
+    flags & Interface::UPLINK != 0 && !is_bridged_pod(flags, destination)
+}
+
+#[inline(always)]
+pub fn is_bridged_pod(exit_flags: u16, destination: &Address) -> bool {
+    exit_flags & Interface::BRIDGE != 0 && BRIDGED_PODS.contains(destination)
+}
+
+/// Whether an IPsec policy may cover the packet.
+#[inline(always)]
+pub fn is_encrypted(destination: &Address) -> bool {
+    #[inline(never)]
+    fn is_listed(destination: &Address) -> bool {
+        longest_match(&ENCRYPTED, Network::of(destination)).is_some()
+    }
+    hazards() & hazard::IPSEC != 0 && is_listed(destination)
+}
+
+/// The address that netfilter's masquerade would pick, on a device in several subnets: in IPv4 by the next
+/// hop, and in IPv6 by the destination.
+#[inline(never)]
+pub fn choose_source(frame: impl Frame, packet: &Packet, exit: InterfaceIndex, tuple: &mut Tuple) {
+    let mut route = Route::zeroed();
+    let has_next_hop =
+        !packet.is_ipv6() && route.find_by(frame, packet, tuple, Route::ANY_LENGTH, exit).has_exit();
+    let next_hop = if has_next_hop { route.next_hop() } else { tuple.destination };
+    if let Some(source) = longest_match(&SOURCE_ADDRESSES, NextHop::new(exit, next_hop))
+        && source.family() == packet.family
+    {
+        tuple.source = *source;
+    }
+}
+
+/// The kernel checks a neighbour only when it sends to it, so XDP leaves it a packet now and then.
+#[inline(never)]
+pub fn is_neighbours_turn(packet: &Packet, route: &Route) -> bool {
+    let key = NextHop::new(route.interface, route.next_hop());
+    match NEXT_HOPS.entry(&key) {
+        Some(last) if last.read(|&second| second + NEIGHBOUR_SECONDS > packet.now) => return false,
+        Some(last) => last.change(|second| *second = packet.now),
+        None => drop(NEXT_HOPS.put(&key, &packet.now)),
+    }
+    !is_set(Settings::FIXED_NEIGHBOURS)
+}
