@@ -52,8 +52,8 @@ fn plan(skb: Skb, packet: &Packet, flow: &mut Flow) -> InterfaceIndex {
         }
     }
     if !route::find(skb, packet, flow, Route::ANY_LENGTH, &mut route).has_exit() {
-        // Otherwise the reply would go straight to the pod, and not by `lo`.
-        let must_hide = from_localhost || !skb.is_from_node();
+        // The backend is the node itself. Its reply would go straight to a pod, and not by `lo`.
+        let must_hide = flow.has(Flow::MASQUERADE_ON_EXIT) || from_localhost || !skb.is_from_node();
         return if must_hide { InterfaceIndex::NONE } else { LATER };
     }
     // Not left to the exit: ARP asks from the packet's source, which a strict neighbour might not answer.
@@ -97,6 +97,8 @@ pub fn return_to_client(skb: Skb, flags: u16, interface: InterfaceIndex) -> Resu
     if flags & Flow::REPLY_DELIVERED == 0 {
         skb.arrive_on(interface);
     } else {
+        // On a bridge port the frame was for another host.
+        skb.accept_as_own();
         skb.route_by(InterfaceIndex::LOOPBACK);
     }
     Ok(())

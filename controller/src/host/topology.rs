@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use ipnet::{IpNet, Ipv6Net};
 use tidegate_common::{Address, Family, Interface, InterfaceIndex};
 use tidegate_core::model::Event;
 
@@ -78,6 +79,7 @@ impl Topology {
 
         next.primary = Some(primary);
         next.pod_addresses = self.pod_addresses_in(network, &pods);
+        next.choose_pod_sources(network, primary);
         next.routing = network.routing.clone();
         next.routing_tables = routing::tables(network, &next.devices, &next.pod_addresses);
         next.origin = next.origin(network, primary);
@@ -89,6 +91,28 @@ impl Topology {
             );
         }
         next
+    }
+
+    /// Where a veth has no IPv6 address, the kernel takes that of any device which is most like the pod's.
+    fn choose_pod_sources(&mut self, network: &Network, primary: Interface) {
+        let subnets = network.links.values().flat_map(|link| &link.subnets);
+        let subnets = BTreeSet::from_iter(
+            subnets.filter_map(|it| if let IpNet::V6(it) = it { Some(it) } else { None }),
+        );
+        for (pod, veth) in &self.pod_addresses {
+            let (IpAddr::V6(pod), Some(device)) = (pod, self.devices.get_mut(veth)) else { continue };
+            let likeness = |subnet: &Ipv6Net| {
+                let shared = (subnet.addr().to_bits() ^ pod.to_bits()).leading_zeros();
+                (shared.min(subnet.prefix_len().into()), primary.ipv6.ip() == subnet.addr())
+            };
+            let best =
+                subnets.iter().max_by_key(|subnet| likeness(subnet)).map(|it| IpAddr::V6(it.addr()).into());
+            if let Some(best) =
+                best.filter(|&best| best != primary.ipv6 && device.entry.ipv6 == Address::NONE)
+            {
+                device.entry.ipv6 = best;
+            }
+        }
     }
 
     /// Which way a connection will leave is not known until it has a backend, so its packets must fit them all.
