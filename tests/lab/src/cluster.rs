@@ -212,7 +212,7 @@ fn route_pod(host: &Netns, gateway: Ipv4Addr, pod: &Netns, address: Ipv4Addr) ->
     Ok(veth)
 }
 
-fn add_address(owner: &Host, name: &str, address: Ipv4Addr) -> Result<Host> {
+pub(crate) fn add_address(owner: &Host, name: &str, address: Ipv4Addr) -> Result<Host> {
     owner.netns.ip_batch(&bring_up("lo", Range(address, 32)))?;
     Host::start(name, owner.netns.clone(), address)
 }

@@ -1,12 +1,13 @@
 //! A host on a link of its own to another: for second uplinks, and for clients behind a router.
 
+use std::net::Ipv4Addr;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use anyhow::Result;
 
 use crate::address::Range;
-use crate::cluster::{EVERYWHERE, bring_up, notice_carrier, quiet_namespace, route};
+use crate::cluster::{EVERYWHERE, add_address, bring_up, notice_carrier, quiet_namespace, route};
 use crate::tun::TunPair;
 use crate::{Host, Netns};
 
@@ -46,6 +47,11 @@ impl Neighbour {
         netns.ip_batch(&route(EVERYWHERE, range.host(1)))?;
         notice_carrier(router, device)?;
         Ok(Self { host: Host::start(device, netns, range.host(2))?, _tun: tun })
+    }
+
+    /// Gives it another address, with servers of its own.
+    pub fn add_address(&self, name: &str, address: Ipv4Addr) -> Result<Host> {
+        add_address(self, name, address)
     }
 }
 

@@ -1,15 +1,19 @@
 //! Tidegate beside the real CNI plugins, on strict hosts, and on links that are unusual or change.
 
 mod big_packets;
+mod bystanders;
+mod own_connections;
 mod plugins;
 mod rolling_update;
+mod routing;
 mod uplinks;
 mod xdp_fallback;
 
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, ensure};
-use tidegate_lab::address::{Range, in_family};
+use serde_json::json;
+use tidegate_lab::address::{Range, SERVICES, in_family};
 use tidegate_lab::{Cluster, Family, Host, Netns, Network, PATIENCE, SILENCE, Transport, Xdp, eventually};
 use tidegate_scenarios::Lab;
 
@@ -43,6 +47,32 @@ fn add_default_route(node: &Netns) -> Result<()> {
     in_both_families(node, |family| {
         format!("route add default via {} metric 2000", in_family(family, SIDE_LINK.host(2)))
     })
+}
+
+/// A Service in each family with an external IP, and a backend that need not be a pod.
+fn service_at(external_ip: Ipv4Addr, port: u16, backend: Ipv4Addr) -> String {
+    let ports =
+        json!(["TCP", "UDP"].map(|it| json!({"name": it.to_lowercase(), "protocol": it, "port": port})));
+    let documents = Family::ALL.map(|family| {
+        let name = format!("beyond-v{}", family as u8);
+        let service = json!({
+            "apiVersion": "v1", "kind": "Service", "metadata": {"name": name},
+            "spec": {
+                "clusterIP": in_family(family, SERVICES.host(99)),
+                "externalIPs": [in_family(family, external_ip)],
+                "ports": ports,
+            },
+        });
+        let slice = json!({
+            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice",
+            "metadata": {"name": name, "labels": {"kubernetes.io/service-name": name}},
+            "addressType": format!("IPv{}", family as u8),
+            "ports": ports,
+            "endpoints": [{"addresses": [in_family(family, backend)]}],
+        });
+        format!("---\n{service}\n---\n{slice}\n")
+    });
+    documents.concat()
 }
 
 /// Waits until the NodePorts of [`WEB`] answer at `address`. From then on, no request may be lost.

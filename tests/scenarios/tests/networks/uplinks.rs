@@ -3,12 +3,11 @@
 use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
-use serde_json::json;
-use tidegate_lab::address::{LOAD_BALANCERS, Node, Range, SERVICES, WIRE, in_family};
+use tidegate_lab::address::{LOAD_BALANCERS, Node, Range, WIRE, in_family};
 use tidegate_lab::{Cable, Family, Neighbour, Network, Outcome, SILENCE, Transport, UPLINK, Xdp, eventually};
 use tidegate_scenarios::Lab;
 
-use crate::{SIDE_LINK, add_default_route, in_both_families, node_ports_serve, web_lab};
+use crate::{SIDE_LINK, add_default_route, in_both_families, node_ports_serve, service_at, web_lab};
 
 fn plug_in_second_uplink(lab: &Lab, cable: Cable) -> Result<Neighbour> {
     let node = &lab.cluster.node(Node::A).netns;
@@ -90,7 +89,7 @@ fn an_uplink_changes_its_mac_address_and_its_name() -> Result<()> {
 fn masquerade_takes_the_present_address_of_the_way_out() -> Result<()> {
     let lab = web_lab(Network::Routed, Xdp::Native)?;
     let backend = plug_in_second_uplink(&lab, Cable::Veth)?;
-    lab.save("beyond.yaml", &Family::ALL.map(|family| service_for(&backend, family)).concat())?;
+    lab.save("beyond.yaml", &service_at(LOAD_BALANCERS.host(99), 80, backend.address))?;
     let ensure_seen_as = |source| {
         Family::ALL.into_iter().try_for_each(|family| {
             let target = SocketAddr::new(in_family(family, LOAD_BALANCERS.host(99)), 80);
@@ -110,25 +109,4 @@ fn masquerade_takes_the_present_address_of_the_way_out() -> Result<()> {
         in_both_families(node, |family| format!("address {verb} {} dev eth1", on_link.cidr(family)))?;
     }
     ensure_seen_as(new)
-}
-
-/// A Service with an external IP, and a backend that is no pod.
-fn service_for(backend: &Neighbour, family: Family) -> String {
-    let name = format!("beyond-v{}", family as u8);
-    let service = json!({
-        "apiVersion": "v1", "kind": "Service", "metadata": {"name": name},
-        "spec": {
-            "clusterIP": in_family(family, SERVICES.host(99)),
-            "externalIPs": [in_family(family, LOAD_BALANCERS.host(99))],
-            "ports": [{"port": 80}],
-        },
-    });
-    let slice = json!({
-        "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice",
-        "metadata": {"name": name, "labels": {"kubernetes.io/service-name": name}},
-        "addressType": format!("IPv{}", family as u8),
-        "ports": [{"port": 80}],
-        "endpoints": [{"addresses": [backend.ip(family)]}],
-    });
-    format!("---\n{service}\n---\n{slice}\n")
 }
