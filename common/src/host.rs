@@ -33,11 +33,11 @@ impl Interface {
     pub const XDP_TRANSMIT: u16 = 1 << 1;
     /// Its frames start with the IP header.
     pub const NO_ETHERNET: u16 = 1 << 2;
-    /// It may take the far end of a packet from the packet's route.
+    /// It leads to other nodes or networks, and not to a card.
     pub const TUNNEL: u16 = 1 << 3;
     /// What leaves by it may yet meet the hook of a pod among its ports.
     pub const BRIDGE: u16 = 1 << 4;
-    /// It takes in frames for its bridge, whose MAC address `mac` is.
+    /// It takes in frames for its bridge.
     pub const BRIDGE_PORT: u16 = 1 << 5;
     /// It is in several subnets, so the source depends on the next hop.
     pub const SUBNETS: u16 = 1 << 6;

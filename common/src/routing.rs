@@ -15,11 +15,6 @@ pub mod hazard {
     pub const fn marks(family: Family) -> u32 {
         if matches!(family, Family::V4) { 1 << 1 } else { 1 << 2 }
     }
-
-    /// A routing rule selects by a socket's owner.
-    pub const fn owners(family: Family) -> u32 {
-        if matches!(family, Family::V4) { 1 << 3 } else { 1 << 4 }
-    }
 }
 
 /// The metrics by which the programs know the agent's routes to `lo`. An address of the node's own beats them.
@@ -33,6 +28,48 @@ pub mod metric {
 /// The source of a frame that a program hands to the stack on `lo`, to be routed and encrypted. netfilter would
 /// see one direction of its connection, so the agent's rule keeps it from tracking these.
 pub const UNTRACKED_MAC: [u8; 6] = *b"\x02tideg";
+
+/// The value of `encrypted`: what IPsec policies cover of the traffic to a destination. Zero stands for any.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[non_exhaustive]
+pub struct Covered {
+    pub protocol: u16,
+    pub port: u16,
+}
+
+impl Covered {
+    pub fn new(protocol: u8, port: u16) -> Self {
+        Self { protocol: protocol.into(), port }
+    }
+
+    /// The narrowest that has both.
+    pub fn and(self, other: Self) -> Self {
+        let common = |own, others| if own == others { own } else { 0 };
+        Self { protocol: common(self.protocol, other.protocol), port: common(self.port, other.port) }
+    }
+
+    #[inline(always)]
+    pub fn has(self, protocol: u8, port: u16) -> bool {
+        (self.protocol == 0 || self.protocol == u16::from(protocol)) && (self.port == 0 || self.port == port)
+    }
+}
+
+/// The value of `bridge_ports`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[non_exhaustive]
+pub struct Bridge {
+    pub interface: InterfaceIndex,
+    pub mac: [u8; 6],
+    _pad: [u8; 2],
+}
+
+impl Bridge {
+    pub fn new(interface: InterfaceIndex, mac: [u8; 6]) -> Self {
+        Self { interface, mac, _pad: [0; 2] }
+    }
+}
 
 /// What `source_addresses` matches, and the key of `next_hops`.
 #[repr(C)]

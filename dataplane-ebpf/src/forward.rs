@@ -42,7 +42,7 @@ fn direct_exit(frame: impl Frame, packet: &Packet, flow: &Flow) -> InterfaceInde
         return InterfaceIndex::NONE;
     }
     // The exit's hook would see it encrypted, too late to masquerade it.
-    if route::is_encrypted(backend) {
+    if route::is_encrypted(packet, flow) {
         return exit;
     }
     // Only netfilter knows the mark that the packet would be routed by.
@@ -123,7 +123,7 @@ pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, Drop
 fn aim_frame(frame: Xdp, packet: &mut Packet, flow: &Flow) -> u32 {
     let mut route = Route::zeroed();
     if packet.ttl <= 1
-        || route::is_encrypted(&flow.rewritten.destination)
+        || route::is_encrypted(packet, flow)
         || route::find_onward(frame, packet, flow, packet.length as u16, &mut route) != Reach::Resolved
     {
         return XDP_PASS;
@@ -166,8 +166,7 @@ pub fn aim_skb(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Way, DropRe
 #[inline(never)]
 fn needs_stack(skb: Skb, packet: &Packet, flow: &Flow) -> bool {
     let by_mark = if skb.mark() == 0 { 0 } else { hazard::marks(packet.family) };
-    let by_owner = if skb.is_from_node() { hazard::owners(packet.family) } else { 0 };
-    if hazards() & (by_mark | by_owner) == 0 && !route::is_encrypted(&flow.rewritten.destination) {
+    if hazards() & by_mark == 0 && !route::is_encrypted(packet, flow) {
         return false;
     }
     let mut route = Route::zeroed();
@@ -177,16 +176,24 @@ fn needs_stack(skb: Skb, packet: &Packet, flow: &Flow) -> bool {
 
 #[inline(never)]
 fn aim(skb: Skb, packet: &mut Packet, flow: &Flow) -> Reach {
+    let mut route = Route::zeroed();
+    let reach = find(skb, packet, flow, &mut route);
+    if reach.has_exit() {
+        redirect(skb, &route, reach);
+    }
+    reach
+}
+
+/// Notes the MTU if the packet, or each of its segments, is too big.
+#[inline(always)]
+fn find(skb: Skb, packet: &mut Packet, flow: &Flow, route: &mut Route) -> Reach {
     let length = match skb.segment_size() {
         0 => packet.length,
         UNEVEN_SEGMENTS => Route::ANY_LENGTH.into(),
         segment => u32::from(packet.payload - packet.network) + segment,
     };
-    let mut route = Route::zeroed();
-    let reach = route::find_onward(skb, packet, flow, length as u16, &mut route);
-    if reach.has_exit() {
-        redirect(skb, &route, reach);
-    } else if reach == Reach::TooBig {
+    let reach = route::find_onward(skb, packet, flow, length as u16, route);
+    if reach == Reach::TooBig {
         packet.mtu = route.mtu();
     }
     reach
@@ -194,7 +201,8 @@ fn aim(skb: Skb, packet: &mut Packet, flow: &Flow) -> Reach {
 
 #[inline(always)]
 fn redirect(skb: Skb, route: &Route, reach: Reach) {
-    if route::has_flag(route.interface, Interface::TUNNEL) {
+    // IPIP and its like take the far end from the packet's route, which a named next hop would not give it.
+    if route::has_flag(route.interface, Interface::NO_ETHERNET) {
         return skb.route_by(route.interface);
     }
     if reach == Reach::Unresolved {
@@ -206,14 +214,14 @@ fn redirect(skb: Skb, route: &Route, reach: Reach) {
 /// Sends a reply that is leaving by another device to the one that its request came in by, if that has a route
 /// to the client. The reply stays as it is, for that device's hook to translate.
 #[inline(never)]
-pub fn turn_back(skb: Skb, packet: &mut Packet, flow: &Flow) -> bool {
+pub fn turn_back(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<bool, DropReason> {
     let mut route = Route::zeroed();
-    let reach = route::find_onward(skb, packet, flow, Route::ANY_LENGTH, &mut route);
+    let reach = find(skb, packet, flow, &mut route);
     let turns = reach.has_exit() && route.interface == flow.arrival();
     if turns {
         redirect(skb, &route, reach);
     }
-    turns
+    if reach == Reach::TooBig { Err(DropReason::TooBig) } else { Ok(turns) }
 }
 
 /// Has the stack forward the frame as one that came in on `lo`.

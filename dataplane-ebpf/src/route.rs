@@ -75,14 +75,15 @@ pub fn is_bridged_pod(exit_flags: u16, destination: &Address) -> bool {
     exit_flags & Interface::BRIDGE != 0 && BRIDGED_PODS.contains(destination)
 }
 
-/// Whether an IPsec policy may cover the packet.
+/// Whether an IPsec policy may cover the flow's rewritten packet.
 #[inline(always)]
-pub fn is_encrypted(destination: &Address) -> bool {
+pub fn is_encrypted(packet: &Packet, flow: &Flow) -> bool {
     #[inline(never)]
-    fn is_listed(destination: &Address) -> bool {
-        longest_match(&ENCRYPTED, Network::of(destination)).is_some()
+    fn is_listed(protocol: u8, tuple: &Tuple) -> bool {
+        longest_match(&ENCRYPTED, Network::of(&tuple.destination))
+            .is_some_and(|covered| covered.has(protocol, tuple.destination_port.number))
     }
-    hazards() & hazard::IPSEC != 0 && is_listed(destination)
+    hazards() & hazard::IPSEC != 0 && is_listed(packet.key.protocol, &flow.rewritten)
 }
 
 /// The address that netfilter's masquerade would pick, on a device in several subnets: in IPv4 by the next

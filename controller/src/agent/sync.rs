@@ -284,6 +284,7 @@ impl<'a> Syncer<'a> {
             self.attacher.programs().write_routing(&mut self.routing_tables, &topology.routing_tables);
         let mut failures = self.attacher.reconcile(&topology.devices)?;
         failures.extend(written.err().map(|error| format!("{error:#}")));
+        failures.extend(topology.routing.problem());
         self.router.note_topology(&topology);
         topology.xdp_targets = self.attacher.xdp_targets(&topology.devices);
         for event in topology.events_since(&self.topology) {

@@ -9,7 +9,7 @@ use aya::maps::lpm_trie::Key;
 use aya::maps::{Array, HashMap, LpmTrie, Map, MapError};
 use bytemuck::cast;
 use ipnet::IpNet;
-use tidegate_common::routing::NextHop;
+use tidegate_common::routing::{Bridge, Covered, NextHop};
 use tidegate_common::{Address, InterfaceIndex, NetworkKey};
 
 use super::Programs;
@@ -18,9 +18,9 @@ use super::Programs;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct RoutingTables {
     pub hazards: u32,
-    pub encrypted: BTreeMap<IpNet, ()>,
+    pub encrypted: BTreeMap<IpNet, Covered>,
     pub source_addresses: BTreeMap<(InterfaceIndex, IpNet), IpAddr>,
-    pub bridge_ports: BTreeMap<InterfaceIndex, InterfaceIndex>,
+    pub bridge_ports: BTreeMap<InterfaceIndex, Bridge>,
     pub bridged_pods: BTreeMap<IpAddr, ()>,
 }
 
@@ -36,7 +36,10 @@ impl Programs {
                 let NetworkKey { prefix_len, data } = NetworkKey::new(range.addr(), range.prefix_len());
                 let mut trie = LpmTrie::<_, [u8; 24], u32>::try_from(map)?;
                 let key = Key::new(prefix_len, cast(data));
-                if value.is_some() { trie.insert(&key, 0, 0) } else { trie.remove(&key) }
+                match value {
+                    Some(covered) => trie.insert(&key, cast::<_, u32>(covered), 0),
+                    None => trie.remove(&key),
+                }
             });
         let (old, new) = (&mut written.source_addresses, &desired.source_addresses);
         let sources = self.update("source_addresses", old, new, |map, (device, range), source| {
@@ -54,9 +57,9 @@ impl Programs {
             &mut written.bridge_ports,
             &desired.bridge_ports,
             |map, port, bridge| {
-                let mut map = HashMap::<_, u32, u32>::try_from(map)?;
+                let mut map = HashMap::<_, u32, [u8; 12]>::try_from(map)?;
                 match bridge {
-                    Some(bridge) => map.insert(port.id, bridge.id, 0),
+                    Some(bridge) => map.insert(port.id, cast::<_, [u8; 12]>(bridge), 0),
                     None => map.remove(&port.id),
                 }
             },

@@ -1,8 +1,7 @@
 //! The destinations that IPsec policies cover. A packet that a program sends to one would leave in clear.
 
-use std::collections::BTreeSet;
-use std::io;
 use std::net::IpAddr;
+use std::{io, iter};
 
 use futures::Stream;
 use ipnet::IpNet;
@@ -11,6 +10,10 @@ use rtnetlink::packet_core::NlasIterator;
 use rtnetlink::sys::protocols::NETLINK_XFRM;
 use rtnetlink::sys::{AsyncSocket, AsyncSocketExt, TokioSocket};
 
+use tidegate_common::protocol;
+use tidegate_common::routing::Covered;
+
+use super::network::Routing;
 use super::request::{Connection, Request};
 
 // From linux/xfrm.h.
@@ -19,27 +22,45 @@ const XFRMNLGRP_EXPIRE: u32 = 2;
 const XFRMNLGRP_POLICY: u32 = 4;
 const XFRM_POLICY_OUT: u8 = 1;
 const XFRM_POLICY_BLOCK: u8 = 1;
+const XFRM_MODE_TRANSPORT: u8 = 0;
 const XFRMA_TMPL: u16 = 5;
 const XFRMA_IF_ID: u16 = 31;
 
 // Places in `struct xfrm_userpolicy_info`, which starts with the destination.
+const PORT: usize = 32;
+const PORT_MASK: usize = 34;
 const FAMILY: usize = 40;
 const PREFIX_LENGTH: usize = 42;
+const PROTOCOL: usize = 44;
 const DIRECTION: usize = 160;
 const ACTION: usize = 161;
 const ATTRIBUTES: usize = 168;
+// Of `struct xfrm_user_tmpl`.
+const TEMPLATE_MODE: usize = 48;
+const TEMPLATE_SIZE: usize = 64;
 
-pub fn covered_destinations() -> io::Result<BTreeSet<IpNet>> {
-    let mut found = BTreeSet::new();
+pub fn read_policies(routing: &mut Routing) -> io::Result<()> {
+    let mut policies = Vec::new();
     if let Some(connection) = if_supported(Connection::open(NETLINK_XFRM))? {
         let request = Request::new(XFRM_MSG_GETPOLICY, 0, &[], &[]);
-        match connection.dump(&request, |policy| found.extend(destination(policy))) {
+        match connection.dump(&request, |bytes| policies.extend(Policy::read(bytes))) {
             // `doctor` may run without privileges, and has its own check of those.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
             outcome => outcome?,
         }
     }
-    Ok(found)
+    // The programs see only the longest match, so a range takes on what the wider ones cover.
+    policies.sort_by_key(|policy| (policy.destination.prefix_len(), policy.destination));
+    for Policy { destination, covered, is_transport } in policies {
+        let wider =
+            iter::successors(Some(destination), IpNet::supernet).find_map(|it| routing.encrypted.get(&it));
+        routing.encrypted.insert(destination, wider.map_or(covered, |wider| wider.and(covered)));
+        // One for a single port is that of an overlay, whose device sees its packets in clear.
+        if is_transport && covered.port == 0 {
+            routing.in_transport_mode.get_or_insert(destination);
+        }
+    }
+    Ok(())
 }
 
 /// An item for each change of a policy, and for each overrun.
@@ -64,18 +85,38 @@ fn if_supported<T>(opened: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// `None` if the policy lets packets bypass IPsec, or is that of an xfrm interface, which a route leads to.
-fn destination(policy: &[u8]) -> Option<IpNet> {
-    let attributes = policy.get(ATTRIBUTES..)?;
-    let has = |kind| NlasIterator::new(attributes).map_while(Result::ok).any(|found| found.kind() == kind);
-    let acts = has(XFRMA_TMPL) || policy[ACTION] == XFRM_POLICY_BLOCK;
-    if policy[DIRECTION] != XFRM_POLICY_OUT || !acts || has(XFRMA_IF_ID) {
-        return None;
+struct Policy {
+    destination: IpNet,
+    covered: Covered,
+    is_transport: bool,
+}
+
+impl Policy {
+    /// `None` if it concerns no Service, lets packets bypass IPsec, or is that of an xfrm interface, which a
+    /// route leads to.
+    fn read(bytes: &[u8]) -> Option<Self> {
+        let attributes = bytes.get(ATTRIBUTES..)?;
+        let find =
+            |kind| NlasIterator::new(attributes).map_while(Result::ok).find(|found| found.kind() == kind);
+        let (templates, protocol) = (find(XFRMA_TMPL), bytes[PROTOCOL]);
+        let acts = templates.is_some() || bytes[ACTION] == XFRM_POLICY_BLOCK;
+        let has_services = [0, protocol::TCP, protocol::UDP, protocol::SCTP].contains(&protocol);
+        if bytes[DIRECTION] != XFRM_POLICY_OUT || !acts || !has_services || find(XFRMA_IF_ID).is_some() {
+            return None;
+        }
+        let pair = |place: usize| [bytes[place], bytes[place + 1]];
+        let address = match u16::from_ne_bytes(pair(FAMILY)).into() {
+            AF_INET => IpAddr::from(*bytes.first_chunk::<4>()?),
+            AF_INET6 => IpAddr::from(*bytes.first_chunk::<16>()?),
+            _ => return None,
+        };
+        let port = if pair(PORT_MASK) == [0xff; 2] { u16::from_be_bytes(pair(PORT)) } else { 0 };
+        Some(Self {
+            destination: IpNet::new(address, bytes[PREFIX_LENGTH]).ok()?.trunc(),
+            covered: Covered::new(protocol, port),
+            is_transport: templates.is_some_and(|all| {
+                all.value().chunks_exact(TEMPLATE_SIZE).all(|it| it[TEMPLATE_MODE] == XFRM_MODE_TRANSPORT)
+            }),
+        })
     }
-    let address = match u16::from_ne_bytes(*policy[FAMILY..].first_chunk()?).into() {
-        AF_INET => IpAddr::from(*policy.first_chunk::<4>()?),
-        AF_INET6 => IpAddr::from(*policy.first_chunk::<16>()?),
-        _ => return None,
-    };
-    Some(IpNet::new(address, policy[PREFIX_LENGTH]).ok()?.trunc())
 }

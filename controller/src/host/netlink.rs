@@ -107,7 +107,7 @@ async fn dump(handle: &Handle) -> Result<Network> {
         }
     }
 
-    network.routing.encrypted = ipsec::covered_destinations().context("cannot read IPsec policies")?;
+    ipsec::read_policies(&mut network.routing).context("cannot read IPsec policies")?;
     let mut tables = read_rules(handle, &mut network.routing).await?;
     let of_vrf = |link: &Link| if let Kind::Vrf { table } = link.kind { Some(table) } else { None };
     tables.extend(network.links.values().filter_map(of_vrf));
@@ -145,7 +145,6 @@ async fn read_rules(handle: &Handle, routing: &mut Routing) -> Result<BTreeSet<u
                 RuleAttribute::FwMark(_) | RuleAttribute::FwMask(_) | RuleAttribute::TunId(_) => {
                     routing.by_mark.insert(family);
                 }
-                RuleAttribute::UidRange(_) => drop(routing.by_owner.insert(family)),
                 _ => {}
             }
         }
@@ -243,7 +242,7 @@ fn link(message: LinkMessage) -> (InterfaceIndex, Link) {
         Some(InfoKind::Bridge) => Kind::Bridge { filters_vlans },
         Some(InfoKind::Vrf) => Kind::Vrf { table: vrf_table },
         Some(InfoKind::IpVlan) if peer_namespace.is_none() => Kind::Alias,
-        Some(InfoKind::Dummy | InfoKind::Ifb) => Kind::Stub,
+        Some(InfoKind::Dummy | InfoKind::Ifb | InfoKind::MacVtap | InfoKind::IpVtap) => Kind::Stub,
         Some(_) => Kind::Stacked,
     };
     (InterfaceIndex { id: message.header.index }, link)

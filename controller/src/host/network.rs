@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use tidegate_common::routing::Covered;
 use tidegate_common::{Family, InterfaceIndex};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -17,12 +18,12 @@ pub struct Network {
 pub struct Routing {
     /// The families with a rule that selects by mark.
     pub by_mark: BTreeSet<Family>,
-    /// Those with a rule that selects by a socket's owner.
-    pub by_owner: BTreeSet<Family>,
     /// Some route has an `encap`.
     pub encapsulates: bool,
     /// The destinations of outgoing IPsec policies.
-    pub encrypted: BTreeSet<IpNet>,
+    pub encrypted: BTreeMap<IpNet, Covered>,
+    /// One of them whose replies are decrypted after the hooks, for any port.
+    pub in_transport_mode: Option<IpNet>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -68,7 +69,7 @@ pub enum Kind {
     },
     /// Its frames are neither Ethernet nor bare IP.
     Foreign,
-    /// Loopback, dummy or ifb: it may hold addresses, and leads nowhere.
+    /// Loopback, dummy, ifb or a virtual machine's macvtap: it may hold addresses, and takes the node nowhere.
     Stub,
     /// An ipvlan on a device of this node, whose hooks take its frames for their own.
     Alias,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use tidegate_common::routing::hazard;
+use tidegate_common::routing::{Bridge, hazard};
 use tidegate_common::{Interface, InterfaceIndex};
 
 use super::network::{Network, Routing};
@@ -20,6 +20,15 @@ impl Routing {
         self.hazards() != 0 || self.encapsulates
     }
 
+    pub fn problem(&self) -> Option<String> {
+        self.in_transport_mode.map(|range| {
+            format!(
+                "IPsec in transport mode covers {range}, and decrypts after Tidegate's hooks: Service connections \
+                 between this node's own addresses and that range get no reply. Use tunnel mode"
+            )
+        })
+    }
+
     pub(super) fn stack_reason(&self) -> Option<&'static str> {
         if !self.by_mark.is_empty() {
             Some("a routing rule selects by mark, so connections take the node's stack")
@@ -32,10 +41,7 @@ impl Routing {
 
     fn hazards(&self) -> u32 {
         let by_mark = self.by_mark.iter().map(|&family| hazard::marks(family));
-        let by_owner = self.by_owner.iter().map(|&family| hazard::owners(family));
-        by_mark
-            .chain(by_owner)
-            .fold(if self.encrypted.is_empty() { 0 } else { hazard::IPSEC }, |all, one| all | one)
+        by_mark.fold(if self.encrypted.is_empty() { 0 } else { hazard::IPSEC }, |all, one| all | one)
     }
 }
 
@@ -46,6 +52,7 @@ pub(super) fn tables(
 ) -> RoutingTables {
     let ports = devices.iter().filter(|(_, device)| device.role != Role::Pod);
     let is_on_hooked_bridge = |veth| devices[veth].bridge.is_some_and(|bridge| devices.contains_key(&bridge));
+    let bridge = |index| Some(Bridge::new(index, network.links[&index].mac?));
     let in_subnets = devices.iter().filter(|(_, device)| device.entry.flags & Interface::SUBNETS != 0);
     let sources = in_subnets.flat_map(|(&index, _)| {
         sources(&network.links[&index].subnets)
@@ -54,9 +61,9 @@ pub(super) fn tables(
     });
     RoutingTables {
         hazards: network.routing.hazards(),
-        encrypted: network.routing.encrypted.iter().map(|&range| (range, ())).collect(),
+        encrypted: network.routing.encrypted.clone(),
         source_addresses: sources.collect(),
-        bridge_ports: ports.filter_map(|(&port, device)| Some((port, device.bridge?))).collect(),
+        bridge_ports: ports.filter_map(|(&port, device)| Some((port, bridge(device.bridge?)?))).collect(),
         bridged_pods: (pod_addresses.iter().filter(|(_, veth)| is_on_hooked_bridge(veth)))
             .map(|(&address, _)| (address, ()))
             .collect(),

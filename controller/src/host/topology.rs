@@ -189,20 +189,23 @@ fn entry(network: &Network, link: &Link, role: Role, status_addresses: &[IpAddr]
     let holder = holder.filter(|holder| !matches!(holder.kind, Kind::Vrf { .. })).unwrap_or(link);
     let has_subnets =
         |family| holder.subnets.iter().filter(|subnet| Family::of(subnet.addr()) == family).count() > 1;
-    let (mac, flags) = match role {
-        Role::Loopback => (link.mac, 0),
-        Role::Pod => (link.mac, flag(bridge.is_some_and(|it| !it.is_routed()), Interface::ONLY_BRIDGED)),
-        Role::Uplink | Role::Tunnel => (
-            bridge.unwrap_or(link).mac,
+    let flags = match role {
+        Role::Loopback => 0,
+        Role::Pod => flag(bridge.is_some_and(|it| !it.is_routed()), Interface::ONLY_BRIDGED),
+        Role::Uplink | Role::Tunnel => {
             Interface::UPLINK
                 | flag(link.mac.is_none(), Interface::NO_ETHERNET)
                 | flag(link.kind == Kind::Tunnel, Interface::TUNNEL)
                 | flag(matches!(link.kind, Kind::Bridge { .. }), Interface::BRIDGE)
                 | flag(bridge.is_some(), Interface::BRIDGE_PORT)
-                | flag(Family::ALL.into_iter().any(has_subnets), Interface::SUBNETS),
-        ),
+                | flag(bridge.is_none() && Family::ALL.into_iter().any(has_subnets), Interface::SUBNETS)
+        }
     };
-    Interface { mac: mac.unwrap_or_default(), flags, ..sources(holder.addresses.iter(), status_addresses) }
+    Interface {
+        mac: link.mac.unwrap_or_default(),
+        flags,
+        ..sources(holder.addresses.iter(), status_addresses)
+    }
 }
 
 /// For each family, an address that the Node's status lists, or else the first.

@@ -76,7 +76,7 @@ pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     if flow.has(Flow::DIRECT) {
         return forward::in_tc(skb, packet, flow);
     }
-    if route::strays(flow, skb.interface()) && !on_loopback && forward::turn_back(skb, packet, flow) {
+    if route::strays(flow, skb.interface()) && !on_loopback && forward::turn_back(skb, packet, flow)? {
         packet.precedent = Precedent::No;
         forward::ensure_ethernet(skb, packet)?;
         return Ok(Verdict::Sent(TC_ACT_REDIRECT));
@@ -116,13 +116,13 @@ fn plan_exit(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<bool, DropRea
 #[inline(always)]
 fn is_for_node(skb: Skb, packet: &mut Packet) -> bool {
     packet.device_flags = route::flags_of(skb.interface());
-    if packet.device_flags & Interface::BRIDGE_PORT == 0 {
-        return skb.is_for_device();
+    if packet.device_flags & Interface::BRIDGE_PORT == 0 && skb.is_for_device() {
+        return true;
     }
-    if let Some(bridge) = BRIDGE_PORTS.entry(&skb.interface()) {
-        packet.device = bridge.read(|&bridge| bridge);
-    }
-    skb.is_for_device() || has_own_mac(skb, offset_of!(Macs, destination))
+    let Some(bridge) = BRIDGE_PORTS.entry(&skb.interface()) else { return skb.is_for_device() };
+    packet.device = bridge.read(|bridge| bridge.interface);
+    skb.is_for_device()
+        || has_mac(skb, offset_of!(Macs, destination), bridge.read(|it| bytemuck::cast(it.mac)))
 }
 
 #[inline(always)]
@@ -161,11 +161,12 @@ fn follow_arrival(packet: &Packet, flow: &Flow) {
 /// those of a macvlan on its device.
 #[inline(never)]
 fn has_own_mac(frame: impl Frame, offset: usize) -> bool {
-    let (Some(interface), Ok(mac)) =
-        (INTERFACES.entry(&frame.interface()), frame.load::<[u16; 3]>(offset as u32))
-    else {
-        return false;
-    };
-    let own: [u16; 3] = interface.read(|interface| bytemuck::cast(interface.mac));
-    (own[0] ^ mac[0]) | (own[1] ^ mac[1]) | (own[2] ^ mac[2]) == 0
+    let interface = INTERFACES.entry(&frame.interface());
+    interface.is_some_and(|entry| has_mac(frame, offset, entry.read(|it| bytemuck::cast(it.mac))))
+}
+
+#[inline(always)]
+fn has_mac(frame: impl Frame, offset: usize, mac: [u16; 3]) -> bool {
+    let found = frame.load::<[u16; 3]>(offset as u32);
+    found.is_ok_and(|found| (found[0] ^ mac[0]) | (found[1] ^ mac[1]) | (found[2] ^ mac[2]) == 0)
 }

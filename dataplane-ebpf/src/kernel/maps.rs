@@ -7,7 +7,7 @@ use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
 use bytemuck::Pod;
-use tidegate_common::routing::NextHop;
+use tidegate_common::routing::{Bridge, Covered, NextHop};
 use tidegate_common::*;
 
 use super::is_set;
@@ -50,11 +50,11 @@ pub static VERDICT_LEASES: Array<Lease, { outcome::COUNT }> = Array::new();
 #[btf_map(name = "routing")]
 static ROUTING: Array<u32, 1> = Array::new();
 #[btf_map(name = "encrypted")]
-pub static ENCRYPTED: LpmTrie<Network, Present, { capacity::ENCRYPTED }> = LpmTrie::new();
+pub static ENCRYPTED: LpmTrie<Network, Covered, { capacity::ENCRYPTED }> = LpmTrie::new();
 #[btf_map(name = "source_addresses")]
 pub static SOURCE_ADDRESSES: LpmTrie<NextHop, Address, { capacity::SOURCE_ADDRESSES }> = LpmTrie::new();
 #[btf_map(name = "bridge_ports")]
-pub static BRIDGE_PORTS: Hash<InterfaceIndex, InterfaceIndex, { capacity::INTERFACES }> = Hash::new();
+pub static BRIDGE_PORTS: Hash<InterfaceIndex, Bridge, { capacity::INTERFACES }> = Hash::new();
 #[btf_map(name = "bridged_pods")]
 pub static BRIDGED_PODS: Hash<Address, Present, { capacity::POLICY_PODS }> = Hash::new();
 

@@ -1,6 +1,6 @@
 //! A packet that skips the stack goes where the stack would have sent it.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, UdpSocket};
 
 use anyhow::{Context, Result, ensure};
 use tidegate_lab::address::{LOAD_BALANCERS, Node, OUTSIDE, Range, WIRE, in_family};
@@ -152,4 +152,54 @@ fn xdp_finds_a_next_hop_whose_mac_address_has_changed_in_silence() -> Result<()>
         format!("neighbour replace {} lladdr {mac} dev {UPLINK}", in_family(family, Node::A.address()))
     })?;
     flows.iter().try_for_each(|flow| eventually(|| flow.ask(SILENCE)?.answer().map(drop)))
+}
+
+/// No key is installed, so the stack sends nothing that a policy covers. Whatever arrives has left in clear.
+#[test]
+fn nothing_that_an_ipsec_policy_covers_leaves_in_clear() -> Result<()> {
+    let lab = web_lab(Network::Routed, Xdp::Native)?;
+    let (node, far) = (&lab.cluster.node(Node::A).netns, lab.host("far")?);
+    let set_policies = |selector: &str, mode: &str| {
+        node.ip("xfrm policy flush")?;
+        in_both_families(node, |family| {
+            let [own, other] = Node::ALL.map(|node| in_family(family, node.address()));
+            let template = format!("tmpl src {own} dst {other} proto esp mode {mode}");
+            format!("xfrm policy add dst {} {selector} dir out {template}", Node::B.pods().cidr(family))
+        })
+    };
+    let wait_for_status = |text: &str| {
+        eventually(|| {
+            let status = output_of(&mut lab.agent(Node::A).command("status"))?;
+            ensure!(status.contains(text), "{status}");
+            Ok(())
+        })
+    };
+    let receivers = Family::ALL.map(|family| far.netns.run(|| UdpSocket::bind((far.ip(family), 9000))));
+    let receivers = receivers.into_iter().collect::<Result<Vec<_>, _>>()?;
+    let arrivals = || {
+        let mut arrived = 0;
+        for (family, receiver) in Family::ALL.into_iter().zip(&receivers) {
+            receiver.set_read_timeout(Some(SILENCE))?;
+            for client in ["node-a", "outside"] {
+                // The node may be told that it cannot send.
+                let _ = lab.host(client)?.ask(Transport::Udp, lab.target("remote@lb", 90, family)?, SILENCE);
+                arrived += usize::from(receiver.recv(&mut [0; 16]).is_ok());
+            }
+        }
+        anyhow::Ok(arrived)
+    };
+    assert_eq!(arrivals()?, 4);
+
+    set_policies("", "transport")?;
+    wait_for_status("IPsec in transport mode covers")?;
+    assert_eq!(arrivals()?, 0);
+    set_policies("proto udp dport 9000", "tunnel")?;
+    wait_for_status("Problems: none")?;
+    assert_eq!(arrivals()?, 0);
+
+    // What only an overlay's port needs takes no other traffic through the node's firewall.
+    output_of(node.command("iptables").args(["-P", "FORWARD", "DROP"]))?;
+    set_policies("proto udp dport 4789", "transport")?;
+    eventually(|| (arrivals()? == 4).then_some(()).context("they do not all arrive"))?;
+    wait_for_status("Problems: none")
 }
