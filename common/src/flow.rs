@@ -81,7 +81,7 @@ impl Flow {
     pub const REPLY_BY_LOOPBACK: u16 = 1 << 7;
     /// Policy denied the connection at its last decision.
     pub const DENIED: u16 = 1 << 8;
-    /// A detour whose replies would fail the stack's checks of their addresses, so they come with a route.
+    /// An IPv4 detour whose replies would fail the stack's checks of their addresses, so they come with a route.
     pub const REPLY_DELIVERED: u16 = 1 << 9;
     /// A detour for a client behind IPsec, which an uplink has handed to `lo`. netfilter tracks none of it.
     pub const HANDED_OVER: u16 = 1 << 10;

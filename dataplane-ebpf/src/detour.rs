@@ -9,14 +9,12 @@
 
 use aya_ebpf::bindings::TC_ACT_REDIRECT;
 use bytemuck::Zeroable;
-use tidegate_common::routing::hazard;
-use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, Settings, side};
+use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, side};
 
 use crate::forward::Way;
 use crate::hook::Verdict;
 use crate::kernel::frame::{Frame, Skb};
-use crate::kernel::is_set;
-use crate::kernel::maps::{INTERFACES, Table, count, hazards};
+use crate::kernel::maps::{INTERFACES, Table, count};
 use crate::kernel::stack::{Reach, Route};
 use crate::packet::{Packet, Precedent, is_loopback};
 use crate::{conntrack, forward, nat, route, service};
@@ -45,7 +43,7 @@ fn plan(skb: Skb, packet: &Packet, flow: &mut Flow) -> InterfaceIndex {
     let (mut route, from_localhost) = (Route::zeroed(), is_loopback(&packet.key.tuple.source));
     if packet.is_handed_over {
         flow.flags |= Flow::HANDED_OVER;
-    } else if skb.interface() == InterfaceIndex::LOOPBACK && skb.is_from_node() {
+    } else if skb.interface() == InterfaceIndex::LOOPBACK && skb.is_from_node() && !packet.is_ipv6() {
         let reach = route.find(skb, packet, &packet.key.tuple, Route::ANY_LENGTH);
         if from_localhost || is_loopback(&packet.key.tuple.destination) || route.is_for_one_port(reach) {
             flow.flags |= Flow::REPLY_DELIVERED;
@@ -118,11 +116,15 @@ pub fn send_home(skb: Skb, packet: &Packet) -> Result<Verdict, DropReason> {
 pub fn is_handed_over(skb: Skb, packet: &mut Packet) -> bool {
     #[inline(never)]
     fn is_ours(skb: Skb, packet: &mut Packet) -> bool {
-        skb.was_decrypted()
+        // The stack drops a pod's packet that should have been encrypted.
+        let is_behind_ipsec = skb.was_decrypted()
+            || route::is_reply_encrypted(packet) && !service::is_in_pod_range(&packet.key.tuple.source);
+        is_behind_ipsec
+            && conntrack::flags_at(side::IN, packet) & Flow::REPLY == 0
             && (conntrack::flags_at(side::OUT, packet) & Flow::DETOUR != 0
                 || packet.can_start_connection() && service::is_frontend(packet))
     }
-    !is_set(Settings::WITHOUT_IPSEC) && hazards() & hazard::IPSEC != 0 && is_ours(skb, packet)
+    route::has_ipsec() && is_ours(skb, packet)
 }
 
 /// For a packet on `lo` that belongs to no Service, although one of the agent's routes may have brought it.

@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 use tidegate_common::routing::{NextHop, hazard};
-use tidegate_common::{Address, Flow, Interface, InterfaceIndex, Network, Settings, Tuple};
+use tidegate_common::{Address, Flow, Interface, InterfaceIndex, Network, Port, Settings, Tuple};
 
 use crate::kernel::frame::Frame;
 use crate::kernel::is_set;
@@ -78,12 +78,24 @@ pub fn is_bridged_pod(exit_flags: u16, destination: &Address) -> bool {
 /// Whether an IPsec policy may cover the flow's rewritten packet.
 #[inline(always)]
 pub fn is_encrypted(packet: &Packet, flow: &Flow) -> bool {
-    #[inline(never)]
-    fn is_listed(protocol: u8, tuple: &Tuple) -> bool {
-        longest_match(&ENCRYPTED, Network::of(&tuple.destination))
-            .is_some_and(|covered| covered.has(protocol, tuple.destination_port.number))
-    }
-    hazards() & hazard::IPSEC != 0 && is_listed(packet.key.protocol, &flow.rewritten)
+    has_ipsec() && is_covered(packet, &flow.rewritten.destination, flow.rewritten.destination_port)
+}
+
+/// Whether one may cover a reply to the packet.
+#[inline(always)]
+pub fn is_reply_encrypted(packet: &Packet) -> bool {
+    has_ipsec() && is_covered(packet, &packet.key.tuple.source, packet.key.tuple.source_port)
+}
+
+#[inline(always)]
+pub fn has_ipsec() -> bool {
+    !is_set(Settings::WITHOUT_IPSEC) && hazards() & hazard::IPSEC != 0
+}
+
+#[inline(never)]
+fn is_covered(packet: &Packet, destination: &Address, port: Port) -> bool {
+    longest_match(&ENCRYPTED, Network::of(destination))
+        .is_some_and(|covered| covered.has(packet.key.protocol, port.number))
 }
 
 /// The address that netfilter's masquerade would pick, on a device in several subnets: in IPv4 by the next

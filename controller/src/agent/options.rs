@@ -23,7 +23,7 @@ pub struct Options {
     #[arg(long, value_enum, value_name = "JOB")]
     pub only: Option<super::Duty>,
 
-    /// An interface that leads off the node; repeatable [default: those with a default route or the Node's address]
+    /// Serve only this interface, and the tunnels; repeatable [default: every device that a Service can arrive on]
     #[arg(long = "uplink", value_name = "IFACE", value_delimiter = ',')]
     pub uplinks: Vec<String>,
 

@@ -27,6 +27,11 @@ pub fn fast_path(frame: Xdp, packet: &mut Packet, flow: &mut Flow) -> Outcome {
         Found::Known => follow_arrival(packet, flow),
         Found::Foreign => return Ok(Verdict::Pass),
         _ if !has_own_mac(frame, offset_of!(Macs, destination)) => return Ok(Verdict::Pass),
+        // tc may hand it to `lo`, and must find no shortcut past that.
+        _ if route::is_reply_encrypted(packet) => {
+            packet.precedent = Precedent::No;
+            return Ok(Verdict::Pass);
+        }
         found => admit(frame, packet, flow, found)?,
     }
     if flow.has(Flow::DIRECT) { forward::in_xdp(frame, packet, flow) } else { Ok(Verdict::Pass) }
@@ -99,6 +104,10 @@ fn plan_exit(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<bool, DropRea
         }
         Entered::Unseen => {
             let is_on_loopback = skb.interface() == InterfaceIndex::LOOPBACK;
+            // A hook has translated it, and handed it to the stack.
+            if skb.came_from() == InterfaceIndex::LOOPBACK {
+                return Ok(false);
+            }
             // The frames of a macvlan on this device leave here, and their replies never come in.
             if !is_on_loopback && packet.has_ethernet() && !has_own_mac(skb, offset_of!(Macs, source)) {
                 return Ok(false);
