@@ -36,3 +36,4 @@ pub use process::{Daemon, eventually, output_for, output_of};
 pub use relay::Relay;
 pub use server::{PORTS, Server};
 pub use tidegate_common::Family;
+pub use tun::TunPair;

@@ -11,7 +11,7 @@ use crate::Netns;
 use crate::syscalls::open_tun;
 
 /// A tun device in each of two namespaces, and threads that carry packets between them until it is dropped.
-pub(crate) struct TunPair {
+pub struct TunPair {
     device: String,
     ends: [Arc<Netns>; 2],
 }

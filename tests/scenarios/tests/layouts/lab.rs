@@ -9,7 +9,7 @@ use std::{env, thread};
 use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
 use tidegate_lab::address::{Node, in_family};
-use tidegate_lab::{Netns, Server, quiet_namespace};
+use tidegate_lab::{Netns, Server, TunPair, quiet_namespace};
 
 use crate::layout::{Layout, Step};
 use crate::plan::{BACKEND_PORT, Host, SECOND_PODS, Service};
@@ -18,6 +18,7 @@ use crate::script::Shell;
 pub struct Lab<'a> {
     pub layout: &'a Layout,
     servers: Vec<Server>,
+    tuns: Vec<TunPair>,
     namespaces: BTreeMap<String, Arc<Netns>>,
     folder: TempDir,
 }
@@ -28,7 +29,12 @@ type Variables = Vec<(&'static str, String)>;
 impl<'a> Lab<'a> {
     pub fn build(layout: &'a Layout) -> Result<Self> {
         let folder = TempDir::with_prefix("tidegate-")?;
-        let mut lab = Self { layout, servers: Vec::new(), namespaces: BTreeMap::new(), folder };
+        let mut lab =
+            Self { layout, servers: Vec::new(), tuns: Vec::new(), namespaces: BTreeMap::new(), folder };
+        for (device, [near, far]) in &layout.tuns {
+            let ends = [lab.ensure_netns(near)?, lab.ensure_netns(far)?];
+            lab.tuns.push(TunPair::new(device, ends)?);
+        }
         for step in layout.steps()? {
             lab.run_step(&step).with_context(|| format!("cannot build it, at `{}`", step.place))?;
         }

@@ -20,6 +20,7 @@ steps:
       ip link set eth1 master br1
       sysctl net.bridge.bridge-nf-call-iptables=1
       sysctl net.bridge.bridge-nf-call-ip6tables=1
+      ip6tables -t mangle -I PREROUTING -i br1 -j ACCEPT
   - node per pod: ip link add second$ID up master br1 type veth peer name net1 netns @pod
   - pod: |
       ip link set net1 up

@@ -1,0 +1,7 @@
+# Two cards with a gateway each, and a rule by source address. A pod's replies do not match it, and take the first card.
+second_addresses: [172.16.0.11, 172.16.0.12]
+steps:
+  - use: one-card
+  - use: second-gateway
+  - use: ptp mtu=1500
+  - node: ip+ rule add priority 100 from 172.16.0.1$N lookup 100
