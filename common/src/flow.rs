@@ -81,10 +81,12 @@ impl Flow {
     pub const REPLY_BY_LOOPBACK: u16 = 1 << 7;
     /// Policy denied the connection at its last decision.
     pub const DENIED: u16 = 1 << 8;
-    /// An IPv4 detour whose replies would fail the stack's checks of their addresses, so they come with a route.
+    /// An IPv4 detour whose replies may fail the stack's checks of their addresses, and then come with a route.
     pub const REPLY_DELIVERED: u16 = 1 << 9;
     /// A detour for a client behind IPsec, which an uplink has handed to `lo`. netfilter tracks none of it.
     pub const HANDED_OVER: u16 = 1 << 10;
+    /// A detour from a socket that takes replies only from the device where it began.
+    pub const BOUND_TO_DEVICE: u16 = 1 << 11;
     /// The node routed the request from another of its pods. Replies must not cut across their bridge.
     pub const REPLY_BY_NODE: u16 = 1 << 15;
 

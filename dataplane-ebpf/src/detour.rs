@@ -5,18 +5,18 @@
 //! addresses, or an uplink. There the destination is translated and the packet is turned towards the backend.
 //! The hook where it really leaves applies policy, as for any other. That hook sends
 //! replies to `lo`, where a backend on the node itself sends them anyway. `lo` undoes the translation, and
-//! makes the reply arrive where the request left, so netfilter and the reverse path filter see an ordinary flow.
+//! makes the reply arrive where the node routes requests, so netfilter and the reverse path filter see an ordinary flow.
 
 use aya_ebpf::bindings::TC_ACT_REDIRECT;
 use bytemuck::Zeroable;
-use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, side};
+use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, Tuple, side};
 
 use crate::forward::Way;
 use crate::hook::Verdict;
 use crate::kernel::frame::{Frame, Skb};
 use crate::kernel::maps::{INTERFACES, Table, count};
 use crate::kernel::stack::{Reach, Route};
-use crate::packet::{Packet, Precedent, is_loopback};
+use crate::packet::{Packet, Precedent, is_loopback, reverse};
 use crate::{conntrack, forward, nat, route, service};
 
 /// Makes a balanced flow a detour.
@@ -43,10 +43,14 @@ fn plan(skb: Skb, packet: &Packet, flow: &mut Flow) -> InterfaceIndex {
     let (mut route, from_localhost) = (Route::zeroed(), is_loopback(&packet.key.tuple.source));
     if packet.is_handed_over {
         flow.flags |= Flow::HANDED_OVER;
-    } else if skb.interface() == InterfaceIndex::LOOPBACK && skb.is_from_node() && !packet.is_ipv6() {
+    } else if skb.is_from_node() {
         let reach = route.find(skb, packet, &packet.key.tuple, Route::ANY_LENGTH);
-        if from_localhost || is_loopback(&packet.key.tuple.destination) || route.is_for_one_port(reach) {
+        // IPv6 checks nothing that arrives on `lo`.
+        let may_lack_route = route.is_for_one_port(reach) && !packet.is_ipv6();
+        if from_localhost || is_loopback(&packet.key.tuple.destination) || may_lack_route {
             flow.flags |= Flow::REPLY_DELIVERED;
+        } else if route.is_for_whole_address(reach) && skb.interface() != InterfaceIndex::LOOPBACK {
+            flow.flags |= Flow::BOUND_TO_DEVICE;
         }
     }
     if !route::find(skb, packet, flow, Route::ANY_LENGTH, &mut route).has_exit() {
@@ -76,12 +80,32 @@ pub fn follow(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, Dro
     forward::ensure_ethernet(skb, packet)?;
     count(Event::Translated);
     match way {
-        _ if flow.has(Flow::REPLY) => return_to_client(skb, flow.flags, flow.interface)?,
+        _ if flow.has(Flow::REPLY) => match reverse_path(skb, packet, flow) {
+            InterfaceIndex::NONE => return_to_client(skb, flow.flags, flow.interface)?,
+            expected => return_to_client(skb, 0, expected)?,
+        },
         Some(Way::Aimed) => {}
         Some(Way::ByStack) => forward::hand_to_stack(skb)?,
         None => return_to_client(skb, 0, InterfaceIndex::LOOPBACK)?,
     }
     Ok(Verdict::Sent(TC_ACT_REDIRECT))
+}
+
+/// The device on which the reverse path filter expects a reply, if that is one of ours. It changes under an open
+/// connection when the agent's route comes or goes.
+#[inline(never)]
+fn reverse_path(skb: Skb, packet: &mut Packet, flow: &Flow) -> InterfaceIndex {
+    let reply = &flow.rewritten;
+    if flow.has(Flow::HANDED_OVER | Flow::BOUND_TO_DEVICE) || is_loopback(&reply.destination) {
+        return InterfaceIndex::NONE;
+    }
+    let (mut route, mut request) = (Route::zeroed(), Tuple::zeroed());
+    reverse(reply, &mut request);
+    packet.device = InterfaceIndex::LOOPBACK;
+    let reach = route.find_for_any_port(skb, packet, &request, Route::ANY_LENGTH);
+    let is_ours = route.is_for_whole_address(reach)
+        || reach.has_exit() && route::has_flag(route.interface, Interface::UPLINK);
+    if is_ours { route.interface } else { InterfaceIndex::NONE }
 }
 
 /// Has the stack take in a frame for the client of a detour with these flags, which began on `interface`.

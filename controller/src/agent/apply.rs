@@ -120,7 +120,6 @@ impl Syncer<'_> {
         while self.is_under_way() {
             self.reconcile()?;
         }
-        self.router.finish();
         ensure!(self.is_complete(), "the node is only partly programmed, for the reasons above");
         Ok(Box::new(self.last_report.clone()))
     }

@@ -2,9 +2,8 @@
 //! work, since a write waits for the kernel's routing lock, which anything on the node may hold.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{iter, mem};
+use std::{iter, mem, thread};
 
 use anyhow::{Context, Result};
 use tidegate_core::model::Service;
@@ -23,21 +22,22 @@ struct News {
     /// With whether programs may hand packets to the stack.
     node: Option<(Origin, bool)>,
     is_check_due: bool,
+    /// Dropped once this has been tried.
+    waiter: Option<Sender<()>>,
 }
 
 pub(super) struct Router {
     news: News,
     node: Option<(Origin, bool)>,
-    thread: Option<(Sender<News>, JoinHandle<()>)>,
+    sender: Sender<News>,
 }
 
 impl Router {
     pub fn start(problems: Problems) -> Result<Self> {
         let routes = ServiceRoutes::new().context("cannot open a netlink socket")?;
         let (sender, receiver) = mpsc::channel();
-        let thread =
-            thread::Builder::new().name("router".into()).spawn(move || run(routes, &receiver, &problems))?;
-        Ok(Self { news: News::default(), node: None, thread: Some((sender, thread)) })
+        thread::Builder::new().name("router".into()).spawn(move || run(routes, &receiver, &problems))?;
+        Ok(Self { news: News::default(), node: None, sender })
     }
 
     pub fn note_service(&mut self, old: Option<&Service>, new: Option<&Service>) {
@@ -63,20 +63,20 @@ impl Router {
 
     /// The first call removes the routes of every Service that has not been noted.
     pub fn send(&mut self) {
-        let News { added, removed, node, is_check_due } = &self.news;
-        let is_any = !added.is_empty() || !removed.is_empty() || node.is_some() || *is_check_due;
-        if let Some((sender, _)) = self.thread.as_ref().filter(|_| is_any && self.node.is_some()) {
+        let News { added, removed, node, is_check_due, waiter } = &self.news;
+        let has_changes = !added.is_empty() || !removed.is_empty() || node.is_some();
+        if self.node.is_some() && (has_changes || *is_check_due || waiter.is_some()) {
             // The thread ends only by a panic, which ends the agent.
-            let _ = sender.send(mem::take(&mut self.news));
+            let _ = self.sender.send(mem::take(&mut self.news));
         }
     }
 
-    /// Waits until all that was sent has been tried.
-    pub fn finish(&mut self) {
-        if let Some((sender, thread)) = self.thread.take() {
-            drop(sender);
-            let _ = thread.join();
-        }
+    /// Waits until all that was noted has been tried.
+    pub fn flush(&mut self) {
+        let (waiter, tried) = mpsc::channel();
+        self.news.waiter = self.node.is_some().then_some(waiter);
+        self.send();
+        let _ = tried.recv();
     }
 }
 
@@ -88,7 +88,11 @@ fn run(mut routes: ServiceRoutes, receiver: &Receiver<News>, problems: &Problems
             Err(RecvTimeoutError::Timeout) => News::default(),
             Err(RecvTimeoutError::Disconnected) => return,
         };
-        for News { added, removed, node, is_check_due } in iter::once(first).chain(receiver.try_iter()) {
+        let mut waiters = Vec::new();
+        for News { added, removed, node, is_check_due, waiter } in
+            iter::once(first).chain(receiver.try_iter())
+        {
+            waiters.extend(waiter);
             added.into_iter().for_each(|target| routes.add(target));
             removed.into_iter().for_each(|target| routes.remove(target));
             if let Some((origin, needs_stack)) = node {

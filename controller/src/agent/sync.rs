@@ -253,6 +253,7 @@ impl<'a> Syncer<'a> {
             self.router.send();
         }
         if !self.shared.health.is_ready() && self.is_complete() {
+            self.router.flush();
             tracing::info!("ready: the first sync wrote {} entries", self.last_report.written.total());
             self.shared.health.set_ready();
         }

@@ -3,10 +3,13 @@
 use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::BindToDevice;
 use serde_json::json;
 use tidegate_lab::address::{LOAD_BALANCERS, Node, OUTSIDE, SERVICES, WIRE, in_family};
 use tidegate_lab::{
-    Family, Netns, Network, Outcome, PATIENCE, SILENCE, Transport, UPLINK, Xdp, eventually, output_of,
+    Connection, Family, Netns, Network, Outcome, PATIENCE, SILENCE, Transport, UPLINK, Xdp, eventually,
+    output_of,
 };
 use tidegate_scenarios::Lab;
 
@@ -239,6 +242,66 @@ fn node_ports_answer_on_localhost_to_the_node_alone_and_where_the_settings_say()
         agent.start()?;
         agent.wait_ready()?;
         assert_eq!(ask(&node, local, PATIENCE).is_ok(), is_served, "{flag}");
+    }
+    Ok(())
+}
+
+#[test]
+fn they_fit_a_pod_whose_mtu_is_below_the_uplinks() -> Result<()> {
+    let lab = web_lab(Network::Routed, Xdp::Off)?;
+    wait_for_routes(&lab)?;
+    let (node, near) = (lab.host("node-a")?, lab.hosts().pod("near")?);
+    node.netns.ip(&format!("link set {} mtu 1400", near.veth))?;
+    near.netns.ip(&format!("link set {UPLINK} mtu 1400"))?;
+    for (service, family) in ["local", "local@lb"].into_iter().flat_map(|it| Family::ALL.map(|f| (it, f))) {
+        crate::transfer(node, lab.target(service, 80, family)?)?;
+    }
+    Ok(())
+}
+
+/// As in an upgrade from a release without these routes. The node's reverse path filters are strict.
+#[test]
+fn an_open_connection_outlives_the_coming_and_going_of_its_route() -> Result<()> {
+    let mut lab = web_lab(Network::Routed, Xdp::Off)?;
+    let open = |lab: &Lab| {
+        let in_family = |family| {
+            let connection =
+                lab.host("node-a")?.open(Transport::Tcp, None, lab.target("remote", 80, family)?)?;
+            Ok((connection.ask(PATIENCE)?.answer()?.peer, connection))
+        };
+        Family::ALL.into_iter().map(in_family).collect::<Result<Vec<_>>>()
+    };
+    let server_speaks = |lab: &Lab, connections: Vec<(SocketAddr, Connection)>| {
+        connections.into_iter().try_for_each(|(peer, connection)| {
+            lab.host("far")?.speak_to(peer)?;
+            connection.listen(PATIENCE)?.answer().and_then(|_| connection.ask(PATIENCE)?.answer()).map(drop)
+        })
+    };
+    let connections = open(&lab)?;
+    lab.agents[Node::A as usize].kill();
+    for deletion in ["-4 route flush table local proto 116", "nexthop flush"] {
+        lab.cluster.node(Node::A).netns.ip(deletion)?;
+    }
+    server_speaks(&lab, connections).context("after its route went")?;
+
+    let connections = open(&lab)?;
+    lab.agents[Node::A as usize].start()?;
+    wait_for_routes(&lab)?;
+    server_speaks(&lab, connections).context("after its route came")
+}
+
+#[test]
+fn a_socket_that_is_bound_to_the_uplink_is_answered() -> Result<()> {
+    let lab = web_lab(Network::Routed, Xdp::Off)?;
+    let node = &lab.cluster.node(Node::A).netns;
+    node.sysctl(&format!("net.ipv4.conf.{UPLINK}.rp_filter"), "2")?;
+    output_of(node.command("ip6tables").args(["-t", "mangle", "-F"]))?;
+    for (service, family) in ["remote", "remote@lb"].into_iter().flat_map(|it| Family::ALL.map(|f| (it, f))) {
+        let socket = node.run(|| UdpSocket::bind((in_family(family, Node::A.address()), 0)))?;
+        setsockopt(&socket, BindToDevice, &UPLINK.into())?;
+        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.send_to(b"who\n", lab.target(service, 80, family)?)?;
+        socket.recv(&mut [0; 256]).with_context(|| format!("{service} in {family:?}"))?;
     }
     Ok(())
 }
