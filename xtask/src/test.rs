@@ -2,16 +2,16 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{env, fs, thread};
 
 use anyhow::{Context, Result};
 
 use crate::cargo::{self, cargo};
-use crate::guest;
 use crate::report::Report;
-use crate::setup::{self, KERNELS, Programs};
+use crate::setup::{self, KERNELS, Kernel, Programs};
 use crate::shell::{self, Run};
 use crate::suite::{self, Suite};
+use crate::{guest, nics};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -73,12 +73,21 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
 
     let tests = built.tests(guest::PACKET_TESTS);
     let in_guests = filter.or((!options.kernels).then_some(SMOKE_TESTS));
+    let on_other_kernels = || guest::boot_each(KERNELS, tidegate, &tests, in_guests);
     match filter {
         Some(filter) if !any_matches(&tests, filter)? => {
             report.not_run("other kernels", "no packet test matches")
         }
-        _ => report.step("other kernels", || guest::boot_each(KERNELS, tidegate, &tests, in_guests))?,
+        Some(_) => report.step("other kernels", on_other_kernels)?,
+        None => report.step("other kernels, drivers", || {
+            thread::scope(|scope| {
+                let drivers =
+                    scope.spawn(|| nics::test(Kernel::OLDEST_WITH_DRIVERS, &built, &programs, &nics::SHORT));
+                on_other_kernels().and(drivers.join().expect("booting does not panic"))
+            })
+        })?,
     }
+    report.not_run("all drivers and tunnels", "`cargo xtask nics` tries them");
     report.not_run("release packages", "`cargo xtask dist --check` tries them, `cargo install` and aarch64");
     report.not_run("a real kubelet", "`cargo xtask e2e` runs one");
     Ok(())

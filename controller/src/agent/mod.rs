@@ -12,6 +12,7 @@ mod map_options;
 pub mod names;
 mod node_ports;
 mod options;
+pub(crate) mod path;
 pub mod policies;
 mod policy_options;
 pub mod probe;
@@ -19,6 +20,7 @@ mod queue;
 mod repair;
 mod router;
 mod settings;
+pub(crate) mod sharing;
 mod snapshot;
 mod standby;
 mod sweep;
@@ -26,6 +28,7 @@ mod sync;
 mod taint;
 pub mod view;
 pub mod what_if;
+pub(crate) mod xdp;
 
 use std::sync::Arc;
 

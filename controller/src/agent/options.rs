@@ -96,7 +96,7 @@ pub struct Folders {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum XdpMode {
-    /// Where it is known to forward, and tc elsewhere
+    /// Where it is known to forward and to leave other traffic no worse, and tc elsewhere
     #[default]
     Auto,
     /// On every uplink, or fail

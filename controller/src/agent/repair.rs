@@ -1,9 +1,11 @@
 //! The slow background check, which finds entries and hooks that were changed behind the agent's back.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use tidegate_common::InterfaceIndex;
 use tidegate_core::{MapId, Tables, Written};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until};
@@ -75,4 +77,14 @@ pub(super) fn repair(syncer: &mut Syncer, Finding(found, written): Finding) {
     metrics.checked(hooks);
     problems.dedup();
     syncer.shared.problems.set("repair", problems);
+}
+
+/// Does not wait for the next check, on devices whose qdiscs or filters have just changed.
+pub(super) fn restore_hooks(syncer: &mut Syncer, devices: BTreeSet<InterfaceIndex>) {
+    let hooks = syncer.attacher.restore_hooks_of(devices);
+    if hooks > 0 {
+        tracing::warn!("repaired {hooks} hooks that something else had changed");
+    }
+    syncer.shared.metrics.repairs.hooks(hooks);
+    syncer.needs_hooks = true;
 }

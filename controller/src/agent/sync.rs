@@ -22,7 +22,7 @@ use super::gate::{self, Gate};
 use super::node_ports::NodePortFilter;
 use super::policies::RuleCounters;
 use super::queue::{Level, Queue};
-use super::repair::{Inspector, repair};
+use super::repair::{Inspector, repair, restore_hooks};
 use super::router::Router;
 use super::snapshot::Recorder;
 use super::{Options, Shared, names, view, what_if};
@@ -78,7 +78,7 @@ pub struct Syncer<'a> {
     unobserved: VecDeque<Event>,
     progress: Option<Progress>,
     pub(super) needs_sync: bool,
-    needs_hooks: bool,
+    pub(super) needs_hooks: bool,
 }
 
 impl<'a> Syncer<'a> {
@@ -168,6 +168,7 @@ impl<'a> Syncer<'a> {
                     self.router.check();
                     self.needs_hooks = true;
                 }
+                devices = self.attacher.disturbed() => restore_hooks(&mut self, devices),
                 // A request can be large, so it is moved out.
                 mut call = control.next() => match mem::replace(&mut call.request, Request::Status) {
                     Request::Admit(sandbox) => call.answer(&gate::answer(&mut self, &sandbox)),

@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use tidegate_common::InterfaceIndex;
 use tidegate_core::{Engine, FrontendAddress, MapId};
 
+use super::path::Path;
 use super::sync::Syncer;
-use crate::host::Role;
+use crate::host::{Role, Sides};
 use crate::source::cluster::Class;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -26,6 +27,16 @@ pub struct Status {
     pub interfaces: Vec<InterfaceStatus>,
     pub maps: Vec<MapStatus>,
     pub problems: Vec<String>,
+}
+
+/// The whole answer to `status`.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Report {
+    #[serde(flatten)]
+    pub status: Status,
+    /// One for each uplink that takes packets in. An earlier agent sends none.
+    #[serde(default)]
+    pub paths: Vec<Path>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -80,7 +91,20 @@ pub struct Frontend {
     pub problem: Option<String>,
 }
 
-pub(super) fn status(syncer: &Syncer) -> Status {
+pub(super) fn status(syncer: &Syncer) -> Report {
+    let Syncer { attacher, topology, .. } = syncer;
+    let uplinks =
+        topology.devices.iter().filter(|(_, it)| it.role == Role::Uplink && it.sides != Sides::Egress);
+    let paths = uplinks.filter_map(|(&index, _)| {
+        let attached = attacher.get(index).filter(|attached| attached.has_tc())?;
+        let mut path = Path::of(topology, index, attached.has_xdp(), &topology.xdp_targets);
+        path.notes.extend(attached.kept_xdp().cloned());
+        Some(path)
+    });
+    Report { status: summary(syncer), paths: paths.collect() }
+}
+
+fn summary(syncer: &Syncer) -> Status {
     let Syncer { options, engine, attacher, topology, last_report, .. } = syncer;
     let counts = engine.counts();
     let objects = [
@@ -100,11 +124,12 @@ pub(super) fn status(syncer: &Syncer) -> Status {
     let interfaces = topology.devices.iter().map(|(index, device)| {
         let attached = attacher.get(*index);
         let xdp = attached.filter(|attached| attached.has_xdp()).map(|_| "xdp");
+        let tc = attached.filter(|attached| attached.has_tc()).map(|_| attacher.tc_kind());
         InterfaceStatus {
             name: device.name.clone(),
             role: device.role,
-            hooks: xdp.into_iter().chain(attached.map(|_| attacher.tc_kind())).map(String::from).collect(),
-            without_xdp: attached.and_then(|attached| attached.without_xdp.clone()),
+            hooks: xdp.into_iter().chain(tc).map(String::from).collect(),
+            without_xdp: attached.and_then(|attached| attached.without_xdp().cloned()),
             pod: pods.get(index).cloned(),
         }
     });

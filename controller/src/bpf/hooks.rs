@@ -1,24 +1,31 @@
 //! Attaches programs to interfaces so that they stay when the agent goes.
 //!
 //! Each hook has an entry in `links/`, named after the interface's index: a pinned link, or below Linux
-//! 6.6, where a tc filter is no link, an empty folder. Another such folder notes a clsact qdisc that we added.
+//! 6.6, where a tc filter is no link, an empty folder. Other such folders note what we did to its qdisc.
 
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::{fs, io, mem};
+use std::{fs, io};
 
-use anyhow::{Context, Result};
-use aya::programs::links::{FdLink, Link, PinnedLink};
-use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle};
-use aya::programs::{LinkOrder, SchedClassifier, TcAttachType, XdpMode};
+use anyhow::{Context, Result, ensure};
+use aya::programs::links::{FdLink, PinnedLink};
+use aya::programs::tc::TcAttachOptions;
+use aya::programs::{LinkOrder, TcAttachType, XdpMode};
 use aya::util::KernelVersion;
 use tidegate_common::InterfaceIndex;
 
-use super::{Program, Programs};
+use super::tc::filter::Side;
+use super::tc::place;
+use super::tc::qdisc::{self, Qdisc};
+use super::{Program, Programs, XdpProgram};
+use crate::host::while_xdp_can_detach;
 
-/// Ahead of filters with automatic priorities, and clear of 1, which others claim for filters of their kind.
-const FILTER_PRIORITY: u16 = 2;
-const FILTER_HANDLE: TcHandle = TcHandle::new(0, u16::from_be_bytes(*b"tg"));
-const QDISC_NOTE: &str = "-clsact";
+/// We added a clsact qdisc.
+const ADDED_NOTE: &str = "-clsact";
+/// We put one in the place of an ingress qdisc.
+const WIDENED_NOTE: &str = "-was-ingress";
+/// We also raised the priorities of its filters.
+const SHIFTED_NOTE: &str = "-shifted";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Hook {
@@ -38,7 +45,7 @@ impl Hook {
         }
     }
 
-    fn of(program: Program) -> Self {
+    pub(crate) fn of(program: Program) -> Self {
         match program {
             Program::UplinkXdp => Self::Xdp,
             Program::UplinkIngress | Program::FromPod => Self::Ingress,
@@ -48,6 +55,10 @@ impl Hook {
 
     fn direction(self) -> TcAttachType {
         if self == Self::Egress { TcAttachType::Egress } else { TcAttachType::Ingress }
+    }
+
+    pub(crate) fn side(self) -> Side {
+        if self == Self::Egress { Side::Egress } else { Side::Ingress }
     }
 }
 
@@ -76,6 +87,11 @@ impl Hooks {
         if self.has_tcx { "tcx" } else { "clsact" }
     }
 
+    /// Whether tc programs are filters on a qdisc.
+    pub(crate) fn needs_qdisc(&self) -> bool {
+        !self.has_tcx
+    }
+
     /// Every hook that this agent or an earlier one attached.
     pub fn list(&self) -> Result<Vec<(InterfaceIndex, Hook)>> {
         let entries = match fs::read_dir(&self.folder) {
@@ -95,69 +111,139 @@ impl Hooks {
     /// Takes the place of our program on that hook, if there is one, with no packet in between. Returns
     /// whether there was.
     pub fn attach(&self, programs: &mut Programs, program: Program, index: InterfaceIndex) -> Result<bool> {
-        fs::create_dir_all(&self.folder)
-            .with_context(|| format!("cannot create {}", self.folder.display()))?;
         let hook = Hook::of(program);
-        let pin = self.pin(index, hook);
-        if hook != Hook::Xdp && !self.has_tcx {
+        if hook == Hook::Xdp {
+            return self.attach_xdp(programs, XdpProgram::SingleBuffer, index);
+        }
+        let (pin, tc) = (self.prepare_pin(index, hook)?, programs.tc(program)?);
+        if !self.has_tcx {
+            match Qdisc::of(index)? {
+                Some(found) => ensure!(
+                    found == Qdisc::Clsact || hook == Hook::Ingress,
+                    "its ingress qdisc has no egress side"
+                ),
+                None => {
+                    qdisc::add_clsact(index)
+                        .context("cannot add a qdisc: the kernel needs the module sch_ingress")?;
+                    // The qdisc that we had replaced is gone.
+                    self.remove_notes(index);
+                    fs::create_dir(self.note(index, ADDED_NOTE))?;
+                }
+            }
             fs::create_dir_all(&pin)?;
-            let name = name_of(index)?;
-            // It fails if there is one already. Any other failure shows in the next step.
-            if tc::qdisc_add_clsact(&name).is_ok() {
-                fs::create_dir_all(self.qdisc_note(index))?;
-            }
-            return attach_filter(programs.tc(program)?, &name, hook);
+            return place::attach(index, hook.side(), program.name(), tc.fd()?.as_fd())
+                .context("cannot add a tc filter: the kernel needs the module cls_bpf");
         }
-        if pin.exists() {
-            if replace_on_link(programs, program, &pin).is_ok() {
-                return Ok(true);
-            }
-            // The link was detached, or has lost its device and another one has the index now.
-            fs::remove_file(&pin)?;
-        }
-        let link: FdLink = if hook == Hook::Xdp {
-            let xdp = programs.xdp()?;
-            let id = xdp.attach_to_if_index(index.id, XdpMode::Driver)?;
-            xdp.take_link(id)?.try_into()?
-        } else {
-            // First, so that no other program can accept a packet before policy has seen it.
-            let (tc, order) = (programs.tc(program)?, TcAttachOptions::TcxOrder(LinkOrder::first()));
-            let id = tc.attach_with_options(&name_of(index)?, hook.direction(), order)?;
-            tc.take_link(id)?.try_into()?
+        let replace = |link: FdLink| {
+            let id = tc.attach_to_link(link.try_into()?)?;
+            Ok(tc.take_link(id).map(drop)?)
         };
-        link.pin(&pin)?;
+        if replace_on_link(&pin, replace)? {
+            return Ok(true);
+        }
+        // First, so that no other program can accept a packet before policy has seen it.
+        let order = TcAttachOptions::TcxOrder(LinkOrder::first());
+        let id = tc.attach_with_options(&name_of(index)?, hook.direction(), order)?;
+        FdLink::try_from(tc.take_link(id)?)?.pin(&pin)?;
         Ok(false)
+    }
+
+    /// As [`Self::attach`]. Most drivers swap one program for another with no reset.
+    pub(crate) fn attach_xdp(
+        &self,
+        programs: &mut Programs,
+        program: XdpProgram,
+        index: InterfaceIndex,
+    ) -> Result<bool> {
+        let (pin, xdp) = (self.prepare_pin(index, Hook::Xdp)?, program.among(programs)?);
+        let replace = |link: FdLink| {
+            let id = xdp.attach_to_link(link.try_into()?)?;
+            Ok(xdp.take_link(id).map(drop)?)
+        };
+        if replace_on_link(&pin, replace)? {
+            return Ok(true);
+        }
+        let id = xdp.attach_to_if_index(index.id, XdpMode::Driver)?;
+        FdLink::try_from(xdp.take_link(id)?)?.pin(&pin)?;
+        Ok(false)
+    }
+
+    /// Whether this agent or an earlier one has a program on that XDP hook.
+    pub(crate) fn has_xdp(&self, index: InterfaceIndex) -> bool {
+        self.pin(index, Hook::Xdp).exists() && crate::host::has_xdp_program(index)
+    }
+
+    /// Gives a device that has an ingress qdisc an egress side, and keeps the filters.
+    pub(crate) fn widen_qdisc(&self, index: InterfaceIndex) -> Result<()> {
+        let is_shifted = qdisc::widen(index)?;
+        self.remove_notes(index);
+        let notes = [WIDENED_NOTE].into_iter().chain(is_shifted.then_some(SHIFTED_NOTE));
+        Ok(notes.into_iter().try_for_each(|note| fs::create_dir_all(self.note(index, note)))?)
+    }
+
+    /// Puts back the ingress qdiscs that we replaced. Returns why some stay clsact.
+    pub(crate) fn narrow_qdiscs(&self) -> Vec<String> {
+        let narrow = |(index, _): (InterfaceIndex, PathBuf)| {
+            let was_shifted = self.note(index, SHIFTED_NOTE).exists();
+            self.remove_notes(index);
+            let name = name_of(index).ok()?;
+            let error = qdisc::narrow(index, was_shifted).err()?;
+            Some(format!("{name} keeps clsact in place of its ingress qdisc: {error:#}"))
+        };
+        self.noted(WIDENED_NOTE).into_iter().filter_map(narrow).collect()
     }
 
     /// Succeeds also if the hook or the interface is gone.
     pub fn detach(&self, index: InterfaceIndex, hook: Hook) -> Result<()> {
         let pin = self.pin(index, hook);
+        // Closing the last descriptor detaches at once. Removing a pin alone does so some time later.
+        let unpin = || Ok(PinnedLink::from_pin(&pin)?.unpin().map(drop)?);
         if pin.is_dir() {
-            if let Ok(name) = name_of(index) {
+            match Qdisc::of(index) {
+                Err(_) if name_of(index).is_err() => self.remove_notes(index),
+                // There the egress side stands for the ingress side, whose filter may be wanted.
+                Ok(Some(Qdisc::Ingress))
+                    if hook == Hook::Egress && self.pin(index, Hook::Ingress).exists() => {}
                 // An error means that the filter, or its qdisc, is no longer there.
-                let _ = filter(&name, hook)?.detach();
-            } else {
-                let _ = fs::remove_dir(self.qdisc_note(index));
+                _ => _ = place::detach(index, hook.side()),
             }
-            fs::remove_dir(&pin)?;
-        } else if pin.exists() {
-            // Closing the last descriptor detaches at once. Removing a pin alone does so some time later.
-            PinnedLink::from_pin(&pin)?.unpin()?;
+            Ok(fs::remove_dir(&pin)?)
+        } else if !pin.exists() {
+            Ok(())
+        } else if hook == Hook::Xdp {
+            while_xdp_can_detach(index, unpin)
+        } else {
+            unpin()
         }
-        Ok(())
     }
 
     /// The interfaces whose clsact qdisc we added, each with the note that says so.
     pub fn added_qdiscs(&self) -> Vec<(InterfaceIndex, PathBuf)> {
+        self.noted(ADDED_NOTE)
+    }
+
+    fn noted(&self, note: &str) -> Vec<(InterfaceIndex, PathBuf)> {
         let parse = |entry: fs::DirEntry| {
-            let id = entry.file_name().to_str()?.strip_suffix(QDISC_NOTE)?.parse().ok()?;
+            let id = entry.file_name().to_str()?.strip_suffix(note)?.parse().ok()?;
             Some((InterfaceIndex { id }, entry.path()))
         };
         fs::read_dir(&self.folder).into_iter().flatten().flatten().filter_map(parse).collect()
     }
 
-    fn qdisc_note(&self, index: InterfaceIndex) -> PathBuf {
-        self.folder.join(format!("{}{QDISC_NOTE}", index.id))
+    fn note(&self, index: InterfaceIndex, note: &str) -> PathBuf {
+        self.folder.join(format!("{}{note}", index.id))
+    }
+
+    fn remove_notes(&self, index: InterfaceIndex) {
+        for note in [ADDED_NOTE, WIDENED_NOTE, SHIFTED_NOTE] {
+            let _ = fs::remove_dir(self.note(index, note));
+        }
+    }
+
+    fn prepare_pin(&self, index: InterfaceIndex, hook: Hook) -> Result<PathBuf> {
+        fs::create_dir_all(&self.folder)
+            .with_context(|| format!("cannot create {}", self.folder.display()))?;
+        Ok(self.pin(index, hook))
     }
 
     fn pin(&self, index: InterfaceIndex, hook: Hook) -> PathBuf {
@@ -173,35 +259,15 @@ fn name_of(index: InterfaceIndex) -> Result<String> {
         .context("the interface is gone, or its name is not UTF-8")
 }
 
-fn replace_on_link(programs: &mut Programs, program: Program, pin: &Path) -> Result<()> {
-    let link = FdLink::from(PinnedLink::from_pin(pin)?);
-    // The pin holds the link, so our descriptor can go.
-    if program == Program::UplinkXdp {
-        let xdp = programs.xdp()?;
-        let id = xdp.attach_to_link(link.try_into()?)?;
-        xdp.take_link(id)?;
-    } else {
-        let tc = programs.tc(program)?;
-        let id = tc.attach_to_link(link.try_into()?)?;
-        tc.take_link(id)?;
+/// Returns whether there was a link to `replace` the program on. The pin holds it, so `replace` may let it go.
+fn replace_on_link(pin: &Path, replace: impl FnOnce(FdLink) -> Result<()>) -> Result<bool> {
+    if !pin.exists() {
+        return Ok(false);
     }
-    Ok(())
-}
-
-fn filter(interface: &str, hook: Hook) -> io::Result<SchedClassifierLink> {
-    SchedClassifierLink::attached(interface, hook.direction(), FILTER_PRIORITY, FILTER_HANDLE, None)
-}
-
-fn attach_filter(program: &mut SchedClassifier, interface: &str, hook: Hook) -> Result<bool> {
-    let options = NlOptions { priority: FILTER_PRIORITY, handle: FILTER_HANDLE, classid: None };
-    let replaced = program.attach_to_link(filter(interface, hook)?);
-    let was_there = replaced.is_ok();
-    let id = replaced
-        .or_else(|_| {
-            program.attach_with_options(interface, hook.direction(), TcAttachOptions::Netlink(options))
-        })
-        .context("cannot add a tc filter: the kernel needs the modules sch_ingress and cls_bpf")?;
-    // aya would remove the filter along with its handle.
-    mem::forget(program.take_link(id)?);
-    Ok(was_there)
+    if PinnedLink::from_pin(pin).is_ok_and(|link| replace(link.into()).is_ok()) {
+        return Ok(true);
+    }
+    // The link was detached, or has lost its device and another one has the index now.
+    fs::remove_file(pin)?;
+    Ok(false)
 }

@@ -10,11 +10,14 @@ mod hooks;
 mod layout;
 mod preflight;
 mod programs;
+mod realtime;
 mod routing;
 mod store;
 #[allow(unsafe_code)]
 mod sys;
+pub(crate) mod tc;
 mod verdicts;
+mod xdp;
 
 pub use capacity::Capacity;
 pub use connection::{Connection, Judgement, Outcome, State};
@@ -33,7 +36,9 @@ pub use store::KernelStore;
 #[cfg(target_env = "gnu")]
 pub use sys::resolve_names_without_modules;
 pub use sys::{RawMap, share_freed_memory};
+pub(crate) use sys::{driver_name, page_size};
 pub use verdicts::{LEASE, Verdicts};
+pub(crate) use xdp::XdpProgram;
 
 use std::path::Path;
 use std::time::Duration;

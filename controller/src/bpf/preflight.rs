@@ -72,7 +72,8 @@ pub fn check_kernel() -> Result<(), Lack> {
 }
 
 pub fn check_kernel_version() -> Result<(), Lack> {
-    KernelVersion::current().map_or(Ok(()), check_version)
+    KernelVersion::current()
+        .map_or(Ok(()), |version| check_version(version).and_then(|()| super::realtime::check(version)))
 }
 
 fn check_version(version: KernelVersion) -> Result<(), Lack> {

@@ -157,8 +157,9 @@ impl Programs {
 
         // The kernel's verifier takes most of the time of a start, and can work on every CPU.
         thread::scope(|scope| {
-            let loads =
-                Vec::from_iter(ebpf.programs_mut().map(|(name, it)| scope.spawn(move || load(name, it))));
+            let needed =
+                ebpf.programs_mut().filter(|(name, _)| !super::XdpProgram::is_loaded_on_demand(name));
+            let loads = Vec::from_iter(needed.map(|(name, it)| scope.spawn(move || load(name, it))));
             loads.into_iter().try_for_each(|load| load.join().expect("loading does not panic"))
         })?;
         Ok(Self { ebpf, recipe, found, unpinned })
@@ -226,7 +227,7 @@ impl Programs {
     }
 }
 
-fn load(name: &str, program: &mut aya::programs::Program) -> Result<()> {
+pub(super) fn load(name: &str, program: &mut aya::programs::Program) -> Result<()> {
     let outcome = match program {
         aya::programs::Program::Xdp(xdp) => xdp.load(),
         other => <&mut SchedClassifier>::try_from(other)?.load(),

@@ -1,5 +1,6 @@
-//! Map calls on plain bytes, which aya does not offer, and glibc's settings: all the `unsafe` of this crate.
+//! Map calls on plain bytes, which aya does not offer, one ioctl, and glibc's settings: all the `unsafe` of this crate.
 
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
@@ -7,6 +8,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use aya::maps::{MapData, MapType};
 use nix::libc;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+use tidegate_common::InterfaceIndex;
 
 const LOOKUP: u32 = 1;
 const UPDATE: u32 = 2;
@@ -68,6 +71,32 @@ pub fn resolve_names_without_modules() {
     }
     // SAFETY: as <nss.h> declares it. The strings are static, and there is no other thread yet.
     unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+}
+
+pub(crate) fn page_size() -> u32 {
+    // SAFETY: it takes a number and returns one.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u32 }
+}
+
+/// As `ethtool -i` prints it. Netlink does not tell it, and sysfs may be another namespace's.
+pub(crate) fn driver_name(index: InterfaceIndex) -> Result<String> {
+    const ETHTOOL_GDRVINFO: u32 = 3;
+    // `struct ethtool_drvinfo`: the command, 32 bytes of name, and more.
+    let mut info = [0_u32; 49];
+    info[0] = ETHTOOL_GDRVINFO;
+    let mut ifr_name = [0; libc::IFNAMSIZ];
+    let name = nix::net::if_::if_indextoname(index.id)?;
+    ifr_name.iter_mut().zip(name.as_bytes()).for_each(|(to, &from)| *to = from as libc::c_char);
+    let mut request = libc::ifreq {
+        ifr_name,
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: info.as_mut_ptr().cast() },
+    };
+    let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    // SAFETY: the request is valid, and points to as many bytes as this command writes.
+    nix::errno::Errno::result(unsafe {
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request)
+    })?;
+    Ok(CStr::from_bytes_until_nul(bytemuck::cast_slice(&info[1..]))?.to_string_lossy().into())
 }
 
 fn is_absent(error: &io::Error) -> bool {

@@ -38,6 +38,7 @@ pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
     for &(index, hook) in &attached {
         hooks.detach(index, hook).with_context(|| format!("cannot unhook interface {}", index.id))?;
     }
+    hooks.narrow_qdiscs().iter().try_for_each(|reason| print(format_args!("{reason}\n")))?;
     let survey = Survey::new()?;
     for (index, note) in hooks.added_qdiscs() {
         let removed = survey.remove_empty_clsact(index);

@@ -1,6 +1,9 @@
 //! The node's own network: what netlink says of it, and what that means for hooks and maps.
 
+pub mod call;
+mod card;
 mod device;
+mod drivers;
 mod ipsec;
 mod netlink;
 mod network;
@@ -13,6 +16,9 @@ mod topology;
 pub mod untracked;
 mod xdp_support;
 
+#[cfg(test)]
+pub use card::example_card;
+pub use card::{Card, has_xdp_program, link_request, while_xdp_can_detach};
 pub use device::{Device, Role, Sides};
 pub use netlink::follow;
 pub use network::Network;
@@ -20,4 +26,3 @@ pub use service_routes::{Origin, ServiceRoutes, Target};
 pub use survey::{Filter, Survey};
 pub use sysctl::{Switch, accept_local_sources, read_sysctl, switch_on_again, switches_that_are_on};
 pub use topology::Topology;
-pub use xdp_support::driver_has_xdp;

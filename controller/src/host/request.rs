@@ -8,6 +8,8 @@ use rtnetlink::sys::Socket;
 
 /// So few that the refusals of all of them fit the socket's buffer.
 const BATCH: usize = 64;
+/// The sequence number of every request. Notifications repeat it, so we can tell our own changes.
+pub const OURS: u32 = u32::from_be_bytes(*b"tide");
 
 #[derive(Clone)]
 pub struct Request {
@@ -29,6 +31,7 @@ impl Request {
         let mut header = NetlinkHeader::default();
         header.length = (header.buffer_len() + self.body.len()) as u32;
         (header.message_type, header.flags) = (self.kind, self.flags | (flags | NLM_F_REQUEST) as u16);
+        header.sequence_number = OURS;
         to.extend(bytes_of(&header));
         to.extend(&self.body);
     }
@@ -74,9 +77,14 @@ impl Connection {
     }
 
     /// Shows `visitor` the body of each answer.
-    pub fn dump(&self, request: &Request, mut visitor: impl FnMut(&[u8])) -> io::Result<()> {
+    pub fn dump(&self, request: &Request, visitor: impl FnMut(&[u8])) -> io::Result<()> {
+        self.ask(request, NLM_F_DUMP, visitor)
+    }
+
+    /// The same for any request, with these further flags.
+    pub fn ask(&self, request: &Request, flags: i32, mut visitor: impl FnMut(&[u8])) -> io::Result<()> {
         let (mut bytes, mut outcome) = (Vec::new(), Ok(()));
-        request.write(NLM_F_DUMP | NLM_F_ACK, &mut bytes);
+        request.write(flags | NLM_F_ACK, &mut bytes);
         self.0.send(&bytes, 0)?;
         // Each read makes the kernel prepare the next part.
         while self.receive(|kind, body| match error_in(kind, body) {

@@ -30,6 +30,10 @@ impl RepairMetrics {
         self.entries.with_label_values(&[map.name()]).inc();
     }
 
+    pub fn hooks(&self, hooks: u64) {
+        self.hooks.inc_by(hooks);
+    }
+
     pub fn checked(&self, repaired_hooks: u64) {
         self.hooks.inc_by(repaired_hooks);
         self.checks.inc();

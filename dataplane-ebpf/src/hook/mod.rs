@@ -31,25 +31,47 @@ const REFUSAL: u32 = u32::from_be_bytes(*b"tide");
 
 #[xdp]
 pub fn uplink_xdp(context: XdpContext) -> u32 {
+    in_driver(Xdp::new(&context))
+}
+
+/// For drivers that take a jumbo frame in several buffers. Such a frame is left to tc.
+#[xdp(frags)]
+pub fn uplink_xdp_mb(context: XdpContext) -> u32 {
     let frame = Xdp::new(&context);
+    if frame.is_in_one_buffer() { in_driver(frame) } else { XDP_PASS }
+}
+
+/// Holds the hook where detaching would reset the card.
+#[xdp(frags)]
+pub fn uplink_xdp_idle(_: XdpContext) -> u32 {
+    XDP_PASS
+}
+
+/// With two callers, its closures would become functions, for whose frames Linux 6.1 has no stack left.
+#[inline(always)]
+fn in_driver(frame: Xdp) -> u32 {
     if let Some(action) = shortcut::in_xdp(frame) {
         return action;
     }
-    let action = with_workspace(0, |packet, flow| {
-        (packet.key.side, packet.device) = (side::IN, frame.interface());
-        let action = match uplink::fast_path(frame, packet, flow) {
-            // Only tc can turn the packet into a refusal.
-            Ok(Verdict::Pass) | Err(DropReason::NoBackend) => XDP_PASS,
-            Ok(Verdict::Sent(action)) => action as u32,
-            Err(reason) => {
-                packet.fate = reason;
-                report(packet);
-                return XDP_DROP;
-            }
-        };
-        leave_shortcut(frame, packet, flow);
-        action
-    });
+    let action = with_workspace(
+        0,
+        #[inline(always)]
+        |packet, flow| {
+            (packet.key.side, packet.device) = (side::IN, frame.interface());
+            let action = match uplink::fast_path(frame, packet, flow) {
+                // Only tc can turn the packet into a refusal.
+                Ok(Verdict::Pass) | Err(DropReason::NoBackend) => XDP_PASS,
+                Ok(Verdict::Sent(action)) => action as u32,
+                Err(reason) => {
+                    packet.fate = reason;
+                    report(packet);
+                    return XDP_DROP;
+                }
+            };
+            leave_shortcut(frame, packet, flow);
+            action
+        },
+    );
     action.unwrap_or(XDP_DROP)
 }
 

@@ -68,6 +68,12 @@ impl Xdp {
         if first + size_of::<T>().max(2) > end { Err(DropReason::Malformed) } else { Ok(first as *mut T) }
     }
 
+    #[inline(always)]
+    pub fn is_in_one_buffer(self) -> bool {
+        // SAFETY: the context is valid while the program runs.
+        unsafe { helpers::bpf_xdp_get_buff_len(self.0) == self.length().into() }
+    }
+
     /// Sends the frame out of another device. Returns the program's verdict.
     #[inline(always)]
     pub fn redirect(self, interface: InterfaceIndex) -> u32 {

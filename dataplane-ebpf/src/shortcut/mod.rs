@@ -150,17 +150,24 @@ fn take_in_xdp<const WORDS: usize>(frame: Xdp) -> Option<u32> {
     if packet.ttl <= 1 || packet.length > how.longest.into() {
         return None;
     }
-    let send = || {
-        frame.store(0, &how.macs)?;
-        packet.rewrite(frame, &ends, &how)?;
-        forward::decrement_ttl(frame, WORDS == V6, ethernet::LENGTH, packet.ttl)
-    };
-    if let Err(reason) = send() {
+    if let Err(reason) = ready_to_send(frame, &packet, &ends, &how) {
         count_drop(reason);
         return Some(XDP_DROP);
     }
     count(Event::ForwardedXdp);
     Some(if how.exit == frame.interface() { XDP_TX } else { frame.redirect(how.exit) })
+}
+
+#[inline(always)]
+fn ready_to_send<const WORDS: usize>(
+    frame: Xdp,
+    packet: &Plain<WORDS>,
+    ends: &[u32; WORDS],
+    how: &Treatment,
+) -> Result<(), DropReason> {
+    frame.store(0, &how.macs)?;
+    packet.rewrite(frame, ends, how)?;
+    forward::decrement_ttl(frame, WORDS == V6, ethernet::LENGTH, packet.ttl)
 }
 
 #[inline(always)]

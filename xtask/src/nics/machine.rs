@@ -16,18 +16,19 @@ const MODULES: [&str; 4] = ["virtio_pci", "9pnet_virtio", "9p", "overlay"];
 /// Nothing asks the kernel for these by name.
 const PRELOADED: &str = "br_netfilter nf_conntrack tun";
 
-/// Each card's PCI slot, by which the driver tests find it, and its model.
-const CARDS: [(u8, &str); 6] = [
+const NO_OFFLOADS: &str =
+    ",guest_csum=off,guest_tso4=off,guest_tso6=off,guest_ecn=off,guest_ufo=off,guest_uso4=off,guest_uso6=off";
+
+/// Each card's PCI slot, by which the driver tests find it, its model and further options.
+const CARDS: [(u8, &str, &str); 7] = [
     // The far end of all the others.
-    (0x10, "virtio-net-pci"),
-    (0x11, "virtio-net-pci"),
-    (
-        0x12,
-        "virtio-net-pci,guest_csum=off,guest_tso4=off,guest_tso6=off,guest_ecn=off,guest_ufo=off,guest_uso4=off,guest_uso6=off",
-    ),
-    (0x13, "igb"),
-    (0x14, "vmxnet3"),
-    (0x15, "e1000e"),
+    (0x10, "virtio-net-pci", ""),
+    (0x11, "virtio-net-pci", ""),
+    (0x12, "virtio-net-pci", NO_OFFLOADS),
+    (0x13, "virtio-net-pci,host_mtu=1500", NO_OFFLOADS),
+    (0x14, "igb", ""),
+    (0x15, "vmxnet3", ""),
+    (0x16, "e1000e", ""),
 ];
 
 /// Runs `script` there as root, with these variables.
@@ -45,14 +46,14 @@ pub fn run(kernel: &Kernel, paths: &[(&str, &Path)], script: &str) -> Result<Tra
     qemu.args(["unshare", "--net", "sh", "-ec", &format!("{}\nexec \"$@\"", switch()), "sh"]);
     qemu.args(console::qemu(&files, &initramfs, TIMEOUT_SECONDS)).args(["-machine", "q35"]);
     qemu.args(["-virtfs", "local,path=/,mount_tag=machine,security_model=none,readonly=on,multidevs=remap"]);
-    for (slot, model) in CARDS {
+    for (slot, model, options) in CARDS {
         qemu.args([
             "-netdev",
             &format!("tap,id=tap{slot},ifname=tap{slot},script=no,downscript=no,vhost=off"),
         ]);
         // igb works only as a PCI Express endpoint.
         qemu.args(["-device", &format!("pcie-root-port,id=port{slot},chassis={slot},addr={slot:#x}")]);
-        qemu.args(["-device", &format!("{model},netdev=tap{slot},bus=port{slot},romfile=")]);
+        qemu.args(["-device", &format!("{model}{options},netdev=tap{slot},bus=port{slot},romfile=")]);
     }
     console::follow(qemu, kernel.series)
 }
@@ -63,7 +64,7 @@ fn switch() -> String {
         "echo 1 > /proc/sys/net/ipv6/conf/default/disable_ipv6".to_owned(),
         "ip link add switch up type bridge mcast_snooping 0".to_owned(),
     ];
-    for (slot, _) in CARDS {
+    for (slot, ..) in CARDS {
         lines.push(format!("ip tuntap add tap{slot} mode tap"));
         lines.push(format!("ip link set tap{slot} up mtu 9216 master switch"));
     }

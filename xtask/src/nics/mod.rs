@@ -16,6 +16,9 @@ use crate::shell::{self, Run};
 /// The test targets, each with the start of the names of its tests that need the guest.
 const TARGETS: [(&str, &str); 2] = [("drivers", ""), ("layouts", "guest::")];
 
+/// The part that `cargo xtask test` runs.
+pub const SHORT: [&str; 2] = ["life::virtio_keeps_its_offloads", "guest::calico_ipip"];
+
 #[derive(clap::Args)]
 pub struct Options {
     /// The kernel to boot: 6.1 or 6.12 [default: one after the other]
@@ -44,9 +47,7 @@ pub fn run(options: &Options) -> Result<()> {
 
     let mut arguments = vec!["--workspace", "--bins"];
     for (target, _) in TARGETS {
-        if shell::checkout().join("tests/scenarios/tests").join(target).exists() {
-            arguments.extend(["--test", target]);
-        }
+        arguments.extend(["--test", target]);
     }
     let built = cargo::build(&arguments)?;
     let filters: Vec<_> = options.filters.iter().map(String::as_str).collect();
@@ -61,13 +62,14 @@ pub fn run(options: &Options) -> Result<()> {
 
 /// Without filters, every test that needs the guest.
 pub fn test(kernel: &Kernel, built: &Built, programs: &Path, filters: &[&str]) -> Result<()> {
-    let mut commands = Vec::new();
+    let (mut commands, mut unmatched) = (Vec::new(), filters.to_vec());
     for test in built.all_tests() {
         let Some((_, prefix)) = TARGETS.iter().find(|(target, _)| *target == test.target) else { continue };
         let listed = shell::command(&test.path).arg("--list").read()?;
         let names = listed.lines().filter_map(|line| line.strip_suffix(": test"));
         let is_chosen = |name: &str| filters.is_empty() || filters.iter().any(|it| name.contains(it));
         let names: Vec<_> = names.filter(|it| it.starts_with(prefix) && is_chosen(it)).map(quoted).collect();
+        unmatched.retain(|filter| !names.iter().any(|name| name.contains(filter)));
         if !names.is_empty() {
             commands.push(format!(
                 "cd {} && {} --include-ignored --nocapture --test-threads=1 --color=never --exact {} || status=1",
@@ -77,7 +79,7 @@ pub fn test(kernel: &Kernel, built: &Built, programs: &Path, filters: &[&str]) -
             ));
         }
     }
-    ensure!(!commands.is_empty(), "no test for the guest matches");
+    ensure!(unmatched.is_empty(), "no test for the guest matches {}", unmatched.join(" or "));
     let script = format!("status=0\n{}\nexit $status", commands.join("\n"));
     let paths = [("TIDEGATE_BIN", built.binary("tidegate")?), ("TIDEGATE_PROGRAMS", programs)];
     let passed = machine::run(kernel, &paths, &script)?.passed()?;

@@ -39,6 +39,7 @@ pub struct KernelFiles {
 
 impl Kernel {
     pub const OLDEST: &Self = &KERNELS[0];
+    pub const OLDEST_WITH_DRIVERS: &Self = &KERNELS_WITH_DRIVERS[0];
 
     const fn cloud(series: &'static str, metapackage: &'static str) -> Self {
         Self { series, debian_release: "bookworm", metapackage, has_drivers: false }

@@ -51,7 +51,8 @@ pub enum Need<'a> {
 pub fn everything(programs: &Programs) -> Vec<Need<'_>> {
     let here =
         [Need::Toolchain, Need::Lints, Need::NetworkTools, Need::Kubernetes(programs), Need::Monitoring];
-    here.into_iter().chain(dist::TEST_NEEDS).chain(KERNELS.iter().map(Need::Guest)).collect()
+    let guests = KERNELS.iter().chain([Kernel::OLDEST_WITH_DRIVERS]).map(Need::Guest);
+    here.into_iter().chain(dist::TEST_NEEDS).chain(guests).collect()
 }
 
 pub fn run(options: &Options) -> Result<()> {

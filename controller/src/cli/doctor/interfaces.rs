@@ -8,13 +8,17 @@ use tidegate_common::InterfaceIndex;
 
 use super::{Finding, Level, Report};
 use crate::agent::XdpMode;
-use crate::bpf::Program;
-use crate::host::{Device, Filter, Role, Survey, Topology, driver_has_xdp};
+use crate::agent::path::Path;
+use crate::agent::sharing::Share;
+use crate::agent::xdp::{Choice, Situation};
+use crate::bpf::tc::qdisc;
+use crate::bpf::{Hooks, Program, XdpProgram};
+use crate::host::{Card, Filter, Role, Survey, Topology};
 
 /// How many interfaces to name for one program.
 const EXAMPLES: usize = 3;
 
-pub fn examine(report: &mut Report, mode: XdpMode, topology: &Topology, survey: &Survey) {
+pub fn examine(report: &mut Report, mode: XdpMode, topology: &Topology, survey: &Survey, hooks: &Hooks) {
     let uplinks: Vec<_> = topology.devices.iter().filter(|(_, device)| device.role == Role::Uplink).collect();
     let finding = if topology.problems.is_empty() {
         Finding::ok(uplinks.iter().map(|(_, device)| device.name.as_str()).collect::<Vec<_>>().join(", "))
@@ -30,10 +34,13 @@ pub fn examine(report: &mut Report, mode: XdpMode, topology: &Topology, survey: 
 
     let programs = Names::of_loaded_programs();
     for (&index, device) in uplinks {
-        let finding = xdp(mode, (index, device), survey, &programs);
+        let finding = xdp(mode, index, topology, survey, hooks, &programs);
         report.add(format!("xdp:{}", device.name), finding.unwrap_or_else(Finding::unknown));
     }
     report.add("tc-programs", tc(topology, survey, &programs).unwrap_or_else(Finding::unknown));
+    if hooks.needs_qdisc() {
+        report.add("qdiscs", qdiscs(topology).unwrap_or_else(Finding::unknown));
+    }
 }
 
 /// By id. Without privileges there are none.
@@ -45,10 +52,16 @@ impl Names {
         Self(loaded_programs().flatten().map(entry).collect())
     }
 
+    /// Ours, among those with these ids.
+    fn xdp(&self, ids: &[u32]) -> Option<XdpProgram> {
+        ids.iter().find_map(|id| XdpProgram::named(self.0.get(id)?))
+    }
+
     /// `None` if it is one of ours.
     fn rival(&self, id: u32) -> Option<String> {
         match self.0.get(&id).filter(|name| !name.is_empty()) {
             Some(name) if Program::ALL.iter().any(|ours| ours.name() == name) => None,
+            Some(name) if XdpProgram::named(name).is_some() => None,
             Some(name) => Some(format!("the program {name}")),
             None => Some(format!("the program with id {id}")),
         }
@@ -57,28 +70,59 @@ impl Names {
 
 fn xdp(
     mode: XdpMode,
-    (index, device): (InterfaceIndex, &Device),
+    index: InterfaceIndex,
+    topology: &Topology,
     survey: &Survey,
+    hooks: &Hooks,
     programs: &Names,
 ) -> Result<Finding> {
     let (level, fall_back) = match mode {
         XdpMode::Native => (Level::Fail, "use --xdp auto to fall back to tc"),
         _ => (Level::Warn, "leave it: Tidegate falls back to tc"),
     };
+    let (device, card) = (&topology.devices[&index], &Card::of(index));
     let attached = survey.xdp_programs(index)?;
-    if let Some(rival) = attached.iter().find_map(|&id| programs.rival(id)) {
+    // In the agent's container, which may not read programs' names, only the pin shows that it is ours.
+    let is_pinned = programs.0.is_empty() && hooks.has_xdp(index);
+    if let Some(rival) = attached.iter().find_map(|&id| programs.rival(id)).filter(|_| !is_pinned) {
         let remedy =
             format!("stop its owner and run `ip link set dev {} xdp off`, or {fall_back}", device.name);
         return Ok(Finding::new(level, format!("{rival} holds the hook, and sees packets first"), remedy));
     }
-    if !attached.is_empty() {
-        return Ok(Finding::ok("Tidegate runs on native XDP"));
+    let ours = programs.xdp(&attached);
+    let node_has_pods = topology.devices.values().any(|device| device.role == Role::Pod);
+    let situation = Situation {
+        mode,
+        device,
+        card,
+        is_attached: is_pinned || ours.is_some(),
+        is_first_look: true,
+        node_has_pods,
+    };
+    let choice = situation.choose();
+    let is_active = ours.map_or(is_pinned && !matches!(choice, Choice::Idle(_)), |it| it != XdpProgram::Idle);
+    let forwards = is_active && !card.is_bond();
+    let veths = topology.devices.iter().filter(|(other, device)| device.is_veth && hooks.has_xdp(**other));
+    let xdp_targets = veths.map(|(&other, _)| other).collect();
+    let remarks = Path::of(topology, index, forwards, &xdp_targets).remarks();
+    let with_remarks =
+        |text: &str| Vec::from_iter([text].into_iter().chain(remarks.iter().map(|it| &**it))).join("; ");
+    match choice {
+        Choice::Keep(reason) if forwards => {
+            let remedy = "drain the node and restart the agent, or keep it with --xdp native";
+            return Ok(Finding::new(Level::Warn, with_remarks(&reason), remedy));
+        }
+        _ if forwards => return Ok(Finding::ok(with_remarks("Tidegate runs on native XDP"))),
+        Choice::Detach(reason) if situation.is_required() => {
+            return Ok(Finding::new(level, reason, fall_back));
+        }
+        Choice::Detach(reason) | Choice::Idle(reason) => {
+            return Ok(Finding::ok(with_remarks(&format!("tc is used: {reason}"))));
+        }
+        Choice::Forward | Choice::Keep(_) => {}
     }
-    if let Some(reason) = mode.objection(device) {
-        return Ok(Finding::ok(format!("tc is used: {reason}")));
-    }
-    Ok(match driver_has_xdp(index) {
-        Some(true) => Finding::ok("the driver has native XDP"),
+    Ok(match card.has_xdp {
+        Some(true) => Finding::ok(with_remarks("the driver has native XDP, and Tidegate is not on it yet")),
         Some(false) => Finding::new(
             level,
             "the driver has no native XDP",
@@ -89,6 +133,36 @@ fn xdp(
             "before Linux 6.3, only attaching shows whether the driver has native XDP",
             "start the agent, and see `tidegate status`",
         ),
+    })
+}
+
+fn qdiscs(topology: &Topology) -> Result<Finding> {
+    let (mut to_widen, mut obstacles, mut level) = (Vec::new(), Vec::new(), Level::Warn);
+    for (&index, device) in &topology.devices {
+        let mut is_widened = false;
+        let share =
+            Share::of_qdisc(index, device, || qdisc::check_widening(index).map(|()| is_widened = true))?;
+        if is_widened {
+            to_widen.push(device.name.as_str());
+            continue;
+        }
+        if share.programs != Share::whole(device).programs {
+            level = Level::Fail;
+        }
+        obstacles.extend(share.obstacles);
+    }
+    Ok(if !obstacles.is_empty() {
+        let remedies = BTreeSet::from_iter(obstacles.iter().map(|it| it.remedy));
+        let details = Vec::from_iter(obstacles.into_iter().map(|it| it.what));
+        Finding::new(level, details.join("; "), Vec::from_iter(remedies).join("; "))
+    } else if !to_widen.is_empty() {
+        Finding::new(
+            Level::Warn,
+            format!("the ingress qdisc of {} must become clsact", to_widen.join(", ")),
+            "the agent replaces it and keeps its filters; if one is running, `tidegate status` says why it could not",
+        )
+    } else {
+        Finding::ok("no qdisc or filter is in Tidegate's way")
     })
 }
 

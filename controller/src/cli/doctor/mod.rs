@@ -122,9 +122,10 @@ fn examine(options: &Options) -> Result<Report> {
 
     let survey = Survey::new()?;
     let topology = survey.topology(&options.uplinks)?;
-    let is_hooked = Hooks::new(pin_dir).list().is_ok_and(|hooks| !hooks.is_empty());
+    let hooks = Hooks::new(pin_dir);
+    let is_hooked = hooks.list().is_ok_and(|hooks| !hooks.is_empty());
     sysctls::examine(&mut report, options, &topology, is_hooked);
-    interfaces::examine(&mut report, options.xdp, &topology, &survey);
+    interfaces::examine(&mut report, options.xdp, &topology, &survey, &hooks);
     netfilter::examine(&mut report);
     Ok(report)
 }

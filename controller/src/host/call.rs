@@ -1,0 +1,60 @@
+//! Single netlink requests, with attributes as plain bytes. rtnetlink's typed messages do not give back all that the
+//! kernel put in them.
+
+use std::io;
+
+use rtnetlink::packet_core::NlasIterator;
+use rtnetlink::sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
+
+use super::request::Connection;
+pub use super::request::{OURS, Request};
+
+/// Returns the bodies of the answers.
+pub fn route(request: &Request) -> io::Result<Vec<Vec<u8>>> {
+    call(NETLINK_ROUTE, request)
+}
+
+pub fn generic(request: &Request) -> io::Result<Vec<Vec<u8>>> {
+    call(NETLINK_GENERIC, request)
+}
+
+fn call(protocol: isize, request: &Request) -> io::Result<Vec<Vec<u8>>> {
+    let mut answers = Vec::new();
+    Connection::open(protocol)?.ask(request, 0, |body| answers.push(body.into()))?;
+    Ok(answers)
+}
+
+/// The kernel goes on after a request that it refuses. The first refusal is returned.
+pub fn route_batch(requests: &[Request]) -> io::Result<()> {
+    Connection::open(NETLINK_ROUTE)?.change(requests)?.into_iter().next().map_or(Ok(()), Err)
+}
+
+/// Encodes one.
+pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+    let mut bytes = [[4 + value.len() as u16, kind].map(u16::to_ne_bytes).as_flattened(), value].concat();
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    bytes
+}
+
+pub fn text_attribute(kind: u16, text: &str) -> Vec<u8> {
+    attribute(kind, format!("{text}\0").as_bytes())
+}
+
+pub fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    NlasIterator::new(bytes).map_while(Result::ok).map(|found| {
+        let (kind, length) = (found.kind(), found.length().into());
+        (kind, &found.into_inner()[4..length])
+    })
+}
+
+pub fn find(bytes: &[u8], kind: u16) -> Option<&[u8]> {
+    attributes(bytes).find(|found| found.0 == kind).map(|found| found.1)
+}
+
+pub fn find_u32(bytes: &[u8], kind: u16) -> Option<u32> {
+    find(bytes, kind)?.try_into().ok().map(u32::from_ne_bytes)
+}
+
+pub fn find_text(bytes: &[u8], kind: u16) -> Option<&str> {
+    Some(str::from_utf8(find(bytes, kind)?).ok()?.trim_end_matches('\0'))
+}

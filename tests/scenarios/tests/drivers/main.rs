@@ -1,0 +1,9 @@
+//! The agent on real network drivers, and beside other owners' qdiscs. `cargo xtask nics` runs these in a guest.
+
+mod card;
+mod leftovers;
+mod life;
+mod meter;
+mod node;
+mod paths;
+mod qdiscs;
