@@ -10,6 +10,7 @@ pub mod gate;
 mod lock;
 mod map_options;
 pub mod names;
+mod next_hops;
 mod node_ports;
 mod options;
 pub(crate) mod path;
@@ -96,6 +97,7 @@ pub async fn run(options: Options) -> Result<()> {
         let control = control::Listener::bind(&options.folders.state_dir)?;
         let (flows, state_dir) = (FlowTable::open(pin_dir)?, options.folders.state_dir.clone());
         chores.spawn(sweep::keep_sweeping(flows, state_dir, options.check_period, shared.metrics.clone()));
+        chores.spawn(next_hops::keep_probing(programs.next_hops()?, options.check_period));
         let syncer = sync::Syncer::adopt(&options, programs, network, shared)?;
         tokio::select! {
             Some(ended) = chores.join_next() => ended.context("a task of the agent panicked")?,

@@ -31,7 +31,7 @@ pub use preflight::{
     Lack, check_kernel, check_kernel_version, check_pin_dir, check_privileges, prepare_pin_dir,
 };
 pub use programs::{Program, Programs, Recipe, SHORTCUT_LIFE};
-pub(crate) use routing::RoutingTables;
+pub(crate) use routing::{NextHops, RoutingTables};
 pub use store::KernelStore;
 #[cfg(target_env = "gnu")]
 pub use sys::resolve_names_without_modules;

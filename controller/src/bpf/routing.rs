@@ -6,11 +6,11 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use aya::maps::lpm_trie::Key;
-use aya::maps::{Array, HashMap, LpmTrie, Map, MapError};
+use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError};
 use bytemuck::cast;
 use ipnet::IpNet;
 use tidegate_common::routing::{Bridge, Covered, NextHop};
-use tidegate_common::{Address, InterfaceIndex, NetworkKey};
+use tidegate_common::{Address, InterfaceIndex, NetworkKey, capacity};
 
 use super::Programs;
 
@@ -24,7 +24,24 @@ pub(crate) struct RoutingTables {
     pub bridged_pods: BTreeMap<IpAddr, ()>,
 }
 
+/// The next hops that XDP sends to. The programs need the map for as long as more of them may load.
+pub(crate) struct NextHops(HashMap<MapData, [u8; size_of::<NextHop>()], u32>);
+
+impl NextHops {
+    /// Those that were used since the last call.
+    pub fn take_used(&mut self) -> Vec<NextHop> {
+        let mut keys = Vec::from_iter(self.0.keys().map_while(Result::ok).take(capacity::NEXT_HOPS));
+        keys.retain(|key| self.0.remove(key).is_ok());
+        keys.into_iter().map(cast).collect()
+    }
+}
+
 impl Programs {
+    pub(crate) fn next_hops(&mut self) -> Result<NextHops> {
+        let map = self.ebpf.take_map("next_hops").context("the binary has no map next_hops")?;
+        Ok(NextHops(map.try_into()?))
+    }
+
     /// Brings the maps from `written` to `desired`, and keeps `written` true.
     pub(crate) fn write_routing(
         &mut self,

@@ -47,11 +47,6 @@ impl Device {
     pub fn stack_reason(&self) -> Option<&'static str> {
         self.stack_reason
     }
-
-    /// A veth on a bridge in which the node takes no part.
-    pub fn is_only_bridged(&self) -> bool {
-        self.entry.flags & Interface::ONLY_BRIDGED != 0
-    }
 }
 
 /// What decides a link's role.

@@ -5,6 +5,7 @@ mod card;
 mod device;
 mod drivers;
 mod ipsec;
+pub mod neighbours;
 mod netlink;
 mod network;
 mod request;

@@ -117,15 +117,33 @@ async fn dump(handle: &Handle) -> Result<Network> {
         }
     }
 
-    for link in network.links.values_mut().filter(|link| link.routed.is_empty() && !link.has_default_route) {
-        if let Kind::Veth(Some(peer)) = link.kind {
-            // The namespace may be on its way out.
-            let found = addresses(handle, Some(peer.namespace)).await.unwrap_or_default();
-            link.peer_addresses =
-                found.iter().filter(|on| on.header.index == peer.index).filter_map(address).collect();
-        }
-    }
+    read_peer_addresses(handle, &mut network).await;
     Ok(network)
+}
+
+async fn read_peer_addresses(handle: &Handle, network: &mut Network) {
+    let peer_of = |link: &Link| if let Kind::Veth(peer) = link.kind { peer } else { None };
+    let veths =
+        Vec::from_iter(network.links.iter().filter_map(|(&index, link)| Some((index, peer_of(link)?))));
+    let far_ends = BTreeSet::from_iter(veths.iter().map(|(_, peer)| (peer.namespace, peer.index)));
+    for (index, peer) in veths {
+        let link = &network.links[&index];
+        if !link.routed.is_empty() || link.has_default_route {
+            continue;
+        }
+        // The namespace may be on its way out.
+        let found = addresses(handle, Some(peer.namespace)).await.unwrap_or_default();
+        let mut own =
+            Vec::from_iter(found.iter().filter(|on| on.header.index == peer.index).filter_map(address));
+        // KubeVirt gives the veth to a VM, and parks the pod's address on a dummy device.
+        if let Some((_, bridge)) = network.bridge_of(link).filter(|_| own.is_empty()) {
+            let parked = found.iter().filter(|on| !far_ends.contains(&(peer.namespace, on.header.index)));
+            own.extend(
+                parked.filter_map(address).filter(|it| bridge.subnets.iter().any(|net| net.contains(it))),
+            );
+        }
+        network.links.entry(index).and_modify(|link| link.peer_addresses = own);
+    }
 }
 
 /// Notes what the rules select by, and returns the tables that they lead to.

@@ -319,7 +319,8 @@ mod tests {
             link("ifb0", Kind::Stub, 0),
         ]));
         let topology = Topology::default().next(&network, &[], &[]);
-        let hooked = topology.devices.values().map(|it| (&*it.name, it.role, it.sides, it.is_only_bridged()));
+        let is_only_bridged = |device: &Device| device.entry.flags & Interface::ONLY_BRIDGED != 0;
+        let hooked = topology.devices.values().map(|it| (&*it.name, it.role, it.sides, is_only_bridged(it)));
         assert_eq!(
             Vec::from_iter(hooked.skip(2)),
             [

@@ -126,6 +126,12 @@ fn examine(options: &Options) -> Result<Report> {
     let is_hooked = hooks.list().is_ok_and(|hooks| !hooks.is_empty());
     sysctls::examine(&mut report, options, &topology, is_hooked);
     interfaces::examine(&mut report, options.xdp, &topology, &survey, &hooks);
+    if let Some(problem) = topology.routing.problem() {
+        report.add(
+            "ipsec",
+            Finding::new(Level::Warn, problem, "use tunnel mode, an xfrm interface or WireGuard"),
+        );
+    }
     netfilter::examine(&mut report);
     Ok(report)
 }

@@ -38,6 +38,9 @@ impl Judge {
             cases.iter().filter(|case| rule::required(layout, case).is_none()).copied().collect();
         let sampled = others.iter().zip(lab.sample(&others)).filter(|(_, source)| source.is_some());
         answered.extend(sampled.map(|(&case, source)| Required { case, source }));
+        for Required { case, source } in &mut answered {
+            source.take_if(|_| layout.other_source.iter().any(|pattern| case.matches(pattern)));
+        }
         Ok(answered)
     }
 

@@ -28,6 +28,7 @@ pub struct Layout {
     pub second_addresses: Option<[Ipv4Addr; 2]>,
     pub encrypted: bool,
     pub unanswered: Vec<String>,
+    pub other_source: Vec<String>,
     pub tuns: BTreeMap<String, [String; 2]>,
     steps: Vec<Entry>,
 }

@@ -129,16 +129,42 @@ fn replies_follow_a_connection_that_moves_to_another_card() -> Result<()> {
 }
 
 #[test]
-fn xdp_finds_a_next_hop_whose_mac_address_has_changed_in_silence() -> Result<()> {
-    let lab = web_lab(Network::Routed, Xdp::Native)?;
+fn xdp_finds_a_next_hop_whose_mac_address_has_changed_in_silence_with_no_agent() -> Result<()> {
+    let mut lab = web_lab(Network::Routed, Xdp::Native)?;
+    lab.agents[Node::A as usize].kill();
+    next_hop_changes_in_silence(&lab, "500")
+}
+
+#[test]
+fn the_agent_finds_it_however_long_the_kernel_trusts_a_neighbour() -> Result<()> {
+    let mut lab = web_lab(Network::Routed, Xdp::Native)?;
+    let agent = &mut lab.agents[Node::A as usize];
+    agent.kill();
+    agent.flags.push("--check-period=500ms".into());
+    agent.start()?;
+    agent.wait_ready()?;
+    let node = &lab.cluster.node(Node::A).netns;
+    let mac = lab.cluster.outside.netns.ip(&format!("-brief link show {UPLINK}"))?;
+    let mac = mac.split_whitespace().nth(2).context("no MAC address")?;
+    node.ip(&format!("neighbour replace {} lladdr {mac} dev {UPLINK}", lab.cluster.outside.address))?;
+    next_hop_changes_in_silence(&lab, "3600000")?;
+    let kept = node.ip(&format!("neighbour show {}", lab.cluster.outside.address))?;
+    ensure!(kept.contains("PERMANENT"), "{kept}");
+    Ok(())
+}
+
+fn next_hop_changes_in_silence(lab: &Lab, reachable_ms: &str) -> Result<()> {
     let (node, next_hop) = (&lab.cluster.node(Node::A).netns, &lab.cluster.node(Node::B).netns);
     for family in ["ipv4", "ipv6"] {
-        for (timer, value) in
-            [("base_reachable_time_ms", "500"), ("delay_first_probe_time", "1"), ("retrans_time_ms", "200")]
-        {
+        for (timer, value) in [
+            ("base_reachable_time_ms", reachable_ms),
+            ("delay_first_probe_time", "1"),
+            ("retrans_time_ms", "200"),
+        ] {
             node.sysctl(&format!("net.{family}.neigh.{UPLINK}.{timer}"), value)?;
         }
     }
+    node.ip(&format!("neighbour flush dev {UPLINK}"))?;
     let open =
         |family| lab.cluster.outside.open(Transport::Udp, None, lab.target("remote@node-a", 80, family)?);
     let flows = [open(Family::V4)?, open(Family::V6)?];

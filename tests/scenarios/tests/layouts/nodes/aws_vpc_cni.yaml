@@ -11,6 +11,9 @@ unanswered:
   # The second card's reverse path filter is strict, and only its own pods route by it.
   - far>|far-2>|node-b>|distant>|neighbour> nodeport-a2
   - client>|client-2>|near>|near-2>|node-a>|distant>|neighbour> nodeport-b2
+other_source:
+  # The CNI's rule masquerades what leaves the VPC before the agent's hook would.
+  - client-2> balancer|external|nodeport* Cluster >distant
 steps:
   - use: outside
   - use: card card=0 switch=switch0
