@@ -55,7 +55,7 @@ impl Covered {
     }
 }
 
-/// The value of `bridge_ports`.
+/// The value of `bridge_ports` and `first_veths`: the device by which another's frames enter the node.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[non_exhaustive]

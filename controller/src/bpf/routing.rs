@@ -21,6 +21,7 @@ pub(crate) struct RoutingTables {
     pub encrypted: BTreeMap<IpNet, Covered>,
     pub source_addresses: BTreeMap<(InterfaceIndex, IpNet), IpAddr>,
     pub bridge_ports: BTreeMap<InterfaceIndex, Bridge>,
+    pub first_veths: BTreeMap<InterfaceIndex, Bridge>,
     pub bridged_pods: BTreeMap<IpAddr, ()>,
 }
 
@@ -69,18 +70,15 @@ impl Programs {
                 None => trie.remove(&key),
             }
         });
-        let ports = self.update(
-            "bridge_ports",
-            &mut written.bridge_ports,
-            &desired.bridge_ports,
-            |map, port, bridge| {
-                let mut map = HashMap::<_, u32, [u8; 12]>::try_from(map)?;
-                match bridge {
-                    Some(bridge) => map.insert(port.id, cast::<_, [u8; 12]>(bridge), 0),
-                    None => map.remove(&port.id),
-                }
-            },
-        );
+        let by_device = |map: &mut Map, device: InterfaceIndex, other: Option<Bridge>| {
+            let mut map = HashMap::<_, u32, [u8; 12]>::try_from(map)?;
+            match other {
+                Some(other) => map.insert(device.id, cast::<_, [u8; 12]>(other), 0),
+                None => map.remove(&device.id),
+            }
+        };
+        let ports = self.update("bridge_ports", &mut written.bridge_ports, &desired.bridge_ports, by_device);
+        let veths = self.update("first_veths", &mut written.first_veths, &desired.first_veths, by_device);
         let pods = self.update(
             "bridged_pods",
             &mut written.bridged_pods,
@@ -94,7 +92,7 @@ impl Programs {
             Array::try_from(self.map("routing")?)?.set(0, desired.hazards, 0)?;
             written.hazards = desired.hazards;
         }
-        encrypted.and(sources).and(ports).and(pods)
+        encrypted.and(sources).and(ports).and(veths).and(pods)
     }
 
     /// An entry that replaces another is there before the other goes.

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use tidegate_common::routing::{Bridge, hazard};
 use tidegate_common::{Interface, InterfaceIndex};
 
-use super::network::{Network, Routing};
+use super::network::{Kind, Network, Routing};
 use super::{Device, Role};
 use crate::bpf::RoutingTables;
 
@@ -64,10 +64,25 @@ pub(super) fn tables(
         encrypted: network.routing.encrypted.clone(),
         source_addresses: sources.collect(),
         bridge_ports: ports.filter_map(|(&port, device)| Some((port, bridge(device.bridge?)?))).collect(),
+        first_veths: first_veths(network, devices),
         bridged_pods: (pod_addresses.iter().filter(|(_, veth)| is_on_hooked_bridge(veth)))
             .map(|(&address, _)| (address, ()))
             .collect(),
     }
+}
+
+/// For each veth outside the pod network, the one in it that leads to the same pod.
+fn first_veths(network: &Network, devices: &BTreeMap<InterfaceIndex, Device>) -> BTreeMap<InterfaceIndex, Bridge> {
+    let veths = |is_second: bool| {
+        let is_wanted = move |device: &Device| (device.entry.flags & Interface::ONLY_BRIDGED != 0) == is_second;
+        let chosen = devices.iter().filter(move |(_, device)| device.role == Role::Pod && is_wanted(device));
+        chosen.filter_map(|(&index, device)| match network.links[&index].kind {
+            Kind::Veth(Some(peer)) => Some((peer.namespace, Bridge::new(index, device.entry.mac))),
+            _ => None,
+        })
+    };
+    let first = BTreeMap::from_iter(veths(false).rev());
+    veths(true).filter_map(|(namespace, second)| Some((second.interface, *first.get(&namespace)?))).collect()
 }
 
 /// By the longest match, these give the kernel's choice. In IPv4 that is the first address whose subnet has the

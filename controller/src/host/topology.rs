@@ -28,6 +28,8 @@ pub struct Topology {
     pub routing_tables: RoutingTables,
     pub origin: Origin,
     primary: Option<Interface>,
+    /// Those that have no hooks. The node's connections to their pods take an address from them.
+    pod_bridges: BTreeMap<InterfaceIndex, Interface>,
 }
 
 impl Topology {
@@ -80,6 +82,10 @@ impl Topology {
         next.primary = Some(primary);
         next.pod_addresses = self.pod_addresses_in(network, &pods);
         next.choose_pod_sources(network, primary);
+        let bridges = next.devices.values().filter_map(|device| device.bridge);
+        next.pod_bridges = (bridges.filter(|bridge| !next.devices.contains_key(bridge) && links[bridge].is_routed()))
+            .map(|bridge| (bridge, sources(links[&bridge].addresses.iter(), status_addresses)))
+            .collect();
         next.routing = network.routing.clone();
         next.routing_tables = routing::tables(network, &next.devices, &next.pod_addresses);
         next.origin = next.origin(network, primary);
@@ -93,14 +99,21 @@ impl Topology {
         next
     }
 
-    /// Where a veth has no IPv6 address, the kernel takes that of any device which is most like the pod's.
+    /// On a bridge, the kernel takes the address in the pod's subnet. Where a veth has no IPv6 address, it takes
+    /// that of any device which is most like the pod's.
     fn choose_pod_sources(&mut self, network: &Network, primary: Interface) {
         let subnets = network.links.values().flat_map(|link| &link.subnets);
         let subnets = BTreeSet::from_iter(
             subnets.filter_map(|it| if let IpNet::V6(it) = it { Some(it) } else { None }),
         );
         for (pod, veth) in &self.pod_addresses {
-            let (IpAddr::V6(pod), Some(device)) = (pod, self.devices.get_mut(veth)) else { continue };
+            let Some(device) = self.devices.get_mut(veth) else { continue };
+            let mut on_bridge = device.bridge.iter().flat_map(|bridge| &network.links[bridge].subnets);
+            if let Some(own) = on_bridge.find(|subnet| subnet.contains(pod)) {
+                let entry = &mut device.entry;
+                *if pod.is_ipv4() { &mut entry.ipv4 } else { &mut entry.ipv6 } = own.addr().into();
+            }
+            let IpAddr::V6(pod) = pod else { continue };
             let likeness = |subnet: &Ipv6Net| {
                 let shared = (subnet.addr().to_bits() ^ pod.to_bits()).leading_zeros();
                 (shared.min(subnet.prefix_len().into()), primary.ipv6.ip() == subnet.addr())
@@ -177,7 +190,8 @@ impl Topology {
             let xdp = if self.xdp_targets.contains(&index) { Interface::XDP_TRANSMIT } else { 0 };
             (index, Interface { flags: device.entry.flags | xdp, ..device.entry })
         });
-        entries.chain(self.primary.map(|primary| (InterfaceIndex::NONE, primary))).collect()
+        let primary = self.primary.map(|primary| (InterfaceIndex::NONE, primary));
+        entries.chain(self.pod_bridges.clone()).chain(primary).collect()
     }
 }
 

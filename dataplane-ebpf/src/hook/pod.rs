@@ -1,11 +1,12 @@
 //! The host side of a pod's veth.
 
-use tidegate_common::{Address, Flow, Interface};
+use aya_ebpf::bindings::TC_ACT_REDIRECT;
+use tidegate_common::{Address, Flow, Interface, side};
 
 use super::{Outcome, Verdict, pass};
 use crate::conntrack::{self, Entered, Found};
-use crate::kernel::frame::Skb;
-use crate::kernel::maps::{POLICY_PODS, Table};
+use crate::kernel::frame::{Frame, Skb};
+use crate::kernel::maps::{FIRST_VETHS, POLICY_PODS, Table};
 use crate::packet::Packet;
 use crate::parse::parse;
 use crate::{forward, nat, observe, policy, route, service};
@@ -19,8 +20,10 @@ pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     let found = conntrack::track(packet, flow)?;
     if found != Found::Known {
         conntrack::begin(packet, flow);
-        if found == Found::Foreign || is_only_bridged(packet, &packet.key.tuple.source) {
-            return Ok(Verdict::Pass);
+        match choose_lane(skb, packet) {
+            Lane::ByFirstVeth => return Ok(Verdict::Sent(TC_ACT_REDIRECT)),
+            Lane::PodNetwork if found != Found::Foreign => {}
+            _ => return Ok(Verdict::Pass),
         }
         if packet.can_start_connection() {
             service::balance(skb, packet, flow)?;
@@ -62,6 +65,32 @@ pub fn to(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
         }
     }
     let_through(skb, packet, flow)
+}
+
+/// Where a packet from a pod belongs.
+#[derive(Clone, Copy)]
+enum Lane {
+    PodNetwork,
+    OnlyBridged,
+    /// It has been sent there.
+    ByFirstVeth,
+}
+
+/// A pod answers a Service's client by its second veth if they share that network. The reply must pass the node,
+/// to be translated.
+#[inline(never)]
+fn choose_lane(skb: Skb, packet: &mut Packet) -> Lane {
+    if !route::has_flag(packet.pod, Interface::ONLY_BRIDGED) {
+        return Lane::PodNetwork;
+    }
+    if let Some(first) = FIRST_VETHS.entry(&packet.pod)
+        && !conntrack::flags_at(side::OUT, packet) & (Flow::REPLY | Flow::TRANSLATED) == 0
+        && skb.store::<[u16; 3]>(0, &first.read(|veth| bytemuck::cast(veth.mac))).is_ok()
+    {
+        skb.arrive_on(first.read(|veth| veth.interface));
+        return Lane::ByFirstVeth;
+    }
+    if is_only_bridged(packet, &packet.key.tuple.source) { Lane::OnlyBridged } else { Lane::PodNetwork }
 }
 
 /// Whether the veth is outside the pod network, as a pod's second one is. `own` is the address behind it.

@@ -55,6 +55,8 @@ pub static ENCRYPTED: LpmTrie<Network, Covered, { capacity::ENCRYPTED }> = LpmTr
 pub static SOURCE_ADDRESSES: LpmTrie<NextHop, Address, { capacity::SOURCE_ADDRESSES }> = LpmTrie::new();
 #[btf_map(name = "bridge_ports")]
 pub static BRIDGE_PORTS: Hash<InterfaceIndex, Bridge, { capacity::INTERFACES }> = Hash::new();
+#[btf_map(name = "first_veths")]
+pub static FIRST_VETHS: Hash<InterfaceIndex, Bridge, { capacity::INTERFACES }> = Hash::new();
 #[btf_map(name = "bridged_pods")]
 pub static BRIDGED_PODS: Hash<Address, Present, { capacity::POLICY_PODS }> = Hash::new();
 

@@ -15,6 +15,7 @@ steps:
       ip link add tap0 up master k6t-eth0 type veth peer name eth0 netns @pod
       # KubeVirt parks the address on a dummy device, which not every kernel has.
       ip link add eth0 type bridge
+      sysctl net.ipv4.conf.all.arp_ignore=1
       sysctl net.ipv6.conf.eth0.disable_ipv6=0
       ip+ address add $POD/24 dev eth0
   - pod: |

@@ -4,6 +4,10 @@ unanswered:
   - distant>|neighbour> balancer|clusterip|external|nodeport-a >far|>node-b|>distant|>neighbour
   - far>|node-b> nodeport-a
   - client>|near>|node-a>|distant>|neighbour> nodeport-b >near|>node-a|>distant|>neighbour
+other_source:
+  # On `lo`, netfilter masquerades to the first IPv4 address of the oldest device, and the agent to the Node's.
+  - node-a> >node-a
+  - node-b> >node-b
 steps:
   - use: outside
   - use: card card=0 switch=switch0

@@ -1,5 +1,8 @@
 # Two cards with a gateway each, and a rule by source address. A pod's replies do not match it, and take the first card.
 second_addresses: [172.16.0.11, 172.16.0.12]
+other_source:
+  # A program's IPv6 lookup ends at a `throw` route, so the stack routes these, from the Node's address.
+  - node-a> nodeport-a2 >near tcp6|udp6
 steps:
   - use: one-card
   - use: second-gateway

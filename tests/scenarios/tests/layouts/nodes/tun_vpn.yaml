@@ -4,6 +4,10 @@ second_addresses: [172.16.0.11, 172.16.0.12]
 tuns:
   vpn1: [node-a, side]
   vpn2: [node-b, side]
+other_source:
+  # On `lo`, netfilter masquerades to the address of the oldest device, and the agent to the Node's.
+  - node-a> >node-a
+  - node-b> >node-b
 steps:
   - use: one-card
   - use: routed-pods
