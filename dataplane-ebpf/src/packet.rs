@@ -45,6 +45,8 @@ pub struct Packet {
     pub is_dry_run: bool,
     /// It is on `lo`, and came from an uplink.
     pub is_handed_over: bool,
+    /// Its key has an entry that no longer counts. In a register, this would double the verifier's work.
+    pub has_leftover: bool,
 }
 
 /// Whether the flow in the workspace holds a verdict of policy on this packet.
@@ -114,6 +116,7 @@ impl Packet {
         precedent: Precedent::No,
         is_dry_run: false,
         is_handed_over: false,
+        has_leftover: false,
     };
 
     #[inline(always)]

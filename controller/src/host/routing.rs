@@ -72,9 +72,13 @@ pub(super) fn tables(
 }
 
 /// For each veth outside the pod network, the one in it that leads to the same pod.
-fn first_veths(network: &Network, devices: &BTreeMap<InterfaceIndex, Device>) -> BTreeMap<InterfaceIndex, Bridge> {
+fn first_veths(
+    network: &Network,
+    devices: &BTreeMap<InterfaceIndex, Device>,
+) -> BTreeMap<InterfaceIndex, Bridge> {
     let veths = |is_second: bool| {
-        let is_wanted = move |device: &Device| (device.entry.flags & Interface::ONLY_BRIDGED != 0) == is_second;
+        let is_wanted =
+            move |device: &Device| (device.entry.flags & Interface::ONLY_BRIDGED != 0) == is_second;
         let chosen = devices.iter().filter(move |(_, device)| device.role == Role::Pod && is_wanted(device));
         chosen.filter_map(|(&index, device)| match network.links[&index].kind {
             Kind::Veth(Some(peer)) => Some((peer.namespace, Bridge::new(index, device.entry.mac))),

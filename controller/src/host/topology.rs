@@ -83,9 +83,10 @@ impl Topology {
         next.pod_addresses = self.pod_addresses_in(network, &pods);
         next.choose_pod_sources(network, primary);
         let bridges = next.devices.values().filter_map(|device| device.bridge);
-        next.pod_bridges = (bridges.filter(|bridge| !next.devices.contains_key(bridge) && links[bridge].is_routed()))
-            .map(|bridge| (bridge, sources(links[&bridge].addresses.iter(), status_addresses)))
-            .collect();
+        next.pod_bridges = (bridges
+            .filter(|bridge| !next.devices.contains_key(bridge) && links[bridge].is_routed()))
+        .map(|bridge| (bridge, sources(links[&bridge].addresses.iter(), status_addresses)))
+        .collect();
         next.routing = network.routing.clone();
         next.routing_tables = routing::tables(network, &next.devices, &next.pod_addresses);
         next.origin = next.origin(network, primary);

@@ -41,7 +41,7 @@ pub fn track(packet: &mut Packet, flow: &mut Flow) -> Result<Found, DropReason> 
         None => Found::Nothing,
     };
     if found != Found::Known {
-        packet.judged = Judged::No;
+        (packet.judged, packet.has_leftover) = (Judged::No, found == Found::Leftover);
         if packet.kind == Kind::Error {
             packet.loosen();
         }

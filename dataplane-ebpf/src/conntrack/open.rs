@@ -8,7 +8,7 @@ use tidegate_common::{
 };
 
 use super::pair::{self, Place};
-use super::{Found, state};
+use super::state;
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::{FLOWS_PENDING, Table, count};
 use crate::kernel::stack::{Socket, socket_for};
@@ -91,8 +91,8 @@ fn source_ports() -> (u16, u16) {
 }
 
 #[inline(never)]
-pub fn open(frame: impl Frame, packet: &Packet, flow: &mut Flow, found: Found) -> Result<(), DropReason> {
-    if found == Found::Leftover {
+pub fn open(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
+    if packet.has_leftover {
         pair::forget(&packet.key);
     }
     state::renew(packet, flow);

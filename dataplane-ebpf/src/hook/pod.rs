@@ -31,7 +31,7 @@ pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
         policy::decide(packet, flow)?;
         if packet.is_trackable() {
             conntrack::pace(packet)?;
-            conntrack::open(skb, packet, flow, found)?;
+            conntrack::open(skb, packet, flow)?;
         }
     }
     if forward::returns_by_node(flow.flags) {
@@ -61,7 +61,7 @@ pub fn to(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
             if entered == Entered::ToMasquerade {
                 nat::masquerade(skb, packet, packet.pod, flow)?;
             }
-            conntrack::open(skb, packet, flow, found)?;
+            conntrack::open(skb, packet, flow)?;
         }
     }
     let_through(skb, packet, flow)

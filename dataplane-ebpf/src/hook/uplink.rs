@@ -32,7 +32,7 @@ pub fn fast_path(frame: Xdp, packet: &mut Packet, flow: &mut Flow) -> Outcome {
             packet.precedent = Precedent::No;
             return Ok(Verdict::Pass);
         }
-        found => admit(frame, packet, flow, found)?,
+        _ => admit(frame, packet, flow)?,
     }
     if flow.has(Flow::DIRECT) { forward::in_xdp(frame, packet, flow) } else { Ok(Verdict::Pass) }
 }
@@ -48,7 +48,7 @@ pub fn ingress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     match conntrack::track(packet, flow)? {
         Found::Known => follow_arrival(packet, flow),
         Found::Foreign => return Ok(Verdict::Pass),
-        found => admit(skb, packet, flow, found)?,
+        _ => admit(skb, packet, flow)?,
     }
     if flow.has(Flow::DIRECT) { forward::in_tc(skb, packet, flow) } else { pass(skb, packet, flow) }
 }
@@ -60,9 +60,10 @@ pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     if skb.has_vlan_tag() || !parses(skb, packet) {
         return Ok(Verdict::Pass);
     }
-    let on_loopback = skb.interface() == InterfaceIndex::LOOPBACK;
     // The node's own error about a direct flow, whose packet it was handed to encrypt.
-    if on_loopback && packet.kind == Kind::Error && conntrack::flags_at(side::IN, packet) & Flow::DIRECT != 0
+    if is_on_loopback(skb)
+        && packet.kind == Kind::Error
+        && conntrack::flags_at(side::IN, packet) & Flow::DIRECT != 0
     {
         packet.key.side = side::IN;
     }
@@ -70,10 +71,10 @@ pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     let found = conntrack::track(packet, flow)?;
     if found != Found::Known {
         if found == Found::Foreign || !packet.can_start_connection() || !plan_exit(skb, packet, flow)? {
-            let is_sent = on_loopback && detour::let_go(skb, packet)?;
+            let is_sent = is_on_loopback(skb) && detour::let_go(skb, packet)?;
             return Ok(if is_sent { Verdict::Sent(TC_ACT_REDIRECT) } else { Verdict::Pass });
         }
-        conntrack::open(skb, packet, flow, found)?;
+        conntrack::open(skb, packet, flow)?;
     }
     if flow.has(Flow::DETOUR) {
         return detour::follow(skb, packet, flow);
@@ -81,7 +82,8 @@ pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     if flow.has(Flow::DIRECT) {
         return forward::in_tc(skb, packet, flow);
     }
-    if route::strays(flow, skb.interface()) && !on_loopback && forward::turn_back(skb, packet, flow)? {
+    if route::strays(flow, skb.interface()) && !is_on_loopback(skb) && forward::turn_back(skb, packet, flow)?
+    {
         packet.precedent = Precedent::No;
         forward::ensure_ethernet(skb, packet)?;
         return Ok(Verdict::Sent(TC_ACT_REDIRECT));
@@ -103,22 +105,27 @@ fn plan_exit(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<bool, DropRea
             Ok(false)
         }
         Entered::Unseen => {
-            let is_on_loopback = skb.interface() == InterfaceIndex::LOOPBACK;
             // A hook has translated it, and handed it to the stack.
             if skb.came_from() == InterfaceIndex::LOOPBACK {
                 return Ok(false);
             }
             // The frames of a macvlan on this device leave here, and their replies never come in.
-            if !is_on_loopback && packet.has_ethernet() && !has_own_mac(skb, offset_of!(Macs, source)) {
+            if !is_on_loopback(skb) && packet.has_ethernet() && !has_own_mac(skb, offset_of!(Macs, source)) {
                 return Ok(false);
             }
             service::balance(skb, packet, flow)?;
             if service::is_balanced(flow) {
                 return detour::begin(skb, packet, flow).map(|()| true);
             }
-            Ok(!is_on_loopback && conntrack::could_clash(packet))
+            Ok(!is_on_loopback(skb) && conntrack::could_clash(packet))
         }
     }
+}
+
+/// Asked anew each time. Were the answer kept, the verifier would walk all that follows once for each.
+#[inline(always)]
+fn is_on_loopback(skb: Skb) -> bool {
+    skb.interface() == InterfaceIndex::LOOPBACK
 }
 
 /// Also notes the device's flags, and the bridge that it is a port of.
@@ -144,7 +151,7 @@ fn parses(skb: Skb, packet: &mut Packet) -> bool {
 
 /// Opens a flow if the packet starts a connection to a Service. Otherwise `flow` changes nothing.
 #[inline(always)]
-fn admit(frame: impl Frame, packet: &Packet, flow: &mut Flow, found: Found) -> Result<(), DropReason> {
+fn admit(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
     conntrack::begin(packet, flow);
     if packet.can_start_connection() {
         service::balance(frame, packet, flow)?;
@@ -152,7 +159,7 @@ fn admit(frame: impl Frame, packet: &Packet, flow: &mut Flow, found: Found) -> R
     if service::is_balanced(flow) {
         flow.epoch = packet.device.id;
         forward::choose_path(frame, packet, flow)?;
-        conntrack::open(frame, packet, flow, found)?;
+        conntrack::open(frame, packet, flow)?;
     }
     Ok(())
 }
