@@ -15,7 +15,7 @@ use crate::forward::Way;
 use crate::hook::Verdict;
 use crate::kernel::frame::{Frame, Skb};
 use crate::kernel::maps::{INTERFACES, Table, count};
-use crate::kernel::stack::{Reach, Route};
+use crate::kernel::stack::Route;
 use crate::packet::{Packet, Precedent, is_loopback, reverse};
 use crate::{conntrack, forward, nat, route, service};
 

@@ -59,8 +59,8 @@ pub fn strays(flow: &Flow, exit: InterfaceIndex) -> bool {
 /// Another node may send its pods' packets bare, though the way back to them is a tunnel that only nodes know.
 #[inline(always)]
 fn may_turn_back(flow: &Flow, route: &Route, reach: Reach) -> bool {
-    !(reach.has_exit() && has_flag(route.interface, Interface::TUNNEL))
-        && !service::is_in_pod_range(&flow.rewritten.destination)
+    let is_by_tunnel = reach.has_exit() && has_flag(route.interface, Interface::TUNNEL);
+    !is_by_tunnel && !service::is_in_pod_range(&flow.rewritten.destination)
 }
 
 /// Whether a packet that leaves by `exit` meets no pod's hook after it.
