@@ -13,6 +13,5 @@ steps:
       - client -> local:80 = near:8080 from client
       - client -> remote:80 = far-1:8080 from client
       - client -> web:80 = near far-1 far-2 from client
-      - client -> web:81 = ignored
       - client -> far-1:80 = far-1 from client
       - client -> outside:80 = outside from client

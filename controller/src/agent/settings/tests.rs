@@ -96,7 +96,7 @@ fn a_setting_without_meaning_gets_one_note() {
         from_flags("--oom-score-adj -999 --feature-gates=A=true --feature-gates=B=true").unwrap().notes;
     assert_eq!(notes.len(), 2, "{notes:?}");
     let notes = from_fields("iptables: {localhostNodePorts: true}\nfeatureGates: {Any: true}").notes;
-    assert!(matches!(&notes[..], [first, _] if first.contains("not served on 127.0.0.1")), "{notes:?}");
+    assert!(matches!(&notes[..], [only] if only.contains("featureGates")), "{notes:?}");
 }
 
 #[test]

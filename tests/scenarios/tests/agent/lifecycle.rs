@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use tidegate_lab::address::{Node, SERVICES};
+use tidegate_lab::address::{LOAD_BALANCERS, Node, SERVICES};
 use tidegate_lab::{
     Agent, ApiServer, Cluster, Family, Outcome, PATIENCE, SILENCE, Transport, UPLINK, Xdp, eventually,
     output_of, tidegate_binary,
@@ -90,15 +90,16 @@ fn an_agent_is_not_ready_before_its_first_sync() -> Result<()> {
 fn a_bad_manifest_is_reported_and_its_last_good_version_stays() -> Result<()> {
     let lab = web_lab(Xdp::Off)?;
     let (agent, client, address) = (lab.agent(Node::A), lab.host("client")?, SERVICES.host(99));
+    let external = LOAD_BALANCERS.host(99);
     let save = |port: &str| {
-        let spec = format!("{{clusterIP: {address}, ports: [{{port: {port}}}]}}");
+        let spec = format!("{{clusterIP: {address}, externalIPs: [{external}], ports: [{{port: {port}}}]}}");
         lab.save(
             "extra.yaml",
             &format!("apiVersion: v1\nkind: Service\nmetadata: {{name: shop}}\nspec: {spec}\n"),
         )
     };
     // The Service has no endpoints, so a port that is in force refuses, and any other is silent.
-    let ask = |port: u16, wait| client.ask(Transport::Tcp, (address, port).into(), wait);
+    let ask = |port: u16, wait| client.ask(Transport::Tcp, (external, port).into(), wait);
     let wait_for = |port, outcome: Outcome| {
         eventually(|| {
             ensure!(ask(port, SILENCE)? == outcome, "port {port} does not give {outcome:?}");

@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::net::Ipv4Addr;
 
-use tidegate_lab::address::{LOAD_BALANCERS, Node, in_family};
+use tidegate_lab::address::{LOAD_BALANCERS, Node, SERVICES, in_family};
 use tidegate_lab::{Family, Transport};
 use tidegate_scenarios::Request;
 
@@ -21,6 +21,13 @@ fn only_we_refuse_the_node(request: &Request, proxy: &Outcomes, ours: &Outcomes)
     let is_external = (0..=u8::MAX).any(|number| is_at(request, LOAD_BALANCERS.host(number)));
     request.client.starts_with("node-")
         && is_external
+        && is_only(proxy, Seen::Silence)
+        && is_only(ours, Seen::Refusal)
+}
+
+/// For a port that the Service lacks. In iptables mode no rule matches that, even at its ClusterIP.
+pub fn only_we_refuse_the_port(request: &Request, proxy: &Outcomes, ours: &Outcomes) -> bool {
+    (0..=u8::MAX).any(|number| is_at(request, SERVICES.host(number)))
         && is_only(proxy, Seen::Silence)
         && is_only(ours, Seen::Refusal)
 }

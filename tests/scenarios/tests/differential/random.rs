@@ -77,7 +77,15 @@ fn compare(twins: &Twins, name: &str, service: &Value) -> Result<()> {
     if service["externalIp"] == true {
         add(&["external"]);
     }
-    let requests = requests(twins, &places, &CLIENTS)?;
+    let ports = service["ports"].as_array().context("no ports")?;
+    let (unserved, requests): (Vec<_>, Vec<_>) =
+        requests(twins, &places, &CLIENTS)?.into_iter().partition(|request| {
+            let other = if request.transport == Transport::Tcp { "/udp" } else { "/tcp" };
+            ports.iter().all(|port| port.as_str().is_some_and(|port| port.ends_with(other)))
+        });
+    traffic::compare_by(twins, &unserved, |request, proxy, ours| {
+        exceptions::alike(request, proxy, ours) || exceptions::only_we_refuse_the_port(request, proxy, ours)
+    })?;
     if service["spec"]["sessionAffinity"] == "ClientIP" {
         // Each client's first connection makes its choice. Two at once could each make one.
         traffic::compare_by(twins, &requests, |_, _, _| true)?;
