@@ -8,8 +8,12 @@ use crate::{Address, Family, InterfaceIndex};
 pub mod hazard {
     use super::Family;
 
-    /// `encrypted` has entries.
+    /// The node has outgoing IPsec policies.
     pub const IPSEC: u32 = 1 << 0;
+
+    /// An IPv4 rule of another's selects by protocol or port. Only then does the reverse path filter read ports,
+    /// and so meet the agent's own rules.
+    pub const FILTER_READS_PORTS: u32 = 1 << 3;
 
     /// A routing rule selects by mark.
     pub const fn marks(family: Family) -> u32 {

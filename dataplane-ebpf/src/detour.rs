@@ -9,15 +9,18 @@
 
 use aya_ebpf::bindings::TC_ACT_REDIRECT;
 use bytemuck::Zeroable;
-use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, Tuple, side};
+use tidegate_common::routing::hazard;
+use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, Port, Tuple, protocol, side};
 
 use crate::forward::Way;
 use crate::hook::Verdict;
 use crate::kernel::frame::{Frame, Skb};
-use crate::kernel::maps::{INTERFACES, Table, count};
+use crate::kernel::maps::{INTERFACES, NODE_ADDRESSES, Table, count, hazards};
 use crate::kernel::stack::Route;
 use crate::packet::{Packet, Precedent, is_loopback, reverse};
 use crate::{conntrack, forward, nat, route, service};
+
+const LEAST_IPV6_MTU: u16 = 1280;
 
 /// Makes a balanced flow a detour.
 #[inline(always)]
@@ -73,6 +76,10 @@ pub fn follow(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, Dro
             Ok(way) => Some(way),
             // The node's own routing decides whether the backend is local or out of reach.
             Err(DropReason::NoRoute) => None,
+            Err(DropReason::TooBig) => {
+                make_fit(skb, packet)?;
+                Some(Way::ByStack)
+            }
             Err(other) => return Err(other),
         }
     };
@@ -91,6 +98,24 @@ pub fn follow(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, Dro
     Ok(Verdict::Sent(TC_ACT_REDIRECT))
 }
 
+/// Fails unless the stack may fragment a request that is too big for its way.
+#[inline(never)]
+fn make_fit(skb: Skb, packet: &mut Packet) -> Result<(), DropReason> {
+    let destination = &packet.key.tuple.destination;
+    // No route of ours has cut it to size, and an error lowers the MTU for all that the node sends to itself.
+    let is_sized_for_loopback = skb.is_from_node()
+        && packet.key.protocol == protocol::UDP
+        && (is_loopback(destination) || NODE_ADDRESSES.contains(destination));
+    if !packet.is_ipv6() {
+        return forward::allow_fragments(skb, packet, is_sized_for_loopback);
+    }
+    if is_sized_for_loopback {
+        // The kernel ignores an MTU that is not below that of the device with the address.
+        packet.mtu = LEAST_IPV6_MTU;
+    }
+    Err(DropReason::TooBig)
+}
+
 /// The device on which the reverse path filter expects a reply, if that is one of ours. It changes under an open
 /// connection when the agent's route comes or goes.
 #[inline(never)]
@@ -102,8 +127,12 @@ fn reverse_path(skb: Skb, packet: &mut Packet, flow: &Flow) -> InterfaceIndex {
     let (mut route, mut request) = (Route::zeroed(), Tuple::zeroed());
     reverse(reply, &mut request);
     packet.device = InterfaceIndex::LOOPBACK;
-    let reach = route.find_for_any_port(skb, packet, &request, Route::ANY_LENGTH);
+    if packet.is_ipv6() || hazards() & hazard::FILTER_READS_PORTS == 0 {
+        request.destination_port = Port::zeroed();
+    }
+    let reach = route.find(skb, packet, &request, Route::ANY_LENGTH);
     let is_ours = route.is_for_whole_address(reach)
+        || route.is_for_one_port(reach)
         || reach.has_exit() && route::has_flag(route.interface, Interface::UPLINK);
     if is_ours { route.interface } else { InterfaceIndex::NONE }
 }

@@ -166,7 +166,9 @@ pub fn aim_skb(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Way, DropRe
 #[inline(never)]
 fn needs_stack(skb: Skb, packet: &Packet, flow: &Flow) -> bool {
     let by_mark = if skb.mark() == 0 { 0 } else { hazard::marks(packet.family) };
-    if hazards() & by_mark == 0 && !route::is_encrypted(packet, flow) {
+    // `encrypted` speaks only of the node's and its known pods' addresses.
+    let has_other_source = flow.has(Flow::DETOUR) && !skb.is_from_node() && route::has_ipsec();
+    if hazards() & by_mark == 0 && !has_other_source && !route::is_encrypted(packet, flow) {
         return false;
     }
     let mut route = Route::zeroed();
@@ -222,6 +224,20 @@ pub fn turn_back(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<bool, Dro
         redirect(skb, &route, reach);
     }
     if reach == Reach::TooBig { Err(DropReason::TooBig) } else { Ok(turns) }
+}
+
+/// Lets the stack fragment an IPv4 packet, if its sender allows that or is `overruled`.
+#[inline(always)]
+pub fn allow_fragments(skb: Skb, packet: &Packet, overruled: bool) -> Result<(), DropReason> {
+    let [field, checksum] = [offset_of!(Ipv4, fragment), offset_of!(Ipv4, checksum)]
+        .map(|it| u32::from(packet.network) + it as u32);
+    let flags: u16 = skb.load(field)?;
+    let forbidding = flags & Ipv4::DONT_FRAGMENT.to_be();
+    if forbidding != 0 && !overruled {
+        return Err(DropReason::TooBig);
+    }
+    skb.store(checksum, &Sum::word(forbidding.into()).negated().applied_to(skb.load(checksum)?))?;
+    skb.store(field, &(flags ^ forbidding))
 }
 
 /// Has the stack forward the frame as one that came in on `lo`.

@@ -66,6 +66,10 @@ fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
     let from_pod = packet.key.side == side::IN;
     let real = if from_pod { &flow.rewritten } else { &packet.key.tuple };
     let peer = if from_pod { &real.destination } else { &real.source };
+    // Any neighbour on the bridge may claim such an address, so no rule can tell who this is.
+    if subject != SubjectId::NONE && !is_egress(packet, flow) && stays_on_link(peer) {
+        return deny(packet, flow, DropReason::SpoofedSource);
+    }
     let port = if flow.has(Flow::REPLY) { real.source_port } else { real.destination_port };
     let mut question = RuleMatch::new(audited, class_of(peer, epoch), packet.key.protocol, port.number);
     if audited != SubjectId::NONE {
@@ -146,7 +150,7 @@ fn check_source(pod: &LocalPod, packet: &Packet) -> Source {
 }
 
 /// A link-local IPv6 address, or none yet, as with DHCP. No router forwards these, and no pod is known by one.
-#[inline(always)]
+#[inline(never)]
 fn stays_on_link(source: &Address) -> bool {
     let is_link_local = (source.octets[0] == 0xfe) & (source.octets[1] & 0xc0 == 0x80);
     is_link_local | source.is(&Address::any(Family::V4)) | source.is(&Address::any(Family::V6))

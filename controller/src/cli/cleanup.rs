@@ -20,7 +20,8 @@ pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
             "an agent is running in {}: stop it, and pass its --pin-dir",
             state_dir.display()
         );
-        // A reboot takes the pins, and leaves the snapshot.
+        // Unmounting bpffs takes the pins, and leaves the routes. A reboot leaves the snapshot.
+        restore_stack()?;
         return match remove_state(state_dir)? {
             0 => print(format_args!("nothing to remove: {} does not exist\n", pin_dir.display())),
             files => print(format_args!("removed {files} files\n")),
@@ -31,8 +32,7 @@ pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
         .with_context(|| format!("an agent is running on {}: stop it first", pin_dir.display()))?;
 
     // First, since without the hook on `lo` they lead nowhere.
-    ServiceRoutes::remove_all().context("cannot remove the routes of Service addresses")?;
-    untracked::remove_rule().context("cannot remove the nftables table `inet tidegate`")?;
+    restore_stack()?;
     let hooks = Hooks::new(pin_dir);
     let attached = hooks.list()?;
     for &(index, hook) in &attached {
@@ -67,6 +67,11 @@ pub fn run_and_stay(folders: &Folders) -> Result<()> {
         run(folders)?;
         std::future::pending().await
     }))
+}
+
+fn restore_stack() -> Result<()> {
+    ServiceRoutes::remove_all().context("cannot remove the routes of Service addresses")?;
+    untracked::remove_rule().context("cannot remove the nftables table `inet tidegate`")
 }
 
 /// Pods need forwarding with or without Tidegate, and their CNI found it on.

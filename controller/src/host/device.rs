@@ -88,7 +88,10 @@ impl Casting<'_> {
         if self.named_uplinks.is_empty() {
             self.leads_out(index, link)
         } else {
-            self.named_uplinks.contains(&link.name)
+            let is_named = |link: &Link| self.named_uplinks.contains(&link.name);
+            // What comes in by a port leaves by its bridge, so that to name one is to name both.
+            let mut ports = self.network.links.values().filter(|port| port.controller == Some(index));
+            is_named(link) || matches!(link.kind, Kind::Bridge { .. }) && ports.any(is_named)
         }
     }
 

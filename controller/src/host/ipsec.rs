@@ -1,5 +1,6 @@
 //! The destinations that IPsec policies cover. A packet that a program sends to one would leave in clear.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::{io, iter};
 
@@ -26,11 +27,14 @@ const XFRM_MODE_TRANSPORT: u8 = 0;
 const XFRMA_TMPL: u16 = 5;
 const XFRMA_IF_ID: u16 = 31;
 
-// Places in `struct xfrm_userpolicy_info`, which starts with the destination.
+// Places in `struct xfrm_userpolicy_info`.
+const DESTINATION: usize = 0;
+const SOURCE: usize = 16;
 const PORT: usize = 32;
 const PORT_MASK: usize = 34;
 const FAMILY: usize = 40;
-const PREFIX_LENGTH: usize = 42;
+const DESTINATION_LENGTH: usize = 42;
+const SOURCE_LENGTH: usize = 43;
 const PROTOCOL: usize = 44;
 const DIRECTION: usize = 160;
 const ACTION: usize = 161;
@@ -49,18 +53,27 @@ pub fn read_policies(routing: &mut Routing) -> io::Result<()> {
             outcome => outcome?,
         }
     }
-    // The programs see only the longest match, so a range takes on what the wider ones cover.
     policies.sort_by_key(|policy| (policy.destination.prefix_len(), policy.destination));
-    for Policy { destination, covered, is_transport } in policies {
-        let wider =
-            iter::successors(Some(destination), IpNet::supernet).find_map(|it| routing.encrypted.get(&it));
-        routing.encrypted.insert(destination, wider.map_or(covered, |wider| wider.and(covered)));
-        // One for a single port is that of an overlay, whose device sees its packets in clear.
-        if is_transport && covered.port == 0 {
-            routing.in_transport_mode.get_or_insert(destination);
-        }
-    }
+    routing.ipsec = policies;
     Ok(())
+}
+
+/// What the policies cover of the packets whose source may lie in a range that `is_ours`. A node that is a VPN
+/// gateway also has policies for other hosts' packets.
+pub(super) fn destinations(policies: &[Policy], is_ours: impl Fn(IpNet) -> bool) -> BTreeMap<IpNet, Covered> {
+    let mut all = BTreeMap::<IpNet, Covered>::new();
+    for &Policy { destination, covered, .. } in policies.iter().filter(|policy| is_ours(policy.source)) {
+        // The programs see only the longest match, so a range takes on what the wider ones cover.
+        let wider = iter::successors(Some(destination), IpNet::supernet).find_map(|it| all.get(&it));
+        all.insert(destination, wider.map_or(covered, |wider| wider.and(covered)));
+    }
+    all
+}
+
+/// A destination whose replies are decrypted after the hooks.
+pub(super) fn in_transport_mode(policies: &[Policy]) -> Option<IpNet> {
+    // One for a single port is that of an overlay, whose device sees its packets in clear.
+    policies.iter().find(|policy| policy.is_transport && policy.covered.port == 0).map(|it| it.destination)
 }
 
 /// An item for each change of a policy, and for each overrun.
@@ -85,7 +98,9 @@ fn if_supported<T>(opened: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-struct Policy {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Policy {
+    source: IpNet,
     destination: IpNet,
     covered: Covered,
     is_transport: bool,
@@ -105,14 +120,18 @@ impl Policy {
             return None;
         }
         let pair = |place: usize| [bytes[place], bytes[place + 1]];
-        let address = match u16::from_ne_bytes(pair(FAMILY)).into() {
-            AF_INET => IpAddr::from(*bytes.first_chunk::<4>()?),
-            AF_INET6 => IpAddr::from(*bytes.first_chunk::<16>()?),
-            _ => return None,
+        let range = |place: usize, length: usize| {
+            let address = match u16::from_ne_bytes(pair(FAMILY)).into() {
+                AF_INET => IpAddr::from(*bytes[place..].first_chunk::<4>()?),
+                AF_INET6 => IpAddr::from(*bytes[place..].first_chunk::<16>()?),
+                _ => return None,
+            };
+            Some(IpNet::new(address, bytes[length]).ok()?.trunc())
         };
         let port = if pair(PORT_MASK) == [0xff; 2] { u16::from_be_bytes(pair(PORT)) } else { 0 };
         Some(Self {
-            destination: IpNet::new(address, bytes[PREFIX_LENGTH]).ok()?.trunc(),
+            source: range(SOURCE, SOURCE_LENGTH)?,
+            destination: range(DESTINATION, DESTINATION_LENGTH)?,
             covered: Covered::new(protocol, port),
             is_transport: templates.is_some_and(|all| {
                 all.value().chunks_exact(TEMPLATE_SIZE).all(|it| it[TEMPLATE_MODE] == XFRM_MODE_TRANSPORT)

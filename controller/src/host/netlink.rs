@@ -17,7 +17,7 @@ use rtnetlink::packet_route::rule::{RuleAttribute, RuleMessage};
 use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage};
 use rtnetlink::sys::AsyncSocket;
 use rtnetlink::{Handle, IpVersion, MulticastGroup};
-use tidegate_common::InterfaceIndex;
+use tidegate_common::{Family, InterfaceIndex};
 use tokio::sync::watch;
 
 use super::ipsec;
@@ -157,9 +157,15 @@ async fn read_rules(handle: &Handle, routing: &mut Routing) -> Result<BTreeSet<u
     let mut tables = BTreeSet::from([RouteHeader::RT_TABLE_MAIN.into()]);
     for rule in rules {
         let Some(family) = family_of(rule.header.family) else { continue };
+        let is_for_own_packets = rule.attributes.contains(&RuleAttribute::Iifname("lo".into()));
         for attribute in rule.attributes {
             match attribute {
                 RuleAttribute::Table(table) => drop(tables.insert(table)),
+                RuleAttribute::IpProtocol(_)
+                | RuleAttribute::SourcePortRange(_)
+                | RuleAttribute::DestinationPortRange(_) => {
+                    routing.by_port |= family == Family::V4 && !is_for_own_packets;
+                }
                 RuleAttribute::FwMark(_) | RuleAttribute::FwMask(_) | RuleAttribute::TunId(_) => {
                     routing.by_mark.insert(family);
                 }

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use tidegate_common::routing::Covered;
 use tidegate_common::{Family, InterfaceIndex};
+
+use super::ipsec::Policy;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Network {
@@ -20,10 +21,10 @@ pub struct Routing {
     pub by_mark: BTreeSet<Family>,
     /// Some route has an `encap`.
     pub encapsulates: bool,
-    /// The destinations of outgoing IPsec policies.
-    pub encrypted: BTreeMap<IpNet, Covered>,
-    /// One of them whose replies are decrypted after the hooks, for any port.
-    pub in_transport_mode: Option<IpNet>,
+    /// An IPv4 rule selects by protocol or port, and not only among the node's own packets.
+    pub by_port: bool,
+    /// The outgoing IPsec policies, from the widest destination to the narrowest.
+    pub(super) ipsec: Vec<Policy>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -1,6 +1,6 @@
 //! What the programs must know of the node's routing to give a packet what the stack would.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -8,7 +8,7 @@ use tidegate_common::routing::{Bridge, hazard};
 use tidegate_common::{Interface, InterfaceIndex};
 
 use super::network::{Kind, Network, Routing};
-use super::{Device, Role};
+use super::{Device, Role, ipsec};
 use crate::bpf::RoutingTables;
 
 /// Beyond this many IPv6 addresses on a device, the rest are no source. Each pair makes an entry.
@@ -17,11 +17,11 @@ const MOST_IPV6_SOURCES: usize = 32;
 impl Routing {
     /// Whether the programs may hand packets to the stack on `lo`.
     pub fn needs_stack(&self) -> bool {
-        self.hazards() != 0 || self.encapsulates
+        !self.by_mark.is_empty() || !self.ipsec.is_empty() || self.encapsulates
     }
 
     pub fn problem(&self) -> Option<String> {
-        self.in_transport_mode.map(|range| {
+        ipsec::in_transport_mode(&self.ipsec).map(|range| {
             format!(
                 "IPsec in transport mode covers {range}, and decrypts after Tidegate's hooks: Service connections \
                  between this node's own addresses and that range get no reply. Use tunnel mode"
@@ -32,7 +32,7 @@ impl Routing {
     pub(super) fn stack_reason(&self) -> Option<&'static str> {
         if !self.by_mark.is_empty() {
             Some("a routing rule selects by mark, so connections take the node's stack")
-        } else if !self.encrypted.is_empty() {
+        } else if !self.ipsec.is_empty() {
             Some("connections that an IPsec policy covers take the node's stack")
         } else {
             None
@@ -41,15 +41,22 @@ impl Routing {
 
     fn hazards(&self) -> u32 {
         let by_mark = self.by_mark.iter().map(|&family| hazard::marks(family));
-        by_mark.fold(if self.encrypted.is_empty() { 0 } else { hazard::IPSEC }, |all, one| all | one)
+        let others = [(!self.ipsec.is_empty(), hazard::IPSEC), (self.by_port, hazard::FILTER_READS_PORTS)];
+        let others = others.into_iter().filter_map(|(is_so, bit)| is_so.then_some(bit));
+        by_mark.chain(others).fold(0, |all, one| all | one)
     }
 }
 
 pub(super) fn tables(
     network: &Network,
     devices: &BTreeMap<InterfaceIndex, Device>,
+    node_addresses: &BTreeSet<IpAddr>,
     pod_addresses: &BTreeMap<IpAddr, InterfaceIndex>,
 ) -> RoutingTables {
+    let is_ours = |range: IpNet| {
+        let range = range.network()..=range.broadcast();
+        node_addresses.range(range.clone()).next().is_some() || pod_addresses.range(range).next().is_some()
+    };
     let ports = devices.iter().filter(|(_, device)| device.role != Role::Pod);
     let is_on_hooked_bridge = |veth| devices[veth].bridge.is_some_and(|bridge| devices.contains_key(&bridge));
     let bridge = |index| Some(Bridge::new(index, network.links[&index].mac?));
@@ -61,7 +68,7 @@ pub(super) fn tables(
     });
     RoutingTables {
         hazards: network.routing.hazards(),
-        encrypted: network.routing.encrypted.clone(),
+        encrypted: ipsec::destinations(&network.routing.ipsec, is_ours),
         source_addresses: sources.collect(),
         bridge_ports: ports.filter_map(|(&port, device)| Some((port, bridge(device.bridge?)?))).collect(),
         first_veths: first_veths(network, devices),

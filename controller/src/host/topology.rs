@@ -88,7 +88,8 @@ impl Topology {
         .map(|bridge| (bridge, sources(links[&bridge].addresses.iter(), status_addresses)))
         .collect();
         next.routing = network.routing.clone();
-        next.routing_tables = routing::tables(network, &next.devices, &next.pod_addresses);
+        next.routing_tables =
+            routing::tables(network, &next.devices, &next.node_addresses, &next.pod_addresses);
         next.origin = next.origin(network, primary);
         let absent = named_uplinks.iter().filter(|name| links.values().all(|link| link.name != **name));
         next.problems.extend(absent.map(|name| format!("--uplink {name}: there is no such interface")));
@@ -348,6 +349,16 @@ mod tests {
         );
         let primary = topology.devices.values().filter(|it| it.is_primary).map(|it| &*it.name);
         assert_eq!(Vec::from_iter(primary), ["eth0"]);
+    }
+
+    #[test]
+    fn to_name_a_bridges_port_is_to_name_the_bridge() {
+        let mut network = node();
+        let bridge = Link { kind: Kind::Bridge { filters_vlans: false }, has_routes: true, ..veth("br0") };
+        let port = Link { kind: Kind::Physical, controller: Some(index(4)), ..veth("eth1") };
+        network.links.extend([(index(4), bridge), (index(5), port)]);
+        let topology = Topology::default().next(&network, &["eth1".into()], &[]);
+        assert_eq!(roles(&topology)[1..], [("br0", Role::Uplink), ("eth1", Role::Uplink)]);
     }
 
     #[test]

@@ -67,18 +67,18 @@ pub fn inherit(packet: &Packet, flow: &mut Flow) -> Entered {
     if flags & Flow::MASQUERADE_ON_EXIT == 0 { Entered::AsItIs } else { Entered::ToMasquerade }
 }
 
-/// Whether replies to a connection that leaves an uplink could be taken for those of a masqueraded flow, or
-/// for a new connection to a NodePort. The node's sockets and the CNI's masquerade may pick any port.
+/// Whether replies to a connection that is leaving could be taken for those of a masqueraded flow on an uplink,
+/// or for a new connection to a NodePort. The node's sockets and the CNI's masquerade may pick any port.
 #[inline(never)]
-pub fn could_clash(packet: &Packet) -> bool {
+pub fn could_clash(frame: impl Frame, packet: &Packet, flow: &Flow) -> bool {
     let (port, (first, last)) = (packet.key.tuple.source_port, source_ports());
-    let is_contested = (first..=last).contains(&port.number)
+    let is_contested = (first..=last).contains(&port.number) && frame.interface() != InterfaceIndex::LOOPBACK
         || (packet.key.protocol == protocol::UDP && service::is_node_port(packet, port));
     if !is_contested {
         return false;
     }
-    // A Service's reply that a device on top of this one has translated.
-    let mut request = FlowKey { side: side::IN, ..packet.key };
+    // A Service's reply that has been translated already: by a device on top of this one, or on `lo`.
+    let mut request = FlowKey { side: flow.partner_side, ..packet.key };
     reverse(&packet.key.tuple, &mut request.tuple);
     !pair::find(&request).is_some_and(|entry| {
         entry.read(|flow| service::is_balanced(flow) & !flow.has(Flow::REPLY) & (flow.deadline > packet.now))

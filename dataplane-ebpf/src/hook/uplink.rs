@@ -69,11 +69,16 @@ pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     }
     detour::note_origin(skb, packet);
     let found = conntrack::track(packet, flow)?;
+    let is_ours = match found {
+        // The entry of an uplink's hook, for a connection whose route has since been turned to `lo`.
+        Found::Known => !(is_on_loopback(skb) && only_holds_port(flow)),
+        _ => found != Found::Foreign && packet.can_start_connection() && plan_exit(skb, packet, flow)?,
+    };
+    if !is_ours {
+        let is_sent = is_on_loopback(skb) && detour::let_go(skb, packet)?;
+        return Ok(if is_sent { Verdict::Sent(TC_ACT_REDIRECT) } else { Verdict::Pass });
+    }
     if found != Found::Known {
-        if found == Found::Foreign || !packet.can_start_connection() || !plan_exit(skb, packet, flow)? {
-            let is_sent = is_on_loopback(skb) && detour::let_go(skb, packet)?;
-            return Ok(if is_sent { Verdict::Sent(TC_ACT_REDIRECT) } else { Verdict::Pass });
-        }
         conntrack::open(skb, packet, flow)?;
     }
     if flow.has(Flow::DETOUR) {
@@ -117,9 +122,18 @@ fn plan_exit(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<bool, DropRea
             if service::is_balanced(flow) {
                 return detour::begin(skb, packet, flow).map(|()| true);
             }
-            Ok(!is_on_loopback(skb) && conntrack::could_clash(packet))
+            if is_on_loopback(skb) {
+                // The reply leaves by `lo` too.
+                flow.partner_side = side::OUT;
+            }
+            Ok(conntrack::could_clash(skb, packet, flow))
         }
     }
+}
+
+#[inline(always)]
+fn only_holds_port(flow: &Flow) -> bool {
+    !flow.has(Flow::REPLY | Flow::DETOUR | Flow::DIRECT | Flow::REPLY_BY_LOOPBACK)
 }
 
 /// Asked anew each time. Were the answer kept, the verifier would walk all that follows once for each.

@@ -24,12 +24,17 @@ pub const LOCAL_TABLE: u32 = 255;
 pub const PORT_TABLES: Range<u32> = 29_800..29_800 + 128;
 /// Ahead of the rules of the CNIs, and of VPNs that take all traffic.
 const RULE_PRIORITY: u32 = 90;
-/// IPv6 turns a route to `lo` into one that rejects, unless it goes by a next hop object.
-const NEXT_HOP_ID: u32 = 29_800;
+/// IPv6 turns a route to `lo` into one that rejects, unless it goes by a next hop object. Routing daemons count
+/// their own up from 1, and FRR's end at 250 million.
+const NEXT_HOP_ID: u32 = 2_980_000_000;
+
+const LEAST_IPV6_MTU: u32 = 1280;
+const IPV6_TCP_HEADERS: u32 = 60;
 
 // From linux/rtnetlink.h and linux/nexthop.h.
 const RTM_NEWNEXTHOP: u16 = 104;
 const RTM_DELNEXTHOP: u16 = 105;
+const RTAX_MTU: u32 = 2;
 const NHA_ID: u16 = 1;
 const NHA_OIF: u16 = 5;
 
@@ -55,22 +60,24 @@ impl Route {
             RouteAddress::Inet6(address) => Some(address.into()),
             _ => None,
         };
-        let (mut table, mut address, mut source, mut mtu, mut priority) = (None, None, None, None, None);
+        let (mut table, mut address, mut source, mut priority, mut sizes) = (None, None, None, None, &[][..]);
         for found in &message.attributes {
             match found {
                 RouteAttribute::Table(number) => table = Some(*number),
                 RouteAttribute::Destination(to) => address = ip(to),
                 RouteAttribute::PrefSource(from) => source = ip(from),
                 RouteAttribute::Priority(number) => priority = Some(*number),
-                RouteAttribute::Metrics(all) => {
-                    mtu = all
-                        .iter()
-                        .find_map(|it| if let RouteMetric::Mtu(mtu) = it { Some(*mtu) } else { None });
-                }
+                RouteAttribute::Metrics(all) => sizes = all.as_slice(),
                 _ => {}
             }
         }
-        let route = Self { table: table?, address: address?, via: source.zip(mtu) };
+        let mut route = Self { table: table?, address: address?, via: None };
+        let mtu = sizes.last().and_then(|last| match *last {
+            RouteMetric::Mtu(mtu) => Some(mtu),
+            RouteMetric::Advmss(segment) => segment.checked_add(IPV6_TCP_HEADERS),
+            _ => None,
+        });
+        route.via = source.zip(mtu.filter(|&mtu| mtu >= LEAST_IPV6_MTU && route.sizes(mtu) == sizes));
         (message.header.protocol == PROTOCOL && priority == Some(route.metric())).then_some(route)
     }
 
@@ -94,8 +101,21 @@ impl Route {
         ];
         let Some((source, mtu)) = self.via else { return Request::of(RTM_DELROUTE, 0, &message) };
         message.attributes.push(RouteAttribute::PrefSource(source.into()));
-        message.attributes.push(RouteAttribute::Metrics(vec![RouteMetric::Mtu(mtu)]));
+        message.attributes.push(RouteAttribute::Metrics(self.sizes(mtu)));
         Request::of(RTM_NEWROUTE, NLM_F_CREATE | NLM_F_REPLACE, &message)
+    }
+
+    /// The kernel learns no path MTU for a next hop object without a gateway, nor behind a rule that selects by port.
+    fn sizes(&self, mtu: u32) -> Vec<RouteMetric> {
+        if self.address.is_ipv6() {
+            // This fits every path. The node may still receive more.
+            vec![RouteMetric::Mtu(LEAST_IPV6_MTU), RouteMetric::Advmss(mtu - IPV6_TCP_HEADERS)]
+        } else if self.table == LOCAL_TABLE {
+            vec![RouteMetric::Mtu(mtu)]
+        } else {
+            // A locked MTU lets routers fragment.
+            vec![RouteMetric::Lock(1 << RTAX_MTU), RouteMetric::Mtu(mtu)]
+        }
     }
 
     fn metric(&self) -> u32 {

@@ -1,6 +1,7 @@
 //! A NetworkPolicy on top of the layout.
 
 use anyhow::{Context, Result, ensure};
+use tidegate_lab::address::in_family;
 use tidegate_lab::{Agent, eventually};
 
 use crate::case::{Case, Exchange, Frontend};
@@ -18,7 +19,10 @@ pub fn allowed() -> Vec<Host> {
 
 /// Each case of `answered` was answered a moment ago, so silence is the policy's doing.
 pub fn check(lab: &Lab, agents: &[Agent], answered: &[Required]) -> Result<()> {
-    let judged = answered.iter().filter(|required| keeps_source(&required.case));
+    let judged = answered.iter().filter(|Required { case, source }| {
+        // The node's own rules may masquerade a client.
+        keeps_source(case) && source.is_none_or(|seen| seen == in_family(case.family, case.client.address))
+    });
     let (denied, allowed): (Vec<Required>, Vec<_>) = judged.partition(|it| DENIED.contains(&it.case.client));
     let witnesses = witnesses(answered);
     let wait = eventually(|| {

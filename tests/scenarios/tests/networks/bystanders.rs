@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6, UdpSocket};
 
 use anyhow::{Context, Result, ensure};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Netns, Network, PATIENCE, UPLINK, Xdp, eventually, output_of};
+use tidegate_lab::{Family, Netns, Network, PATIENCE, SILENCE, UPLINK, Xdp, eventually, output_of};
 use tidegate_scenarios::Lab;
 
 use crate::web_lab;
@@ -89,6 +89,32 @@ fn a_pod_may_send_from_its_link_local_address() -> Result<()> {
     };
     let ((sender, scope), (receiver, _)) = (bind("client", 1)?, bind("near", 2)?);
     all_arrive(&sender, &receiver, SocketAddrV6::new("fe80::2".parse()?, 5000, 0, scope).into())
+}
+
+#[test]
+fn a_link_local_source_does_not_hide_a_pod_from_its_neighbours_policy() -> Result<()> {
+    let mut lab = web_lab(Network::Bridged, Xdp::Off)?;
+    lab.host("client")?.netns.ip(&format!("address add fe80::1/64 dev {UPLINK} nodad"))?;
+    let ask = |lab: &Lab, wait| {
+        let socket = lab.host("client")?.netns.run(|| {
+            let scope = nix::net::if_::if_nametoindex(UPLINK)?;
+            anyhow::Ok(UdpSocket::bind(SocketAddrV6::new("fe80::1".parse()?, 0, 0, scope))?)
+        })?;
+        socket.set_read_timeout(Some(wait))?;
+        socket.send_to(b"who\n", (lab.host("near")?.ip(Family::V6), 80))?;
+        anyhow::Ok(socket.recv(&mut [0; 256]).is_ok())
+    };
+    assert!(ask(&lab, PATIENCE)?);
+    lab.play(
+        "
+policies:
+  outsiders:
+    podSelector: {matchLabels: {app: web}}
+    ingress: [{from: [{ipBlock: {cidr: 0.0.0.0/0, except: [10.244.0.0/16]}}]}]
+expect: ['client -> near:80 = dropped']",
+    )?;
+    assert!(!ask(&lab, SILENCE)?);
+    Ok(())
 }
 
 /// Its frames leave by the uplink, and its source ports are its own business.

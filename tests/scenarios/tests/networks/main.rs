@@ -2,6 +2,7 @@
 
 mod big_packets;
 mod bystanders;
+mod loopback;
 mod own_connections;
 mod plugins;
 mod rolling_update;

@@ -1,6 +1,6 @@
 //! The node's own connections to Services, whatever its routes say of their addresses.
 
-use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
+use std::net::{SocketAddr, UdpSocket};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::socket::setsockopt;
@@ -95,15 +95,20 @@ fn an_external_ip_of_another_host_keeps_its_other_ports_and_its_open_connections
     let lab = web_lab(Network::Routed, Xdp::Off)?;
     let (node, far) = (lab.host("node-a")?, lab.host("far")?);
     let at = |family, port| SocketAddr::new(in_family(family, OUTSIDE), port);
-    let older = Family::ALL.map(|family| node.open(Transport::Tcp, None, at(family, 80)).unwrap());
-    older.iter().try_for_each(|connection| connection.ask(PATIENCE)?.answer().map(drop))?;
+    // One port lies among `--source-ports`, so that the uplink's hook keeps a flow for it.
+    let older = Family::ALL.map(|family| {
+        [20_000, 40_000].map(|port| node.open(Transport::Tcp, Some(port), at(family, 80)).unwrap())
+    });
+    older.iter().flatten().try_for_each(|connection| connection.ask(PATIENCE)?.answer().map(drop))?;
 
     lab.save("shared.yaml", &service_at(OUTSIDE, 80, far.address))?;
     for (family, older) in Family::ALL.into_iter().zip(older) {
         wait_for_route(&lab, at(family, 80))?;
         assert_eq!(node.ask(Transport::Tcp, at(family, 80), PATIENCE)?.answer()?.server, "far");
         assert_eq!(node.ask(Transport::Tcp, at(family, 81), PATIENCE)?.answer()?.server, "outside");
-        assert_eq!(older.ask(PATIENCE)?.answer()?.server, "outside");
+        for connection in older {
+            assert_eq!(connection.ask(PATIENCE)?.answer()?.server, "outside");
+        }
     }
     Ok(())
 }
@@ -162,16 +167,26 @@ fn routes_follow_services_and_addresses_are_repaired_and_go_with_cleanup() -> Re
     node.ip(&format!("link set {UPLINK} mtu 1400"))?;
     eventually(|| {
         let routes = ours(&node)?;
-        ensure!(
-            routes.iter().all(|line| line.contains("lookup") || line.contains("mtu 1400")),
-            "{routes:#?}"
-        );
+        let fits = |line: &String| ["lookup", " 1400 ", "advmss 1340"].iter().any(|it| line.contains(it));
+        ensure!(routes.iter().all(fits), "{routes:#?}");
         Ok(())
     })?;
 
     agent.stop()?;
     output_of(&mut agent.command("cleanup"))?;
     assert_eq!((ours(&node)?, node.ip("nexthop show")?), Default::default());
+    Ok(())
+}
+
+#[test]
+fn cleanup_removes_the_routes_when_the_pins_are_gone() -> Result<()> {
+    let mut lab = web_lab(Network::Routed, Xdp::Off)?;
+    wait_for_routes(&lab)?;
+    let agent = &mut lab.agents[Node::A as usize];
+    agent.stop()?;
+    std::fs::remove_dir_all(&agent.pin_dir)?;
+    output_of(&mut agent.command("cleanup"))?;
+    assert_eq!(ours(&lab.cluster.node(Node::A).netns)?, [""; 0]);
     Ok(())
 }
 
@@ -202,51 +217,6 @@ fn ports_beyond_the_rules_are_named_and_served_by_the_nodes_own_routes() -> Resu
 }
 
 #[test]
-fn node_ports_answer_on_localhost_to_the_node_alone_and_where_the_settings_say() -> Result<()> {
-    let mut lab = web_lab(Network::Routed, Xdp::Off)?;
-    let node = lab.cluster.node(Node::A).netns.clone();
-    let at_localhost = |service| {
-        anyhow::Ok(SocketAddr::from((Ipv4Addr::LOCALHOST, lab.target(service, 80, Family::V4)?.port())))
-    };
-    let (local, remote) = (at_localhost("local@node-a")?, at_localhost("remote@node-a")?);
-    let ask = |from: &Netns, target, wait| {
-        let socket = from.run(|| UdpSocket::bind("0.0.0.0:0"))?;
-        let mut answer = [0; 256];
-        socket.set_read_timeout(Some(wait))?;
-        socket.connect::<SocketAddr>(target)?;
-        socket.send(b"who\n")?;
-        let length = socket.recv(&mut answer)?;
-        anyhow::Ok(String::from_utf8_lossy(&answer[..length]).into_owned())
-    };
-    for (target, backend) in [(local, "near"), (remote, "far")] {
-        assert!(ask(&node, target, PATIENCE)?.starts_with(backend));
-        node.run(|| TcpStream::connect_timeout(&target, PATIENCE))?;
-    }
-
-    // A neighbour, and a pod, that route 127.0.0.1 to the node.
-    for (name, gateway) in [("outside", Node::A.address()), ("client", Node::A.gateway())] {
-        let netns = &lab.host(name)?.netns;
-        netns.sysctl("net.ipv4.conf.all.route_localnet", "1")?;
-        netns.ip_batch(&["address flush dev lo".into(), format!("route add 127.0.0.1 via {gateway}")])?;
-        assert!([local, remote].iter().all(|&target| ask(netns, target, SILENCE).is_err()), "{name}");
-    }
-
-    let agent = &mut lab.agents[Node::A as usize];
-    for (flag, is_served) in [
-        ("--iptables-localhost-nodeports=false", false),
-        ("--nodeport-addresses=127.0.0.0/8", true),
-        ("--nodeport-addresses=192.168.0.0/16", false),
-        ("--proxy-mode=nftables", false),
-    ] {
-        agent.flags = vec![flag.into()];
-        agent.start()?;
-        agent.wait_ready()?;
-        assert_eq!(ask(&node, local, PATIENCE).is_ok(), is_served, "{flag}");
-    }
-    Ok(())
-}
-
-#[test]
 fn they_fit_a_pod_whose_mtu_is_below_the_uplinks() -> Result<()> {
     let lab = web_lab(Network::Routed, Xdp::Off)?;
     wait_for_routes(&lab)?;
@@ -255,6 +225,30 @@ fn they_fit_a_pod_whose_mtu_is_below_the_uplinks() -> Result<()> {
     near.netns.ip(&format!("link set {UPLINK} mtu 1400"))?;
     for (service, family) in ["local", "local@lb"].into_iter().flat_map(|it| Family::ALL.map(|f| (it, f))) {
         crate::transfer(node, lab.target(service, 80, family)?)?;
+    }
+    Ok(())
+}
+
+/// The backend does not know of the narrow link, so only the node can keep its packets small enough.
+#[test]
+fn they_fit_a_narrow_link_on_either_node() -> Result<()> {
+    for node in Node::ALL {
+        let lab = web_lab(Network::Routed, Xdp::Off)?;
+        wait_for_routes(&lab)?;
+        let far = lab.hosts().pod("far")?;
+        in_both_families(&lab.cluster.node(node).netns, |family| {
+            let way = match node {
+                Node::A => format!("via {}", in_family(family, Node::B.address())),
+                Node::B => format!("dev {}", far.veth),
+            };
+            format!("route add {} {way} table local mtu lock 1300", far.ip(family))
+        })?;
+        for service in ["remote", "remote@lb", "remote@node-a"] {
+            for family in Family::ALL {
+                crate::transfer(lab.host("node-a")?, lab.target(service, 80, family)?)
+                    .context(node.name())?;
+            }
+        }
     }
     Ok(())
 }
