@@ -40,22 +40,42 @@ pub const UNTRACKED_MAC: [u8; 6] = *b"\x02tideg";
 pub struct Covered {
     pub protocol: u16,
     pub port: u16,
+    pub source: Address,
+    /// The bits of `source` that count.
+    pub source_mask: Address,
 }
 
 impl Covered {
     pub fn new(protocol: u8, port: u16) -> Self {
-        Self { protocol: protocol.into(), port }
+        Self { protocol: protocol.into(), port, ..Self::zeroed() }
+    }
+
+    pub fn only_from(self, source: Address, source_mask: Address) -> Self {
+        Self { source, source_mask, ..self }
     }
 
     /// The narrowest that has both.
     pub fn and(self, other: Self) -> Self {
         let common = |own, others| if own == others { own } else { 0 };
-        Self { protocol: common(self.protocol, other.protocol), port: common(self.port, other.port) }
+        let shared = |it: usize| {
+            let differing = self.source.octets[it] ^ other.source.octets[it];
+            self.source_mask.octets[it] & other.source_mask.octets[it] & !differing
+        };
+        Self {
+            protocol: common(self.protocol, other.protocol),
+            port: common(self.port, other.port),
+            source: self.source,
+            source_mask: Address { octets: core::array::from_fn(shared) },
+        }
     }
 
     #[inline(always)]
-    pub fn has(self, protocol: u8, port: u16) -> bool {
-        (self.protocol == 0 || self.protocol == u16::from(protocol)) && (self.port == 0 || self.port == port)
+    pub fn has(&self, protocol: u8, port: u16, source: &Address) -> bool {
+        let differing =
+            |it: usize| (source.words()[it] ^ self.source.words()[it]) & self.source_mask.words()[it];
+        (self.protocol == 0 || self.protocol == u16::from(protocol))
+            && (self.port == 0 || self.port == port)
+            && differing(0) | differing(1) | differing(2) | differing(3) == 0
     }
 }
 

@@ -47,6 +47,8 @@ fn plan(skb: Skb, packet: &Packet, flow: &mut Flow) -> InterfaceIndex {
     if packet.is_handed_over {
         flow.flags |= Flow::HANDED_OVER;
     } else if skb.is_from_node() {
+        // A pod's hook cannot tell that of a packet which the stack has forwarded.
+        flow.flags |= Flow::EXEMPT;
         let reach = route.find(skb, packet, &packet.key.tuple, Route::ANY_LENGTH);
         // IPv6 checks nothing that arrives on `lo`.
         let may_lack_route = route.is_for_one_port(reach) && !packet.is_ipv6();

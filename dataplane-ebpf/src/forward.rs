@@ -166,9 +166,7 @@ pub fn aim_skb(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Way, DropRe
 #[inline(never)]
 fn needs_stack(skb: Skb, packet: &Packet, flow: &Flow) -> bool {
     let by_mark = if skb.mark() == 0 { 0 } else { hazard::marks(packet.family) };
-    // `encrypted` speaks only of the node's and its known pods' addresses.
-    let has_other_source = flow.has(Flow::DETOUR) && !skb.is_from_node() && route::has_ipsec();
-    if hazards() & by_mark == 0 && !has_other_source && !route::is_encrypted(packet, flow) {
+    if hazards() & by_mark == 0 && !route::is_encrypted(packet, flow) {
         return false;
     }
     let mut route = Route::zeroed();

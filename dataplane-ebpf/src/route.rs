@@ -78,13 +78,15 @@ pub fn is_bridged_pod(exit_flags: u16, destination: &Address) -> bool {
 /// Whether an IPsec policy may cover the flow's rewritten packet.
 #[inline(always)]
 pub fn is_encrypted(packet: &Packet, flow: &Flow) -> bool {
-    has_ipsec() && is_covered(packet, &flow.rewritten.destination, flow.rewritten.destination_port)
+    let tuple = &flow.rewritten;
+    has_ipsec() && is_covered(packet, &tuple.source, &tuple.destination, tuple.destination_port)
 }
 
 /// Whether one may cover a reply to the packet.
 #[inline(always)]
 pub fn is_reply_encrypted(packet: &Packet) -> bool {
-    has_ipsec() && is_covered(packet, &packet.key.tuple.source, packet.key.tuple.source_port)
+    let tuple = &packet.key.tuple;
+    has_ipsec() && is_covered(packet, &tuple.destination, &tuple.source, tuple.source_port)
 }
 
 #[inline(always)]
@@ -93,9 +95,9 @@ pub fn has_ipsec() -> bool {
 }
 
 #[inline(never)]
-fn is_covered(packet: &Packet, destination: &Address, port: Port) -> bool {
+fn is_covered(packet: &Packet, source: &Address, destination: &Address, port: Port) -> bool {
     longest_match(&ENCRYPTED, Network::of(destination))
-        .is_some_and(|covered| covered.has(packet.key.protocol, port.number))
+        .is_some_and(|covered| covered.has(packet.key.protocol, port.number, source))
 }
 
 /// The address that netfilter's masquerade would pick, on a device in several subnets: in IPv4 by the next

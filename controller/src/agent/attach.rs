@@ -195,7 +195,7 @@ impl Attacher {
         is_first_look: bool,
     ) -> Result<()> {
         let xdp = match device.role {
-            Role::Uplink if share.programs.is_empty() => Some(Choice::Detach("it has no tc hooks".into())),
+            Role::Uplink if share.programs.is_empty() => Some(self.silence_xdp(index)),
             Role::Uplink => Some(self.attach_xdp(index, device, is_first_look)?),
             _ => None,
         };
@@ -209,6 +209,14 @@ impl Attacher {
         }
         self.attached.insert(index, attached);
         Ok(())
+    }
+
+    /// XDP cannot do without the tc hooks, and to detach it might drop the link.
+    fn silence_xdp(&mut self, index: InterfaceIndex) -> Choice {
+        let idles = self.mode == XdpMode::Auto
+            && self.hooks.has_xdp(index)
+            && self.hooks.attach_xdp(&mut self.programs, XdpProgram::Idle, index).is_ok();
+        (if idles { Choice::Idle } else { Choice::Detach })("it has no tc hooks".into())
     }
 
     fn attach_xdp(&mut self, index: InterfaceIndex, device: &Device, is_first_look: bool) -> Result<Choice> {

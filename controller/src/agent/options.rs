@@ -99,7 +99,7 @@ pub enum XdpMode {
     /// Where it is known to forward and to leave other traffic no worse, and tc elsewhere
     #[default]
     Auto,
-    /// On every uplink, or fail
+    /// On each uplink that is named or has a default route or the Node's address, or fail
     Native,
     /// Never
     Off,

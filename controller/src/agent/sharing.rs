@@ -39,26 +39,19 @@ impl Share {
         widen: impl FnOnce() -> Result<()>,
     ) -> Result<Self> {
         let (mut share, name) = (Self::whole(device), &device.name);
-        if device.sides != Sides::Ingress && Qdisc::of(index)? == Some(Qdisc::Ingress) {
-            if device.role == Role::Pod {
-                return Ok(Self::blocked(
-                    &[Program::FromPod],
-                    format!(
-                        "{name} has an ingress qdisc, so what goes to its pod meets neither policy nor Services"
-                    ),
-                    "lift the pod's egress bandwidth limit, or upgrade the node to Linux 6.6",
-                ));
-            }
-            if let Err(error) = widen() {
+        if device.sides != Sides::Ingress
+            && Qdisc::of(index)? == Some(Qdisc::Ingress)
+            && let Err(error) = widen()
+        {
+            let (programs, loss): (&[Program], _) = match device.role {
+                // Its egress policy still holds.
+                Role::Pod => (&[Program::FromPod], "gives its pod neither Services nor ingress policy"),
                 // Requests that were translated with no way to undo it would fail even beside kube-proxy.
-                return Ok(Self::blocked(
-                    &[],
-                    format!(
-                        "{name} serves no Services, since its ingress qdisc cannot become clsact ({error:#})"
-                    ),
-                    "have its owner use clsact, or upgrade the node to Linux 6.6",
-                ));
-            }
+                _ => (&[], "serves no Services"),
+            };
+            let what = format!("{name} {loss}, since its ingress qdisc cannot become clsact ({error:#})");
+            let remedy = "have its owner use clsact, or upgrade the node to Linux 6.6";
+            return Ok(Self { programs, obstacles: vec![Obstacle { what, remedy }] });
         }
         for (hook, side) in [(Hook::Ingress, "ingress"), (Hook::Egress, "egress")] {
             if share.has(hook)
@@ -75,9 +68,5 @@ impl Share {
 
     pub fn has(&self, hook: Hook) -> bool {
         self.programs.iter().any(|&program| Hook::of(program) == hook)
-    }
-
-    fn blocked(programs: &'static [Program], what: String, remedy: &'static str) -> Self {
-        Self { programs, obstacles: vec![Obstacle { what, remedy }] }
     }
 }

@@ -52,10 +52,10 @@ impl Programs {
         let encrypted =
             self.update("encrypted", &mut written.encrypted, &desired.encrypted, |map, range, value| {
                 let NetworkKey { prefix_len, data } = NetworkKey::new(range.addr(), range.prefix_len());
-                let mut trie = LpmTrie::<_, [u8; 24], u32>::try_from(map)?;
+                let mut trie = LpmTrie::<_, [u8; 24], [u32; 9]>::try_from(map)?;
                 let key = Key::new(prefix_len, cast(data));
                 match value {
-                    Some(covered) => trie.insert(&key, cast::<_, u32>(covered), 0),
+                    Some(covered) => trie.insert(&key, cast::<_, [u32; 9]>(covered), 0),
                     None => trie.remove(&key),
                 }
             });

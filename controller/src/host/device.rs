@@ -96,7 +96,10 @@ impl Casting<'_> {
     }
 
     fn is_pod(&self, index: InterfaceIndex, link: &Link) -> bool {
+        let was_uplink =
+            (self.before)(index).is_some_and(|it| it.role == Role::Uplink && it.name == link.name);
         matches!(link.kind, Kind::Veth(Some(_)))
+            && !(was_uplink && link.controller.is_some())
             && !self.leads_out(index, link)
             && !self.named_uplinks.contains(&link.name)
     }

@@ -58,11 +58,16 @@ pub fn read_policies(routing: &mut Routing) -> io::Result<()> {
     Ok(())
 }
 
-/// What the policies cover of the packets whose source may lie in a range that `is_ours`. A node that is a VPN
-/// gateway also has policies for other hosts' packets.
+/// What the policies cover, by destination. A packet may take an address that `is_ours` after a program has asked,
+/// so such a source stands for any. A node that is a VPN gateway also has policies for other hosts' packets.
 pub(super) fn destinations(policies: &[Policy], is_ours: impl Fn(IpNet) -> bool) -> BTreeMap<IpNet, Covered> {
     let mut all = BTreeMap::<IpNet, Covered>::new();
-    for &Policy { destination, covered, .. } in policies.iter().filter(|policy| is_ours(policy.source)) {
+    for &Policy { source, destination, covered, .. } in policies {
+        let covered = if is_ours(source) {
+            covered
+        } else {
+            covered.only_from(source.addr().into(), source.netmask().into())
+        };
         // The programs see only the longest match, so a range takes on what the wider ones cover.
         let wider = iter::successors(Some(destination), IpNet::supernet).find_map(|it| all.get(&it));
         all.insert(destination, wider.map_or(covered, |wider| wider.and(covered)));

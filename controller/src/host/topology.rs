@@ -352,6 +352,23 @@ mod tests {
     }
 
     #[test]
+    fn a_veth_uplink_that_joins_a_bridge_stays_an_uplink() {
+        let mut network = node();
+        let mut topology = Topology::default().next(&network, &[], &[]);
+        let port = Link { controller: Some(index(4)), ..veth("eth0") };
+        let former = network.links.insert(index(2), port).unwrap();
+        let bridge = Link { name: "br0".into(), kind: Kind::Bridge { filters_vlans: false }, ..former };
+        network.links.insert(index(4), bridge);
+        for _ in 0..3 {
+            topology = topology.next(&network, &[], &[]);
+            assert_eq!(
+                roles(&topology),
+                [("eth0", Role::Uplink), ("any-name", Role::Pod), ("br0", Role::Uplink)]
+            );
+        }
+    }
+
+    #[test]
     fn to_name_a_bridges_port_is_to_name_the_bridge() {
         let mut network = node();
         let bridge = Link { kind: Kind::Bridge { filters_vlans: false }, has_routes: true, ..veth("br0") };

@@ -63,7 +63,7 @@ fn no_program_outlives_cleanup_on_virtio_with_a_great_mtu() -> Result<()> {
     node.agent.stop()?;
     node.run(&format!("ip link set eth0 mtu {JUMBO_MTU}; ip link add side link eth0 up type vlan id 9"))?;
     node.agent.binary = tidegate_lab::tidegate_binary()?;
-    meter.free(node, "cleanup", OTHER_TRAFFIC, TestNode::clean_up)?;
+    meter.free_but_for_qdisc(node, "cleanup", TestNode::clean_up)?;
     for device in [UPLINK, "side"] {
         ensure!(link(node.netns(), device)?["mtu"] == JUMBO_MTU, "{device} has lost its MTU");
     }

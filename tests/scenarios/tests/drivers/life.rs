@@ -127,7 +127,7 @@ impl Life {
         if self.resets {
             meter.count(node, name, OTHER_TRAFFIC, step).map(drop)
         } else {
-            meter.free(node, name, OTHER_TRAFFIC, step)
+            meter.free_but_for_qdisc(node, name, step)
         }
     }
 

@@ -10,11 +10,13 @@ use tidegate_lab::PATIENCE;
 use tidegate_lab::address::{Node, OUTSIDE};
 
 use crate::node::{LOCAL, REMOTE, TestNode};
+use crate::paths::is_linux_6_1;
 
 const PAUSE: Duration = Duration::from_millis(50);
 const FEWEST_ROUNDS: u64 = 10;
 /// Ten minutes' worth.
 const MOST_ROUNDS: u64 = 12_000;
+const LOST_TO_A_QDISC: u64 = 3;
 
 /// Ports of node A: its own server's, which is no Service, and that with the NodePorts.
 pub const OTHER_TRAFFIC: &[u16] = &[80];
@@ -50,6 +52,23 @@ impl Meter {
     ) -> Result<()> {
         let cost = self.count(node, name, ports, step)?;
         ensure!(cost.lost == 0 && cost.carrier_changes == 0, "{name}: {cost:?}\n{}", node.agent.recent_log());
+        Ok(())
+    }
+
+    /// For a step that adds or deletes a qdisc on Linux 6.1. The kernel stops the device's queues for that moment.
+    pub fn free_but_for_qdisc(
+        &mut self,
+        node: &mut TestNode,
+        name: &str,
+        step: impl FnOnce(&mut TestNode) -> Result<()>,
+    ) -> Result<()> {
+        let most_lost = if is_linux_6_1()? { LOST_TO_A_QDISC } else { 0 };
+        let cost = self.count(node, name, OTHER_TRAFFIC, step)?;
+        ensure!(
+            cost.lost <= most_lost && cost.carrier_changes == 0,
+            "{name}: {cost:?}\n{}",
+            node.agent.recent_log()
+        );
         Ok(())
     }
 

@@ -20,7 +20,7 @@ pub const JUMBO_MTU: u32 = 9000;
 pub const LOCAL: u16 = 30_001;
 pub const REMOTE: u16 = 30_002;
 pub const JUMBO: u16 = 30_003;
-const BULK_BYTES: usize = 1 << 20;
+pub const BULK_BYTES: usize = 1 << 20;
 /// The chart's, and the one by which the lab's pins are reached.
 const CAPABILITIES: &str = "-all,+bpf,+net_admin,+net_broadcast,+perfmon,+sys_ptrace";
 

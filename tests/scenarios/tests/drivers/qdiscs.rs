@@ -5,7 +5,7 @@ use tidegate_lab::address::Node;
 use tidegate_lab::{Outcome, PATIENCE, SILENCE, Transport, Xdp, eventually};
 
 use crate::card::statistic;
-use crate::node::{LOCAL, TestNode, Uplink};
+use crate::node::{BULK_BYTES, LOCAL, TestNode, Uplink};
 use crate::paths::is_linux_6_1;
 
 /// They drop UDP to ports 53 and 81, and take all of TCP through a shaper's device.
@@ -143,12 +143,21 @@ fn services_outlast_what_others_do_to_the_qdisc_or_the_obstacle_is_named() -> Re
 
 #[test]
 #[ignore = "needs the guest of `cargo xtask nics`"]
-fn a_pods_ingress_qdisc_is_left_alone_and_named() -> Result<()> {
+fn a_pod_whose_bandwidth_is_limited_is_served_and_shaped() -> Result<()> {
     let mut node = TestNode::new(Uplink::Veth)?;
     let veth = node.near.as_ref().context("there is a pod")?.veth.clone();
-    node.run(&format!("tc qdisc add dev {veth} ingress"))?;
+    // As the `bandwidth` plugin does.
+    node.run(&format!(
+        "ip link add shaper up type ifb; tc qdisc add dev {veth} ingress
+         tc filter add dev {veth} parent ffff: prio 1 protocol all u32 match u32 0 0 action mirred egress redirect dev shaper"
+    ))?;
     node.start(Xdp::Auto)?;
-    expect_obstacle(&node, "fail", &format!("{veth} has an ingress qdisc"))?;
+    expect_problem(&node, None)?;
+    let before = statistic(node.netns(), "shaper", "rx", "bytes")?;
+    node.services_work()?;
+    let shaped = statistic(node.netns(), "shaper", "rx", "bytes")? - before;
+    ensure!(shaped > BULK_BYTES as u64, "only {shaped} bytes were shaped");
+    node.clean_up()?;
     ensure!(node.run(&format!("tc qdisc show dev {veth}"))?.contains("qdisc ingress"));
     Ok(())
 }

@@ -70,7 +70,10 @@ fn a_client_that_has_a_node_ports_number_gets_its_reply() -> Result<()> {
 #[test]
 fn a_datagram_that_fits_only_loopback_reaches_a_backend() -> Result<()> {
     const SIZE: usize = 4000;
-    let lab = web_lab(Network::Routed, Xdp::Off)?;
+    let mut lab = web_lab(Network::Routed, Xdp::Off)?;
+    // A node may always reach its own pods.
+    lab.play("policies: {nobody: {podSelector: {matchLabels: {name: near}}, ingress: []}}")?;
+    lab.expect(&["client -> near:80 = dropped"])?;
     let node = &lab.host("node-a")?.netns;
     for (service, backend) in [("local@node-a", "near"), ("remote@node-a", "far")] {
         let [ipv4, ipv6] = [lab.target(service, 90, Family::V4)?, lab.target(service, 90, Family::V6)?];

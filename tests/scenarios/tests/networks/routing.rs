@@ -229,3 +229,25 @@ fn nothing_that_an_ipsec_policy_covers_leaves_in_clear() -> Result<()> {
     eventually(|| (arrivals()? == 4).then_some(()).context("they do not all arrive"))?;
     wait_for_status("Problems: none")
 }
+
+#[test]
+fn no_reply_leaves_in_clear_whose_service_address_an_ipsec_policy_covers() -> Result<()> {
+    let lab = web_lab(Network::Routed, Xdp::Native)?;
+    let (node, outside) = (&lab.cluster.node(Node::A).netns, lab.host("outside")?);
+    for family in Family::ALL {
+        let [own, other] = [Node::A.address(), outside.address].map(|it| in_family(family, it));
+        let template = format!("tmpl src {own} dst {other} proto esp mode tunnel");
+        for service in ["local@lb", "remote@lb"] {
+            let target = lab.target(service, 80, family)?;
+            outside.ask(Transport::Udp, target, PATIENCE)?.answer()?;
+            node.ip(&format!("xfrm policy add src {} dst {other} dir out {template}", target.ip()))?;
+            eventually(|| {
+                ensure!(outside.ask(Transport::Udp, target, SILENCE)?.answer().is_err(), "{target} answers");
+                Ok(())
+            })?;
+            node.ip("xfrm policy flush")?;
+            eventually(|| outside.ask(Transport::Udp, target, SILENCE)?.answer())?;
+        }
+    }
+    Ok(())
+}
