@@ -70,12 +70,12 @@ pub fn test(kernel: &Kernel, built: &Built, programs: &Path, filters: &[&str]) -
         let is_chosen = |name: &str| filters.is_empty() || filters.iter().any(|it| name.contains(it));
         let names: Vec<_> = names.filter(|it| it.starts_with(prefix) && is_chosen(it)).map(quoted).collect();
         unmatched.retain(|filter| !names.iter().any(|name| name.contains(filter)));
-        if !names.is_empty() {
+        // The layouts' harness takes one name at a time.
+        for name in names {
             commands.push(format!(
-                "cd {} && {} --include-ignored --nocapture --test-threads=1 --color=never --exact {} || status=1",
+                "cd {} && {} --include-ignored --nocapture --test-threads=1 --color=never --exact {name} || status=1",
                 quoted(&test.folder().to_string_lossy()),
                 quoted(&test.path.to_string_lossy()),
-                names.join(" ")
             ));
         }
     }

@@ -8,6 +8,8 @@ use crate::meter::{ALL_TRAFFIC, Cost, Meter, OTHER_TRAFFIC};
 use crate::node::{JUMBO, JUMBO_MTU, TestNode, Uplink, earlier_binary};
 use crate::paths::is_linux_6_1;
 
+const JUMBO_BYTES: usize = 8000;
+
 struct Life {
     uplink: Uplink,
     mode: Xdp,
@@ -54,9 +56,10 @@ lives! {
     virtio_without_offloads_or_jumbo_frames_gets_xdp:
         Life { jumbo: Jumbo::Refused, ..auto(Uplink::Card(Card::SmallVirtio), None) },
     igb_keeps_its_range_of_mtus: auto(Uplink::Card(Card::Igb), Some("refuses an MTU")),
-    vmxnet3_keeps_its_offloads: match is_linux_6_1()? {
+    // Forwarding has switched its LRO off already.
+    vmxnet3_keeps_its_range_of_mtus: match is_linux_6_1()? {
         true => auto(Uplink::Card(Card::Vmxnet3), Some("no native XDP")),
-        false => Life { jumbo: Jumbo::BarsXdp, ..auto(Uplink::Card(Card::Vmxnet3), Some("receive offloads")) },
+        false => Life { jumbo: Jumbo::BarsXdp, ..auto(Uplink::Card(Card::Vmxnet3), Some("loses frames")) },
     },
     e1000e_runs_on_tc: auto(Uplink::Card(Card::E1000e), Some("no native XDP")),
     a_bond_runs_on_tc: auto(Uplink::Bond(Card::Virtio, Card::Igb), Some("bond")),
@@ -94,6 +97,7 @@ impl Life {
                     .count(node, "no agent: raise the MTU", OTHER_TRAFFIC, |node| set_mtu(node, JUMBO_MTU))?,
             ),
         };
+        let carries_jumbo = usual.is_some() && self.carries_jumbo_frames(meter, node)?;
         set_mtu(node, 1500)?;
         node.wait_for_link()?;
 
@@ -108,7 +112,7 @@ impl Life {
 
         meter.free(node, "add and delete a VLAN", ALL_TRAFFIC, |node| self.try_vlan(node))?;
         match usual {
-            Some(usual) => self.try_jumbo_frames(meter, node, usual)?,
+            Some(usual) => self.try_jumbo_frames(meter, node, usual, carries_jumbo)?,
             None => ensure!(set_mtu(node, JUMBO_MTU).is_err(), "the driver takes a great MTU"),
         }
         meter.free(node, "restart: new programs", ALL_TRAFFIC, |node| node.start(self.mode))?;
@@ -140,8 +144,26 @@ impl Life {
         node.expect_path(self.reason_for_tc)
     }
 
+    /// With no agent. QEMU's vmxnet3 may not, and then they can show nothing about the agent.
+    fn carries_jumbo_frames(&self, meter: &mut Meter, node: &mut TestNode) -> Result<bool> {
+        let small = std::mem::replace(&mut meter.bytes, JUMBO_BYTES);
+        let cost = meter.count(node, "no agent: jumbo frames", OTHER_TRAFFIC, |_| Ok(()))?;
+        meter.bytes = small;
+        ensure!(
+            cost.lost == 0 || matches!(self.uplink, Uplink::Card(Card::Vmxnet3)),
+            "with no agent: {cost:?}"
+        );
+        Ok(cost.lost == 0)
+    }
+
     /// `usual` is what the driver's own reset costs.
-    fn try_jumbo_frames(&self, meter: &mut Meter, node: &mut TestNode, usual: Cost) -> Result<()> {
+    fn try_jumbo_frames(
+        &self,
+        meter: &mut Meter,
+        node: &mut TestNode,
+        usual: Cost,
+        are_carried: bool,
+    ) -> Result<()> {
         let loses_xdp = self.jumbo == Jumbo::BarsXdp;
         let cost = meter.count(node, "raise the MTU", ALL_TRAFFIC, |node| {
             set_mtu(node, JUMBO_MTU)?;
@@ -150,9 +172,11 @@ impl Life {
         let is_as_usual =
             cost.carrier_changes <= usual.carrier_changes && (cost.lost == 0 || usual.carrier_changes > 0);
         ensure!(is_as_usual || (loses_xdp && self.resets), "{cost:?}, and with no agent {usual:?}");
-        let small = std::mem::replace(&mut meter.bytes, 8000);
-        meter.free(node, "jumbo frames", &[80, JUMBO], |_| Ok(()))?;
-        meter.bytes = small;
+        if are_carried {
+            let small = std::mem::replace(&mut meter.bytes, JUMBO_BYTES);
+            meter.free(node, "jumbo frames", &[80, JUMBO], |_| Ok(()))?;
+            meter.bytes = small;
+        }
         set_mtu(node, 1500)?;
         node.expect_path(self.reason_for_tc)
     }

@@ -17,7 +17,7 @@ filter add dev eth0 parent ffff: prio 1 protocol ip handle 5: u32 divisor 1
 filter add dev eth0 parent ffff: prio 1 protocol ip u32 ht 5: match ip dport 81 0xffff action drop
 filter add dev eth0 parent ffff: prio 1 protocol ip u32 match ip protocol 17 0xff link 5:
 filter add dev eth0 parent ffff: prio 1 protocol ip u32 match ip protocol 6 0xff action mirred egress redirect dev shaper
-filter add dev eth0 parent ffff: prio 2 protocol ip flower ip_proto udp dst_port 53 action drop
+filter add dev eth0 parent ffff: prio 3 protocol ip flower ip_proto udp dst_port 53 action drop
 filter add dev eth0 parent ffff: prio 7 matchall action police rate 10gbit burst 10m mtu 100k conform-exceed drop/continue
 filter add dev eth0 parent ffff: prio 8 protocol ip handle 3 fw action drop
 filter add dev eth0 parent ffff: prio 9 protocol arp basic action pass
