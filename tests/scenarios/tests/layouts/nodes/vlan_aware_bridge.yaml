@@ -13,5 +13,7 @@ steps:
       ip link set uplink up
       bridge vlan add dev eth0 vid 21
       bridge vlan add dev access vid 21 pvid untagged
+  # The node's reverse path rule would drop its own frames on the bridge.
+  - node: sysctl net.bridge.bridge-nf-call-ip6tables=0
   - use: address device=uplink
   - use: routed-pods
