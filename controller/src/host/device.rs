@@ -98,8 +98,9 @@ impl Casting<'_> {
     fn is_pod(&self, index: InterfaceIndex, link: &Link) -> bool {
         let was_uplink =
             (self.before)(index).is_some_and(|it| it.role == Role::Uplink && it.name == link.name);
+        let has_joined_bridge = was_uplink && link.controller.is_some();
         matches!(link.kind, Kind::Veth(Some(_)))
-            && !(was_uplink && link.controller.is_some())
+            && !has_joined_bridge
             && !self.leads_out(index, link)
             && !self.named_uplinks.contains(&link.name)
     }
