@@ -13,8 +13,8 @@ use crate::policy::Policy;
 use crate::service::Services;
 use crate::trie::host_key;
 use crate::{
-    HealthCheck, Isolation, MapStore, Op, Oversized, Plan, PolicyView, Question, RuleName, RuleView,
-    ServiceView, StoreError, SyncReport, Tables, Traffic, Written, repair,
+    HealthCheck, Isolation, MapStore, Op, Oversized, Plan, PolicyView, Question, Quotas, Refusal, Refused,
+    RuleName, RuleView, ServiceView, StoreError, SyncReport, Tables, Traffic, Written, repair,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -74,13 +74,27 @@ impl Engine {
             config.cluster_cidrs.clear();
         }
         let (policy, host) = (Policy::new(&config, &tables), Host::new(&config, &tables));
-        Self { tables, policy, host, services: Services::new(config), revision: 0 }
+        let mut engine = Self { tables, policy, host, services: Services::new(config), revision: 0 };
+        engine.set_quotas(Quotas::default());
+        engine
+    }
+
+    /// In place of the default ones.
+    pub fn set_quotas(&mut self, quotas: Quotas) {
+        self.revision += 1;
+        let quotas = quotas.beside(&self.tables);
+        self.services.index.set_quotas(quotas.clone());
+        self.policy.index.tenants.set_quotas(quotas);
+    }
+
+    pub fn quotas(&self) -> &Quotas {
+        &self.policy.index.tenants.quotas
     }
 
     pub fn observe(&mut self, event: Event) {
         self.revision += 1;
         match event {
-            Event::Service(name, service) => self.services.index.set_service(name, service),
+            Event::Service(name, service) => self.services.set_service(name, service),
             Event::EndpointSlice(name, slice) => self.services.index.set_slice(name, slice),
             Event::Node(node) => self.set_node(node),
             Event::Pod(name, pod) => self.policy.index.set_pod(name, pod),
@@ -159,6 +173,17 @@ impl Engine {
         (report, self.services.settle(&unfinished))
     }
 
+    /// From now on [`Self::sync_services`] leaves what failed alone, until its Service changes or
+    /// [`Self::retry_failures`] is called.
+    pub fn hold_failures(&mut self) {
+        self.services.holds_failures = true;
+    }
+
+    pub fn retry_failures(&mut self) {
+        self.revision += 1;
+        self.services.start_over();
+    }
+
     /// Puts back what was `found` changed, apart from what has been `written` since that reading began.
     /// Returns the operations, each with its outcome.
     pub fn repair(
@@ -186,6 +211,16 @@ impl Engine {
 
     pub fn service(&self, name: &Name) -> Option<&crate::model::Service> {
         self.services.index.service(name)
+    }
+
+    /// As [`Self::service`], unless it is refused.
+    pub fn served(&self, name: &Name) -> Option<&crate::model::Service> {
+        self.services.index.served(name)
+    }
+
+    /// The Services that plans have refused or let in again, since the last call or their last event.
+    pub fn take_turned_services(&mut self) -> Vec<Name> {
+        std::mem::take(&mut self.services.index.turned).into_iter().collect()
     }
 
     pub fn slice(&self, name: &Name) -> Option<&EndpointSlice> {
@@ -233,13 +268,26 @@ impl Engine {
 
     /// The NetworkPolicies that allow nothing, because plans found them too large for the maps.
     pub fn oversized(&self) -> impl Iterator<Item = &Oversized> {
-        self.policy.index.oversized.values()
+        self.policy.index.tenants.refused().map(|(oversized, _)| oversized)
     }
 
-    /// Has the next plan measure them again, since the cluster may have shrunk. An edit does so by itself.
+    /// What the last plan left out of one kind, to keep to the quotas.
+    pub fn refusals(&self, what: Refused) -> impl Iterator<Item = Refusal<'_>> {
+        let (ledger, tenants) = (&self.services.index.ledger, &self.policy.index.tenants);
+        let causes: Box<dyn Iterator<Item = _>> = match what {
+            Refused::Service => Box::new(ledger.refused_services()),
+            Refused::MaglevTable => Box::new(ledger.refused_tables()),
+            Refused::NetworkPolicy => Box::new(tenants.refused().map(|(it, cause)| (&it.policy, cause))),
+        };
+        causes.map(move |(object, cause)| Refusal { what, object, cause })
+    }
+
+    /// Has the next plan try again what was refused because of others, since the cluster may have shrunk.
+    /// Policies that keep failing sit out more and more calls. An edit is tried by itself.
     pub fn retry_oversized(&mut self) {
         self.revision += 1;
-        self.policy.index.retry_oversized();
+        self.policy.index.tenants.retry();
+        self.services.index.ledger.reconsider();
     }
 
     /// The NetworkPolicies that isolate the pod, enforced or audited, in order of name.

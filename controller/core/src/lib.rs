@@ -11,6 +11,7 @@ mod maps;
 pub mod model;
 mod plan;
 mod policy;
+mod quota;
 mod repair;
 mod report;
 mod service;
@@ -22,6 +23,7 @@ pub use lookup::Decision;
 pub use maps::{Entries, MapId, Op, Table, Tables};
 pub use plan::Plan;
 pub use policy::{Isolation, Miss, Oversized, PolicyView, Question, RuleName, RuleView};
+pub use quota::{Quotas, Refusal, Refused};
 pub use repair::{Noting, Written};
 pub use report::{Failure, MapCounts, Owner, SyncReport};
 pub use service::{

@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use tidegate_core::model::Event;
-use tidegate_core::{SyncReport, Tables};
+use tidegate_core::{Refused, SyncReport, Tables};
 use tokio::sync::watch;
 
 use super::queue::QueueMetrics;
@@ -53,7 +53,9 @@ async fn from_manifests(options: &Options, path: &Path) -> Result<Applied> {
     loaded.problems.iter().for_each(|problem| tracing::warn!("{problem}"));
     let mut syncer = adopt(options, host::follow().await?.0)?;
     syncer.take_charge()?;
-    Ok(Applied::Synced { report: syncer.once(loaded.events)?, bad_objects: loaded.problems.len() })
+    let report = syncer.once(loaded.events)?;
+    let bad_objects = loaded.problems.len() + syncer.engine.refusals(Refused::Service).count();
+    Ok(Applied::Synced { report, bad_objects })
 }
 
 async fn from_snapshot(mut options: Options, max_age: Duration) -> Result<Applied> {

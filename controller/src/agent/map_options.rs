@@ -1,7 +1,8 @@
-//! The flags that size the maps and share out the flow table.
+//! The flags that size the maps and share them out.
 
 use clap::value_parser;
 
+use super::quota_options::QuotaOptions;
 use crate::bpf::Capacity;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -17,4 +18,7 @@ pub struct MapOptions {
     /// How many flows one pod may open in a second
     #[arg(long, value_name = "FLOWS", default_value_t = 16_384, value_parser = value_parser!(u32).range(1..))]
     pub pod_flow_rate: u32,
+
+    #[command(flatten)]
+    pub quotas: QuotaOptions,
 }

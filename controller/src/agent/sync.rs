@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use tidegate_common::Family;
 use tidegate_core::model::{Event, Node, Trigger};
-use tidegate_core::{Engine, Noting, Owner, SyncReport, Tables};
+use tidegate_core::{Engine, MapId, Noting, SyncReport, Tables};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
@@ -25,9 +25,10 @@ use super::queue::{Level, Queue};
 use super::repair::{Inspector, repair, restore_hooks};
 use super::router::Router;
 use super::snapshot::Recorder;
+use super::tenants::{Tenants, is_the_nodes};
 use super::{Options, Shared, names, view, what_if};
 use crate::bpf::{Hooks, KernelStore, Programs, RoutingTables};
-use crate::host::{Network, Switch, Topology};
+use crate::host::{Device, Network, Role, Switch, Topology};
 use crate::http::ServiceHealth;
 use crate::source::Update;
 
@@ -70,6 +71,7 @@ pub struct Syncer<'a> {
     service_health: ServiceHealth,
     rule_counters: RuleCounters,
     follower: Follower,
+    tenants: Tenants,
     /// Changes from before this were an earlier agent's to write, and say nothing of our speed.
     started: SystemTime,
     /// Those of the slices that wait for a sync.
@@ -95,6 +97,10 @@ impl<'a> Syncer<'a> {
         shared.metrics.adopted(&tables);
         let (mut engine, node_ports) =
             (Engine::new(options.config(), tables), NodePortFilter::new(&options.proxy));
+        let mut quotas = options.maps.quotas.quotas();
+        MapId::ALL.into_iter().for_each(|map| quotas.set_capacity(map, store.capacity(map)));
+        engine.set_quotas(quotas);
+        engine.hold_failures();
         engine.observe(NodePortFilter::localhost(&options.proxy));
         Ok(Self {
             options,
@@ -117,6 +123,7 @@ impl<'a> Syncer<'a> {
             node_ports,
             rule_counters: RuleCounters::open(pin_dir)?,
             follower: Follower::open(pin_dir)?,
+            tenants: Tenants::default(),
             started: SystemTime::now(),
             triggers: Vec::new(),
             unobserved: VecDeque::new(),
@@ -157,10 +164,13 @@ impl<'a> Syncer<'a> {
                 Ok(()) = self.network.changed() => self.needs_hooks = true,
                 () = sleep_until(retry_at.unwrap_or_else(Instant::now)), if retry_at.is_some() => {
                     (retry_at, pause) = (None, LAST_RETRY.min(pause * 2));
-                    self.needs_sync |= !self.last_report.failures.is_empty();
+                    self.needs_sync |= self.has_node_failures() || self.tenants.has_failures();
+                    if !is_under_way {
+                        self.tenants.retry(&mut self.engine);
+                    }
                     self.needs_hooks = true;
                 }
-                _ = periodic.tick(), if !is_under_way => if self.has_listed && self.last_report.failures.is_empty() {
+                _ = periodic.tick(), if !is_under_way => if self.has_listed && !self.has_node_failures() {
                     self.write_maps();
                 },
                 finding = self.inspector.next(), if self.has_listed => {
@@ -205,10 +215,7 @@ impl<'a> Syncer<'a> {
         let metrics = &self.shared.metrics.kube_proxy;
         self.options.narrow(&mut event);
         match &mut event {
-            Event::Service(name, service) => {
-                metrics.service_changes.count();
-                self.router.note_service(self.engine.service(name), service.as_ref());
-            }
+            Event::Service(..) => metrics.service_changes.count(),
             Event::EndpointSlice(name, slice) => {
                 metrics.endpoint_changes.count();
                 // A new list repeats the times of changes that are long since in the maps.
@@ -226,7 +233,21 @@ impl<'a> Syncer<'a> {
         if let Some(recorder) = &mut self.recorder {
             recorder.note(&event);
         }
-        self.engine.observe(event);
+        if let Event::Service(name, _) = &event {
+            let (name, old) = (name.clone(), self.engine.served(name).cloned());
+            self.engine.observe(event);
+            self.router.note_service(old.as_ref(), self.engine.served(&name));
+        } else {
+            self.engine.observe(event);
+        }
+    }
+
+    /// A refused Service has no routes either.
+    fn route_turned_services(&mut self) {
+        for name in self.engine.take_turned_services() {
+            let (service, served) = (self.engine.service(&name), self.engine.served(&name));
+            self.router.note_service(service.filter(|_| served.is_none()), served);
+        }
     }
 
     fn follow_node(&mut self, node: Option<&Node>) {
@@ -253,7 +274,7 @@ impl<'a> Syncer<'a> {
         if self.unobserved.is_empty() {
             self.router.send();
         }
-        if !self.shared.health.is_ready() && self.is_complete() {
+        if !self.shared.health.is_ready() && self.is_node_programmed() {
             self.router.flush();
             tracing::info!("ready: the first sync wrote {} entries", self.last_report.written.total());
             self.shared.health.set_ready();
@@ -267,12 +288,25 @@ impl<'a> Syncer<'a> {
 
     /// Whether nothing is left to do or to retry.
     pub(super) fn is_complete(&self) -> bool {
-        !self.is_under_way() && self.last_report.failures.is_empty() && self.is_hooked()
+        self.is_node_programmed() && !self.tenants.has_failures() && self.is_hooked(|_| true)
     }
 
-    fn is_hooked(&self) -> bool {
+    /// As [`Self::is_complete`], but for what single Services and pods lack.
+    fn is_node_programmed(&self) -> bool {
+        !self.is_under_way() && !self.has_node_failures() && self.is_hooked(|device| device.role != Role::Pod)
+    }
+
+    fn has_node_failures(&self) -> bool {
+        self.last_report.failures.iter().any(is_the_nodes)
+    }
+
+    fn is_hooked(&self, counts: fn(&Device) -> bool) -> bool {
         self.routing_tables == self.topology.routing_tables
-            && self.topology.devices.keys().all(|&index| self.attacher.get(index).is_some())
+            && self
+                .topology
+                .devices
+                .iter()
+                .all(|(&index, it)| !counts(it) || self.attacher.get(index).is_some())
     }
 
     fn follow_network(&mut self) -> Result<()> {
@@ -313,7 +347,7 @@ impl<'a> Syncer<'a> {
             self.engine.retry_oversized();
         }
         if is_first_part || has_news {
-            progress.report.failures.retain(|failure| !matches!(failure.owner, Owner::Policy | Owner::Node));
+            progress.report.failures.retain(|failure| !is_the_nodes(failure));
             let store = &mut Noting(&mut self.store, self.inspector.written());
             progress.report.add(self.engine.sync_policy(store));
         }
@@ -329,6 +363,7 @@ impl<'a> Syncer<'a> {
             let report;
             (report, is_last_part) = self.engine.sync_services(store, PART_ENTRIES);
             progress.report.add(report);
+            self.route_turned_services();
         }
         progress.spent += started.elapsed();
         if is_last_part { self.finish(progress) } else { self.progress = Some(progress) }
@@ -340,9 +375,10 @@ impl<'a> Syncer<'a> {
         if let Some(recorder) = &mut self.recorder {
             recorder.synced(&report, &self.topology, self.engine.tables());
         }
-        problems.set("policy", self.engine.oversized().map(ToString::to_string));
+        self.tenants.synced(&report.failures, &self.engine, &self.shared);
         let triggers = mem::take(&mut self.triggers);
-        if report.failures.is_empty() {
+        let node_failures = Vec::from_iter(report.failures.iter().filter(|it| is_the_nodes(it)));
+        if node_failures.is_empty() {
             health.sync_succeeded();
             self.rule_counters.follow(&self.engine, metrics, is_periodic);
             triggers.into_iter().for_each(|trigger| metrics.kube_proxy.programmed(trigger));
@@ -351,7 +387,7 @@ impl<'a> Syncer<'a> {
             return metrics.idled(&self.engine, duration);
         }
         metrics.synced(&self.engine, &report, duration);
-        problems.set("sync", report.failures.iter().map(|failure| format!("{failure}; retrying")));
+        problems.set("sync", node_failures.iter().map(|failure| format!("{failure}; retrying")));
         for (service, check) in self.engine.take_changed_health_checks() {
             self.service_health.set_check(service, check);
         }

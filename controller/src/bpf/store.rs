@@ -27,6 +27,10 @@ impl KernelStore {
             epoch: open(EPOCH_MAP)?,
         })
     }
+
+    pub(crate) fn capacity(&self, map: MapId) -> usize {
+        self.maps[map as usize].capacity() as usize
+    }
 }
 
 fn store_error(error: io::Error) -> StoreError {

@@ -19,6 +19,7 @@ use super::process::ProcessMetrics;
 use super::repair_metrics::RepairMetrics;
 use super::rule_metrics::RuleMetrics;
 use super::service_metrics::ServiceMetrics;
+use super::tenant_metrics::TenantMetrics;
 use crate::bpf::Counters;
 use crate::problems::Problems;
 
@@ -27,6 +28,7 @@ pub struct Metrics {
     pub repairs: RepairMetrics,
     pub rules: RuleMetrics,
     pub fill: FillMetrics,
+    pub tenants: TenantMetrics,
     /// Held while gauges change and while they are read, so that a scrape never shows half a sync.
     registry: Mutex<Registry>,
     services: ServiceMetrics,
@@ -99,6 +101,7 @@ impl Metrics {
 
         let metrics = Self {
             kube_proxy: KubeProxyMetrics::new(&registry)?,
+            tenants: TenantMetrics::new(&registry)?,
             repairs: RepairMetrics::new(&registry)?,
             rules: RuleMetrics::new(&registry)?,
             fill: FillMetrics::new(&registry)?,

@@ -10,6 +10,7 @@ mod rule_metrics;
 mod server;
 mod service_health;
 mod service_metrics;
+mod tenant_metrics;
 
 use std::sync::Arc;
 

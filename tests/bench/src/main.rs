@@ -90,6 +90,8 @@ enum Part {
     Scale,
     /// Time a change while another namespace churns
     Fairness,
+    /// Time a change while another namespace is over its quotas
+    Tenants,
     /// Time a new flow's verdict, and count what policies write
     Policy,
     /// First sync and memory with policies, from manifests
@@ -134,6 +136,9 @@ fn measure(options: &Options, objects: Objects, report: &mut Report) -> Result<(
     run(Part::Manifests, "measure the agent on manifests", &|report| {
         agent::from_manifests(options.services).map(|starts| drop(report.starts.splice(..0, starts)))
     })?;
+    run(Part::Tenants, "time changes beside a namespace over its quotas", &|report| {
+        fairness::greedy::measure().map(|rows| report.tenants = rows)
+    });
     run(Part::Fairness, "time changes beside churn", &|report| {
         fairness::measure().map(|latencies| report.fairness = latencies)
     })?;

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use crate::agent::Start;
 use crate::compare::{self, Change};
+use crate::fairness::greedy::{self, Neighbour};
 use crate::fairness::{self, Latency};
 use crate::objects::{ENDPOINTS, MOST_SERVICES};
 use crate::policy;
@@ -35,6 +36,7 @@ pub struct Report {
     pub new_flows: Vec<Comparison>,
     pub starts: Vec<Start>,
     pub fairness: Vec<Latency>,
+    pub tenants: Vec<Neighbour>,
     pub policy: policy::Figures,
 }
 
@@ -56,6 +58,7 @@ impl Report {
             new_flows: Vec::new(),
             starts: Vec::new(),
             fairness: Vec::new(),
+            tenants: Vec::new(),
             policy,
         })
     }
@@ -92,6 +95,7 @@ impl Report {
             Section::new("new-flows", new),
             Section::new("starts", starts).under(&size),
             Section::new("fairness", fairness::show(&self.fairness)),
+            Section::new("tenants", greedy::show(&self.tenants)),
         ];
         sections.extend(self.policy.sections());
         sections.retain(|section| !section.text.is_empty());

@@ -9,6 +9,7 @@ mod bpffs;
 mod client;
 mod cluster;
 mod cni;
+pub mod greedy;
 mod host;
 mod kube_proxy;
 mod metrics;

@@ -9,7 +9,7 @@ use crate::groups::Groups;
 use crate::model::Protocol;
 
 /// A rule that applies to a member.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Match {
     pub rule: RuleRef,
     /// The numbers of the rule's port names, if the member is the destination.
@@ -76,6 +76,10 @@ impl<M: Copy + Ord> Classes<M> {
 
     pub fn get(&self, id: u32) -> Option<&Class> {
         self.classes.get(&id)
+    }
+
+    pub fn signatures(&self) -> impl Iterator<Item = &Signature> {
+        self.ids.keys()
     }
 
     /// The classes that match a rule.

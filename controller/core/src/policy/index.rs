@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
-use std::mem;
 use std::net::IpAddr;
 
 use tidegate_common::{Address, Family, InterfaceIndex, NetworkKey};
@@ -10,7 +9,7 @@ use tidegate_common::{Address, Family, InterfaceIndex, NetworkKey};
 use super::nodes::{Nodes, node_addresses};
 use super::pods::{Pods, addresses};
 use super::policies::{Policies, Spec, Stored};
-use super::quota::Oversized;
+use super::quota::Tenants;
 use crate::groups::Groups;
 use crate::model::{Direction, Labels, Name, Namespace, PeerNode, Pod, PolicyKind, Text};
 use crate::trie::host_key;
@@ -20,7 +19,7 @@ pub struct Index {
     pub pods: Pods,
     pub(super) nodes: Nodes,
     pub policies: Policies,
-    pub oversized: BTreeMap<Name, Oversized>,
+    pub tenants: Tenants,
     namespaces: BTreeMap<Text, Namespace>,
     routes: BTreeMap<NetworkKey, InterfaceIndex>,
     behind: Groups<InterfaceIndex, NetworkKey>,
@@ -72,23 +71,12 @@ impl Index {
             self.mark_selected(kind, &name);
             self.policies.set(kind, name.clone(), spec);
             self.mark_selected(kind, &name);
-            self.oversized.remove(&name);
+            self.tenants.note_edit(&name.namespace);
         }
-    }
-
-    pub(super) fn set_oversized(&mut self, oversized: Oversized) {
-        self.mark_selected(PolicyKind::NetworkPolicy, &oversized.policy);
-        self.oversized.insert(oversized.policy.clone(), oversized);
     }
 
     pub(super) fn is_oversized(&self, policy: &Stored) -> bool {
-        self.oversized.contains_key(&policy.name)
-    }
-
-    pub fn retry_oversized(&mut self) {
-        for name in mem::take(&mut self.oversized).keys() {
-            self.mark_selected(PolicyKind::NetworkPolicy, name);
-        }
+        self.tenants.refuses(&policy.name)
     }
 
     fn mark_selected(&mut self, kind: PolicyKind, name: &Name) {

@@ -1,6 +1,8 @@
 //! Plans the policy maps: objects → classes → entries → stage, commit, delete.
 
+mod charges;
 mod classes;
+mod estimate;
 mod in_force;
 mod index;
 mod miss;
@@ -75,11 +77,9 @@ impl Policy {
     }
 
     pub(crate) fn plan(&mut self, tables: &Tables, plan: &mut Plan) {
+        self.index.admit();
         self.wanted.refresh(&mut self.index, tables, &mut self.marks);
-        while !self.marks.pairs.is_empty()
-            && let Some(oversized) = self.wanted.oversized()
-        {
-            self.index.set_oversized(oversized);
+        while !self.marks.pairs.is_empty() && self.index.refuse_by_classes(&self.wanted) {
             self.wanted.refresh(&mut self.index, tables, &mut self.marks);
         }
         let changes = Changes {

@@ -43,6 +43,10 @@ impl Pods {
         self.count
     }
 
+    pub fn count_in(&self, namespace: &Text) -> usize {
+        self.by_namespace.get(namespace).map_or(0, BTreeMap::len)
+    }
+
     pub fn set(&mut self, name: Name, pod: Option<Pod>) {
         let neighbours = self.by_namespace.entry(name.namespace.clone()).or_default();
         if let Some(old) = neighbours.remove(&name.name) {

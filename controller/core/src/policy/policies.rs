@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::estimate::Bulk;
 use super::rule::{PolicySerial, RuleName, selects};
 use crate::model::{
     Action, ClusterPolicy, Direction, Labels, Name, NetworkPolicy, OrderedRule, PolicyKind, Rule, Selector,
@@ -67,9 +68,14 @@ pub struct Stored {
     pub name: Name,
     pub serial: PolicySerial,
     pub spec: Spec,
+    bulk: [Bulk; 2],
 }
 
 impl Stored {
+    pub fn bulk(&self, direction: Direction) -> Bulk {
+        self.bulk[usize::from(direction == Direction::Egress)]
+    }
+
     pub fn rules(&self, direction: Direction) -> impl Iterator<Item = (RuleName, &OrderedRule)> {
         let name = move |index| RuleName { kind: self.kind, policy: self.name.clone(), direction, index };
         (0..).map(name).zip(self.spec.rules(direction).unwrap_or_default())
@@ -110,7 +116,10 @@ impl Policies {
         if let Some(spec) = spec {
             let serial = old.map_or(self.last_serial + 1, |old| old.serial);
             self.last_serial = self.last_serial.max(serial);
-            self.stored.insert(key, Box::new(Stored { kind, name, serial, spec }));
+            let bulk = [Direction::Ingress, Direction::Egress].map(|direction| {
+                Bulk::of(spec.rules(direction).unwrap_or_default().iter().map(|it| &it.rule), direction)
+            });
+            self.stored.insert(key, Box::new(Stored { kind, name, serial, spec, bulk }));
         }
     }
 

@@ -1,49 +1,276 @@
-//! Keeps one NetworkPolicy from filling `policy_rules`, which would hold up every other.
+//! Keeps each namespace's NetworkPolicies within its quotas, so that none holds up another's.
+//!
+//! A policy that is refused still isolates its pods, and allows nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 
-use tidegate_common::capacity;
+use tidegate_common::InterfaceIndex;
 
+use super::estimate::{Sizes, Use, glance, measure, total};
+use super::index::Index;
 use super::wanted::Wanted;
-use crate::model::{Name, PolicyKind};
+use crate::MapId;
+use crate::model::{Direction, Name, PolicyKind, Text};
+use crate::quota::{Cause, Quotas};
 
-/// An edit needs room for both versions, and an audited policy beside it doubles that.
-const QUOTA: usize = capacity::POLICY_RULES / 4;
+/// A namespace may cause this many times its quota, together with the rules of others.
+const PRODUCT_FACTOR: usize = 4;
+/// The most calls of [`Tenants::retry`] that a namespace sits out.
+const LONGEST_WAIT: u32 = 31;
 
 /// A NetworkPolicy whose rules are left out. It still isolates its pods.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "NetworkPolicy {policy} allows nothing on this node: its rules need up to {entries} entries of \
-     policy_rules, and one policy may take {QUOTA}; list fewer ports or peers, or select fewer pods"
+     policy_rules, and its namespace is over quota; list fewer ports or peers, or select fewer pods"
 )]
 pub struct Oversized {
     pub policy: Name,
     pub entries: usize,
 }
 
-impl Wanted {
-    /// The largest policy, if it is over the quota. Counts each rule as if no other covered its ports, so that
-    /// no entry has to be made to find out.
-    pub fn oversized(&self) -> Option<Oversized> {
-        let members = self.subjects.members().iter();
-        let enforced: BTreeSet<_> = members.filter(|(it, _)| it.is_enforced()).map(|(_, id)| id).collect();
-        let mut sizes: BTreeMap<&Name, usize> = BTreeMap::new();
-        for (key, rule) in self.rules.all().filter(|(_, rule)| rule.name.kind == PolicyKind::NetworkPolicy) {
-            // The copies that an audited policy causes are not held against an enforced one.
-            let holders = self.subjects.holders(key);
-            let subjects = match holders.iter().filter(|id| enforced.contains(id)).count() {
-                0 => holders.len(),
-                count => count,
-            };
-            let (classes, (numbered, named)) = (self.peers.holders(key).len(), rule.port_prefixes());
-            let each = if rule.is_for_any_peer() {
-                numbered + (classes + 1) * named
-            } else {
-                classes * (numbered + named)
-            };
-            *sizes.entry(&rule.name.policy).or_default() += subjects * each;
+/// The NetworkPolicies that select a local pod, for each direction.
+type Shape = [Vec<Text>; 2];
+
+#[derive(Clone, Debug, Default)]
+struct Tenant {
+    /// How many local pods have each.
+    shapes: BTreeMap<Shape, usize>,
+    refused: BTreeMap<Text, (Oversized, Cause)>,
+    peer_entries: usize,
+    /// If it was refused for what it takes beside others: the retries left to sit out.
+    wait: Option<u32>,
+    last_wait: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Tenants {
+    pub quotas: Quotas,
+    /// Only those with a selected local pod.
+    tenants: BTreeMap<Text, Tenant>,
+    pods: BTreeMap<InterfaceIndex, (Text, Shape)>,
+    /// The namespaces to measure again. No other is, however large.
+    due: BTreeSet<Text>,
+}
+
+impl Tenants {
+    pub fn refuses(&self, policy: &Name) -> bool {
+        self.tenants.get(&policy.namespace).is_some_and(|tenant| tenant.refused.contains_key(&policy.name))
+    }
+
+    pub fn refused(&self) -> impl Iterator<Item = &(Oversized, Cause)> {
+        self.tenants.values().flat_map(|tenant| tenant.refused.values())
+    }
+
+    pub fn note_edit(&mut self, namespace: &Text) {
+        if self.tenants.contains_key(namespace) {
+            self.due.insert(namespace.clone());
         }
-        let (policy, entries) = sizes.into_iter().max_by_key(|&(_, entries)| entries)?;
-        (entries > QUOTA).then(|| Oversized { policy: policy.clone(), entries })
+    }
+
+    pub fn set_quotas(&mut self, quotas: Quotas) {
+        self.quotas = quotas;
+        self.due.extend(self.tenants.keys().cloned());
+    }
+
+    /// A namespace that is too large by itself stays so until it changes. The others wait longer each time.
+    pub fn retry(&mut self) {
+        for (namespace, tenant) in &mut self.tenants {
+            match &mut tenant.wait {
+                Some(0) => _ = self.due.insert(namespace.clone()),
+                Some(wait) => *wait -= 1,
+                None => tenant.last_wait = 0,
+            }
+        }
+    }
+
+    fn set_pod(&mut self, interface: InterfaceIndex, new: Option<(Text, Shape)>) {
+        if self.pods.get(&interface) == new.as_ref() {
+            return;
+        }
+        if let Some((namespace, shape)) = self.pods.remove(&interface)
+            && let Some(tenant) = self.tenants.get_mut(&namespace)
+            && let Some(pods) = tenant.shapes.get_mut(&shape)
+        {
+            *pods -= 1;
+            if *pods == 0 {
+                tenant.shapes.remove(&shape);
+                self.due.insert(namespace);
+            }
+        }
+        if let Some((namespace, shape)) = new {
+            let pods =
+                self.tenants.entry(namespace.clone()).or_default().shapes.entry(shape.clone()).or_default();
+            *pods += 1;
+            if *pods == 1 {
+                self.due.insert(namespace.clone());
+            }
+            self.pods.insert(interface, (namespace, shape));
+        }
+    }
+}
+
+impl Index {
+    /// Judges the namespaces that have changed, before any class is made for them.
+    pub(super) fn admit(&mut self) {
+        for interface in self.stale_interfaces.clone() {
+            self.tenants.set_pod(interface, self.shape(interface));
+        }
+        let due = mem::take(&mut self.tenants.due);
+        for namespace in &due {
+            self.judge(namespace);
+        }
+        let room = self.tenants.quotas.room(MapId::PolicyPeers);
+        while !due.is_empty()
+            && self.tenants.tenants.values().map(|tenant| tenant.peer_entries).sum::<usize>() > room
+            && let Some((namespace, _)) = self.tenants.tenants.iter().max_by_key(|(_, it)| it.peer_entries)
+        {
+            let namespace = namespace.clone();
+            let sizes = self.estimate(&namespace, measure);
+            self.refuse_for_now(&namespace, sizes, &Cause::NoRoom(MapId::PolicyPeers));
+        }
+    }
+
+    fn shape(&self, interface: InterfaceIndex) -> Option<(Text, Shape)> {
+        let shape = Direction::ALL.map(|direction| {
+            let policies = self.policies_on(interface, direction).into_iter();
+            Vec::from_iter(policies.filter(|it| it.spec.isolates()).map(|it| it.name.name.clone()))
+        });
+        let (name, _) = self.pod_on(interface).filter(|_| shape.iter().any(|names| !names.is_empty()))?;
+        Some((name.namespace.clone(), shape))
+    }
+
+    fn judge(&mut self, namespace: &Text) {
+        let Some(tenant) = self.tenants.tenants.get_mut(namespace) else { return };
+        if tenant.shapes.is_empty() {
+            self.tenants.tenants.remove(namespace);
+            return;
+        }
+        (tenant.wait, tenant.peer_entries) = (None, 0);
+        let were_refused = Vec::from_iter(mem::take(&mut tenant.refused).into_keys());
+        loop {
+            let mut sizes = self.estimate(namespace, glance);
+            if self.excess(&sizes).is_none() {
+                sizes = self.estimate(namespace, measure);
+            }
+            let Some(cause) = self.excess(&sizes) else {
+                self.tenant(namespace).peer_entries = total(&sizes).peer_entries;
+                break;
+            };
+            self.refuse(namespace, sizes, &cause);
+        }
+        if !self.tenant(namespace).refused.keys().eq(&were_refused) {
+            self.mark_pods_of(namespace);
+        }
+    }
+
+    /// Of the policies that have not been refused.
+    fn estimate(&self, namespace: &Text, how: fn(&[Use], usize) -> Sizes) -> Sizes {
+        let tenant = &self.tenants.tenants[namespace];
+        let mut uses = Vec::new();
+        for (place, direction) in Direction::ALL.into_iter().enumerate() {
+            let mut subjects: BTreeMap<Vec<_>, usize> = BTreeMap::new();
+            for (shape, pods) in &tenant.shapes {
+                let names = shape[place].iter().filter(|name| !tenant.refused.contains_key(*name));
+                *subjects.entry(names.collect()).or_default() += pods;
+            }
+            let mut counts: BTreeMap<&Text, (usize, usize)> = BTreeMap::new();
+            for (names, pods) in subjects {
+                for name in names {
+                    let count = counts.entry(name).or_default();
+                    *count = (count.0 + pods, count.1 + 1);
+                }
+            }
+            uses.extend(counts.into_iter().filter_map(|(name, (pods, subjects))| {
+                let name = Name { namespace: namespace.clone(), name: name.clone() };
+                Some(Use {
+                    policy: self.policies.get(PolicyKind::NetworkPolicy, &name)?,
+                    direction,
+                    pods,
+                    subjects,
+                })
+            }));
+        }
+        how(&uses, self.pods.count_in(namespace))
+    }
+
+    fn excess(&self, sizes: &Sizes) -> Option<Cause> {
+        let (size, quotas) = (total(sizes), &self.tenants.quotas);
+        if size.entries() > quotas.namespace_policy_entries {
+            Some(Cause::PolicyEntries { needed: size.entries(), quota: quotas.namespace_policy_entries })
+        } else if size.work > quotas.namespace_policy_work {
+            Some(Cause::PolicyWork { needed: size.work, quota: quotas.namespace_policy_work })
+        } else {
+            None
+        }
+    }
+
+    /// Refuses the audited policies, so that trying one out cuts nothing off. With none, it refuses the largest
+    /// if the rest are within quota, and otherwise all.
+    fn refuse(&mut self, namespace: &Text, mut sizes: Sizes, cause: &Cause) {
+        let is_audited = |name: &Name| {
+            self.policies.get(PolicyKind::NetworkPolicy, name).is_some_and(|it| it.spec.audited)
+        };
+        let is_for_work = matches!(cause, Cause::PolicyWork { .. });
+        let largest =
+            sizes.iter().max_by_key(|(_, size)| if is_for_work { size.work } else { size.entries() });
+        if sizes.keys().any(is_audited) {
+            sizes.retain(|name, _| is_audited(name));
+        } else if let Some((largest, _)) = largest.filter(|_| self.excess(&sizes).is_some()) {
+            let mut rest = sizes.clone();
+            let largest = rest.remove_entry(largest);
+            if self.excess(&rest).is_none() {
+                sizes = largest.into_iter().collect();
+            }
+        }
+        self.tenant(namespace).refused.extend(sizes.into_iter().map(|(policy, size)| {
+            (policy.name.clone(), (Oversized { policy, entries: size.rule_entries }, cause.clone()))
+        }));
+    }
+
+    /// For a cause that others may take away.
+    fn refuse_for_now(&mut self, namespace: &Text, sizes: Sizes, cause: &Cause) {
+        self.refuse(namespace, sizes, cause);
+        self.mark_pods_of(namespace);
+        let peer_entries = total(&self.estimate(namespace, measure)).peer_entries;
+        let tenant = self.tenant(namespace);
+        tenant.peer_entries = peer_entries;
+        if tenant.wait.is_none() {
+            tenant.wait = Some(tenant.last_wait);
+            tenant.last_wait = LONGEST_WAIT.min(2 * tenant.last_wait + 1);
+        }
+    }
+
+    /// Judges by the classes, before any entry is made. Returns whether it has refused a policy.
+    pub(super) fn refuse_by_classes(&mut self, wanted: &Wanted) -> bool {
+        let quota = self.tenants.quotas.namespace_policy_entries;
+        let room = self.tenants.quotas.room(MapId::PolicyRules);
+        let entries = wanted.entries_by_namespace();
+        if entries.values().all(|&entries| entries <= quota) && entries.values().sum::<usize>() <= room {
+            return false;
+        }
+
+        let mut charges = wanted.charges();
+        // The cluster's policies are never refused, nor do they leave the namespaces with nothing.
+        let cluster = charges.remove("").map_or(0, |charge| charge.entries);
+        let is_crowded = charges.values().map(|charge| charge.entries).sum::<usize>()
+            > room.saturating_sub(cluster).max(room / 4);
+        let worst = charges.into_iter().max_by_key(|(_, it)| (self.excess(&it.own).is_some(), it.entries));
+        let Some((namespace, charge)) = worst else { return false };
+        let limit = quota.saturating_mul(PRODUCT_FACTOR);
+        let cause = (self.excess(&charge.own))
+            .or((charge.entries > limit).then_some(Cause::SplitPeers { entries: charge.entries, limit }))
+            .or(is_crowded.then_some(Cause::NoRoom(MapId::PolicyRules)));
+        cause.map(|cause| self.refuse_for_now(&namespace, charge.own, &cause)).is_some()
+    }
+
+    fn tenant(&mut self, namespace: &Text) -> &mut Tenant {
+        self.tenants.tenants.entry(namespace.clone()).or_default()
+    }
+
+    fn mark_pods_of(&mut self, namespace: &Text) {
+        let pods = self.tenants.pods.iter().filter(|(_, (its, _))| its == namespace);
+        self.stale_interfaces.extend(pods.map(|(&interface, _)| interface));
     }
 }

@@ -55,7 +55,7 @@ pub type PolicySerial = u64;
 
 /// A [`RuleName`] that is cheap to compare. Unlike the id alone it cannot collide, so no verdict
 /// depends on a hash. Of two rules that allow the same ports, the lesser is named in the verdict.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RuleRef {
     pub id: RuleId,
     policy: PolicySerial,

@@ -1,14 +1,17 @@
 //! Services and their slices, who holds each frontend, and what has changed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 
 use tidegate_common::FrontendKey;
 
+use super::demand::Demand;
 use super::endpoints::{Location, Selection, select};
 use super::frontend::{Claim, SetKey, claims};
+use super::ledger::{Account, Ledger};
 use crate::groups::Groups;
 use crate::model::{EndpointSlice, Name, Service, Text};
-use crate::{Config, Owner};
+use crate::{Config, Owner, Quotas};
 
 #[derive(Clone, Debug, Default)]
 pub struct Index {
@@ -19,6 +22,11 @@ pub struct Index {
     slices_of: Groups<Name, Text>,
     claims: Groups<FrontendKey, Claim>,
     zone: Option<Text>,
+    pub ledger: Ledger,
+    /// The Services whose slices have changed since the ledger heard of them.
+    unweighed: BTreeSet<Name>,
+    /// Those that a plan has refused or let in, until someone takes note.
+    pub turned: BTreeSet<Name>,
     /// The Services whose sets may differ from the tables.
     pub(super) marked_services: BTreeSet<Name>,
     /// The frontends that may differ, each with whom to name if its deletion fails.
@@ -26,26 +34,75 @@ pub struct Index {
 }
 
 impl Index {
-    pub fn set_service(&mut self, name: Name, service: Option<Service>) {
+    pub fn set_service(&mut self, name: Name, service: Option<Service>, config: &Config) {
         if self.service(&name) == service.as_ref() {
             return;
         }
-        if let Some(old) = self.services.remove(&name) {
-            for claim in claims(&name, &old) {
-                let key = claim.frontend.key();
-                self.claims.remove(&key, &claim);
-                self.mark_frontend(key, &name);
-            }
+        if self.ledger.serves(&name) {
+            self.set_claims(&name, false);
         }
-        if let Some(service) = service {
-            for claim in claims(&name, &service) {
-                let key = claim.frontend.key();
-                self.mark_frontend(key, &name);
-                self.claims.insert(key, claim);
-            }
-            self.services.insert(name.clone(), Box::new(service));
+        match service {
+            Some(service) => self.services.insert(name.clone(), Box::new(service)),
+            None => self.services.remove(&name),
+        };
+        self.weigh(&name, config);
+        self.turned.remove(&name);
+        if self.ledger.serves(&name) {
+            self.set_claims(&name, true);
         }
         self.marked_services.insert(name);
+    }
+
+    fn set_claims(&mut self, name: &Name, are_made: bool) {
+        for claim in Vec::from_iter(self.service(name).into_iter().flat_map(|it| claims(name, it))) {
+            let key = claim.frontend.key();
+            if !are_made {
+                self.claims.remove(&key, &claim);
+            }
+            self.mark_frontend(key, name);
+            if are_made {
+                self.claims.insert(key, claim);
+            }
+        }
+    }
+
+    fn weigh(&mut self, name: &Name, config: &Config) {
+        let wish = self.service(name).map(|service| {
+            let (demand, steps) = Demand::of(service, self.slices_of(name), config);
+            (Account { created: service.created, demand }, steps)
+        });
+        self.ledger.set(name, wish);
+    }
+
+    pub fn set_quotas(&mut self, quotas: Quotas) {
+        self.ledger.set_quotas(quotas);
+        self.unweighed.extend(self.services.keys().cloned());
+    }
+
+    /// Decides which Services are served. Only those claim frontends, and so have sets.
+    pub(super) fn admit(&mut self, config: &Config) {
+        let standing = |ledger: &Ledger, name: &Name| (ledger.serves(name), ledger.hashes(name));
+        let mut before = BTreeMap::new();
+        for name in mem::take(&mut self.unweighed) {
+            let old = standing(&self.ledger, &name);
+            self.weigh(&name, config);
+            if standing(&self.ledger, &name) != old {
+                before.insert(name, old);
+            }
+        }
+        for (name, old) in self.ledger.judge() {
+            before.entry(name).or_insert(old);
+        }
+        for (name, old @ (was_served, _)) in before {
+            let new @ (is_served, _) = standing(&self.ledger, &name);
+            if new != old && (was_served || is_served) {
+                self.set_claims(&name, is_served);
+                if was_served != is_served && !self.turned.remove(&name) {
+                    self.turned.insert(name.clone());
+                }
+                self.marked_services.insert(name);
+            }
+        }
     }
 
     /// Also marks the best rival, which may gain or lose the frontend and with it the need for a set.
@@ -64,13 +121,18 @@ impl Index {
             |slice: &EndpointSlice| Name { namespace: name.namespace.clone(), name: slice.service.clone() };
         if let Some(old) = self.slices.remove(&name) {
             self.slices_of.remove(&service_of(&old), &name.name);
-            self.marked_services.insert(service_of(&old));
+            self.mark_endpoints(service_of(&old));
         }
         if let Some(slice) = slice {
             self.slices_of.insert(service_of(&slice), name.name.clone());
-            self.marked_services.insert(service_of(&slice));
+            self.mark_endpoints(service_of(&slice));
             self.slices.insert(name, Box::new(slice));
         }
+    }
+
+    fn mark_endpoints(&mut self, service: Name) {
+        self.unweighed.insert(service.clone());
+        self.marked_services.insert(service);
     }
 
     pub fn set_zone(&mut self, zone: Option<Text>) {
@@ -114,13 +176,14 @@ impl Index {
 
     /// Those of [`Self::needed_sets`] that need a Maglev table.
     pub(super) fn hashed_sets(&self, name: &Name, config: &Config) -> BTreeSet<SetKey> {
-        let hashed = self.held(name).filter(|(claim, service)| claim.uses_maglev(service, config));
+        let has_room = self.ledger.hashes(name);
+        let hashed =
+            self.held(name).filter(|(claim, service)| has_room && claim.uses_maglev(service, config));
         hashed.map(|(claim, service)| claim.sets(service)).map(|[_, external]| external).collect()
     }
 
     fn held(&self, name: &Name) -> impl Iterator<Item = (Claim, &Service)> {
-        let all =
-            self.service(name).into_iter().flat_map(|it| claims(name, it).map(move |claim| (claim, it)));
+        let all = self.served(name).into_iter().flat_map(|it| claims(name, it).map(move |claim| (claim, it)));
         all.filter(|(claim, _)| self.winner(&claim.frontend.key()) == Some(claim))
     }
 
@@ -136,6 +199,11 @@ impl Index {
 
     pub fn slice(&self, name: &Name) -> Option<&EndpointSlice> {
         self.slices.get(name).map(Box::as_ref)
+    }
+
+    /// `None` also if it is refused.
+    pub fn served(&self, name: &Name) -> Option<&Service> {
+        self.service(name).filter(|_| self.ledger.serves(name))
     }
 
     pub fn service(&self, name: &Name) -> Option<&Service> {

@@ -39,7 +39,7 @@ pub struct Locality {
 
 impl Locality {
     pub fn update(&mut self, name: &Name, index: &Index, node: &Text) {
-        let service = index.service(name);
+        let service = index.served(name);
 
         for kind in self.starved.remove(name).unwrap_or_default() {
             self.starved_totals[position(kind)] -= 1;

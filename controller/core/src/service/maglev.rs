@@ -5,6 +5,7 @@ use tidegate_common::{Backend, SetId};
 
 use crate::{Op, Tables};
 
+pub const ROWS: usize = CELLS.div_ceil(CELLS_IN_ROW) as usize;
 const FREE: u16 = u16::MAX;
 
 /// The operations that give `set` the table for the backends in these slots.

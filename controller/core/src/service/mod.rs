@@ -2,10 +2,12 @@
 //!
 //! A plan can come in parts. They keep that order, so each prefix is as safe as that of a whole plan.
 
+mod demand;
 mod endpoints;
 mod frontend;
 mod ids;
 mod index;
+mod ledger;
 mod locality;
 mod maglev;
 mod round;
@@ -27,7 +29,7 @@ pub use locality::{HealthCheck, Traffic};
 use round::Round;
 pub use view::{FrontendView, LostFrontend, ServiceView};
 
-use crate::model::Name;
+use crate::model::{Name, Service};
 use crate::plan::{Step, StepId, Work};
 use crate::trie::{all_source_ranges, within};
 use crate::{Config, Op, Owner, Plan, Tables};
@@ -40,6 +42,8 @@ pub struct Services {
     ids: SetIds,
     round: Round,
     has_adopted: bool,
+    /// Whether what failed waits for [`Self::start_over`], and not only for the next round.
+    pub holds_failures: bool,
 }
 
 /// A plan in the making.
@@ -83,11 +87,15 @@ impl Part<'_> {
 impl Services {
     pub fn new(config: Config) -> Self {
         let (index, locality, ids, round) = Default::default();
-        Self { index, locality, config, ids, round, has_adopted: false }
+        Self { index, locality, config, ids, round, has_adopted: false, holds_failures: false }
     }
 
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    pub fn set_service(&mut self, name: Name, service: Option<Service>) {
+        self.index.set_service(name, service, &self.config);
     }
 
     /// A frontend masquerades outsiders only if its family has a pod range.
@@ -98,6 +106,7 @@ impl Services {
 
     /// Goes on with the round, until the plan has looked at `room` entries or more.
     pub fn plan(&mut self, tables: &Tables, plan: &mut Plan, room: usize) {
+        self.index.admit(&self.config);
         if !self.has_adopted {
             self.adopt(tables);
         }
@@ -140,7 +149,7 @@ impl Services {
             && self.round.vacated.is_empty()
             && self.round.emptied.is_empty()
             && self.ids.retired.is_empty();
-        if has_ended {
+        if has_ended && !self.holds_failures {
             self.start_over();
         }
         has_ended
@@ -239,7 +248,10 @@ impl Services {
         let sets = (claim.sets(service)).map(|set| {
             self.ids.get(&claim.service, &set).expect("a Service is marked when it wins a frontend")
         });
-        let entry = claim.entry(service, &self.config, sets);
+        let mut entry = claim.entry(service, &self.config, sets);
+        if !self.index.ledger.hashes(&claim.service) {
+            entry.flags &= !Frontend::MAGLEV;
+        }
         Some((Owner::Service(claim.service.clone()), entry, claim.source_ranges(service)))
     }
 }

@@ -40,7 +40,8 @@ impl Index {
     pub fn views<'a>(&'a self, tables: &'a Tables) -> impl Iterator<Item = ServiceView<'a>> {
         self.services().map(move |(name, service)| {
             let mut view = ServiceView { name, service, frontends: Vec::new(), lost: Vec::new() };
-            let mut claims: Vec<Claim> = claims(name, service).collect();
+            let mut claims: Vec<Claim> =
+                self.served(name).into_iter().flat_map(|service| claims(name, service)).collect();
             claims.sort();
             claims.dedup();
             for claim in claims {

@@ -11,5 +11,6 @@ mod policy_size;
 mod policy_tiers;
 mod policy_views;
 mod policy_writes;
+mod quotas;
 mod repair;
 mod service_writes;

@@ -9,11 +9,11 @@ fn network(number: u32) -> String {
     format!("11.{}.{}", number / 250, number % 250)
 }
 
-fn blocks(count: u32) -> Vec<Peer> {
+pub fn blocks(count: u32) -> Vec<Peer> {
     (0..count).map(|number| block(&format!("{}.0/24", network(number)), &[])).collect()
 }
 
-fn even_ports() -> Vec<RulePort> {
+pub fn even_ports() -> Vec<RulePort> {
     (1..=500).map(|n| tcp(2 * n)).collect()
 }
 

@@ -7,6 +7,7 @@ use std::time::Instant;
 use tidegate_core::model::{Event, Object, Text};
 
 use super::metrics::QueueMetrics;
+use super::policy::PolicyLanes;
 use super::unit::{Level, Unit, namespace_tie, split, ties, weight};
 use crate::source::Update;
 
@@ -29,9 +30,7 @@ struct Bulk {
 }
 
 pub struct Backlog {
-    /// All of [`Level::Policy`]. Any part of it alone could be a state that the cluster never had, and open a
-    /// hole. So all namespaces are served at once.
-    policy: Option<Unit>,
+    policy: PolicyLanes,
     /// It goes before `units`, which are newer.
     bulk: Option<Bulk>,
     units: BTreeMap<UnitId, Unit>,
@@ -55,7 +54,7 @@ pub struct Backlog {
 impl Backlog {
     pub fn new(has_listed: bool, metrics: QueueMetrics) -> Self {
         Self {
-            policy: None,
+            policy: PolicyLanes::default(),
             bulk: None,
             units: BTreeMap::new(),
             unit_of: BTreeMap::new(),
@@ -72,8 +71,7 @@ impl Backlog {
     }
 
     pub fn is_full(&self) -> bool {
-        let policy = self.policy.as_ref().map_or(0, |unit| unit.events.len());
-        policy + self.unit_of.len() + self.problems.len() >= CAPACITY
+        self.policy.len() + self.unit_of.len() + self.problems.len() >= CAPACITY
             || self.bulk.as_ref().is_some_and(|bulk| bulk.changes > BULK_CHANGES)
     }
 
@@ -81,11 +79,11 @@ impl Backlog {
         match update {
             Update::Changes(mut events) => {
                 self.needs_sync = true;
-                for event in events.extract_if(.., |event| Level::of(event) == Level::Policy) {
-                    let unit = self.policy.get_or_insert_with(Unit::new);
-                    let replaced = unit.events.insert(event.object(), event).is_some();
-                    self.count(Level::Policy, replaced);
-                }
+                let policy = Vec::from_iter(events.extract_if(.., |event| Level::of(event) == Level::Policy));
+                let (pushed, replaced) = (policy.len(), self.policy.push(policy, self.has_listed));
+                let level = self.metrics.of(Level::Policy);
+                level.coalesced.inc_by(replaced as u64);
+                level.waiting.add(pushed as i64 - replaced as i64, self.has_listed);
                 if events.len() > TURN_WEIGHT {
                     self.add_bulk(events);
                 } else {
@@ -128,11 +126,10 @@ impl Backlog {
         let id = tied.pop_first().unwrap_or_else(|| self.join_lane(&events[0].object().name.namespace));
         let mut unit = self.units.remove(&id).unwrap_or_else(Unit::new);
         for other in tied {
-            let Some(other) = self.remove(other) else { continue };
+            let Some(mut other) = self.remove(other) else { continue };
             self.unit_of.extend(other.ties.iter().map(|tie| (tie.clone(), id)));
-            unit.ties.extend(other.ties);
-            unit.events.extend(other.events);
-            unit.since = unit.since.min(other.since);
+            unit.ties.append(&mut other.ties);
+            unit.absorb(other);
         }
         for event in events {
             unit.ties.extend(held(&event).filter(|tie| self.unit_of.insert(tie.clone(), id).is_none()));

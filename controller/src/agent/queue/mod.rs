@@ -2,6 +2,7 @@
 
 mod backlog;
 mod metrics;
+mod policy;
 #[cfg(test)]
 mod tests;
 mod unit;

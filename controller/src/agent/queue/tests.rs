@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use tidegate_core::model::{EndpointSlice, Event, Name, Pod, Service};
+use tidegate_core::model::{EndpointSlice, Event, Name, NetworkPolicy, Pod, Rule, Selector, Service};
 use tokio::sync::mpsc;
 
 use super::backlog::{Backlog, CAPACITY, TURN_WEIGHT};
@@ -64,6 +64,35 @@ fn policy_goes_first_and_whole_but_starves_no_service() {
     assert_eq!(backlog.take(true), []);
     push_each(&mut backlog, [pod("b", 0, 1)]);
     assert_eq!(take(&mut backlog)[..2], [pod("b", 0, 1), service("busy", 0, 0)]);
+}
+
+fn policy(namespace: &str, rules: usize) -> Event {
+    let ingress = Some(vec![Rule { peers: None, ports: None }; rules]);
+    let policy = NetworkPolicy { pods: Selector::default(), ingress, egress: None, audited: false };
+    Event::NetworkPolicy(Name::new(namespace, "policy"), Some(policy))
+}
+
+#[test]
+fn a_light_policy_change_waits_for_one_heavy_one_at_most_and_starves_none() {
+    let (mut backlog, _) = running();
+    push_each(&mut backlog, [policy("a", 1000), policy("b", 1000), policy("c", 1), policy("d", 0)]);
+    assert_eq!(take(&mut backlog), [policy("c", 1), policy("d", 0)]);
+    push_each(&mut backlog, [policy("c", 0)]);
+    assert_eq!(take(&mut backlog), [policy("a", 1000)]);
+    push_each(&mut backlog, [policy("a", 1001)]);
+    for next in [policy("c", 0), policy("b", 1000), policy("a", 1001)] {
+        assert_eq!(take(&mut backlog), [next]);
+    }
+    assert_eq!(backlog.take(false), []);
+}
+
+#[test]
+fn a_pod_neither_passes_a_policy_nor_is_passed_by_one() {
+    let (mut backlog, _) = running();
+    push_each(&mut backlog, [policy("a", 1000), policy("b", 1000), pod("c", 0, 0), policy("a", 0)]);
+    let first = take(&mut backlog);
+    assert!([policy("a", 1000), policy("b", 1000), pod("c", 0, 0)].iter().all(|it| first.contains(it)));
+    assert_eq!(take(&mut backlog), [policy("a", 0)]);
 }
 
 #[test]

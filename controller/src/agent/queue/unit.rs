@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use tidegate_core::model::{Event, Name, Object, Text};
+use tidegate_core::model::{Event, Name, Object, Rule, Text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
@@ -57,12 +57,27 @@ impl Unit {
     pub fn new() -> Self {
         Self { events: BTreeMap::new(), ties: Vec::new(), since: Instant::now() }
     }
+
+    /// Takes in the events of a later unit, and returns how many of its own they replaced.
+    pub fn absorb(&mut self, later: Self) -> usize {
+        let apart = self.events.len() + later.events.len();
+        self.events.extend(later.events);
+        self.since = self.since.min(later.since);
+        apart - self.events.len()
+    }
 }
 
 /// Roughly what it costs to plan and write.
 pub fn weight(event: &Event) -> usize {
     match event {
         Event::EndpointSlice(_, Some(slice)) => 1 + slice.endpoints.len() * slice.ports.len(),
+        Event::NetworkPolicy(_, Some(policy)) => {
+            let rules = [&policy.ingress, &policy.egress].into_iter().flatten().flatten();
+            let listed = |rule: &Rule| {
+                rule.peers.as_ref().map_or(1, Vec::len) + rule.ports.as_ref().map_or(1, Vec::len)
+            };
+            1 + rules.map(listed).sum::<usize>()
+        }
         // The Service's endpoints, or those that go, are not known here.
         _ => 8,
     }

@@ -4,6 +4,7 @@ mod bulk;
 mod kills;
 mod nonsense;
 mod tampering;
+mod tenants;
 
 use anyhow::Result;
 use tidegate_lab::Xdp;

@@ -147,11 +147,10 @@ fn shrinking_below_what_is_in_use_is_refused(agent: &mut Agent) -> Result<()> {
 }
 
 fn c4_a_full_map_leaves_the_old_state_whole(lab: &mut Lab, traffic: &Traffic) -> Result<()> {
-    const FULL: [&str; 2] = ["frontends", "policy_rules"];
-    let [frontends, rules] = FULL.map(|name| anyhow::Ok(map(agent(lab), name)?.count()?));
-    restart(agent(lab), &[&format!("--map-capacity=frontends={},policy_rules={}", frontends?, rules?)])?;
+    let frontends = map(agent(lab), "frontends")?.count()?;
+    restart(agent(lab), &[&format!("--map-capacity=frontends={frontends}")])?;
     lab.change(
-        "{services: {extra: {backends: [near]}}, policies: {one-port: \
+        "{services: {younger: {backends: [near]}}, policies: {one-port: \
          {podSelector: {matchLabels: {name: near}}, ingress: [{ports: [{port: 81}]}]}}}",
     )?;
     let problems = |agent: &Agent| {
@@ -161,16 +160,15 @@ fn c4_a_full_map_leaves_the_old_state_whole(lab: &mut Lab, traffic: &Traffic) ->
     eventually(|| {
         let problems = problems(agent(lab))?;
         let is_named =
-            |map| problems.lines().any(|line| line.contains(map) && line.contains("full; retrying"));
-        ensure!(FULL.into_iter().all(is_named), "{problems}");
-        ensure!(agent(lab).metrics()?.sum("tidegate_sync_failures_total")? > 2, "it is not retried");
+            |line: &str| line.contains("default/younger") && line.contains("--map-capacity frontends");
+        ensure!(problems.lines().any(is_named), "{problems}");
         Ok(())
     })?;
     traffic.whole_round();
     // In IPv6, the next router may answer that it has no route.
-    lab.expect(&["client -> extra:80/tcp in 4 = ignored", "stranger -> near:81/tcp = dropped"])?;
+    lab.expect(&["client -> younger:80/tcp in 4 = ignored", "stranger -> near:81/tcp = near"])?;
 
-    restart(agent(lab), &["--map-capacity=frontends=1000,policy_rules=1000"])?;
-    assert!(!problems(agent(lab))?.contains("full"));
-    lab.expect(&["client -> extra:80 = near", "stranger -> near:81/tcp = near"])
+    restart(agent(lab), &["--map-capacity=frontends=1000"])?;
+    assert!(!problems(agent(lab))?.contains("younger"));
+    lab.expect(&["client -> younger:80 = near"])
 }

@@ -1,0 +1,105 @@
+//! Which namespace the entries of `policy_rules` are due to, once the classes are known.
+//!
+//! All namespaces share the peer classes. So one that tells many peers apart multiplies another's rule that holds
+//! them all, and it is the larger factor that pays for the product.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+
+use super::estimate::Sizes;
+use super::rule::RuleRef;
+use super::wanted::Wanted;
+use crate::model::{Name, Text};
+
+/// By namespace. The cluster's policies have the empty one.
+pub type Charges = BTreeMap<Text, Charge>;
+
+#[derive(Default)]
+pub struct Charge {
+    /// What its policies would take if there were no others.
+    pub own: Sizes,
+    /// What it pays for, with its products.
+    pub entries: usize,
+}
+
+/// A rule's entries for any peer, and for each class that it holds.
+struct Cost<'a> {
+    policy: &'a Name,
+    fixed: usize,
+    per_class: usize,
+}
+
+/// A class as one namespace sees it: a hash of that namespace's matches.
+type Sight<'a> = (&'a Text, u64);
+
+impl Wanted {
+    fn costs(&self) -> impl Iterator<Item = (RuleRef, Cost<'_>)> {
+        self.rules.all().map(|(key, rule)| {
+            let (subjects, (numbered, named)) = (self.subjects.holders(key).len(), rule.port_prefixes());
+            let (fixed, per_class) =
+                if rule.is_for_any_peer() { (numbered + named, named) } else { (0, numbered + named) };
+            (
+                key,
+                Cost { policy: &rule.name.policy, fixed: subjects * fixed, per_class: subjects * per_class },
+            )
+        })
+    }
+
+    /// What each namespace's rules take, each counted as if no other covered its ports.
+    pub fn entries_by_namespace(&self) -> BTreeMap<&Text, usize> {
+        let mut entries = BTreeMap::new();
+        for (key, cost) in self.costs() {
+            *entries.entry(&cost.policy.namespace).or_default() +=
+                cost.fixed + cost.per_class * self.peers.holders(key).len();
+        }
+        entries
+    }
+
+    pub fn charges(&self) -> Charges {
+        let (costs, hasher) = (BTreeMap::from_iter(self.costs()), RandomState::new());
+        let mut charges = Charges::new();
+        let mut charge_own = |policy: &Name, entries| {
+            let charge = charges.entry(policy.namespace.clone()).or_default();
+            charge.own.entry(policy.clone()).or_default().rule_entries += entries;
+            charge.entries += entries;
+        };
+        costs.values().for_each(|cost| charge_own(cost.policy, cost.fixed));
+
+        // For each class, who sees it, and what their rules take there beyond their own.
+        let mut classes: Vec<Vec<(Sight, usize)>> = Vec::new();
+        let mut lookalikes: BTreeMap<Sight, usize> = BTreeMap::new();
+        for signature in self.peers.signatures() {
+            let mut matches: BTreeMap<&Text, Vec<_>> = BTreeMap::new();
+            for found in signature.matches.iter() {
+                matches.entry(&costs[&found.rule].policy.namespace).or_default().push(found);
+            }
+            let sights = matches.into_iter().map(|(namespace, matches)| {
+                let sight = (namespace, hasher.hash_one(&matches));
+                let costs = matches.iter().map(|found| &costs[&found.rule]);
+                let count = lookalikes.entry(sight).or_default();
+                *count += 1;
+                if *count == 1 {
+                    costs.for_each(|cost| charge_own(cost.policy, cost.per_class));
+                    return (sight, 0);
+                }
+                (sight, costs.map(|cost| cost.per_class).sum())
+            });
+            classes.push(sights.collect());
+        }
+
+        let mut ways: BTreeMap<&Text, usize> = BTreeMap::new();
+        lookalikes.keys().for_each(|(namespace, _)| *ways.entry(namespace).or_default() += 1);
+        let own: BTreeMap<Text, usize> =
+            charges.iter().map(|(it, charge)| (it.clone(), charge.entries)).collect();
+        for sights in classes {
+            // The class exists for the sake of the namespace to which it looks like the fewest others.
+            let rarest = sights.iter().map(|(sight, _)| sight).min_by_key(|sight| lookalikes[sight]);
+            let Some(&(splitter, _)) = rarest else { continue };
+            for &((namespace, _), entries) in &sights {
+                let payer = if ways[splitter] > own[namespace] { splitter } else { namespace };
+                charges.entry(payer.clone()).or_default().entries += entries;
+            }
+        }
+        charges
+    }
+}

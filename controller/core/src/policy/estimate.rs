@@ -1,0 +1,230 @@
+//! What the NetworkPolicies of one namespace would take, counted from the objects alone.
+//!
+//! Blocks make their classes whatever else is in the cluster, so those are counted here. A rule's selectors count
+//! as one class, until [`super::charges`] has seen the pods.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
+
+use tidegate_common::NetworkKey;
+
+use super::policies::Stored;
+use super::ports::prefixes;
+use super::rule::port_names;
+use crate::model::{Direction, Name, Peer, Rule};
+use crate::trie::{Prefix, network_key};
+
+/// The pods that a peer counts as tried on, if it reaches beyond its namespace. Their real number is up to others.
+const FOREIGN_PODS: usize = 1000;
+/// The fewest that it counts as tried on otherwise, since pods may come later.
+const OWN_PODS: usize = 100;
+
+/// What a policy's rules for one direction list.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Bulk {
+    rules: usize,
+    /// Ports and blocks.
+    items: usize,
+    own_selectors: usize,
+    foreign_selectors: usize,
+}
+
+impl Bulk {
+    pub fn of<'a>(rules: impl Iterator<Item = &'a Rule>, direction: Direction) -> Self {
+        let mut bulk = Self::default();
+        for rule in rules {
+            bulk.rules += 1;
+            bulk.items += rule.ports.as_ref().map_or(0, Vec::len);
+            let looks_at_every_pod =
+                rule.peers.is_none() && direction == Direction::Egress && port_names(rule).next().is_some();
+            bulk.foreign_selectors += usize::from(looks_at_every_pod);
+            for peer in rule.peers.iter().flatten() {
+                match peer {
+                    Peer::Block { except, .. } => bulk.items += 1 + except.len(),
+                    Peer::Pods { namespaces: None, .. } => bulk.own_selectors += 1,
+                    _ => bulk.foreign_selectors += 1,
+                }
+            }
+        }
+        bulk
+    }
+}
+
+/// A policy's rules for one direction, and how many local pods and classes of them are under those.
+pub struct Use<'a> {
+    pub policy: &'a Stored,
+    pub direction: Direction,
+    pub pods: usize,
+    pub subjects: usize,
+}
+
+/// Upper bounds: each rule counts as if no other covered its ports.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Size {
+    pub rule_entries: usize,
+    pub peer_entries: usize,
+    pub work: usize,
+}
+
+impl Size {
+    pub fn entries(&self) -> usize {
+        self.rule_entries + self.peer_entries
+    }
+}
+
+pub type Sizes = BTreeMap<Name, Size>;
+
+pub fn total(sizes: &Sizes) -> Size {
+    sizes.values().fold(Size::default(), |sum, size| Size {
+        rule_entries: sum.rule_entries + size.rule_entries,
+        peer_entries: sum.peer_entries + size.peer_entries,
+        work: sum.work + size.work,
+    })
+}
+
+/// The work that is known without looking at a rule.
+pub fn glance(uses: &[Use], pods_in_namespace: usize) -> Sizes {
+    let mut sizes = Sizes::new();
+    for Use { policy, direction, pods, .. } in uses {
+        let bulk = policy.bulk(*direction);
+        sizes.entry(policy.name.clone()).or_default().work += pods * bulk.rules
+            + bulk.items
+            + bulk.own_selectors * pods_in_namespace.max(OWN_PODS)
+            + bulk.foreign_selectors * FOREIGN_PODS;
+    }
+    sizes
+}
+
+pub fn measure(uses: &[Use], pods_in_namespace: usize) -> Sizes {
+    let rules = Vec::from_iter(uses.iter().flat_map(|it| {
+        it.policy.spec.rules(it.direction).unwrap_or_default().iter().map(move |listed| (it, &listed.rule))
+    }));
+    let reaches = sweep(rules.iter().map(|(_, rule)| *rule));
+    let mut sizes = glance(uses, pods_in_namespace);
+    for ((it, rule), reach) in rules.into_iter().zip(reaches) {
+        let ports = rule.ports.as_ref().map_or(1, |ports| prefixes(ports, &[]).count());
+        let is_block = |peer: &Peer| matches!(peer, Peer::Block { .. });
+        let classes =
+            reach.classes + usize::from(!rule.peers.as_ref().is_some_and(|it| it.iter().all(is_block)));
+        let size = sizes.get_mut(&it.policy.name).expect("every use has a size");
+        size.rule_entries += it.subjects * classes * (ports + port_names(rule).count());
+        size.peer_entries += reach.new_prefixes;
+        size.work += reach.prefixes + if reach.is_in_deepest { FOREIGN_PODS } else { 0 };
+    }
+    sizes
+}
+
+/// What lies in the blocks of one rule.
+#[derive(Clone, Copy, Default)]
+struct Reach {
+    classes: usize,
+    prefixes: usize,
+    /// The prefixes that no rule before it lists.
+    new_prefixes: usize,
+    /// Whether it holds the prefix that most rules hold. Each pod there is matched with them all.
+    is_in_deepest: bool,
+}
+
+/// A block, or one of its exceptions.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Edge {
+    prefix: NetworkKey,
+    rule: usize,
+    block: usize,
+    is_except: bool,
+}
+
+/// Visits the prefixes from the outside in, and keeps track of the rules that hold the current one.
+struct Sweep {
+    reaches: Vec<Reach>,
+    /// For each block, the exceptions around the prefix less the block itself: at -1 the block holds it.
+    blocks: Vec<isize>,
+    /// For each rule, how many of its blocks hold the prefix, and the counts below when the first came to.
+    rules: Vec<(usize, usize, usize)>,
+    holders: usize,
+    /// A sum of hashes stands for the set of holders, which would take too long to list each time.
+    hasher: RandomState,
+    hash: u64,
+    classes: BTreeSet<u64>,
+    prefixes: usize,
+    /// The most holders that a prefix had, and its number.
+    deepest: (usize, usize),
+    /// The numbers of the prefixes that each rule held.
+    spans: Vec<(usize, Range<usize>)>,
+}
+
+fn sweep<'a>(rules: impl ExactSizeIterator<Item = &'a Rule>) -> Vec<Reach> {
+    let (count, mut edges, mut blocks) = (rules.len(), Vec::new(), 0);
+    for (rule, listed) in rules.enumerate() {
+        for peer in listed.peers.iter().flatten() {
+            if let Peer::Block { network, except } = peer {
+                let edge = |network, is_except| Edge {
+                    prefix: network_key(network),
+                    rule,
+                    block: blocks,
+                    is_except,
+                };
+                edges.push(edge(*network, false));
+                edges.extend(except.iter().map(|&network| edge(network, true)));
+                blocks += 1;
+            }
+        }
+    }
+    edges.sort_unstable();
+
+    let mut sweep = Sweep {
+        reaches: vec![Reach::default(); count],
+        blocks: vec![0; blocks],
+        rules: vec![(0, 0, 0); count],
+        holders: 0,
+        hasher: RandomState::new(),
+        hash: 0,
+        classes: BTreeSet::new(),
+        prefixes: 0,
+        deepest: (0, 0),
+        spans: Vec::new(),
+    };
+    let mut around: Vec<Edge> = Vec::new();
+    for here in edges.chunk_by(|one, next| one.prefix == next.prefix) {
+        while let Some(edge) = around.pop_if(|edge| !edge.prefix.covers(&here[0].prefix)) {
+            sweep.cross(edge, -1);
+        }
+        here.iter().for_each(|&edge| sweep.cross(edge, 1));
+        around.extend(here);
+        sweep.reaches[here[0].rule].new_prefixes += 1;
+        sweep.classes.insert(sweep.hash);
+        sweep.deepest = sweep.deepest.max((sweep.holders, sweep.prefixes));
+        sweep.prefixes += 1;
+    }
+    around.into_iter().rev().for_each(|edge| sweep.cross(edge, -1));
+    for (rule, span) in sweep.spans {
+        sweep.reaches[rule].is_in_deepest |= span.contains(&sweep.deepest.1);
+    }
+    sweep.reaches
+}
+
+impl Sweep {
+    /// Goes into an edge with 1, and out of it with -1.
+    fn cross(&mut self, edge: Edge, way: isize) {
+        let block = &mut self.blocks[edge.block];
+        let held = *block < 0;
+        *block += if edge.is_except { way } else { -way };
+        if held == (*block < 0) {
+            return;
+        }
+        let (holding, classes, prefixes) = &mut self.rules[edge.rule];
+        let hash = self.hasher.hash_one(edge.rule);
+        *holding = if held { *holding - 1 } else { *holding + 1 };
+        if !held && *holding == 1 {
+            (*classes, *prefixes) = (self.classes.len(), self.prefixes);
+            (self.holders, self.hash) = (self.holders + 1, self.hash.wrapping_add(hash));
+        } else if held && *holding == 0 {
+            let reach = &mut self.reaches[edge.rule];
+            reach.classes += self.classes.len() - *classes;
+            reach.prefixes += self.prefixes - *prefixes;
+            self.spans.push((edge.rule, *prefixes..self.prefixes));
+            (self.holders, self.hash) = (self.holders - 1, self.hash.wrapping_sub(hash));
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! What single objects lack: those refused for a quota, and Services whose writes have failed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+
+use tidegate_core::{Engine, Failure, Owner, Refused};
+
+use super::Shared;
+
+/// Of each kind. The rest are counted.
+const MOST_NAMED: usize = 100;
+/// So that one namespace's do not hide another's.
+const MOST_NAMED_IN_NAMESPACE: usize = 10;
+
+/// A failure that the node's health answers for.
+pub fn is_the_nodes(failure: &Failure) -> bool {
+    matches!(failure.owner, Owner::Policy | Owner::Node)
+}
+
+#[derive(Default)]
+pub struct Tenants {
+    /// The failures of Services, which the engine holds until a retry, by owner.
+    failed: BTreeMap<String, BTreeSet<String>>,
+    is_retrying: bool,
+}
+
+impl Tenants {
+    pub fn has_failures(&self) -> bool {
+        !self.failed.is_empty()
+    }
+
+    pub fn retry(&mut self, engine: &mut Engine) {
+        self.is_retrying = true;
+        engine.retry_failures();
+    }
+
+    /// Takes the failures of a whole sync.
+    pub fn synced(&mut self, failures: &[Failure], engine: &Engine, shared: &Shared) {
+        if mem::take(&mut self.is_retrying) {
+            self.failed.clear();
+        }
+        for failure in failures.iter().filter(|failure| !is_the_nodes(failure)) {
+            self.failed.entry(failure.owner.to_string()).or_default().insert(format!("{failure}; retrying"));
+        }
+        let mut problems = Vec::from_iter(self.failed.values().take(MOST_NAMED).flatten().cloned());
+        let unnamed = self.failed.len().saturating_sub(MOST_NAMED);
+        problems
+            .extend((unnamed > 0).then(|| format!("{unnamed} more Services cannot be written; retrying")));
+        shared.metrics.tenants.set_failed(self.failed.len());
+
+        for &what in Refused::ALL {
+            let (sentences, count) = name_refusals(engine, what);
+            problems.extend(sentences);
+            shared.metrics.tenants.set_refused(what, count);
+        }
+        shared.problems.set("tenants", problems);
+    }
+}
+
+/// Also returns how many there are.
+fn name_refusals(engine: &Engine, what: Refused) -> (Vec<String>, usize) {
+    let (mut sentences, mut count, mut run) = (Vec::new(), 0, (None, 0));
+    for refusal in engine.refusals(what) {
+        count += 1;
+        if sentences.len() < MOST_NAMED {
+            let namespace = Some(&refusal.object.namespace);
+            run = (namespace, if run.0 == namespace { run.1 + 1 } else { 1 });
+            sentences.extend((run.1 <= MOST_NAMED_IN_NAMESPACE).then(|| refusal.to_string()));
+        }
+    }
+    let unnamed = count - sentences.len();
+    sentences.extend((unnamed > 0).then(|| format!("{unnamed} more of kind {} are refused", what.as_str())));
+    (sentences, count)
+}
