@@ -51,7 +51,14 @@ impl Shell<'_> {
     fn run_batch(&self, tool: &str, family: Family, lines: &[String]) -> Result<()> {
         match (tool, family) {
             ("ip", Family::V4) => self.feed("ip", &["-batch", "-"], &lines.join("\n")),
-            ("ip", Family::V6) => self.feed("ip", &["-6", "-batch", "-"], &lines.join("\n")),
+            ("ip", Family::V6) => {
+                // Otherwise an address is tentative until a kernel worker has run, and no route can name it.
+                let at_once = |line: &String| match line.starts_with("address add ") {
+                    true => format!("{line} nodad\n"),
+                    false => format!("{line}\n"),
+                };
+                self.feed("ip", &["-6", "-batch", "-"], &lines.iter().map(at_once).collect::<String>())
+            }
             ("iptables", Family::V4) => self.feed("iptables-legacy-restore", &["-n"], &tables(lines)),
             ("iptables", Family::V6) => self.feed("ip6tables-legacy-restore", &["-n"], &tables(lines)),
             ("sysctl", _) => lines.iter().try_for_each(|line| {

@@ -16,6 +16,6 @@ steps:
   - use: all-by-router
   - node: |
       ip address add 10.0.0.1$N/32 dev lo
-      ip6 address add 10.0.0.1$N/32 dev lo nodad
+      ip6 address add 10.0.0.1$N/32 dev lo
       ip+ route add 0.0.0.0/0 via inet6 fe80::1 dev eth0 src 10.0.0.1$N
   - use: ptp mtu=1500
