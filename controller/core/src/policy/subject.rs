@@ -31,10 +31,6 @@ impl Subject {
         self.interface
     }
 
-    pub fn is_enforced(self) -> bool {
-        !self.with_audited
-    }
-
     pub fn field(self, pod: &mut LocalPod) -> &mut SubjectId {
         match (self.direction, self.with_audited) {
             (Direction::Ingress, false) => &mut pod.ingress,

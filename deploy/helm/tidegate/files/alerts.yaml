@@ -46,6 +46,13 @@ groups:
         annotations:
           summary: "Endpoint changes take over 10 s to reach {{ $labels.instance }}."
           runbook: docs/operations.md#tidegateprogrammingslow
+      - alert: TidegateObjectsRefused
+        expr: tidegate_refused_objects > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.kind }} is left out on {{ $labels.instance }}, to keep to a quota."
+          runbook: docs/operations.md#tidegateobjectsrefused
       - alert: TidegateMapNearlyFull
         expr: >-
           (tidegate_map_entries or tidegate_kernel_map_entries{map!~"flows_pending|fragments|affinity"})
