@@ -132,7 +132,7 @@ fn p17_deny_all_spares_the_link_the_nodes_probes_and_errors_about_them() {
             rig.expect_untouched(hook, &arp);
             rig.expect_untouched(hook, &solicitation.clone().with_ttl(255).frame());
         }
-        rig.expect_drop(PolicyIngress, Hook::To(Server), &solicitation.with_ttl(254).frame());
+        rig.expect_drop(SpoofedSource, Hook::To(Server), &solicitation.with_ttl(254).frame());
 
         let (node, pod) = (NODE.at(family, 40000), SERVER.at(family, 80));
         rig.expect_drop(PolicyIngress, Hook::To(Server), &tcp(node, pod, SYN).frame());

@@ -1,6 +1,7 @@
 //! Which way packets go through a node, and that they arrive whole.
 
 use std::fs;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use tidegate_lab::address::Node;
@@ -81,13 +82,20 @@ fn xdp_forwards_both_directions_past_the_stack() -> Result<()> {
     let ordinary = Counts::of_requests(&lab, Transport::Udp, "near")?;
     assert_eq!((ordinary.xdp, ordinary.routed, ordinary.netfilter), (0, DATAGRAMS, DATAGRAMS / 2));
 
+    let started = Instant::now();
+    let mut by_tc = 0;
     for target in ["remote@node-a", "remote@lb"] {
         let udp = Counts::of_requests(&lab, Transport::Udp, target)?;
-        assert_eq!(udp, Counts { xdp: DATAGRAMS, tc: 0, routed: 0, netfilter: 0 }, "{target}");
+        assert_eq!((udp.xdp + udp.tc, udp.routed, udp.netfilter), (DATAGRAMS, 0, 0), "{target}");
+        assert!(udp.xdp >= DATAGRAMS / 2, "{udp:?}");
+        by_tc += udp.tc;
     }
     let tcp = Counts::of_requests(&lab, Transport::Tcp, "remote@node-a")?;
     assert!(tcp.xdp > 2 * DATAGRAMS, "{tcp:?}");
-    assert_eq!((tcp.tc, tcp.routed, tcp.netfilter), (0, 0, 0));
+    assert_eq!((tcp.routed, tcp.netfilter), (0, 0));
+    // So that the kernel keeps its neighbours fresh, tc gets a packet for each every other second.
+    let (next_hops, turns) = (4, 2 + started.elapsed().as_secs() / 2);
+    assert!(by_tc + tcp.tc <= next_hops * turns, "{by_tc} and {tcp:?}");
     Ok(())
 }
 

@@ -53,9 +53,10 @@ fn a_rebooted_node_reaches_the_api_server_by_its_cluster_ip_and_the_agent_adopts
 
     let metrics = lab.agents[0].metrics()?;
     let operations = metrics.by("map", "tidegate_map_operations_total")?;
-    for map in ["frontends", "interfaces", "node_addresses", "pod_ranges"] {
+    for map in ["frontends", "interfaces", "pod_ranges"] {
         assert_eq!(operations[map], 0, "{map}");
     }
+    assert_eq!(operations["node_addresses"], 1, "only 127.0.0.1 waits for the agent");
     let slots = metrics.sum(r#"tidegate_map_entries{map="backend_slots"}"#)?;
     assert_eq!(operations["backend_slots"], slots - restored_slots);
     lab.expect(&["client -> local:80 = near"])

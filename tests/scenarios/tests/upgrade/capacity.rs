@@ -167,8 +167,7 @@ fn c4_a_full_map_leaves_the_old_state_whole(lab: &mut Lab, traffic: &Traffic) ->
         Ok(())
     })?;
     traffic.whole_round();
-    // In IPv6, the next router may answer that it has no route.
-    lab.expect(&["client -> extra:80/tcp in 4 = ignored", "stranger -> near:81/tcp = dropped"])?;
+    lab.expect(&["client -> extra:80/tcp = refused", "stranger -> near:81/tcp = dropped"])?;
 
     restart(agent(lab), &["--map-capacity=frontends=1000,policy_rules=1000"])?;
     assert!(!problems(agent(lab))?.contains("full"));
