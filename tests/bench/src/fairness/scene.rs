@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tidegate_lab::address::{Node, SERVICES};
-use tidegate_lab::{Agent, Cluster, Host, Source, Transport, Xdp, eventually, tidegate_binary};
+use tidegate_lab::{Agent, Cluster, Pod, Source, Transport, Xdp, eventually, tidegate_binary};
 
 use super::server::Server;
 use super::switch::Switch;
@@ -21,7 +21,7 @@ pub struct Scene {
     pub switches: [Switch; 2],
     pub agent: Agent,
     pub server: Server,
-    _pods: [Host; 5],
+    _pods: [Pod; 5],
     _cluster: Cluster,
 }
 
