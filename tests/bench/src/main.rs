@@ -138,7 +138,7 @@ fn measure(options: &Options, objects: Objects, report: &mut Report) -> Result<(
     })?;
     run(Part::Tenants, "time changes beside a namespace over its quotas", &|report| {
         fairness::greedy::measure().map(|rows| report.tenants = rows)
-    });
+    })?;
     run(Part::Fairness, "time changes beside churn", &|report| {
         fairness::measure().map(|latencies| report.fairness = latencies)
     })?;
