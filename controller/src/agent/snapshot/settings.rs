@@ -30,7 +30,7 @@ pub(super) fn save(Options { uplinks, xdp, source_ports, proxy, maps, maglev, ..
         },
         primary_address: proxy.primary_address,
         maglev: *maglev,
-        capacities: maps.capacities.iter().map(ToString::to_string).collect(),
+        capacities: maps.capacities.iter().map(ToString::to_string).chain(maps.quotas.save()).collect(),
     }
 }
 
@@ -67,6 +67,7 @@ pub(super) fn restore(
     fill(&mut proxy.masquerade_all, default.masquerade_all, saved.masquerade_all);
     fill(&mut proxy.node_port_addresses, default.node_port_addresses, node_ports);
     fill(&mut proxy.primary_address, default.primary_address, saved.primary_address);
+    maps.quotas.restore(&saved.capacities);
     // One may be for a map that only a later release has. Of two for one map, the last counts.
     maps.capacities.splice(..0, saved.capacities.iter().filter_map(|capacity| capacity.parse().ok()));
 }

@@ -38,7 +38,7 @@ pub struct Settings {
     /// `None` is the primary address.
     pub node_port_ranges: Option<Vec<IpNet>>,
     pub primary_address: Option<IpAddr>,
-    /// Each is `MAP=ENTRIES`.
+    /// Each is `MAP=ENTRIES`, or `FLAG=ENTRIES` for a quota of Services. A reader skips those that it does not know.
     #[serde(default, skip_serializing_if = "is_default")]
     pub capacities: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
