@@ -51,17 +51,17 @@ impl Quotas {
     }
 
     /// What tenants may fill. The rest is kept free, because a change is written before what it replaces is
-    /// deleted. Nothing that is in force is put out only to gain that reserve.
+    /// deleted. An agent that starts with less of a reserve puts nothing out to gain it.
     pub(crate) fn room(&self, map: MapId) -> usize {
-        let capacity = self.capacity(map);
-        let reserve = match map {
-            // A Service can wait for its table.
-            MapId::MaglevRows => 0,
+        let (capacity, found) = (self.capacity(map), self.found[map as usize]);
+        match map {
             // One commit may replace every rule, and pods are peers too.
-            MapId::PolicyRules | MapId::PolicyPeers => capacity / 2,
-            _ => capacity / 8,
-        };
-        (capacity - reserve).max(self.found[map as usize].min(capacity))
+            MapId::PolicyRules | MapId::PolicyPeers => found.clamp(capacity / 2, capacity),
+            // A Service can wait for its table.
+            MapId::MaglevRows => capacity,
+            _ if found > capacity - capacity / 8 => capacity,
+            _ => capacity - capacity / 8,
+        }
     }
 }
 
@@ -160,7 +160,7 @@ impl fmt::Display for Refusal<'_> {
             Cause::ServiceWork { needed, quota } => write!(
                 f,
                 "matching its ports with its slices takes {needed} steps, and one Service may take {quota}; \
-                 list fewer ports or slices, or raise --service-quota"
+                 list fewer ports or endpoints, or raise --service-quota"
             ),
             Cause::NamespaceServices { quota } => write!(
                 f,

@@ -1,15 +1,21 @@
 //! Which namespace the entries of `policy_rules` are due to, once the classes are known.
 //!
 //! All namespaces share the peer classes. So one that tells many peers apart multiplies another's rule that holds
-//! them all, and it is the larger factor that pays for the product.
+//! them all. The larger factor pays for the product, and that of a namespace that has just changed counts more.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
+
+use tidegate_common::Staged;
 
 use super::estimate::Sizes;
 use super::rule::RuleRef;
 use super::wanted::Wanted;
+use crate::Tables;
 use crate::model::{Name, Text};
+
+/// How many times the factor of a namespace that has just changed counts.
+const NEWCOMER_WEIGHT: usize = 4;
 
 /// By namespace. The cluster's policies have the empty one.
 pub type Charges = BTreeMap<Text, Charge>;
@@ -29,7 +35,8 @@ struct Cost<'a> {
     per_class: usize,
 }
 
-/// A class as one namespace sees it: a hash of that namespace's matches.
+/// A class as one namespace sees it: a hash of that namespace's rules in it. What numbers a port name has is
+/// up to the peers, so the classes that differ only in those are products.
 type Sight<'a> = (&'a Text, u64);
 
 impl Wanted {
@@ -55,7 +62,20 @@ impl Wanted {
         entries
     }
 
-    pub fn charges(&self) -> Charges {
+    /// Of the namespaces that have `changed`. At a start all have, so those with a rule in the `adopted` tables
+    /// are left out.
+    pub fn newcomers(&self, changed: &BTreeSet<Text>, adopted: Option<&Tables>) -> BTreeSet<Text> {
+        let verdicts =
+            adopted.into_iter().flat_map(|it| it.policy_rules.values().map(|rule| rule.at(it.epoch)));
+        let ids: BTreeSet<_> = verdicts.map(|verdict| verdict.rule).collect();
+        let mut newcomers = changed.clone();
+        for rule in ids.into_iter().filter_map(|id| self.rules.with_id(id)) {
+            newcomers.remove(&rule.name.policy.namespace);
+        }
+        newcomers
+    }
+
+    pub fn charges(&self, newcomers: &BTreeSet<Text>) -> Charges {
         let (costs, hasher) = (BTreeMap::from_iter(self.costs()), RandomState::new());
         let mut charges = Charges::new();
         let mut charge_own = |policy: &Name, entries| {
@@ -71,11 +91,11 @@ impl Wanted {
         for signature in self.peers.signatures() {
             let mut matches: BTreeMap<&Text, Vec<_>> = BTreeMap::new();
             for found in signature.matches.iter() {
-                matches.entry(&costs[&found.rule].policy.namespace).or_default().push(found);
+                matches.entry(&costs[&found.rule].policy.namespace).or_default().push(found.rule);
             }
             let sights = matches.into_iter().map(|(namespace, matches)| {
                 let sight = (namespace, hasher.hash_one(&matches));
-                let costs = matches.iter().map(|found| &costs[&found.rule]);
+                let costs = matches.iter().map(|rule| &costs[rule]);
                 let count = lookalikes.entry(sight).or_default();
                 *count += 1;
                 if *count == 1 {
@@ -89,14 +109,19 @@ impl Wanted {
 
         let mut ways: BTreeMap<&Text, usize> = BTreeMap::new();
         lookalikes.keys().for_each(|(namespace, _)| *ways.entry(namespace).or_default() += 1);
-        let own: BTreeMap<Text, usize> =
-            charges.iter().map(|(it, charge)| (it.clone(), charge.entries)).collect();
+        let weight = |namespace: &Text| match namespace.as_str() {
+            // The cluster's policies cannot be refused, so a namespace must pay.
+            "" => 0,
+            _ if newcomers.contains(namespace) => NEWCOMER_WEIGHT,
+            _ => 1,
+        };
         for sights in classes {
             // The class exists for the sake of the namespace to which it looks like the fewest others.
             let rarest = sights.iter().map(|(sight, _)| sight).min_by_key(|sight| lookalikes[sight]);
             let Some(&(splitter, _)) = rarest else { continue };
             for &((namespace, _), entries) in &sights {
-                let payer = if ways[splitter] > own[namespace] { splitter } else { namespace };
+                let is_splitters = weight(splitter) * ways[splitter] > weight(namespace) * entries;
+                let payer = if is_splitters { splitter } else { namespace };
                 charges.entry(payer.clone()).or_default().entries += entries;
             }
         }

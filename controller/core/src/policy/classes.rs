@@ -9,7 +9,7 @@ use crate::groups::Groups;
 use crate::model::Protocol;
 
 /// A rule that applies to a member.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Match {
     pub rule: RuleRef,
     /// The numbers of the rule's port names, if the member is the destination.
@@ -89,10 +89,12 @@ impl<M: Copy + Ord> Classes<M> {
 
     /// Moves each member to the class with its signature, or with `None` to no class. `installed` gives the
     /// id that a member has in the maps, or 0. Returns the classes that ended, and those that began.
+    /// Ids that it makes up are added to `fresh`.
     pub fn reassign(
         &mut self,
         wishes: impl Iterator<Item = (M, Option<Signature>)>,
         installed: impl Fn(&M) -> u32,
+        fresh: &mut BTreeSet<u32>,
     ) -> Vec<(u32, Signature)> {
         let mut left = Vec::new();
         let mut newcomers: BTreeMap<Signature, Vec<M>> = BTreeMap::new();
@@ -115,7 +117,11 @@ impl<M: Copy + Ord> Classes<M> {
         let mut founders: Vec<_> = elected.into_iter().zip(newcomers).collect();
         founders.sort_by_key(|(id, _)| id.is_none());
         for (id, (signature, members)) in founders {
-            let id = id.unwrap_or_else(|| self.fresh_id());
+            let id = id.unwrap_or_else(|| {
+                let id = self.fresh_id();
+                fresh.insert(id);
+                id
+            });
             signature.rules().for_each(|rule| self.holders.insert(rule, id));
             self.ids.insert(signature.clone(), id);
             self.classes.insert(id, Class { signature: signature.clone(), size: 0 });

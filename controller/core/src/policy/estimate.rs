@@ -19,6 +19,8 @@ use crate::trie::{Prefix, network_key};
 const FOREIGN_PODS: usize = 1000;
 /// The fewest that it counts as tried on otherwise, since pods may come later.
 const OWN_PODS: usize = 100;
+/// Trying a selector on a pod is cheap, and in a large namespace it mostly fails.
+const PODS_PER_STEP: usize = 4;
 
 /// What a policy's rules for one direction list.
 #[derive(Clone, Copy, Debug, Default)]
@@ -90,7 +92,7 @@ pub fn glance(uses: &[Use], pods_in_namespace: usize) -> Sizes {
         let bulk = policy.bulk(*direction);
         sizes.entry(policy.name.clone()).or_default().work += pods * bulk.rules
             + bulk.items
-            + bulk.own_selectors * pods_in_namespace.max(OWN_PODS)
+            + bulk.own_selectors * pods_in_namespace.max(OWN_PODS) / PODS_PER_STEP
             + bulk.foreign_selectors * FOREIGN_PODS;
     }
     sizes
@@ -110,7 +112,7 @@ pub fn measure(uses: &[Use], pods_in_namespace: usize) -> Sizes {
         let size = sizes.get_mut(&it.policy.name).expect("every use has a size");
         size.rule_entries += it.subjects * classes * (ports + port_names(rule).count());
         size.peer_entries += reach.new_prefixes;
-        size.work += reach.prefixes + if reach.is_in_deepest { FOREIGN_PODS } else { 0 };
+        size.work += reach.edges + if reach.is_in_deepest { FOREIGN_PODS } else { 0 };
     }
     sizes
 }
@@ -119,8 +121,9 @@ pub fn measure(uses: &[Use], pods_in_namespace: usize) -> Sizes {
 #[derive(Clone, Copy, Default)]
 struct Reach {
     classes: usize,
-    prefixes: usize,
-    /// The prefixes that no rule before it lists.
+    /// For each prefix that it is the first to list, the blocks and exceptions around that.
+    edges: usize,
+    /// Those prefixes.
     new_prefixes: usize,
     /// Whether it holds the prefix that most rules hold. Each pod there is matched with them all.
     is_in_deepest: bool,
@@ -192,7 +195,8 @@ fn sweep<'a>(rules: impl ExactSizeIterator<Item = &'a Rule>) -> Vec<Reach> {
         }
         here.iter().for_each(|&edge| sweep.cross(edge, 1));
         around.extend(here);
-        sweep.reaches[here[0].rule].new_prefixes += 1;
+        let first = &mut sweep.reaches[here[0].rule];
+        (first.new_prefixes, first.edges) = (first.new_prefixes + 1, first.edges + around.len());
         sweep.classes.insert(sweep.hash);
         sweep.deepest = sweep.deepest.max((sweep.holders, sweep.prefixes));
         sweep.prefixes += 1;
@@ -220,9 +224,7 @@ impl Sweep {
             (*classes, *prefixes) = (self.classes.len(), self.prefixes);
             (self.holders, self.hash) = (self.holders + 1, self.hash.wrapping_add(hash));
         } else if held && *holding == 0 {
-            let reach = &mut self.reaches[edge.rule];
-            reach.classes += self.classes.len() - *classes;
-            reach.prefixes += self.prefixes - *prefixes;
+            self.reaches[edge.rule].classes += self.classes.len() - *classes;
             self.spans.push((edge.rule, *prefixes..self.prefixes));
             (self.holders, self.hash) = (self.holders - 1, self.hash.wrapping_sub(hash));
         }

@@ -20,6 +20,7 @@ mod wanted;
 mod wording;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 
 use tidegate_common::{ClassId, InterfaceIndex, LocalPod, NetworkKey, RuleKey, Verdict};
 
@@ -45,6 +46,7 @@ pub struct Policy {
     pub index: Index,
     wanted: Wanted,
     marks: Marks,
+    has_planned: bool,
     audit: bool,
     any_source: Vec<(Text, Selector)>,
 }
@@ -61,9 +63,17 @@ impl Policy {
             pods: tables.policy_pods.keys().copied().collect(),
             peers: tables.policy_peers.keys().copied().collect(),
             pairs: tables.policy_rules.keys().map(pair_of).collect(),
+            ..Marks::default()
         };
         let (audit, any_source) = (config.audit, config.any_source.clone());
-        Self { index: Index::default(), wanted: Wanted::new(tables), marks, audit, any_source }
+        Self {
+            index: Index::default(),
+            wanted: Wanted::new(tables),
+            marks,
+            has_planned: false,
+            audit,
+            any_source,
+        }
     }
 
     pub fn set(&mut self, kind: PolicyKind, name: Name, policy: Option<impl Into<Spec>>) {
@@ -77,11 +87,17 @@ impl Policy {
     }
 
     pub(crate) fn plan(&mut self, tables: &Tables, plan: &mut Plan) {
-        self.index.admit();
+        let is_first = !mem::replace(&mut self.has_planned, true);
+        let judged = self.index.admit();
         self.wanted.refresh(&mut self.index, tables, &mut self.marks);
-        while !self.marks.pairs.is_empty() && self.index.refuse_by_classes(&self.wanted) {
+        while !(self.marks.pairs.is_empty() && self.marks.newborn.is_empty())
+            && self.index.refuse_by_classes(&self.wanted, || {
+                self.wanted.newcomers(&judged, is_first.then_some(tables))
+            })
+        {
             self.wanted.refresh(&mut self.index, tables, &mut self.marks);
         }
+        self.wanted.mark_newborn(&mut self.marks);
         let changes = Changes {
             pods: self.pod_changes(tables),
             peers: self.peer_changes(tables),
@@ -92,6 +108,7 @@ impl Policy {
             pods: changes.pods.iter().map(|change| change.key).collect(),
             peers: changes.peers.iter().map(|change| change.key).collect(),
             pairs: changes.rules.iter().map(|change| pair_of(&change.key)).collect(),
+            ..Marks::default()
         };
 
         let mut schedule = Schedule::new(tables.epoch, self.only_admits_new_peers(&changes));
@@ -110,7 +127,7 @@ impl Policy {
     }
 
     pub fn is_settled(&self) -> bool {
-        let Marks { pods, peers, pairs } = &self.marks;
+        let Marks { pods, peers, pairs, .. } = &self.marks;
         let is_written = pods.is_empty() && peers.is_empty() && pairs.is_empty();
         is_written && self.index.stale_interfaces.is_empty() && self.index.stale_peers.is_empty()
     }

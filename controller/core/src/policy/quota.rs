@@ -39,9 +39,18 @@ struct Tenant {
     shapes: BTreeMap<Shape, usize>,
     refused: BTreeMap<Text, (Oversized, Cause)>,
     peer_entries: usize,
-    /// If it was refused for what it takes beside others: the retries left to sit out.
+    /// If it was refused for more than its policies: the retries left to sit out.
     wait: Option<u32>,
     last_wait: u32,
+}
+
+impl Tenant {
+    fn back_off(&mut self) {
+        if self.wait.is_none() {
+            self.wait = Some(self.last_wait);
+            self.last_wait = LONGEST_WAIT.min(2 * self.last_wait + 1);
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -74,7 +83,7 @@ impl Tenants {
         self.due.extend(self.tenants.keys().cloned());
     }
 
-    /// A namespace that is too large by itself stays so until it changes. The others wait longer each time.
+    /// A namespace whose policies alone are too large stays so until they change. The others wait longer each time.
     pub fn retry(&mut self) {
         for (namespace, tenant) in &mut self.tenants {
             match &mut tenant.wait {
@@ -112,8 +121,8 @@ impl Tenants {
 }
 
 impl Index {
-    /// Judges the namespaces that have changed, before any class is made for them.
-    pub(super) fn admit(&mut self) {
+    /// Judges the namespaces that have changed, before any class is made for them, and returns them.
+    pub(super) fn admit(&mut self) -> BTreeSet<Text> {
         for interface in self.stale_interfaces.clone() {
             self.tenants.set_pod(interface, self.shape(interface));
         }
@@ -130,6 +139,7 @@ impl Index {
             let sizes = self.estimate(&namespace, measure);
             self.refuse_for_now(&namespace, sizes, &Cause::NoRoom(MapId::PolicyPeers));
         }
+        due
     }
 
     fn shape(&self, interface: InterfaceIndex) -> Option<(Text, Shape)> {
@@ -159,6 +169,10 @@ impl Index {
                 break;
             };
             self.refuse(namespace, sizes, &cause);
+            // The work depends on the namespace's pods too.
+            if matches!(cause, Cause::PolicyWork { .. }) {
+                self.tenant(namespace).back_off();
+            }
         }
         if !self.tenant(namespace).refused.keys().eq(&were_refused) {
             self.mark_pods_of(namespace);
@@ -236,14 +250,15 @@ impl Index {
         let peer_entries = total(&self.estimate(namespace, measure)).peer_entries;
         let tenant = self.tenant(namespace);
         tenant.peer_entries = peer_entries;
-        if tenant.wait.is_none() {
-            tenant.wait = Some(tenant.last_wait);
-            tenant.last_wait = LONGEST_WAIT.min(2 * tenant.last_wait + 1);
-        }
+        tenant.back_off();
     }
 
     /// Judges by the classes, before any entry is made. Returns whether it has refused a policy.
-    pub(super) fn refuse_by_classes(&mut self, wanted: &Wanted) -> bool {
+    pub(super) fn refuse_by_classes(
+        &mut self,
+        wanted: &Wanted,
+        newcomers: impl Fn() -> BTreeSet<Text>,
+    ) -> bool {
         let quota = self.tenants.quotas.namespace_policy_entries;
         let room = self.tenants.quotas.room(MapId::PolicyRules);
         let entries = wanted.entries_by_namespace();
@@ -251,7 +266,7 @@ impl Index {
             return false;
         }
 
-        let mut charges = wanted.charges();
+        let mut charges = wanted.charges(&newcomers());
         // The cluster's policies are never refused, nor do they leave the namespaces with nothing.
         let cluster = charges.remove("").map_or(0, |charge| charge.entries);
         let is_crowded = charges.values().map(|charge| charge.entries).sum::<usize>()

@@ -20,13 +20,16 @@ pub struct Marks {
     pub pods: BTreeSet<InterfaceIndex>,
     pub peers: BTreeSet<NetworkKey>,
     pub pairs: BTreeSet<Pair>,
+    /// Peer classes whose ids the tables have never had. Their pairs can be very many, and are marked only once
+    /// the quotas have let them stay.
+    pub newborn: BTreeSet<u32>,
 }
 
 impl Marks {
     fn mark_pairs(&mut self, subjects: &[u32], classes: &[u32]) {
         for &subject in subjects {
-            self.pairs
-                .extend(classes.iter().map(|&class| (SubjectId { id: subject }, ClassId { id: class })));
+            let known = classes.iter().filter(|class| !self.newborn.contains(class));
+            self.pairs.extend(known.map(|&class| (SubjectId { id: subject }, ClassId { id: class })));
         }
     }
 }
@@ -76,10 +79,14 @@ impl Wanted {
         let mut rules = BTreeMap::new();
         let subjects = interfaces.iter().copied().flat_map(Subject::all_at);
         let wishes = subjects.map(|subject| (subject, subject.classify(index, &mut rules)));
-        let touched = self.subjects.reassign(wishes, |subject| {
-            let pod = tables.policy_pods.get(&subject.interface()).map(|pod| *pod.at(tables.epoch));
-            subject.field(&mut pod.unwrap_or_default()).id
-        });
+        let touched = self.subjects.reassign(
+            wishes,
+            |subject| {
+                let pod = tables.policy_pods.get(&subject.interface()).map(|pod| *pod.at(tables.epoch));
+                subject.field(&mut pod.unwrap_or_default()).id
+            },
+            &mut BTreeSet::new(),
+        );
 
         let mut mark = |subjects: &[u32], rule| {
             marks.mark_pairs(subjects, self.peers.holders(rule));
@@ -111,10 +118,21 @@ impl Wanted {
         let wishes = keys.iter().map(|&key| (key, classifier.classify(key)));
         let installed =
             |key: &NetworkKey| tables.policy_peers.get(key).map_or(0, |class| class.at(tables.epoch).id);
-        for (class, signature) in self.peers.reassign(wishes, installed) {
-            let subjects: BTreeSet<_> =
-                signature.rules().flat_map(|rule| self.subjects.holders(rule)).collect();
-            subjects.into_iter().for_each(|&subject| marks.mark_pairs(&[subject], &[class]));
+        for (class, signature) in self.peers.reassign(wishes, installed, &mut marks.newborn) {
+            if !marks.newborn.contains(&class) {
+                self.mark_class(class, &signature, marks);
+            }
+        }
+    }
+
+    fn mark_class(&self, class: u32, signature: &Signature, marks: &mut Marks) {
+        let subjects: BTreeSet<_> = signature.rules().flat_map(|rule| self.subjects.holders(rule)).collect();
+        subjects.into_iter().for_each(|&subject| marks.mark_pairs(&[subject], &[class]));
+    }
+
+    pub fn mark_newborn(&self, marks: &mut Marks) {
+        for id in mem::take(&mut marks.newborn) {
+            self.peers.get(id).into_iter().for_each(|class| self.mark_class(id, &class.signature, marks));
         }
     }
 

@@ -9,6 +9,9 @@ use crate::{Config, MapId};
 pub const MAPS: [MapId; 5] =
     [MapId::Frontends, MapId::BackendSets, MapId::BackendSlots, MapId::BackendMembers, MapId::SourceRanges];
 
+/// Sorting an endpoint into a set is this many times dearer than comparing two port names.
+const STEPS_PER_ENDPOINT: usize = 50;
+
 /// Upper bounds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Demand {
@@ -41,7 +44,7 @@ impl Demand {
 
         let ports = service.ports.len();
         let node_ports = service.ports.iter().filter(|port| port.node_port.is_some()).count();
-        let mut demand = Self::default();
+        let (mut demand, mut looked_at, mut passed_over) = (Self::default(), 0, 0);
         for &family in &service.families {
             let [cluster_ips, external_ips, balancers] =
                 [&service.cluster_ips, &service.external_ips, &service.load_balancer_ips]
@@ -58,6 +61,9 @@ impl Demand {
                 if inside || outside || (is_external && scope == TrafficPolicy::Cluster) {
                     demand.sets += ports;
                     demand.backends += backends[family][place];
+                    // A set looks at all endpoints, whichever it keeps.
+                    looked_at += backends[family][0];
+                    passed_over += backends[1 - family][0];
                 }
                 let is_hashed =
                     service.maglev.map_or(config.maglev && outside, |on| on && (inside || outside));
@@ -66,7 +72,7 @@ impl Demand {
                 }
             }
         }
-        (demand, demand.sets * slice_ports)
+        (demand, demand.sets * slice_ports + STEPS_PER_ENDPOINT * looked_at + passed_over)
     }
 
     pub fn in_map(&self, map: MapId) -> usize {

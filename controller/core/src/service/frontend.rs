@@ -73,7 +73,7 @@ pub struct SetKey {
 /// A Service's bid for a frontend. The least wins: a ClusterIP, then the oldest, then the first by name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Claim {
-    is_external: bool,
+    pub is_external: bool,
     created: Timestamp,
     pub service: Name,
     pub frontend: FrontendAddress,

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use tidegate_common::FrontendKey;
+use bytemuck::Zeroable;
+use tidegate_common::{Address, FrontendKey};
 
 use super::demand::Demand;
 use super::endpoints::{Location, Selection, select};
@@ -21,6 +22,8 @@ pub struct Index {
     /// The names of each Service's slices, whether or not the Service exists.
     slices_of: Groups<Name, Text>,
     claims: Groups<FrontendKey, Claim>,
+    /// The ClusterIPs of refused Services, which no other may take as an external address.
+    reserved: Groups<Address, Name>,
     zone: Option<Text>,
     pub ledger: Ledger,
     /// The Services whose slices have changed since the ledger heard of them.
@@ -38,19 +41,40 @@ impl Index {
         if self.service(&name) == service.as_ref() {
             return;
         }
-        if self.ledger.serves(&name) {
-            self.set_claims(&name, false);
-        }
+        self.withdraw(&name, self.ledger.serves(&name));
         match service {
             Some(service) => self.services.insert(name.clone(), Box::new(service)),
             None => self.services.remove(&name),
         };
         self.weigh(&name, config);
         self.turned.remove(&name);
-        if self.ledger.serves(&name) {
-            self.set_claims(&name, true);
-        }
+        self.enter(&name, self.ledger.serves(&name));
         self.marked_services.insert(name);
+    }
+
+    fn enter(&mut self, name: &Name, is_served: bool) {
+        if is_served { self.set_claims(name, true) } else { self.set_reserved(name, true) }
+    }
+
+    fn withdraw(&mut self, name: &Name, was_served: bool) {
+        if was_served { self.set_claims(name, false) } else { self.set_reserved(name, false) }
+    }
+
+    fn set_reserved(&mut self, name: &Name, are_reserved: bool) {
+        for address in self.service(name).map(|service| service.cluster_ips.clone()).unwrap_or_default() {
+            let address = Address::from(address);
+            match are_reserved {
+                true => self.reserved.insert(address, name.clone()),
+                false => self.reserved.remove(&address, name),
+            }
+            let first = FrontendKey { address, ..FrontendKey::zeroed() };
+            for (&key, claims) in
+                self.claims.as_map().range(first..).take_while(|(key, _)| key.address == address)
+            {
+                self.marked_frontends.insert(key, Owner::Service(claims[0].service.clone()));
+                self.marked_services.insert(claims[0].service.clone());
+            }
+        }
     }
 
     fn set_claims(&mut self, name: &Name, are_made: bool) {
@@ -96,7 +120,8 @@ impl Index {
         for (name, old @ (was_served, _)) in before {
             let new @ (is_served, _) = standing(&self.ledger, &name);
             if new != old && (was_served || is_served) {
-                self.set_claims(&name, is_served);
+                self.withdraw(&name, was_served);
+                self.enter(&name, is_served);
                 if was_served != is_served && !self.turned.remove(&name) {
                     self.turned.insert(name.clone());
                 }
@@ -157,7 +182,8 @@ impl Index {
     }
 
     pub fn winner(&self, key: &FrontendKey) -> Option<&Claim> {
-        self.claims.get(key).first()
+        let is_free = |claim: &&Claim| !claim.is_external || self.reserved.get(&key.address).is_empty();
+        self.claims.get(key).first().filter(is_free)
     }
 
     pub(super) fn holder(&self, key: &FrontendKey) -> Option<(&Claim, &Service)> {

@@ -5,6 +5,7 @@ mod fixtures;
 mod housekeeping;
 mod locality;
 mod maglev;
+mod neighbours;
 mod policy_audit;
 mod policy_rules;
 mod policy_size;

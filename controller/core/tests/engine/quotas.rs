@@ -23,11 +23,11 @@ fn in_namespace(namespace: &str, mut event: Event) -> Event {
     event
 }
 
-fn refused(rig: &Rig, what: Refused) -> Vec<String> {
+pub fn refused(rig: &Rig, what: Refused) -> Vec<String> {
     rig.engine.refusals(what).map(|refusal| refusal.object.to_string()).collect()
 }
 
-fn first_reason(rig: &Rig, what: Refused) -> String {
+pub fn first_reason(rig: &Rig, what: Refused) -> String {
     rig.engine.refusals(what).next().expect("nothing is refused").to_string()
 }
 
@@ -126,7 +126,7 @@ fn in_a_crowded_map_the_largest_namespace_gives_way_and_a_change_still_lands() {
 fn what_a_map_holds_at_the_start_stays_though_it_leaves_no_reserve() {
     let mut rig = Rig::new((1..=8).flat_map(|number| sized(GREEDY, number, 1, 10)));
     rig.restart();
-    limit(&mut rig, quotas(|it| it.set_capacity(MapId::BackendMembers, 80)));
+    limit(&mut rig, quotas(|it| it.set_capacity(MapId::BackendMembers, 85)));
     assert_eq!(rig.sync(sized(GREEDY, 9, 1, 10)).operations(), 0);
     assert_eq!(refused(&rig, Refused::Service), ["greedy/s9"]);
 }
