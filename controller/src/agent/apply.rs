@@ -7,14 +7,14 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use tidegate_core::model::Event;
-use tidegate_core::{SyncReport, Tables};
+use tidegate_core::{MapId, SyncReport, Tables};
 use tokio::sync::watch;
 
 use super::queue::QueueMetrics;
 use super::snapshot::{self, Recorder};
 use super::sync::Syncer;
 use super::{Options, Shared, WriterLock};
-use crate::bpf::{self, Counters, Hooks, KernelStore};
+use crate::bpf::{self, Counters, Hooks, KernelStore, RawMap};
 use crate::host::{self, Network};
 use crate::http::{Health, Metrics};
 use crate::problems::Problems;
@@ -49,7 +49,8 @@ pub async fn run(options: Options, max_age: Duration) -> Result<Applied> {
 }
 
 async fn from_manifests(options: &Options, path: &Path) -> Result<Applied> {
-    let loaded = manifests::load(path, Scope::agent(&options.proxy.node_name))?;
+    let loaded =
+        manifests::load_noting(path, Scope::agent(&options.proxy.node_name), &options.folders.state_dir)?;
     loaded.problems.iter().for_each(|problem| tracing::warn!("{problem}"));
     let mut syncer = adopt(options, host::follow().await?.0)?;
     syncer.take_charge()?;
@@ -86,7 +87,13 @@ fn is_programmed(pin_dir: &Path) -> Result<bool> {
         return Ok(false);
     }
     let has_entries = |store| Tables::read(&store).ok().is_none_or(|tables| tables != Tables::default());
-    Ok(!Hooks::new(pin_dir).list()?.is_empty() || KernelStore::open(pin_dir).is_ok_and(has_entries))
+    // One missing pin keeps the store from opening, and says nothing of the others.
+    let has_policy = |_| {
+        let pin = pin_dir.join(MapId::PolicyPods.name());
+        pin.exists() && !RawMap::open(&pin).is_ok_and(|pods| pods.count().is_ok_and(|count| count == 0))
+    };
+    Ok(!Hooks::new(pin_dir).list()?.is_empty()
+        || KernelStore::open(pin_dir).map_or_else(has_policy, has_entries))
 }
 
 pub fn remove_note(pin_dir: &Path) -> Result<()> {

@@ -133,15 +133,21 @@ fn start_source(
     tasks: &mut JoinSet<Result<()>>,
 ) -> mpsc::Receiver<Update> {
     let (sender, receiver) = mpsc::channel(BACKLOG);
-    let node_name = options.proxy.node_name.clone();
+    let (node_name, state_dir) = (options.proxy.node_name.clone(), Some(options.folders.state_dir.clone()));
     if let Some(path) = &options.manifests {
-        tasks.spawn(manifests::follow(path.clone(), node_name, sender));
+        tasks.spawn(manifests::follow_noting(path.clone(), node_name, state_dir, sender));
     } else if let Some(api) = api {
         if let Some(key) = options.startup_taint.clone() {
             let (health, problems) = (health.clone(), problems.clone());
             tokio::spawn(taint::remove_when_ready(api.clone(), node_name.clone(), key, health, problems));
         }
-        tasks.spawn(cluster::follow_kinds(api.clone(), node_name, options.followed_kinds(), sender));
+        tasks.spawn(cluster::follow_noting(
+            api.clone(),
+            node_name,
+            options.followed_kinds(),
+            state_dir,
+            sender,
+        ));
     }
     receiver
 }

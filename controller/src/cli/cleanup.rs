@@ -9,7 +9,7 @@ use super::output::print;
 use crate::agent::{Folders, WriterLock, apply, control, gate};
 use crate::bpf::{self, Hooks};
 use crate::host::{Role, ServiceRoutes, Survey, Switch, untracked};
-use crate::source::snapshot;
+use crate::source::{in_force, snapshot};
 
 pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
     bpf::check_privileges()?;
@@ -89,7 +89,7 @@ fn restore_sysctls(pin_dir: &Path, survey: &Survey) -> Result<()> {
 /// Returns how many files there were.
 fn remove_state(state_dir: &Path) -> Result<usize> {
     let files = snapshot::files(state_dir).into_iter().chain([state_dir.join(control::SOCKET)]);
-    let removed = files.map(|file| remove(&file).map(usize::from)).sum();
+    let removed = files.chain(in_force::files(state_dir)).map(|file| remove(&file).map(usize::from)).sum();
     // It stays if it holds other files, or is a mount point.
     let _ = fs::remove_dir(state_dir);
     removed

@@ -1,6 +1,7 @@
 //! Where objects come from: an API server or manifests. Both give the same [`Update`]s.
 
 pub mod cluster;
+pub(crate) mod in_force;
 pub mod manifests;
 mod object;
 mod problem;

@@ -8,6 +8,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::address::{API_SERVER, SERVICES};
@@ -74,9 +75,29 @@ impl ApiServer {
 
     /// With no role for the agents, as the chart expects.
     pub fn start_bare(&mut self) -> Result<()> {
+        self.processes.push(self.start_etcd("etcd")?);
+        self.restart()
+    }
+
+    fn start_etcd(&self, data: &str) -> Result<Daemon> {
         let mut etcd = self.program("etcd");
-        etcd.args(["--data-dir=etcd", "--unsafe-no-fsync"]);
-        self.processes.push(Daemon::start(etcd, &self.folder.join("etcd.log"))?);
+        etcd.args(["--data-dir", data, "--unsafe-no-fsync"]);
+        Daemon::start(etcd, &self.folder.join("etcd.log"))
+    }
+
+    /// Copies etcd's data, as a disk's snapshot would.
+    pub fn back_up(&self) -> Result<()> {
+        let etcd = self.processes.first().context("etcd is not running")?;
+        etcd.signal(Signal::SIGSTOP)?;
+        let copied = output_of(Command::new("cp").args(["-a", "etcd", "backup"]).current_dir(&self.folder));
+        etcd.signal(Signal::SIGCONT).and(copied.map(drop))
+    }
+
+    /// Starts etcd and kube-apiserver anew on the backup, whose resource versions are lower.
+    pub fn restore(&mut self) -> Result<()> {
+        self.kill();
+        self.processes.remove(0);
+        self.processes.insert(0, self.start_etcd("backup")?);
         self.restart()
     }
 

@@ -10,21 +10,26 @@ use http_body_util::BodyExt;
 use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING, HeaderValue, RETRY_AFTER};
 use kube::api::{ListParams, WatchParams};
 use kube::core::{Request, Status};
+use serde::de::DeserializeOwned;
 
 use super::failure::Failure;
 use super::page::Page;
 use super::servers::{Servers, Turn};
-use crate::source::object::{HEADLESS_LABEL, Kind, PROXY_NAME_LABEL};
+use crate::source::object::{HEADLESS_LABEL, Key, Kind, PROXY_NAME_LABEL};
 
 const PAGE_SIZE: u32 = 250;
 /// How much of a refusal is read.
 const LONGEST_REFUSAL: u64 = 1 << 16;
+/// And of an answer that is read whole. No object is larger.
+const LONGEST_ANSWER: u64 = 4 << 20;
 
 pub struct Api {
     pub servers: Servers,
     /// Where the last request went.
     turn: Turn,
     pub kind: Kind,
+    /// The `apiVersion` that is followed.
+    pub version: String,
     labels: Option<String>,
     /// It only saves traffic: what it would leave out is skipped on arrival too.
     pub fields: Option<String>,
@@ -39,26 +44,11 @@ impl Api {
             Kind::Service => (Some(format!("!{PROXY_NAME_LABEL}")), Some("spec.clusterIP!=None".into())),
             _ => (None, None),
         };
-        Self { turn: servers.turn(), servers, kind, labels, fields }
+        Self { turn: servers.turn(), servers, kind, version: kind.api_version().into(), labels, fields }
     }
 
-    /// Whether discovery, which every client may read, says that the server has no such resource.
-    pub async fn is_undiscovered(&self) -> bool {
-        let client = self.servers.client();
-        match in_time(self.servers.longest_silence, client.list_api_group_resources(self.kind.api_version()))
-            .await
-        {
-            Ok(list) => list.resources.iter().all(|resource| resource.name != self.kind.resource()),
-            Err(failure) => matches!(failure, Failure::Status { code: 404, .. }) && self.is_reached().await,
-        }
-    }
-
-    /// A proxy that has lost its route answers 404 to everything. An API server always has `/version`.
-    pub async fn is_reached(&self) -> bool {
-        let client = self.servers.client();
-        let request = hyper::Request::get("/version").body(Vec::new()).expect("the path is valid");
-        let answer = in_time(self.servers.longest_silence, client.request_text(request)).await;
-        matches!(answer, Ok(_) | Err(Failure::Status { code: 401 | 403, .. }))
+    pub fn is_version_known(&self) -> bool {
+        self.version == self.kind.api_version()
     }
 
     /// Counts the failure of the last request, and leaves its address if another may do better.
@@ -80,10 +70,41 @@ impl Api {
         Duration::from_secs(fastrand::u64(seconds * 6 / 10..=seconds * 9 / 10))
     }
 
-    fn request(&self) -> Request {
-        let version = self.kind.api_version();
-        let root = if version.contains('/') { "apis" } else { "api" };
-        Request::new(format!("/{root}/{version}/{}", self.kind.resource()))
+    /// An empty `namespace` is all of them.
+    fn request(&self, namespace: &str) -> Request {
+        let root = if self.version.contains('/') { "apis" } else { "api" };
+        let scope = if namespace.is_empty() { String::new() } else { format!("namespaces/{namespace}/") };
+        Request::new(format!("/{root}/{}/{scope}{}", self.version, self.kind.resource()))
+    }
+
+    pub async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, Failure> {
+        let request = hyper::Request::get(path).body(Vec::new());
+        let request = request.map_err(|error| Failure::Garbled(serde::de::Error::custom(error)))?;
+        let (body, mut text) = (self.send(request).await?, Vec::new());
+        in_time(self.servers.longest_silence, body.take(LONGEST_ANSWER).read_to_end(&mut text)).await?;
+        serde_json::from_slice(&text).map_err(Failure::Garbled)
+    }
+
+    /// The newest list of one object: that with this key, or else any.
+    pub async fn sample(
+        &mut self,
+        key: Option<&Key>,
+    ) -> Result<Page<impl AsyncBufRead + Unpin + use<>>, Failure> {
+        let named =
+            key.filter(|_| self.kind != Kind::Node).map(|key| format!("metadata.name={}", key.name.name));
+        let parameters = ListParams {
+            label_selector: self.labels.clone(),
+            field_selector: self
+                .fields
+                .clone()
+                .into_iter()
+                .chain(named)
+                .reduce(|all, next| all + "," + &next),
+            ..ListParams::default().limit(1)
+        };
+        let request = self.request(key.map_or("", |key| &key.name.namespace));
+        let request = request.list(&parameters).map_err(kube::Error::BuildRequest)?;
+        Page::new(self.send(request).await?, self.servers.longest_silence).await
     }
 
     /// A list that `may_lag` comes from the server's cache, in one page, and costs it far less.
@@ -98,7 +119,7 @@ impl Api {
             continue_token,
             ..if may_lag { ListParams::default().match_any() } else { ListParams::default().limit(PAGE_SIZE) }
         };
-        let mut request = self.request().list(&parameters).map_err(kube::Error::BuildRequest)?;
+        let mut request = self.request("").list(&parameters).map_err(kube::Error::BuildRequest)?;
         // It spares the server more in writes and encryption than it costs.
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         Page::new(self.send(request).await?, self.servers.longest_silence).await
@@ -115,7 +136,7 @@ impl Api {
             timeout: Some(length.as_secs() as u32),
             ..WatchParams::default()
         };
-        let request = self.request().watch(&parameters, version).map_err(kube::Error::BuildRequest)?;
+        let request = self.request("").watch(&parameters, version).map_err(kube::Error::BuildRequest)?;
         Ok(Lines { body: self.send(request).await?, longest_silence: self.servers.longest_silence })
     }
 
@@ -125,9 +146,13 @@ impl Api {
         request: hyper::Request<Vec<u8>>,
     ) -> Result<impl AsyncBufRead + Unpin + use<>, Failure> {
         self.turn = self.servers.turn();
+        let is_for_resource = request.uri().path().ends_with(self.kind.resource());
         let (client, limit) = (self.servers.client_at(self.turn), self.servers.longest_silence);
         let (head, body) = in_time(limit, client.send(request.map(Into::into))).await?.into_parts();
-        self.servers.contact.classes.note(self.kind, &head.headers);
+        // Discovery may fall under another flow schema than the resource does.
+        if is_for_resource {
+            self.servers.contact.classes.note(self.kind, &head.headers);
+        }
         let body = Box::pin(body.into_data_stream().map_err(std::io::Error::other)).into_async_read();
         let body = if head.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding == "gzip") {
             let mut decoder = GzipDecoder::new(body);

@@ -103,6 +103,10 @@ impl Contact {
 
     pub(super) fn failed(&self, kind: Kind, failure: &Failure) {
         self.failures.with_label_values(&[failure.reason()]).inc();
+        self.doubt(kind);
+    }
+
+    pub(super) fn doubt(&self, kind: Kind) {
         self.kinds().entry(kind).and_modify(|it| {
             it.confirmed = it.confirmed.max(it.proven_watch().unwrap_or(it.confirmed));
             (it.holds, it.watching_since) = (false, None);

@@ -2,8 +2,10 @@
 
 mod api;
 mod contact;
+mod discovery;
 mod failure;
 mod flow_control;
+mod history;
 mod page;
 mod pause;
 mod peer_nodes;
@@ -11,6 +13,8 @@ mod servers;
 #[cfg(test)]
 mod tests;
 mod watch;
+
+use std::path::PathBuf;
 
 pub use flow_control::Class;
 use futures::stream::{FuturesUnordered, StreamExt};
@@ -26,7 +30,7 @@ use super::object::Kind;
 pub async fn list_peer_nodes(servers: Servers) -> anyhow::Result<Vec<Event>> {
     let (updates, mut received) = mpsc::channel(1);
     let list = async move {
-        let common = watch::Common::new("", &updates, &[Kind::PeerNode]);
+        let common = watch::Common::new("", None, &updates, &[Kind::PeerNode]);
         watch::Watch::new(api::Api::new(servers, Kind::PeerNode, ""), &common).list_or_give_up().await
     };
     let collect = async {
@@ -53,7 +57,18 @@ pub async fn follow_kinds(
     kinds: &[Kind],
     updates: Sender<Update>,
 ) -> anyhow::Result<()> {
-    let common = watch::Common::new(&node_name, &updates, kinds);
+    follow_noting(servers, node_name, kinds, None, updates).await
+}
+
+/// Also keeps the [notes](super::in_force) in `state_dir`, and goes by those of the last agent.
+pub(crate) async fn follow_noting(
+    servers: Servers,
+    node_name: String,
+    kinds: &[Kind],
+    state_dir: Option<PathBuf>,
+    updates: Sender<Update>,
+) -> anyhow::Result<()> {
+    let common = watch::Common::new(&node_name, state_dir.as_deref(), &updates, kinds);
     let watch = |kind| watch::Watch::new(api::Api::new(servers.clone(), kind, &node_name), &common);
     let watches = kinds.iter().copied().map(|kind| async move { watch(kind).run().await });
     tokio::select! {

@@ -10,6 +10,7 @@ use serde_json::{Deserializer, Error};
 
 use super::api::in_time;
 use super::failure::Failure;
+use crate::source::object::RawObject;
 
 const PIECE: usize = 1 << 16;
 
@@ -18,6 +19,20 @@ const PIECE: usize = 1 << 16;
 pub struct ListMetadata {
     pub resource_version: String,
     pub r#continue: String,
+}
+
+/// What is read of every object, however bad the rest is.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub name: String,
+    pub namespace: String,
+    pub resource_version: String,
+}
+
+pub fn identify(text: &str) -> Option<(RawObject<'_>, Metadata)> {
+    let object = RawObject::new(text).ok()?;
+    Some((object, serde_json::from_str(object.metadata()).ok()?))
 }
 
 pub struct Page<R> {

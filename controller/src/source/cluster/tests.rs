@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use axum::http::{StatusCode, Uri};
 use serde_json::{Value, json};
-use tidegate_core::model::Event;
+use tidegate_core::model::{Event, Name, NetworkPolicy};
 use tokio::sync::mpsc;
 
 use super::{ApiOptions, Servers};
-use crate::source::Update;
+use crate::source::{Key, Kind, Update};
 
 /// Text that the request's query must hold, and the status and body of the answer.
 type Step = (&'static str, u16, String);
@@ -103,6 +103,7 @@ async fn pages_make_one_change_and_a_relist_finds_deletions() {
         ("limit=", 200, page("5", "more", &[good("a", "1")])),
         ("continue=more", 200, page("5", "", &[good("b", "2")])),
         ("resourceVersion=5", 200, line("MODIFIED", good("a", "6")) + &bookmark + r#"{"type":"ADD"#),
+        ("metadata.name%3Da", 200, page("7", "", &[good("a", "6")])),
         ("resourceVersion=7", 200, line("ERROR", json!({"code": 410, "metadata": {}}))),
         ("limit=", 200, page("9", "", &[good("b", "2")])),
         ("resourceVersion=9", 200, line("DELETED", good("b", "10"))),
@@ -130,7 +131,8 @@ async fn a_busy_server_costs_neither_the_pages_so_far_nor_a_new_list() {
         ("continue=more", 429, "Too many requests".into()),
         ("continue=more", 200, page("5", "", &[good("b", "2")])),
         ("resourceVersion=5", 503, "shutting down".into()),
-        ("resourceVersion=5", 200, line("DELETED", good("b", "6"))),
+        ("metadata.name%3Db", 200, page("6", "", &[good("b", "6")])),
+        ("resourceVersion=5", 200, line("DELETED", good("b", "7"))),
     ];
     let expected = [
         "cannot watch services: the API server is throttling",
@@ -140,6 +142,110 @@ async fn a_busy_server_costs_neither_the_pages_so_far_nor_a_new_list() {
         "-b;",
     ];
     expect(script, &expected).await;
+}
+
+#[tokio::test]
+async fn a_server_that_has_lost_changes_is_listed_anew() {
+    let good = |name, version| service(name, version, json!(80));
+    let restored = async |event: String, sample: String| {
+        let script = vec![
+            ("limit=250", 200, page("5", "", &[good("a", "1"), good("b", "2")])),
+            ("resourceVersion=5", 200, event),
+            ("metadata.name%3Db", 200, sample),
+            ("limit=250", 200, page("20", "", &[good("c", "3")])),
+        ];
+        expect(script, &["+a;+b;", "", "+c;"]).await;
+    };
+    let (changed, deleted) = (line("MODIFIED", good("b", "9")), line("DELETED", good("b", "9")));
+    tokio::join!(
+        restored(deleted.clone(), page("8", "", &[])),
+        // These servers have counted past the watch's version again.
+        restored(deleted, page("20", "", &[good("b", "2")])),
+        restored(changed.clone(), page("20", "", &[good("b", "2")])),
+        restored(changed, page("20", "", &[])),
+    );
+}
+
+#[tokio::test]
+async fn an_object_without_a_name_deletes_no_other() {
+    let good = service("a", "1", json!(80));
+    let script = vec![
+        ("limit=", 200, page("5", "", std::slice::from_ref(&good))),
+        ("resourceVersion=5", 200, line("MODIFIED", json!({"metadata": {"name": 7}}))),
+        ("limit=", 200, page("6", "", &[json!({"metadata": {"name": 7}})])),
+        ("limit=", 200, page("7", "", &[good])),
+    ];
+    expect(script, &["+a;", "cannot watch services: the answer of", "+a;"]).await;
+}
+
+/// The events and problems of one resource, which lists `first` and then sends `later` as a change.
+async fn first_and_later(resource: &'static str, first: Value, later: Value) -> Vec<Update> {
+    let answer = move |uri: Uri| async move {
+        let (query, is_ours) = (uri.query().unwrap_or_default(), uri.path().ends_with(resource));
+        match query.contains("watch=true") {
+            false => page("1", "", &Vec::from_iter(is_ours.then_some(first))),
+            true if is_ours => {
+                line("MODIFIED", later) + &line("DELETED", json!({"metadata": {"name": "end"}}))
+            }
+            true => std::future::pending().await,
+        }
+    };
+    let (sender, mut updates) = mpsc::channel(16);
+    let servers = client_of(axum::Router::new().fallback(answer)).await;
+    let kind = Kind::called(resource).unwrap();
+    tokio::spawn(async move { super::follow_kinds(servers, "node".into(), &[kind], sender).await });
+    let (mut seen, end) = (Vec::new(), Update::Changes(vec![Key::new(kind, "", "end").removal()]));
+    loop {
+        match tokio::time::timeout(Duration::from_secs(30), updates.recv()).await.unwrap().unwrap() {
+            update if update == end => return seen,
+            Update::Changes(events) if events.is_empty() => {}
+            update => seen.push(update),
+        }
+    }
+}
+
+fn with_spec(spec: Value) -> Value {
+    json!({"metadata": {"name": "p"}, "spec": spec, "status": {"podIP": "10.0.0.1"}})
+}
+
+fn says(update: &Update, text: &str) -> bool {
+    matches!(update, Update::Problem { message: Some(message), .. } if message.contains(text))
+}
+
+#[tokio::test]
+async fn a_cluster_policy_that_cannot_be_read_holds_up_the_start_and_keeps_its_last_version() {
+    let [good, bad] =
+        ["namespaces", "tenants"].map(|it| with_spec(json!({"priority": 1, "subject": {it: {}}})));
+    let seen = first_and_later("adminnetworkpolicies", bad.clone(), good.clone()).await;
+    assert!(says(&seen[0], "writes nothing"), "{seen:?}");
+    assert!(matches!(seen[1..], [Update::Problem { .. }, Update::Changes(_), Update::Listed]), "{seen:?}");
+
+    let seen = first_and_later("adminnetworkpolicies", good, bad).await;
+    assert!(
+        matches!(&seen[..], [Update::Changes(_), Update::Listed, last] if says(last, "last version stays"))
+    );
+}
+
+#[tokio::test]
+async fn a_network_policy_that_cannot_be_read_isolates_its_namespace_and_holds_up_nobody() {
+    let selector = json!({"matchExpressions": [{"key": "a", "operator": "Resembles"}]});
+    let bad = with_spec(json!({"podSelector": selector, "ingress": [{}]}));
+    let seen = first_and_later("networkpolicies", bad.clone(), bad).await;
+    let closed = NetworkPolicy { ingress: Some(vec![]), egress: Some(vec![]), ..NetworkPolicy::default() };
+    let closed = Update::Changes(vec![Event::NetworkPolicy(Name::new("default", "p"), Some(closed))]);
+    assert!(says(&seen[0], "isolates every pod"), "{seen:?}");
+    assert_eq!(seen[1..3], [closed, Update::Listed]);
+}
+
+#[tokio::test]
+async fn a_pod_with_a_port_that_cannot_be_read_is_still_known() {
+    let port = |protocol| json!({"name": "a", "containerPort": 80, "protocol": protocol});
+    let pod = with_spec(json!({"containers": [{"ports": [port("QUIC"), port("UDP")]}]}));
+    let seen = first_and_later("pods", pod.clone(), pod).await;
+    let Update::Changes(events) = &seen[1] else { panic!("{seen:?}") };
+    assert!(
+        says(&seen[0], "QUIC") && matches!(&events[..], [Event::Pod(_, Some(pod))] if pod.ports.len() == 1)
+    );
 }
 
 #[tokio::test]

@@ -9,6 +9,7 @@ use tidegate_core::model::Event;
 use super::Loaded;
 use super::file::{Contents, Version};
 use crate::source::Problem;
+use crate::source::in_force::ByFile;
 use crate::source::object::{Aside, Key, Kind};
 
 #[derive(Default)]
@@ -17,6 +18,8 @@ pub struct Catalog {
     objects: HashMap<Key, Object>,
     touched: BTreeSet<Key>,
     duplicates: BTreeMap<Key, Problem>,
+    /// What the last agent had in force, and this one has found neither readable nor gone.
+    awaited: BTreeSet<Key>,
 }
 
 #[derive(Default)]
@@ -34,6 +37,39 @@ struct Object {
 }
 
 impl Catalog {
+    /// Takes it that the file held these when it was last read.
+    pub fn recall(&mut self, path: &Path, keys: Vec<Key>) {
+        self.awaited.extend(keys.iter().cloned());
+        let objects = keys.into_iter().map(|key| (key, Version::Unseen)).collect();
+        self.replace(path, Contents { objects, ..Contents::default() });
+    }
+
+    /// Names an object that a sync would take out of force, though it is not deleted.
+    pub fn awaited(&self) -> Option<Problem> {
+        let key = self.awaited.first()?;
+        let message = format!(
+            "{key} was in force and cannot be read now: nothing is written until it is fixed or removed"
+        );
+        Some(Problem::new("manifests in force", &message))
+    }
+
+    /// The good objects that the enforcement of policy rests on. `None` if there is no policy.
+    pub fn in_force(&self, root: &Path) -> Option<ByFile> {
+        let is_good = |key: &&Key| self.objects.get(key).is_some_and(|object| object.was_good);
+        self.files.values().flat_map(|file| &file.keys).filter(|key| key.kind.is_policy()).find(is_good)?;
+        let bears_on_policy = |key: &&Key| {
+            key.kind.is_policy() || matches!(key.kind, Kind::Pod | Kind::Namespace | Kind::PeerNode)
+        };
+        let mut files = ByFile::new();
+        for (path, File { keys, .. }) in &self.files {
+            let keys = Vec::from_iter(keys.iter().filter(bears_on_policy).filter(is_good).cloned());
+            if !keys.is_empty() {
+                files.insert(path.strip_prefix(root).unwrap_or(path).to_string_lossy().into(), keys);
+            }
+        }
+        Some(files)
+    }
+
     /// Takes effect at the next [`Self::commit`], so an object can move between files unnoticed.
     pub fn replace(&mut self, path: &Path, contents: Contents) {
         let Contents { mut objects, problems, incomplete } = contents;
@@ -75,6 +111,9 @@ impl Catalog {
                 Some(problem) => self.duplicates.insert(key.clone(), problem),
                 None => self.duplicates.remove(&key),
             };
+            if object.was_good || object.versions.is_empty() {
+                self.awaited.remove(&key);
+            }
             if object.versions.is_empty() {
                 self.objects.remove(&key);
             }
@@ -83,7 +122,8 @@ impl Catalog {
     }
 
     pub fn problems(&self) -> Vec<Problem> {
-        self.files.values().flat_map(|file| &file.problems).chain(self.duplicates.values()).cloned().collect()
+        let found = self.files.values().flat_map(|file| &file.problems).chain(self.duplicates.values());
+        found.cloned().chain(self.awaited()).collect()
     }
 
     pub fn into_loaded(mut self) -> Loaded {

@@ -126,10 +126,12 @@ impl Reader<'_> {
         if !kind_name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
             return self.nameless(place, format_args!("kind: {kind_name:?} is not the name of a kind"));
         }
-        // Ignoring a policy whose kind is misspelt would leave its pods open.
+        // Ignoring a policy or a pod whose kind is misspelt would leave pods open.
         let is_policy =
             api_version == Kind::NetworkPolicy.api_version() && object["spec"]["podSelector"].is_object();
-        let kind = kind_of((api_version, kind_name)).or(is_policy.then_some(Kind::NetworkPolicy));
+        let is_pod = api_version == Kind::Pod.api_version() && object["status"]["podIP"].is_string();
+        let by_shape = is_policy.then_some(Kind::NetworkPolicy).or(is_pod.then_some(Kind::Pod));
+        let kind = kind_of((api_version, kind_name)).or(by_shape);
         let kind = kind.filter(|kind| self.scope.drafts || !kind.is_workload());
         match kind.map(|kind| key_of(kind, &object["metadata"])) {
             None if api_version.starts_with(Kind::POLICY_GROUP) => {

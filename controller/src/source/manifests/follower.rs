@@ -8,7 +8,8 @@ use tokio::sync::mpsc::Sender;
 
 use super::catalog::Catalog;
 use super::file::Contents;
-use super::listing::{Listing, State};
+use super::listing::{self, Listing, State};
+use super::memory::Memory;
 use super::watcher::Watcher;
 use crate::source::problem::Standing;
 use crate::source::{Scope, Update};
@@ -32,18 +33,30 @@ pub struct Follower {
     watcher: Watcher,
     known: Listing,
     catalog: Catalog,
+    memory: Memory,
+    has_listed: bool,
     problems: Standing,
 }
 
 impl Follower {
-    pub fn new(root: PathBuf, node_name: String, updates: Sender<Update>) -> anyhow::Result<Self> {
+    pub fn new(
+        root: PathBuf,
+        node_name: String,
+        state_dir: Option<&Path>,
+        updates: Sender<Update>,
+    ) -> anyhow::Result<Self> {
+        let (mut memory, mut catalog) = (Memory::new(&root, state_dir), Catalog::default());
+        // No finished file is in this state, so each will be read or found gone.
+        let known = memory.recall(&mut catalog).into_iter().map(|path| (path, State::BeingWritten)).collect();
         Ok(Self {
             root,
             node_name,
             updates,
             watcher: Watcher::new()?,
-            known: Listing::new(),
-            catalog: Catalog::default(),
+            known,
+            catalog,
+            memory,
+            has_listed: false,
             problems: Standing::default(),
         })
     }
@@ -52,7 +65,6 @@ impl Follower {
         // A file that was left out of the first list would count as deleted.
         while !self.read_settled_files().complete && !cancelled() {}
         self.publish(true);
-        self.send(Update::Listed);
         loop {
             self.watcher.wait(POLL);
             if cancelled() {
@@ -65,11 +77,22 @@ impl Follower {
 
     fn publish(&mut self, saved: bool) {
         let events = self.catalog.commit();
-        for update in self.problems.replace(self.catalog.problems()) {
+        let is_whole = self.catalog.awaited().is_none() && !self.memory.is_in_doubt(&self.catalog);
+        let is_listed_now = is_whole && !self.has_listed;
+        let problems = self.catalog.problems().into_iter().chain(self.memory.problem());
+        for update in self.problems.replace(problems.collect()) {
             self.send(update);
         }
         if saved || !events.is_empty() {
             self.send(Update::Changes(events));
+        }
+        // Only now, so that no change waits for the disk.
+        if is_whole && (saved || is_listed_now) {
+            self.memory.keep(&self.catalog);
+        }
+        if is_listed_now {
+            self.has_listed = true;
+            self.send(Update::Listed);
         }
     }
 
@@ -123,13 +146,14 @@ impl Follower {
     }
 
     fn differences(&mut self) -> Differences {
-        let listing = self.watcher.look(&self.root);
-        // Files in a folder that cannot be read are not known to be gone.
-        let gone = self.known.keys().filter(|path| {
-            !listing.contains_key(*path)
-                && !path.ancestors().any(|folder| matches!(listing.get(folder), Some(State::Unreadable(_))))
-        });
-        let mut differences: Differences = gone.map(|path| (path.clone(), None)).collect();
+        let mut listing = self.watcher.look(&self.root);
+        let gone = self.known.keys().filter(|path| listing::is_gone(&mut listing, &self.root, path));
+        let gone = Vec::from_iter(gone);
+        let mut differences: Differences = gone
+            .into_iter()
+            .filter(|path| !listing.contains_key(*path))
+            .map(|path| (path.clone(), None))
+            .collect();
         let changed = listing.into_iter().filter(|(path, state)| self.known.get(path) != Some(state));
         differences.extend(changed.map(|(path, state)| (path, Some(state))));
         differences

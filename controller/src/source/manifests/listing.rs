@@ -68,12 +68,31 @@ pub fn list(root: &Path, observer: &mut impl Observer) -> Listing {
             }
             Ok(file) if wanted && (file.is_file() || path == root) => State::Ready(Stamp::of(&file)),
             Err(error) if error.kind() == io::ErrorKind::NotFound && !is_link && path != root => continue,
-            Err(error) if wanted => State::Unreadable(error.to_string()),
+            Err(error) if wanted || !is_link => State::Unreadable(error.to_string()),
             _ => continue,
         };
         listing.insert(path, state);
     }
     listing
+}
+
+/// Whether a file that is not listed is gone. It is not if a folder above it cannot be read, or is a link that
+/// leads nowhere. Such a folder is added to the listing.
+pub fn is_gone(listing: &mut Listing, root: &Path, file: &Path) -> bool {
+    if listing.contains_key(file) {
+        return false;
+    }
+    for folder in file.ancestors().skip(1).take_while(|folder| folder.starts_with(root)) {
+        if let Err(error) = fs::metadata(folder)
+            && folder.symlink_metadata().is_ok()
+        {
+            listing.insert(folder.into(), State::Unreadable(error.to_string()));
+        }
+        if matches!(listing.get(folder), Some(State::Unreadable(_))) {
+            return false;
+        }
+    }
+    true
 }
 
 /// Hidden names cover a ConfigMap's `..data`, `.git`, and most editors' lock and swap files.

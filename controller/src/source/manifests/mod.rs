@@ -5,6 +5,7 @@ mod document;
 mod file;
 mod follower;
 mod listing;
+mod memory;
 #[cfg(test)]
 mod tests;
 mod watcher;
@@ -18,6 +19,7 @@ use catalog::Catalog;
 pub use document::decode_text;
 use file::Contents;
 use listing::State;
+use memory::Memory;
 use tidegate_core::model::{Event, Name};
 use tokio::sync::{mpsc, oneshot};
 
@@ -71,6 +73,29 @@ pub fn load(path: &Path, scope: Scope) -> anyhow::Result<Loaded> {
     Ok(catalog.into_loaded())
 }
 
+/// [`load`] for a writer of the maps. It also fails if an object that the last writer had in force cannot be read.
+pub(crate) fn load_noting(path: &Path, scope: Scope, state_dir: &Path) -> anyhow::Result<Loaded> {
+    check_readable(path)?;
+    let (mut memory, mut catalog) = (Memory::new(path, Some(state_dir)), Catalog::default());
+    let mut listing = listing::list(path, &mut listing::Unwatched);
+    for file in memory.recall(&mut catalog) {
+        if listing::is_gone(&mut listing, path, &file) {
+            catalog.replace(&file, Contents::default());
+        }
+    }
+    for (file, state) in listing {
+        catalog.replace(&file, read(&file, &state, scope));
+    }
+    let events = catalog.commit();
+    let is_whole = catalog.awaited().is_none() && !memory.is_in_doubt(&catalog);
+    if is_whole {
+        memory.keep(&catalog);
+    }
+    let problems = Vec::from_iter(catalog.problems().into_iter().chain(memory.problem()));
+    anyhow::ensure!(is_whole, Vec::from_iter(problems.iter().map(Problem::to_string)).join("\n"));
+    Ok(Loaded { events, problems, ..Loaded::default() })
+}
+
 /// The label and the text of each file at `path`, for [`parse_all`] to read elsewhere.
 pub fn read_texts(path: &Path) -> anyhow::Result<Vec<(String, String)>> {
     check_readable(path)?;
@@ -87,13 +112,23 @@ pub fn read_texts(path: &Path) -> anyhow::Result<Vec<(String, String)>> {
 
 /// Sends what is there now, then `Listed`, then one `Changes` for each save, until `updates` is closed.
 pub async fn follow(path: PathBuf, node_name: String, updates: mpsc::Sender<Update>) -> anyhow::Result<()> {
+    follow_noting(path, node_name, None, updates).await
+}
+
+/// Also keeps a note in `state_dir`. `Listed` waits while an object of the last agent's note cannot be read.
+pub(crate) async fn follow_noting(
+    path: PathBuf,
+    node_name: String,
+    state_dir: Option<PathBuf>,
+    updates: mpsc::Sender<Update>,
+) -> anyhow::Result<()> {
     check_readable(&path)?;
     anyhow::ensure!(
         path.is_file() || path.is_dir(),
         "cannot follow {}: it is a pipe or a device; save the manifests to a file",
         path.display()
     );
-    let follower = follower::Follower::new(path, node_name, updates.clone())?;
+    let follower = follower::Follower::new(path, node_name, state_dir.as_deref(), updates.clone())?;
     // Parsing blocks, and the runtime's own blocking pool would wait for this loop at exit.
     let (alive, ended) = oneshot::channel::<()>();
     let thread = std::thread::Builder::new().name("manifests".into());

@@ -29,7 +29,7 @@ pub use selector::check_spelling as check_label;
 use serde::Deserialize;
 use serde_json::Value;
 pub use service::{Target, Wiring};
-use tidegate_core::model::{ClusterPolicy, Event, Name, Namespace, NetworkPolicy};
+use tidegate_core::model::{ClusterPolicy, Event, Name, Namespace, NetworkPolicy, Selector};
 
 /// A Service or slice with this label belongs to another proxy.
 pub const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
@@ -54,13 +54,15 @@ impl<'a> Scope<'a> {
 pub enum Origin {
     /// Already checked, by a server that may be newer than we are.
     Server,
+    /// From a server, in a version of the API that we do not know: an unknown field may mean anything.
+    OtherVersion,
     /// Checked by nobody: an unknown field in a policy is a typing mistake.
     Manifest,
 }
 
 impl Origin {
     fn unknown_policy_fields(self) -> Unknown {
-        if self == Self::Manifest { Unknown::Refuse } else { Unknown::Ignore }
+        if self == Self::Server { Unknown::Ignore } else { Unknown::Refuse }
     }
 }
 
@@ -82,7 +84,7 @@ pub struct Accepted {
 #[derive(Debug)]
 pub struct Rejected {
     pub fault: Fault,
-    /// What is safe to enforce of a bad policy.
+    /// What is safe to enforce of a bad policy or pod.
     pub salvage: Option<Box<Event>>,
 }
 
@@ -122,20 +124,34 @@ struct Annotations {
 }
 
 /// [`convert`] for an object from a server, with a short cut for the kinds that a cluster has most of.
-pub fn convert_text(key: &Key, object: &RawObject, node_name: &str) -> Result<Accepted, Rejected> {
+pub fn convert_text(
+    key: &Key,
+    object: &RawObject,
+    origin: Origin,
+    node_name: &str,
+) -> Result<Accepted, Rejected> {
     let (name, scope, metadata) = (key.name.clone(), Scope::agent(node_name), || object.part("metadata"));
     let (event, warning) = match key.kind {
         Kind::EndpointSlice => {
-            (Event::EndpointSlice(name, endpoint_slice::convert(&metadata()?, object, Origin::Server)?), None)
+            (Event::EndpointSlice(name, endpoint_slice::convert(&metadata()?, object, origin)?), None)
         }
-        Kind::Pod => (Event::Pod(name, pod::convert(metadata()?, object, scope)?.0), None),
+        Kind::Pod => match pod::convert(metadata()?, object, scope) {
+            Ok((pod, _)) => (Event::Pod(name, pod), None),
+            Err(fault) => {
+                let salvage = pod::without_bad_ports(metadata()?, object.tree()?, scope);
+                return Err(Rejected {
+                    fault,
+                    salvage: salvage.map(|pod| Event::Pod(name, Some(pod)).into()),
+                });
+            }
+        },
         Kind::Service => {
             let metadata = metadata()?;
             let service = service::convert(&metadata, object)?;
             let warning = service.as_ref().and_then(|service| service::warning(&metadata, service));
             (Event::Service(name, service), warning)
         }
-        _ => return convert(key, &object.tree()?, Origin::Server, scope),
+        _ => return convert(key, &object.tree()?, origin, scope),
     };
     Ok(Accepted { event, aside: None, warning })
 }
@@ -202,6 +218,13 @@ fn convert_policy(key: &Key, object: &Value, origin: Origin) -> Result<Accepted,
         Some(fault) => Err(Rejected { fault, salvage: Some(Box::new(event)) }),
         None => Ok(Accepted { event, aside: None, warning: audit.err().or(unsupported) }),
     }
+}
+
+/// Stands in for a NetworkPolicy of which there is no telling which pods it selects.
+pub fn isolate_all(key: &Key) -> Event {
+    let (ingress, egress) = (Some(Vec::new()), Some(Vec::new()));
+    let policy = NetworkPolicy { pods: Selector::default(), ingress, egress, audited: false };
+    Event::NetworkPolicy(key.name.clone(), Some(policy))
 }
 
 fn is_audited(policy: &Value) -> Result<bool, Fault> {

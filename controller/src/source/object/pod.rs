@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use serde::Deserialize;
+use serde_json::Value;
 use tidegate_core::model::{NamedPort, Pod, Text};
 
 use super::decode::{Fault, Parts};
@@ -109,6 +110,18 @@ pub fn convert(
         ports: ports.collect(),
     };
     Ok((Some(pod), placement))
+}
+
+/// A newer server may know a protocol that we do not. A pod that was left out for that would have no policy.
+pub fn without_bad_ports(metadata: Metadata, mut object: Value, scope: Scope) -> Option<Pod> {
+    for list in ["/spec/containers", "/spec/initContainers"] {
+        for container in object.pointer_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
+            if let Some(ports) = container.get_mut("ports").and_then(Value::as_array_mut) {
+                ports.retain(|port| port.part::<ContainerPort>("").is_ok());
+            }
+        }
+    }
+    convert(metadata, &object, scope).ok()?.0
 }
 
 /// Where the two fields disagree, the API server believes the older, single one.

@@ -17,6 +17,14 @@ rules:
   - apiGroups: [policy.networking.k8s.io]
     resources: [clusternetworkpolicies, adminnetworkpolicies, baselineadminnetworkpolicies]
     verbs: [list, watch]
+  # To tell a CRD that is deleted from one that is not served.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames:
+      - clusternetworkpolicies.policy.networking.k8s.io
+      - adminnetworkpolicies.policy.networking.k8s.io
+      - baselineadminnetworkpolicies.policy.networking.k8s.io
+    verbs: [list]
   {{- end }}
   {{- if .Values.startupTaint.enabled }}
   # The admission policy `tidegate` narrows this to one taint on the agent's own node.

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tidegate_lab::address::{API_SERVER, Node, SERVICES};
 use tidegate_lab::{eventually, output_of};
 use tidegate_scenarios::Lab;
@@ -48,6 +48,24 @@ fn c2_what_went_while_the_server_was_down_and_compacted_is_gone_after_it() -> Re
     assert!(services.contains("default/new") && !services.contains("default/old"), "{services}");
     assert_ne!(failures(&lab, "expired")?, 0);
     assert_eq!(metric(&lab, STALENESS)?, 0);
+    traffic.finish()
+}
+
+#[test]
+fn e10_the_agent_goes_back_with_a_restored_etcd() -> Result<()> {
+    let (mut lab, traffic) = lab_with_traffic()?;
+    lab.play("services: {moving: {backends: [spare]}}")?;
+    lab.change(SHUT)?;
+    lab.api()?.back_up()?;
+    // More than a starting server writes, so that it stays behind the agent's versions.
+    let filler = |n| json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": format!("c{n}")}});
+    lab.api()?.create(&Vec::from_iter((0..60).map(filler)))?;
+    lab.play("{services: {moving: {backends: [stranger]}}, policies: {shut: null}}")?;
+    lab.expect(&["client -> moving:80 = stranger", "client -> spare:80 = spare"])?;
+
+    lab.api()?.restore()?;
+    await_traffic(&mut lab, &["client -> moving:80/udp = dropped", "client -> spare:80/udp = dropped"])?;
+    await_status(&lab, is_up_to_date)?;
     traffic.finish()
 }
 

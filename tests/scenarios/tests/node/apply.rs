@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use tidegate::bpf::RawMap;
+use tidegate::bpf::{Hooks, RawMap};
 use tidegate::source::snapshot;
 use tidegate_lab::address::{Node, PODS};
 use tidegate_lab::{Cluster, Xdp};
@@ -80,6 +80,11 @@ fn apply_undoes_nothing_and_gives_a_new_pod_nothing_of_an_old_one() -> Result<()
     lab.expect(&["client -> secret:80 = guarded", "heir -> secret:80 = dropped"])?;
     fs::remove_file(bad)?;
     assert_applies(&lab.agents[0], &manifests, NOTHING);
+
+    // With no hook and a pin missing, the policy in the other maps is still newer than the snapshot.
+    fs::remove_dir_all(Hooks::new(&lab.agents[0].pin_dir).folder())?;
+    fs::remove_file(lab.agents[0].pin_dir.join("frontends"))?;
+    assert_applies(&lab.agents[0], &[], "programmed already");
     Ok(())
 }
 

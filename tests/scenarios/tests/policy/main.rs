@@ -1,8 +1,10 @@
 //! Cluster policies with a real API server, and `explain` and `plan` on a running node.
 
 mod explain;
+mod mistakes;
 mod plan;
 mod tiers;
+mod versions;
 mod watches;
 
 use anyhow::{Result, ensure};

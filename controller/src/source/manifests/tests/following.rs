@@ -9,7 +9,7 @@ use tidegate_core::model::Event;
 use tokio::sync::mpsc;
 
 use super::{service, summary};
-use crate::source::Update;
+use crate::source::{Scope, Update};
 
 /// Every test takes the updates in order, so a spurious change fails the assertion after it.
 struct Following {
@@ -170,4 +170,48 @@ async fn a_config_map_swaps_in_one_change() {
             following.expect(&format!("a:{port}"), 0).await;
         }
     }
+}
+
+#[tokio::test]
+async fn a_link_to_a_folder_that_leads_nowhere_deletes_nothing() {
+    let (folder, elsewhere) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let (target, link) = (elsewhere.path().join("mounted"), folder.path().join("linked"));
+    fs::create_dir(&target).unwrap();
+    save(&target.join("all.yaml"), &[&service("a", 1)]);
+    symlink(&target, &link).unwrap();
+    let (mut following, _) = Following::start(folder.path()).await;
+
+    fs::rename(&target, elsewhere.path().join("away")).unwrap();
+    following.expect_problem("linked: No such file").await;
+    fs::remove_file(link).unwrap();
+    following.expect("-a", 0).await;
+}
+
+#[test]
+fn what_was_in_force_must_be_readable_or_gone() {
+    const POLICY: &str = "{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: p}, spec: {egress: [{}]}}\n";
+    const POD: &str = "{apiVersion: v1, kind: Pod, metadata: {name: a}, status: {podIP: 10.0.0.1}}\n";
+    let (folder, state) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let load = |documents: &[&str]| {
+        save(&folder.path().join("all.yaml"), documents);
+        let loaded = super::super::load_noting(folder.path(), Scope::agent("node"), state.path());
+        loaded.map(|loaded| loaded.events.len()).map_err(|error| error.to_string())
+    };
+    // A mistake that has never hidden anything holds up nothing.
+    save(&folder.path().join("stray.yaml"), &["kind: ["]);
+    assert_eq!(load(&[POLICY, POD]), Ok(2));
+    for (documents, lost) in [
+        (["kind: [\n", POD], "NetworkPolicy default/p was in force"),
+        ([&POLICY.replace("egress", "egres"), POD], "NetworkPolicy default/p was in force"),
+        ([POLICY, &POD.replace("10.0.0.1", "10.0.0")], "Pod default/a was in force"),
+        ([POLICY, &POD.replace("Pod", "Pdo")], "Pod default/a was in force"),
+    ] {
+        let outcome = load(&documents);
+        assert!(outcome.as_ref().is_err_and(|error| error.contains(lost)), "{documents:?}: {outcome:?}");
+    }
+    fs::write(state.path().join("in-force-manifests"), "{").unwrap();
+    assert!(load(&[POD]).unwrap_err().contains("cannot read"));
+    fs::remove_file(folder.path().join("stray.yaml")).unwrap();
+    assert_eq!(load(&[POD]), Ok(1));
+    assert_eq!(load(&["kind: ["]), Ok(0));
 }

@@ -321,7 +321,7 @@ fn text_reads_as_its_tree_does() {
     ] {
         let (key, text) = (Key::new(kind, "", "a"), format!("{{{fields}}}"));
         let [direct, by_tree] = [
-            convert_text(&key, &RawObject::new(&text).unwrap(), "a"),
+            convert_text(&key, &RawObject::new(&text).unwrap(), Origin::Server, "a"),
             convert(&key, &serde_json::from_str(&text).unwrap(), Origin::Server, Scope::agent("a")),
         ]
         .map(|read| read.map(|good| (good.event, good.warning)).map_err(|bad| bad.fault));

@@ -1,10 +1,14 @@
 //! Lists one kind, watches it, and starts again when it must.
 
+mod crd;
+
 use std::collections::HashSet;
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use serde::Deserialize;
+use serde::de::Error as _;
 use serde_json::value::RawValue;
 use tidegate_core::model::Event;
 use tokio::sync::mpsc::Sender;
@@ -12,15 +16,14 @@ use tokio::time::Instant;
 
 use super::api::Api;
 use super::failure::Failure;
-use super::page::{ListMetadata, text};
+use super::history::{self, Witness};
+use super::page::{ListMetadata, Metadata, identify, text};
 use super::pause::Pause;
 use super::peer_nodes::{Demand, has_node_peer};
-use crate::source::object::{self, Key, Kind, RawObject};
+use crate::source::object::{self, Key, Kind, Origin, RawObject, Rejected};
 use crate::source::problem::Standing;
 use crate::source::{Problem, Update};
 
-/// Between two looks for a CRD that is not installed.
-const LONGEST_ABSENCE: Duration = Duration::from_secs(10);
 /// Only a watch that lasts this long, or as long as was asked, resets the pause. A server may accept
 /// requests and then drop them.
 const HEALTHY_WATCH: Duration = Duration::from_secs(10);
@@ -42,25 +45,20 @@ struct Status {
     message: String,
 }
 
-/// What is read of every object, however bad the rest is.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Metadata {
-    name: String,
-    namespace: String,
-    resource_version: String,
-}
-
 /// A list so far.
 #[derive(Default)]
 struct Listing {
     events: Vec<Event>,
     keys: HashSet<Key>,
+    witness: Option<Witness>,
+    /// Some item did not say which object it is.
+    has_nameless: bool,
 }
 
 /// What the watches of one agent share.
 pub struct Common<'a> {
     node_name: &'a str,
+    state_dir: Option<&'a Path>,
     updates: &'a Sender<Update>,
     /// How many kinds have yet to list.
     unlisted: AtomicUsize,
@@ -68,8 +66,13 @@ pub struct Common<'a> {
 }
 
 impl<'a> Common<'a> {
-    pub fn new(node_name: &'a str, updates: &'a Sender<Update>, kinds: &[Kind]) -> Self {
-        Self { node_name, updates, unlisted: kinds.len().into(), peer_nodes: Demand::default() }
+    pub fn new(
+        node_name: &'a str,
+        state_dir: Option<&'a Path>,
+        updates: &'a Sender<Update>,
+        kinds: &[Kind],
+    ) -> Self {
+        Self { node_name, state_dir, updates, unlisted: kinds.len().into(), peer_nodes: Demand::default() }
     }
 }
 
@@ -82,6 +85,13 @@ pub struct Watch<'a> {
     version: Option<String>,
     /// A list does not say what was deleted since the last one.
     known: HashSet<Key>,
+    /// Those of the known that have never been readable.
+    unread: HashSet<Key>,
+    witness: Option<Witness>,
+    /// The server has not been heard without a break since `version`.
+    may_have_missed_restore: bool,
+    /// The kind's CRD is not installed.
+    is_absent: bool,
     problems: Standing,
     pause: Pause,
 }
@@ -94,6 +104,10 @@ impl<'a> Watch<'a> {
             common,
             version: None,
             known: HashSet::new(),
+            unread: HashSet::new(),
+            witness: None,
+            may_have_missed_restore: false,
+            is_absent: false,
             problems: Standing::default(),
             pause: Pause::default(),
         }
@@ -119,8 +133,11 @@ impl<'a> Watch<'a> {
     pub async fn run(&mut self) {
         self.api.servers.contact.follow(self.api.kind);
         loop {
+            self.prefer_known_version().await;
             let outcome = match self.version.clone() {
+                None if self.is_absent => self.look_for_crd().await,
                 None => self.list().await,
+                Some(version) if self.may_have_missed_restore => self.check_history(&version).await,
                 Some(version) => self.watch(&version).await,
             };
             if let Err(failure) = outcome {
@@ -139,15 +156,11 @@ impl<'a> Watch<'a> {
         if !failure.allows_resuming() {
             self.version = None;
         }
+        // A server that throttles has not been away.
+        self.may_have_missed_restore |= !matches!(failure, Failure::Status { code: 429, .. });
         let is_custom = self.api.kind.cluster_policy().is_some();
-        let may_delete = self.is_awaited || !self.known.is_empty();
         match failure {
-            Failure::Status { code: 404, .. }
-                if is_custom && (!may_delete || self.api.is_reached().await) =>
-            {
-                self.report(&self.connection_key(), None).await;
-                self.count_as_empty().await;
-            }
+            Failure::Status { code: 404, .. } if is_custom => self.recover_from_not_found(failure).await,
             // The version is too old to resume from, which is routine.
             Failure::Status { code: 410, .. } => self.api.failed(failure),
             // Before 1.31 a server cannot select Services by clusterIP.
@@ -158,10 +171,8 @@ impl<'a> Watch<'a> {
             }
             _ => {
                 self.complain(failure).await;
-                // A server checks permissions first, so this answer says nothing of whether the CRD is there.
-                let is_forbidden = matches!(failure, Failure::Status { code: 403, .. });
-                if is_custom && is_forbidden && self.api.is_undiscovered().await {
-                    self.count_as_empty().await;
+                if is_custom && matches!(failure, Failure::Status { code: 403, .. }) {
+                    self.recover_from_forbidden().await;
                 }
             }
         }
@@ -172,13 +183,18 @@ impl<'a> Watch<'a> {
         self.report(&self.connection_key(), Some(self.api.advice(failure))).await;
     }
 
-    async fn count_as_empty(&mut self) {
-        self.version = None;
-        self.pause.limit(LONGEST_ABSENCE);
-        self.confirm();
-        if self.is_awaited || !self.known.is_empty() {
-            self.replace_all(Vec::new(), HashSet::new()).await;
+    async fn check_history(&mut self, version: &str) -> Result<(), Failure> {
+        if !history::is_intact(&mut self.api, version, self.witness.as_ref()).await? {
+            let resource = self.api.kind.resource();
+            tracing::info!(
+                "the API server may have lost changes to {resource}, as in a restore: listing anew"
+            );
+            self.version = None;
+            self.api.servers.contact.doubt(self.api.kind);
+            self.back_off(None).await;
         }
+        self.may_have_missed_restore = false;
+        Ok(())
     }
 
     fn confirm(&self) {
@@ -215,8 +231,12 @@ impl<'a> Watch<'a> {
     async fn page(&mut self, token: Option<String>, listing: &mut Listing) -> Result<ListMetadata, Failure> {
         let mut page = self.api.page(token, self.is_awaited && self.api.servers.first_lists_may_lag).await?;
         while let Some(text) = page.next().await? {
-            let (object, metadata) = identify(&text);
-            if let Some(key) = self.key(&metadata) {
+            let found = identify(&text).filter(|(_, metadata)| !metadata.name.is_empty());
+            listing.has_nameless |= found.is_none();
+            if let Some((object, metadata)) = found
+                && let Some(key) = self.key(&metadata)
+            {
+                Witness::update(&mut listing.witness, &key, &metadata.resource_version, false);
                 listing.events.extend(self.read(&key, &object).await);
                 listing.keys.insert(key);
             }
@@ -232,8 +252,18 @@ impl<'a> Watch<'a> {
         while !last.r#continue.is_empty() {
             last = self.later_page(last.r#continue, &mut listing).await?;
         }
+        if listing.has_nameless {
+            // It may be an object that the list seems to lack, or one that a policy rests on.
+            let bears_on_policy = !matches!(self.api.kind, Kind::Service | Kind::EndpointSlice | Kind::Node);
+            if bears_on_policy || !self.known.is_subset(&listing.keys) {
+                return Err(nameless());
+            }
+            tracing::warn!("skipped one of the {} whose name cannot be read", self.api.kind.resource());
+        }
+        self.report_version().await;
         self.replace_all(listing.events, listing.keys).await;
-        self.version = Some(last.resource_version);
+        (self.version, self.witness) = (Some(last.resource_version), listing.witness);
+        self.may_have_missed_restore = false;
         self.confirm();
         if self.api.kind == Kind::PeerNode {
             self.common.peer_nodes.set_listed();
@@ -248,6 +278,15 @@ impl<'a> Watch<'a> {
         self.publish(events).await;
         // Only now, since the watch of all Nodes can be stopped at any wait.
         self.known = listed;
+        self.note_progress().await;
+    }
+
+    /// A cluster policy that cannot be read may be in force in the maps, and the first sync would remove it.
+    async fn note_progress(&mut self) {
+        self.update_note().await;
+        if self.api.kind.cluster_policy().is_some() && !self.unread.is_empty() {
+            return;
+        }
         if std::mem::take(&mut self.is_awaited) && self.common.unlisted.fetch_sub(1, Ordering::Relaxed) == 1 {
             self.send(Update::Listed).await;
         }
@@ -280,10 +319,12 @@ impl<'a> Watch<'a> {
         let accepted = Instant::now();
         self.api.servers.contact.watching(self.api.kind);
         self.report(&self.connection_key(), None).await;
+        let mut has_heard = false;
         let outcome = async {
             while let Some(line) = lines.next().await? {
                 if !line.trim_ascii().is_empty() {
                     self.handle(&text(&line)).await?;
+                    has_heard = true;
                     self.confirm();
                     let_others_read().await;
                 }
@@ -292,6 +333,7 @@ impl<'a> Watch<'a> {
         };
         let outcome = outcome.await;
         let ran_its_course = outcome.is_ok() && started.elapsed() >= length;
+        self.may_have_missed_restore = !(ran_its_course && has_heard);
         if ran_its_course || accepted.elapsed() >= HEALTHY_WATCH {
             self.pause = Pause::default();
         }
@@ -310,19 +352,23 @@ impl<'a> Watch<'a> {
             let Status { code, message } = serde_json::from_str(object.get()).unwrap_or_default();
             return Err(Failure::Status { code, message, retry_after: None });
         }
-        let (object, metadata) = identify(object.get());
+        let is_named = |(_, metadata): &(_, Metadata)| !metadata.name.is_empty() || r#type == "BOOKMARK";
+        let (object, metadata) = identify(object.get()).filter(is_named).ok_or_else(nameless)?;
         match (r#type.as_str(), self.key(&metadata)) {
             ("ADDED" | "MODIFIED", Some(key)) => {
+                Witness::update(&mut self.witness, &key, &metadata.resource_version, false);
                 let event = self.read(&key, &object).await;
                 self.publish(event.into_iter().collect()).await;
             }
             ("DELETED", Some(key)) => {
+                Witness::update(&mut self.witness, &key, &metadata.resource_version, true);
                 let event = self.remove(&key).await;
                 self.publish(vec![event]).await;
                 self.known.remove(&key);
             }
             _ => {}
         }
+        self.note_progress().await;
         if !metadata.resource_version.is_empty() {
             self.version = Some(metadata.resource_version);
         }
@@ -336,20 +382,47 @@ impl<'a> Watch<'a> {
     }
 
     /// No event leaves the last good version in force. What can be read of a policy replaces it, though:
-    /// the cluster has accepted the new version, which may have taken permissions away.
+    /// the cluster has accepted the new version, which may have taken permissions away. Not so in a version of
+    /// the API that we do not know, where what cannot be read may be the rules.
     async fn read(&mut self, key: &Key, object: &RawObject<'_>) -> Option<Event> {
-        let (event, fault) = match object::convert_text(key, object, self.common.node_name) {
-            Ok(accepted) => (Some(accepted.event), accepted.warning),
-            Err(rejected) => (rejected.salvage.map(|event| *event), Some(rejected.fault)),
-        };
+        let origin = if self.api.is_version_known() { Origin::Server } else { Origin::OtherVersion };
+        let has_last_version = self.known.contains(key) && !self.unread.contains(key);
+        let (event, is_read, mut fault) =
+            match object::convert_text(key, object, origin, self.common.node_name) {
+                Ok(accepted) => (Some(accepted.event), true, accepted.warning),
+                Err(Rejected { fault, salvage: Some(event) }) if origin == Origin::Server => {
+                    (Some(*event), true, Some(fault))
+                }
+                Err(Rejected { fault, .. }) if has_last_version => {
+                    (None, true, Some(fault.with_effect("its last version stays in force")))
+                }
+                Err(Rejected { fault, .. }) if key.kind == Kind::NetworkPolicy => {
+                    let fault = fault.with_effect("it isolates every pod of its namespace");
+                    (Some(object::isolate_all(key)), false, Some(fault))
+                }
+                Err(Rejected { fault, salvage }) => (salvage.map(|event| *event), false, Some(fault)),
+            };
         self.known.insert(key.clone());
+        if is_read {
+            self.unread.remove(key);
+        } else {
+            self.unread.insert(key.clone());
+            if self.is_awaited && key.kind.cluster_policy().is_some() {
+                fault = fault.map(|fault| fault.with_effect("the agent writes nothing until it can read it"));
+            }
+        }
         self.report(&key.to_string(), fault.map(|fault| format!("{key}: {fault}"))).await;
         event
     }
 
     async fn remove(&mut self, key: &Key) -> Event {
+        self.unread.remove(key);
         self.report(&key.to_string(), None).await;
         key.removal()
+    }
+
+    fn effect_of_doubt(&self) -> &'static str {
+        if self.is_awaited { "Until then the agent writes nothing" } else { "The last ones stay in force" }
     }
 
     fn connection_key(&self) -> String {
@@ -373,18 +446,11 @@ impl<'a> Watch<'a> {
     }
 }
 
+fn nameless() -> Failure {
+    Failure::Garbled(serde_json::Error::custom("an object has no readable name"))
+}
+
 /// All watches share a thread, and one with much to read must not hold up the others.
 async fn let_others_read() {
     tokio::task::yield_now().await;
-}
-
-fn identify(text: &str) -> (RawObject<'_>, Metadata) {
-    let read = RawObject::new(text).and_then(|object| Ok((object, serde_json::from_str(object.metadata())?)));
-    read.unwrap_or_else(|error| {
-        tracing::warn!(
-            "skipped an object with unreadable metadata: {}",
-            crate::text::printable(&error.to_string())
-        );
-        Default::default()
-    })
 }
