@@ -14,6 +14,7 @@ mod observe;
 mod policy;
 pub mod routing;
 mod service;
+pub mod share;
 
 pub use counter::*;
 pub use flow::*;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use bytemuck::{bytes_of, pod_read_unaligned, try_pod_read_unaligned};
 use nix::net::if_::if_nameindex;
+use tidegate_common::share::{self, Shares};
 use tidegate_common::{Flow, FlowKey, FlowUsage, InterfaceIndex};
 
 use super::{Connection, FLOW_USAGE, FLOWS, FLOWS_PENDING, RawMap, check_layout, uptime};
@@ -76,12 +77,16 @@ impl FlowTable {
                 over.push(key.to_vec());
             } else {
                 confirmed += 1;
-                visitor(&pod_read_unaligned(key), &flow);
-                *shares.entry(flow.payer).or_default() += 1;
+                let key = pod_read_unaligned(key);
+                visitor(&key, &flow);
+                *shares.entry(share::owner(&key, &flow)).or_default() += 1;
             }
         })?;
-        shares.remove(&InterfaceIndex::NONE);
-        let largest_share = shares.values().copied().max().unwrap_or(0);
+        let of_pods = shares.iter().filter(|(owner, _)| share::is_pod(**owner));
+        let largest_share = of_pods.map(|(_, entries)| *entries).max().unwrap_or(0);
+        let rules = Shares::new(self.confirmed.capacity());
+        let total = shares.values().map(|&entries| rules.rounded(entries)).sum();
+        shares.extend((total > 0).then_some((share::TOTAL, total)));
         let mut counts = FlowCounts { largest_share, ..FlowCounts::default() };
         correct_usage(&usage, shares)?;
         for key in over {

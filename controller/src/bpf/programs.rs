@@ -78,13 +78,16 @@ impl Recipe {
         pins.map(|pin| pin.exists().then(|| Ok(RawMap::open(&pin)?.id())).transpose()).collect()
     }
 
-    fn settings(&self) -> Result<Settings> {
+    fn flows_capacity(&self) -> Result<u32> {
         let pin = self.pin_dir.join(FLOWS);
-        let flows = match self.capacity(FLOWS) {
+        Ok(match self.capacity(FLOWS) {
             Some(capacity) => capacity.entries,
             None if pin.exists() => RawMap::open(&pin)?.capacity(),
             None => capacity::FLOWS as u32,
-        };
+        })
+    }
+
+    fn settings(&self, flows: u32) -> Result<Settings> {
         let flow_quota = if self.settings.flow_quota == 0 { flows / 4 } else { self.settings.flow_quota };
         let tick = Duration::from(clock_getres(ClockId::CLOCK_MONOTONIC_COARSE)?);
         let shortcut_ticks_log2 = (SHORTCUT_LIFE.as_nanos() / tick.as_nanos().max(1)).max(1).ilog2();
@@ -112,7 +115,8 @@ impl Programs {
         preflight::check_kernel()?;
         preflight::prepare_pin_dir(&pin_dir)?;
         check_layout(&pin_dir)?;
-        let (found, mut settings) = (recipe.pinned()?, recipe.settings()?);
+        let (found, flows) = (recipe.pinned()?, recipe.flows_capacity()?);
+        let mut settings = recipe.settings(flows)?;
 
         let log_level = if debug_events { Level::Debug as u8 } else { 0 };
         let verifier_log = match std::env::var_os("TIDEGATE_VERIFIER_LOG") {
@@ -152,6 +156,7 @@ impl Programs {
         }
         let mut ebpf = loader
             .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
+            .override_global("FLOWS_CAPACITY", &flows, true)
             .load(OBJECT)
             .context("cannot create the maps: check that memory and its limit leave room")?;
 

@@ -142,10 +142,10 @@ pub fn settle(key: &FlowKey, flow: &Flow, confirmed: bool) {
         FLOWS_PENDING.put(key, flow);
         quota::release(&partner);
         quota::release(key);
-    } else if !quota::has_room(flow) {
+    } else if !quota::has_room(key, flow) {
         count(Event::FlowQuotaReached);
     } else if put_partner(key, flow, &partner, Place::Confirmed) && FLOWS.put(key, flow) {
-        quota::charge(flow);
+        quota::charge(key, flow);
     } else {
         FLOWS.delete(&partner);
         count(Event::FlowTableFull);

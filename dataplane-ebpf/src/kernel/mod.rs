@@ -8,15 +8,18 @@ use core::ffi::c_void;
 use core::ops::ControlFlow;
 
 use aya_ebpf::helpers;
-use tidegate_common::{DropReason, Settings};
+use tidegate_common::{DropReason, Settings, capacity};
 
-// SAFETY: the loader and the kernel look these two up by name, and nothing else has the names.
+// SAFETY: the loader and the kernel look these three up by name, and nothing else has the names.
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]
 static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
 
 #[unsafe(no_mangle)]
 static SETTINGS: Settings = Settings::DEFAULT;
+
+#[unsafe(no_mangle)]
+static FLOWS_CAPACITY: u32 = capacity::FLOWS as u32;
 
 /// The verifier refuses a program in which this is reachable.
 #[panic_handler]
@@ -29,6 +32,12 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
 pub fn setting<T: Copy>(field: impl FnOnce(&Settings) -> &T) -> T {
     // SAFETY: it is a reference. The read is volatile because the loader replaces the value.
     unsafe { core::ptr::read_volatile(field(&SETTINGS)) }
+}
+
+#[inline(always)]
+pub fn flows_capacity() -> u32 {
+    // SAFETY: it is a reference. The read is volatile because the loader replaces the value.
+    unsafe { core::ptr::read_volatile(&FLOWS_CAPACITY) }
 }
 
 #[inline(always)]

@@ -1,12 +1,13 @@
 //! Floods, greedy pods and the last source port, on small tables.
 
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use bytemuck::{bytes_of, pod_read_unaligned};
 use tidegate::bpf::{FlowTable, uptime};
 use tidegate_common::DropReason::{FlowRate, NoSourcePort};
 use tidegate_common::Event::{FlowOpened, FlowQuotaReached, FlowTableFull};
-use tidegate_common::{FlowUsage, Settings};
+use tidegate_common::{FlowUsage, InterfaceIndex, Settings};
 use tidegate_packets::Action::{Pass, Sent};
 use tidegate_packets::Device::{Client, Server};
 use tidegate_packets::craft::*;
@@ -188,7 +189,8 @@ fn the_count_follows_every_way_out_of_the_table_and_a_sweep_corrects_it() {
             rig.map("flow_usage").put(bytes_of(&pod.index()), bytes_of(&wrong)).unwrap();
         }
         table.sweep().unwrap();
-        assert_eq!((usage(rig, Client), rig.map("flow_usage").count().unwrap()), (6, 1));
+        // The other key is the total's.
+        assert_eq!((usage(rig, Client), rig.map("flow_usage").count().unwrap()), (6, 2));
     });
 }
 
@@ -204,10 +206,81 @@ fn a_pod_that_goes_leaves_no_flow_behind() {
     });
 }
 
+/// The connections of one outside address that enter `flows`, of as many as it tries.
+fn admitted(rig: &mut Rig, client: Ipv4Addr, tries: u16) -> usize {
+    let before = rig.flows("flows").len();
+    for port in (0..tries).map(|number| 40000 + 4 * number) {
+        let talk = Talk { client: (client, port).into(), ..Talk::of(Device::Uplink, port) };
+        talk.establish(rig).expect_alive(rig);
+    }
+    (rig.flows("flows").len() - before) / 2
+}
+
+#[test]
+fn greedy_outside_clients_leave_room_for_others_and_for_pods() {
+    let run = |rig: &mut Rig| {
+        rig.apply(&[pods(), service("", &[SERVER])].concat())?;
+        let client = |number| Ipv4Addr::new(198, 51, 100, number);
+        let taken = [1, 2, 3, 4, 5].map(|number| admitted(rig, client(number), 300));
+        // Each takes half of what is free, and of the last eighth only a little.
+        assert_eq!(taken, [256, 128, 64, 4, 4]);
+        // A sweep counts as the programs do.
+        let counts = |rig: &Rig| {
+            let mut counts = BTreeMap::new();
+            let entries = |value: &[u8]| pod_read_unaligned::<FlowUsage>(value).entries;
+            rig.map("flow_usage")
+                .visit(|key, value| _ = counts.insert(key.to_vec(), entries(value)))
+                .unwrap();
+            counts
+        };
+        let before = counts(rig);
+        assert_eq!(FlowTable::open(&rig.pin_dir)?.sweep()?.expired, 0);
+        assert_eq!(counts(rig), before);
+        assert!(rig.flows("flows").iter().all(|(_, flow)| flow.payer == InterfaceIndex::NONE));
+
+        // No number of them takes the last sixteenth.
+        for network in 0..40 {
+            admitted(rig, Ipv4Addr::new(203, 0, network, 1), 4);
+        }
+        assert_eq!(rig.flows("flows").len(), 1024 - 64);
+        establish(rig, Client, 40000..40004);
+        assert_eq!((usage(rig, Client), rig.counted(FlowTableFull)), (8, 0));
+        Ok(())
+    };
+    Rig::with_capacities(Settings::DEFAULT, &["flows=1024"], run).unwrap();
+}
+
+#[test]
+fn no_quota_lets_pods_fill_the_table() {
+    let run = |rig: &mut Rig| {
+        rig.apply(&[pods(), service("", &[REMOTE])].concat())?;
+        let greedy = establish(rig, Client, 40000..40000 + FLOWS);
+        establish(rig, Server, 40000..40000 + FLOWS);
+        assert_eq!((usage(rig, Client), usage(rig, Server)), (FLOWS / 2, FLOWS / 4));
+
+        // What one gives back, the other may take half of.
+        for talk in greedy.iter().filter(|talk| talk.is_tcp) {
+            rig.expect(Pass, Hook::From(Client), &talk.request(RST));
+        }
+        establish(rig, Server, 41000..41000 + FLOWS);
+        assert_eq!((usage(rig, Client), usage(rig, Server)), (16, 24));
+        Ok(())
+    };
+    let settings = Settings { flow_quota: FLOWS.into(), ..Settings::DEFAULT };
+    Rig::with_capacities(settings, &[&format!("flows={FLOWS}")], run).unwrap();
+}
+
 #[test]
 fn a_full_table_keeps_what_it_has_and_still_serves_new_connections() {
     on_small_tables(SERVER, |rig| {
-        let talks = establish(rig, Device::Uplink, 40000..40001 + FLOWS / 2);
+        // Only counts that are too low let it fill.
+        let establish_uncounted = |port| {
+            let mut owners = Vec::new();
+            rig.map("flow_usage").visit(|key, _| owners.push(key.to_vec())).unwrap();
+            owners.iter().for_each(|owner| rig.map("flow_usage").delete(owner).unwrap());
+            Talk::of(Device::Uplink, port).establish(rig)
+        };
+        let talks = Vec::from_iter((40000..40001 + FLOWS / 2).map(establish_uncounted));
         assert_eq!((rig.flows("flows").len(), rig.counted(FlowTableFull)), (FLOWS.into(), 1));
         talks.iter().for_each(|talk| talk.expect_alive(rig));
     });
