@@ -71,7 +71,8 @@ impl Flow {
     pub const DIRECT: u16 = 1 << 2;
     /// The hook where the connection leaves the node must masquerade it.
     pub const MASQUERADE_ON_EXIT: u16 = 1 << 3;
-    /// Policy does not apply: the client is the pod's own node, or the pod itself.
+    /// The client is the pod's own node, to which no policy applies, or the pod itself, which only a cluster policy
+    /// can deny.
     pub const EXEMPT: u16 = 1 << 4;
     /// First seen in mid-stream.
     pub const PICKED_UP: u16 = 1 << 5;
@@ -102,7 +103,7 @@ impl Flow {
     }
 }
 
-/// The value of `flow_usage`, whose key is a pod's veth.
+/// The value of `flow_usage`, whose key is an [owner](crate::share::owner) or [`crate::share::TOTAL`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct FlowUsage {

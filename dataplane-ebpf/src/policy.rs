@@ -58,13 +58,16 @@ fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
         Source::Reported => flow.audit = audit::SPOOFED,
         Source::Refused => return deny(packet, flow, DropReason::SpoofedSource),
     }
-    if subject.id | audited.id == 0 || flow.has(Flow::EXEMPT) {
+    if subject.id | audited.id == 0 {
         return;
     }
 
     // On the node's side of this hook the destination is translated and the source is not yet masqueraded.
     let from_pod = packet.key.side == side::IN;
     let real = if from_pod { &flow.rewritten } else { &packet.key.tuple };
+    if flow.has(Flow::EXEMPT) && !real.source.is(&real.destination) {
+        return;
+    }
     let peer = if from_pod { &real.destination } else { &real.source };
     // Any neighbour on the bridge may claim such an address, so no rule can tell who this is.
     if subject != SubjectId::NONE && !is_egress(packet, flow) && stays_on_link(peer) {
@@ -73,19 +76,26 @@ fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
     let port = if flow.has(Flow::REPLY) { real.source_port } else { real.destination_port };
     let mut question = RuleMatch::new(audited, class_of(peer, epoch), packet.key.protocol, port.number);
     if audited != SubjectId::NONE {
-        let verdict = look_up(&question, epoch);
+        let verdict = spare_hairpin(look_up(&question, epoch), flow);
         flow.audited_rule = verdict.rule;
         flow.audit = flow.audit.max(if allows(verdict) { audit::ALLOWED } else { audit::DENIED });
     }
     if subject != SubjectId::NONE {
         question.subject = subject;
-        let verdict = look_up(&question, epoch);
+        let verdict = spare_hairpin(look_up(&question, epoch), flow);
         flow.marks |= verdict.mark;
         flow.rule = verdict.rule;
         if !allows(verdict) {
             deny(packet, flow, reason_for_denial(packet, flow));
         }
     }
+}
+
+/// A pod's connection to itself is subject to a cluster policy's `Deny` alone.
+#[inline(always)]
+fn spare_hairpin(verdict: Verdict, flow: &Flow) -> Verdict {
+    let is_spared = flow.has(Flow::EXEMPT) && verdict.flags & Verdict::DENY == 0;
+    if is_spared { Verdict { flags: Verdict::OPEN, ..Verdict::default() } } else { verdict }
 }
 
 #[inline(always)]

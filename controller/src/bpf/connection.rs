@@ -29,7 +29,8 @@ pub struct Connection {
     pub audited: Option<Decision>,
     /// The source check would drop it, if the node were not in audit mode.
     pub is_spoofed: bool,
-    /// Policy does not apply: the client is the pod's own node, or the pod itself.
+    /// The client is the pod's own node, to which no policy applies, or the pod itself, which only a cluster policy
+    /// can deny.
     pub is_exempt: bool,
     /// First seen in mid-stream, so `client` may be the server. It lives on if policy allows it either way.
     pub is_picked_up: bool,

@@ -10,7 +10,7 @@ use tidegate_packets::Action::Pass;
 use tidegate_packets::Device::{Client, Server};
 use tidegate_packets::craft::*;
 use tidegate_packets::inspect::ends;
-use tidegate_packets::manifest::{NODE_PORT, PORT, deny_all, pods, policy, service};
+use tidegate_packets::manifest::{NODE_PORT, PORT, admin_policy, deny_all, pods, policy, service};
 use tidegate_packets::{CLIENT, Family, Hook, Host, NODE, OUTSIDE, REMOTE, ROUTER, Rig, SERVER, SERVICE};
 
 use crate::{from_scratch, in_both_families};
@@ -119,6 +119,26 @@ fn p13_a_pod_reaches_itself_through_its_service_under_deny_all() {
             &tcp(SERVER.at(family, 40001), backend, SYN).frame(),
         );
     });
+}
+
+#[test]
+fn e6_a_cluster_policy_denies_a_hairpin_in_either_direction() {
+    let rules = [
+        ("egress: [{action: Deny, to: [namespaces: {}]}]", PolicyEgress),
+        ("ingress: [{action: Deny, from: [namespaces: {}]}]", PolicyIngress),
+    ];
+    for (rule, reason) in rules {
+        let objects = [pods(), deny_all("server"), admin_policy("server", rule), service("", &[SERVER])];
+        in_both_families(&objects, |rig, family| {
+            let syn = tcp(SERVER.at(family, 40000), SERVICE.at(family, PORT), SYN).frame();
+            if reason == PolicyEgress {
+                rig.expect_drop(reason, Hook::From(Server), &syn);
+            } else {
+                let routed = rig.expect(Pass, Hook::From(Server), &syn);
+                rig.expect_drop(reason, Hook::To(Server), &routed);
+            }
+        });
+    }
 }
 
 #[test]
