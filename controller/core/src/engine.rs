@@ -1,5 +1,7 @@
 //! The loop of a change: observe, plan, apply.
 
+mod excerpt;
+
 use std::net::IpAddr;
 
 use ipnet::IpNet;

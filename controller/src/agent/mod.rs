@@ -4,6 +4,7 @@ pub mod apply;
 mod attach;
 pub mod control;
 mod duty;
+mod errands;
 pub mod flows;
 mod follow;
 pub mod gate;

@@ -17,6 +17,7 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
 use super::attach::Attacher;
 use super::control::{Listener, Request};
+use super::errands::Errands;
 use super::follow::Follower;
 use super::gate::{self, Gate};
 use super::node_ports::NodePortFilter;
@@ -70,6 +71,7 @@ pub struct Syncer<'a> {
     service_health: ServiceHealth,
     rule_counters: RuleCounters,
     follower: Follower,
+    pub(super) errands: Errands,
     /// Changes from before this were an earlier agent's to write, and say nothing of our speed.
     started: SystemTime,
     /// Those of the slices that wait for a sync.
@@ -117,6 +119,7 @@ impl<'a> Syncer<'a> {
             node_ports,
             rule_counters: RuleCounters::open(pin_dir)?,
             follower: Follower::open(pin_dir)?,
+            errands: Errands::default(),
             started: SystemTime::now(),
             triggers: Vec::new(),
             unobserved: VecDeque::new(),
@@ -169,6 +172,7 @@ impl<'a> Syncer<'a> {
                     self.needs_hooks = true;
                 }
                 devices = self.attacher.disturbed() => restore_hooks(&mut self, devices),
+                errand = self.errands.next() => errand(&self.engine),
                 // A request can be large, so it is moved out.
                 mut call = control.next() => match mem::replace(&mut call.request, Request::Status) {
                     Request::Admit(sandbox) => call.answer(&gate::answer(&mut self, &sandbox)),

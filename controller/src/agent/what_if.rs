@@ -1,7 +1,8 @@
-//! Answers `explain` and `plan` from a copy of the agent's state, and changes nothing.
+//! Answers `explain` and `plan` from an excerpt of the agent's state, and changes nothing.
 
 mod test_run;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -14,12 +15,16 @@ use tokio::sync::Semaphore;
 
 use super::Options;
 use super::control::{self, Call};
+use super::errands::Courier;
 use super::sync::Syncer;
-use crate::bpf::FlowTable;
-use crate::source::{Placement, cluster, printable};
-use crate::what_if::{Change, Forecast, Places, Question, Simulation, StandIns, affected};
+use crate::bpf::{Connection, FlowTable, return_freed_memory};
+use crate::source::{Key, Placement, cluster, printable};
+use crate::what_if::{
+    Change, Destination, Forecast, Inquiry, Places, Question, Simulation, StandIns, affected, destination,
+    service_at,
+};
 
-/// One question at a time, since each copies the engine.
+/// One question at a time, which bounds the memory that they take.
 static TURN: Semaphore = Semaphore::const_new(1);
 const LONGEST_QUEUE: Duration = Duration::from_secs(60);
 
@@ -56,7 +61,8 @@ pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: Request) -> Result<T>
     bail!("the agent is busy with a large change or with other questions; try again")
 }
 
-/// The sync loop pays for the copy and the test runs, which must be of one moment. The rest goes on beside it.
+/// The sync loop pays for the local rulings and the test runs, which must be of one moment, and for the excerpt.
+/// The rest goes on beside it.
 pub(super) fn answer(syncer: &mut Syncer, request: Request, call: Call) {
     if !syncer.has_listed {
         let reason = "the agent has not yet listed every resource; see `tidegate status`";
@@ -66,25 +72,27 @@ pub(super) fn answer(syncer: &mut Syncer, request: Request, call: Call) {
     let (false, Ok(turn)) = (syncer.is_under_way(), TURN.try_acquire()) else {
         return call.answer(&Reply::<()>::Busy);
     };
-    let mut simulation = Simulation::of(syncer.engine.clone(), places(syncer));
+    let places = places(syncer);
     let work: Box<dyn FnOnce() + Send> = match request {
         Request::Explain(question) => {
-            let kernel = test_run::check(syncer, &simulation.places, &question);
+            let kernel = test_run::check(syncer, &places, &question);
+            let inquiry = Inquiry::begin(&syncer.engine, places, question);
             Box::new(move || {
                 let explain = || {
                     let kernel = Some(kernel?);
-                    Ok(crate::what_if::Answer { kernel, ..simulation.answer(&question)? })
+                    Ok(crate::what_if::Answer { kernel, ..inquiry?.finish()? })
                 };
                 call.answer(&Reply::from(explain()));
             })
         }
         Request::Plan(change) => {
-            let options = syncer.options.clone();
-            Box::new(move || call.answer(&Reply::from(plan(simulation, &change, &options))))
+            let (options, courier) = (syncer.options.clone(), syncer.errands.courier());
+            Box::new(move || call.answer(&Reply::from(plan(&courier, places, &change, &options))))
         }
     };
     tokio::task::spawn_blocking(move || {
         work();
+        return_freed_memory();
         drop(turn);
     });
 }
@@ -98,7 +106,7 @@ fn places(syncer: &Syncer) -> Places {
     Places { pods: pods.collect(), is_live: true, ..Places::default() }
 }
 
-fn plan(mut before: Simulation, change: &Change, options: &Options) -> Result<Forecast> {
+fn plan(courier: &Courier, places: Places, change: &Change, options: &Options) -> Result<Forecast> {
     let (mut loaded, deletions) = change.read(&options.proxy.node_name)?;
     let mut notes = Vec::new();
     let count = loaded.events.len();
@@ -106,7 +114,21 @@ fn plan(mut before: Simulation, change: &Change, options: &Options) -> Result<Fo
     if loaded.events.len() < count {
         notes.push("Workloads are left out: a running agent knows only their pods.".into());
     }
-    StandIns::new(&options.proxy.cluster_cidrs).give_addresses(&mut loaded, Some(&before.engine))?;
+    let mut flows = Vec::new();
+    FlowTable::open(&options.folders.pin_dir)?.visit(|flow| flows.extend(flow.pod.map(|_| flow)))?;
+    let peers = BTreeSet::from_iter(flows.iter().map(Connection::peer));
+    let destinations = BTreeSet::from_iter(flows.iter().filter_map(destination));
+    let removals = Vec::from_iter(deletions.iter().map(Key::removal));
+    let mut stand_ins = StandIns::new(&options.proxy.cluster_cidrs);
+    let (excerpt, services, mut loaded) = courier.fetch(move |engine| {
+        stand_ins.give_addresses(&mut loaded, Some(engine))?;
+        let events = [&loaded.skipped[..], &loaded.events, &removals].concat();
+        let excerpt =
+            engine.excerpt_for_change(&events, peers.iter().filter_map(|peer| engine.pod_at(*peer)));
+        let named = |asked: Destination| Some((asked, service_at(engine, asked)?));
+        anyhow::Ok((excerpt, BTreeMap::from_iter(destinations.into_iter().filter_map(named)), loaded))
+    })??;
+    let mut before = Simulation::of(excerpt, places);
     loaded.events.iter_mut().for_each(|event| options.narrow(event));
     // Until a policy names some, the agent does not watch them.
     if loaded.events.iter().any(cluster::has_node_peer)
@@ -115,7 +137,7 @@ fn plan(mut before: Simulation, change: &Change, options: &Options) -> Result<Fo
         let nodes = cluster::list_peer_nodes(servers);
         before.observe(Handle::current().block_on(nodes).context("the change has a node peer")?);
     }
-    // Writes that the agent still owes are not the change's.
+    // Writes that the agent or the excerpt still owes are not the change's.
     before.sync()?;
 
     let mut after = before.clone();
@@ -130,9 +152,7 @@ fn plan(mut before: Simulation, change: &Change, options: &Options) -> Result<Fo
     let known: Vec<_> = before.engine.oversized().map(ToString::to_string).collect();
     problems.extend(after.engine.oversized().map(ToString::to_string).filter(|new| !known.contains(new)));
 
-    let mut flows = Vec::new();
-    FlowTable::open(&options.folders.pin_dir)?.visit(|flow| flows.extend(flow.pod.map(|_| flow)))?;
     let keeps_connections = options.policy.keep_connections;
-    let connections = affected([&mut before, &mut after], flows, keeps_connections, &mut notes)?;
+    let connections = affected([&mut before, &mut after], flows, &services, keeps_connections, &mut notes)?;
     Ok(Forecast { notes, problems, ..Forecast::new(&report, Some(connections)) })
 }

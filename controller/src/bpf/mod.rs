@@ -35,6 +35,7 @@ pub(crate) use routing::{NextHops, RoutingTables};
 pub use store::KernelStore;
 #[cfg(target_env = "gnu")]
 pub use sys::resolve_names_without_modules;
+pub(crate) use sys::return_freed_memory;
 pub use sys::{RawMap, share_freed_memory};
 pub(crate) use sys::{driver_name, page_size};
 pub use verdicts::{LEASE, Verdicts};

@@ -61,6 +61,15 @@ pub fn share_freed_memory() {
     }
 }
 
+/// glibc keeps the pages of freed blocks that lie between blocks in use, until it is asked for them.
+pub(crate) fn return_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes a number, and holds the allocator's lock while it works.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// A static glibc would load the machine's own name service modules, which were built for another glibc.
 /// These two are built in.
 #[cfg(target_env = "gnu")]

@@ -17,10 +17,14 @@ use crate::bpf::{Connection, State};
 /// Each costs a compilation of its policies, before and after.
 const MOST_REMOTE_PODS: usize = 500;
 
+/// What a client asked for.
+pub type Destination = (SocketAddr, Protocol);
+
 /// `flows` are those at this node's pods. The simulations gain the pods at their other ends.
 pub fn affected(
     [before, after]: [&mut Simulation; 2],
     mut flows: Vec<Connection>,
+    services: &BTreeMap<Destination, Name>,
     keeps_connections: bool,
     notes: &mut Vec<String>,
 ) -> Result<Vec<Affected>> {
@@ -43,7 +47,7 @@ pub fn affected(
     let judge = Judge::new(after);
     // Only the client's hook knows the Service, and the server's may be the one that objects.
     let services: BTreeMap<_, _> =
-        flows.iter().filter_map(|flow| Some((group_of(flow), service(before, flow)?))).collect();
+        flows.iter().filter_map(|flow| Some((group_of(flow), services.get(&destination(flow)?)?))).collect();
     let mut groups: BTreeMap<_, (Affected, BTreeSet<u16>)> = BTreeMap::new();
     for flow in &flows {
         for question in questions(before, flow, &remote) {
@@ -86,7 +90,8 @@ fn group_of(flow: &Connection) -> (IpAddr, IpAddr, u8, u16) {
 /// Datagrams need no answer to be in use.
 fn is_open(flow: &Connection) -> bool {
     let is_attempt = flow.state == State::New && flow.protocol == protocol::TCP && !flow.is_picked_up;
-    flow.pod.is_some() && !flow.is_exempt && flow.state != State::Closed && !is_attempt
+    let is_judged = !flow.is_exempt || flow.client.ip() == flow.server.ip();
+    flow.pod.is_some() && is_judged && flow.state != State::Closed && !is_attempt
 }
 
 /// At the pod's own veth, and at its peer's if that is on another node.
@@ -148,8 +153,11 @@ fn party(engine: &Engine, address: IpAddr) -> Party {
     Party { address, pod: engine.pod_at(address).map(Name::to_string) }
 }
 
-fn service<'a>(engine: &'a Engine, flow: &Connection) -> Option<&'a Name> {
-    let asked = flow.destination;
-    let (key, _) = engine.tables().frontend(asked.ip(), asked.port(), with_ports(flow.protocol)?)?;
-    engine.service_of(&key)
+pub fn destination(flow: &Connection) -> Option<Destination> {
+    Some((flow.destination, with_ports(flow.protocol)?))
+}
+
+pub fn service_at(engine: &Engine, (asked, protocol): Destination) -> Option<Name> {
+    let (key, _) = engine.tables().frontend(asked.ip(), asked.port(), protocol)?;
+    engine.service_of(&key).cloned()
 }

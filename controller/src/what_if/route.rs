@@ -165,7 +165,8 @@ impl Places {
         };
         let pod = at.pod.as_ref().ok_or("not a pod")?;
         let interface = engine.veth_of(pod).ok_or("a hostNetwork pod is never isolated")?;
-        if at.pod == peer.pod {
+        // Only by way of a Service does such a packet leave the pod.
+        if at.pod == peer.pod && route.service.is_none() {
             return Err("a pod can always reach itself");
         }
         if direction == Direction::Ingress && self.is_node_of(peer, pod) {

@@ -1,18 +1,29 @@
 //! Puts the tables' decision for one direction into words.
 
 use tidegate_common::RuleId;
-use tidegate_core::model::{Name, PolicyKind, Tier};
+use tidegate_core::model::{Direction, Name, PolicyKind, Tier};
 use tidegate_core::{Decision, Engine, PolicyView, Question, RuleName};
 
 use super::answer::{Miss, Ruling, Verdict};
+use super::route::{Host, Places, Route};
 
 /// What is enforced, and what would be if audited policies were.
 pub fn decide(engine: &Engine, question: &Question) -> (Decision, Option<Decision>) {
     let (tables, &Question { interface, direction, peer, protocol, port }) = (engine.tables(), question);
+    let is_hairpin = is_hairpin(engine, question);
+    let spare = |decision| match decision {
+        Decision::Marked(_) | Decision::Denied if is_hairpin => Decision::NotIsolated,
+        other => other,
+    };
     (
-        tables.verdict(interface, direction, peer, protocol, port),
-        tables.audited_verdict(interface, direction, peer, protocol, port),
+        spare(tables.verdict(interface, direction, peer, protocol, port)),
+        tables.audited_verdict(interface, direction, peer, protocol, port).map(spare),
     )
+}
+
+/// A pod's connection to itself through a Service. Only a cluster policy's `Deny` applies to it.
+fn is_hairpin(engine: &Engine, question: &Question) -> bool {
+    engine.pod_at(question.peer).is_some_and(|peer| engine.pod_behind(question.interface) == Some(peer))
 }
 
 /// It may be a number that the engine does not know, if it comes from the kernel.
@@ -31,15 +42,34 @@ impl<'a> Judge<'a> {
         Self { engine, policies: engine.policies() }
     }
 
+    /// At one end of the connection to a target.
+    pub fn rule_at(
+        &self,
+        places: &Places,
+        route: &Route,
+        target: &(Host, u16),
+        direction: Direction,
+    ) -> Ruling {
+        match places.standing(self.engine, route, target, direction) {
+            Ok(asked) => self.rule_on(&asked),
+            Err(exemption) => Ruling { reason: exemption.into(), ..Ruling::default() },
+        }
+    }
+
     pub fn rule_on(&self, question: &Question) -> Ruling {
         let (decision, audited) = decide(self.engine, question);
-        let isolating = self.engine.isolating_policies(question.interface, question.direction);
+        let is_hairpin = is_hairpin(self.engine, question);
+        let mut isolating = self.engine.isolating_policies(question.interface, question.direction);
+        isolating.retain(|_| !is_hairpin);
         let mut ruling = Ruling {
             verdict: Verdict::allow_if(decision.allows()),
             reason: self.reason(decision, &isolating),
             isolated_by: isolating.iter().map(Name::to_string).collect(),
             ..Ruling::default()
         };
+        if is_hairpin && decision.allows() {
+            ruling.reason = "a pod can reach itself, and no cluster policy denies it".into();
+        }
         if let Decision::Marked(id) | Decision::DeniedBy(id) = decision
             && let Some(rule) = self.engine.rule_view(id)
         {

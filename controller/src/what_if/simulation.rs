@@ -28,7 +28,7 @@ impl Simulation {
         Ok(simulation)
     }
 
-    /// Goes on from a copy of a running agent's engine.
+    /// Goes on from an excerpt of a running agent's engine.
     pub fn of(engine: Engine, places: Places) -> Self {
         Self { engine, places, next_veth: FIRST_IMAGINED_VETH }
     }
@@ -81,45 +81,48 @@ impl Simulation {
     pub fn answer(&mut self, question: &Question) -> Result<Answer> {
         let route = self.prepare(question)?;
         let judge = Judge::new(&self.engine);
-        let connections: Vec<_> =
-            route.targets.iter().map(|target| self.connect(&judge, &route, target)).collect();
-        let (total, mut notes) = (connections.len(), route.notes);
-        let denied = connections.iter().filter(|connection| connection.verdict == Verdict::Deny).count();
-        if 0 < denied && denied < total {
-            notes.push(format!("Only {denied} of {total} backends are denied: some connections work."));
-        }
-        notes.extend(self.engine.oversized().map(ToString::to_string));
-        let is_audited = |it: &Connection| it.egress.would_drop.is_some() || it.ingress.would_drop.is_some();
-        Ok(Answer {
-            from: question.from.to_string(),
-            to: question.to.to_string(),
-            protocol: question.port.protocol.to_string(),
-            port: question.port.number,
-            verdict: Verdict::allow_if(denied == 0 && total > 0),
-            would_drop: denied == 0 && connections.iter().any(is_audited),
-            service: route.service.as_ref().map(Name::to_string),
-            notes,
-            connections,
-            kernel: None,
-        })
+        let rule_on = |target| {
+            [Direction::Egress, Direction::Ingress].map(|it| judge.rule_at(&self.places, &route, target, it))
+        };
+        let rulings = route.targets.iter().map(rule_on).collect();
+        Ok(assemble(question, route, rulings, self.engine.oversized().map(ToString::to_string).collect()))
     }
+}
 
-    fn connect(&self, judge: &Judge, route: &Route, target: &(Host, u16)) -> Connection {
-        let [egress, ingress] = [Direction::Egress, Direction::Ingress].map(|direction| {
-            match self.places.standing(&self.engine, route, target, direction) {
-                Ok(asked) => judge.rule_on(&asked),
-                Err(exemption) => Ruling { reason: exemption.into(), ..Ruling::default() },
-            }
-        });
-        let party =
-            |host: &Host| Party { address: host.address, pod: host.pod.as_ref().map(Name::to_string) };
-        Connection {
-            source: party(&route.source),
-            destination: party(&target.0),
-            port: target.1,
-            verdict: Verdict::allow_if(egress.verdict == Verdict::Allow && ingress.verdict == Verdict::Allow),
-            egress,
-            ingress,
-        }
+/// `rulings` are those on egress and ingress, for each of the route's targets.
+pub(super) fn assemble(
+    question: &Question,
+    route: Route,
+    rulings: Vec<[Ruling; 2]>,
+    oversized: Vec<String>,
+) -> Answer {
+    let party = |host: &Host| Party { address: host.address, pod: host.pod.as_ref().map(Name::to_string) };
+    let connect = |((target, port), [egress, ingress]): (&(Host, u16), [Ruling; 2])| Connection {
+        source: party(&route.source),
+        destination: party(target),
+        port: *port,
+        verdict: Verdict::allow_if(egress.verdict == Verdict::Allow && ingress.verdict == Verdict::Allow),
+        egress,
+        ingress,
+    };
+    let connections: Vec<_> = route.targets.iter().zip(rulings).map(connect).collect();
+    let (total, mut notes) = (connections.len(), route.notes);
+    let denied = connections.iter().filter(|connection| connection.verdict == Verdict::Deny).count();
+    if 0 < denied && denied < total {
+        notes.push(format!("Only {denied} of {total} backends are denied: some connections work."));
+    }
+    notes.extend(oversized);
+    let is_audited = |it: &Connection| it.egress.would_drop.is_some() || it.ingress.would_drop.is_some();
+    Answer {
+        from: question.from.to_string(),
+        to: question.to.to_string(),
+        protocol: question.port.protocol.to_string(),
+        port: question.port.number,
+        verdict: Verdict::allow_if(denied == 0 && total > 0),
+        would_drop: denied == 0 && connections.iter().any(is_audited),
+        service: route.service.as_ref().map(Name::to_string),
+        notes,
+        connections,
+        kernel: None,
     }
 }

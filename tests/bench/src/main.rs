@@ -16,6 +16,7 @@ mod objects;
 mod output;
 mod policy;
 mod process;
+mod questions;
 mod report;
 mod server;
 mod spread;
@@ -96,6 +97,8 @@ enum Part {
     PolicyManifests,
     /// The same from an API server
     PolicyCluster,
+    /// The memory that `explain` and `plan` take in the agent
+    Questions,
 }
 
 fn main() -> Result<()> {
@@ -133,6 +136,9 @@ fn measure(options: &Options, objects: Objects, report: &mut Report) -> Result<(
     })?;
     run(Part::Manifests, "measure the agent on manifests", &|report| {
         agent::from_manifests(options.services).map(|starts| drop(report.starts.splice(..0, starts)))
+    })?;
+    run(Part::Questions, "measure `explain` and `plan`", &|report| {
+        questions::measure(options.services).map(|costs| report.questions = costs)
     })?;
     run(Part::Fairness, "time changes beside churn", &|report| {
         fairness::measure().map(|latencies| report.fairness = latencies)

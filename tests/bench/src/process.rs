@@ -22,9 +22,21 @@ impl Process {
     }
 
     pub fn peak_mib(self) -> Result<f64> {
+        self.mib("VmHWM:")
+    }
+
+    pub fn resident_mib(self) -> Result<f64> {
+        self.mib("VmRSS:")
+    }
+
+    pub fn reset_peak(self) -> Result<()> {
+        Ok(fs::write(format!("/proc/{}/clear_refs", self.0), "5")?)
+    }
+
+    fn mib(self, field: &str) -> Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.0))?;
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-        Ok(peak.context("the process has ended")?.trim().parse::<f64>()? / 1024.0)
+        let size = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
+        Ok(size.context("the process has ended")?.trim().parse::<f64>()? / 1024.0)
     }
 
     /// The highest peak among the children that run now.

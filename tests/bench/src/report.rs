@@ -9,8 +9,8 @@ use crate::agent::Start;
 use crate::compare::{self, Change};
 use crate::fairness::{self, Latency};
 use crate::objects::{ENDPOINTS, MOST_SERVICES};
-use crate::policy;
 use crate::timing::Comparison;
+use crate::{policy, questions};
 
 pub const START_HEADINGS: [&str; 5] =
     ["Agent on", "First sync, s", "Kernel maps, MiB", "Peak memory, MiB", "Target"];
@@ -34,6 +34,7 @@ pub struct Report {
     pub known_flows: Vec<Comparison>,
     pub new_flows: Vec<Comparison>,
     pub starts: Vec<Start>,
+    pub questions: Vec<questions::Cost>,
     pub fairness: Vec<Latency>,
     pub policy: policy::Figures,
 }
@@ -55,6 +56,7 @@ impl Report {
             known_flows: Vec::new(),
             new_flows: Vec::new(),
             starts: Vec::new(),
+            questions: Vec::new(),
             fairness: Vec::new(),
             policy,
         })
@@ -91,6 +93,7 @@ impl Report {
             Section::new("xdp", xdp),
             Section::new("new-flows", new),
             Section::new("starts", starts).under(&size),
+            Section::new("questions", questions::show(&self.questions)).under(&size),
             Section::new("fairness", fairness::show(&self.fairness)),
         ];
         sections.extend(self.policy.sections());

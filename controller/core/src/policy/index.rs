@@ -1,5 +1,7 @@
 //! The objects that policy depends on, and the addresses and veths that their changes touch.
 
+mod excerpt;
+
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;

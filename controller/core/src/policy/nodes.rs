@@ -27,6 +27,10 @@ impl Nodes {
         self.by_name.values()
     }
 
+    pub fn named(&self) -> impl Iterator<Item = (&Text, &PeerNode)> {
+        self.by_name.iter()
+    }
+
     pub fn set(&mut self, name: Text, node: Option<PeerNode>) {
         if let Some(old) = self.by_name.remove(&name) {
             node_addresses(&old).for_each(|address| self.by_address.remove(&address, &name));

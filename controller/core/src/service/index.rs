@@ -1,5 +1,7 @@
 //! Services and their slices, who holds each frontend, and what has changed.
 
+mod excerpt;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use tidegate_common::FrontendKey;

@@ -28,7 +28,7 @@ enum Outcome {
 pub fn check(syncer: &mut Syncer, places: &Places, question: &Question) -> Result<KernelCheck> {
     let route = places.route(&syncer.engine, question)?;
     let asked = SocketAddr::new(route.destination, question.port.number);
-    // A packet for the pod's own address never reaches its veth, and one that comes back is not judged again.
+    // A packet for the pod's own address never reaches its veth, and a test run cannot show the hook that one came back.
     let others = route.targets.iter().filter(|(host, _)| host.pod != route.source.pod);
     let client =
         (route.source.address != route.destination).then_some((&route.source, asked, Direction::Egress));

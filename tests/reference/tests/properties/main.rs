@@ -5,6 +5,7 @@
 mod agreement;
 mod canonical;
 mod costs;
+mod excerpts;
 mod generate;
 mod history;
 mod node;
@@ -91,6 +92,13 @@ fn incremental_state_equals_a_fresh_compile() {
     property.check(equals_after_each_sync).require(&["deletes rules", "deletes peers", "deletes sets"]);
     let property = Property { topic: Topic::Tiers, cases: 30, ..property };
     property.check(equals_after_each_sync).require(&["deletes rules", "deletes peers"]);
+}
+
+#[test]
+fn an_excerpt_foretells_what_a_change_writes() {
+    let property = Property { topic: Topic::Both, cases: 150, syncs: 20, mishaps: &[] };
+    let situations = ["leaves out Services", "leaves out pods", "leaves out policies"];
+    property.check(excerpts::foretell_the_writes).require(&situations);
 }
 
 #[test]

@@ -23,6 +23,7 @@ fn crds_come_and_go_and_their_policies_decide() -> Result<()> {
     each_tier_has_its_turn(&mut lab)?;
     a_node_peer_follows_the_nodes(&mut lab)?;
     a_domain_name_fails_closed(&mut lab)?;
+    a_hairpin_meets_a_deny(&mut lab)?;
     an_audited_policy_drops_nothing(&mut lab)?;
 
     lab.api()?.delete(&KINDS.map(crd))?;
@@ -142,6 +143,26 @@ fn a_domain_name_fails_closed(lab: &mut Lab) -> Result<()> {
     lab.expect(&["client -> stranger:80 = dropped", "client -> outside:80 = dropped"])?;
     lab.api()?.delete(&names)?;
     await_status(lab, |status| !has_problem(status, "names"))
+}
+
+fn a_hairpin_meets_a_deny(lab: &mut Lab) -> Result<()> {
+    await_reason(lab, "near", "web", 80, "a pod can reach itself")?;
+    lab.expect(&["near -> web:80/tcp on hairpin = near"])?;
+    let spec =
+        format!("{{tier: Admin, priority: 0, {WEB}, ingress: [{{action: Deny, from: [namespaces: {{}}]}}]}}");
+    let shut = [policy(KINDS[0], "shut", &spec)?];
+    let file = lab.cluster.folder().join("shut.json");
+    std::fs::write(&file, shut[0].to_string())?;
+    let (_, plan) = run(lab, Node::A, "plan", &format!("-f {}", file.display()))?;
+    let mut cut = plan["connections"].as_array().into_iter().flatten();
+    assert!(cut.any(|it| it["client"] == it["server"] && it["service"] == "default/web"), "{plan:#}");
+
+    apply(lab, &shut)?;
+    await_reason(lab, "near", "web", 80, "ClusterNetworkPolicy shut")?;
+    await_reason(lab, "near", "near", 80, "a pod can always reach itself")?;
+    lab.expect(&["near -> web:80 = dropped"])?;
+    lab.api()?.delete(&shut)?;
+    await_reason(lab, "near", "web", 80, "a pod can reach itself")
 }
 
 fn an_audited_policy_drops_nothing(lab: &mut Lab) -> Result<()> {
