@@ -24,7 +24,7 @@ rules:
       - clusternetworkpolicies.policy.networking.k8s.io
       - adminnetworkpolicies.policy.networking.k8s.io
       - baselineadminnetworkpolicies.policy.networking.k8s.io
-    verbs: [list]
+    verbs: [list, watch]
   {{- end }}
   {{- if .Values.startupTaint.enabled }}
   # The admission policy `tidegate` narrows this to one taint on the agent's own node.
