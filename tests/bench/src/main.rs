@@ -16,6 +16,7 @@ mod objects;
 mod output;
 mod policy;
 mod process;
+mod questions;
 mod report;
 mod server;
 mod spread;
@@ -98,6 +99,8 @@ enum Part {
     PolicyManifests,
     /// The same from an API server
     PolicyCluster,
+    /// The memory that `explain` and `plan` take in the agent
+    Questions,
 }
 
 fn main() -> Result<()> {
@@ -138,6 +141,9 @@ fn measure(options: &Options, objects: Objects, report: &mut Report) -> Result<(
     })?;
     run(Part::Tenants, "time changes beside a namespace over its quotas", &|report| {
         fairness::greedy::measure().map(|rows| report.tenants = rows)
+    })?;
+    run(Part::Questions, "measure `explain` and `plan`", &|report| {
+        questions::measure(options.services).map(|costs| report.questions = costs)
     })?;
     run(Part::Fairness, "time changes beside churn", &|report| {
         fairness::measure().map(|latencies| report.fairness = latencies)

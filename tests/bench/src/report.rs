@@ -10,8 +10,8 @@ use crate::compare::{self, Change};
 use crate::fairness::greedy::{self, Neighbour};
 use crate::fairness::{self, Latency};
 use crate::objects::{ENDPOINTS, MOST_SERVICES};
-use crate::policy;
 use crate::timing::Comparison;
+use crate::{policy, questions};
 
 pub const START_HEADINGS: [&str; 5] =
     ["Agent on", "First sync, s", "Kernel maps, MiB", "Peak memory, MiB", "Target"];
@@ -35,6 +35,7 @@ pub struct Report {
     pub known_flows: Vec<Comparison>,
     pub new_flows: Vec<Comparison>,
     pub starts: Vec<Start>,
+    pub questions: Vec<questions::Cost>,
     pub fairness: Vec<Latency>,
     pub tenants: Vec<Neighbour>,
     pub policy: policy::Figures,
@@ -57,6 +58,7 @@ impl Report {
             known_flows: Vec::new(),
             new_flows: Vec::new(),
             starts: Vec::new(),
+            questions: Vec::new(),
             fairness: Vec::new(),
             tenants: Vec::new(),
             policy,
@@ -94,6 +96,7 @@ impl Report {
             Section::new("xdp", xdp),
             Section::new("new-flows", new),
             Section::new("starts", starts).under(&size),
+            Section::new("questions", questions::show(&self.questions)).under(&size),
             Section::new("fairness", fairness::show(&self.fairness)),
             Section::new("tenants", greedy::show(&self.tenants)),
         ];
