@@ -7,6 +7,7 @@ pub mod cni;
 mod host;
 mod http;
 mod problems;
+mod refusals;
 pub mod source;
 mod text;
 mod what_if;

@@ -6,11 +6,7 @@ use std::mem;
 use tidegate_core::{Engine, Failure, Owner, Refused};
 
 use super::Shared;
-
-/// Of each kind. The rest are counted.
-const MOST_NAMED: usize = 100;
-/// So that one namespace's do not hide another's.
-const MOST_NAMED_IN_NAMESPACE: usize = 10;
+use crate::refusals::{MOST_NAMED, name_refusals};
 
 /// A failure that the node's health answers for.
 pub fn is_the_nodes(failure: &Failure) -> bool {
@@ -55,20 +51,4 @@ impl Tenants {
         }
         shared.problems.set("tenants", problems);
     }
-}
-
-/// Also returns how many there are.
-fn name_refusals(engine: &Engine, what: Refused) -> (Vec<String>, usize) {
-    let (mut sentences, mut count, mut run) = (Vec::new(), 0, (None, 0));
-    for refusal in engine.refusals(what) {
-        count += 1;
-        if sentences.len() < MOST_NAMED {
-            let namespace = Some(&refusal.object.namespace);
-            run = (namespace, if run.0 == namespace { run.1 + 1 } else { 1 });
-            sentences.extend((run.1 <= MOST_NAMED_IN_NAMESPACE).then(|| refusal.to_string()));
-        }
-    }
-    let unnamed = count - sentences.len();
-    sentences.extend((unnamed > 0).then(|| format!("{unnamed} more of kind {} are refused", what.as_str())));
-    (sentences, count)
 }

@@ -18,6 +18,7 @@ use super::control::{self, Call};
 use super::errands::Courier;
 use super::sync::Syncer;
 use crate::bpf::{Connection, FlowTable, return_freed_memory};
+use crate::refusals::refusals;
 use crate::source::{Key, Placement, cluster, printable};
 use crate::what_if::{
     Change, Destination, Forecast, Inquiry, Places, Question, Simulation, StandIns, affected, destination,
@@ -149,8 +150,8 @@ fn plan(courier: &Courier, places: Places, change: &Change, options: &Options) -
     }
     let report = after.sync()?;
     let mut problems: Vec<_> = loaded.problems.into_iter().map(|problem| problem.message).collect();
-    let known: Vec<_> = before.engine.oversized().map(ToString::to_string).collect();
-    problems.extend(after.engine.oversized().map(ToString::to_string).filter(|new| !known.contains(new)));
+    let known: Vec<_> = refusals(&before.engine).collect();
+    problems.extend(refusals(&after.engine).filter(|new| !known.contains(new)));
 
     let keeps_connections = options.policy.keep_connections;
     let connections = affected([&mut before, &mut after], flows, &services, keeps_connections, &mut notes)?;

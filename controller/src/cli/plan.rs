@@ -10,6 +10,7 @@ use super::offline::{Offline, World, ensure_no_problems, list_problems};
 use super::output::{self, Format, Output};
 use super::probes;
 use crate::agent::{Folders, control, what_if};
+use crate::refusals::refusals;
 use crate::source::manifests;
 use crate::what_if::{Affected, Change, Forecast, difference, overlay};
 
@@ -84,7 +85,7 @@ impl Args {
         simulation.observe(difference(&before.events, &after.events));
         simulation.attach(self.local_pods(&after));
         let report = simulation.sync()?;
-        problems.extend(simulation.engine.oversized().map(ToString::to_string));
+        problems.extend(refusals(&simulation.engine));
 
         let mut notes = Vec::new();
         match &offline.node_name {

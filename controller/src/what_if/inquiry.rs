@@ -10,6 +10,7 @@ use super::answer::{Answer, Ruling};
 use super::route::{Host, Places, Route};
 use super::ruling::Judge;
 use super::simulation::{Simulation, assemble};
+use crate::refusals::refusals;
 
 const DIRECTIONS: [Direction; 2] = [Direction::Egress, Direction::Ingress];
 
@@ -18,7 +19,7 @@ pub struct Inquiry {
     route: Route,
     /// Egress and ingress for each target. `None` at a pod on another node.
     rulings: Vec<[Option<Ruling>; 2]>,
-    oversized: Vec<String>,
+    refused: Vec<String>,
     elsewhere: Simulation,
 }
 
@@ -30,13 +31,13 @@ impl Inquiry {
             is_here.then(|| judge.rule_at(&places, &route, target, direction))
         };
         let rulings = route.targets.iter().map(|target| DIRECTIONS.map(|it| rule_on(target, it))).collect();
-        let oversized = engine.oversized().map(ToString::to_string).collect();
+        let refused = refusals(engine).collect();
         let elsewhere = Simulation::of(engine.excerpt_for_pods(route.pods()), places);
-        Ok(Self { question, route, rulings, oversized, elsewhere })
+        Ok(Self { question, route, rulings, refused, elsewhere })
     }
 
     pub fn finish(self) -> Result<Answer> {
-        let Self { question, route, rulings, mut oversized, mut elsewhere } = self;
+        let Self { question, route, rulings, mut refused, mut elsewhere } = self;
         for (target, rulings) in route.targets.iter().zip(&rulings) {
             let open = DIRECTIONS.into_iter().zip(rulings).filter(|(_, ruling)| ruling.is_none());
             elsewhere.attach(open.filter_map(|(direction, _)| pod_at(&route, target, direction)));
@@ -51,9 +52,9 @@ impl Inquiry {
             ]
         };
         let rulings = route.targets.iter().zip(rulings).map(complete).collect();
-        let there = elsewhere.engine.oversized().map(ToString::to_string);
-        oversized.extend(Vec::from_iter(there.filter(|note| !oversized.contains(note))));
-        Ok(assemble(&question, route, rulings, oversized))
+        let there = refusals(&elsewhere.engine);
+        refused.extend(Vec::from_iter(there.filter(|note| !refused.contains(note))));
+        Ok(assemble(&question, route, rulings, refused))
     }
 }
 

@@ -9,6 +9,7 @@ use super::answer::{Answer, Connection, Party, Ruling, Verdict};
 use super::question::Question;
 use super::route::{Host, Places, Route};
 use super::ruling::{Judge, decide};
+use crate::refusals::refusals;
 
 /// The kernel numbers interfaces below this.
 const FIRST_IMAGINED_VETH: u32 = 1 << 31;
@@ -85,7 +86,7 @@ impl Simulation {
             [Direction::Egress, Direction::Ingress].map(|it| judge.rule_at(&self.places, &route, target, it))
         };
         let rulings = route.targets.iter().map(rule_on).collect();
-        Ok(assemble(question, route, rulings, self.engine.oversized().map(ToString::to_string).collect()))
+        Ok(assemble(question, route, rulings, refusals(&self.engine).collect()))
     }
 }
 
@@ -94,7 +95,7 @@ pub(super) fn assemble(
     question: &Question,
     route: Route,
     rulings: Vec<[Ruling; 2]>,
-    oversized: Vec<String>,
+    refused: Vec<String>,
 ) -> Answer {
     let party = |host: &Host| Party { address: host.address, pod: host.pod.as_ref().map(Name::to_string) };
     let connect = |((target, port), [egress, ingress]): (&(Host, u16), [Ruling; 2])| Connection {
@@ -111,7 +112,7 @@ pub(super) fn assemble(
     if 0 < denied && denied < total {
         notes.push(format!("Only {denied} of {total} backends are denied: some connections work."));
     }
-    notes.extend(oversized);
+    notes.extend(refused);
     let is_audited = |it: &Connection| it.egress.would_drop.is_some() || it.ingress.would_drop.is_some();
     Answer {
         from: question.from.to_string(),
