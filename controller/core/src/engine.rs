@@ -266,6 +266,32 @@ impl Engine {
         self.policy.index.pod_on(veth).map(|(name, _)| name)
     }
 
+    /// As [`Self::pod_behind`]. A [last pod](Self::set_last_pod) need not be among the engine's pods.
+    pub fn pod_on(&self, veth: InterfaceIndex) -> Option<(&Name, &Pod)> {
+        self.policy.index.pod_on(veth)
+    }
+
+    /// The pod whose policy holds on the veth while no Pod has an address behind it.
+    pub fn set_last_pod(&mut self, veth: InterfaceIndex, pod: Option<(Name, Pod)>) {
+        self.revision += 1;
+        self.policy.index.set_last_pod(veth, pod);
+    }
+
+    /// Those whose pod or policy may have changed since the last plan.
+    pub fn dirty_veths(&self) -> impl Iterator<Item = InterfaceIndex> {
+        self.policy.index.dirty_veths()
+    }
+
+    /// The Pods that name this node as theirs, with or without a veth.
+    pub fn scheduled_pods(&self) -> impl Iterator<Item = (&Name, &Pod)> {
+        self.policy.index.pods.scheduled()
+    }
+
+    /// Whether a policy that is enforced selects the pod.
+    pub fn is_selected(&self, name: &Name, pod: &Pod) -> bool {
+        self.policy.index.is_selected(name, pod)
+    }
+
     pub fn veth_of(&self, pod: &Name) -> Option<InterfaceIndex> {
         self.policy.index.veth_of(pod)
     }

@@ -206,7 +206,7 @@ pub struct Hints {
 /// and finished ones never get here.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pod {
-    /// Kept only for a pod on this node.
+    /// Kept only for a pod on this node. Empty if its manifest has none.
     pub uid: Option<Box<str>>,
     pub created: Timestamp,
     pub terminating: bool,

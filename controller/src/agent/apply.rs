@@ -40,29 +40,29 @@ pub async fn run(options: Options, max_age: Duration) -> Result<Applied> {
     match &options.manifests {
         Some(path) => {
             ensure!(lock.is_some(), "an agent is running on {}: stop it first", pin_dir.display());
-            from_manifests(&options, path).await
+            from_manifests(&options, path)
         }
         None if lock.is_none() => Ok(Applied::Nothing("an agent is running")),
         None if is_programmed(pin_dir)? => Ok(Applied::Nothing("the node is programmed already")),
-        None => from_snapshot(options, max_age).await,
+        None => from_snapshot(options, max_age),
     }
 }
 
-async fn from_manifests(options: &Options, path: &Path) -> Result<Applied> {
+fn from_manifests(options: &Options, path: &Path) -> Result<Applied> {
     let loaded = manifests::load(path, Scope::agent(&options.proxy.node_name))?;
     loaded.problems.iter().for_each(|problem| tracing::warn!("{problem}"));
-    let mut syncer = adopt(options, host::follow().await?.0)?;
+    let mut syncer = adopt(options, host::follow()?)?;
     syncer.take_charge()?;
     Ok(Applied::Synced { report: syncer.once(loaded.events)?, bad_objects: loaded.problems.len() })
 }
 
-async fn from_snapshot(mut options: Options, max_age: Duration) -> Result<Applied> {
+fn from_snapshot(mut options: Options, max_age: Duration) -> Result<Applied> {
     let Some(mut snapshot) = snapshot::read(&mut options, max_age) else {
         return Ok(Applied::Nothing("there is no snapshot to use"));
     };
     // A snapshot does not say whether the operator has turned them off.
     options.proxy.localhost_node_ports = false;
-    let (pin_dir, network) = (&options.folders.pin_dir, host::follow().await?.0);
+    let (pin_dir, network) = (&options.folders.pin_dir, host::follow()?);
     let dropped = snapshot::drop_doubtful_endpoints(&mut snapshot, &network.borrow(), &options.uplinks);
     if dropped > 0 {
         tracing::info!("{dropped} endpoints in this node's pods wait for the agent");

@@ -1,6 +1,7 @@
 //! Gives every device the hooks that its role calls for, and takes ours off all others.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 
 use anyhow::{Result, bail};
 use tidegate_common::InterfaceIndex;
@@ -9,8 +10,8 @@ use super::XdpMode;
 use super::sharing::Share;
 use super::xdp::{Choice, Situation};
 use crate::bpf::tc::Changes;
-use crate::bpf::{self, Hook, Hooks, Programs, XdpProgram};
-use crate::host::{Card, Device, Role, accept_local_sources};
+use crate::bpf::{self, Hook, Hooks, Programs, Standing, XdpProgram};
+use crate::host::{Card, Device, Role, accept_local_sources, identity_of};
 
 pub struct Attached {
     /// As it was then.
@@ -23,6 +24,11 @@ pub struct Attached {
 impl Attached {
     pub fn has_tc(&self) -> bool {
         !self.share.programs.is_empty()
+    }
+
+    /// Whether another owner's qdisc leaves no room for some tc hook.
+    pub fn is_partial(&self) -> bool {
+        self.share.programs != Share::whole(&self.device).programs
     }
 
     /// Whether it forwards in XDP.
@@ -54,6 +60,7 @@ impl Attached {
         self.has_role_of(device)
             && details(&self.device) == details(device)
             && self.device.name == device.name
+            && (device.role != Role::Pod || self.device.identity.has_name_and_mac_of(&device.identity))
     }
 }
 
@@ -63,6 +70,8 @@ pub struct Attacher {
     mode: XdpMode,
     /// The devices that run this process's programs.
     attached: BTreeMap<InterfaceIndex, Attached>,
+    /// The devices that may have hooks which they should not. `None` calls for a look at all pins.
+    unswept: Option<BTreeSet<InterfaceIndex>>,
     node_has_pods: bool,
     has_run: bool,
     changes: Option<Changes>,
@@ -77,6 +86,7 @@ impl Attacher {
             hooks,
             mode,
             attached: BTreeMap::new(),
+            unswept: None,
             node_has_pods: false,
             has_run: false,
             changes,
@@ -95,6 +105,38 @@ impl Attacher {
         self.hooks.tc_kind()
     }
 
+    pub fn needs_qdisc(&self) -> bool {
+        self.hooks.needs_qdisc()
+    }
+
+    /// The worst among the tc hooks that the device's role calls for. It asks the kernel.
+    pub(super) fn standing(&self, index: InterfaceIndex, device: &Device) -> Result<Standing> {
+        let mut hooks = Share::whole(device).programs.iter().map(|&program| Hook::of(program));
+        hooks.try_fold(Standing::First, |worst, hook| Ok(worst.min(self.hooks.standing(index, hook)?)))
+    }
+
+    /// Whether the device with this index is sure to have no tc hook of ours. Unless it is sure to have one,
+    /// [`Self::reconcile`] will hook it anew.
+    pub fn has_lost_hooks(&mut self, index: InterfaceIndex) -> bool {
+        let found = [Hook::Ingress, Hook::Egress].map(|hook| self.hooks.standing(index, hook).ok());
+        if found.iter().flatten().all(|&standing| standing == Standing::Absent) {
+            self.forget(index);
+        }
+        found == [Some(Standing::Absent); 2]
+    }
+
+    /// For when any device may have been replaced unseen.
+    pub fn forget_lost_hooks(&mut self) {
+        for index in Vec::from_iter(self.attached.keys().copied()) {
+            self.has_lost_hooks(index);
+        }
+    }
+
+    fn forget(&mut self, index: InterfaceIndex) -> Option<Attached> {
+        self.unswept.iter_mut().for_each(|unswept| _ = unswept.insert(index));
+        self.attached.remove(&index)
+    }
+
     /// A veth with an XDP program takes redirected frames. Of other drivers that is not known.
     pub fn xdp_targets(&self, devices: &BTreeMap<InterfaceIndex, Device>) -> BTreeSet<InterfaceIndex> {
         let is_target =
@@ -104,37 +146,68 @@ impl Attacher {
 
     /// Returns what failed, which the next call tries again, and what cannot be shared. It fails itself only if
     /// `--xdp native` cannot be had at the start, or the pins cannot be read.
-    pub fn reconcile(&mut self, devices: &BTreeMap<InterfaceIndex, Device>) -> Result<Vec<String>> {
-        let mut failures = Vec::new();
+    pub fn reconcile(
+        &mut self,
+        devices: &BTreeMap<InterfaceIndex, Device>,
+        deferred: &BTreeSet<InterfaceIndex>,
+    ) -> Result<Vec<String>> {
+        let (mut failures, mut is_whole) = (Vec::new(), true);
         bpf::catch_up_flows(self.hooks.pin_dir())?;
         self.node_has_pods = devices.values().any(|device| device.role == Role::Pod);
-        self.attached.retain(|index, _| devices.contains_key(index));
-        for (&index, device) in devices {
+        for index in Vec::from_iter(self.attached.keys().copied().filter(|it| !devices.contains_key(it))) {
+            self.forget(index);
+        }
+        for (&index, device) in devices.iter().filter(|(index, _)| !deferred.contains(index)) {
             if self.get(index).is_some_and(|attached| attached.fits(device)) {
                 continue;
             }
-            let is_first_look = self.attached.remove(&index).is_none_or(|before| !before.has_role_of(device));
+            let is_first_look = self.forget(index).is_none_or(|before| !before.has_role_of(device));
+            if is_outdated(index, device) {
+                is_whole = false;
+                continue;
+            }
             match self.attach_tc(index, device) {
                 Ok((share, _)) => self.add(index, device, share, is_first_look)?,
                 Err(error) => failures.push(format!("cannot hook {}: {error:#}", device.name)),
             }
         }
-        for (index, hook) in self.hooks.list()? {
-            // A hook that has moved from a bridge to its ports goes only once they all have it.
-            let may_go = hook == Hook::Xdp || failures.is_empty();
-            let is_unwanted = !devices.contains_key(&index)
-                || (may_go && self.get(index).is_some_and(|on| !on.holds(hook)));
-            if is_unwanted && let Err(error) = self.hooks.detach(index, hook) {
-                failures.push(format!("cannot unhook interface {}: {error:#}", index.id));
-            }
-        }
-        if failures.is_empty() {
+        failures.extend(self.sweep(devices, failures.is_empty())?);
+        if is_whole && failures.is_empty() {
             bpf::finish_handover(self.hooks.pin_dir())?;
         }
         failures.extend(accept_local_sources(self.hooks.pin_dir()).err().map(|error| format!("{error:#}")));
         let obstacles = self.attached.values().flat_map(|attached| &attached.share.obstacles);
         failures.extend(obstacles.map(|obstacle| format!("{}: {}", obstacle.what, obstacle.remedy)));
         self.has_run = true;
+        Ok(failures)
+    }
+
+    /// Takes off the hooks that are not wanted, and returns what failed. One that has moved from a bridge to its ports
+    /// goes only once they all have it.
+    fn sweep(
+        &mut self,
+        devices: &BTreeMap<InterfaceIndex, Device>,
+        all_have_hooks: bool,
+    ) -> Result<Vec<String>> {
+        let due = match &mut self.unswept {
+            Some(unswept) => mem::take(unswept),
+            None => self.hooks.list()?.into_iter().map(|(index, _)| index).collect(),
+        };
+        let (mut failures, mut unswept) = (Vec::new(), BTreeSet::new());
+        for (index, hook) in due.into_iter().flat_map(|index| Hook::ALL.map(|hook| (index, hook))) {
+            let has_gone = !devices.contains_key(&index);
+            match self.get(index) {
+                Some(attached) if attached.holds(hook) => continue,
+                None if !has_gone => {}
+                Some(_) if hook != Hook::Xdp && !all_have_hooks => {}
+                _ => match self.hooks.detach(index, hook) {
+                    Ok(()) => continue,
+                    Err(error) => failures.push(format!("cannot unhook interface {}: {error:#}", index.id)),
+                },
+            }
+            unswept.insert(index);
+        }
+        self.unswept = Some(unswept);
         Ok(failures)
     }
 
@@ -148,6 +221,7 @@ impl Attacher {
 
     /// Puts back the hooks that have gone, and counts them. A device where that fails is left to [`Self::reconcile`].
     pub fn restore_hooks(&mut self) -> u64 {
+        self.unswept = None;
         self.restore_hooks_of(self.attached.keys().copied().collect())
     }
 
@@ -156,7 +230,7 @@ impl Attacher {
     }
 
     fn restore(&mut self, index: InterfaceIndex) -> Option<u64> {
-        let before = self.attached.remove(&index)?;
+        let before = self.forget(index).filter(|before| !is_outdated(index, &before.device))?;
         let (share, restored) = self.attach_tc(index, &before.device).ok()?;
         let lost_xdp = before.holds(Hook::Xdp) && !self.hooks.has_xdp(index);
         if lost_xdp || share.programs != before.share.programs {
@@ -248,4 +322,12 @@ impl Attacher {
         }
         Ok(choice)
     }
+}
+
+/// Whether a pod's veth has gone or changed, and the news is on its way. A hook on its successor would pass that off as
+/// the same device.
+fn is_outdated(index: InterfaceIndex, device: &Device) -> bool {
+    device.role == Role::Pod
+        && identity_of(index)
+            .is_ok_and(|now| now.is_none_or(|now| !now.has_name_and_mac_of(&device.identity)))
 }

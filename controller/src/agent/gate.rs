@@ -17,7 +17,8 @@ use tidegate_core::{Engine, Owner};
 
 use super::Duty;
 use super::sync::Syncer;
-use crate::host::{Role, Topology};
+use crate::bpf::Standing;
+use crate::host::{Past, Role, Topology};
 
 const FOLDER: &str = "sandboxes";
 
@@ -39,7 +40,8 @@ impl Sandbox {
 
     /// Not an earlier or later pod with the same name.
     fn is_for(&self, pod: &Pod) -> bool {
-        self.uid.as_deref().zip(pod.uid.as_deref()).is_none_or(|(ours, its)| ours == its)
+        let its = pod.uid.as_deref().filter(|uid| !uid.is_empty());
+        self.uid.as_deref().zip(its).is_none_or(|(ours, its)| ours == its)
     }
 
     fn veth(&self, topology: &Topology) -> Result<InterfaceIndex, String> {
@@ -71,7 +73,7 @@ pub(super) struct Gate {
 }
 
 impl Gate {
-    /// Reads what an earlier agent noted.
+    /// Reads what an earlier agent noted. The pod of an unreadable note stays the last pod of its veth.
     pub fn adopt(pin_dir: &Path) -> Self {
         let folder = pin_dir.join(FOLDER);
         let read = |note: fs::DirEntry| {
@@ -91,9 +93,9 @@ impl Gate {
     }
 
     /// Forgets the sandboxes whose veths have gone. Returns whether there were any.
-    pub fn prune(&mut self, topology: &Topology, engine: &mut Engine) -> bool {
-        let gone =
-            self.admitted.iter().filter(|(_, admitted)| !topology.devices.contains_key(&admitted.veth));
+    pub fn prune(&mut self, topology: &Topology, past: &Past, engine: &mut Engine) -> bool {
+        let has_gone = |veth| !topology.devices.contains_key(veth) || past.replaced.contains(veth);
+        let gone = self.admitted.iter().filter(|(_, admitted)| has_gone(&admitted.veth));
         let gone: Vec<Name> = gone.map(|(name, _)| name.clone()).collect();
         gone.iter().for_each(|name| self.forget(name, engine));
         !gone.is_empty()
@@ -160,7 +162,11 @@ pub(super) fn answer(syncer: &mut Syncer, sandbox: &Sandbox) -> Result<(), Strin
     let is_new = syncer.gate.admit(veth, sandbox, &mut syncer.engine);
     syncer.needs_sync |= !matches!(is_new, Ok(false));
     is_new.map_err(|error| format!("the agent cannot note the sandbox among its pins: {error}"))?;
-    if syncer.attacher.get(veth).is_none() {
+    syncer.needs_hooks |= syncer.shaping.is_waiting();
+    // Another program that runs first most often passes every packet on, and must not keep all pods from starting.
+    let standing = syncer.attacher.standing(veth, &syncer.topology.devices[&veth]);
+    let is_selected = syncer.engine.pod(&name).is_some_and(|pod| syncer.engine.is_selected(&name, pod));
+    if syncer.attacher.get(veth).is_none() || is_selected && !standing.is_ok_and(|it| it > Standing::Absent) {
         return Err("its veth cannot be hooked: see `tidegate status`".into());
     }
     if !syncer.engine.policy_is_settled() {
@@ -170,5 +176,9 @@ pub(super) fn answer(syncer: &mut Syncer, sandbox: &Sandbox) -> Result<(), Strin
     sandbox.addresses.iter().try_for_each(|&address| match syncer.engine.pod_at(address) {
         Some(rival) if *rival != name => Err(format!("{address} is still in the status of Pod {rival}")),
         _ => Ok(()),
-    })
+    })?;
+    match syncer.engine.pod_behind(veth) {
+        Some(other) if *other != name => Err(format!("its veth still counts as that of Pod {other}")),
+        _ => Ok(()),
+    }
 }

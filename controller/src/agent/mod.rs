@@ -4,6 +4,7 @@ pub mod apply;
 mod attach;
 pub mod control;
 mod duty;
+mod enforcement;
 pub mod flows;
 mod follow;
 pub mod gate;
@@ -21,12 +22,14 @@ mod queue;
 mod repair;
 mod router;
 mod settings;
+mod shaping;
 pub(crate) mod sharing;
 mod snapshot;
 mod standby;
 mod sweep;
 mod sync;
 mod taint;
+pub(crate) mod veths;
 pub mod view;
 pub mod what_if;
 pub(crate) mod xdp;
@@ -83,8 +86,7 @@ pub async fn run(options: Options) -> Result<()> {
     api.iter().try_for_each(|api| metrics.register(Box::new(api.contact.clone())))?;
     let shared = Shared { metrics, health, problems, queue_metrics, api };
     let _servers = start_servers(&options, &shared);
-    let (network, follow_network) = host::follow().await?;
-    tasks.spawn(follow_network);
+    let network = host::follow()?;
 
     let write = async {
         let (_lock, backlog) = standby::wait_for_lock(pin_dir, &mut updates, &shared.health).await?;

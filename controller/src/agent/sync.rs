@@ -17,6 +17,7 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
 use super::attach::Attacher;
 use super::control::{Listener, Request};
+use super::enforcement::{self, Schedule};
 use super::follow::Follower;
 use super::gate::{self, Gate};
 use super::node_ports::NodePortFilter;
@@ -24,7 +25,9 @@ use super::policies::RuleCounters;
 use super::queue::{Level, Queue};
 use super::repair::{Inspector, repair, restore_hooks};
 use super::router::Router;
+use super::shaping::Shaping;
 use super::snapshot::Recorder;
+use super::veths::Veths;
 use super::{Options, Shared, names, view, what_if};
 use crate::bpf::{Hooks, KernelStore, Programs, RoutingTables};
 use crate::host::{Network, Switch, Topology};
@@ -56,6 +59,9 @@ pub struct Syncer<'a> {
     pub(super) has_listed: bool,
     pub(super) has_synced: bool,
     pub(super) gate: Gate,
+    veths: Veths,
+    pub(super) shaping: Shaping,
+    pub(super) enforcement: Schedule,
     /// `None` while the snapshot itself is the source.
     pub(super) recorder: Option<Recorder>,
     pub(super) store: KernelStore,
@@ -98,6 +104,9 @@ impl<'a> Syncer<'a> {
         engine.observe(NodePortFilter::localhost(&options.proxy));
         Ok(Self {
             options,
+            veths: Veths::adopt(options, &mut engine, shared.problems.clone())?,
+            shaping: Shaping::default(),
+            enforcement: Schedule::default(),
             router: Router::start(shared.problems.clone())?,
             routing_tables: RoutingTables::default(),
             service_health: ServiceHealth::new(shared.health.clone(), shared.problems.clone()),
@@ -169,6 +178,7 @@ impl<'a> Syncer<'a> {
                     self.needs_hooks = true;
                 }
                 devices = self.attacher.disturbed() => restore_hooks(&mut self, devices),
+                () = self.enforcement.next() => enforcement::check_and_log(&mut self),
                 // A request can be large, so it is moved out.
                 mut call = control.next() => match mem::replace(&mut call.request, Request::Status) {
                     Request::Admit(sandbox) => call.answer(&gate::answer(&mut self, &sandbox)),
@@ -204,6 +214,7 @@ impl<'a> Syncer<'a> {
     pub(super) fn observe(&mut self, mut event: Event) {
         let metrics = &self.shared.metrics.kube_proxy;
         self.options.narrow(&mut event);
+        self.enforcement.note(&event, &self.engine);
         match &mut event {
             Event::Service(name, service) => {
                 metrics.service_changes.count();
@@ -244,8 +255,12 @@ impl<'a> Syncer<'a> {
 
     /// It is due again at once while a sync [is under way](Self::is_under_way).
     pub(super) fn reconcile(&mut self) -> Result<()> {
-        if self.needs_hooks {
+        if self.needs_hooks || self.needs_sync && self.shaping.is_waiting() {
             self.follow_network()?;
+        }
+        if self.veths.note_pods(&mut self.engine) {
+            self.needs_sync = true;
+            self.enforcement.soon();
         }
         if self.needs_sync || self.is_under_way() {
             self.write_maps();
@@ -277,14 +292,19 @@ impl<'a> Syncer<'a> {
 
     fn follow_network(&mut self) -> Result<()> {
         self.needs_hooks = false;
-        let mut topology = self.topology.next(
-            &self.network.borrow_and_update(),
-            &self.options.uplinks,
-            &self.node_addresses,
-        );
+        self.enforcement.soon();
+        let network = self.network.borrow_and_update();
+        let past = self.veths.review(&network, &self.topology, &mut self.attacher);
+        let mut topology =
+            self.topology.next_after(&past, &network, &self.options.uplinks, &self.node_addresses);
+        drop(network);
+        self.needs_sync |= self.gate.prune(&topology, &past, &mut self.engine);
+        self.veths.note_devices(&topology, &past, &mut self.engine);
+        let deferred = (self.attacher.needs_qdisc())
+            .then(|| self.shaping.deferred([&self.topology, &topology], &past, &self.engine));
         let written =
             self.attacher.programs().write_routing(&mut self.routing_tables, &topology.routing_tables);
-        let mut failures = self.attacher.reconcile(&topology.devices)?;
+        let mut failures = self.attacher.reconcile(&topology.devices, &deferred.unwrap_or_default())?;
         failures.extend(written.err().map(|error| format!("{error:#}")));
         failures.extend(topology.routing.problem());
         self.router.note_topology(&topology);
@@ -293,7 +313,6 @@ impl<'a> Syncer<'a> {
             self.observe(event);
             self.needs_sync = true;
         }
-        self.needs_sync |= self.gate.prune(&topology, &mut self.engine);
         self.service_health.set_addresses(self.node_ports.listen_addresses());
         let problems =
             failures.into_iter().chain(topology.problems.clone()).chain(forwarding_problems(&topology));

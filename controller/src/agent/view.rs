@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
-use tidegate_common::InterfaceIndex;
 use tidegate_core::{Engine, FrontendAddress, MapId};
 
+use super::enforcement::{self, Unenforced};
 use super::path::Path;
 use super::sync::Syncer;
+use crate::bpf::Standing;
 use crate::host::{Role, Sides};
 use crate::source::cluster::Class;
 
@@ -37,6 +38,9 @@ pub(crate) struct Report {
     /// One for each uplink that takes packets in. An earlier agent sends none.
     #[serde(default)]
     pub paths: Vec<Path>,
+    /// The local pods that a policy selects, and for which it is not in force.
+    #[serde(default, rename = "unenforcedPods")]
+    pub unenforced: BTreeSet<Unenforced>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -101,7 +105,7 @@ pub(super) fn status(syncer: &Syncer) -> Report {
         path.notes.extend(attached.kept_xdp().cloned());
         Some(path)
     });
-    Report { status: summary(syncer), paths: paths.collect() }
+    Report { status: summary(syncer), paths: paths.collect(), unenforced: enforcement::check(syncer) }
 }
 
 fn summary(syncer: &Syncer) -> Status {
@@ -116,21 +120,18 @@ fn summary(syncer: &Syncer) -> Status {
         ("networkPolicies", counts.network_policies),
         ("clusterPolicies", counts.cluster_policies),
     ];
-    let pods: BTreeMap<InterfaceIndex, String> = topology
-        .pod_addresses
-        .iter()
-        .filter_map(|(&address, &index)| Some((index, engine.pod_at(address)?.to_string())))
-        .collect();
     let interfaces = topology.devices.iter().map(|(index, device)| {
         let attached = attacher.get(*index);
         let xdp = attached.filter(|attached| attached.has_xdp()).map(|_| "xdp");
-        let tc = attached.filter(|attached| attached.has_tc()).map(|_| attacher.tc_kind());
+        let is_there = || attacher.standing(*index, device).is_ok_and(|it| it > Standing::Absent);
+        let tc =
+            attached.filter(|it| it.has_tc() && (it.is_partial() || is_there())).map(|_| attacher.tc_kind());
         InterfaceStatus {
             name: device.name.clone(),
             role: device.role,
             hooks: xdp.into_iter().chain(tc).map(String::from).collect(),
             without_xdp: attached.and_then(|attached| attached.without_xdp().cloned()),
-            pod: pods.get(index).cloned(),
+            pod: engine.pod_behind(*index).map(ToString::to_string),
         }
     });
     let maps = MapId::ALL.map(|map| MapStatus {

@@ -17,7 +17,7 @@ use tidegate_common::InterfaceIndex;
 use super::tc::filter::Side;
 use super::tc::place;
 use super::tc::qdisc::{self, Qdisc};
-use super::{Program, Programs, XdpProgram};
+use super::{Program, Programs, XdpProgram, sys};
 use crate::host::while_xdp_can_detach;
 
 /// We added a clsact qdisc.
@@ -60,6 +60,15 @@ impl Hook {
     pub(crate) fn side(self) -> Side {
         if self == Self::Egress { Side::Egress } else { Side::Ingress }
     }
+}
+
+/// Where our program stands on a tc hook, from worst to best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Standing {
+    Absent,
+    /// Another may accept or redirect a packet before ours has seen it.
+    Behind,
+    First,
 }
 
 pub struct Hooks {
@@ -105,7 +114,24 @@ impl Hooks {
                 Hook::ALL.into_iter().find(|known| known.name() == hook)?,
             ))
         };
-        Ok(entries.flatten().filter_map(|entry| parse(entry.file_name().to_str()?)).collect())
+        let entries = entries.collect::<io::Result<Vec<_>>>()?;
+        Ok(entries.iter().filter_map(|entry| parse(entry.file_name().to_str()?)).collect())
+    }
+
+    /// Asks the device that has the index now. A pin proves nothing: it outlives its device.
+    pub(crate) fn standing(&self, index: InterfaceIndex, hook: Hook) -> Result<Standing> {
+        let (pin, is_egress) = (self.pin(index, hook), hook == Hook::Egress);
+        let position = if !self.has_tcx {
+            // An ingress qdisc would answer with the filters of its only side.
+            let has_side = !is_egress || Qdisc::of(index)? == Some(Qdisc::Clsact);
+            if has_side { place::position(index, hook.side())? } else { None }
+        } else if fs::exists(&pin)? {
+            let ours = FdLink::from(PinnedLink::from_pin(&pin)?).info()?.id();
+            sys::tcx_links(index, is_egress)?.iter().position(|&link| link == ours)
+        } else {
+            None
+        };
+        Ok(position.map_or(Standing::Absent, |at| if at == 0 { Standing::First } else { Standing::Behind }))
     }
 
     /// Takes the place of our program on that hook, if there is one, with no packet in between. Returns
@@ -134,13 +160,13 @@ impl Hooks {
             return place::attach(index, hook.side(), program.name(), tc.fd()?.as_fd())
                 .context("cannot add a tc filter: the kernel needs the module cls_bpf");
         }
-        let replace = |link: FdLink| {
-            let id = tc.attach_to_link(link.try_into()?)?;
-            Ok(tc.take_link(id).map(drop)?)
-        };
-        if replace_on_link(&pin, replace)? {
+        // A link that is on the device stays, whatever fails.
+        if self.standing(index, hook)? != Standing::Absent {
+            let id = tc.attach_to_link(FdLink::from(PinnedLink::from_pin(&pin)?).try_into()?)?;
+            tc.take_link(id)?;
             return Ok(true);
         }
+        super::remove_if_present(&pin)?;
         // First, so that no other program can accept a packet before policy has seen it.
         let order = TcAttachOptions::TcxOrder(LinkOrder::first());
         let id = tc.attach_with_options(&name_of(index)?, hook.direction(), order)?;

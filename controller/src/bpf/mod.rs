@@ -25,6 +25,7 @@ pub use counters::Counters;
 pub use dry_run::DryRun;
 pub use flows::{FlowCounts, FlowTable, SWEPT_MAPS};
 pub use handover::{catch_up_flows, finish_handover};
+pub(crate) use hooks::Standing;
 pub use hooks::{Hook, Hooks};
 pub use layout::check_layout;
 pub use preflight::{

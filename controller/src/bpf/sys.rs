@@ -1,4 +1,4 @@
-//! Map calls on plain bytes, which aya does not offer, one ioctl, and glibc's settings: all the `unsafe` of this crate.
+//! Calls that aya does not offer, one ioctl, and glibc's settings: all the `unsafe` of this crate.
 
 use std::ffi::CStr;
 use std::io;
@@ -14,6 +14,7 @@ use tidegate_common::InterfaceIndex;
 const LOOKUP: u32 = 1;
 const UPDATE: u32 = 2;
 const DELETE: u32 = 3;
+const QUERY: u32 = 16;
 const LOOKUP_BATCH: u32 = 24;
 const UPDATE_BATCH: u32 = 26;
 
@@ -43,12 +44,48 @@ struct BatchCall {
     flags: u64,
 }
 
+/// The part of `union bpf_attr` that asks what is attached to a hook.
+#[derive(Default)]
+#[repr(C)]
+struct QueryCall {
+    interface: u32,
+    hook: u32,
+    _flags: [u32; 2],
+    program_ids: u64,
+    count: u32,
+    _pad: u32,
+    _program_flags: u64,
+    link_ids: u64,
+    _link_flags: u64,
+    _revision: u64,
+}
+
 /// # Safety
 /// Each address in `call` must lead to as many bytes as `command` reads or writes there.
 unsafe fn bpf<T>(command: u32, call: &mut T) -> io::Result<()> {
     // SAFETY: `call` is valid for its size, and the caller vouches for the addresses in it.
     let status = unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(call), size_of::<T>()) };
     if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// The ids of a tcx hook's links, in the order in which they run; 0 for a program without one. aya's query goes on to
+/// open each program, which takes CAP_SYS_ADMIN.
+pub(super) fn tcx_links(index: InterfaceIndex, is_egress: bool) -> io::Result<Vec<u32>> {
+    const TCX_INGRESS: u32 = 46;
+    const MOST_PROGRAMS: usize = 64;
+    let (mut programs, mut links) = ([0_u32; MOST_PROGRAMS], vec![0_u32; MOST_PROGRAMS]);
+    let mut call = QueryCall {
+        interface: index.id,
+        hook: TCX_INGRESS + u32::from(is_egress),
+        program_ids: programs.as_mut_ptr() as u64,
+        link_ids: links.as_mut_ptr() as u64,
+        count: MOST_PROGRAMS as u32,
+        ..QueryCall::default()
+    };
+    // SAFETY: both buffers hold `count` ids.
+    unsafe { bpf(QUERY, &mut call) }?;
+    links.truncate(call.count as usize);
+    Ok(links)
 }
 
 /// By default glibc keeps what one thread frees from the others, and large blocks from the system. Objects are made

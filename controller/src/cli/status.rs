@@ -14,7 +14,7 @@ pub fn run(query: &Query) -> Result<()> {
     if query.output.format == Format::Json {
         return print_json(&report);
     }
-    let Report { status, paths } = report;
+    let Report { status, paths, unenforced } = report;
 
     let state = match (status.ready, status.listed) {
         (true, _) => "ready",
@@ -60,8 +60,10 @@ pub fn run(query: &Query) -> Result<()> {
         ]);
     }
 
+    let open =
+        unenforced.iter().map(|it| format!("the policy of Pod {} is not in force: {}", it.pod, it.reason));
     let problems: String =
-        status.problems.iter().map(|problem| format!("\n  {}", printable(problem))).collect();
+        open.chain(status.problems).map(|problem| format!("\n  {}", printable(&problem))).collect();
     let problems = if problems.is_empty() { " none" } else { &problems };
     print(format_args!("{summary}\n{interfaces}\n{maps}\nProblems:{problems}\n"))
 }

@@ -2,7 +2,9 @@
 //! kernel put in them.
 
 use std::io;
+use std::net::IpAddr;
 
+use bytemuck::Pod;
 use rtnetlink::packet_core::NlasIterator;
 use rtnetlink::sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
 
@@ -40,6 +42,12 @@ pub fn text_attribute(kind: u16, text: &str) -> Vec<u8> {
     attribute(kind, format!("{text}\0").as_bytes())
 }
 
+/// A message's fixed header, and its attributes.
+pub fn split<H: Pod>(body: &[u8]) -> Option<(H, &[u8])> {
+    let (header, attributes) = body.split_at_checked(size_of::<H>())?;
+    Some((bytemuck::pod_read_unaligned(header), attributes))
+}
+
 pub fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
     NlasIterator::new(bytes).map_while(Result::ok).map(|found| {
         let (kind, length) = (found.kind(), found.length().into());
@@ -53,6 +61,11 @@ pub fn find(bytes: &[u8], kind: u16) -> Option<&[u8]> {
 
 pub fn find_u32(bytes: &[u8], kind: u16) -> Option<u32> {
     find(bytes, kind)?.try_into().ok().map(u32::from_ne_bytes)
+}
+
+pub fn find_address(bytes: &[u8], kind: u16) -> Option<IpAddr> {
+    let value = find(bytes, kind)?;
+    <[u8; 4]>::try_from(value).map(IpAddr::from).or(<[u8; 16]>::try_from(value).map(IpAddr::from)).ok()
 }
 
 pub fn find_text(bytes: &[u8], kind: u16) -> Option<&str> {

@@ -1,10 +1,11 @@
 //! Which hooks an interface gets. A Service is served on every device that it can arrive on.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use tidegate_common::{Interface, InterfaceIndex};
 
-use super::network::{Kind, Link, Network};
+use super::network::{Identity, Kind, Link, Network};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -28,6 +29,7 @@ pub enum Sides {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device {
     pub name: String,
+    pub identity: Identity,
     pub role: Role,
     pub sides: Sides,
     /// An uplink with a default route or the Node's address, or one that `--uplink` names.
@@ -55,6 +57,7 @@ pub(super) struct Casting<'a> {
     pub named_uplinks: &'a [String],
     pub status_addresses: &'a [IpAddr],
     pub before: &'a dyn Fn(InterfaceIndex) -> Option<&'a Device>,
+    pub known_pods: &'a BTreeSet<InterfaceIndex>,
 }
 
 impl Casting<'_> {
@@ -99,10 +102,10 @@ impl Casting<'_> {
         let was_uplink =
             (self.before)(index).is_some_and(|it| it.role == Role::Uplink && it.name == link.name);
         let has_joined_bridge = was_uplink && link.controller.is_some();
-        matches!(link.kind, Kind::Veth(Some(_)))
-            && !has_joined_bridge
-            && !self.leads_out(index, link)
-            && !self.named_uplinks.contains(&link.name)
+        let looks_so = link.peer().is_some() && !has_joined_bridge && !self.leads_out(index, link);
+        // No route or address may make an uplink of a pod's veth: that would lift its policy.
+        let is_known = matches!(link.kind, Kind::Veth(_)) && self.known_pods.contains(&index);
+        (looks_so || is_known) && !self.named_uplinks.contains(&link.name)
     }
 
     fn leads_out(&self, index: InterfaceIndex, link: &Link) -> bool {

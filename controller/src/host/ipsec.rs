@@ -4,12 +4,10 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::{io, iter};
 
-use futures::Stream;
 use ipnet::IpNet;
 use nix::libc::{AF_INET, AF_INET6, EPROTONOSUPPORT};
 use rtnetlink::packet_core::NlasIterator;
 use rtnetlink::sys::protocols::NETLINK_XFRM;
-use rtnetlink::sys::{AsyncSocket, AsyncSocketExt, TokioSocket};
 
 use tidegate_common::protocol;
 use tidegate_common::routing::Covered;
@@ -26,6 +24,9 @@ const XFRM_POLICY_BLOCK: u8 = 1;
 const XFRM_MODE_TRANSPORT: u8 = 0;
 const XFRMA_TMPL: u16 = 5;
 const XFRMA_IF_ID: u16 = 31;
+
+/// Those that tell of each change of a policy.
+pub(super) const GROUPS: [u32; 2] = [XFRMNLGRP_POLICY, XFRMNLGRP_EXPIRE];
 
 // Places in `struct xfrm_userpolicy_info`.
 const DESTINATION: usize = 0;
@@ -81,22 +82,7 @@ pub(super) fn in_transport_mode(policies: &[Policy]) -> Option<IpNet> {
     policies.iter().find(|policy| policy.is_transport && policy.covered.port == 0).map(|it| it.destination)
 }
 
-/// An item for each change of a policy, and for each overrun.
-pub fn changes() -> io::Result<impl Stream<Item = ()> + use<>> {
-    let mut socket = if_supported(TokioSocket::new(NETLINK_XFRM))?;
-    if let Some(socket) = socket.as_mut().map(TokioSocket::socket_mut) {
-        socket.bind_auto()?;
-        [XFRMNLGRP_POLICY, XFRMNLGRP_EXPIRE]
-            .into_iter()
-            .try_for_each(|group| socket.add_membership(group))?;
-    }
-    Ok(futures::stream::unfold(socket, async |socket| {
-        let _ = socket.as_ref()?.recv_from_full().await;
-        Some(((), socket))
-    }))
-}
-
-fn if_supported<T>(opened: io::Result<T>) -> io::Result<Option<T>> {
+pub(super) fn if_supported<T>(opened: io::Result<T>) -> io::Result<Option<T>> {
     match opened {
         Err(error) if error.raw_os_error() == Some(EPROTONOSUPPORT) => Ok(None),
         outcome => outcome.map(Some),

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 use tidegate_common::{Family, InterfaceIndex};
 
 use super::ipsec::Policy;
@@ -12,6 +13,10 @@ use super::ipsec::Policy;
 pub struct Network {
     pub links: BTreeMap<InterfaceIndex, Link>,
     pub routing: Routing,
+    /// How often notifications were lost. Each time a device may have taken another's index unseen.
+    pub overruns: u64,
+    /// Why it may be out of date.
+    pub problem: Option<String>,
 }
 
 /// What the stack does to a packet that a route lookup from a program does not show.
@@ -29,6 +34,8 @@ pub struct Routing {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
+    /// Changes when the kernel reports the deletion of the device with this index.
+    pub serial: u64,
     pub name: String,
     pub kind: Kind,
     pub is_up: bool,
@@ -44,7 +51,7 @@ pub struct Link {
     pub has_default_route: bool,
     /// Apart from link-local ones.
     pub has_routes: bool,
-    /// Single addresses that are routed straight to this link.
+    /// Single addresses that are routed straight to this veth.
     pub routed: Vec<IpAddr>,
     /// Those of a veth's far end. They are looked up only if nothing is `routed`.
     pub peer_addresses: Vec<IpAddr>,
@@ -78,10 +85,33 @@ pub enum Kind {
     Stacked,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Peer {
     pub namespace: i32,
     pub index: u32,
+}
+
+/// Tells a device from an earlier one with its index. Each part can also change while the device stays.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    /// It means nothing to another process.
+    #[serde(skip)]
+    serial: u64,
+    name: String,
+    mac: Option<[u8; 6]>,
+    peer: Option<Peer>,
+}
+
+impl Identity {
+    /// For identities of which one has no serial number.
+    pub fn looks_like(&self, other: &Self) -> bool {
+        self.has_name_and_mac_of(other) && self.peer == other.peer
+    }
+
+    /// Every change of these two comes with a notification.
+    pub fn has_name_and_mac_of(&self, other: &Self) -> bool {
+        (&self.name, self.mac) == (&other.name, other.mac)
+    }
 }
 
 impl Network {
@@ -93,6 +123,14 @@ impl Network {
 }
 
 impl Link {
+    pub fn identity(&self) -> Identity {
+        Identity { serial: self.serial, name: self.name.clone(), mac: self.mac, peer: self.peer() }
+    }
+
+    pub fn peer(&self) -> Option<Peer> {
+        if let Kind::Veth(peer) = self.kind { peer } else { None }
+    }
+
     /// Whether the node's own stack has a part in what crosses it.
     pub fn is_routed(&self) -> bool {
         self.has_routes || !self.addresses.is_empty()

@@ -1,8 +1,8 @@
 //! Netlink requests that wait for their answers, in the families and of the kinds that rtnetlink lacks.
 
-use std::io;
+use std::{io, iter};
 
-use nix::libc::{NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR};
+use nix::libc::{NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR};
 use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NetlinkBuffer, NetlinkHeader};
 use rtnetlink::sys::Socket;
 
@@ -71,7 +71,7 @@ impl Connection {
             let mut bytes = Vec::new();
             batch.iter().for_each(|request| request.write(0, &mut bytes));
             self.0.send(&bytes, 0)?;
-            while self.receive(|kind, body| refusals.extend(error_in(kind, body)))? {}
+            while self.receive(|message| refusals.extend(error_in(message)))? {}
         }
         Ok(refusals)
     }
@@ -81,42 +81,62 @@ impl Connection {
         self.ask(request, NLM_F_DUMP, visitor)
     }
 
-    /// The same for any request, with these further flags.
-    pub fn ask(&self, request: &Request, flags: i32, mut visitor: impl FnMut(&[u8])) -> io::Result<()> {
-        let (mut bytes, mut outcome) = (Vec::new(), Ok(()));
+    /// Also returns whether no change interrupted the dump, which may then have missed entries.
+    pub fn dump_consistently(&self, request: &Request, visitor: impl FnMut(&[u8])) -> io::Result<bool> {
+        Ok(self.exchange(request, NLM_F_DUMP, visitor)? & NLM_F_DUMP_INTR == 0)
+    }
+
+    /// As [`Self::dump`] for any request, with these further flags.
+    pub fn ask(&self, request: &Request, flags: i32, visitor: impl FnMut(&[u8])) -> io::Result<()> {
+        self.exchange(request, flags, visitor).map(drop)
+    }
+
+    /// Returns the flags of all answers.
+    fn exchange(&self, request: &Request, flags: i32, mut visitor: impl FnMut(&[u8])) -> io::Result<i32> {
+        let (mut bytes, mut outcome, mut answered) = (Vec::new(), Ok(()), 0);
         request.write(flags | NLM_F_ACK, &mut bytes);
         self.0.send(&bytes, 0)?;
         // Each read makes the kernel prepare the next part.
-        while self.receive(|kind, body| match error_in(kind, body) {
-            Some(error) => outcome = Err(error),
-            None if is_control(kind) => {}
-            None => visitor(body),
+        while self.receive(|message| {
+            answered |= message.flags();
+            match error_in(message) {
+                Some(error) => outcome = Err(error),
+                None if is_control(message.message_type()) => {}
+                None => visitor(message.payload()),
+            }
         })? {}
-        outcome
+        outcome.map(|()| answered.into())
     }
 
     /// Returns whether anything was waiting.
-    fn receive(&self, mut visitor: impl FnMut(u16, &[u8])) -> io::Result<bool> {
+    fn receive(&self, mut visitor: impl FnMut(&NetlinkBuffer<&[u8]>)) -> io::Result<bool> {
         let mut bytes = Vec::with_capacity(1 << 15);
         match self.0.recv(&mut bytes, 0) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
             outcome => outcome?,
         };
-        let mut rest = &bytes[..];
-        while !rest.is_empty() {
-            let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
-            visitor(message.message_type(), message.payload());
-            rest = rest.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
-        }
+        messages(&bytes).try_for_each(|message| message.map(|message| visitor(&message)))?;
         Ok(true)
     }
+}
+
+/// Those of one datagram, up to the first that is cut short.
+pub fn messages(mut rest: &[u8]) -> impl Iterator<Item = io::Result<NetlinkBuffer<&[u8]>>> {
+    iter::from_fn(move || {
+        let message =
+            (!rest.is_empty()).then(|| NetlinkBuffer::new_checked(rest).map_err(io::Error::other))?;
+        let length = message.as_ref().map_or(rest.len(), |it| (it.length() as usize).next_multiple_of(4));
+        rest = rest.get(length..).unwrap_or_default();
+        Some(message)
+    })
 }
 
 fn is_control(kind: u16) -> bool {
     [NLMSG_ERROR, NLMSG_DONE].contains(&kind.into())
 }
 
-fn error_in(kind: u16, body: &[u8]) -> Option<io::Error> {
-    let code = i32::from_ne_bytes(*body.first_chunk().filter(|_| is_control(kind))?);
+fn error_in(message: &NetlinkBuffer<&[u8]>) -> Option<io::Error> {
+    let code =
+        i32::from_ne_bytes(*message.payload().first_chunk().filter(|_| is_control(message.message_type()))?);
     (code < 0).then(|| io::Error::from_raw_os_error(-code))
 }

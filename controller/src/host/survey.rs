@@ -37,7 +37,7 @@ impl Survey {
 
     /// As an agent that has no Node object would see it.
     pub fn topology(&self, uplinks: &[String]) -> Result<Topology> {
-        let network = self.runtime.block_on(super::netlink::look())?;
+        let network = super::netlink::look()?;
         Ok(Topology::default().next(&network, uplinks, &[]))
     }
 

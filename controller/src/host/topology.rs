@@ -9,7 +9,7 @@ use tidegate_core::model::Event;
 
 use super::device::{Casting, Device, Role, Sides};
 use super::network::{Kind, Link, Network, Routing};
-use super::{Origin, routing};
+use super::{Origin, pod_addresses, routing};
 use crate::bpf::RoutingTables;
 
 /// IPv6 takes no less, and the kernel keeps no more in a route.
@@ -32,16 +32,39 @@ pub struct Topology {
     pod_bridges: BTreeMap<InterfaceIndex, Interface>,
 }
 
+/// What is known of the devices beyond what they show now.
+#[derive(Default)]
+pub struct Past {
+    /// Indexes that belong to another device than before.
+    pub replaced: BTreeSet<InterfaceIndex>,
+    /// While its veth exists, a pod keeps its address. A route that is gone for a moment must not lift a policy.
+    pub pod_addresses: BTreeMap<IpAddr, InterfaceIndex>,
+    /// The veths behind which a pod of this node has been seen.
+    pub known_pods: BTreeSet<InterfaceIndex>,
+}
+
 impl Topology {
-    /// While its link exists, a pod keeps its address. A route that is gone for a moment must not lift a policy.
+    /// For a caller that knows no more of the past than this topology does.
     pub fn next(&self, network: &Network, named_uplinks: &[String], status_addresses: &[IpAddr]) -> Self {
+        let past = Past { pod_addresses: self.pod_addresses.clone(), ..Past::default() };
+        self.next_after(&past, network, named_uplinks, status_addresses)
+    }
+
+    pub fn next_after(
+        &self,
+        past: &Past,
+        network: &Network,
+        named_uplinks: &[String],
+        status_addresses: &[IpAddr],
+    ) -> Self {
         let links = &network.links;
         let mut next = Self {
             node_addresses: links.values().flat_map(|link| link.addresses.clone()).collect(),
             ..Self::default()
         };
-        let before = |index| self.devices.get(&index);
-        let casting = Casting { network, named_uplinks, status_addresses, before: &before };
+        let before = |index| self.devices.get(&index).filter(|_| !past.replaced.contains(&index));
+        let known_pods = &past.known_pods;
+        let casting = Casting { network, named_uplinks, status_addresses, before: &before, known_pods };
         let carrier = |link: &Link| if let Kind::Vlan(carrier) = link.kind { Some(carrier) } else { None };
         let vlan_carriers: BTreeSet<InterfaceIndex> = links.values().filter_map(carrier).collect();
         for (&index, link) in links {
@@ -55,6 +78,7 @@ impl Topology {
             }
             let device = Device {
                 name: link.name.clone(),
+                identity: link.identity(),
                 role,
                 sides,
                 is_primary: role == Role::Uplink
@@ -80,7 +104,7 @@ impl Topology {
         let has_way_out = uplinks.iter().any(|(index, device)| device.is_primary || links[index].has_routes);
 
         next.primary = Some(primary);
-        next.pod_addresses = self.pod_addresses_in(network, &pods);
+        next.pod_addresses = pod_addresses::assign(network, &pods, &past.pod_addresses);
         next.choose_pod_sources(network, primary);
         let bridges = next.devices.values().filter_map(|device| device.bridge);
         next.pod_bridges = (bridges
@@ -91,6 +115,7 @@ impl Topology {
         next.routing_tables =
             routing::tables(network, &next.devices, &next.node_addresses, &next.pod_addresses);
         next.origin = next.origin(network, primary);
+        next.problems.extend(network.problem.clone());
         let absent = named_uplinks.iter().filter(|name| links.values().all(|link| link.name != **name));
         next.problems.extend(absent.map(|name| format!("--uplink {name}: there is no such interface")));
         if !has_way_out && named_uplinks.is_empty() {
@@ -141,25 +166,6 @@ impl Topology {
             sources: sources.map(|address| address.ip()).collect(),
             mtu: ways_out.map(|(_, device)| device.mtu).min().unwrap_or(0).clamp(LEAST_MTU, LARGEST_MTU),
         }
-    }
-
-    /// The node's routes have the last word. A pod can add any address to its own end of the veth, so
-    /// there the first to have an address keeps it.
-    fn pod_addresses_in(
-        &self,
-        network: &Network,
-        pods: &BTreeSet<InterfaceIndex>,
-    ) -> BTreeMap<IpAddr, InterfaceIndex> {
-        let claims = |of: fn(&Link) -> &Vec<IpAddr>| {
-            pods.iter().flat_map(move |&index| {
-                of(&network.links[&index]).iter().map(move |&address| (address, index))
-            })
-        };
-        let mut addresses = BTreeMap::new();
-        addresses.extend(claims(|link| &link.peer_addresses).rev());
-        addresses.extend(self.pod_addresses.iter().filter(|(_, index)| pods.contains(index)));
-        addresses.extend(claims(|link| &link.routed));
-        addresses
     }
 
     /// What takes the engine from `old` to this.
@@ -308,6 +314,23 @@ mod tests {
             .insert(index(4), Link { peer_addresses: vec![ip("10.0.0.5"), ip("10.0.0.6")], ..veth("thief") });
         let after = before.next(&network, &[], &[]);
         assert_eq!(after.pod_addresses, [(ip("10.0.0.5"), index(3)), (ip("10.0.0.6"), index(5))].into());
+    }
+
+    #[test]
+    fn a_new_pod_gets_its_address_from_one_that_added_it_beforehand() {
+        let mut network = node();
+        network
+            .links
+            .insert(index(4), Link { peer_addresses: vec![ip("10.0.0.6"), ip("10.0.0.7")], ..veth("thief") });
+        let before = Topology::default().next(&network, &[], &[]);
+        network.links.insert(index(5), Link { peer_addresses: vec![ip("10.0.0.6")], ..veth("new") });
+        let after = before.next(&network, &[], &[]);
+        assert_eq!(after.pod_addresses[&ip("10.0.0.6")], index(5));
+
+        // Nor does it get it back once the new pod has handed it to a virtual machine.
+        network.links.insert(index(4), Link { peer_addresses: vec![ip("10.0.0.6")], ..veth("thief") });
+        network.links.insert(index(5), veth("new"));
+        assert_eq!(after.next(&network, &[], &[]).pod_addresses, after.pod_addresses);
     }
 
     #[test]

@@ -1,7 +1,7 @@
-//! What the background check has found.
+//! What the background checks have found.
 
 use anyhow::Result;
-use prometheus::{IntCounter, IntCounterVec, Opts, Registry};
+use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry};
 use tidegate_core::MapId;
 
 use super::metrics::registered;
@@ -10,6 +10,7 @@ pub struct RepairMetrics {
     checks: IntCounter,
     entries: IntCounterVec,
     hooks: IntCounter,
+    unenforced: IntGauge,
 }
 
 impl RepairMetrics {
@@ -23,6 +24,10 @@ impl RepairMetrics {
             checks: counter("tidegate_checks_total", "Background checks of the maps and hooks.")?,
             entries,
             hooks: counter("tidegate_repaired_hooks_total", "Hooks that something else had removed.")?,
+            unenforced: registered(
+                registry,
+                IntGauge::new("tidegate_unenforced_pods", "Local pods whose policy is not in force."),
+            )?,
         })
     }
 
@@ -32,6 +37,10 @@ impl RepairMetrics {
 
     pub fn hooks(&self, hooks: u64) {
         self.hooks.inc_by(hooks);
+    }
+
+    pub fn unenforced(&self, pods: usize) {
+        self.unenforced.set(pods as i64);
     }
 
     pub fn checked(&self, repaired_hooks: u64) {

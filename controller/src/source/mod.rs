@@ -6,6 +6,7 @@ mod object;
 mod problem;
 pub mod snapshot;
 
+pub(crate) use object::awaits_shaping;
 pub use object::{Key, Kind, Placement, Scope, Target, Wiring, check_label, parse_address, parse_network};
 pub use problem::Problem;
 

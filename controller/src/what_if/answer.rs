@@ -103,7 +103,7 @@ pub struct Miss {
 
 #[derive(Serialize, Deserialize)]
 pub struct KernelCheck {
-    /// `None` if no packet could be run.
+    /// `None` if no packet could be run, or none at a local pod that has no veth.
     pub agrees: Option<bool>,
     pub runs: Vec<TestRun>,
 }
@@ -172,9 +172,10 @@ impl Ruling {
 impl fmt::Display for KernelCheck {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let summary = match self.agrees {
-            None => {
+            None if self.runs.is_empty() => {
                 return writeln!(f, "The kernel was not asked: no hook on this node judges the connection.");
             }
+            None => "The kernel was not asked at a pod that has no veth.",
             Some(true) => "Kernel and model agree.",
             Some(false) => "Kernel and model DISAGREE.",
         };

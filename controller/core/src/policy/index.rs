@@ -24,6 +24,7 @@ pub struct Index {
     namespaces: BTreeMap<Text, Namespace>,
     routes: BTreeMap<NetworkKey, InterfaceIndex>,
     behind: Groups<InterfaceIndex, NetworkKey>,
+    last_pods: BTreeMap<InterfaceIndex, (Name, Pod)>,
     /// Addresses and prefixes whose peer class must be worked out again.
     pub(super) stale_peers: BTreeSet<NetworkKey>,
     /// Veths whose pod and subject classes must be.
@@ -119,12 +120,27 @@ impl Index {
         }
     }
 
+    pub fn set_last_pod(&mut self, interface: InterfaceIndex, pod: Option<(Name, Pod)>) {
+        match pod {
+            Some(pod) => self.last_pods.insert(interface, pod),
+            None => self.last_pods.remove(&interface),
+        };
+        self.stale_interfaces.insert(interface);
+    }
+
+    pub fn dirty_veths(&self) -> impl Iterator<Item = InterfaceIndex> {
+        self.stale_interfaces.iter().copied()
+    }
+
     pub fn namespace_count(&self) -> usize {
         self.namespaces.len()
     }
 
     pub fn local_pods(&self) -> impl Iterator<Item = (InterfaceIndex, &Name, &Pod)> {
-        let interfaces = self.behind.as_map().keys();
+        let mut interfaces = Vec::from_iter(self.behind.as_map().keys().chain(self.last_pods.keys()));
+        interfaces.sort();
+        interfaces.dedup();
+        let interfaces = interfaces.into_iter();
         interfaces.filter_map(|&interface| self.pod_on(interface).map(|(name, pod)| (interface, name, pod)))
     }
 
@@ -140,22 +156,46 @@ impl Index {
         }
     }
 
-    /// The pod with the best claim to any address behind the veth.
     pub fn pod_on(&self, interface: InterfaceIndex) -> Option<(&Name, &Pod)> {
-        let claim = self
-            .behind
-            .get(&interface)
-            .iter()
-            .filter_map(|address| self.pods.claims(address).first())
-            .min()?;
-        Some((&claim.pod, self.pods.get(&claim.pod)?))
+        self.claimant(interface).or_else(|| self.last_pods.get(&interface).map(|(name, pod)| (name, pod)))
     }
 
-    /// A pod may not send from an address that it has lost to another.
-    pub(super) fn source_address(&self, name: &Name, pod: &Pod, family: Family) -> Address {
-        addresses(pod)
-            .find(|address| address.data.address.family() == family && self.pods.owner(address) == Some(name))
-            .map_or(Address::NONE, |address| address.data.address)
+    /// The pod with the best claim to any address behind the veth. A pod may be able to put another's address there,
+    /// so the veth's last pod comes first, and one of this node does not give way to one of another.
+    fn claimant(&self, interface: InterfaceIndex) -> Option<(&Name, &Pod)> {
+        let last = self.last_pods.get(&interface);
+        let is_last = |name: &Name| last.is_some_and(|(last, _)| last == name);
+        let was_local = last.is_some_and(|(_, pod)| pod.uid.is_some());
+        let claims =
+            self.behind.get(&interface).iter().filter_map(|address| self.pods.claims(address).first());
+        let owners = claims.filter_map(|claim| Some((claim, self.pods.get(&claim.pod)?)));
+        let (claim, pod) = (owners
+            .filter(|(claim, pod)| !was_local || pod.uid.is_some() || is_last(&claim.pod)))
+        .min_by_key(|&(claim, pod)| (pod.uid.is_none(), !is_last(&claim.pod), claim))?;
+        Some((&claim.pod, pod))
+    }
+
+    /// A pod may not send from an address that it has lost to another. A last pod has lost them all, and with none it
+    /// could send from any.
+    pub(super) fn source_addresses(&self, interface: InterfaceIndex) -> Option<[Address; 2]> {
+        let claimant = self.claimant(interface);
+        let (name, pod) = claimant.or_else(|| self.pod_on(interface))?;
+        let is_kept = |address: &NetworkKey| claimant.is_none() || self.pods.owner(address) == Some(name);
+        Some(Family::ALL.map(|family| {
+            addresses(pod)
+                .find(|address| address.data.address.family() == family && is_kept(address))
+                .map_or(Address::NONE, |address| address.data.address)
+        }))
+    }
+
+    /// By a policy that is enforced.
+    pub fn is_selected(&self, name: &Name, pod: &Pod) -> bool {
+        let namespace = self.namespace_labels(&name.namespace);
+        (self.policies.reaching(&name.namespace))
+            .filter(|policy| {
+                Direction::ALL.into_iter().any(|direction| policy.spec.rules(direction).is_some())
+            })
+            .any(|policy| !policy.spec.audited && policy.spec.selects(&namespace, &pod.labels))
     }
 
     /// The policies that select the pod behind a veth, and have a say in a direction.

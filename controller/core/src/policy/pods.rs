@@ -1,7 +1,7 @@
 //! Every pod of the cluster, and which of them holds each address.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tidegate_common::NetworkKey;
 
@@ -27,6 +27,8 @@ impl Claim {
 pub struct Pods {
     by_namespace: BTreeMap<Text, BTreeMap<Text, Box<Pod>>>,
     claims: Groups<NetworkKey, Claim>,
+    /// Those on this node.
+    scheduled: BTreeSet<Name>,
     count: usize,
 }
 
@@ -47,16 +49,22 @@ impl Pods {
         let neighbours = self.by_namespace.entry(name.namespace.clone()).or_default();
         if let Some(old) = neighbours.remove(&name.name) {
             addresses(&old).for_each(|address| self.claims.remove(&address, &Claim::of(&name, &old)));
+            self.scheduled.remove(&name);
             self.count -= 1;
         }
         if let Some(pod) = pod {
             addresses(&pod).for_each(|address| self.claims.insert(address, Claim::of(&name, &pod)));
+            self.scheduled.extend(pod.uid.as_ref().map(|_| name.clone()));
             neighbours.insert(name.name, Box::new(pod));
             self.count += 1;
         }
         if neighbours.is_empty() {
             self.by_namespace.remove(&name.namespace);
         }
+    }
+
+    pub fn scheduled(&self) -> impl Iterator<Item = (&Name, &Pod)> {
+        self.scheduled.iter().filter_map(|name| Some((name, self.get(name)?)))
     }
 
     /// Best first.

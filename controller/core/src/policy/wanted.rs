@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use tidegate_common::{ClassId, Family, InterfaceIndex, LocalPod, NetworkKey, Staged, SubjectId, Verdict};
+use tidegate_common::{ClassId, InterfaceIndex, LocalPod, NetworkKey, Staged, SubjectId, Verdict};
 
 use super::classes::{Classes, Signature};
 use super::in_force::{PeerClassifier, RulesInForce};
@@ -120,8 +120,7 @@ impl Wanted {
 
     /// Without its flags.
     pub fn pod(&self, index: &Index, interface: InterfaceIndex) -> Option<LocalPod> {
-        let (name, pod) = index.pod_on(interface)?;
-        let [ipv4, ipv6] = Family::ALL.map(|family| index.source_address(name, pod, family));
+        let [ipv4, ipv6] = index.source_addresses(interface)?;
         let mut entry = LocalPod { ipv4, ipv6, ..LocalPod::default() };
         for subject in Subject::all_at(interface) {
             subject.field(&mut entry).id = self.subjects.members().get(&subject).copied().unwrap_or(0);

@@ -3,12 +3,14 @@
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use tidegate_common::{DropReason, InterfaceIndex};
+use tidegate_common::DropReason;
 use tidegate_core::model::Direction;
 use tidegate_core::{Decision, Engine};
 
+use crate::agent::enforcement::{NO_VETH, hook_fault};
 use crate::agent::sync::Syncer;
 use crate::bpf::{DryRun, Judgement};
+use crate::host::Role;
 use crate::what_if::{KernelCheck, Places, Question, Route, TestRun, decide, rule_label};
 
 /// What happens to a packet at one veth.
@@ -34,10 +36,17 @@ pub fn check(syncer: &mut Syncer, places: &Places, question: &Question) -> Resul
         (route.source.address != route.destination).then_some((&route.source, asked, Direction::Egress));
     let servers = others.map(|(host, port)| (host, SocketAddr::new(host.address, *port), Direction::Ingress));
 
-    let mut runs = Vec::new();
+    let (mut runs, mut is_whole) = (unhooked_frontends(syncer, &route), true);
     for (host, destination, direction) in client.into_iter().chain(servers) {
-        let Some((pod, veth)) = host.pod.as_ref().and_then(|pod| Some((pod, syncer.engine.veth_of(pod)?)))
-        else {
+        let Some(pod) = &host.pod else { continue };
+        let Some(veth) = syncer.engine.veth_of(pod) else {
+            let Some(local) = syncer.engine.pod(pod).filter(|it| it.uid.is_some()) else { continue };
+            is_whole = false;
+            if syncer.engine.is_selected(pod, local)
+                || direction == Direction::Egress && route.service.is_some()
+            {
+                runs.push(unhooked(direction.as_str(), pod.to_string(), NO_VETH.into()));
+            }
             continue;
         };
         let from_node = direction == Direction::Ingress && places.is_node_of(&route.source, pod);
@@ -45,20 +54,35 @@ pub fn check(syncer: &mut Syncer, places: &Places, question: &Question) -> Resul
         let packet = DryRun { veth, direction, source, destination, protocol, from_node };
         let kernel = Outcome::of(&syncer.attacher.programs().dry_run(&packet)?);
         let model = expected(&syncer.engine, places, &route, &packet, &kernel);
-        let hook = unhooked(syncer, veth);
+        let hook = hook_fault(syncer, veth);
         runs.push(TestRun {
             direction: direction.as_str().into(),
             pod: pod.to_string(),
             agrees: kernel == model && hook.is_none(),
-            kernel: hook.map_or_else(|| kernel.describe(&syncer.engine, destination), String::from),
+            kernel: hook.unwrap_or_else(|| kernel.describe(&syncer.engine, destination)),
             model: model.describe(&syncer.engine, destination),
         });
     }
-    Ok(KernelCheck { agrees: (!runs.is_empty()).then(|| runs.iter().all(|run| run.agrees)), runs })
+    let agrees = runs.iter().all(|run| run.agrees);
+    Ok(KernelCheck { agrees: (!agrees || is_whole && !runs.is_empty()).then_some(agrees), runs })
 }
 
-fn unhooked(syncer: &Syncer, veth: InterfaceIndex) -> Option<&'static str> {
-    syncer.attacher.get(veth).is_none().then_some("no program is attached to the pod's veth")
+/// A client that is no pod has its Service translated at a device where no test packet is run. Which one is not known.
+fn unhooked_frontends(syncer: &Syncer, route: &Route) -> Vec<TestRun> {
+    let is_from_node = syncer.topology.node_addresses.contains(&route.source.address);
+    let is_needed = route.service.is_some() && route.source.pod.is_none();
+    let ways_in = syncer.topology.devices.iter().filter(|(_, device)| match device.role {
+        Role::Pod => false,
+        Role::Loopback => is_needed && is_from_node,
+        Role::Uplink | Role::Tunnel => is_needed && !is_from_node,
+    });
+    let faults =
+        ways_in.filter_map(|(&index, device)| Some((device.name.clone(), hook_fault(syncer, index)?)));
+    faults.map(|(device, fault)| unhooked("frontend", device, fault)).collect()
+}
+
+fn unhooked(direction: &str, at: String, fault: String) -> TestRun {
+    TestRun { direction: direction.into(), pod: at, agrees: false, kernel: fault, model: "hooked".into() }
 }
 
 /// The kernel picks a backend by chance, so the model follows its choice if it could have made it.

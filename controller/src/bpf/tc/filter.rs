@@ -83,7 +83,7 @@ impl Filter {
         self.chain == 0 && self.can_share_priority() && OUR_HANDLES.contains(&self.handle)
     }
 
-    pub(super) fn is_foreign(&self) -> bool {
+    pub(crate) fn is_foreign(&self) -> bool {
         self.handle != 0 && !self.is_ours()
     }
 

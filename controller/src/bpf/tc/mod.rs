@@ -10,7 +10,7 @@ use bytemuck::{Pod, Zeroable};
 use tidegate_common::InterfaceIndex;
 pub(crate) use watch::Changes;
 
-use crate::host::call::Request;
+use crate::host::call::{self, Request};
 
 /// `struct tcmsg`.
 #[repr(C)]
@@ -31,8 +31,7 @@ impl Header {
 
     /// With the attributes that follow it.
     fn of(body: &[u8]) -> Option<(Self, &[u8])> {
-        let (header, attributes) = body.split_at_checked(size_of::<Self>())?;
-        Some((bytemuck::pod_read_unaligned(header), attributes))
+        call::split(body)
     }
 
     fn request(self, kind: u16, flags: i32, attributes: &[u8]) -> Request {

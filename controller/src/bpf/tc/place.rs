@@ -28,6 +28,12 @@ pub(crate) fn detach(index: InterfaceIndex, side: Side) -> io::Result<()> {
     filters.iter().filter(|it| it.is_ours()).try_for_each(|it| call::route(&it.delete(index, side)).map(drop))
 }
 
+/// How many filters run before ours, if that is there.
+pub(crate) fn position(index: InterfaceIndex, side: Side) -> io::Result<Option<usize>> {
+    let filters = filter::list(index, side)?;
+    Ok(filters.iter().filter(|it| it.chain == 0 && it.handle != 0).position(Filter::is_ours))
+}
+
 /// Names the filter that ours cannot get ahead of.
 pub(crate) fn rival(filters: &[Filter]) -> Option<String> {
     let first = filters.iter().find(|filter| filter.chain == 0 && filter.is_foreign())?;

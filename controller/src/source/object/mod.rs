@@ -24,6 +24,7 @@ use field::{Time, is_dns_name};
 pub use field::{network as parse_network, parse_address};
 pub use kind::{Key, Kind};
 pub use pod::Placement;
+pub(crate) use pod::awaits_shaping;
 pub use raw::RawObject;
 pub use selector::check_spelling as check_label;
 use serde::Deserialize;
@@ -117,6 +118,8 @@ struct Annotations {
     trigger_time: String,
     #[serde(rename = "kubernetes.io/config.mirror")]
     mirror_of: String,
+    #[serde(rename = "kubernetes.io/egress-bandwidth")]
+    egress_bandwidth: Value,
     #[serde(rename = "tidegate.io/maglev")]
     maglev: Value,
 }

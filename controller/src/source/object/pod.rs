@@ -9,6 +9,14 @@ use super::decode::{Fault, Parts};
 use super::field::{self, Address, OptionalAddress, Port, PortProtocol};
 use super::{Metadata, Scope};
 
+/// Marks a starting pod that has a limit on its egress. With its space it is no key that a selector can name.
+const SHAPED: &str = "egress bandwidth";
+
+/// Whether the `bandwidth` plugin may have yet to limit the pod's egress.
+pub(crate) fn awaits_shaping(pod: &Pod) -> bool {
+    pod.addresses.is_empty() && pod.labels.get(SHAPED).is_some()
+}
+
 /// Where a pod runs. The model has no use for it, but `explain` is asked about pods that the model leaves out.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Placement {
@@ -100,11 +108,15 @@ pub fn convert(
         });
     // The runtime knows a static pod by kubelet's own uid, not by that of its mirror in the API.
     let uid = [metadata.annotations.mirror_of, metadata.uid].into_iter().find(|uid| !uid.is_empty());
+    let mut labels = metadata.labels;
+    if is_local && addresses.is_empty() && !scope.drafts && !metadata.annotations.egress_bandwidth.is_null() {
+        labels.insert(SHAPED.into(), String::new());
+    }
     let pod = Pod {
-        uid: uid.filter(|_| is_local).map(String::into_boxed_str),
+        uid: is_local.then(|| uid.unwrap_or_default().into()),
         created: metadata.creation_timestamp.0,
         terminating: metadata.deletion_timestamp.is_some(),
-        labels: metadata.labels.into_iter().collect(),
+        labels: labels.into_iter().collect(),
         addresses,
         ports: ports.collect(),
     };

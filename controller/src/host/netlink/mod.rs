@@ -1,0 +1,115 @@
+//! Keeps a [`Network`] up to date, on a thread of its own.
+
+mod link;
+mod listener;
+mod mirror;
+mod route;
+mod routes;
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use anyhow::{Context, Result};
+use listener::{Listener, Notification};
+use mirror::Mirror;
+use nix::libc::{
+    RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV4_RULE, RTNLGRP_IPV6_IFADDR, RTNLGRP_IPV6_ROUTE,
+    RTNLGRP_IPV6_RULE, RTNLGRP_LINK,
+};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rtnetlink::sys::protocols::{NETLINK_ROUTE, NETLINK_XFRM};
+use tidegate_common::InterfaceIndex;
+use tokio::sync::watch;
+
+use super::ipsec;
+use super::network::{Identity, Network};
+use super::request::Connection;
+
+const DEVICE_GROUPS: [u32; 3] = [RTNLGRP_LINK, RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV6_IFADDR];
+const ROUTING_GROUPS: [u32; 4] =
+    [RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_ROUTE, RTNLGRP_IPV4_RULE, RTNLGRP_IPV6_RULE];
+
+const RETRY_MILLISECONDS: u16 = 1000;
+/// The thread rests as long as it has worked, within these bounds, so that a flood of events is read in batches.
+const SHORTEST_REST: Duration = Duration::from_millis(1);
+const LONGEST_REST: Duration = Duration::from_millis(50);
+
+/// The network as it is now, and from now on.
+pub fn follow() -> Result<watch::Receiver<Network>> {
+    let listeners = Listeners::open().context("cannot listen to netlink")?;
+    let mut mirror = Mirror::read()?;
+    let (sender, receiver) = watch::channel(mirror.network().clone());
+    let keep_up = move || {
+        while !sender.is_closed() {
+            if !mirror.is_unsettled() {
+                listeners.wait(mirror.network().problem.is_some());
+            }
+            let started = Instant::now();
+            listeners.tell(&mut mirror);
+            mirror.refresh();
+            if *sender.borrow() != *mirror.network() {
+                sender.send_replace(mirror.network().clone());
+            }
+            thread::sleep(started.elapsed().clamp(SHORTEST_REST, LONGEST_REST));
+        }
+    };
+    thread::Builder::new()
+        .name("netlink".into())
+        .spawn(keep_up)
+        .context("cannot start a thread for netlink")?;
+    Ok(receiver)
+}
+
+/// The network as it is now.
+pub fn look() -> Result<Network> {
+    Ok(Mirror::read()?.network().clone())
+}
+
+/// Of the device that has the index at this moment, with no serial number.
+pub fn identity_of(index: InterfaceIndex) -> io::Result<Option<Identity>> {
+    Ok(link::query(&Connection::open(NETLINK_ROUTE)?, index)?.map(|link| link.identity()))
+}
+
+struct Listeners {
+    node: Listener,
+    /// Apart from the node's, so that no pod can make that one overrun.
+    pods: Option<Listener>,
+    ipsec: Option<Listener>,
+}
+
+impl Listeners {
+    fn open() -> io::Result<Self> {
+        let warn = |error: &io::Error| {
+            tracing::warn!(
+                "pods on a bridge may be recognised late ({error}): add the capability CAP_NET_BROADCAST"
+            );
+        };
+        Ok(Self {
+            node: Listener::open(NETLINK_ROUTE, &[&DEVICE_GROUPS[..], &ROUTING_GROUPS].concat())?,
+            pods: Listener::open(NETLINK_ROUTE, &DEVICE_GROUPS)?.in_all_namespaces().inspect_err(warn).ok(),
+            ipsec: ipsec::if_supported(Listener::open(NETLINK_XFRM, &ipsec::GROUPS))?,
+        })
+    }
+
+    fn wait(&self, has_retry: bool) {
+        let all = [Some(&self.node), self.pods.as_ref(), self.ipsec.as_ref()].into_iter().flatten();
+        let mut sockets = Vec::from_iter(all.map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)));
+        let must_look = has_retry || self.pods.is_none();
+        // After an error the caller finds nothing to read, and comes back.
+        let _ = poll(&mut sockets, PollTimeout::from(must_look.then_some(RETRY_MILLISECONDS)));
+    }
+
+    fn tell(&self, mirror: &mut Mirror) {
+        if !self.node.drain(|notification| mirror.hear(&notification)) {
+            mirror.doubt_everything();
+        }
+        let mut hear = |it: Notification| it.namespace.into_iter().for_each(|id| mirror.doubt_namespace(id));
+        if !self.pods.as_ref().is_some_and(|pods| pods.drain(&mut hear)) {
+            mirror.doubt_far_ends();
+        }
+        if self.ipsec.as_ref().is_some_and(|ipsec| !ipsec.drain(|_| mirror.doubt_rules())) {
+            mirror.doubt_rules();
+        }
+    }
+}
