@@ -14,6 +14,7 @@ mod compare;
 mod fairness;
 mod objects;
 mod output;
+mod pod_burst;
 mod policy;
 mod process;
 mod report;
@@ -90,6 +91,8 @@ enum Part {
     Scale,
     /// Time a change while another namespace churns
     Fairness,
+    /// Start 250 pods at once, beside 200,000 routes
+    PodBurst,
     /// Time a new flow's verdict, and count what policies write
     Policy,
     /// First sync and memory with policies, from manifests
@@ -136,6 +139,9 @@ fn measure(options: &Options, objects: Objects, report: &mut Report) -> Result<(
     })?;
     run(Part::Fairness, "time changes beside churn", &|report| {
         fairness::measure().map(|latencies| report.fairness = latencies)
+    })?;
+    run(Part::PodBurst, "start many pods", &|report| {
+        pod_burst::measure().map(|bursts| report.pod_bursts = bursts)
     })?;
     run(Part::Policy, "measure policy", &|Report { policy: figures, .. }| {
         figures.verdicts = policy::verdict::measure(objects)?;

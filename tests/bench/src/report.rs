@@ -9,6 +9,7 @@ use crate::agent::Start;
 use crate::compare::{self, Change};
 use crate::fairness::{self, Latency};
 use crate::objects::{ENDPOINTS, MOST_SERVICES};
+use crate::pod_burst::{self, Burst};
 use crate::policy;
 use crate::timing::Comparison;
 
@@ -33,6 +34,7 @@ pub struct Report {
     pub xdp: Vec<Comparison>,
     pub known_flows: Vec<Comparison>,
     pub new_flows: Vec<Comparison>,
+    pub pod_bursts: Vec<Burst>,
     pub starts: Vec<Start>,
     pub fairness: Vec<Latency>,
     pub policy: policy::Figures,
@@ -54,6 +56,7 @@ impl Report {
             xdp: Vec::new(),
             known_flows: Vec::new(),
             new_flows: Vec::new(),
+            pod_bursts: Vec::new(),
             starts: Vec::new(),
             fairness: Vec::new(),
             policy,
@@ -90,6 +93,7 @@ impl Report {
             Section::new("known-flows", known),
             Section::new("xdp", xdp),
             Section::new("new-flows", new),
+            Section::new("pod-burst", pod_burst::show(&self.pod_bursts)),
             Section::new("starts", starts).under(&size),
             Section::new("fairness", fairness::show(&self.fairness)),
         ];

@@ -17,7 +17,7 @@ use tempfile::TempDir;
 use tidegate_common::Family;
 
 use crate::address::{LOAD_BALANCERS, Node, OUTSIDE, Range, WIRE, in_family};
-use crate::cni::Attachment;
+use crate::cni::{self, Attachment};
 use crate::syscalls::pin_idle_xdp_program;
 use crate::tun::TunPair;
 use crate::{Bpffs, Host, Netns, Network, output_of};
@@ -171,6 +171,11 @@ impl Pod {
     /// What its CNI plugin answered, for the next plugin in a chain.
     pub fn cni_result(&self) -> Result<&Value> {
         Ok(&self.attachment.as_ref().context("only a cluster with a network runs plugins")?.result)
+    }
+
+    /// Runs the `bandwidth` plugin, with a rate in bits a second.
+    pub fn limit_egress(&self, rate: u32) -> Result<()> {
+        cni::limit_egress(&self.node, (&self.netns, self.address), &self.veth, rate)
     }
 
     /// Has the `portmap` plugin forward a port of the node, over TCP and UDP.

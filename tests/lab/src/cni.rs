@@ -73,12 +73,33 @@ impl Attachment {
     }
 
     fn run(&self, verb: &str, config: &Value) -> Result<String> {
-        let (folder, plugin) = (plugin_folder()?, config["type"].as_str().context("no plugin is named")?);
-        let mut command = self.node.command(folder.join(plugin));
-        command.env("CNI_COMMAND", verb).env("CNI_CONTAINERID", &self.container).env("CNI_IFNAME", UPLINK);
-        command.env("CNI_NETNS", self.pod.path()).env("CNI_PATH", folder);
-        output_for(&mut command, &config.to_string())
+        run(verb, config, &self.node, (&self.pod, &self.container))
     }
+}
+
+pub(crate) fn limit_egress(
+    node: &Netns,
+    (pod, address): (&Netns, Ipv4Addr),
+    veth: &str,
+    rate: u32,
+) -> Result<()> {
+    let previous = json!({
+        "cniVersion": "1.0.0", "ips": [{"address": format!("{address}/32"), "interface": 1}],
+        "interfaces": [{"name": veth}, {"name": UPLINK, "sandbox": pod.path()}],
+    });
+    let config = json!({
+        "cniVersion": "1.0.0", "name": "lab", "type": "bandwidth", "prevResult": previous,
+        "runtimeConfig": {"bandwidth": {"egressRate": rate, "egressBurst": rate}},
+    });
+    run("ADD", &config, node, (pod, veth)).map(drop)
+}
+
+fn run(verb: &str, config: &Value, node: &Netns, (pod, container): (&Netns, &str)) -> Result<String> {
+    let (folder, plugin) = (plugin_folder()?, config["type"].as_str().context("no plugin is named")?);
+    let mut command = node.command(folder.join(plugin));
+    command.env("CNI_COMMAND", verb).env("CNI_CONTAINERID", container).env("CNI_IFNAME", UPLINK);
+    command.env("CNI_NETNS", pod.path()).env("CNI_PATH", folder);
+    output_for(&mut command, &config.to_string())
 }
 
 impl Drop for Attachment {

@@ -23,6 +23,13 @@ groups:
         annotations:
           summary: "Writes to the maps on {{ $labels.instance }} keep failing."
           runbook: docs/operations.md#tidegatesyncfailing
+      - alert: TidegatePodsUnenforced
+        expr: tidegate_unenforced_pods > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Network policy is not in force for some pods on {{ $labels.instance }}."
+          runbook: docs/operations.md#tidegatepodsunenforced
       - alert: TidegateApiStale
         expr: tidegate_api_staleness_seconds > 300
         for: 1m

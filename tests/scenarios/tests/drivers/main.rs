@@ -1,5 +1,6 @@
 //! The agent on real network drivers, and beside other owners' qdiscs. `cargo xtask nics` runs these in a guest.
 
+mod bandwidth;
 mod card;
 mod leftovers;
 mod life;

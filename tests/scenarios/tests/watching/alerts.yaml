@@ -39,6 +39,18 @@ tests:
               runbook: docs/operations.md#tidegatesyncfailing
   - interval: 1m
     input_series:
+      - {series: 'tidegate_unenforced_pods{instance="bad"}', values: 0x20 1x20}
+      - {series: 'tidegate_unenforced_pods{instance="good"}', values: 0x27 3x3 0x8}
+    alert_rule_test:
+      - alertname: TidegatePodsUnenforced
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad}
+            exp_annotations:
+              summary: Network policy is not in force for some pods on bad.
+              runbook: docs/operations.md#tidegatepodsunenforced
+  - interval: 1m
+    input_series:
       - {series: 'tidegate_api_staleness_seconds{instance="bad"}', values: 0+60x40}
       - {series: 'tidegate_api_staleness_seconds{instance="good"}', values: 0x26 60+60x3}
     alert_rule_test:
