@@ -151,7 +151,7 @@ impl Attacher {
         devices: &BTreeMap<InterfaceIndex, Device>,
         deferred: &BTreeSet<InterfaceIndex>,
     ) -> Result<Vec<String>> {
-        let (mut failures, mut is_whole) = (Vec::new(), true);
+        let (mut failures, mut is_whole) = (Vec::new(), deferred.is_empty());
         bpf::catch_up_flows(self.hooks.pin_dir())?;
         self.node_has_pods = devices.values().any(|device| device.role == Role::Pod);
         for index in Vec::from_iter(self.attached.keys().copied().filter(|it| !devices.contains_key(it))) {

@@ -70,19 +70,37 @@ struct Admitted {
 pub(super) struct Gate {
     folder: PathBuf,
     admitted: BTreeMap<Name, Admitted>,
+    unreadable: BTreeSet<InterfaceIndex>,
 }
 
 impl Gate {
-    /// Reads what an earlier agent noted. The pod of an unreadable note stays the last pod of its veth.
-    pub fn adopt(pin_dir: &Path) -> Self {
-        let folder = pin_dir.join(FOLDER);
-        let read = |note: fs::DirEntry| {
-            let veth = InterfaceIndex { id: note.file_name().to_str()?.parse().ok()? };
-            let sandbox: Sandbox = serde_json::from_str(fs::read_link(note.path()).ok()?.to_str()?).ok()?;
-            Some((sandbox.pod(), Admitted { veth, sandbox, reported: Vec::new() }))
+    /// Reads what an earlier agent noted.
+    pub fn adopt(pin_dir: &Path) -> io::Result<Self> {
+        let mut gate =
+            Self { folder: pin_dir.join(FOLDER), admitted: BTreeMap::new(), unreadable: BTreeSet::new() };
+        let notes = match fs::read_dir(&gate.folder) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(gate),
+            notes => notes?.collect::<io::Result<Vec<_>>>()?,
         };
-        let admitted = fs::read_dir(&folder).into_iter().flatten().flatten().filter_map(read).collect();
-        Self { folder, admitted }
+        let read = |note: &Path| serde_json::from_str::<Sandbox>(fs::read_link(note).ok()?.to_str()?).ok();
+        for id in notes.iter().filter_map(|note| note.file_name().to_str()?.parse().ok()) {
+            let veth = InterfaceIndex { id };
+            if let Some(sandbox) = read(&gate.note(veth)) {
+                gate.admitted.insert(sandbox.pod(), Admitted { veth, sandbox, reported: Vec::new() });
+            } else {
+                gate.unreadable.insert(veth);
+            }
+        }
+        Ok(gate)
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = String> {
+        self.unreadable.iter().map(|&veth| {
+            format!(
+                "{} is unreadable, so that veth keeps the policy of its last pod",
+                self.note(veth).display()
+            )
+        })
     }
 
     /// The runtime knows better than the status, which lags and may be that of an earlier sandbox.
@@ -94,7 +112,11 @@ impl Gate {
 
     /// Forgets the sandboxes whose veths have gone. Returns whether there were any.
     pub fn prune(&mut self, topology: &Topology, past: &Past, engine: &mut Engine) -> bool {
-        let has_gone = |veth| !topology.devices.contains_key(veth) || past.replaced.contains(veth);
+        let has_gone =
+            |veth: &InterfaceIndex| !topology.devices.contains_key(veth) || past.replaced.contains(veth);
+        for veth in Vec::from_iter(self.unreadable.extract_if(.., has_gone)) {
+            let _ = fs::remove_file(self.note(veth));
+        }
         let gone = self.admitted.iter().filter(|(_, admitted)| has_gone(&admitted.veth));
         let gone: Vec<Name> = gone.map(|(name, _)| name.clone()).collect();
         gone.iter().for_each(|name| self.forget(name, engine));
@@ -118,6 +140,7 @@ impl Gate {
         }
         fs::create_dir_all(&self.folder)?;
         let _ = fs::remove_file(self.note(veth));
+        self.unreadable.remove(&veth);
         self.forget(&name, engine);
         symlink(serde_json::to_string(sandbox)?, self.note(veth))?;
         self.admitted.insert(name.clone(), Admitted { veth, sandbox: sandbox.clone(), reported: Vec::new() });
@@ -134,7 +157,7 @@ impl Gate {
 }
 
 pub fn remove_notes(pin_dir: &Path) -> io::Result<()> {
-    let gate = Gate::adopt(pin_dir);
+    let gate = Gate::adopt(pin_dir)?;
     gate.admitted.values().try_for_each(|admitted| fs::remove_file(gate.note(admitted.veth)))?;
     // It may never have been made, or hold somebody else's files.
     let _ = fs::remove_dir(&gate.folder);

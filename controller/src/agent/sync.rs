@@ -117,7 +117,7 @@ impl<'a> Syncer<'a> {
             last_report: SyncReport::default(),
             has_listed: false,
             has_synced: false,
-            gate: Gate::adopt(pin_dir),
+            gate: Gate::adopt(pin_dir).context("cannot list the notes about sandboxes")?,
             recorder: None,
             store,
             inspector: Inspector::new(pin_dir.clone(), options.check_period),
@@ -265,6 +265,9 @@ impl<'a> Syncer<'a> {
         if self.needs_sync || self.is_under_way() {
             self.write_maps();
         }
+        if self.veths.release(&self.engine) {
+            self.follow_network()?;
+        }
         if self.unobserved.is_empty() {
             self.router.send();
         }
@@ -300,13 +303,16 @@ impl<'a> Syncer<'a> {
         drop(network);
         self.needs_sync |= self.gate.prune(&topology, &past, &mut self.engine);
         self.veths.note_devices(&topology, &past, &mut self.engine);
-        let deferred = (self.attacher.needs_qdisc())
-            .then(|| self.shaping.deferred([&self.topology, &topology], &past, &self.engine));
+        let mut deferred = self.veths.held(&topology, &self.attacher);
+        if self.attacher.needs_qdisc() {
+            deferred.extend(self.shaping.deferred([&self.topology, &topology], &past, &self.engine));
+        }
         let written =
             self.attacher.programs().write_routing(&mut self.routing_tables, &topology.routing_tables);
-        let mut failures = self.attacher.reconcile(&topology.devices, &deferred.unwrap_or_default())?;
+        let mut failures = self.attacher.reconcile(&topology.devices, &deferred)?;
         failures.extend(written.err().map(|error| format!("{error:#}")));
         failures.extend(topology.routing.problem());
+        failures.extend(self.gate.problems());
         self.router.note_topology(&topology);
         topology.xdp_targets = self.attacher.xdp_targets(&topology.devices);
         for event in topology.events_since(&self.topology) {

@@ -18,6 +18,7 @@ use tidegate_core::Engine;
 
 use super::attach::Attacher;
 use super::{Duty, Options};
+use crate::bpf::Standing;
 use crate::host::{Identity, Network, Past, Role, Topology};
 use crate::problems::Problems;
 
@@ -40,6 +41,8 @@ pub(super) struct Veths {
     unsaved: BTreeSet<InterfaceIndex>,
     /// As of the last review.
     overruns: Option<u64>,
+    /// The adopted maps knew no pod, and policy has not been written since.
+    is_blank: bool,
     problems: Problems,
 }
 
@@ -49,6 +52,7 @@ impl Veths {
     pub fn adopt(options: &Options, engine: &mut Engine, problems: Problems) -> Result<Self> {
         let notes = Notes::open(&options.folders.pin_dir).context("cannot list the notes about veths")?;
         let (mut known, tables) = (BTreeMap::<_, Veth>::new(), engine.tables());
+        let is_blank = tables.policy_pods.is_empty();
         for (&index, entry) in tables.policy_pods.iter() {
             let pod = entry.at(tables.epoch);
             let addresses = [pod.ipv4, pod.ipv6].into_iter().filter(|&it| it != Address::NONE);
@@ -65,7 +69,14 @@ impl Veths {
             veth.pod.take_if(|_| options.only == Some(Duty::Services));
             engine.set_last_pod(index, veth.pod.as_ref().map(NotedPod::in_model));
         }
-        Ok(Self { unsaved: known.keys().copied().collect(), known, notes, overruns: None, problems })
+        Ok(Self {
+            unsaved: known.keys().copied().collect(),
+            known,
+            notes,
+            overruns: None,
+            is_blank,
+            problems,
+        })
     }
 
     /// Tells which devices are still those of `before`, or of the notes. Where one looks different, our hook is the
@@ -116,6 +127,22 @@ impl Veths {
             }
         }
         self.save();
+    }
+
+    /// The veths that keep an earlier agent's programs for now. If the map of pods has lost its pin, those still have
+    /// the old one, and ours would have an empty one.
+    pub fn held(&mut self, topology: &Topology, attacher: &Attacher) -> BTreeSet<InterfaceIndex> {
+        let pods = topology.devices.iter().filter(|(_, device)| self.is_blank && device.role == Role::Pod);
+        let hooked =
+            pods.filter(|&(&index, it)| !matches!(attacher.standing(index, it), Ok(Standing::Absent)));
+        let held = BTreeSet::from_iter(hooked.map(|(&index, _)| index));
+        self.is_blank = !held.is_empty();
+        held
+    }
+
+    /// Returns whether veths that were held may now be hooked.
+    pub fn release(&mut self, engine: &Engine) -> bool {
+        self.is_blank && engine.policy_is_settled() && mem::take(&mut self.is_blank)
     }
 
     /// It is due before each plan. Returns whether that will look at any veth.

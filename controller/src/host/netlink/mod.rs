@@ -61,9 +61,9 @@ pub fn follow() -> Result<watch::Receiver<Network>> {
     Ok(receiver)
 }
 
-/// The network as it is now.
+/// The network as it is now. Without privileges it lacks the addresses at the veths' far ends.
 pub fn look() -> Result<Network> {
-    Ok(Mirror::read()?.network().clone())
+    Ok(Network { problem: None, ..Mirror::read()?.network().clone() })
 }
 
 /// Of the device that has the index at this moment, with no serial number.

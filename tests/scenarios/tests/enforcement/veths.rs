@@ -1,12 +1,14 @@
 //! Which pod is behind a veth ends with that very device, and not before.
 
-use std::fs;
+use std::os::unix::fs::symlink;
+use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use tidegate_lab::address::Node;
+use tidegate_lab::address::{Node, OUTSIDE};
 use tidegate_lab::{eventually, output_of};
 
-use crate::node::{TestNode, Wiring, pod};
+use crate::node::{TestNode, Wiring, has_received, pod, socket};
 
 #[test]
 fn e1_a_pod_that_shows_no_address_stays_isolated_across_restarts() -> Result<()> {
@@ -42,6 +44,40 @@ fn e1_a_pod_that_shows_no_address_stays_isolated_across_restarts() -> Result<()>
     output_of(&mut node.agent.command("cleanup"))?;
     ensure!(!node.agent.pin_dir.exists(), "cleanup left pins behind");
     Ok(())
+}
+
+#[test]
+fn lost_pins_and_unreadable_notes_open_no_pod() -> Result<()> {
+    let mut node = TestNode::start()?;
+    let add = |number| node.add_pod(number, 100 + u32::from(number), Wiring::Routed, "guarded");
+    let sandboxes = (10..14).map(add).collect::<Result<Vec<_>>>()?;
+    node.catch_up()?;
+    let (first, pin_dir) = (&sandboxes[0], node.agent.pin_dir.clone());
+    node.ensure_isolated(first)?;
+
+    node.agent.kill();
+    fs::remove_file(pin_dir.join("policy_pods"))?;
+    fs::create_dir(pin_dir.join("sandboxes"))?;
+    symlink("{", pin_dir.join(format!("sandboxes/{}", first.index)))?;
+    fs::create_dir(pin_dir.join(format!("veths/{}-999", sandboxes[1].index)))?;
+    let (tripwire, client) = (first.socket(82)?, socket(&node.cluster.outside.netns, OUTSIDE, 0)?);
+    thread::scope(|scope| {
+        let start = scope.spawn(|| node.restart());
+        while !start.is_finished() {
+            client.send_to(b"?", (first.address, 82))?;
+            thread::sleep(Duration::from_micros(200));
+        }
+        start.join().expect("it does not panic")
+    })?;
+    ensure!(!has_received(&tripwire), "the pod was open while the agent started");
+    sandboxes.iter().try_for_each(|sandbox| node.ensure_isolated(sandbox))?;
+    let problems = node.status()?["problems"].to_string();
+    ensure!(problems.contains(&format!("sandboxes/{} is unreadable", first.index)), "{problems}");
+
+    // The hooks have moved on to the new map.
+    node.objects.remove("guard");
+    node.publish()?;
+    eventually(|| node.is_open(first)?.then_some(()).context("it outlives its policy"))
 }
 
 #[test]
