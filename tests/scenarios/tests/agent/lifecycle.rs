@@ -14,9 +14,12 @@ use tidegate_scenarios::Lab;
 
 use crate::{WEB, WEB_WORKS, web_lab};
 
-/// Everything below a folder, if it exists.
+/// Everything below a folder, if it exists. A note about a veth counts without its version, which may yet change.
 fn pins(folder: &Path) -> BTreeSet<PathBuf> {
     let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    if folder.ends_with("veths") {
+        return paths.filter_map(|note| Some(note.to_str()?.rsplit_once('-')?.0.into())).collect();
+    }
     paths.flat_map(|path| pins(&path).into_iter().chain([path])).collect()
 }
 
