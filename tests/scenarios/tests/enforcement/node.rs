@@ -88,7 +88,9 @@ impl TestNode {
         let cluster = Cluster::new(Xdp::Off)?;
         let folder = cluster.folder().join("manifests");
         fs::create_dir(&folder)?;
-        let agent = Agent::new(&cluster, Node::A, &tidegate_binary()?, Source::Manifests(folder));
+        let mut agent = Agent::new(&cluster, Node::A, &tidegate_binary()?, Source::Manifests(folder));
+        // The background check must not make up for a missed event.
+        agent.flags = vec!["--check-period=1h".into()];
         let policy = json!({
             "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "guard"},
             "spec": {
