@@ -4,6 +4,7 @@ pub mod apply;
 mod attach;
 pub mod control;
 mod duty;
+mod enforcement;
 mod errands;
 pub mod flows;
 mod follow;
@@ -23,6 +24,7 @@ mod quota_options;
 mod repair;
 mod router;
 mod settings;
+mod shaping;
 pub(crate) mod sharing;
 mod snapshot;
 mod standby;
@@ -30,6 +32,7 @@ mod sweep;
 mod sync;
 mod taint;
 mod tenants;
+pub(crate) mod veths;
 pub mod view;
 pub mod what_if;
 pub(crate) mod xdp;
@@ -86,8 +89,7 @@ pub async fn run(options: Options) -> Result<()> {
     api.iter().try_for_each(|api| metrics.register(Box::new(api.contact.clone())))?;
     let shared = Shared { metrics, health, problems, queue_metrics, api };
     let _servers = start_servers(&options, &shared);
-    let (network, follow_network) = host::follow().await?;
-    tasks.spawn(follow_network);
+    let network = host::follow()?;
 
     let write = async {
         let (_lock, backlog) = standby::wait_for_lock(pin_dir, &mut updates, &shared.health).await?;

@@ -10,6 +10,7 @@ use crate::compare::{self, Change};
 use crate::fairness::greedy::{self, Neighbour};
 use crate::fairness::{self, Latency};
 use crate::objects::{ENDPOINTS, MOST_SERVICES};
+use crate::pod_burst::{self, Burst};
 use crate::timing::Comparison;
 use crate::{policy, questions};
 
@@ -34,6 +35,7 @@ pub struct Report {
     pub xdp: Vec<Comparison>,
     pub known_flows: Vec<Comparison>,
     pub new_flows: Vec<Comparison>,
+    pub pod_bursts: Vec<Burst>,
     pub starts: Vec<Start>,
     pub questions: Vec<questions::Cost>,
     pub fairness: Vec<Latency>,
@@ -57,6 +59,7 @@ impl Report {
             xdp: Vec::new(),
             known_flows: Vec::new(),
             new_flows: Vec::new(),
+            pod_bursts: Vec::new(),
             starts: Vec::new(),
             questions: Vec::new(),
             fairness: Vec::new(),
@@ -95,6 +98,7 @@ impl Report {
             Section::new("known-flows", known),
             Section::new("xdp", xdp),
             Section::new("new-flows", new),
+            Section::new("pod-burst", pod_burst::show(&self.pod_bursts)),
             Section::new("starts", starts).under(&size),
             Section::new("questions", questions::show(&self.questions)).under(&size),
             Section::new("fairness", fairness::show(&self.fairness)),
