@@ -14,7 +14,7 @@ use crate::host::{Past, Role, Topology};
 use crate::source::awaits_shaping;
 
 /// For a veth of which nothing more is heard.
-const TIMEOUT: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Shaping {

@@ -292,6 +292,7 @@ impl<'a> Syncer<'a> {
         }
         if self.veths.release(&self.engine) {
             self.follow_network()?;
+            self.write_maps();
         }
         if self.unobserved.is_empty() {
             self.router.send();

@@ -99,8 +99,10 @@ impl Casting<'_> {
     }
 
     fn is_pod(&self, index: InterfaceIndex, link: &Link) -> bool {
-        let was_uplink =
-            (self.before)(index).is_some_and(|it| it.role == Role::Uplink && it.name == link.name);
+        // A veth whose other end has moved since was only on its way to a pod.
+        let was_uplink = (self.before)(index).is_some_and(|it| {
+            it.role == Role::Uplink && it.name == link.name && it.identity.has_peer_of(link)
+        });
         let has_joined_bridge = was_uplink && link.controller.is_some();
         let looks_so = link.peer().is_some() && !has_joined_bridge && !self.leads_out(index, link);
         // No route or address may make an uplink of a pod's veth: that would lift its policy.

@@ -108,6 +108,10 @@ impl Identity {
         self.has_name_and_mac_of(other) && self.peer == other.peer
     }
 
+    pub fn has_peer_of(&self, link: &Link) -> bool {
+        self.peer == link.peer()
+    }
+
     /// Every change of these two comes with a notification.
     pub fn has_name_and_mac_of(&self, other: &Self) -> bool {
         (&self.name, self.mac) == (&other.name, other.mac)

@@ -23,10 +23,15 @@ pub(super) fn assign(
     kept.for_each(|(&address, &veth)| holdings.give(address, veth));
 
     let far_end = |veth: InterfaceIndex| &network.links[&veth].peer_addresses;
-    // The first address of a new veth is the CNI's doing. Only a veth that shows it, and has no other, keeps it.
+    let is_wired =
+        |veth: InterfaceIndex| network.links[&veth].is_up && network.links[&veth].controller.is_some();
+    // The first address of a new veth is the CNI's doing. Only a veth that is still wired, shows it, and has no
+    // other, keeps it.
     for (&veth, family) in veths.iter().flat_map(|veth| Family::ALL.map(|family| (veth, family))) {
         let Some(&first) = far_end(veth).iter().find(|&&it| Family::of(it) == family) else { continue };
-        let keeps_it = |&holder| holdings.count(holder, first) == 1 && far_end(holder).contains(&first);
+        let keeps_it = |&holder| {
+            is_wired(holder) && holdings.count(holder, first) == 1 && far_end(holder).contains(&first)
+        };
         if holdings.count(veth, first) == 0 && !holdings.veths.get(&first).is_some_and(keeps_it) {
             holdings.give(first, veth);
         }

@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use tidegate_common::{Address, Family, InterfaceIndex, NetworkKey};
 
 use super::nodes::{Nodes, node_addresses};
-use super::pods::{Pods, addresses};
+use super::pods::{Claim, Pods, addresses};
 use super::policies::{Policies, Spec, Stored};
 use super::quota::Tenants;
 use crate::groups::Groups;
@@ -156,8 +156,7 @@ impl Index {
         let last = self.last_pods.get(&interface);
         let is_last = |name: &Name| last.is_some_and(|(last, _)| last == name);
         let was_local = last.is_some_and(|(_, pod)| pod.uid.is_some());
-        let claims =
-            self.behind.get(&interface).iter().filter_map(|address| self.pods.claims(address).first());
+        let claims = self.behind.get(&interface).iter().filter_map(|address| self.best_claim_here(address));
         let owners = claims.filter_map(|claim| Some((claim, self.pods.get(&claim.pod)?)));
         let (claim, pod) = (owners
             .filter(|(claim, pod)| !was_local || pod.uid.is_some() || is_last(&claim.pod)))
@@ -165,12 +164,21 @@ impl Index {
         Some((&claim.pod, pod))
     }
 
+    /// Behind a veth, a pod of this node counts for more than a newer one of another.
+    fn best_claim_here(&self, address: &NetworkKey) -> Option<&Claim> {
+        let claims = self.pods.claims(address);
+        let is_local = |claim: &&Claim| self.pods.get(&claim.pod).is_some_and(|pod| pod.uid.is_some());
+        claims.iter().find(is_local).or(claims.first())
+    }
+
     /// A pod may not send from an address that it has lost to another. A last pod has lost them all, and with none it
     /// could send from any.
     pub(super) fn source_addresses(&self, interface: InterfaceIndex) -> Option<[Address; 2]> {
         let claimant = self.claimant(interface);
         let (name, pod) = claimant.or_else(|| self.pod_on(interface))?;
-        let is_kept = |address: &NetworkKey| claimant.is_none() || self.pods.owner(address) == Some(name);
+        let is_kept = |address: &NetworkKey| {
+            claimant.is_none() || self.best_claim_here(address).is_some_and(|claim| claim.pod == *name)
+        };
         Some(Family::ALL.map(|family| {
             addresses(pod)
                 .find(|address| address.data.address.family() == family && is_kept(address))

@@ -149,13 +149,15 @@ impl Veths {
     pub fn note_pods(&mut self, engine: &mut Engine) -> bool {
         let dirty = Vec::from_iter(engine.dirty_veths());
         for &index in &dirty {
-            let Some((veth, (name, pod))) = self.known.get_mut(&index).zip(engine.pod_on(index)) else {
+            // A Pod of another node may list an address that it has long given up.
+            let local = engine.pod_on(index).filter(|(_, pod)| pod.uid.is_some());
+            let Some((veth, (name, pod))) = self.known.get_mut(&index).zip(local) else {
                 continue;
             };
             let pod = NotedPod::of(name, pod);
             if veth.pod.as_ref() != Some(&pod) {
                 engine.set_last_pod(index, Some(pod.in_model()));
-                (veth.is_certain, veth.flaw) = (veth.is_certain || pod.uid.is_some(), None);
+                (veth.is_certain, veth.flaw) = (true, None);
                 veth.pod = Some(pod);
                 self.unsaved.insert(index);
             }

@@ -24,6 +24,8 @@ use crate::host::ipsec;
 use crate::host::network::{Kind, Link, Network, Peer, Routing};
 use crate::host::request::Connection;
 
+const RTM_DELNEXTHOP: u16 = 105;
+
 #[derive(Default)]
 struct Dirty {
     /// Which devices there are.
@@ -113,6 +115,8 @@ impl Mirror {
                 Some(route) => self.add_route(&route, i32::from(flags) & NLM_F_REPLACE != 0),
                 None => {}
             },
+            // The routes that used it go with no notification.
+            RTM_DELNEXTHOP => self.dirty.all_routes = true,
             RTM_NEWRULE | RTM_DELRULE => self.doubt_rules(),
             _ => {}
         }

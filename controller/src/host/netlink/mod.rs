@@ -15,7 +15,7 @@ use listener::{Listener, Notification};
 use mirror::Mirror;
 use nix::libc::{
     RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV4_RULE, RTNLGRP_IPV6_IFADDR, RTNLGRP_IPV6_ROUTE,
-    RTNLGRP_IPV6_RULE, RTNLGRP_LINK,
+    RTNLGRP_IPV6_RULE, RTNLGRP_LINK, RTNLGRP_NEXTHOP,
 };
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rtnetlink::sys::protocols::{NETLINK_ROUTE, NETLINK_XFRM};
@@ -27,8 +27,8 @@ use super::network::{Identity, Network};
 use super::request::Connection;
 
 const DEVICE_GROUPS: [u32; 3] = [RTNLGRP_LINK, RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV6_IFADDR];
-const ROUTING_GROUPS: [u32; 4] =
-    [RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_ROUTE, RTNLGRP_IPV4_RULE, RTNLGRP_IPV6_RULE];
+const ROUTING_GROUPS: [u32; 5] =
+    [RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_ROUTE, RTNLGRP_IPV4_RULE, RTNLGRP_IPV6_RULE, RTNLGRP_NEXTHOP];
 
 const RETRY_MILLISECONDS: u16 = 1000;
 /// The thread rests as long as it has worked, within these bounds, so that a flood of events is read in batches.

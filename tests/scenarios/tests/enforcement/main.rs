@@ -2,5 +2,6 @@
 
 mod node;
 mod random;
+mod rivals;
 mod unenforced;
 mod veths;
