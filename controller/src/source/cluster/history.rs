@@ -25,24 +25,47 @@ impl Witness {
         }
     }
 
-    /// `found` is the object's version now, and `reached` is where the watch would resume.
-    fn stands(&self, found: Option<u128>, reached: u128) -> bool {
+    /// `found` is the object's version at `current`, and `reached` is where the watch would resume.
+    fn judge(&self, found: Option<u128>, reached: u128, current: u128) -> History {
         match found {
-            Some(found) => found > reached || (found == self.version && !self.is_deleted),
-            // It may also have been deleted since. That costs a list that was not needed.
-            None => self.is_deleted,
+            Some(found) if found > reached || (found == self.version && !self.is_deleted) => History::Intact,
+            Some(_) => History::Lost,
+            None if self.is_deleted => History::Intact,
+            None => History::IntactIf(Deletion { key: self.key.clone(), latest: current }),
         }
     }
 }
 
+pub enum History {
+    Intact,
+    Lost,
+    /// The witness is gone, as is common in a busy cluster. Only the watch can tell whether it was deleted.
+    IntactIf(Deletion),
+}
+
+/// One that a resumed watch must tell of.
+pub struct Deletion {
+    pub key: Key,
+    latest: u128,
+}
+
+impl Deletion {
+    pub fn is_overdue_at(&self, version: &str) -> bool {
+        version.parse().is_ok_and(|version: u128| version >= self.latest)
+    }
+}
+
 /// Whether a watch can resume from `version`. It costs the server one object.
-pub async fn is_intact(api: &mut Api, version: &str, witness: Option<&Witness>) -> Result<bool, Failure> {
+pub async fn check(api: &mut Api, version: &str, witness: Option<&Witness>) -> Result<History, Failure> {
     // Versions that are no numbers cannot be compared.
-    let Ok(reached) = version.parse::<u128>() else { return Ok(true) };
+    let Ok(reached) = version.parse::<u128>() else { return Ok(History::Intact) };
     let (mut page, mut found) = (api.sample(witness.map(|witness| &witness.key)).await?, None);
     while let Some(text) = page.next().await? {
         found = identify(&text).and_then(|(_, metadata)| metadata.resource_version.parse().ok());
     }
-    let is_behind = page.finish()?.resource_version.parse().is_ok_and(|current: u128| current < reached);
-    Ok(!is_behind && witness.is_none_or(|witness| witness.stands(found, reached)))
+    let current = page.finish()?.resource_version.parse().unwrap_or(reached);
+    if current < reached {
+        return Ok(History::Lost);
+    }
+    Ok(witness.map_or(History::Intact, |witness| witness.judge(found, reached, current)))
 }

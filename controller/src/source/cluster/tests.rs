@@ -161,9 +161,44 @@ async fn a_server_that_has_lost_changes_is_listed_anew() {
         restored(deleted.clone(), page("8", "", &[])),
         // These servers have counted past the watch's version again.
         restored(deleted, page("20", "", &[good("b", "2")])),
-        restored(changed.clone(), page("20", "", &[good("b", "2")])),
-        restored(changed, page("20", "", &[])),
+        restored(changed, page("20", "", &[good("b", "2")])),
     );
+}
+
+#[tokio::test]
+async fn a_missing_object_costs_a_list_only_if_the_watch_tells_of_no_deletion() {
+    let good = |name, version| service(name, version, json!(80));
+    let resumed = async |events: String, rest: Vec<Step>, expected: &[&str]| {
+        let script = vec![
+            ("limit=250", 200, page("5", "", &[good("a", "1"), good("b", "2")])),
+            ("resourceVersion=5", 200, String::new()),
+            ("metadata.name%3Db", 200, page("20", "", &[])),
+            ("resourceVersion=5", 200, events),
+        ];
+        expect([script, rest].concat(), &[&["+a;+b;"], expected].concat()).await;
+    };
+    let list = || vec![("limit=250", 200, page("30", "", &[good("a", "1")]))];
+    let (deleted, later) = (line("DELETED", good("b", "9")), line("ADDED", good("c", "21")));
+    let bookmark = line("BOOKMARK", json!({"metadata": {"resourceVersion": "20"}}));
+    tokio::join!(
+        resumed(deleted + &bookmark + &later, Vec::new(), &["-b;", "+c;"]),
+        resumed(bookmark + &later, list(), &["+a;-b;"]),
+        resumed(String::new(), list(), &["+a;-b;"]),
+    );
+}
+
+#[tokio::test]
+async fn an_outage_of_etcd_costs_no_list() {
+    let good = |version| service("a", version, json!(80));
+    let script = vec![
+        ("limit=250", 200, page("5", "", &[good("1")])),
+        ("resourceVersion=5", 200, String::new()),
+        ("metadata.name%3Da", 500, "etcdserver: request timed out".into()),
+        ("metadata.name%3Da", 200, page("5", "", &[good("1")])),
+        ("resourceVersion=5", 200, line("DELETED", good("6"))),
+    ];
+    expect(script, &["+a;", "cannot watch services: the API server answered 500", "cleared watch", "-a;"])
+        .await;
 }
 
 #[tokio::test]

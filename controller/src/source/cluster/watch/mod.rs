@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use super::api::Api;
 use super::failure::Failure;
-use super::history::{self, Witness};
+use super::history::{self, Deletion, History, Witness};
 use super::page::{ListMetadata, Metadata, identify, text};
 use super::pause::Pause;
 use super::peer_nodes::{Demand, has_node_peer};
@@ -88,6 +88,8 @@ pub struct Watch<'a> {
     /// Those of the known that have never been readable.
     unread: HashSet<Key>,
     witness: Option<Witness>,
+    /// Unless the watch tells of it, the history is lost.
+    due: Option<Deletion>,
     /// The server has not been heard without a break since `version`.
     may_have_missed_restore: bool,
     /// The kind's CRD is not installed.
@@ -106,6 +108,7 @@ impl<'a> Watch<'a> {
             known: HashSet::new(),
             unread: HashSet::new(),
             witness: None,
+            due: None,
             may_have_missed_restore: false,
             is_absent: false,
             problems: Standing::default(),
@@ -184,17 +187,34 @@ impl<'a> Watch<'a> {
     }
 
     async fn check_history(&mut self, version: &str) -> Result<(), Failure> {
-        if !history::is_intact(&mut self.api, version, self.witness.as_ref()).await? {
-            let resource = self.api.kind.resource();
-            tracing::info!(
-                "the API server may have lost changes to {resource}, as in a restore: listing anew"
-            );
-            self.version = None;
-            self.api.servers.contact.doubt(self.api.kind);
-            self.back_off(None).await;
+        let history = match self.due {
+            Some(_) => Ok(History::Lost),
+            None => history::check(&mut self.api, version, self.witness.as_ref()).await,
+        };
+        match history {
+            Ok(History::Intact) => {}
+            Ok(History::IntactIf(deletion)) => self.due = Some(deletion),
+            Ok(History::Lost) => {
+                self.note_lost_history();
+                self.back_off(None).await;
+            }
+            // As when etcd is down. That says nothing against the version, and every node would list at once.
+            Err(failure @ Failure::Status { code: 500.., .. }) => {
+                self.complain(&failure).await;
+                self.back_off(failure.retry_after()).await;
+                return Ok(());
+            }
+            Err(failure) => return Err(failure),
         }
         self.may_have_missed_restore = false;
         Ok(())
+    }
+
+    fn note_lost_history(&mut self) {
+        let resource = self.api.kind.resource();
+        tracing::info!("the API server may have lost changes to {resource}, as in a restore: listing anew");
+        self.version = None;
+        self.api.servers.contact.doubt(self.api.kind);
     }
 
     fn confirm(&self) {
@@ -263,7 +283,7 @@ impl<'a> Watch<'a> {
         self.report_version().await;
         self.replace_all(listing.events, listing.keys).await;
         (self.version, self.witness) = (Some(last.resource_version), listing.witness);
-        self.may_have_missed_restore = false;
+        (self.may_have_missed_restore, self.due) = (false, None);
         self.confirm();
         if self.api.kind == Kind::PeerNode {
             self.common.peer_nodes.set_listed();
@@ -333,7 +353,7 @@ impl<'a> Watch<'a> {
         };
         let outcome = outcome.await;
         let ran_its_course = outcome.is_ok() && started.elapsed() >= length;
-        self.may_have_missed_restore = !(ran_its_course && has_heard);
+        self.may_have_missed_restore = !(ran_its_course && has_heard) || self.due.is_some();
         if ran_its_course || accepted.elapsed() >= HEALTHY_WATCH {
             self.pause = Pause::default();
         }
@@ -362,11 +382,16 @@ impl<'a> Watch<'a> {
             }
             ("DELETED", Some(key)) => {
                 Witness::update(&mut self.witness, &key, &metadata.resource_version, true);
+                self.due.take_if(|due| due.key == key);
                 let event = self.remove(&key).await;
                 self.publish(vec![event]).await;
                 self.known.remove(&key);
             }
             _ => {}
+        }
+        if self.due.as_ref().is_some_and(|due| due.is_overdue_at(&metadata.resource_version)) {
+            self.note_lost_history();
+            return Err(Failure::Status { code: 410, message: String::new(), retry_after: None });
         }
         self.note_progress().await;
         if !metadata.resource_version.is_empty() {
