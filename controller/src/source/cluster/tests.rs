@@ -202,6 +202,27 @@ async fn an_outage_of_etcd_costs_no_list() {
 }
 
 #[tokio::test]
+async fn a_kind_without_a_crd_is_stale_only_since_the_last_look_for_it() {
+    let (sender, mut looks) = mpsc::unbounded_channel();
+    let steps = Arc::new(Mutex::new([StatusCode::NOT_FOUND; 2].into_iter()));
+    let answer = move |uri: Uri| async move {
+        if !uri.path().ends_with(Kind::POLICY_GROUP) {
+            let is_definition = uri.path().ends_with("customresourcedefinitions");
+            return if is_definition { StatusCode::FORBIDDEN } else { StatusCode::NOT_FOUND };
+        }
+        let step = steps.lock().unwrap().next();
+        step.inspect(|_| sender.send(std::time::Instant::now()).unwrap()).unwrap_or(StatusCode::BAD_GATEWAY)
+    };
+    let servers = client_of(axum::Router::new().fallback(answer)).await;
+    let (contact, kind) = (servers.contact.clone(), Kind::called("adminnetworkpolicies").unwrap());
+    let (sender, mut updates) = mpsc::channel(16);
+    tokio::spawn(async move { super::follow_kinds(servers, "node".into(), &[kind], sender).await });
+    while !says(&updates.recv().await.unwrap(), "502") {}
+    let (staleness, last_look) = (contact.staleness(), [(); 2].map(|()| looks.try_recv().unwrap())[1]);
+    assert!(!staleness.is_zero() && staleness <= last_look.elapsed(), "{staleness:?}");
+}
+
+#[tokio::test]
 async fn an_object_without_a_name_deletes_no_other() {
     let good = service("a", "1", json!(80));
     let script = vec![

@@ -73,6 +73,7 @@ impl Watch<'_> {
             self.follow_version(version).await;
         } else {
             self.is_absent = true;
+            self.confirm();
             self.pause.limit(LONGEST_ABSENCE);
             self.back_off(None).await;
         }
