@@ -20,7 +20,7 @@ impl Note {
         Self::named(state_dir, MANIFESTS)
     }
 
-    /// This one has no contents: it exists while the kind has objects.
+    /// It exists while the kind has objects, and lists those in force as if they were one file.
     pub fn of_kind(state_dir: &Path, kind: Kind) -> Self {
         Self::named(state_dir, kind.resource())
     }

@@ -1,6 +1,7 @@
 //! Against a scripted server, which can say things that a real one will not.
 
 use std::collections::VecDeque;
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -236,6 +237,15 @@ async fn an_object_without_a_name_deletes_no_other() {
 
 /// The events and problems of one resource, which lists `first` and then sends `later` as a change.
 async fn first_and_later(resource: &'static str, first: Value, later: Value) -> Vec<Update> {
+    with_notes(None, resource, first, later).await
+}
+
+async fn with_notes(
+    state_dir: Option<&Path>,
+    resource: &'static str,
+    first: Value,
+    later: Value,
+) -> Vec<Update> {
     let answer = move |uri: Uri| async move {
         let (query, is_ours) = (uri.query().unwrap_or_default(), uri.path().ends_with(resource));
         match query.contains("watch=true") {
@@ -249,7 +259,10 @@ async fn first_and_later(resource: &'static str, first: Value, later: Value) -> 
     let (sender, mut updates) = mpsc::channel(16);
     let servers = client_of(axum::Router::new().fallback(answer)).await;
     let kind = Kind::called(resource).unwrap();
-    tokio::spawn(async move { super::follow_kinds(servers, "node".into(), &[kind], sender).await });
+    let state_dir = state_dir.map(Path::to_owned);
+    tokio::spawn(
+        async move { super::follow_noting(servers, "node".into(), &[kind], state_dir, sender).await },
+    );
     let (mut seen, end) = (Vec::new(), Update::Changes(vec![Key::new(kind, "", "end").removal()]));
     loop {
         match tokio::time::timeout(Duration::from_secs(30), updates.recv()).await.unwrap().unwrap() {
@@ -280,6 +293,18 @@ async fn a_cluster_policy_that_cannot_be_read_holds_up_the_start_and_keeps_its_l
     assert!(
         matches!(&seen[..], [Update::Changes(_), Update::Listed, last] if says(last, "last version stays"))
     );
+}
+
+#[tokio::test]
+async fn a_cluster_policy_that_never_was_in_force_holds_up_no_start() {
+    let [good, bad] =
+        ["namespaces", "tenants"].map(|it| with_spec(json!({"priority": 1, "subject": {it: {}}})));
+    let folder = tempfile::tempdir().unwrap();
+    for (object, starts) in [(&bad, true), (&bad, true), (&good, true), (&bad, false), (&bad, false)] {
+        let seen =
+            with_notes(Some(folder.path()), "adminnetworkpolicies", object.clone(), object.clone()).await;
+        assert_eq!(seen.contains(&Update::Listed), starts, "{seen:?}");
+    }
 }
 
 #[tokio::test]

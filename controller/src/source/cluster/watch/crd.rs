@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use super::Watch;
+use crate::source::Key;
 use crate::source::cluster::discovery::Definition;
 use crate::source::cluster::failure::Failure;
 use crate::source::in_force::{ByFile, Note};
@@ -121,11 +122,27 @@ impl Watch<'_> {
         !self.known.is_empty() || self.note().is_some_and(|note| note.may_exist())
     }
 
-    /// For the next agent, which may find the kind not served.
+    /// Whether the maps may hold a version of this policy, which cannot be read. One that never was in force must
+    /// not keep every new node from being programmed.
+    pub(super) fn may_be_in_force(&self, key: &Key) -> bool {
+        let is_noted =
+            |note: Note| note.read().ok().is_none_or(|it| it.values().flatten().any(|it| it == key));
+        key.kind.cluster_policy().is_some()
+            && (!self.api.is_version_known() || self.note().is_none_or(is_noted))
+    }
+
+    /// For the next agent, which may find the kind not served, or a policy unreadable.
     pub(super) async fn update_note(&mut self) {
-        let (Some(note), has_objects) = (self.note(), !self.known.is_empty()) else { return };
-        if note.may_exist() != has_objects {
-            let failure = note.write(has_objects.then(ByFile::new).as_ref()).err();
+        let Some(note) = self.note() else { return };
+        let in_force =
+            |key: &&Key| !self.unread.contains(key) || self.is_awaited && self.may_be_in_force(key);
+        let mut keys = Vec::from_iter(self.known.iter().filter(in_force).cloned());
+        keys.sort_by(|one, other| one.name.cmp(&other.name));
+        let wanted = (!self.known.is_empty()).then(|| ByFile::from([(String::new(), keys)]));
+        if note.read().ok().as_ref() != Some(wanted.as_ref().unwrap_or(&ByFile::new()))
+            || note.may_exist() != wanted.is_some()
+        {
+            let failure = note.write(wanted.as_ref()).err();
             self.report(&note.problem_key(), failure.map(|problem| problem.message)).await;
         }
     }

@@ -304,7 +304,7 @@ impl<'a> Watch<'a> {
     /// A cluster policy that cannot be read may be in force in the maps, and the first sync would remove it.
     async fn note_progress(&mut self) {
         self.update_note().await;
-        if self.api.kind.cluster_policy().is_some() && !self.unread.is_empty() {
+        if self.is_awaited && self.unread.iter().any(|key| self.may_be_in_force(key)) {
             return;
         }
         if std::mem::take(&mut self.is_awaited) && self.common.unlisted.fetch_sub(1, Ordering::Relaxed) == 1 {
@@ -432,7 +432,7 @@ impl<'a> Watch<'a> {
             self.unread.remove(key);
         } else {
             self.unread.insert(key.clone());
-            if self.is_awaited && key.kind.cluster_policy().is_some() {
+            if self.is_awaited && self.may_be_in_force(key) {
                 fault = fault.map(|fault| fault.with_effect("the agent writes nothing until it can read it"));
             }
         }
