@@ -79,7 +79,7 @@ impl Lab<'_> {
         };
         ensure!(answer.server == case.service.backend.name, "answered by {}", answer.server);
         if case.exchange == Exchange::Bulk {
-            let echoed = connection.echo(&BULK).map_err(|_| anyhow!("the transfer stalled or broke"))?;
+            let echoed = connection.echo(&BULK).map_err(|error| anyhow!("the transfer failed: {error:#}"))?;
             ensure!(echoed == *BULK, "the data changed on its way");
         }
         Ok(answer.peer.ip())

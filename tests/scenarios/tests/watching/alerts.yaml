@@ -27,18 +27,6 @@ tests:
               runbook: docs/operations.md#tidegateneversynced
   - interval: 1m
     input_series:
-      - {series: 'tidegate_refused_objects{instance="bad", kind="service"}', values: 1x40}
-      - {series: 'tidegate_refused_objects{instance="good", kind="service"}', values: 0x27 1x12}
-    alert_rule_test:
-      - alertname: TidegateObjectsRefused
-        eval_time: 30m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: bad, kind: service}
-            exp_annotations:
-              summary: A service is left out on bad, to keep to a quota.
-              runbook: docs/operations.md#tidegateobjectsrefused
-  - interval: 1m
-    input_series:
       - {series: 'tidegate_sync_failures_total{instance="bad"}', values: 0+6x40}
       - {series: 'tidegate_sync_failures_total{instance="good"}', values: 0x26 1x14}
     alert_rule_test:
@@ -100,6 +88,18 @@ tests:
             exp_annotations:
               summary: Endpoint changes take over 10 s to reach bad.
               runbook: docs/operations.md#tidegateprogrammingslow
+  - interval: 1m
+    input_series:
+      - {series: 'tidegate_refused_objects{instance="bad", kind="service"}', values: 1x40}
+      - {series: 'tidegate_refused_objects{instance="good", kind="service"}', values: 0x27 1x12}
+    alert_rule_test:
+      - alertname: TidegateObjectsRefused
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, kind: service}
+            exp_annotations:
+              summary: A service is left out on bad, to keep to a quota.
+              runbook: docs/operations.md#tidegateobjectsrefused
   - interval: 1m
     input_series:
       - {series: 'tidegate_kernel_map_entries{instance="bad",map="flows"}', values: 81x40}
