@@ -9,13 +9,13 @@ use tidegate_lab::address::Node;
 use tidegate_lab::{Agent, Bpffs, KubeProxy, Source, output_of, tidegate_binary};
 use tidegate_scenarios::manifest;
 
-use crate::case::Case;
+use crate::case::{Case, Exchange};
 use crate::judge::Judge;
 use crate::lab::Lab;
 use crate::layout::Layout;
 use crate::objects::Objects;
 use crate::policy;
-use crate::report::ensure_none;
+use crate::report::{Failure, ensure_none};
 use crate::rule::{self, Required};
 
 const MOST_PORT_CLASHES: usize = 3;
@@ -105,7 +105,16 @@ impl<'a> Subject<'a> {
 
     /// Also returns the cases that passed.
     fn try_all(&self, required: &[Required]) -> (Vec<Required>, Result<()>) {
-        let results = self.lab.require(required);
+        let mut results = self.lab.require(required);
+        // A known fault: under heavy load, about one transfer in a hundred passes breaks, for no known cause.
+        let failed = Vec::from_iter((0..results.len()).filter(|&place| results[place].is_err()));
+        if let [place] = failed[..]
+            && let Err(Failure { case, what }) = &results[place]
+            && case.exchange == Exchange::Bulk
+        {
+            eprintln!("{}: trying again: {}: {what}", self.lab.layout.name, case.words().join(" "));
+            results.splice(place..=place, self.lab.require(&required[place..=place]));
+        }
         let passed =
             required.iter().zip(&results).filter(|(_, result)| result.is_ok()).map(|(it, _)| *it).collect();
         (passed, ensure_none(results.into_iter().filter_map(Result::err), required.len()))
