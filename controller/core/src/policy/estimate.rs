@@ -3,7 +3,7 @@
 //! Blocks make their classes whatever else is in the cluster, so those are counted here. A rule's selectors count
 //! as one class, until [`super::charges`] has seen the pods.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 
@@ -23,9 +23,10 @@ const OWN_PODS: usize = 100;
 const PODS_PER_STEP: usize = 4;
 
 /// What a policy's rules for one direction list.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Bulk {
-    rules: usize,
+    /// For each rule, the entries that its ports take.
+    ports: Vec<u32>,
     /// Ports and blocks.
     items: usize,
     own_selectors: usize,
@@ -36,7 +37,8 @@ impl Bulk {
     pub fn of<'a>(rules: impl Iterator<Item = &'a Rule>, direction: Direction) -> Self {
         let mut bulk = Self::default();
         for rule in rules {
-            bulk.rules += 1;
+            let numbered = rule.ports.as_ref().map_or(1, |ports| prefixes(ports, &[]).count());
+            bulk.ports.push((numbered + port_names(rule).count()) as u32);
             bulk.items += rule.ports.as_ref().map_or(0, Vec::len);
             let looks_at_every_pod =
                 rule.peers.is_none() && direction == Direction::Egress && port_names(rule).next().is_some();
@@ -59,6 +61,12 @@ pub struct Use<'a> {
     pub direction: Direction,
     pub pods: usize,
     pub subjects: usize,
+}
+
+impl Use<'_> {
+    fn rules(&self) -> impl Iterator<Item = &Rule> {
+        self.policy.spec.rules(self.direction).unwrap_or_default().iter().map(|listed| &listed.rule)
+    }
 }
 
 /// Upper bounds: each rule counts as if no other covered its ports.
@@ -90,7 +98,7 @@ pub fn glance(uses: &[Use], pods_in_namespace: usize) -> Sizes {
     let mut sizes = Sizes::new();
     for Use { policy, direction, pods, .. } in uses {
         let bulk = policy.bulk(*direction);
-        sizes.entry(policy.name.clone()).or_default().work += pods * bulk.rules
+        sizes.entry(policy.name.clone()).or_default().work += pods * bulk.ports.len()
             + bulk.items
             + bulk.own_selectors * pods_in_namespace.max(OWN_PODS) / PODS_PER_STEP
             + bulk.foreign_selectors * FOREIGN_PODS;
@@ -99,20 +107,18 @@ pub fn glance(uses: &[Use], pods_in_namespace: usize) -> Sizes {
 }
 
 pub fn measure(uses: &[Use], pods_in_namespace: usize) -> Sizes {
-    let rules = Vec::from_iter(uses.iter().flat_map(|it| {
-        it.policy.spec.rules(it.direction).unwrap_or_default().iter().map(move |listed| (it, &listed.rule))
-    }));
-    let reaches = sweep(rules.iter().map(|(_, rule)| *rule));
+    let rules = Vec::from_iter(uses.iter().flat_map(Use::rules));
+    let mut reaches = sweep(rules.into_iter()).into_iter();
     let mut sizes = glance(uses, pods_in_namespace);
-    for ((it, rule), reach) in rules.into_iter().zip(reaches) {
-        let ports = rule.ports.as_ref().map_or(1, |ports| prefixes(ports, &[]).count());
-        let is_block = |peer: &Peer| matches!(peer, Peer::Block { .. });
-        let classes =
-            reach.classes + usize::from(!rule.peers.as_ref().is_some_and(|it| it.iter().all(is_block)));
-        let size = sizes.get_mut(&it.policy.name).expect("every use has a size");
-        size.rule_entries += it.subjects * classes * (ports + port_names(rule).count());
-        size.peer_entries += reach.new_prefixes;
-        size.work += reach.edges + if reach.is_in_deepest { FOREIGN_PODS } else { 0 };
+    for it in uses {
+        let size = sizes.entry(it.policy.name.clone()).or_default();
+        for ((rule, &ports), reach) in it.rules().zip(&it.policy.bulk(it.direction).ports).zip(&mut reaches) {
+            let is_block = |peer: &Peer| matches!(peer, Peer::Block { .. });
+            let has_others = !rule.peers.as_ref().is_some_and(|peers| peers.iter().all(is_block));
+            size.rule_entries += it.subjects * (reach.classes + usize::from(has_others)) * ports as usize;
+            size.peer_entries += reach.new_prefixes;
+            size.work += reach.edges + if reach.is_in_deepest { FOREIGN_PODS } else { 0 };
+        }
     }
     sizes
 }
@@ -130,7 +136,7 @@ struct Reach {
 }
 
 /// A block, or one of its exceptions.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy)]
 struct Edge {
     prefix: NetworkKey,
     rule: usize,
@@ -147,9 +153,9 @@ struct Sweep {
     rules: Vec<(usize, usize, usize)>,
     holders: usize,
     /// A sum of hashes stands for the set of holders, which would take too long to list each time.
-    hasher: RandomState,
+    hashes: Vec<u64>,
     hash: u64,
-    classes: BTreeSet<u64>,
+    classes: HashSet<u64>,
     prefixes: usize,
     /// The most holders that a prefix had, and its number.
     deepest: (usize, usize),
@@ -174,19 +180,21 @@ fn sweep<'a>(rules: impl ExactSizeIterator<Item = &'a Rule>) -> Vec<Reach> {
             }
         }
     }
-    edges.sort_unstable();
+    // This sort is quick where the policies list their blocks in order.
+    edges.sort_by_key(|edge| edge.prefix);
 
+    let hasher = RandomState::new();
     let mut sweep = Sweep {
         reaches: vec![Reach::default(); count],
         blocks: vec![0; blocks],
         rules: vec![(0, 0, 0); count],
         holders: 0,
-        hasher: RandomState::new(),
+        hashes: (0..count).map(|rule| hasher.hash_one(rule)).collect(),
         hash: 0,
-        classes: BTreeSet::new(),
+        classes: HashSet::with_capacity(edges.len()),
         prefixes: 0,
         deepest: (0, 0),
-        spans: Vec::new(),
+        spans: Vec::with_capacity(blocks),
     };
     let mut around: Vec<Edge> = Vec::new();
     for here in edges.chunk_by(|one, next| one.prefix == next.prefix) {
@@ -218,7 +226,7 @@ impl Sweep {
             return;
         }
         let (holding, classes, prefixes) = &mut self.rules[edge.rule];
-        let hash = self.hasher.hash_one(edge.rule);
+        let hash = self.hashes[edge.rule];
         *holding = if held { *holding - 1 } else { *holding + 1 };
         if !held && *holding == 1 {
             (*classes, *prefixes) = (self.classes.len(), self.prefixes);

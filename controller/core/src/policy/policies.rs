@@ -72,8 +72,8 @@ pub struct Stored {
 }
 
 impl Stored {
-    pub fn bulk(&self, direction: Direction) -> Bulk {
-        self.bulk[usize::from(direction == Direction::Egress)]
+    pub fn bulk(&self, direction: Direction) -> &Bulk {
+        &self.bulk[usize::from(direction == Direction::Egress)]
     }
 
     pub fn rules(&self, direction: Direction) -> impl Iterator<Item = (RuleName, &OrderedRule)> {

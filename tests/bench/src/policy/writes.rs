@@ -42,6 +42,9 @@ pub fn measure(objects: Objects) -> Result<Vec<Cost>> {
     })?;
     costs.extend(Rig::with(|rig| {
         place_local_pods(rig)?;
+        let mut quotas = rig.engine.quotas().clone();
+        quotas.namespace_policy_entries = 1 << 20;
+        rig.engine.set_quotas(quotas);
         Ok([
             cost(rig, "bad case: first sync", None, objects.tangle())?,
             cost(rig, "bad case: another replica", Some(1), replica())?,
