@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::{env, fs, thread};
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 
@@ -80,11 +80,9 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
         }
         Some(_) => report.step("other kernels", on_other_kernels)?,
         None => report.step("other kernels, drivers", || {
-            thread::scope(|scope| {
-                let drivers =
-                    scope.spawn(|| nics::test(Kernel::OLDEST_WITH_DRIVERS, &built, &programs, &nics::SHORT));
-                on_other_kernels().and(drivers.join().expect("booting does not panic"))
-            })
+            // Three guests at once starve each other on two cores.
+            on_other_kernels()?;
+            nics::test(Kernel::OLDEST_WITH_DRIVERS, &built, &programs, &nics::SHORT)
         })?,
     }
     report.not_run("all drivers and tunnels", "`cargo xtask nics` tries them");

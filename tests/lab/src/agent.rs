@@ -98,11 +98,16 @@ impl Agent {
 
     pub fn wait_ready(&mut self) -> Result<()> {
         let process = self.process.as_mut().context("the agent was not started")?;
-        let ready = process.wait_until(|| {
+        let is_ready = || {
             let (status, body) = http_get(&self.netns, HEALTH_PORT, "/readyz")?;
             ensure!(status == 200, "/readyz answers {status}: {body}");
             Ok(())
-        });
+        };
+        // An emulated processor may need several waits to verify the programs.
+        let mut ready = process.wait_until(is_ready);
+        for _ in 0..3 {
+            ready = ready.or_else(|_| process.wait_until(is_ready));
+        }
         ready.with_context(|| format!("the agent on {} did not get ready", self.node.name()))
     }
 

@@ -82,10 +82,7 @@ impl<'a> Subject<'a> {
             subject.agents.push(agent);
         }
         for agent in &mut subject.agents {
-            // An emulated processor may need a second wait to verify the programs.
-            agent
-                .wait_ready()
-                .or_else(|error| if lab.layout.guest { agent.wait_ready() } else { Err(error) })?;
+            agent.wait_ready()?;
         }
         Ok(subject)
     }
