@@ -71,7 +71,7 @@ counters! {
         /// Translated in tc and left to the node's stack or the pod.
         Translated = "translated",
         FlowOpened = "flow_opened",
-        /// `flows` was full, so a connection stays among the unconfirmed ones.
+        /// A new flow found no record that it could take.
         FlowTableFull = "flow_table_full",
         /// These four passed, and would have been dropped but for audit mode.
         WouldDropEgress = "policy_egress",
@@ -81,7 +81,7 @@ counters! {
         WouldDropUnreadable = "unreadable",
         /// Kept from a listener by the rate limit, or by a full ring buffer.
         VerdictLost = "verdict_lost",
-        /// A pod has its share of `flows`, so a connection stays among the unconfirmed ones.
+        /// A pod has its share of the table, so a lasting connection can still be evicted.
         FlowQuotaReached = "flow_quota_reached",
     }
 }

@@ -31,7 +31,7 @@ pub struct FlowKey {
 }
 
 /// One direction of a connection at one hook. Its partner, the other direction, has the reverse of
-/// `rewritten` as its key.
+/// `rewritten` as its key. Layout 1 stored these, and now one [`crate::table::FlowRecord`] holds both.
 #[repr(C, align(8))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Flow {
@@ -88,6 +88,10 @@ impl Flow {
     pub const HANDED_OVER: u16 = 1 << 10;
     /// A detour from a socket that takes replies only from the device where it began.
     pub const BOUND_TO_DEVICE: u16 = 1 << 11;
+    /// Older than the hooks. `older_flows` has the ends that policy must judge.
+    pub const OLDER: u16 = 1 << 12;
+    /// For a frontend, and left to a socket on the node.
+    pub const YIELDED: u16 = 1 << 13;
     /// The node routed the request from another of its pods. Replies must not cut across their bridge.
     pub const REPLY_BY_NODE: u16 = 1 << 15;
 
@@ -128,10 +132,19 @@ pub mod audit {
 pub mod progress {
     /// Any packet.
     pub const SEEN: u8 = 1 << 0;
-    /// A packet from the client after one from the server, which a spoofed source cannot time.
+    /// The flow is lasting: its client has answered its server, and in UDP they have talked for over 2 s.
     pub const CONFIRMED: u8 = 1 << 1;
     pub const FINISHED: u8 = 1 << 2;
     pub const RESET: u8 = 1 << 3;
+    pub const OF_LAYOUT_1: u8 = SEEN | CONFIRMED | FINISHED | RESET;
+    /// In TCP: its next sequence number is known.
+    pub const SEQUENCED: u8 = 1 << 4;
+    /// In TCP: a SYN on an open connection, which the other end has not answered. In UDP: a request after a pause.
+    pub const REOPENING: u8 = 1 << 5;
+    /// Of a TCP server: it closed first, and so is in TIME_WAIT.
+    pub const WAITING: u8 = 1 << 6;
+    /// Of a UDP client: a request straight after an answer.
+    pub const TALKING: u8 = 1 << 7;
 }
 
 /// The key of `fragments`, which gives later fragments the ports of the first.

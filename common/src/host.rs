@@ -56,11 +56,11 @@ pub struct Settings {
     /// The bits of the packet's mark that show the flow's marks, or 0 to leave it alone.
     pub egress_mark: u32,
     pub ingress_mark: u32,
-    /// How many entries of `flows` one pod may take. For 0 the loader puts a quarter of them.
+    /// How many entries of `flows` one pod may take. For 0 the loader puts half of them.
     pub flow_quota: u32,
     /// How many flows one pod may open in a second.
     pub flow_rate: u32,
-    /// A shortcut lasts at most two to this power of timer ticks. The loader fills it in.
+    /// A cached route lasts at most two to this power of timer ticks. The loader fills it in.
     pub shortcut_ticks_log2: u32,
 }
 
@@ -73,15 +73,17 @@ impl Settings {
     pub const FIXED_NEIGHBOURS: u32 = 1 << 2;
     /// The kernel was built without IPsec, and lacks its helper. The loader sets it.
     pub const WITHOUT_IPSEC: u32 = 1 << 28;
-    /// Each says that a map was resized, and that other hooks may still use the outgoing one. The loader sets them.
+    /// Flows may be in the two maps of layout 1. The loader sets it.
     pub const OUTGOING_FLOWS_PENDING: u32 = 1 << 29;
+    /// Each says that a map was resized, and that other hooks may still use the outgoing one. The loader sets them.
+    pub const OUTGOING_FLOW_TABLE: u32 = 1 << 27;
     pub const OUTGOING_FRAGMENTS: u32 = 1 << 30;
     pub const OUTGOING_AFFINITY: u32 = 1 << 31;
 
-    /// The range lies below both the usual NodePorts and the kernel's ephemeral ports.
+    /// The range is that of kube-proxy's masquerade.
     pub const DEFAULT: Self = Self {
-        first_source_port: 12_000,
-        last_source_port: 29_999,
+        first_source_port: 1024,
+        last_source_port: u16::MAX,
         flags: 0,
         egress_mark: 0,
         ingress_mark: 0,

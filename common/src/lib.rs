@@ -6,6 +6,7 @@
 #![no_std]
 
 mod counter;
+pub mod filter;
 mod flow;
 mod host;
 pub mod maglev;
@@ -15,6 +16,7 @@ mod policy;
 pub mod routing;
 mod service;
 pub mod share;
+pub mod table;
 
 pub use counter::*;
 pub use flow::*;
@@ -25,9 +27,9 @@ pub use policy::*;
 pub use service::*;
 
 /// Stored with the pins. It goes up when a release could not use the maps of the next: see docs/maps.md.
-pub const LAYOUT_VERSION: u32 = 1;
+pub const LAYOUT_VERSION: u32 = 2;
 
-/// How many entries each map holds, unless the agent is told otherwise.
+/// How many entries each map holds. A node's memory and the agent's flags change some: see docs/maps.md.
 pub mod capacity {
     pub const FRONTENDS: usize = 1 << 18;
     pub const BACKEND_SETS: usize = 1 << 18;
@@ -48,6 +50,11 @@ pub mod capacity {
     pub const ENCRYPTED: usize = 1 << 16;
     pub const SOURCE_ADDRESSES: usize = 1 << 14;
     pub const NEXT_HOPS: usize = 1 << 13;
+    pub const OLDER_FLOWS: usize = 1 << 16;
+    pub const PORT_CURSORS: usize = 1 << 14;
+    /// For each CPU.
+    pub const ROUTE_CACHE: usize = 1 << 13;
+    /// Layout 1 had these two.
     pub const SHORTCUTS_IPV4: usize = 1 << 16;
     pub const SHORTCUTS_IPV6: usize = 1 << 15;
     /// In bytes.

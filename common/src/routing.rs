@@ -15,6 +15,9 @@ pub mod hazard {
     /// and so meet the agent's own rules.
     pub const FILTER_READS_PORTS: u32 = 1 << 3;
 
+    /// A rule of another's selects by port, or multipath routes hash ports.
+    pub const ROUTES_READ_PORTS: u32 = 1 << 4;
+
     /// A routing rule selects by mark.
     pub const fn marks(family: Family) -> u32 {
         if matches!(family, Family::V4) { 1 << 1 } else { 1 << 2 }

@@ -1,4 +1,4 @@
-//! How `flows` is shared out. The programs and the sweep both count by these rules.
+//! How the room for lasting flows is shared out. The programs and the sweep both count by these rules.
 
 use crate::{Address, Flow, FlowKey, InterfaceIndex};
 
@@ -15,10 +15,12 @@ const BUCKETS_OF_A_NETWORK: u32 = 16;
 /// addresses. A bucket is never stored in a flow, since earlier releases delete a flow whose payer is no veth.
 #[inline(always)]
 pub fn owner(key: &FlowKey, flow: &Flow) -> InterfaceIndex {
-    if flow.payer != InterfaceIndex::NONE {
-        return flow.payer;
-    }
-    bucket(if flow.has(Flow::REPLY) { &flow.rewritten.destination } else { &key.tuple.source })
+    owner_of(flow.payer, if flow.has(Flow::REPLY) { &flow.rewritten.destination } else { &key.tuple.source })
+}
+
+#[inline(always)]
+pub fn owner_of(payer: InterfaceIndex, client: &Address) -> InterfaceIndex {
+    if payer == InterfaceIndex::NONE { bucket(client) } else { payer }
 }
 
 #[inline(always)]

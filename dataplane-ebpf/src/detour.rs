@@ -17,7 +17,7 @@ use crate::hook::Verdict;
 use crate::kernel::frame::{Frame, Skb};
 use crate::kernel::maps::{INTERFACES, NODE_ADDRESSES, Table, count, hazards};
 use crate::kernel::stack::Route;
-use crate::packet::{Packet, Precedent, is_loopback, reverse};
+use crate::packet::{Packet, is_loopback, reverse};
 use crate::{conntrack, forward, nat, route, service};
 
 const LEAST_IPV6_MTU: u16 = 1280;
@@ -85,7 +85,7 @@ pub fn follow(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, Dro
             Err(other) => return Err(other),
         }
     };
-    nat::rewrite(skb, packet, &flow.rewritten)?;
+    nat::rewrite(skb, packet, &flow.rewritten, false)?;
     forward::ensure_ethernet(skb, packet)?;
     count(Event::Translated);
     match way {
@@ -191,7 +191,7 @@ pub fn let_go(skb: Skb, packet: &mut Packet) -> Result<bool, DropReason> {
     }
     let reach = route.find(skb, packet, tuple, Route::ANY_LENGTH);
     if route.is_for_whole_address(reach) {
-        // A reset in mid-stream could end a connection that netfilter translates.
+        packet.must_reset = conntrack::older::is_orphan(packet);
         return Err(if packet.can_start_connection() { DropReason::NoBackend } else { DropReason::NoRoute });
     }
     if !route.is_for_one_port(reach) {
@@ -201,7 +201,6 @@ pub fn let_go(skb: Skb, packet: &mut Packet) -> Result<bool, DropReason> {
     if !route.find_for_any_port(skb, packet, tuple, Route::ANY_LENGTH).has_exit() {
         return Err(DropReason::NoRoute);
     }
-    packet.precedent = Precedent::No;
     skb.route_by(route.interface);
     Ok(true)
 }

@@ -3,7 +3,7 @@
 use core::mem::offset_of;
 
 use aya_ebpf::bindings::TC_ACT_REDIRECT;
-use aya_ebpf::bindings::xdp_action::{XDP_PASS, XDP_TX};
+use aya_ebpf::bindings::xdp_action::XDP_PASS;
 use bytemuck::Zeroable;
 use tidegate_common::routing::{UNTRACKED_MAC, hazard};
 use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, Tuple, protocol, side};
@@ -14,8 +14,8 @@ use crate::kernel::frame::{Frame, Skb, Xdp};
 use crate::kernel::maps::{INTERFACES, Table, count, hazards};
 use crate::kernel::stack::{Reach, Route};
 use crate::packet::{Packet, reverse};
-use crate::wire::{Be16, Ipv4, Ipv6, Macs, ethernet};
-use crate::{nat, route};
+use crate::wire::{Be16, Ipv4, Macs, ethernet};
+use crate::{nat, route, route_cache};
 
 /// The segment size of an SCTP batch, whose segments each have their own.
 const UNEVEN_SEGMENTS: u32 = 0xffff;
@@ -93,8 +93,7 @@ pub fn in_xdp(frame: Xdp, packet: &mut Packet, flow: &Flow) -> Result<Verdict, D
     if action == XDP_PASS {
         return Ok(Verdict::Pass);
     }
-    nat::rewrite(frame, packet, &flow.rewritten)?;
-    decrement_ttl(frame, packet.is_ipv6(), packet.network.into(), packet.ttl)?;
+    nat::rewrite(frame, packet, &flow.rewritten, true)?;
     count(Event::ForwardedXdp);
     Ok(Verdict::Sent(action as i32))
 }
@@ -105,13 +104,12 @@ pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, Drop
         return Err(DropReason::TtlExceeded);
     }
     let way = aim_skb(skb, packet, flow)?;
-    nat::rewrite(skb, packet, &flow.rewritten)?;
+    nat::rewrite(skb, packet, &flow.rewritten, way == Way::Aimed)?;
     if way == Way::ByStack {
         ensure_ethernet(skb, packet)?;
         hand_to_stack(skb)?;
         count(Event::Translated);
     } else {
-        decrement_ttl(skb, packet.is_ipv6(), packet.network.into(), packet.ttl)?;
         ensure_ethernet(skb, packet)?;
         count(Event::ForwardedTc);
     }
@@ -120,23 +118,29 @@ pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, Drop
 
 /// Addresses the frame to its next hop, and returns the action that sends it there.
 #[inline(never)]
-fn aim_frame(frame: Xdp, packet: &mut Packet, flow: &Flow) -> u32 {
-    let mut route = Route::zeroed();
-    if packet.ttl <= 1
-        || route::is_encrypted(packet, flow)
-        || route::find_onward(frame, packet, flow, packet.length as u16, &mut route) != Reach::Resolved
-    {
+fn aim_frame(frame: Xdp, packet: &Packet, flow: &Flow) -> u32 {
+    if packet.ttl <= 1 {
         return XDP_PASS;
     }
-    let same_device = route.interface == frame.interface();
-    if !(same_device || route::has_flag(route.interface, Interface::XDP_TRANSMIT))
+    match route_cache::aim(frame, packet, flow).unwrap_or_else(|| aim_by_route(frame, packet, flow)) {
+        InterfaceIndex::NONE => XDP_PASS,
+        exit => frame.send_by(exit),
+    }
+}
+
+#[inline(never)]
+fn aim_by_route(frame: Xdp, packet: &Packet, flow: &Flow) -> InterfaceIndex {
+    let mut route = Route::zeroed();
+    if route::is_encrypted(packet, flow)
+        || route::find_onward(frame, packet, flow, packet.length as u16, &mut route) != Reach::Resolved
+        || !(route.interface == frame.interface() || route::has_flag(route.interface, Interface::XDP_TRANSMIT))
         || route::is_neighbours_turn(packet, &route)
         || frame.store(0, &route.macs()).is_err()
     {
-        return XDP_PASS;
+        return InterfaceIndex::NONE;
     }
-    (packet.exit, packet.macs) = (route.interface, route.macs());
-    if same_device { XDP_TX } else { frame.redirect(route.interface) }
+    route_cache::learn(packet, flow, route.interface, &route.macs());
+    route.interface
 }
 
 /// How a packet leaves a tc hook.
@@ -254,16 +258,4 @@ pub fn ensure_ethernet(skb: Skb, packet: &Packet) -> Result<(), DropReason> {
     }
     skb.prepend(ethernet::LENGTH)?;
     skb.store(ethernet::TYPE_OFFSET, &Be16::new(skb.ether_type()))
-}
-
-#[inline(always)]
-pub fn decrement_ttl(frame: impl Frame, is_ipv6: bool, header: u32, ttl: u8) -> Result<(), DropReason> {
-    if is_ipv6 {
-        frame.adjust_device_checksum(Sum::word(u16::from_ne_bytes([0, 1]).into()).negated());
-        return frame.store(header + offset_of!(Ipv6, hop_limit) as u32, &(ttl - 1));
-    }
-    let checksum = header + offset_of!(Ipv4, checksum) as u32;
-    let change = Sum::word(u16::from_ne_bytes([1, 0]).into()).negated();
-    frame.store(checksum, &change.applied_to(frame.load(checksum)?))?;
-    frame.store(header + offset_of!(Ipv4, ttl) as u32, &(ttl - 1))
 }

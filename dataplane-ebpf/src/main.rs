@@ -5,6 +5,8 @@
 //! what fits one register. Every loop has a constant bound.
 
 #![cfg_attr(target_arch = "bpf", no_std, no_main)]
+// For compare-and-swap.
+#![cfg_attr(target_arch = "bpf", feature(core_intrinsics), allow(internal_features))]
 
 cfg_select! {
     target_arch = "bpf" => {
@@ -23,8 +25,8 @@ cfg_select! {
         mod policy;
         mod reject;
         mod route;
+        mod route_cache;
         mod service;
-        mod shortcut;
         mod wire;
     }
     _ => {

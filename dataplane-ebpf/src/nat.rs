@@ -51,27 +51,34 @@ fn take_address(packet: &Packet, exit: InterfaceIndex, flow: &mut Flow) -> Taken
     }
 }
 
+/// With `is_hop`, the packet also loses one from its TTL.
 #[inline(always)]
-pub fn rewrite(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<(), DropReason> {
+pub fn rewrite(frame: impl Frame, packet: &Packet, new: &Tuple, is_hop: bool) -> Result<(), DropReason> {
     if packet.kind == Kind::Error {
-        rewrite_error(frame, packet, new)
+        rewrite_error(frame, packet, new, is_hop)
     } else {
-        rewrite_headers(frame, packet, new)
+        rewrite_headers(frame, packet, new, is_hop)
     }
 }
 
 #[inline(never)]
-fn rewrite_headers(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<(), DropReason> {
-    let old = &packet.key.tuple;
-    let addresses = address_change(old, new);
-    write_addresses(frame, packet.is_ipv6(), packet.network.into(), new, addresses)?;
-    if packet.is_ipv6() {
-        frame.adjust_device_checksum(addresses);
+fn rewrite_headers(frame: impl Frame, packet: &Packet, new: &Tuple, is_hop: bool) -> Result<(), DropReason> {
+    translate(frame, packet, new, is_hop)?;
+    if packet.key.protocol == protocol::SCTP && packet.part != Part::LaterFragment {
+        adjust_crc(frame, packet, new)?;
     }
+    Ok(())
+}
+
+/// All of [`rewrite`] for TCP and UDP.
+#[inline(always)]
+pub fn translate(frame: impl Frame, packet: &Packet, new: &Tuple, is_hop: bool) -> Result<(), DropReason> {
+    let old = &packet.key.tuple;
+    let addresses = address_change(packet, old, new);
+    write_outer_header(frame, packet, new, addresses, is_hop)?;
     if packet.part == Part::LaterFragment {
         return Ok(());
     }
-
     let start = u32::from(packet.transport);
     let ports = write_ports(frame, start, old, new)?;
     match packet.key.protocol {
@@ -81,9 +88,32 @@ fn rewrite_headers(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<()
         protocol::UDP => {
             frame.adjust_checksum(start + offset_of!(Udp, checksum) as u32, addresses, ports, true)
         }
-        protocol::SCTP => adjust_crc(frame, packet, new),
         _ => Ok(()),
     }
+}
+
+#[inline(always)]
+fn write_outer_header(
+    frame: impl Frame,
+    packet: &Packet,
+    new: &Tuple,
+    mut change: Sum,
+    is_hop: bool,
+) -> Result<(), DropReason> {
+    let header = u32::from(packet.network);
+    if is_hop {
+        let (field, one) = match packet.is_ipv6() {
+            true => (offset_of!(Ipv6, hop_limit), [0, 1]),
+            false => (offset_of!(Ipv4, ttl), [1, 0]),
+        };
+        frame.store(header + field as u32, &(packet.ttl - 1))?;
+        change = change + Sum::word((!u16::from_ne_bytes(one)).into());
+    }
+    write_addresses(frame, packet.is_ipv6(), header, new, change)?;
+    if packet.is_ipv6() {
+        frame.adjust_device_checksum(change);
+    }
+    Ok(())
 }
 
 /// SCTP's checksum covers the ports, but not the addresses.
@@ -109,12 +139,12 @@ fn adjust_crc(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<(), Dro
 
 /// Translates an ICMP error and the packet that it quotes, which went the other way.
 #[inline(never)]
-fn rewrite_error(frame: impl Frame, packet: &Packet, rewritten: &Tuple) -> Result<(), DropReason> {
+fn rewrite_error(frame: impl Frame, packet: &Packet, rewritten: &Tuple, is_hop: bool) -> Result<(), DropReason> {
     let (mut old, mut new) = (Tuple::zeroed(), Tuple::zeroed());
     reverse(&packet.key.tuple, &mut old);
     reverse(rewritten, &mut new);
     let icmp = u32::from(packet.transport);
-    let quoted = address_change(&old, &new);
+    let quoted = error_change(packet, &old, &new);
     write_addresses(frame, packet.is_ipv6(), icmp + size_of::<Icmp>() as u32, &new, quoted)?;
     let ports = write_ports(frame, packet.payload.into(), &old, &new)?;
 
@@ -123,12 +153,11 @@ fn rewrite_error(frame: impl Frame, packet: &Packet, rewritten: &Tuple) -> Resul
     (old.source, old.destination) = (packet.reporter, packet.key.tuple.destination);
     new.source = *if hides_reporter { &rewritten.source } else { &packet.reporter };
     new.destination = rewritten.destination;
-    let outer = address_change(&old, &new);
-    write_addresses(frame, packet.is_ipv6(), packet.network.into(), &new, outer)?;
+    let outer = error_change(packet, &old, &new);
+    write_outer_header(frame, packet, &new, outer, is_hop)?;
 
     let checksum = icmp + offset_of!(Icmp, checksum) as u32;
     if packet.is_ipv6() {
-        frame.adjust_device_checksum(outer);
         frame.adjust_checksum(checksum, outer, quoted + ports, false)
     } else {
         // ICMPv4 has no pseudo-header, and the quoted header's own checksum offsets its addresses.
@@ -137,9 +166,17 @@ fn rewrite_error(frame: impl Frame, packet: &Packet, rewritten: &Tuple) -> Resul
 }
 
 #[inline(never)]
-pub fn address_change(old: &Tuple, new: &Tuple) -> Sum {
-    let both = |tuple: &Tuple| Sum::address(&tuple.source) + Sum::address(&tuple.destination);
-    both(old).negated() + both(new)
+fn error_change(packet: &Packet, old: &Tuple, new: &Tuple) -> Sum {
+    address_change(packet, old, new)
+}
+
+#[inline(always)]
+fn address_change(packet: &Packet, old: &Tuple, new: &Tuple) -> Sum {
+    let change = |word: usize| {
+        Sum::change(old.source.words()[word], new.source.words()[word])
+            + Sum::change(old.destination.words()[word], new.destination.words()[word])
+    };
+    if packet.is_ipv6() { change(0) + change(1) + change(2) + change(3) } else { change(3) }
 }
 
 #[inline(always)]

@@ -19,7 +19,7 @@ pub fn note(packet: &Packet, flow: &Flow) {
         return;
     }
     if flow.rule != RuleId::NONE {
-        count_for(&flow.rule, packet.length);
+        count_for(flow.rule, packet.length);
     }
     if flow.audit != audit::NONE {
         count_audited(packet, flow);
@@ -30,7 +30,8 @@ pub fn note(packet: &Packet, flow: &Flow) {
 }
 
 #[inline(never)]
-pub fn count_for(rule: &RuleId, length: u32) {
+pub fn count_for(rule: RuleId, length: u32) {
+    let rule = &rule;
     let counter = RULE_COUNTERS.entry(rule).or_else(|| {
         RULE_COUNTERS.put_new(rule, &RuleTraffic::default());
         RULE_COUNTERS.entry(rule)
@@ -46,7 +47,7 @@ pub fn count_for(rule: &RuleId, length: u32) {
 #[inline(never)]
 fn count_audited(packet: &Packet, flow: &Flow) {
     if flow.audited_rule != RuleId::NONE && flow.audited_rule != flow.rule {
-        count_for(&flow.audited_rule, packet.length);
+        count_for(flow.audited_rule, packet.length);
     }
     match flow.audit {
         _ if packet.is_dropped => {}
@@ -89,11 +90,6 @@ fn outcome_of(packet: &Packet, flow: &Flow) -> u8 {
 #[inline(always)]
 fn ending(packet: &Packet, outcome: u8) -> Ending {
     Ending { nanoseconds: nanoseconds(), outcome, reason: packet.fate as u8, _pad: [0; 6] }
-}
-
-#[inline(always)]
-pub fn shows_marks() -> bool {
-    setting(|all| &all.egress_mark) | setting(|all| &all.ingress_mark) != 0
 }
 
 /// Shows the flow's marks in the two bits of the packet's mark that the settings name, if they name any.

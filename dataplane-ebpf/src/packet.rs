@@ -1,8 +1,9 @@
 //! What the parser found in a packet.
 
+use tidegate_common::table::Life;
 use tidegate_common::{Address, DropReason, Family, FlowKey, InterfaceIndex, Port, Tuple, protocol};
 
-use crate::wire::{Macs, Tcp, ethernet};
+use crate::wire::{Tcp, ethernet};
 
 pub struct Packet {
     /// For an ICMP error, that of the flow which it is about, in the direction in which the error travels.
@@ -21,9 +22,15 @@ pub struct Packet {
     pub fragment_id: u32,
     /// Of the whole IP packet.
     pub length: u32,
-    /// The device and the next hop, once XDP has found them.
-    pub exit: InterfaceIndex,
-    pub macs: Macs,
+    /// Of a TCP segment. The timestamp is read only of a SYN or a FIN, and is 0 if there is none.
+    pub sequence: u32,
+    pub acknowledgement: u32,
+    pub timestamp: u32,
+    /// That of its flow, when it was found.
+    pub life: Life,
+    /// Whom policy must judge, in an [older](tidegate_common::Flow::OLDER) flow.
+    pub older_peer: Address,
+    pub older_port: Port,
     /// Where the headers start, and where the payload does.
     pub network: u16,
     pub transport: u16,
@@ -40,12 +47,13 @@ pub struct Packet {
     pub fate: DropReason,
     pub is_dropped: bool,
     pub judged: Judged,
-    pub precedent: Precedent,
+    /// Its connection cannot go on, and its sender must be told.
+    pub must_reset: bool,
     /// The packet is a question from the agent, and must leave no trace.
     pub is_dry_run: bool,
     /// It is on `lo`, and came from an uplink.
     pub is_handed_over: bool,
-    /// Its key has an entry that no longer counts. In a register, this would double the verifier's work.
+    /// Its key has a flow that no longer counts. In a register, this would double the verifier's work.
     pub has_leftover: bool,
 }
 
@@ -56,16 +64,6 @@ pub enum Judged {
     /// The same as on its connection's last packet.
     AsBefore,
     Anew,
-}
-
-/// Whether the connection's next packets will fare like this one.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Precedent {
-    No,
-    /// It is in `flows`, and this packet changed nothing there.
-    Settled,
-    /// It has no entry, at an uplink.
-    NotOurs,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -99,8 +97,12 @@ impl Packet {
         now: 0,
         fragment_id: 0,
         length: 0,
-        exit: InterfaceIndex::NONE,
-        macs: bytemuck::zeroed(),
+        sequence: 0,
+        acknowledgement: 0,
+        timestamp: 0,
+        life: bytemuck::zeroed(),
+        older_peer: Address::NONE,
+        older_port: Port { number: 0 },
         network: ethernet::LENGTH as u16,
         transport: 0,
         payload: 0,
@@ -113,7 +115,7 @@ impl Packet {
         fate: DropReason::Malformed,
         is_dropped: false,
         judged: Judged::No,
-        precedent: Precedent::No,
+        must_reset: false,
         is_dry_run: false,
         is_handed_over: false,
         has_leftover: false,
@@ -196,12 +198,4 @@ pub fn same(a: &Tuple, b: &Tuple) -> bool {
         && a.destination_port == b.destination_port
         && a.source.is(&b.source)
         && a.destination.is(&b.destination)
-}
-
-#[inline(always)]
-pub fn is_reverse(a: &Tuple, b: &Tuple) -> bool {
-    a.source_port == b.destination_port
-        && a.destination_port == b.source_port
-        && a.source.is(&b.destination)
-        && a.destination.is(&b.source)
 }

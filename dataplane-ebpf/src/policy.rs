@@ -2,9 +2,10 @@
 
 use tidegate_common::{
     Address, ClassId, DropReason, Epoch, Event, Family, Flow, InterfaceIndex, LocalPod, MARK_EGRESS,
-    MARK_INGRESS, Network, RuleId, RuleMatch, Settings, Staged, SubjectId, Verdict, audit, protocol, side,
+    MARK_INGRESS, Network, RuleId, RuleMatch, Settings, Staged, SubjectId, Verdict, audit, progress, protocol, side,
 };
 
+use crate::conntrack::older;
 use crate::kernel::is_set;
 use crate::kernel::maps::{self, POLICY_PEERS, POLICY_PODS, POLICY_RULES, Table, count, longest_match};
 use crate::packet::{Judged, Kind, Packet, Part};
@@ -14,7 +15,7 @@ use crate::parse::Unparsed;
 #[inline(always)]
 pub fn is_current(packet: &Packet, flow: &Flow) -> bool {
     let is_kept = is_set(Settings::KEEP_CONNECTIONS)
-        && flow.received != 0
+        && flow.received & progress::SEEN != 0
         && !(packet.kind == Kind::Opening && packet.has_ports());
     !flow.has(Flow::DENIED) && (is_kept || flow.epoch == maps::policy_epoch() as u32)
 }
@@ -28,6 +29,9 @@ pub fn is_egress(packet: &Packet, flow: &Flow) -> bool {
 /// Checks the source, and the connection against the pod's policy. Records the outcome in `flow`.
 #[inline(never)]
 pub fn decide(packet: &mut Packet, flow: &mut Flow) -> Result<(), DropReason> {
+    if flow.has(Flow::OLDER) {
+        older::recall(packet, flow);
+    }
     // A commit in mid-decision may be followed by the removal of entries that the old epoch needed.
     let epoch = maps::policy_epoch();
     decide_at(packet, flow, epoch);
@@ -50,11 +54,14 @@ fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
     let known = POLICY_PODS.read_settled(&packet.pod, |pod| {
         let pod = pod.at(epoch);
         (subject, audited) = subjects(pod, is_egress(packet, flow));
-        source = check_source(pod, packet);
+        let tuple = &packet.key.tuple;
+        source = check_source(pod, packet, if packet.key.side == side::IN { &tuple.source } else { &flow.rewritten.destination });
     });
     match source {
         _ if !known => return,
         Source::Fine => {}
+        // Only the pod's own packets are checked. A known flow stays due, so that the next of those is.
+        _ if packet.key.side == side::OUT => flow.epoch = flow.epoch.wrapping_sub(u32::from(packet.judged != Judged::No)),
         Source::Reported => flow.audit = audit::SPOOFED,
         Source::Refused => return deny(packet, flow, DropReason::SpoofedSource),
     }
@@ -68,12 +75,20 @@ fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
     if flow.has(Flow::EXEMPT) && !real.source.is(&real.destination) {
         return;
     }
-    let peer = if from_pod { &real.destination } else { &real.source };
+    let peer = match from_pod {
+        _ if flow.has(Flow::OLDER) => &packet.older_peer,
+        true => &real.destination,
+        false => &real.source,
+    };
     // Any neighbour on the bridge may claim such an address, so no rule can tell who this is.
     if subject != SubjectId::NONE && !is_egress(packet, flow) && stays_on_link(peer) {
         return deny(packet, flow, DropReason::SpoofedSource);
     }
-    let port = if flow.has(Flow::REPLY) { real.source_port } else { real.destination_port };
+    let port = match flow.has(Flow::REPLY) {
+        _ if flow.has(Flow::OLDER) => packet.older_port,
+        true => real.source_port,
+        false => real.destination_port,
+    };
     let mut question = RuleMatch::new(audited, class_of(peer, epoch), packet.key.protocol, port.number);
     if audited != SubjectId::NONE {
         let verdict = spare_hairpin(look_up(&question, epoch), flow);
@@ -151,12 +166,12 @@ enum Source {
 }
 
 #[inline(never)]
-fn check_source(pod: &LocalPod, packet: &Packet) -> Source {
+fn check_source(pod: &LocalPod, packet: &Packet, source: &Address) -> Source {
     let own = if packet.is_ipv6() { &pod.ipv6 } else { &pod.ipv4 };
-    if packet.key.side == side::OUT || own.is(&packet.key.tuple.source) & !own.is(&Address::NONE) {
+    if own.is(source) & !own.is(&Address::NONE) {
         return Source::Fine;
     }
-    if stays_on_link(&packet.key.tuple.source) { Source::Fine } else { foreign_source(pod) }
+    if stays_on_link(source) { Source::Fine } else { foreign_source(pod) }
 }
 
 /// A link-local IPv6 address, or none yet, as with DHCP. No router forwards these, and no pod is known by one.
@@ -173,7 +188,7 @@ pub fn is_unrestricted(packet: &Packet) -> bool {
     POLICY_PODS.read_settled(&packet.pod, |pod| {
         let pod = pod.at(epoch);
         let subjects = pod.egress.id | pod.ingress.id | pod.audited_egress.id | pod.audited_ingress.id;
-        is_free = subjects == 0 && check_source(pod, packet) == Source::Fine;
+        is_free = subjects == 0 && (packet.key.side == side::OUT || check_source(pod, packet, &packet.key.tuple.source) == Source::Fine);
     });
     is_free
 }

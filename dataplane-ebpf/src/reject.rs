@@ -26,7 +26,7 @@ pub fn answer(skb: Skb, packet: &Packet) -> bool {
         DropReason::PolicyEgress | DropReason::PolicyIngress => {
             is_set(Settings::REJECT_DENIED) && may_be_refused(skb, packet)
         }
-        other => other == DropReason::NoBackend,
+        other => other == DropReason::NoBackend || packet.must_reset,
     };
     let (kind, code) = match (packet.fate, packet.is_ipv6()) {
         _ if refuses && packet.key.protocol == protocol::TCP => return reset(skb, packet).is_ok(),

@@ -122,7 +122,7 @@ pub fn is_neighbours_turn(packet: &Packet, route: &Route) -> bool {
     match NEXT_HOPS.entry(&key) {
         Some(last) if last.read(|&second| second + NEIGHBOUR_SECONDS > packet.now) => return false,
         Some(last) => last.change(|second| *second = packet.now),
-        None => drop(NEXT_HOPS.put(&key, &packet.now)),
+        None => drop(NEXT_HOPS.put_recent(&key, &packet.now)),
     }
     !is_set(Settings::FIXED_NEIGHBOURS)
 }

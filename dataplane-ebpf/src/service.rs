@@ -3,6 +3,7 @@
 use core::ops::ControlFlow;
 
 use bytemuck::Zeroable;
+use tidegate_common::filter::Bit;
 use tidegate_common::maglev::{self, CELLS, CELLS_IN_ROW, RowKey};
 use tidegate_common::{
     Address, Affinity, AffinityKey, Backend, BackendSet, DropReason, Family, Flow, FlowKey, Frontend,
@@ -12,7 +13,7 @@ use tidegate_common::{
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::{
     AFFINITY, BACKEND_MEMBERS, BACKEND_SETS, BACKEND_SLOTS, FRONTENDS, MAGLEV_ROWS, NODE_ADDRESSES,
-    POD_RANGES, SOURCE_RANGES, Table, longest_match,
+    POD_RANGES, SOURCE_RANGES, Table, longest_match, passes_filter,
 };
 use crate::kernel::stack::{Reach, Route, Socket, socket_for};
 use crate::kernel::{random_below, repeat};
@@ -38,6 +39,7 @@ pub fn balance(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<()
             && frontend.flags & Frontend::YIELDS_TO_SOCKET != 0
             && socket_for(frame, &packet.key, packet.is_ipv6()) == Socket::OnThisAddress
             && stays_on_node(frame, packet);
+        flow.flags |= if yields { Flow::YIELDED } else { 0 };
         outcome = if found && !yields { serve(packet, &key, &frontend, flow) } else { Ok(()) };
         if outcome == Err(DropReason::BackendsChanging) {
             ControlFlow::Continue(())
@@ -54,18 +56,37 @@ fn stays_on_node(frame: impl Frame, packet: &Packet) -> bool {
     Route::zeroed().find(frame, packet, &packet.key.tuple, Route::ANY_LENGTH) == Reach::NotForwarded
 }
 
+/// `false` is certain.
+#[inline(always)]
+pub fn may_be_frontend(packet: &Packet) -> bool {
+    passes_filter(Bit::of_address(&packet.key.tuple.destination))
+        || passes_filter(Bit::of_node_port(packet.key.protocol, packet.key.tuple.destination_port))
+}
+
 #[inline(never)]
 pub fn is_frontend(packet: &Packet) -> bool {
     find_key(packet, &mut FrontendKey::zeroed())
 }
 
+/// For the packet's protocol.
+#[inline(never)]
+pub fn is_frontend_at(packet: &Packet, address: &Address, port: Port) -> bool {
+    is_node_port(packet, port) || is_listed(Bit::of_address(address), &FrontendKey { port, ..frontend_key(*address, &packet.key) })
+}
+
 #[inline(never)]
 pub fn is_node_port(packet: &Packet, port: Port) -> bool {
-    FRONTENDS.contains(&FrontendKey { port, ..frontend_key(any_address(packet.is_ipv6()), &packet.key) })
+    let key = FrontendKey { port, ..frontend_key(any_address(packet.is_ipv6()), &packet.key) };
+    is_listed(Bit::of_node_port(key.protocol, port), &key)
+}
+
+#[inline(always)]
+fn is_listed(bit: Bit, key: &FrontendKey) -> bool {
+    passes_filter(bit) && FRONTENDS.contains(key)
 }
 
 /// Whether the backend that a client's flow was given still serves.
-#[inline(never)]
+#[inline(always)]
 pub fn still_serves(flow: &Flow) -> bool {
     let backend = Backend::new(flow.rewritten.destination, flow.rewritten.destination_port);
     BACKEND_MEMBERS.contains(&MemberKey { set: flow.set, backend })
@@ -85,10 +106,13 @@ fn frontend_key(address: Address, key: &FlowKey) -> FrontendKey {
 fn find_key(packet: &Packet, key: &mut FrontendKey) -> bool {
     let (destination, any) = (&packet.key.tuple.destination, any_address(packet.is_ipv6()));
     *key = frontend_key(*destination, &packet.key);
-    if FRONTENDS.contains(key) {
+    if is_listed(Bit::of_address(destination), key) {
         return !destination.is(&any);
     }
     key.address = any;
+    if !passes_filter(Bit::of_node_port(key.protocol, key.port)) {
+        return false;
+    }
     if is_loopback(destination) {
         // Only the node's own packets leave with such an address.
         let is_own = packet.key.side == side::OUT && !packet.is_handed_over;
@@ -217,7 +241,7 @@ fn pick_sticky(packet: &Packet, seconds: u32, cell: u32, flow: &mut Flow) -> Res
     pick(cell, flow)?;
     let backend = Backend::new(flow.rewritten.destination, flow.rewritten.destination_port);
     if !packet.is_dry_run {
-        AFFINITY.put(&key, &Affinity { backend, last_used: packet.now });
+        AFFINITY.put_recent(&key, &Affinity { backend, last_used: packet.now });
     }
     Ok(())
 }

@@ -141,13 +141,6 @@ impl Tcp {
     pub fn header_length(&self) -> u32 {
         u32::from(self.data_offset >> 4) * 4
     }
-
-    /// Whether it is whole, and neither opens nor closes its connection.
-    #[inline(always)]
-    pub fn is_mid_stream(&self) -> bool {
-        self.flags & (Self::SYN | Self::FIN | Self::RST) == 0
-            && self.header_length() >= size_of::<Self>() as u32
-    }
 }
 
 #[repr(C)]

@@ -32,7 +32,7 @@ pub struct Options {
     pub xdp: XdpMode,
 
     /// The source ports of masqueraded connections
-    #[arg(long, value_name = "FIRST-LAST", default_value = "12000-29999", value_parser = parse_ports)]
+    #[arg(long, value_name = "FIRST-LAST", default_value = "1024-65535", value_parser = parse_ports)]
     pub source_ports: RangeInclusive<u16>,
 
     /// Whether to serve the `externalIPs` of Services
@@ -77,7 +77,7 @@ pub struct Options {
 }
 
 /// The default of `--source-ports`.
-pub(super) const SOURCE_PORTS: RangeInclusive<u16> = 12000..=29999;
+pub(super) const SOURCE_PORTS: RangeInclusive<u16> = 1024..=65535;
 
 pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/tidegate";
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/tidegate";
@@ -129,12 +129,13 @@ impl Options {
 
     /// They must be installed, under the writer's lock, before they are attached.
     pub fn prepare_programs(&self) -> anyhow::Result<Programs> {
-        Programs::prepare(Recipe {
+        let recipe = Recipe {
             pin_dir: self.folders.pin_dir.clone(),
             settings: self.settings(),
             debug_events: self.debug_events,
             capacities: self.maps.capacities.clone(),
-        })
+        };
+        Programs::prepare_for_layout(recipe, self.maps.layout)
     }
 
     pub fn config(&self) -> Config {

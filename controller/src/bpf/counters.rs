@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use bytemuck::{bytes_of, pod_read_unaligned};
+use tidegate_common::table::Eviction;
 use tidegate_common::{DropReason, Event, RuleId, RuleTraffic};
 
 use super::{RULE_COUNTERS, RawMap, check_layout};
@@ -36,6 +37,10 @@ impl Counters {
 
     pub fn events(&self, event: Event) -> io::Result<u64> {
         sum_over_cpus(&self.events, event as u32)
+    }
+
+    pub fn evictions(&self, kind: Eviction) -> io::Result<u64> {
+        sum_over_cpus(&self.events, kind as u32)
     }
 
     /// A rule has a counter from its first packet on.

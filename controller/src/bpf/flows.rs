@@ -4,14 +4,17 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bytemuck::{bytes_of, pod_read_unaligned, try_pod_read_unaligned};
+use bytemuck::{Zeroable, bytes_of, pod_read_unaligned};
 use nix::net::if_::if_nameindex;
 use tidegate_common::share::{self, Shares};
+use tidegate_common::table::Words;
 use tidegate_common::{Flow, FlowKey, FlowUsage, InterfaceIndex};
 
-use super::{Connection, FLOW_USAGE, FLOWS, FLOWS_PENDING, RawMap, check_layout, uptime};
+use super::table::{self, layout1};
+use super::{Connection, FLOW_USAGE, FLOWS, FLOWS_PENDING, RawMap, check_layout, pinned_capacity, uptime};
 
-/// The maps that the programs fill, so that only a sweep can count them.
+/// The maps that the programs fill, so that only a sweep can count them. The first two stand for the kept flows of
+/// `flow_table`, and for the others that expect packets.
 pub const SWEPT_MAPS: [&str; 6] =
     [FLOWS, FLOWS_PENDING, FLOW_USAGE, "fragments", "affinity", "rule_counters"];
 
@@ -27,41 +30,81 @@ pub struct FlowCounts {
 
 pub struct FlowTable {
     pin_dir: PathBuf,
-    confirmed: RawMap,
-    pending: RawMap,
+}
+
+/// How one direction of a flow stands.
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Kept,
+    /// Not kept, and expecting packets.
+    Pending,
+    Other,
 }
 
 impl FlowTable {
     pub fn open(pin_dir: &Path) -> Result<Self> {
         check_layout(pin_dir)?;
-        let open = |name| RawMap::open(&pin_dir.join(name));
-        Ok(Self { pin_dir: pin_dir.into(), confirmed: open(FLOWS)?, pending: open(FLOWS_PENDING)? })
+        if table::capacities(pin_dir)?.is_none() {
+            RawMap::open(&pin_dir.join(table::TABLE))?;
+        }
+        Ok(Self { pin_dir: pin_dir.into() })
+    }
+
+    /// Shows each direction of each flow, and ends those for which the visitor returns `false`.
+    fn retain(&self, mut visitor: impl FnMut(&FlowKey, &Flow, Standing) -> bool) -> Result<()> {
+        let now = uptime()?.as_secs() as u32;
+        if let Some(maps) = layout1::Maps::open(&self.pin_dir)? {
+            maps.visit(|key, flow, is_confirmed| {
+                let stays = visitor(key, flow, if is_confirmed { Standing::Kept } else { Standing::Pending });
+                // A new connection may have taken the key since it was listed.
+                if !stays && maps.confirmed.get(bytes_of(key))?.as_deref() == Some(bytes_of(flow)) {
+                    maps.confirmed.delete(bytes_of(key))?;
+                }
+                Ok(())
+            })?;
+        }
+        for (_, map) in table::tables(&self.pin_dir)? {
+            table::visit_records(&map, |shared, record| {
+                let life = record.life;
+                let standing = match life.is_live(now) {
+                    _ if life.is_kept() => Standing::Kept,
+                    false => return Ok(()),
+                    true if life.is_spent(now) => Standing::Other,
+                    true => Standing::Pending,
+                };
+                let mut flow = Flow::zeroed();
+                let stays = [false, true].map(|is_reply| {
+                    record.export(is_reply, &mut flow);
+                    flow.deadline = if life.is_live(now) { flow.deadline } else { 0 };
+                    visitor(record.key(is_reply), &flow, standing)
+                });
+                if stays.contains(&false) {
+                    shared.replace_life(life, life.ended());
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
     }
 
     /// Every connection that has not expired, once for each hook that tracks it.
     pub fn visit(&self, mut visitor: impl FnMut(Connection)) -> Result<()> {
         let now = uptime()?.as_secs() as u32;
-        let read = |key: &[u8], value: &[u8]| {
-            let flow: Flow = try_pod_read_unaligned(value).ok()?;
-            let key = try_pod_read_unaligned(key).ok()?;
-            (flow.deadline > now && !flow.has(Flow::REPLY)).then(|| Connection::of(&key, &flow))
-        };
-        self.confirmed.visit(|key, value| read(key, value).into_iter().for_each(&mut visitor))?;
-        // A confirmed flow leaves its pending entries to age out.
-        let is_copy = |key: &[u8]| matches!(self.confirmed.get(key), Ok(Some(_)));
-        self.pending.visit(|key, value| {
-            read(key, value).filter(|_| !is_copy(key)).into_iter().for_each(&mut visitor)
-        })?;
-        Ok(())
+        self.retain(|key, flow, _| {
+            if flow.deadline > now && !flow.has(Flow::REPLY) {
+                visitor(Connection::of(key, flow));
+            }
+            true
+        })
     }
 
-    /// Deletes the entries that have expired, and those of pods that are gone. `flows_pending` needs no sweep: it
-    /// evicts its oldest entries.
+    /// Gives back the room of kept flows that have expired, and of those of pods that are gone. The programs reuse
+    /// the other records without help.
     pub fn sweep(&self) -> Result<FlowCounts> {
         self.sweep_and_visit(|_, _| {})
     }
 
-    /// `visitor` sees the confirmed entries that stay.
+    /// `visitor` sees both directions of the kept flows that stay.
     pub fn sweep_and_visit(&self, mut visitor: impl FnMut(&FlowKey, &Flow)) -> Result<FlowCounts> {
         let (now, usage) = (uptime()?.as_secs() as u32, RawMap::open(&self.pin_dir.join(FLOW_USAGE))?);
         let mut gone = read_usage(&usage)?;
@@ -69,36 +112,29 @@ impl FlowTable {
         for interface in if_nameindex()?.iter() {
             gone.remove(&InterfaceIndex { id: interface.index() });
         }
-        let is_over = |flow: &Flow| flow.deadline <= now || gone.contains_key(&flow.payer);
-        let (mut confirmed, mut shares, mut over) = (0, BTreeMap::new(), Vec::new());
-        self.confirmed.visit(|key, value| {
-            let flow = pod_read_unaligned(value);
-            if is_over(&flow) {
-                over.push(key.to_vec());
-            } else {
-                confirmed += 1;
-                let key = pod_read_unaligned(key);
-                visitor(&key, &flow);
-                *shares.entry(share::owner(&key, &flow)).or_default() += 1;
+        let (mut counts, mut shares) = (FlowCounts::default(), BTreeMap::new());
+        self.retain(|key, flow, standing| {
+            let stays = flow.deadline > now && !gone.contains_key(&flow.payer);
+            match standing {
+                Standing::Kept if stays => {
+                    counts.entries[0] += 1;
+                    visitor(key, flow);
+                    *shares.entry(share::owner(key, flow)).or_default() += 1;
+                }
+                Standing::Kept => counts.expired += 1,
+                Standing::Pending if stays => counts.entries[1] += 1,
+                _ => {}
             }
+            stays
         })?;
         let of_pods = shares.iter().filter(|(owner, _)| share::is_pod(**owner));
-        let largest_share = of_pods.map(|(_, entries)| *entries).max().unwrap_or(0);
-        let rules = Shares::new(self.confirmed.capacity());
+        counts.largest_share = of_pods.map(|(_, entries)| *entries).max().unwrap_or(0);
+        let rules = Shares::new(pinned_capacity(&self.pin_dir, FLOWS)?);
         let total = shares.values().map(|&entries| rules.rounded(entries)).sum();
         shares.extend((total > 0).then_some((share::TOTAL, total)));
-        let mut counts = FlowCounts { largest_share, ..FlowCounts::default() };
         correct_usage(&usage, shares)?;
-        for key in over {
-            // A new connection may have taken the key since it was listed.
-            if self.confirmed.get(&key)?.is_some_and(|value| is_over(&pod_read_unaligned(&value))) {
-                self.confirmed.delete(&key)?;
-                counts.expired += 1;
-            }
-        }
-        for (entries, name) in counts.entries.iter_mut().zip(SWEPT_MAPS) {
-            *entries =
-                if name == FLOWS { confirmed } else { RawMap::open(&self.pin_dir.join(name))?.count()? };
+        for (entries, name) in counts.entries.iter_mut().zip(SWEPT_MAPS).skip(2) {
+            *entries = RawMap::open(&self.pin_dir.join(name))?.count()?;
         }
         Ok(counts)
     }

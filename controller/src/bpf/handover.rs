@@ -1,10 +1,7 @@
 //! Puts a new map in the place of a pinned one, while the hooks still run programs that use the old.
 //!
-//! The controller's maps stand still meanwhile, so one copy does. `flows` does not. The old one stays pinned in
-//! `retired/` until every hook has the new programs, and whichever agent gets that far merges it. In between,
-//! old and new programs meet in `flows_pending`, where a flow stays behind when it is confirmed.
-//!
-//! Any other map that the programs write stays pinned as `outgoing_NAME` for as long. New programs use it too.
+//! The controller's maps stand still meanwhile, so one copy does. A map that the programs write stays pinned as
+//! `outgoing_NAME` until every hook has the new programs, which use it too. The flow table has [its own way](table).
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -12,15 +9,13 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use aya::maps::Map;
 use bytemuck::pod_read_unaligned;
-use tidegate_common::{Flow, Settings};
+use tidegate_common::Settings;
 
-use super::{FLOWS, FLOWS_PENDING, RULE_COUNTERS, RawMap, State, remove_if_present, replace_pin, uptime};
-
-const RETIRED: &str = "retired";
+use super::table::{self, layout1};
+use super::{RULE_COUNTERS, RawMap, remove_if_present, replace_pin};
 
 /// The maps whose outgoing copy the programs can use, each with the setting that makes them.
-pub(super) const DOUBLED: [(&str, u32); 3] = [
-    (FLOWS_PENDING, Settings::OUTGOING_FLOWS_PENDING),
+pub(super) const DOUBLED: [(&str, u32); 2] = [
     ("fragments", Settings::OUTGOING_FRAGMENTS),
     ("affinity", Settings::OUTGOING_AFFINITY),
 ];
@@ -48,7 +43,7 @@ pub(super) fn pin(pin_dir: &Path, name: &str, map: &Map) -> Result<()> {
         // A copy made now would hide what old programs go on to do.
         if !is_doubled {
             let is_spare = |error: &io::Error| name == RULE_COUNTERS && is_full(error);
-            try_visit(&old, |key, value| {
+            old.try_visit(|key, value| {
                 new.put(key, value).or_else(|it| if is_spare(&it) { Ok(()) } else { Err(it) })
             })
             .context("the new map does not take the entries of the old")?;
@@ -57,23 +52,14 @@ pub(super) fn pin(pin_dir: &Path, name: &str, map: &Map) -> Result<()> {
         if (is_doubled || name == RULE_COUNTERS) && !outgoing.exists() {
             fs::hard_link(&pin, outgoing)?;
         }
-        let retired = pin_dir.join(RETIRED).join(old.id().to_string());
-        if name == FLOWS && !retired.exists() {
-            fs::create_dir_all(pin_dir.join(RETIRED))?;
-            fs::hard_link(&pin, retired)?;
-        }
         tracing::info!("{name} now holds {} entries, and not {}", new.capacity(), old.capacity());
         Ok(())
     })
 }
 
-/// Brings `flows` and the rules' counters up to date with what old programs have done. It is due just before hooks get new programs.
+/// Takes over what old programs have done where new ones would not see it. It is due just before hooks get new programs.
 pub fn catch_up_flows(pin_dir: &Path) -> Result<()> {
-    for pin in retired(pin_dir)? {
-        let pending = RawMap::open(&shared_with_old_programs(pin_dir, FLOWS_PENDING))?;
-        merge(&RawMap::open(&pin)?, &RawMap::open(&pin_dir.join(FLOWS))?, &pending)
-            .with_context(|| format!("cannot take over the flows of {}", pin.display()))?;
-    }
+    layout1::merge_retired(pin_dir)?;
     // Counters only grow. What old programs count after new ones have begun is lost.
     carry_over(pin_dir, RULE_COUNTERS, |old, new| {
         let words = |bytes| Vec::from_iter(<[u8]>::chunks(bytes, 8).map(pod_read_unaligned::<u64>));
@@ -98,22 +84,11 @@ fn carry_over(pin_dir: &Path, name: &str, both: for<'a> fn(&'a [u8], &'a [u8]) -
         }
         new.put(key, &value).or_else(|error| if is_full(&error) { Ok(()) } else { Err(error) })
     };
-    try_visit(&old, copy).with_context(|| format!("cannot take over the entries of {}", outgoing.display()))
+    old.try_visit(copy).with_context(|| format!("cannot take over the entries of {}", outgoing.display()))
 }
 
-fn is_full(error: &io::Error) -> bool {
+pub(super) fn is_full(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::ArgumentListTooLong
-}
-
-/// Stops at the first failure.
-fn try_visit(map: &RawMap, mut visitor: impl FnMut(&[u8], &[u8]) -> io::Result<()>) -> io::Result<()> {
-    let mut outcome = Ok(());
-    map.visit(|key, value| {
-        if outcome.is_ok() {
-            outcome = visitor(key, value);
-        }
-    })?;
-    outcome
 }
 
 /// For when no hook has an old program any more.
@@ -122,47 +97,12 @@ pub fn finish_handover(pin_dir: &Path) -> Result<()> {
     for (name, _) in DOUBLED {
         carry_over(pin_dir, name, |_, new| new.into())?;
     }
-    remove_retired(pin_dir).context("cannot unpin the old maps")
+    remove_outgoing(pin_dir).context("cannot unpin the old maps")?;
+    table::finish(pin_dir)
 }
 
-pub(super) fn remove_retired(pin_dir: &Path) -> io::Result<()> {
-    retired(pin_dir)?.into_iter().try_for_each(fs::remove_file)?;
-    for name in DOUBLED.map(|(name, _)| name).into_iter().chain([RULE_COUNTERS]) {
-        remove_if_present(&pin_dir.join(outgoing_name(name)))?;
-    }
-    if pin_dir.join(RETIRED).exists() { fs::remove_dir(pin_dir.join(RETIRED)) } else { Ok(()) }
-}
-
-/// There are several if an agent was killed, and the next asked for yet another capacity.
-fn retired(pin_dir: &Path) -> io::Result<Vec<PathBuf>> {
-    match fs::read_dir(pin_dir.join(RETIRED)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        entries => entries?.map(|entry| Ok(entry?.path())).collect(),
-    }
-}
-
-/// Of two entries with one key, that with the later deadline wins. A connection that either side has closed
-/// has moved to `pending`, and must not come back.
-fn merge(old: &RawMap, new: &RawMap, pending: &RawMap) -> Result<()> {
-    let now = uptime()?.as_secs() as u32;
-    let deadline = |value: &[u8]| pod_read_unaligned::<Flow>(value).deadline;
-    let is_closed = |value: &[u8]| State::of(&pod_read_unaligned(value)) == State::Closed;
-    try_visit(pending, |key, value| if is_closed(value) { new.delete(key) } else { Ok(()) })?;
-    let mut left_out = 0;
-    try_visit(old, |key, value| {
-        let known_until = new.get(key)?.map_or(now, |known| deadline(&known));
-        if deadline(value) <= known_until || pending.get(key)?.is_some_and(|value| is_closed(&value)) {
-            return Ok(());
-        }
-        match new.put(key, value) {
-            // As for any flow that finds the table full, the pending copy carries on.
-            Err(error) if is_full(&error) => left_out += 1,
-            outcome => outcome?,
-        }
-        Ok(())
-    })?;
-    if left_out > 0 {
-        tracing::warn!("{FLOWS} filled up while it was resized: {left_out} entries found no room");
-    }
-    Ok(())
+pub(super) fn remove_outgoing(pin_dir: &Path) -> io::Result<()> {
+    let mut names = DOUBLED.map(|(name, _)| name).into_iter().chain([RULE_COUNTERS]);
+    names.try_for_each(|name| remove_if_present(&pin_dir.join(outgoing_name(name))))?;
+    layout1::remove_retired(pin_dir)
 }

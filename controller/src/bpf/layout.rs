@@ -15,11 +15,11 @@ const RECORD: &str = "layout";
 /// Fails unless this binary can use the pins.
 ///
 /// A folder without a version has layout 0, or no maps yet. Layout 0 lacks `flow_usage`, and its flows have no
-/// payer: making the missing map migrates it.
+/// payer: making the missing map turns it into layout 1. That differs from layout 2 in where its flows are.
 pub fn check_layout(pin_dir: &Path) -> Result<()> {
     let record = pin_dir.join(RECORD);
     match fs::read_link(&record) {
-        Ok(version) if version == Path::new(&LAYOUT_VERSION.to_string()) => Ok(()),
+        Ok(version) if (1..=LAYOUT_VERSION).any(|known| version == Path::new(&known.to_string())) => Ok(()),
         Ok(version) => bail!(
             "the maps in {} have layout {version:?}, and this Tidegate knows layouts up to {LAYOUT_VERSION}: run \
              the version that made them, or `tidegate cleanup`, which ends open connections",
@@ -30,8 +30,8 @@ pub fn check_layout(pin_dir: &Path) -> Result<()> {
     }
 }
 
-pub(super) fn store(pin_dir: &Path) -> Result<()> {
-    replace_pin(pin_dir, RECORD, |draft| Ok(symlink(LAYOUT_VERSION.to_string(), draft)?))
+pub(super) fn store(pin_dir: &Path, version: u32) -> Result<()> {
+    replace_pin(pin_dir, RECORD, |draft| Ok(symlink(version.to_string(), draft)?))
 }
 
 pub(super) fn remove(pin_dir: &Path) -> io::Result<()> {

@@ -4,6 +4,7 @@ mod capacity;
 mod connection;
 mod counters;
 mod dry_run;
+mod filter;
 mod flows;
 mod handover;
 mod hooks;
@@ -15,11 +16,13 @@ mod routing;
 mod store;
 #[allow(unsafe_code)]
 mod sys;
+mod table;
 pub(crate) mod tc;
 mod verdicts;
 mod xdp;
 
 pub use capacity::Capacity;
+pub(crate) use capacity::pinned_capacity;
 pub use connection::{Connection, Judgement, Outcome, State};
 pub use counters::Counters;
 pub use dry_run::DryRun;
@@ -31,6 +34,7 @@ pub use layout::check_layout;
 pub use preflight::{
     Lack, check_kernel, check_kernel_version, check_pin_dir, check_privileges, prepare_pin_dir,
 };
+pub(crate) use programs::detour_ports;
 pub use programs::{Program, Programs, Recipe, SHORTCUT_LIFE};
 pub(crate) use routing::{NextHops, RoutingTables};
 pub use store::KernelStore;
@@ -51,6 +55,7 @@ use nix::time::{ClockId, clock_gettime};
 use tidegate_core::MapId;
 
 const EPOCH_MAP: &str = "policy_epoch";
+/// Maps in layout 1, and now the two shares of `flow_table`.
 const FLOWS: &str = "flows";
 const FLOWS_PENDING: &str = "flows_pending";
 const RULE_COUNTERS: &str = "rule_counters";
@@ -60,15 +65,17 @@ const DRAFT: &str = "draft";
 
 /// The pin names of all maps.
 pub fn map_names() -> impl Iterator<Item = &'static str> {
-    let flows = [FLOWS, FLOWS_PENDING, FLOW_USAGE, "fragments", "affinity"];
+    let flows = [table::TABLE, table::STATE, FLOW_USAGE, "port_cursors", "fragments", "affinity"];
+    let older = ["older_flows", "older_datagrams"];
     let reports = ["drops", "events", RULE_COUNTERS, "verdicts", "verdict_leases"];
-    MapId::ALL.iter().map(|map| map.name()).chain([EPOCH_MAP]).chain(flows).chain(reports)
+    MapId::ALL.iter().map(|map| map.name()).chain([filter::NAME, EPOCH_MAP]).chain(flows).chain(older).chain(reports)
 }
 
-/// Removes what is kept beside the maps: their layout's version, and what an interrupted handover left.
+/// Removes what is kept beside the maps: their layout's version, the flows of layout 1, and what an interrupted handover left.
 pub fn remove_records(pin_dir: &Path) -> io::Result<()> {
     remove_if_present(&pin_dir.join(DRAFT))?;
-    handover::remove_retired(pin_dir)?;
+    handover::remove_outgoing(pin_dir)?;
+    table::remove_spare_pins(pin_dir)?;
     layout::remove(pin_dir)
 }
 

@@ -1,5 +1,6 @@
 //! Loads the embedded programs over the pinned maps.
 
+use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -13,9 +14,11 @@ use aya_log::{EbpfLogger, Level};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::time::{ClockId, clock_getres};
-use tidegate_common::{Settings, capacity};
+use tidegate_common::{LAYOUT_VERSION, Settings};
 
-use super::{Capacity, Counters, FLOWS, RawMap, check_layout, handover, layout, map_names, preflight};
+use super::table::{self, Plan};
+use super::{Capacity, Counters, KernelStore, RawMap, capacity, check_layout, handover, map_names, preflight};
+use crate::host::read_sysctl;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dataplane.o"));
 
@@ -49,6 +52,8 @@ impl Program {
 pub struct Programs {
     pub(super) ebpf: Ebpf,
     recipe: Recipe,
+    layout: u32,
+    table: Plan,
     /// What was pinned when they were loaded.
     found: Vec<Option<u32>>,
     /// The maps that they use and that are not pinned yet.
@@ -66,7 +71,7 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    fn capacity(&self, map: &str) -> Option<Capacity> {
+    pub(super) fn capacity(&self, map: &str) -> Option<Capacity> {
         self.capacities.iter().rfind(|capacity| capacity.map == map).copied()
     }
 
@@ -75,20 +80,12 @@ impl Recipe {
         let outgoing = handover::DOUBLED.map(|(name, _)| handover::outgoing_name(name));
         let names = map_names().filter(|name| !Counters::MAPS.contains(name)).map(String::from);
         let pins = names.chain(outgoing).map(|name| self.pin_dir.join(name));
-        pins.map(|pin| pin.exists().then(|| Ok(RawMap::open(&pin)?.id())).transpose()).collect()
-    }
-
-    fn flows_capacity(&self) -> Result<u32> {
-        let pin = self.pin_dir.join(FLOWS);
-        Ok(match self.capacity(FLOWS) {
-            Some(capacity) => capacity.entries,
-            None if pin.exists() => RawMap::open(&pin)?.capacity(),
-            None => capacity::FLOWS as u32,
-        })
+        let ids = pins.map(|pin| pin.exists().then(|| Ok(RawMap::open(&pin)?.id())).transpose());
+        ids.chain(Plan::basis(&self.pin_dir)?.into_iter().map(|fact| Ok(Some(fact)))).collect()
     }
 
     fn settings(&self, flows: u32) -> Result<Settings> {
-        let flow_quota = if self.settings.flow_quota == 0 { flows / 4 } else { self.settings.flow_quota };
+        let flow_quota = if self.settings.flow_quota == 0 { flows / 2 } else { self.settings.flow_quota };
         let tick = Duration::from(clock_getres(ClockId::CLOCK_MONOTONIC_COARSE)?);
         let shortcut_ticks_log2 = (SHORTCUT_LIFE.as_nanos() / tick.as_nanos().max(1)).max(1).ilog2();
         let has_ipsec = Path::new("/proc/sys/net/core/xfrm_acq_expires").exists();
@@ -110,13 +107,21 @@ impl Programs {
     /// Loads the programs over the pinned maps, and over new ones for those that are missing or must have
     /// another capacity. It needs no lock: it pins nothing but the counters of an empty folder.
     pub fn prepare(recipe: Recipe) -> Result<Self> {
+        Self::prepare_for_layout(recipe, LAYOUT_VERSION)
+    }
+
+    /// With layout 1, they keep flows where a release of that layout finds them.
+    pub fn prepare_for_layout(recipe: Recipe, layout: u32) -> Result<Self> {
         let Recipe { pin_dir, debug_events, .. } = recipe.clone();
         preflight::check_privileges()?;
         preflight::check_kernel()?;
         preflight::prepare_pin_dir(&pin_dir)?;
         check_layout(&pin_dir)?;
-        let (found, flows) = (recipe.pinned()?, recipe.flows_capacity()?);
-        let mut settings = recipe.settings(flows)?;
+        let (found, table) = (recipe.pinned()?, Plan::new(&recipe, layout)?);
+        let mut shape = table.shape();
+        let mut settings = recipe.settings(shape.flows)?;
+        settings.flags |= table.flags();
+        shape.last_detour_port = (*detour_ports(settings.first_source_port..=settings.last_source_port).end()).into();
 
         let log_level = if debug_events { Level::Debug as u8 } else { 0 };
         let verifier_log = match std::env::var_os("TIDEGATE_VERIFIER_LOG") {
@@ -130,15 +135,16 @@ impl Programs {
             .verifier_log_level(verifier_log)
             .override_global(aya_log::LEVEL, &log_level, true);
         let mut unpinned = Vec::new();
-        for name in map_names() {
+        table.direct(&pin_dir, &mut loader);
+        for name in map_names().filter(|name| ![table::TABLE, table::STATE].contains(name)) {
             let (pin, capacity) = (pin_dir.join(name), recipe.capacity(name));
             let stays_unpinned = match capacity {
                 _ if !pin.exists() => !Counters::MAPS.contains(&name),
                 Some(capacity) => capacity.replaces(&pin_dir)?,
                 None => false,
             };
-            if let Some(capacity) = capacity {
-                loader.map_max_entries(name, capacity.entries);
+            if let Some(entries) = capacity.map(|it| it.entries).or(capacity::default_of(name)?) {
+                loader.map_max_entries(name, entries);
             }
             if stays_unpinned {
                 unpinned.push(name);
@@ -156,7 +162,7 @@ impl Programs {
         }
         let mut ebpf = loader
             .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
-            .override_global("FLOWS_CAPACITY", &flows, true)
+            .override_global("SHAPE", bytemuck::bytes_of(&shape), true)
             .load(OBJECT)
             .context("cannot create the maps: check that memory and its limit leave room")?;
 
@@ -167,7 +173,7 @@ impl Programs {
             let loads = Vec::from_iter(needed.map(|(name, it)| scope.spawn(move || load(name, it))));
             loads.into_iter().try_for_each(|load| load.join().expect("loading does not panic"))
         })?;
-        Ok(Self { ebpf, recipe, found, unpinned })
+        Ok(Self { ebpf, recipe, layout, table, found, unpinned })
     }
 
     /// Makes the programs' maps the pinned ones, with the entries of those that they replace. The caller holds
@@ -175,7 +181,7 @@ impl Programs {
     pub fn install(&mut self) -> Result<()> {
         // Another agent may have written since they were prepared.
         if self.recipe.pinned()? != self.found {
-            *self = Self::prepare(self.recipe.clone())?;
+            *self = Self::prepare_for_layout(self.recipe.clone(), self.layout)?;
         }
         let pin_dir = &self.recipe.pin_dir;
         check_layout(pin_dir)?;
@@ -188,16 +194,16 @@ impl Programs {
             let map = self.ebpf.map(name).with_context(|| format!("the binary has no map {name}"))?;
             handover::pin(pin_dir, name, map)?;
         }
-        layout::store(pin_dir)
+        self.table.install(pin_dir, &self.ebpf)?;
+        KernelStore::open(pin_dir)?.rebuild_filter().context("cannot write frontend_filter")
     }
 
-    /// For tests that change the flow table from outside: the programs must drop their copies of its entries.
+    /// For tests that change routes: the programs must drop those that they have cached.
     pub fn forget_shortcuts(&self) -> Result<()> {
-        let Some(Map::Array(era)) = self.ebpf.map("shortcut_era") else {
-            bail!("the binary has no array shortcut_era")
-        };
-        let mut era = Array::<_, u32>::try_from(Map::Array(MapData::from_id(era.info()?.id())?))?;
-        Ok(era.set(0, era.get(&0, 0)?.wrapping_add(1), 0)?)
+        let Some(Map::Array(hazards)) = self.ebpf.map("routing") else { bail!("the binary has no array routing") };
+        let mut hazards = Array::<_, u32>::try_from(Map::Array(MapData::from_id(hazards.info()?.id())?))?;
+        // A cached route holds for one value of this word, whose high half has no other use.
+        Ok(hazards.set(0, hazards.get(&0, 0)?.wrapping_add(1 << 16), 0)?)
     }
 
     pub fn xdp(&mut self) -> Result<&mut Xdp> {
@@ -230,6 +236,17 @@ impl Programs {
             }
         })
     }
+}
+
+/// The source ports for the node's own connections to Services. Once translated, one of those could not be told from
+/// a socket's that has its port, so they end below the kernel's ephemeral ports if that leaves enough.
+pub(crate) fn detour_ports(all: RangeInclusive<u16>) -> RangeInclusive<u16> {
+    const FEWEST: u16 = 1024;
+    const FIRST_NODE_PORT: u16 = 30_000;
+    let ephemeral = read_sysctl("net.ipv4.ip_local_port_range").ok();
+    let ephemeral = ephemeral.and_then(|range| range.split_whitespace().next()?.parse::<u16>().ok());
+    let bound = ephemeral.into_iter().chain([FIRST_NODE_PORT]).find(|it| it.saturating_sub(*all.start()) >= FEWEST);
+    *all.start()..=bound.map_or(*all.end(), |bound| (bound - 1).min(*all.end()))
 }
 
 pub(super) fn load(name: &str, program: &mut aya::programs::Program) -> Result<()> {

@@ -8,6 +8,7 @@ use nix::errno::Errno;
 use tidegate_common::Epoch;
 use tidegate_core::{MapId, MapStore, StoreError};
 
+use super::filter::{self, Filter};
 use super::{EPOCH_MAP, RawMap, check_layout};
 
 const EPOCH_KEY: [u8; 4] = [0; 4];
@@ -16,6 +17,8 @@ pub struct KernelStore {
     /// In the order of [`MapId::ALL`].
     maps: Vec<RawMap>,
     epoch: RawMap,
+    /// Layout 1 has none.
+    filter: Option<Filter>,
 }
 
 impl KernelStore {
@@ -25,7 +28,17 @@ impl KernelStore {
         Ok(Self {
             maps: MapId::ALL.iter().map(|map| open(map.name())).collect::<Result<_>>()?,
             epoch: open(EPOCH_MAP)?,
+            filter: pin_dir.join(filter::NAME).exists().then(|| open(filter::NAME).map(Filter)).transpose()?,
         })
+    }
+
+    /// Takes the frontends that have gone out of the filter, and puts back those that something else took out.
+    pub(crate) fn rebuild_filter(&self) -> io::Result<()> {
+        self.filter.iter().try_for_each(|filter| filter.rebuild(&self.maps[MapId::Frontends as usize]))
+    }
+
+    fn announce(&self, map: MapId, key: &[u8]) -> io::Result<()> {
+        self.filter.iter().filter(|_| map == MapId::Frontends).try_for_each(|filter| filter.add(key))
     }
 
     pub(crate) fn capacity(&self, map: MapId) -> usize {
@@ -43,11 +56,12 @@ fn store_error(error: io::Error) -> StoreError {
 
 impl MapStore for KernelStore {
     fn put(&mut self, map: MapId, key: &[u8], value: &[u8]) -> Result<(), StoreError> {
-        self.maps[map as usize].put(key, value).map_err(store_error)
+        self.announce(map, key).and_then(|()| self.maps[map as usize].put(key, value)).map_err(store_error)
     }
 
     fn put_many(&mut self, map: MapId, entries: &[(&[u8], &[u8])]) -> usize {
-        self.maps[map as usize].put_many(entries)
+        let announced = entries.iter().take_while(|(key, _)| self.announce(map, key).is_ok()).count();
+        self.maps[map as usize].put_many(&entries[..announced])
     }
 
     fn delete(&mut self, map: MapId, key: &[u8]) -> Result<(), StoreError> {

@@ -2,12 +2,16 @@
 
 use std::ffi::CStr;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result};
 use aya::maps::{MapData, MapType};
 use nix::libc;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 use tidegate_common::InterfaceIndex;
 
@@ -149,6 +153,26 @@ fn is_absent(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::NotFound
 }
 
+/// Some of an array's memory, which the programs use at the same time.
+pub(super) struct Mapping {
+    start: NonNull<libc::c_void>,
+    bytes: usize,
+}
+
+impl Mapping {
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the memory starts on a page, is mapped until the drop, and is reached only through atomics.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr().cast(), self.bytes / size_of::<u64>()) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: it is this mapping's own range, and nothing borrows from it any more.
+        _ = unsafe { munmap(self.start, self.bytes) };
+    }
+}
+
 /// A pinned map. A per-CPU map's value is the values of all CPUs in a row.
 pub struct RawMap {
     map: MapData,
@@ -276,6 +300,26 @@ impl RawMap {
             }
             resume_from = stopped_at;
         }
+    }
+
+    /// Calls the visitor no more after its first failure.
+    pub(super) fn try_visit(&self, mut visitor: impl FnMut(&[u8], &[u8]) -> io::Result<()>) -> io::Result<()> {
+        let mut outcome = Ok(());
+        self.visit(|key, value| {
+            if outcome.is_ok() {
+                outcome = visitor(key, value);
+            }
+        })?;
+        outcome
+    }
+
+    /// The range must start on a page.
+    pub(super) fn map(&self, range: Range<usize>) -> io::Result<Mapping> {
+        let length = range.len().try_into().map_err(io::Error::other)?;
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: the kernel picks the address, and refuses a range outside the map.
+        let start = unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, self.map.fd(), range.start as _) }?;
+        Ok(Mapping { start, bytes: range.len() })
     }
 
     fn descriptor(&self) -> u32 {

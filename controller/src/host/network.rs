@@ -28,6 +28,8 @@ pub struct Routing {
     pub encapsulates: bool,
     /// An IPv4 rule selects by protocol or port, and not only among the node's own packets.
     pub by_port: bool,
+    /// Such a rule of either family, or a hash for multipath routes, can send flows between two addresses apart.
+    pub by_flow: bool,
     /// The outgoing IPsec policies, from the widest destination to the narrowest.
     pub(super) ipsec: Vec<Policy>,
 }

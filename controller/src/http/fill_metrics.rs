@@ -7,7 +7,7 @@ use prometheus::{IntGauge, IntGaugeVec, Opts, Registry};
 use tidegate_core::MapId;
 
 use super::metrics::registered;
-use crate::bpf::{FlowCounts, RawMap, SWEPT_MAPS};
+use crate::bpf::{FlowCounts, SWEPT_MAPS, pinned_capacity};
 
 pub struct FillMetrics {
     capacity: IntGaugeVec,
@@ -32,7 +32,7 @@ impl FillMetrics {
                 registry,
                 IntGauge::new(
                     "tidegate_pod_flow_entries_max",
-                    "The most entries of confirmed flows that one pod had at the last sweep.",
+                    "The most entries of lasting flows that one pod had at the last sweep.",
                 ),
             )?,
         };
@@ -43,7 +43,7 @@ impl FillMetrics {
 
     pub fn installed(&self, pin_dir: &Path) -> Result<()> {
         for map in maps_that_fill() {
-            self.capacity.with_label_values(&[map]).set(RawMap::open(&pin_dir.join(map))?.capacity().into());
+            self.capacity.with_label_values(&[map]).set(pinned_capacity(pin_dir, map)?.into());
         }
         Ok(())
     }

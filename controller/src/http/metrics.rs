@@ -10,6 +10,7 @@ use prometheus::{
     Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
     TextEncoder, exponential_buckets,
 };
+use tidegate_common::table::Eviction;
 use tidegate_common::{DropReason, Event};
 use tidegate_core::{Engine, MapId, SyncReport, Tables};
 
@@ -47,6 +48,7 @@ pub struct Metrics {
     would_drop: IntCounterVec,
     verdicts_lost: IntCounter,
     flows_opened: IntCounter,
+    flows_evicted: IntCounterVec,
     flow_table_full: IntCounter,
     flow_quota_reached: IntCounter,
 }
@@ -141,13 +143,18 @@ impl Metrics {
                 "Verdicts that the kernel kept from a listener.",
             )?,
             flows_opened: counter("tidegate_flows_opened_total", "Flows entered in the flow table.")?,
+            flows_evicted: counters(
+                "tidegate_flows_evicted_total",
+                "Flows that gave way to a new one before their time.",
+                &["kind"],
+            )?,
             flow_table_full: counter(
                 "tidegate_flow_table_full_total",
-                "Packets whose flow found the confirmed table full.",
+                "New flows that found no record to take.",
             )?,
             flow_quota_reached: counter(
                 "tidegate_flow_quota_reached_total",
-                "Packets whose flow found its pod's share of the confirmed table used up.",
+                "Packets of a lasting flow that found its owner's share of the flow table used up.",
             )?,
             registry: Mutex::new(registry),
         };
@@ -216,6 +223,9 @@ impl Metrics {
         raise(&self.verdicts_lost, self.kernel.events(Event::VerdictLost)?);
         self.rules.refresh(self.kernel.rules()?);
         raise(&self.flows_opened, self.kernel.events(Event::FlowOpened)?);
+        for (label, kind) in [("live", Eviction::Live), ("spent", Eviction::Spent)] {
+            raise(&self.flows_evicted.with_label_values(&[label]), self.kernel.evictions(kind)?);
+        }
         raise(&self.flow_table_full, self.kernel.events(Event::FlowTableFull)?);
         raise(&self.flow_quota_reached, self.kernel.events(Event::FlowQuotaReached)?);
         self.process.refresh()?;

@@ -1,17 +1,25 @@
-//! The flow table: finding a packet's flow, and keeping it up to date.
+//! Connection tracking: finding a packet's flow, and keeping it up to date.
 
+mod layout1;
+pub mod older;
 mod open;
-mod pair;
+mod ports;
 mod quota;
+mod related;
 mod state;
+mod store;
+mod tcp;
 
-pub use open::{Entered, begin, could_clash, inherit, open};
-pub use pair::note_arrival;
+pub use open::{begin, open};
 pub use quota::pace;
-use tidegate_common::{DropReason, Flow, InterfaceIndex, progress, protocol, side};
+pub use related::{Entered, could_clash, expects_reply, flags_at, inherit, only_holds_port};
+use tidegate_common::progress::{REOPENING, SEEN, SEQUENCED};
+use tidegate_common::table::{self, Life, Words, phase};
+use tidegate_common::{DropReason, Flow, InterfaceIndex, protocol, side};
 
-use crate::kernel::maps::{Entry, FLOWS, FLOWS_PENDING, Table};
-use crate::packet::{Judged, Kind, Packet, Part, Precedent};
+use crate::kernel::table::{CURRENT, Shared};
+use crate::packet::{Judged, Kind, Packet};
+use crate::wire::Tcp;
 use crate::{policy, service};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -19,9 +27,9 @@ pub enum Found {
     /// `flow` is filled in, and policy still allows it.
     Known,
     Nothing,
-    /// An entry that no longer counts, and must go if a new flow takes its key.
+    /// A flow that no longer counts, and must go if a new one takes its key.
     Leftover,
-    /// The entry is another veth's, and this hook needs none. At an uplink that is any local pod's flow.
+    /// The flow is another veth's, and this hook needs none. At an uplink that is any local pod's flow.
     Foreign,
 }
 
@@ -31,13 +39,8 @@ pub fn track(packet: &mut Packet, flow: &mut Flow) -> Result<Found, DropReason> 
     if packet.kind == Kind::Loose || packet.is_dry_run {
         return Ok(Found::Nothing);
     }
-    let confirmed = FLOWS.entry(&packet.key);
-    let found = match confirmed.or_else(|| FLOWS_PENDING.entry(&packet.key)) {
-        Some(entry) => follow(packet, entry, confirmed.is_some(), flow)?,
-        None if packet.pod == InterfaceIndex::NONE => {
-            packet.precedent = Precedent::NotOurs;
-            Found::Nothing
-        }
+    let found = match read(packet, flow) {
+        Some(record) => follow(packet, record, flow)?,
         None => Found::Nothing,
     };
     if found != Found::Known {
@@ -49,48 +52,55 @@ pub fn track(packet: &mut Packet, flow: &mut Flow) -> Result<Found, DropReason> 
     Ok(found)
 }
 
+/// Fills in `flow`, and notes its life in the packet.
+#[inline(never)]
+fn read(packet: &mut Packet, flow: &mut Flow) -> Option<Shared> {
+    let found = store::find(&packet.key, packet.now)?;
+    packet.life = found.life;
+    copy(found, flow)
+}
+
 #[inline(always)]
-fn follow(
-    packet: &mut Packet,
-    entry: Entry<Flow>,
-    confirmed: bool,
-    flow: &mut Flow,
-) -> Result<Found, DropReason> {
-    entry.read(|found| *flow = *found);
+fn copy(found: store::Found, flow: &mut Flow) -> Option<Shared> {
+    found.record.view(|record| record.read(found.life, found.is_reply, flow));
+    found.is_still_there().then_some(found.record)
+}
+
+#[inline(always)]
+fn follow(packet: &mut Packet, record: Shared, flow: &mut Flow) -> Result<Found, DropReason> {
     let at_pod = packet.pod != InterfaceIndex::NONE;
-    if flow.deadline <= packet.now {
-        return Ok(Found::Leftover);
-    }
     let owner = if flow.has(Flow::DETOUR) { InterfaceIndex::NONE } else { flow.interface };
     if owner != packet.pod {
-        return Ok(if at_pod && !is_passing_through(packet, flow) {
-            Found::Leftover
-        } else {
-            Found::Foreign
-        });
+        return Ok(if at_pod && !is_passing_through(packet, flow) { Found::Leftover } else { Found::Foreign });
     }
-    if is_superseded(packet, flow) || !(confirmed || pair::mend(&packet.key, flow)) {
+    if is_superseded(packet, flow) {
         return Ok(Found::Leftover);
     }
     packet.judged = Judged::AsBefore;
-    if at_pod && !policy::is_current(packet, flow) {
-        match decide_again(packet, entry, flow) {
+    if at_pod && (!policy::is_current(packet, flow) || is_late_syn(packet)) {
+        match decide_again(packet, record, flow) {
             // Which end is the client was a guess, so the other end gets its chance.
             Err(_) if flow.has(Flow::PICKED_UP) => return Ok(Found::Leftover),
-            // A denied entry stays. Without it, the server's next packet would start a flow the other way.
+            // A denied flow stays. Without it, the server's next packet would start one the other way.
             outcome => outcome?,
         }
     }
-    if packet.kind != Kind::Error && state::advance(packet, flow, confirmed) {
-        entry.change(|entry| (entry.sent, entry.deadline) = (flow.sent, flow.deadline));
-        pair::settle(&packet.key, flow, confirmed);
-    } else if confirmed && packet.part == Part::Whole {
-        packet.precedent = Precedent::Settled;
+    if !at_pod && has_new_arrival(packet, flow) {
+        record.change(|record| record.epoch = packet.device.id);
     }
+    state::advance(packet, flow, record, packet.life);
+    layout1::write_back(record);
     Ok(Found::Known)
 }
 
-/// A pod that routes for others sends a tuple past several veths. They would take its entry from each other
+/// Replies follow when a router moves a connection to another of the node's cards.
+#[inline(always)]
+fn has_new_arrival(packet: &Packet, flow: &Flow) -> bool {
+    let is_request = packet.key.side == side::IN && !flow.has(Flow::REPLY) && packet.kind != Kind::Error;
+    is_request && flow.arrival() != packet.device && service::is_balanced(flow)
+}
+
+/// A pod that routes for others sends a tuple past several veths. They would take its flow from each other
 /// at every packet, so one that has no use for it leaves it.
 #[inline(always)]
 fn is_passing_through(packet: &Packet, flow: &Flow) -> bool {
@@ -100,40 +110,69 @@ fn is_passing_through(packet: &Packet, flow: &Flow) -> bool {
         && !service::is_frontend(packet)
 }
 
-/// The flags of the live entry that the packet has on `side`, or 0.
-#[inline(never)]
-pub fn flags_at(side: u8, packet: &mut Packet) -> u16 {
-    let own_side = core::mem::replace(&mut packet.key.side, side);
-    let entry = pair::find(&packet.key);
-    packet.key.side = own_side;
-    entry.map_or(0, |entry| entry.read(|flow| if flow.deadline > packet.now { flow.flags } else { 0 }))
+/// A SYN on an open connection. It may be forged, so it is left to the other end, which knows.
+#[inline(always)]
+fn is_late_syn(packet: &Packet) -> bool {
+    packet.kind == Kind::Opening && packet.key.protocol == protocol::TCP && packet.life.is_lasting()
 }
 
-/// A denied entry keeps its old epoch, so each of its packets comes here.
 #[inline(always)]
-fn decide_again(packet: &mut Packet, entry: Entry<Flow>, flow: &mut Flow) -> Result<(), DropReason> {
+fn decide_again(packet: &mut Packet, record: Shared, flow: &mut Flow) -> Result<(), DropReason> {
+    // An open connection must not carry a new one past policy, in either direction.
+    if is_late_syn(packet) {
+        flow.flags &= !(Flow::REPLY | Flow::OLDER | Flow::PICKED_UP);
+    }
     let outcome = policy::decide(packet, flow);
-    if outcome.is_err() && flow.has(Flow::PICKED_UP) {
-        return outcome;
-    }
-    if !pair::share_verdict(&packet.key, entry, flow) && outcome.is_ok() {
-        packet.judged = Judged::AsBefore;
-    }
-    if outcome.is_ok() {
-        entry.change(|entry| entry.epoch = flow.epoch);
+    if is_late_syn(packet) {
+        let is_reply = record.view(|record| record.request.side != packet.key.side);
+        flow.flags |= if is_reply { Flow::REPLY } else { 0 };
+    } else if outcome.is_ok() || !flow.has(Flow::PICKED_UP) {
+        store_verdict(packet, record, flow);
     }
     outcome
 }
 
+/// A denied flow keeps its old epoch, so that no race with an older verdict can let it pass.
+#[inline(never)]
+fn store_verdict(packet: &mut Packet, record: Shared, flow: &Flow) {
+    let differences = record.view(|old| {
+        (old.rule.id ^ flow.rule.id)
+            | (old.audited_rule.id ^ flow.audited_rule.id)
+            | u32::from((old.marks ^ flow.marks) | (old.flags ^ flow.flags) & Flow::DENIED)
+            | u32::from(old.audit ^ flow.audit)
+    });
+    if record.life().generation != packet.life.generation {
+        return;
+    }
+    if differences != 0 {
+        record.change(|old| {
+            (old.rule, old.audited_rule) = (flow.rule, flow.audited_rule);
+            (old.marks, old.audit) = (flow.marks, flow.audit);
+            old.flags = old.flags & !Flow::DENIED | flow.flags & Flow::DENIED;
+        });
+    }
+    if !flow.has(Flow::DENIED) {
+        record.change(|old| old.epoch = flow.epoch);
+        packet.judged = if differences == 0 { Judged::AsBefore } else { Judged::Anew };
+    }
+    layout1::write_back(record);
+}
+
 /// Whether the packet starts a new connection although its tuple is known.
-#[inline(always)]
+#[inline(never)]
 fn is_superseded(packet: &Packet, flow: &Flow) -> bool {
-    if packet.kind == Kind::Opening {
-        // An open connection's entry must not carry a new one in the other direction past policy.
-        let ended = (flow.sent | flow.received) & (progress::FINISHED | progress::RESET) != 0;
-        if ended || flow.has(Flow::REPLY | Flow::PICKED_UP) {
-            return true;
+    if packet.kind == Kind::Opening && (packet.life.is_closed() || flow.has(Flow::DENIED)) {
+        return true;
+    }
+    if is_late_syn(packet) {
+        // A backend that has gone cannot say that it has forgotten the connection.
+        let is_unanswered = flow.sent & REOPENING != 0 && packet.life.idle(packet.now) > 0;
+        if !is_unanswered {
+            return false;
         }
+    }
+    if packet.kind == Kind::Opening && flow.has(Flow::REPLY | Flow::PICKED_UP | Flow::OLDER) {
+        return true;
     }
     if flow.has(Flow::REPLY) || !packet.can_start_connection() {
         return false;
@@ -141,8 +180,61 @@ fn is_superseded(packet: &Packet, flow: &Flow) -> bool {
     if service::is_balanced(flow) {
         return !service::still_serves(flow);
     }
-    // The Service may have come after the flow. A UDP client on a fixed port would never notice.
-    let worth_asking =
-        flow.received == 0 || (packet.key.protocol == protocol::UDP && state::is_due(packet, flow));
-    packet.key.side == side::IN && worth_asking && service::is_frontend(packet)
+    // The Service may have come after the flow, or the socket that it yielded to may have gone.
+    let has_just_yielded = flow.has(Flow::YIELDED) && flow.received & SEEN != 0 && packet.life.seen == packet.now;
+    let is_entry = packet.key.side == side::IN
+        || only_holds_port(packet, flow) && flow.rewritten.source.is(&packet.key.tuple.source);
+    is_entry && !has_just_yielded && service::is_frontend(packet)
+}
+
+/// What one look at the table tells of a plain TCP or UDP packet.
+pub enum Glance {
+    Unknown,
+    /// `flow` is filled in.
+    Known(Shared, Life),
+    Unclear,
+}
+
+#[inline(always)]
+pub fn glance(packet: &Packet, flow: &mut Flow) -> Glance {
+    if store::is_in_two_places() {
+        return Glance::Unclear;
+    }
+    match table::candidate(CURRENT, &packet.key).and_then(|it| store::Found::at(it, &packet.key, packet.now)) {
+        Some(found) => copy(found, flow).map_or(Glance::Unclear, |record| Glance::Known(record, found.life)),
+        None => Glance::Unknown,
+    }
+}
+
+/// Does all that [`track`] would, if that is no more than to note the time and the sequence numbers.
+#[inline(always)]
+pub fn keep_up(packet: &Packet, flow: &Flow, record: Shared, mut life: Life) -> bool {
+    let is_request = !flow.has(Flow::REPLY);
+    let is_steady = if packet.key.protocol == protocol::TCP {
+        packet.tcp_flags & (Tcp::SYN | Tcp::FIN | Tcp::RST) == 0
+            && life.is_kept()
+            && (life.client & life.server & SEQUENCED) | ((life.client | life.server) & REOPENING) == SEQUENCED
+    } else {
+        (life.is_kept() || is_request && life.phase == phase::UNANSWERED)
+            && (!is_request
+                || if service::is_balanced(flow) { service::still_serves(flow) } else { !service::may_be_frontend(packet) })
+    };
+    let is_judged = if packet.pod == InterfaceIndex::NONE {
+        !has_new_arrival(packet, flow)
+    } else {
+        policy::is_current(packet, flow)
+    };
+    if !(is_steady && is_judged && flow.interface == packet.pod) {
+        return false;
+    }
+    if life.seen != packet.now {
+        let old = life;
+        life.seen = packet.now;
+        // If it fails, another packet has just done the same.
+        record.replace_life(old, life);
+    }
+    if packet.key.protocol == protocol::TCP {
+        tcp::follow_stream(packet, flow, record);
+    }
+    true
 }

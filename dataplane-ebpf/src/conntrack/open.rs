@@ -3,161 +3,119 @@
 use core::ops::ControlFlow;
 
 use bytemuck::Zeroable;
-use tidegate_common::{
-    DropReason, Event, Flow, FlowKey, InterfaceIndex, MARK_EGRESS, Port, progress, protocol, side,
-};
+use tidegate_common::table::{Inserted, Search, Words};
+use tidegate_common::{DropReason, Event, Flow, progress, protocol, side};
 
-use super::pair::{self, Place};
-use super::state;
+use super::{ports, store, tcp};
 use crate::kernel::frame::Frame;
-use crate::kernel::maps::{FLOWS_PENDING, Table, count};
+use crate::kernel::maps::count;
+use crate::kernel::repeat;
 use crate::kernel::stack::{Socket, socket_for};
-use crate::kernel::{random_below, repeat, setting};
-use crate::packet::{Kind, Packet, reverse, same};
-use crate::{service, shortcut};
+use crate::kernel::table::{Draft, draft};
+use crate::packet::{Kind, Packet, same};
+use crate::service;
 
-const PORT_ATTEMPTS: u32 = 32;
-/// From this attempt on, a closed connection gives up its port before its time.
-const EVICTING_ATTEMPT: u32 = 4;
+/// Values of [`Draft::failure`].
+const NONE: u32 = 0;
+const NO_PORT: u32 = 1;
+const NO_RECORD: u32 = 2;
 
 /// Starts `flow` as one that changes nothing.
 #[inline(never)]
 pub fn begin(packet: &Packet, flow: &mut Flow) {
-    let mid_stream = packet.key.protocol == protocol::TCP && packet.kind != Kind::Opening;
+    let is_tcp = packet.key.protocol == protocol::TCP;
     *flow = Flow::zeroed();
     flow.rewritten = packet.key.tuple;
     (flow.interface, flow.payer) = (packet.pod, packet.pod);
-    flow.flags = if mid_stream { Flow::PICKED_UP } else { 0 };
-    flow.sent = progress::SEEN;
+    flow.flags = if is_tcp && packet.kind != Kind::Opening { Flow::PICKED_UP } else { 0 };
+    flow.sent = if is_tcp { progress::SEEN | progress::SEQUENCED } else { progress::SEEN };
     flow.partner_side = if packet.key.side == side::IN { side::OUT } else { side::IN };
-}
-
-/// What the hook where a connection came in asks of the hook where it leaves.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Entered {
-    /// No hook saw it come in.
-    Unseen,
-    AsItIs,
-    ToMasquerade,
-}
-
-/// For a connection that is leaving the node, takes over what was decided where it came in.
-#[inline(never)]
-pub fn inherit(packet: &Packet, flow: &mut Flow) -> Entered {
-    let mut reply = packet.key;
-    reverse(&packet.key.tuple, &mut reply.tuple);
-    let Some(entry) = pair::find(&reply) else { return Entered::Unseen };
-    let (flags, marks, deadline) = entry.read(|entered| (entered.flags, entered.marks, entered.deadline));
-    let from_pod = entry.read(|entered| entered.interface != InterfaceIndex::NONE);
-    if flags & Flow::REPLY == 0 || deadline <= packet.now {
-        return Entered::Unseen;
-    }
-    let payer = entry.read(|entered| entered.payer);
-    if payer != InterfaceIndex::NONE {
-        flow.payer = payer;
-    }
-    flow.marks |= marks & MARK_EGRESS;
-    flow.flags |= flags & Flow::EXEMPT;
-    if flags & Flow::DETOUR != 0 {
-        flow.flags |= Flow::REPLY_BY_LOOPBACK;
-    }
-    if flags & (Flow::TRANSLATED | Flow::DETOUR) == Flow::TRANSLATED && from_pod {
-        flow.flags |= Flow::REPLY_BY_NODE;
-    }
-    if flags & Flow::MASQUERADE_ON_EXIT == 0 { Entered::AsItIs } else { Entered::ToMasquerade }
-}
-
-/// Whether replies to a connection that is leaving could be taken for those of a masqueraded flow on an uplink,
-/// or for a new connection to a NodePort. The node's sockets and the CNI's masquerade may pick any port.
-#[inline(never)]
-pub fn could_clash(frame: impl Frame, packet: &Packet, flow: &Flow) -> bool {
-    let (port, (first, last)) = (packet.key.tuple.source_port, source_ports());
-    let is_contested = (first..=last).contains(&port.number) && frame.interface() != InterfaceIndex::LOOPBACK
-        || (packet.key.protocol == protocol::UDP && service::is_node_port(packet, port));
-    if !is_contested {
-        return false;
-    }
-    // A Service's reply that has been translated already: by a device on top of this one, or on `lo`.
-    let mut request = FlowKey { side: flow.partner_side, ..packet.key };
-    reverse(&packet.key.tuple, &mut request.tuple);
-    !pair::find(&request).is_some_and(|entry| {
-        entry.read(|flow| service::is_balanced(flow) & !flow.has(Flow::REPLY) & (flow.deadline > packet.now))
-    })
-}
-
-#[inline(always)]
-fn source_ports() -> (u16, u16) {
-    (setting(|all| &all.first_source_port), setting(|all| &all.last_source_port))
 }
 
 #[inline(never)]
 pub fn open(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
     if packet.has_leftover {
-        pair::forget(&packet.key);
+        forget(packet);
     }
-    state::renew(packet, flow);
-    let mut claimed = false;
-    repeat(if packet.has_ports() { PORT_ATTEMPTS } else { 1 }, |attempt| {
-        // A detour could not be told from a connection that the same socket makes straight to the backend.
-        let moves =
-            attempt > 0 || flow.has(Flow::DETOUR) || !flow.rewritten.source.is(&packet.key.tuple.source);
-        if moves {
-            let (first, last) = source_ports();
-            flow.rewritten.source_port = Port::from(first + random_below(u32::from(last - first) + 1) as u16);
-        }
-        claimed = claim_reply(frame, packet, flow, moves, attempt >= EVICTING_ATTEMPT);
-        if claimed { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-    });
-    if claimed { insert(packet, flow) } else { Err(DropReason::NoSourcePort) }
-}
-
-#[inline(always)]
-fn claim_reply(frame: impl Frame, packet: &Packet, flow: &mut Flow, moves: bool, evict: bool) -> bool {
-    if !same(&flow.rewritten, &packet.key.tuple) {
-        flow.flags |= Flow::TRANSLATED;
+    let draft = draft().ok_or(DropReason::FlowInsertFailed)?;
+    // A detour could not be told from a connection that the same socket makes straight to the backend.
+    let must_move = flow.has(Flow::DETOUR) | !flow.rewritten.source.is(&packet.key.tuple.source);
+    (draft.search, draft.must_move) = (Search::zeroed(), must_move.into());
+    repeat(ports::ATTEMPTS, |attempt| attempt_to_open(frame, packet, flow, draft, attempt));
+    match draft.failure {
+        NONE => Ok(()),
+        NO_PORT => Err(DropReason::NoSourcePort),
+        _ => Err(DropReason::FlowInsertFailed),
     }
-    let reply = pair::partner_key(&packet.key, flow);
-    if moves
-        && (service::is_node_port(packet, flow.rewritten.source_port)
-            || socket_for(frame, &reply, packet.is_ipv6()) != Socket::None)
-    {
-        return false;
-    }
-    if let Some(other) = pair::find(&reply) {
-        // Another CPU is opening this very flow, or the client's half was evicted.
-        let is_ours = pair::points_at(other, &packet.key);
-        let (is_reply, expired, closed) = other.read(|other| {
-            (
-                other.has(Flow::REPLY) & (other.interface == packet.pod),
-                other.deadline <= packet.now,
-                state::is_closed(other),
-            )
-        });
-        if is_ours && is_reply && !expired && other.read(|other| other.sent == 0) {
-            return true;
-        }
-        if !(is_ours || expired || (evict && closed)) {
-            return false;
-        }
-        pair::delete(&reply);
-    }
-    pair::put_partner(&packet.key, flow, &reply, Place::NewPending)
 }
 
 #[inline(never)]
-fn insert(packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
-    let reply = pair::partner_key(&packet.key, flow);
-    if FLOWS_PENDING.put_new(&packet.key, flow) {
-        shortcut::forget(&packet.key);
-        shortcut::forget(&reply);
-        count(Event::FlowOpened);
-        return Ok(());
+fn forget(packet: &Packet) {
+    if let Some(found) = store::find(&packet.key, packet.now) {
+        store::end(found.record, found.life);
     }
-    // Another CPU was first with the same connection: follow its choice.
-    let winner = FLOWS_PENDING.entry(&packet.key);
-    if !winner.is_some_and(|winner| winner.read(|winner| same(&winner.rewritten, &flow.rewritten))) {
-        FLOWS_PENDING.delete(&reply);
+}
+
+#[inline(always)]
+fn attempt_to_open(
+    frame: impl Frame,
+    packet: &Packet,
+    flow: &mut Flow,
+    draft: &mut Draft,
+    attempt: u32,
+) -> ControlFlow<()> {
+    if draft.must_move != 0 && packet.has_ports() {
+        ports::pick(flow, attempt);
     }
-    winner.ok_or(DropReason::FlowInsertFailed)?.read(|winner| *flow = *winner);
-    Ok(())
+    fill(packet, flow, draft);
+    if is_free(frame, packet, flow, draft, attempt) {
+        draft.failure = NO_RECORD;
+        match store::insert(draft, packet.now) {
+            Inserted::Yes => {
+                draft.failure = NONE;
+                count(Event::FlowOpened);
+                return ControlFlow::Break(());
+            }
+            Inserted::Contested => {}
+            _ => {
+                count(Event::FlowTableFull);
+                return ControlFlow::Break(());
+            }
+        }
+    } else {
+        (draft.must_move, draft.failure) = (1, NO_PORT);
+    }
+    if (draft.failure == NO_RECORD || attempt == 0) && join(packet, flow) {
+        draft.failure = NONE;
+    }
+    let is_hopeless = draft.failure == NO_PORT && !packet.has_ports();
+    if draft.failure == NONE || is_hopeless { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+}
+
+#[inline(never)]
+fn fill(packet: &Packet, flow: &mut Flow, draft: &mut Draft) {
+    flow.flags &= !Flow::TRANSLATED;
+    if !same(&flow.rewritten, &packet.key.tuple) {
+        flow.flags |= Flow::TRANSLATED;
+    }
+    draft.record.write(&packet.key, flow, packet.now);
+    draft.record.next = [if packet.key.protocol == protocol::TCP { tcp::end_of(packet) } else { packet.now }; 2];
+}
+
+/// Whether the packets of the other direction would be this flow's alone.
+#[inline(always)]
+fn is_free(frame: impl Frame, packet: &Packet, flow: &Flow, draft: &Draft, attempt: u32) -> bool {
+    let other = draft.record.key(!flow.has(Flow::REPLY));
+    ports::make_way(packet, other, attempt)
+        && (draft.must_move == 0
+            || !service::is_node_port(packet, flow.rewritten.source_port)
+                && socket_for(frame, other, packet.is_ipv6()) == Socket::None)
+}
+
+/// Follows the choice of another CPU that was first with the same connection.
+#[inline(never)]
+fn join(packet: &Packet, flow: &mut Flow) -> bool {
+    let Some(winner) = store::find(&packet.key, packet.now) else { return false };
+    winner.record.view(|record| record.read(winner.life, winner.is_reply, flow));
+    true
 }

@@ -1,14 +1,16 @@
 //! Keeps a few pods or outside clients from taking the flow table from the others.
 
 use bytemuck::Zeroable;
+use tidegate_common::table::Words;
 use tidegate_common::share::{self, Shares};
-use tidegate_common::{DropReason, Flow, FlowKey, FlowUsage, InterfaceIndex};
+use tidegate_common::{DropReason, Event, FlowUsage, InterfaceIndex};
 
-use crate::kernel::maps::{Entry, FLOW_USAGE, FLOWS, Table};
-use crate::kernel::{flows_capacity, setting};
+use crate::kernel::maps::{Entry, FLOW_USAGE, Table, count};
+use crate::kernel::setting;
+use crate::kernel::table::{Shared, shape};
 use crate::packet::Packet;
-use crate::shortcut;
 
+/// A record counts as two entries.
 const PAIR: u32 = 2;
 
 #[inline(always)]
@@ -19,7 +21,7 @@ fn usage(payer: &InterfaceIndex) -> Option<Entry<FlowUsage>> {
     })
 }
 
-/// `flows_pending` evicts its oldest entries, whoever made them. So it is shared by rate, and not by count.
+/// A full table evicts the oldest flows that are not kept, whoever made them. So that room is shared by rate.
 #[inline(never)]
 pub fn pace(packet: &Packet) -> Result<(), DropReason> {
     let Some(usage) = usage(&packet.pod) else { return Ok(()) };
@@ -33,8 +35,13 @@ pub fn pace(packet: &Packet) -> Result<(), DropReason> {
 }
 
 #[inline(never)]
-fn owner(key: &FlowKey, flow: &Flow) -> InterfaceIndex {
-    share::owner(key, flow)
+fn owner(record: Shared) -> InterfaceIndex {
+    record.view(|record| share::owner_of(record.payer, &record.request.tuple.source))
+}
+
+#[inline(always)]
+fn shares() -> Shares {
+    Shares::new(shape(|shape| &shape.flows))
 }
 
 #[inline(never)]
@@ -42,38 +49,35 @@ fn entries_of(owner: InterfaceIndex) -> u32 {
     FLOW_USAGE.entry(&owner).map_or(0, |usage| usage.read(|usage| usage.entries))
 }
 
-/// Whether the flow's pair may enter `flows`.
+/// Whether a lasting flow may be kept. If not, that is counted.
 #[inline(never)]
-pub fn has_room(key: &FlowKey, flow: &Flow) -> bool {
-    let owner = owner(key, flow);
+pub fn has_room(record: Shared) -> bool {
+    let owner = owner(record);
     let quota = if share::is_pod(owner) { setting(|all| &all.flow_quota) } else { u32::MAX };
-    let limit = Shares::new(flows_capacity()).limit(owner, entries_of(share::TOTAL));
-    entries_of(owner) + PAIR <= limit.min(quota)
+    let has_room = entries_of(owner) + PAIR <= shares().limit(owner, entries_of(share::TOTAL)).min(quota);
+    if !has_room {
+        count(Event::FlowQuotaReached);
+    }
+    has_room
 }
 
-/// For a pair that has entered `flows`.
 #[inline(never)]
-pub fn charge(key: &FlowKey, flow: &Flow) {
-    if let Some(usage) = usage(&owner(key, flow)) {
+pub fn charge(record: Shared) {
+    if let Some(usage) = usage(&owner(record)) {
         add(usage, PAIR as i32);
     }
 }
 
-/// Deletes an entry of `flows`, if it is there, and gives its room back.
 #[inline(never)]
-pub fn release(key: &FlowKey) {
-    let Some(entry) = FLOWS.entry(key) else { return };
-    let owner = entry.read(|flow| owner(key, flow));
-    FLOWS.delete(key);
-    shortcut::forget(key);
-    if let Some(usage) = FLOW_USAGE.entry(&owner) {
-        add(usage, -1);
+pub fn release(record: Shared) {
+    if let Some(usage) = FLOW_USAGE.entry(&owner(record)) {
+        add(usage, -(PAIR as i32));
     }
 }
 
 #[inline(always)]
 fn add(owners: Entry<FlowUsage>, entries: i32) {
-    let (shares, before) = (Shares::new(flows_capacity()), owners.read(|usage| usage.entries));
+    let (shares, before) = (shares(), owners.read(|usage| usage.entries));
     let after = before.saturating_add_signed(entries);
     owners.change(|usage| usage.entries = after);
     let (before, after) = (shares.rounded(before), shares.rounded(after));

@@ -1,86 +1,91 @@
-//! How far a connection has come, and how long it may stay idle.
+//! Counts a packet towards its flow's progress, and stores that.
 
-use tidegate_common::progress::{CONFIRMED, FINISHED, RESET, SEEN};
+use core::ops::ControlFlow;
+
+use tidegate_common::progress::{CONFIRMED, REOPENING, SEEN, TALKING};
+use tidegate_common::table::{Life, Words};
 use tidegate_common::{Flow, protocol};
 
+use super::{layout1, quota, tcp};
+use crate::kernel::repeat;
+use crate::kernel::table::Shared;
 use crate::packet::{Kind, Packet, Part};
-use crate::wire::Tcp;
 
-/// Longer than the longest pause between two SYNs.
-const TCP_OPENING: u32 = 120;
-/// These two are kube-proxy's defaults.
-const TCP_OPEN: u32 = 24 * 60 * 60;
-const TCP_HALF_CLOSED: u32 = 60 * 60;
-const TCP_CLOSED: u32 = 10;
-const OTHER_UNCONFIRMED: u32 = 30;
-/// Longer than netfilter's for UDP, and the same as its for SCTP.
-const OTHER_CONFIRMED: u32 = 210;
+/// netfilter's: how long UDP must have gone on to be a stream.
+const STREAM_SECONDS: u32 = 2;
+const DNS: u16 = 53;
+/// Only the other direction competes.
+const ATTEMPTS: u32 = 4;
 
 #[inline(always)]
-pub fn is_closed(flow: &Flow) -> bool {
-    ((flow.sent | flow.received) & RESET) | (flow.sent & flow.received & FINISHED) != 0
+pub fn advance(packet: &Packet, flow: &mut Flow, record: Shared, life: Life) {
+    if packet.kind == Kind::Error || packet.part == Part::LaterFragment {
+        return;
+    }
+    layout1::trust(record, packet, flow);
+    match packet.key.protocol {
+        protocol::TCP => tcp::advance(packet, flow, record),
+        protocol::UDP => advance_udp(packet, flow, record, life),
+        _ => {
+            let answers = flow.received != 0 && (packet.kind != Kind::Opening || !packet.has_ports());
+            flow.sent |= if answers && !flow.has(Flow::REPLY) { SEEN | CONFIRMED } else { SEEN };
+        }
+    }
+    store(packet, flow, record, life);
 }
 
-#[inline(always)]
-fn is_confirmed(flow: &Flow) -> bool {
-    (flow.sent | flow.received) & CONFIRMED != 0
-}
-
-/// Whether the flow has earned a place that nothing can evict it from.
-#[inline(always)]
-pub fn is_established(flow: &Flow) -> bool {
-    is_confirmed(flow) && !is_closed(flow)
-}
-
-#[inline(always)]
-fn timeout(packet: &Packet, flow: &Flow) -> u32 {
-    match (packet.key.protocol == protocol::TCP, is_confirmed(flow)) {
-        (false, false) => OTHER_UNCONFIRMED,
-        (false, true) => OTHER_CONFIRMED,
-        _ if is_closed(flow) => TCP_CLOSED,
-        (true, false) => TCP_OPENING,
-        _ if (flow.sent | flow.received) & FINISHED != 0 => TCP_HALF_CLOSED,
-        (true, true) => TCP_OPEN,
+#[inline(never)]
+fn advance_udp(packet: &Packet, flow: &mut Flow, record: Shared, life: Life) {
+    flow.sent |= SEEN;
+    if life.server & SEEN == 0 || life.is_lasting() {
+        return;
+    }
+    let (began, port) = record.view(|record| (record.next[0], record.request.tuple.destination_port.number));
+    let is_request = !flow.has(Flow::REPLY);
+    if is_request && life.idle(packet.now) >= Life::QUIET && (flow.sent & TALKING == 0 || port == DNS) {
+        // Most likely a new socket has got the port. The flow gets a stream's time, and no lasting room.
+        flow.sent |= REOPENING;
+        flow.received &= !SEEN;
+        record.change(|record| record.next[0] = packet.now);
+    } else if packet.now.wrapping_sub(began) as i32 > STREAM_SECONDS as i32 && port != DNS {
+        flow.sent |= CONFIRMED;
+    } else if is_request {
+        flow.sent |= TALKING;
     }
 }
 
-/// Whether the deadline has come nearer than the timeout.
-#[inline(always)]
-pub fn is_due(packet: &Packet, flow: &Flow) -> bool {
-    flow.deadline < packet.now + timeout(packet, flow)
+/// `read` is the life that `flow` was filled in from. What others have changed since then stays.
+#[inline(never)]
+fn store(packet: &Packet, flow: &Flow, record: Shared, read: Life) {
+    repeat(ATTEMPTS, |_| match try_to_store(packet, flow, record, read) {
+        true => ControlFlow::Break(()),
+        false => ControlFlow::Continue(()),
+    });
 }
 
-/// Sets the deadline an eighth further than needed, so that most packets write nothing.
 #[inline(always)]
-pub fn renew(packet: &Packet, flow: &mut Flow) {
-    let timeout = timeout(packet, flow);
-    flow.deadline = packet.now + timeout + timeout / 8;
-}
-
-/// Counts the packet towards the flow's progress. Returns whether the entry must be written.
-#[inline(always)]
-pub fn advance(packet: &Packet, flow: &mut Flow, in_confirmed_table: bool) -> bool {
-    if packet.part == Part::LaterFragment {
+fn try_to_store(packet: &Packet, flow: &Flow, record: Shared, read: Life) -> bool {
+    let old = record.life();
+    if old.generation != read.generation || !old.is_live(packet.now) {
+        return true;
+    }
+    let (client, server) = if flow.has(Flow::REPLY) { (flow.received, flow.sent) } else { (flow.sent, flow.received) };
+    let merge = |stored: u8, read: u8, new: u8| stored & !(read & !new) | new & !read;
+    let progress = [merge(old.client, read.client, client), merge(old.server, read.server, server)];
+    let mut new = old.after(packet.key.protocol, progress, packet.now);
+    if new.is_lasting() && (old.is_kept() || quota::has_room(record)) {
+        new = new.kept();
+    }
+    if new == old {
+        return true;
+    }
+    if !record.replace_life(old, new) {
         return false;
     }
-    // A later packet takes back a reset: that was forged, or the peer would have fallen silent.
-    let mut sent = flow.sent & !RESET | SEEN;
-    if packet.tcp_flags & Tcp::FIN != 0 {
-        sent |= FINISHED;
+    match (old.is_kept(), new.is_kept()) {
+        (false, true) => quota::charge(record),
+        (true, false) => quota::release(record),
+        _ => {}
     }
-    if packet.tcp_flags & Tcp::RST != 0 {
-        sent |= RESET;
-    }
-    let answers = flow.received != 0 && (packet.kind != Kind::Opening || !packet.has_ports());
-    if answers && (!flow.has(Flow::REPLY) || flow.has(Flow::PICKED_UP)) {
-        sent |= CONFIRMED;
-    }
-
-    let changed = sent != flow.sent;
-    flow.sent = sent;
-    let must_write = changed || is_due(packet, flow) || is_established(flow) != in_confirmed_table;
-    if must_write {
-        renew(packet, flow);
-    }
-    must_write
+    true
 }

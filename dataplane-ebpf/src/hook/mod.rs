@@ -1,6 +1,7 @@
 //! The entry points. Each runs one handler, and turns its result into a verdict and a count.
 
 mod pod;
+mod quick;
 mod uplink;
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
@@ -13,8 +14,8 @@ use tidegate_common::{DropReason, Event, Flow, InterfaceIndex, Settings, side};
 use crate::kernel::frame::{Frame, Skb, Xdp};
 use crate::kernel::maps::{count, count_drop, with_workspace};
 use crate::kernel::{is_set, padded_label};
-use crate::packet::{Packet, Precedent};
-use crate::{detour, nat, observe, reject, shortcut};
+use crate::packet::Packet;
+use crate::{detour, nat, observe, reject};
 
 pub enum Verdict {
     /// On to the hook's other programs, and then the stack or the device.
@@ -50,7 +51,7 @@ pub fn uplink_xdp_idle(_: XdpContext) -> u32 {
 /// With two callers, its closures would become functions, for whose frames Linux 6.1 has no stack left.
 #[inline(always)]
 fn in_driver(frame: Xdp) -> u32 {
-    if let Some(action) = shortcut::in_xdp(frame) {
+    if let Some(action) = quick::in_xdp(frame) {
         return action;
     }
     let action = with_workspace(
@@ -58,18 +59,16 @@ fn in_driver(frame: Xdp) -> u32 {
         #[inline(always)]
         |packet, flow| {
             (packet.key.side, packet.device) = (side::IN, frame.interface());
-            let action = match uplink::fast_path(frame, packet, flow) {
+            match uplink::fast_path(frame, packet, flow) {
                 // Only tc can turn the packet into a refusal.
                 Ok(Verdict::Pass) | Err(DropReason::NoBackend) => XDP_PASS,
                 Ok(Verdict::Sent(action)) => action as u32,
                 Err(reason) => {
                     packet.fate = reason;
                     report(packet);
-                    return XDP_DROP;
+                    XDP_DROP
                 }
-            };
-            leave_shortcut(frame, packet, flow);
-            action
+            }
         },
     );
     action.unwrap_or(XDP_DROP)
@@ -77,12 +76,12 @@ fn in_driver(frame: Xdp) -> u32 {
 
 #[classifier]
 pub fn uplink_ingress(context: TcContext) -> i32 {
-    at_uplink(Skb::new(&context), side::IN, uplink::ingress)
+    at_uplink::<{ side::IN }>(Skb::new(&context), uplink::ingress)
 }
 
 #[classifier]
 pub fn uplink_egress(context: TcContext) -> i32 {
-    at_uplink(Skb::new(&context), side::OUT, uplink::egress)
+    at_uplink::<{ side::OUT }>(Skb::new(&context), uplink::egress)
 }
 
 #[classifier]
@@ -92,35 +91,35 @@ pub fn from_pod(context: TcContext) -> i32 {
         skb.set_mark(0);
         return TC_ACT_UNSPEC;
     }
-    at_pod(skb, side::IN, pod::from)
+    at_pod::<{ side::IN }>(skb, pod::from)
 }
 
 #[classifier]
 pub fn to_pod(context: TcContext) -> i32 {
-    at_pod(Skb::new(&context), side::OUT, pod::to)
+    at_pod::<{ side::OUT }>(Skb::new(&context), pod::to)
 }
 
 #[inline(always)]
-fn at_uplink(skb: Skb, side: u8, handler: impl FnOnce(Skb, &mut Packet, &mut Flow) -> Outcome) -> i32 {
-    if let Some(action) = shortcut::in_tc(skb, side, false) {
+fn at_uplink<const SIDE: u8>(skb: Skb, handler: impl FnOnce(Skb, &mut Packet, &mut Flow) -> Outcome) -> i32 {
+    if let Some(action) = quick::in_tc::<SIDE, false>(skb) {
         return action;
     }
     let action = with_workspace(0, |packet, flow| {
-        (packet.key.side, packet.device) = (side, skb.interface());
+        (packet.key.side, packet.device) = (SIDE, skb.interface());
         let action = action_for(handler(skb, packet, flow), packet);
-        finish(skb, packet, flow, action)
+        if packet.is_dropped { turn_away(skb, packet) } else { action }
     });
     action.unwrap_or(TC_ACT_SHOT)
 }
 
 #[inline(always)]
-fn at_pod(skb: Skb, side: u8, handler: impl FnOnce(Skb, &mut Packet, &mut Flow) -> Outcome) -> i32 {
-    if let Some(action) = shortcut::in_tc(skb, side, true) {
+fn at_pod<const SIDE: u8>(skb: Skb, handler: impl FnOnce(Skb, &mut Packet, &mut Flow) -> Outcome) -> i32 {
+    if let Some(action) = quick::in_tc::<SIDE, true>(skb) {
         return action;
     }
     // A pod's programs are never attached to `lo`. There it is a test run, which names the veth itself.
     let action = with_workspace(skb.one_on_loopback(), |packet, flow| {
-        (packet.key.side, packet.pod, packet.device) = (side, skb.interface(), skb.interface());
+        (packet.key.side, packet.pod, packet.device) = (SIDE, skb.interface(), skb.interface());
         if packet.pod == InterfaceIndex::LOOPBACK {
             (packet.is_dry_run, packet.pod.id) = (true, skb.control_word());
         }
@@ -129,25 +128,9 @@ fn at_pod(skb: Skb, side: u8, handler: impl FnOnce(Skb, &mut Packet, &mut Flow) 
             return observe::answer_dry_run(skb, packet, flow).map_or(TC_ACT_SHOT, |()| action);
         }
         observe::note(packet, flow);
-        finish(skb, packet, flow, action)
+        if packet.is_dropped { turn_away(skb, packet) } else { action }
     });
     action.unwrap_or(TC_ACT_SHOT)
-}
-
-#[inline(always)]
-fn finish(skb: Skb, packet: &Packet, flow: &mut Flow, action: i32) -> i32 {
-    if packet.is_dropped {
-        return turn_away(skb, packet);
-    }
-    leave_shortcut(skb, packet, flow);
-    action
-}
-
-#[inline(always)]
-fn leave_shortcut(frame: impl Frame, packet: &Packet, flow: &mut Flow) {
-    if packet.precedent != Precedent::No {
-        shortcut::learn(frame.interface(), packet, flow);
-    }
 }
 
 #[inline(always)]
@@ -198,7 +181,7 @@ fn turn_away(skb: Skb, packet: &Packet) -> i32 {
 #[inline(always)]
 fn pass(skb: Skb, packet: &Packet, flow: &Flow) -> Outcome {
     if flow.has(Flow::TRANSLATED) {
-        nat::rewrite(skb, packet, &flow.rewritten)?;
+        nat::rewrite(skb, packet, &flow.rewritten, false)?;
         count(Event::Translated);
     }
     if flow.has(Flow::REPLY) && flow.has(Flow::REPLY_BY_LOOPBACK) {

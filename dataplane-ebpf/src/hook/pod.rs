@@ -28,6 +28,7 @@ pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
         if packet.can_start_connection() {
             service::balance(skb, packet, flow)?;
         }
+        conntrack::older::suspect(packet, flow);
         policy::decide(packet, flow)?;
         if packet.is_trackable() {
             conntrack::pace(packet)?;
@@ -56,6 +57,7 @@ pub fn to(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
             flow.flags |= Flow::EXEMPT;
         }
         let entered = conntrack::inherit(packet, flow);
+        conntrack::older::suspect(packet, flow);
         policy::decide(packet, flow)?;
         if packet.is_trackable() {
             if entered == Entered::ToMasquerade {

@@ -9,7 +9,7 @@ use super::{Outcome, Verdict, pass};
 use crate::conntrack::{self, Entered, Found};
 use crate::kernel::frame::{Frame, Skb, Xdp};
 use crate::kernel::maps::{BRIDGE_PORTS, INTERFACES, Table};
-use crate::packet::{Kind, Packet, Precedent};
+use crate::packet::{Kind, Packet};
 use crate::parse::parse;
 use crate::wire::{Be16, Macs, ethernet};
 use crate::{detour, forward, nat, route, service};
@@ -24,14 +24,11 @@ pub fn fast_path(frame: Xdp, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     match conntrack::track(packet, flow)? {
         // A repeated SYN may mean that the next hop's MAC address is stale. tc makes the kernel check it.
         Found::Known if packet.kind == Kind::Opening => return Ok(Verdict::Pass),
-        Found::Known => follow_arrival(packet, flow),
+        Found::Known => {}
         Found::Foreign => return Ok(Verdict::Pass),
         _ if !has_own_mac(frame, offset_of!(Macs, destination)) => return Ok(Verdict::Pass),
-        // tc may hand it to `lo`, and must find no shortcut past that.
-        _ if route::is_reply_encrypted(packet) => {
-            packet.precedent = Precedent::No;
-            return Ok(Verdict::Pass);
-        }
+        // tc may hand it to `lo`.
+        _ if route::is_reply_encrypted(packet) => return Ok(Verdict::Pass),
         _ => admit(frame, packet, flow)?,
     }
     if flow.has(Flow::DIRECT) { forward::in_xdp(frame, packet, flow) } else { Ok(Verdict::Pass) }
@@ -46,7 +43,7 @@ pub fn ingress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
         return detour::send_home(skb, packet);
     }
     match conntrack::track(packet, flow)? {
-        Found::Known => follow_arrival(packet, flow),
+        Found::Known => {}
         Found::Foreign => return Ok(Verdict::Pass),
         _ => admit(skb, packet, flow)?,
     }
@@ -71,10 +68,14 @@ pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     let found = conntrack::track(packet, flow)?;
     let is_ours = match found {
         // The entry of an uplink's hook, for a connection whose route has since been turned to `lo`.
-        Found::Known => !(is_on_loopback(skb) && only_holds_port(flow)),
+        Found::Known => !(is_on_loopback(skb) && conntrack::only_holds_port(packet, flow)),
         _ => found != Found::Foreign && packet.can_start_connection() && plan_exit(skb, packet, flow)?,
     };
     if !is_ours {
+        if !is_on_loopback(skb) && has_lost_its_node(skb, packet) {
+            packet.must_reset = true;
+            return Err(DropReason::NoRoute);
+        }
         let is_sent = is_on_loopback(skb) && detour::let_go(skb, packet)?;
         return Ok(if is_sent { Verdict::Sent(TC_ACT_REDIRECT) } else { Verdict::Pass });
     }
@@ -89,7 +90,6 @@ pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     }
     if route::strays(flow, skb.interface()) && !is_on_loopback(skb) && forward::turn_back(skb, packet, flow)?
     {
-        packet.precedent = Precedent::No;
         forward::ensure_ethernet(skb, packet)?;
         return Ok(Verdict::Sent(TC_ACT_REDIRECT));
     }
@@ -105,6 +105,7 @@ fn plan_exit(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<bool, DropRea
     }
     match conntrack::inherit(packet, flow) {
         Entered::ToMasquerade => nat::masquerade(skb, packet, skb.interface(), flow).map(|()| true),
+        Entered::AsReply => Ok(false),
         Entered::AsItIs => Ok(flow.has(Flow::REPLY_BY_LOOPBACK)),
         Entered::Unseen if !packet.is_handed_over && route::has_flag(skb.came_from(), Interface::UPLINK) => {
             Ok(false)
@@ -131,9 +132,15 @@ fn plan_exit(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<bool, DropRea
     }
 }
 
-#[inline(always)]
-fn only_holds_port(flow: &Flow) -> bool {
-    !flow.has(Flow::REPLY | Flow::DETOUR | Flow::DIRECT | Flow::REPLY_BY_LOOPBACK)
+/// Whether the node is forwarding a segment for a Service that another node served, and no longer does.
+#[inline(never)]
+fn has_lost_its_node(skb: Skb, packet: &Packet) -> bool {
+    conntrack::older::is_orphan(packet)
+        && service::is_frontend(packet)
+        && route::has_flag(skb.came_from(), Interface::UPLINK)
+        // A backend may have a frontend's address and port.
+        && !conntrack::expects_reply(side::IN, packet)
+        && !conntrack::expects_reply(side::OUT, packet)
 }
 
 /// Asked anew each time. Were the answer kept, the verifier would walk all that follows once for each.
@@ -176,15 +183,6 @@ fn admit(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), Drop
         conntrack::open(frame, packet, flow)?;
     }
     Ok(())
-}
-
-/// Replies follow when a router moves a connection to another of the node's cards.
-#[inline(always)]
-fn follow_arrival(packet: &Packet, flow: &Flow) {
-    let is_request = service::is_balanced(flow) && !flow.has(Flow::REPLY) && packet.kind != Kind::Error;
-    if is_request && flow.arrival() != packet.device {
-        conntrack::note_arrival(&packet.key, flow, packet.device);
-    }
 }
 
 /// Whether the device's MAC address stands at `offset`. A hook also sees frames that are flooded or bridged, and

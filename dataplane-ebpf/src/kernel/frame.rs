@@ -4,6 +4,7 @@ use core::ffi::{c_long, c_void};
 use core::mem::MaybeUninit;
 
 use aya_ebpf::bindings::bpf_adj_room_mode::{BPF_ADJ_ROOM_MAC, BPF_ADJ_ROOM_NET};
+use aya_ebpf::bindings::xdp_action::XDP_TX;
 use aya_ebpf::bindings::{
     __sk_buff, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, bpf_xfrm_state, xdp_md,
 };
@@ -16,14 +17,17 @@ use crate::checksum::Sum;
 
 /// What the logic needs of a packet, so that it is written once for both kinds of hook.
 pub trait Frame: Copy {
+    /// Whether its bytes are written directly.
+    const IS_XDP: bool;
+
     fn context(self) -> *mut c_void;
     fn interface(self) -> InterfaceIndex;
     fn length(self) -> u32;
     /// The payload of each segment if this frame stands for several, else 0.
     fn segment_size(self) -> u32;
     fn load<T: Pod>(self, offset: u32) -> Result<T, DropReason>;
-    /// Like `load` with no call, for a constant offset. It misses bytes outside an skb's linear part.
-    fn peek<T: Pod>(self, offset: u32) -> Option<T>;
+    /// Where the bytes start and end that need no call to reach.
+    fn bounds(self) -> (usize, usize);
     fn store<T: Pod>(self, offset: u32, value: &T) -> Result<(), DropReason>;
     /// Brings the transport checksum at `offset` in line with changes to the pseudo-header and to the
     /// bytes that it covers. With `optional`, as in UDP, a zero checksum means none.
@@ -38,17 +42,129 @@ pub trait Frame: Copy {
     fn adjust_device_checksum(self, change: Sum);
 }
 
+#[inline(always)]
+fn at<T>(frame: impl Frame, offset: u32) -> Result<*mut T, DropReason> {
+    /// The verifier wants a bound on every offset. Headers end far below this one.
+    const OFFSET_MASK: u32 = 0xfff;
+    let (start, end) = frame.bounds();
+    let first = start + (offset & OFFSET_MASK) as usize;
+    // A check for one byte compiles to `first >= end`, from which the verifier learns nothing.
+    if first + size_of::<T>().max(2) > end { Err(DropReason::Malformed) } else { Ok(first as *mut T) }
+}
+
+#[inline(always)]
+fn adjust_in_place(frame: impl Frame, offset: u32, change: Sum, optional: bool) -> Result<(), DropReason> {
+    let old: u16 = frame.load(offset)?;
+    if optional && old == 0 {
+        return Ok(());
+    }
+    let new = change.applied_to(old);
+    frame.store(offset, &if optional && new == 0 { u16::MAX } else { new })
+}
+
+/// A frame whose first `LENGTH` bytes are known to be at hand. It is for constant offsets, and lasts until a helper
+/// changes the packet.
+#[derive(Clone, Copy)]
+pub struct Head<F, const LENGTH: u32>(F, usize);
+
+impl<F: Frame, const LENGTH: u32> Head<F, LENGTH> {
+    #[inline(always)]
+    pub fn of(frame: F) -> Option<Self> {
+        let (start, end) = frame.bounds();
+        (start + LENGTH as usize <= end).then_some(Self(frame, start))
+    }
+
+    #[inline(always)]
+    pub fn frame(self) -> F {
+        self.0
+    }
+
+    #[inline(always)]
+    fn at<T>(self, offset: u32) -> Result<*mut T, DropReason> {
+        let is_at_hand = offset as usize + size_of::<T>() <= LENGTH as usize;
+        if is_at_hand { Ok((self.1 + offset as usize) as *mut T) } else { at(self.0, offset) }
+    }
+}
+
+impl<F: Frame, const LENGTH: u32> Frame for Head<F, LENGTH> {
+    const IS_XDP: bool = F::IS_XDP;
+
+    #[inline(always)]
+    fn context(self) -> *mut c_void {
+        self.0.context()
+    }
+
+    #[inline(always)]
+    fn interface(self) -> InterfaceIndex {
+        self.0.interface()
+    }
+
+    #[inline(always)]
+    fn length(self) -> u32 {
+        self.0.length()
+    }
+
+    #[inline(always)]
+    fn segment_size(self) -> u32 {
+        self.0.segment_size()
+    }
+
+    #[inline(always)]
+    fn bounds(self) -> (usize, usize) {
+        self.0.bounds()
+    }
+
+    #[inline(always)]
+    fn load<T: Pod>(self, offset: u32) -> Result<T, DropReason> {
+        // SAFETY: as in `Xdp::load`.
+        Ok(unsafe { self.at::<T>(offset)?.read() })
+    }
+
+    #[inline(always)]
+    fn store<T: Pod>(self, offset: u32, value: &T) -> Result<(), DropReason> {
+        const { assert!(F::IS_XDP) };
+        // SAFETY: as in `Xdp::load`.
+        unsafe { self.at::<T>(offset)?.write(*value) };
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn adjust_checksum(self, offset: u32, pseudo: Sum, covered: Sum, optional: bool) -> Result<(), DropReason> {
+        adjust_in_place(self, offset, pseudo + covered, optional)
+    }
+
+    #[inline(always)]
+    fn adjust_device_checksum(self, _: Sum) {}
+}
+
 #[derive(Clone, Copy)]
 pub struct Xdp(*mut xdp_md);
 
 impl Xdp {
-    /// The verifier wants a bound on every offset. Headers end far below this one.
-    const OFFSET_MASK: u32 = 0xfff;
-
     #[inline(always)]
     pub fn new(context: &XdpContext) -> Self {
         Self(context.ctx)
     }
+
+    #[inline(always)]
+    pub fn is_in_one_buffer(self) -> bool {
+        // SAFETY: the context is valid while the program runs.
+        unsafe { helpers::bpf_xdp_get_buff_len(self.0) == self.length().into() }
+    }
+
+    /// Returns the program's verdict.
+    #[inline(always)]
+    pub fn send_by(self, exit: InterfaceIndex) -> u32 {
+        if exit == self.interface() {
+            return XDP_TX;
+        }
+        // SAFETY: the helper takes only numbers.
+        unsafe { helpers::bpf_redirect(exit.id, 0) as u32 }
+    }
+}
+
+impl Frame for Xdp {
+    const IS_XDP: bool = true;
 
     #[inline(always)]
     fn bounds(self) -> (usize, usize) {
@@ -60,29 +176,6 @@ impl Xdp {
         }
     }
 
-    #[inline(always)]
-    fn at<T>(self, offset: u32) -> Result<*mut T, DropReason> {
-        let (start, end) = self.bounds();
-        let first = start + (offset & Self::OFFSET_MASK) as usize;
-        // A check for one byte compiles to `first >= end`, from which the verifier learns nothing.
-        if first + size_of::<T>().max(2) > end { Err(DropReason::Malformed) } else { Ok(first as *mut T) }
-    }
-
-    #[inline(always)]
-    pub fn is_in_one_buffer(self) -> bool {
-        // SAFETY: the context is valid while the program runs.
-        unsafe { helpers::bpf_xdp_get_buff_len(self.0) == self.length().into() }
-    }
-
-    /// Sends the frame out of another device. Returns the program's verdict.
-    #[inline(always)]
-    pub fn redirect(self, interface: InterfaceIndex) -> u32 {
-        // SAFETY: the helper takes only numbers.
-        unsafe { helpers::bpf_redirect(interface.id, 0) as u32 }
-    }
-}
-
-impl Frame for Xdp {
     #[inline(always)]
     fn context(self) -> *mut c_void {
         self.0.cast()
@@ -109,18 +202,13 @@ impl Frame for Xdp {
     fn load<T: Pod>(self, offset: u32) -> Result<T, DropReason> {
         // SAFETY: in bounds, and any bytes are a valid `T`. The verifier checks alignment on machines
         // that need it; `read_unaligned` would load byte by byte on all.
-        Ok(unsafe { self.at::<T>(offset)?.read() })
-    }
-
-    #[inline(always)]
-    fn peek<T: Pod>(self, offset: u32) -> Option<T> {
-        self.load(offset).ok()
+        Ok(unsafe { at::<T>(self, offset)?.read() })
     }
 
     #[inline(always)]
     fn store<T: Pod>(self, offset: u32, value: &T) -> Result<(), DropReason> {
         // SAFETY: as in `load`.
-        unsafe { self.at::<T>(offset)?.write(*value) };
+        unsafe { at::<T>(self, offset)?.write(*value) };
         Ok(())
     }
 
@@ -132,12 +220,7 @@ impl Frame for Xdp {
         covered: Sum,
         optional: bool,
     ) -> Result<(), DropReason> {
-        let old: u16 = self.load(offset)?;
-        if optional && old == 0 {
-            return Ok(());
-        }
-        let new = (pseudo + covered).applied_to(old);
-        self.store(offset, &if optional && new == 0 { u16::MAX } else { new })
+        adjust_in_place(self, offset, pseudo + covered, optional)
     }
 
     #[inline(always)]
@@ -307,6 +390,8 @@ impl Skb {
 }
 
 impl Frame for Skb {
+    const IS_XDP: bool = false;
+
     #[inline(always)]
     fn context(self) -> *mut c_void {
         self.0.cast()
@@ -341,10 +426,8 @@ impl Frame for Skb {
     }
 
     #[inline(always)]
-    fn peek<T: Pod>(self, offset: u32) -> Option<T> {
-        let (first, end) = (field!(self, data) as usize + offset as usize, field!(self, data_end) as usize);
-        // SAFETY: as in `Xdp::load`.
-        (first + size_of::<T>() <= end).then(|| unsafe { (first as *const T).read() })
+    fn bounds(self) -> (usize, usize) {
+        (field!(self, data) as usize, field!(self, data_end) as usize)
     }
 
     #[inline(always)]

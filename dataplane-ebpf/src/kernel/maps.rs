@@ -2,7 +2,7 @@
 
 use core::ptr::NonNull;
 
-use aya_ebpf::bindings::{BPF_ANY, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_RB_NO_WAKEUP};
+use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_RB_NO_WAKEUP};
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
@@ -12,6 +12,7 @@ use tidegate_common::*;
 
 use super::is_set;
 use crate::packet::Packet;
+use crate::route_cache::CachedRoute;
 
 /// Takes memory as it fills.
 type Hash<K, V, const CAPACITY: usize> = HashMap<K, V, CAPACITY, { BPF_F_NO_PREALLOC as usize }>;
@@ -19,6 +20,8 @@ type Hash<K, V, const CAPACITY: usize> = HashMap<K, V, CAPACITY, { BPF_F_NO_PREA
 // Written by the controller.
 #[btf_map(name = "frontends")]
 pub static FRONTENDS: Hash<FrontendKey, Frontend, { capacity::FRONTENDS }> = Hash::new();
+#[btf_map(name = "frontend_filter")]
+static FRONTEND_FILTER: Array<u64, { filter::WORDS }> = Array::new();
 #[btf_map(name = "backend_sets")]
 pub static BACKEND_SETS: Hash<SetId, BackendSet, { capacity::BACKEND_SETS }> = Hash::new();
 #[btf_map(name = "backend_slots")]
@@ -45,6 +48,10 @@ pub static POLICY_RULES: LpmTrie<RuleMatch, StagedVerdict, { capacity::POLICY_RU
 static POLICY_EPOCH: Array<Epoch, 1> = Array::new();
 #[btf_map(name = "verdict_leases")]
 pub static VERDICT_LEASES: Array<Lease, { outcome::COUNT }> = Array::new();
+#[btf_map(name = "older_flows")]
+pub static OLDER_FLOWS: Hash<FlowKey, Tuple, { capacity::OLDER_FLOWS }> = Hash::new();
+#[btf_map(name = "older_datagrams")]
+static OLDER_DATAGRAMS: Array<u32, 1> = Array::new();
 
 // Written by the controller, with no pins.
 #[btf_map(name = "routing")]
@@ -75,17 +82,8 @@ macro_rules! recent {
 }
 
 // Written by the programs.
-#[btf_map(name = "flows")]
-pub static FLOWS: Hash<FlowKey, Flow, { capacity::FLOWS }> = Hash::new();
-recent!(
-    FLOWS_PENDING,
-    "flows_pending",
-    "outgoing_flows_pending",
-    FlowKey,
-    Flow,
-    capacity::UNCONFIRMED_FLOWS,
-    Settings::OUTGOING_FLOWS_PENDING
-);
+#[btf_map(name = "port_cursors")]
+static PORT_CURSORS: Array<u64, { capacity::PORT_CURSORS }> = Array::new();
 #[btf_map(name = "flow_usage")]
 pub static FLOW_USAGE: Hash<InterfaceIndex, FlowUsage, { capacity::INTERFACES }> = Hash::new();
 recent!(
@@ -126,51 +124,34 @@ static VERDICTS: RingBuf<Record, { capacity::VERDICTS }> = RingBuf::new();
 #[btf_map(name = "verdict_budgets")]
 static VERDICT_BUDGETS: PerCpuArray<[u32; 2], { outcome::COUNT }> = PerCpuArray::new();
 
-/// Pairs of slots. The flag starts them on a page, so that an IPv4 slot is one cache line.
-type Shortcuts<const WORDS: usize, const PAIRS: usize> =
-    Array<[u64; WORDS], PAIRS, { BPF_F_MMAPABLE as usize }>;
-#[btf_map(name = "shortcuts_ipv4")]
-static SHORTCUTS_IPV4: Shortcuts<16, { capacity::SHORTCUTS_IPV4 / 2 }> = Array::new();
-#[btf_map(name = "shortcuts_ipv6")]
-static SHORTCUTS_IPV6: Shortcuts<32, { capacity::SHORTCUTS_IPV6 / 2 }> = Array::new();
-/// The controller changes it to void every shortcut.
-#[btf_map(name = "shortcut_era")]
-static SHORTCUT_ERA: Array<u32, 1> = Array::new();
+#[btf_map(name = "route_cache")]
+static ROUTE_CACHE: PerCpuArray<CachedRoute, { capacity::ROUTE_CACHE }> = PerCpuArray::new();
 
-/// Words in a map, which other CPUs may write at any time. The verifier refuses an index outside the value.
-#[derive(Clone, Copy)]
-pub struct SharedWords(*mut u64);
+// Layout 1's flow table. The loader gives them room if they are needed.
+#[btf_map(name = "flows")]
+pub static FLOWS: Hash<FlowKey, Flow, 1> = Hash::new();
+#[btf_map(name = "flows_pending")]
+pub static FLOWS_PENDING: LruHashMap<FlowKey, Flow, 1> = LruHashMap::new();
 
-impl SharedWords {
-    #[inline(always)]
-    pub fn get(self, index: usize) -> u64 {
-        // SAFETY: the memory stays mapped while the program runs, and the verifier has checked the index.
-        unsafe { self.0.add(index).read_volatile() }
-    }
-
-    #[inline(always)]
-    pub fn set(self, index: usize, word: u64) {
-        // SAFETY: as in `get`.
-        unsafe { self.0.add(index).write_volatile(word) }
-    }
+#[inline(always)]
+pub fn cached_route(hash: u64) -> Option<Entry<CachedRoute>> {
+    let slot = hash >> (u64::BITS - capacity::ROUTE_CACHE.ilog2());
+    ROUTE_CACHE.get_ptr_mut(slot as u32).and_then(NonNull::new).map(Entry)
 }
 
 #[inline(always)]
-pub fn shortcut_slots(is_ipv6: bool, hash: u32) -> Option<[SharedWords; 2]> {
-    #[inline(always)]
-    fn both<const WORDS: usize, const PAIRS: usize>(
-        map: &Shortcuts<WORDS, PAIRS>,
-        hash: u32,
-    ) -> Option<[SharedWords; 2]> {
-        let first = map.get_ptr_mut(hash % PAIRS as u32)?.cast::<u64>();
-        Some([SharedWords(first), SharedWords(first.wrapping_add(WORDS / 2))])
-    }
-    if is_ipv6 { both(&SHORTCUTS_IPV6, hash) } else { both(&SHORTCUTS_IPV4, hash) }
+pub fn port_cursor(hash: u32) -> Option<Entry<u64>> {
+    PORT_CURSORS.get_ptr_mut(hash % capacity::PORT_CURSORS as u32).and_then(NonNull::new).map(Entry)
 }
 
 #[inline(always)]
-pub fn shortcut_era() -> u32 {
-    SHORTCUT_ERA.get(0).copied().unwrap_or(0)
+pub fn passes_filter(bit: filter::Bit) -> bool {
+    FRONTEND_FILTER.get(bit.word()).is_some_and(|word| word & bit.mask() != 0)
+}
+
+#[inline(always)]
+pub fn has_older_datagrams() -> bool {
+    OLDER_DATAGRAMS.get(0).is_some_and(|&count| count != 0)
 }
 
 /// The bits of [`routing::hazard`].
@@ -233,13 +214,14 @@ pub trait Table<K, V: Pod> {
     }
 
     #[inline(always)]
-    fn put(&self, key: &K, value: &V) -> bool {
-        self.update(key, value, BPF_ANY)
-    }
-
-    #[inline(always)]
     fn put_new(&self, key: &K, value: &V) -> bool {
         self.update(key, value, BPF_NOEXIST)
+    }
+
+    /// For an LRU map, which can evict an entry that has not been read before older ones that have.
+    #[inline(always)]
+    fn put_recent(&self, key: &K, value: &V) -> bool {
+        self.update(key, value, BPF_ANY) && self.contains(key)
     }
 
     /// Reads a value that the controller may be replacing. The kernel hands a freed element to another
@@ -354,6 +336,11 @@ fn add_one(counters: &PerCpuArray<u64, COUNTER_SLOTS>, slot: u8) {
 #[inline(always)]
 pub fn count(event: Event) {
     add_one(&EVENTS, event as u8);
+}
+
+#[inline(always)]
+pub fn count_slot(event: u8) {
+    add_one(&EVENTS, event);
 }
 
 #[inline(always)]

@@ -3,23 +3,22 @@
 pub mod frame;
 pub mod maps;
 pub mod stack;
+pub mod table;
 
 use core::ffi::c_void;
 use core::ops::ControlFlow;
+use core::sync::atomic::AtomicU64;
 
 use aya_ebpf::helpers;
-use tidegate_common::{DropReason, Settings, capacity};
+use tidegate_common::{DropReason, Settings};
 
-// SAFETY: the loader and the kernel look these three up by name, and nothing else has the names.
+// SAFETY: the loader and the kernel look these two up by name, and nothing else has the names.
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]
 static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
 
 #[unsafe(no_mangle)]
 static SETTINGS: Settings = Settings::DEFAULT;
-
-#[unsafe(no_mangle)]
-static FLOWS_CAPACITY: u32 = capacity::FLOWS as u32;
 
 /// The verifier refuses a program in which this is reachable.
 #[panic_handler]
@@ -35,12 +34,6 @@ pub fn setting<T: Copy>(field: impl FnOnce(&Settings) -> &T) -> T {
 }
 
 #[inline(always)]
-pub fn flows_capacity() -> u32 {
-    // SAFETY: it is a reference. The read is volatile because the loader replaces the value.
-    unsafe { core::ptr::read_volatile(&FLOWS_CAPACITY) }
-}
-
-#[inline(always)]
 pub fn is_set(flag: u32) -> bool {
     setting(|all| &all.flags) & flag != 0
 }
@@ -52,10 +45,22 @@ pub fn nanoseconds() -> u64 {
     unsafe { helpers::bpf_ktime_get_coarse_ns() }
 }
 
-/// Seconds on the monotonic clock.
+/// Seconds on the monotonic clock, which is read once in a timer tick.
 #[inline(always)]
 pub fn now() -> u32 {
-    (nanoseconds() / 1_000_000_000) as u32
+    /// A tick in the low half, and its second in the high.
+    static CLOCK: AtomicU64 = AtomicU64::new(0);
+    #[inline(never)]
+    fn read_clock() -> u64 {
+        let tick = ticks() as u32;
+        let clock = (nanoseconds() / 1_000_000_000) << 32 | u64::from(tick);
+        // SAFETY: as below.
+        unsafe { CLOCK.as_ptr().write_volatile(clock) };
+        clock
+    }
+    // SAFETY: it is one aligned word of a static. Older kernels have no atomic load or store.
+    let clock = unsafe { CLOCK.as_ptr().read_volatile() };
+    (if clock as u32 == ticks() as u32 { clock } else { read_clock() } >> 32) as u32
 }
 
 /// Timer ticks since boot. The verifier turns the call into one load.

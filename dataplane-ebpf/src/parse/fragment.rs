@@ -23,7 +23,7 @@ pub fn share_ports(packet: &mut Packet) {
         let (source_port, destination_port) = (tuple.source_port, tuple.destination_port);
         if !packet.is_dry_run {
             FRAGMENTS
-                .put(&key, &FragmentPorts { source_port, destination_port, deadline: packet.now + SECONDS });
+                .put_recent(&key, &FragmentPorts { source_port, destination_port, deadline: packet.now + SECONDS });
         }
         return;
     }

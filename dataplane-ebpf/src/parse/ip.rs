@@ -12,6 +12,12 @@ const MAX_EXTENSION_HEADERS: usize = 6;
 /// Reads the header at `packet.network`.
 #[inline(never)]
 pub fn parse(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
+    first_header(frame, packet)?;
+    if packet.is_ipv6() && is_extension(packet.key.protocol) { skip_extensions(frame, packet) } else { Ok(()) }
+}
+
+#[inline(always)]
+pub fn first_header(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
     if packet.is_ipv6() { ipv6(frame, packet) } else { ipv4(frame, packet) }
 }
 
@@ -53,7 +59,7 @@ fn ipv6(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
     };
     packet.ttl = header.hop_limit;
     packet.class_bytes = [header.version_and_class, header.flow_label[0]];
-    if is_extension(header.next_header) { skip_extensions(frame, packet) } else { Ok(()) }
+    Ok(())
 }
 
 #[inline(always)]

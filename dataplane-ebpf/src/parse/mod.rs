@@ -8,7 +8,7 @@ use tidegate_common::{DropReason, Family};
 
 use crate::kernel::{self, frame::Frame};
 use crate::packet::{Packet, Part};
-use crate::wire::ethernet;
+use crate::wire::{Ipv4, Ipv6, ethernet};
 
 /// The most bytes of IP header, with options or extension headers, that we follow.
 const MAX_IP_HEADER: u32 = 512;
@@ -40,16 +40,7 @@ pub fn parse(frame: impl Frame, ether_type: u16, packet: &mut Packet) -> Result<
         _ => return Err(Unparsed::NotIp),
     };
     ip::parse(frame, packet)?;
-
-    let available = frame.length().wrapping_sub(packet.network.into());
-    // A batch of segments over 64 KiB has no length in its header.
-    if packet.length == 0 && frame.segment_size() != 0 {
-        packet.length = available;
-    }
-    if packet.length > available || !holds(packet, packet.transport.into()) {
-        return Err(Unparsed::Malformed);
-    }
-
+    check_length(frame, packet)?;
     packet.now = kernel::now();
     if packet.part != Part::LaterFragment {
         transport::parse(frame, packet)?;
@@ -58,6 +49,32 @@ pub fn parse(frame: impl Frame, ether_type: u16, packet: &mut Packet) -> Result<
         fragment::share_ports(packet);
     }
     Ok(())
+}
+
+/// Like [`parse`] for a packet of a known family, but only if it is TCP or UDP with no IP option, extension header
+/// or fragment. Then every offset is a constant.
+#[inline(always)]
+pub fn plain(frame: impl Frame, packet: &mut Packet) -> Option<()> {
+    let transport = packet.network + if packet.is_ipv6() { size_of::<Ipv6>() } else { size_of::<Ipv4>() } as u16;
+    ip::first_header(frame, packet).ok()?;
+    if packet.transport != transport || packet.part != Part::Whole {
+        return None;
+    }
+    packet.transport = transport;
+    check_length(frame, packet).ok()?;
+    transport::tcp_or_udp(frame, packet)?.ok()?;
+    packet.now = kernel::now();
+    Some(())
+}
+
+#[inline(always)]
+fn check_length(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
+    let available = frame.length().wrapping_sub(packet.network.into());
+    // A batch of segments over 64 KiB has no length in its header.
+    if packet.length == 0 && frame.segment_size() != 0 {
+        packet.length = available;
+    }
+    if packet.length <= available && holds(packet, packet.transport.into()) { Ok(()) } else { Err(Unparsed::Malformed) }
 }
 
 /// Whether the IP packet reaches to `end`. What follows it in the frame is padding.

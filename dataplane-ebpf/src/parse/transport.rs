@@ -1,9 +1,12 @@
 //! Ports, TCP flags, and what an ICMP message is about.
 
+use core::ops::ControlFlow;
+
 use tidegate_common::{InterfaceIndex, protocol, side};
 
 use super::{Unparsed, holds, ip};
 use crate::kernel::frame::Frame;
+use crate::kernel::repeat;
 use crate::packet::{Kind, Packet, Part, reverse};
 use crate::wire::{Icmp, Ports, Sctp, Tcp, Udp, icmp4, icmp6};
 
@@ -12,33 +15,81 @@ const ECHO_PORT: u16 = 0;
 
 #[inline(never)]
 pub fn parse(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
-    let start = u32::from(packet.transport);
-    let (ports, length) = match packet.key.protocol {
-        protocol::TCP => {
-            let header: Tcp = frame.load(start)?;
-            if header.header_length() < size_of::<Tcp>() as u32 {
-                return Err(Unparsed::Malformed);
-            }
-            packet.tcp_flags = header.flags;
-            if header.flags & (Tcp::SYN | Tcp::ACK | Tcp::RST) == Tcp::SYN {
-                packet.kind = Kind::Opening;
-            }
-            (header.ports, header.header_length())
-        }
-        protocol::UDP => (frame.load(start)?, size_of::<Udp>() as u32),
-        protocol::SCTP => {
-            let header: Sctp = frame.load(start)?;
+    match tcp_or_udp(frame, packet) {
+        Some(Ok(())) if packet.tcp_flags & (Tcp::SYN | Tcp::FIN) != 0 => note_timestamp(frame, packet),
+        Some(outcome) => return outcome,
+        None if packet.key.protocol == protocol::SCTP => {
+            let header: Sctp = frame.load(packet.transport.into())?;
             if header.chunk_type == Sctp::INIT {
                 packet.kind = Kind::Opening;
             }
-            (header.ports, size_of::<Sctp>() as u32)
+            return note_header(packet, header.ports, size_of::<Sctp>() as u32);
         }
-        other if other == packet.icmp_protocol() => return icmp(frame, packet),
-        _ => return Ok(()),
-    };
+        None if packet.key.protocol == packet.icmp_protocol() => return icmp(frame, packet),
+        None => {}
+    }
+    Ok(())
+}
+
+/// `None` for another protocol.
+#[inline(always)]
+pub fn tcp_or_udp(frame: impl Frame, packet: &mut Packet) -> Option<Result<(), Unparsed>> {
+    match packet.key.protocol {
+        protocol::TCP => Some(tcp(frame, packet)),
+        protocol::UDP => Some(udp(frame, packet)),
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn tcp(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
+    let header: Tcp = frame.load(packet.transport.into())?;
+    if header.header_length() < size_of::<Tcp>() as u32 {
+        return Err(Unparsed::Malformed);
+    }
+    (packet.sequence, packet.acknowledgement) = (u32::from_be(header.sequence), u32::from_be(header.acknowledgement));
+    packet.tcp_flags = header.flags;
+    if header.flags & (Tcp::SYN | Tcp::ACK | Tcp::RST) == Tcp::SYN {
+        packet.kind = Kind::Opening;
+    }
+    note_header(packet, header.ports, header.header_length())
+}
+
+#[inline(always)]
+fn udp(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
+    note_header(packet, frame.load(packet.transport.into())?, size_of::<Udp>() as u32)
+}
+
+#[inline(always)]
+fn note_header(packet: &mut Packet, ports: Ports, length: u32) -> Result<(), Unparsed> {
+    let end = u32::from(packet.transport) + length;
     packet.set_ports(ports.source.get(), ports.destination.get());
-    packet.payload = (start + length) as u16;
-    if holds(packet, start + length) { Ok(()) } else { Err(Unparsed::Malformed) }
+    packet.payload = end as u16;
+    if holds(packet, end) { Ok(()) } else { Err(Unparsed::Malformed) }
+}
+
+/// Walks the options with `timestamp` as its offset: in a variable, the verifier would follow each value.
+#[inline(never)]
+fn note_timestamp(frame: impl Frame, packet: &mut Packet) {
+    const MOST_OPTIONS: u32 = 12;
+    const NO_OPERATION: u8 = 1;
+    const TIMESTAMPS: [u8; 2] = [8, 10];
+    let mut found = 0;
+    packet.timestamp = u32::from(packet.transport) + size_of::<Tcp>() as u32;
+    repeat(MOST_OPTIONS, |_| {
+        let has_room = packet.timestamp + u32::from(TIMESTAMPS[1]) <= packet.payload.into();
+        match has_room.then(|| frame.load::<[u8; 6]>(packet.timestamp)) {
+            Some(Ok([NO_OPERATION, ..])) => packet.timestamp += 1,
+            Some(Ok([kind, length, value @ ..])) if [kind, length] == TIMESTAMPS => {
+                found = u32::from_be_bytes(value);
+                return ControlFlow::Break(());
+            }
+            Some(Ok([(2..), length @ (2..), ..])) => packet.timestamp += u32::from(length),
+            _ => return ControlFlow::Break(()),
+        }
+        ControlFlow::Continue(())
+    });
+    packet.timestamp = found;
 }
 
 #[inline(never)]

@@ -56,6 +56,16 @@ pub fn tcp(from: SocketAddr, to: SocketAddr, flags: u8) -> Datagram {
     Datagram::new(from.ip(), to.ip(), protocol::TCP, body).with_checksum_at(16)
 }
 
+/// A segment with these sequence and acknowledgement numbers, and a timestamp unless that is 0.
+pub fn segment(from: SocketAddr, to: SocketAddr, flags: u8, numbers: [u32; 2], timestamp: u32) -> Datagram {
+    // A window scale and two bytes of padding come first.
+    let options = [&[3, 3, 7, 1, 1, 1, 8, 10][..], &timestamp.to_be_bytes(), &[0; 4]].concat();
+    let options = if timestamp == 0 { &[][..] } else { &options };
+    let rest = [(5 + options.len() as u8 / 4) << 4, flags, 1, 0, 0, 0, 0, 0];
+    let body = [&ports(from, to)[..], &numbers.map(u32::to_be_bytes).concat(), &rest, options].concat();
+    Datagram::new(from.ip(), to.ip(), protocol::TCP, body).with_checksum_at(16)
+}
+
 pub fn udp(from: SocketAddr, to: SocketAddr, payload_length: usize) -> Datagram {
     let mut body = [&ports(from, to)[..], &(8 + payload_length as u16).to_be_bytes(), &[0, 0]].concat();
     body.extend((0..payload_length).map(|index| index as u8));

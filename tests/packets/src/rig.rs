@@ -9,11 +9,12 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use aya::programs::{ProgramFd, TestRun, TestRunOptions};
 use tidegate::bpf::{
-    Capacity, Counters, KernelStore, Program, Programs, RawMap, Recipe, Verdicts, map_names,
+    Capacity, Counters, KernelStore, Program, Programs, RawMap, Recipe, Verdicts, map_names, uptime,
 };
 use tidegate::source::manifests;
+use tidegate_common::table::{FlowRecord, Group, phase};
 use tidegate_common::{
-    Affinity, DropReason, Event as Count, Family, Flow, FlowKey, Interface, InterfaceIndex, Settings,
+    Affinity, DropReason, Event as Count, Family, Interface, InterfaceIndex, Settings,
 };
 use tidegate_core::model::Event;
 use tidegate_core::{Config, Engine, SyncReport, Tables};
@@ -136,10 +137,14 @@ fn parse(capacities: &[&str]) -> Result<Vec<Capacity>> {
     capacities.iter().map(|text| text.parse().map_err(anyhow::Error::msg)).collect()
 }
 
-fn install(pin_dir: PathBuf, (settings, capacities): Build) -> Result<Programs> {
+fn install(pin_dir: PathBuf, build: Build) -> Result<Programs> {
+    install_for_layout(pin_dir, build, tidegate_common::LAYOUT_VERSION)
+}
+
+fn install_for_layout(pin_dir: PathBuf, (settings, capacities): Build, layout: u32) -> Result<Programs> {
     // The rig's neighbours are permanent, and its tests say which hook forwards each packet.
     let settings = Settings { flags: settings.flags | Settings::FIXED_NEIGHBOURS, ..settings };
-    let mut programs = Programs::prepare(Recipe { pin_dir, settings, debug_events: false, capacities })?;
+    let mut programs = Programs::prepare_for_layout(Recipe { pin_dir, settings, debug_events: false, capacities }, layout)?;
     programs.install()?;
     Ok(programs)
 }
@@ -153,9 +158,13 @@ fn load(build: &Build) -> Result<(Bpffs, Programs)> {
     };
     programs.forget_shortcuts()?;
     Verdicts::open(&bpffs.path().join(PINS))?.drain().for_each(drop);
-    for name in map_names().filter(|&name| name != "verdicts") {
+    for name in map_names().filter(|name| !["verdicts", "flow_state"].contains(name)) {
         let (map, mut entries) = (RawMap::open(&bpffs.path().join(PINS).join(name))?, Vec::new());
-        map.visit(|key, value| entries.push((key.to_vec(), vec![0; value.len()])))?;
+        let is_long_array = ["flow_table", "frontend_filter", "port_cursors"].contains(&name);
+        map.visit(|key, value| {
+            let zero = vec![0; value.len()];
+            entries.extend((!is_long_array || value != zero).then(|| (key.to_vec(), zero)));
+        })?;
         for (key, zero) in entries {
             // An array's entries cannot be deleted.
             map.delete(&key).or_else(|_| map.put(&key, &zero))?;
@@ -183,7 +192,8 @@ impl Rig<'_> {
         capacities: &[&str],
         work: impl FnOnce(&mut Rig) -> Result<T> + Send,
     ) -> Result<T> {
-        let build = (settings, parse(capacities)?);
+        // The same on every machine, and quick to read. The last for a map counts.
+        let build = (settings, parse(&[&["flows=16384", "flows_pending=8192"], capacities].concat())?);
         let netns = Netns::new()?;
         wire(&netns)?;
         netns.run(|| {
@@ -202,6 +212,11 @@ impl Rig<'_> {
     /// Programs as a new agent would install them, with each `MAP=ENTRIES`. Hooks would still have the rig's own.
     pub fn successor(&self, capacities: &[&str]) -> Result<Programs> {
         install(self.pin_dir.clone(), (Settings::DEFAULT, parse(capacities)?))
+    }
+
+    /// The same for an agent that keeps flows in this layout.
+    pub fn successor_for_layout(&self, layout: u32) -> Result<Programs> {
+        install_for_layout(self.pin_dir.clone(), (Settings::DEFAULT, Vec::new()), layout)
     }
 
     /// A new engine takes over the maps, and knows of no object.
@@ -311,14 +326,27 @@ impl Rig<'_> {
         RawMap::open(&self.pin_dir.join(name)).unwrap()
     }
 
-    /// The entries of `flows` or `flows_pending`.
-    pub fn flows(&self, map: &str) -> Vec<(FlowKey, Flow)> {
-        let mut entries = Vec::new();
+    /// The groups of `flow_table` that have been used, each with its key.
+    fn groups(&self) -> Vec<(Vec<u8>, Group)> {
+        let mut groups = Vec::new();
         let read = |key: &[u8], value: &[u8]| {
-            entries.push((bytemuck::pod_read_unaligned(key), bytemuck::pod_read_unaligned(value)))
+            if value != [0; size_of::<Group>()] {
+                groups.push((key.to_vec(), bytemuck::pod_read_unaligned(value)));
+            }
         };
-        self.map(map).visit(read).unwrap();
-        entries
+        self.map("flow_table").visit(read).unwrap();
+        groups
+    }
+
+    /// The live flows.
+    pub fn flows(&self) -> Vec<FlowRecord> {
+        let now = uptime().unwrap().as_secs() as u32;
+        self.groups().iter().flat_map(|(_, group)| group.flows).filter(|flow| flow.life.is_live(now)).collect()
+    }
+
+    /// Those that nothing can evict.
+    pub fn kept_flows(&self) -> Vec<FlowRecord> {
+        self.flows().into_iter().filter(|flow| flow.life.is_kept()).collect()
     }
 
     /// The keys and values of every map that can be listed.
@@ -333,12 +361,24 @@ impl Rig<'_> {
 
     /// As if this much time had passed for every flow.
     pub fn age_flows(&self, seconds: u32) {
-        self.programs.forget_shortcuts().unwrap();
-        for map in ["flows", "flows_pending"] {
-            for (key, flow) in self.flows(map) {
-                let aged = Flow { deadline: flow.deadline.saturating_sub(seconds), ..flow };
-                self.map(map).put(bytemuck::bytes_of(&key), bytemuck::bytes_of(&aged)).unwrap();
+        self.change_flows(|flow| {
+            flow.life.seen = flow.life.seen.wrapping_sub(seconds);
+            if flow.request.protocol == tidegate_common::protocol::UDP {
+                flow.next[0] = flow.next[0].wrapping_sub(seconds);
             }
+        });
+    }
+
+    /// Makes each flow's next packet ask for room again, which the first try at a packet does not do.
+    pub fn send_the_long_way(&self) {
+        self.change_flows(|flow| flow.life.phase &= !phase::KEPT);
+    }
+
+    fn change_flows(&self, change: impl Fn(&mut FlowRecord)) {
+        let table = self.map("flow_table");
+        for (key, mut group) in self.groups() {
+            group.flows.iter_mut().for_each(&change);
+            table.put(&key, bytemuck::bytes_of(&group)).unwrap();
         }
     }
 

@@ -8,6 +8,7 @@ use tidegate_common::Family;
 
 use super::{Finding, Level, Report};
 use crate::agent::Options;
+use crate::bpf::detour_ports;
 use crate::host::{Switch, Topology, read_sysctl};
 
 const LOCAL_PORTS: &str = "net.ipv4.ip_local_port_range";
@@ -21,7 +22,7 @@ pub fn examine(report: &mut Report, options: &Options, topology: &Topology, is_h
         add(&format!("forwarding-ipv{}", family as u8), forwarding(family, options));
     }
     add("accept-local", accept_local(is_hooked));
-    add("source-ports", source_ports(&options.source_ports));
+    add("source-ports", source_ports(&detour_ports(options.source_ports.clone())));
     add("conntrack", conntrack());
 }
 

@@ -13,6 +13,7 @@ use tidegate_common::{Family, InterfaceIndex};
 
 use crate::host::call::{attributes, find_address, find_text, find_u32, split};
 use crate::host::network::Routing;
+use crate::host::read_sysctl;
 use crate::host::request::{Connection, Request, attribute};
 use crate::host::service_routes::message::{LOCAL_TABLE, PORT_TABLES};
 
@@ -151,14 +152,16 @@ pub fn dump(
 /// Notes what the rules select by, and returns the tables that they lead to.
 pub fn read_rules(connection: &Connection, routing: &mut Routing) -> io::Result<BTreeSet<u32>> {
     let mut tables = BTreeSet::from([RT_TABLE_MAIN.into()]);
+    let hash_policies = ["ipv4", "ipv6"].map(|family| read_sysctl(&format!("net.{family}.fib_multipath_hash_policy")));
+    routing.by_flow = hash_policies.iter().flatten().any(|policy| policy != "0");
     let note = |body: &[u8]| {
         let Some((header, rest)) = split::<Header>(body) else { return };
         let Some(family) = header.family() else { return };
         let has = |kinds: [u16; 3]| attributes(rest).any(|(kind, _)| kinds.contains(&kind));
         let is_for_own_packets = find_text(rest, FRA_IIFNAME) == Some("lo");
-        routing.by_port |= family == Family::V4
-            && !is_for_own_packets
-            && has([FRA_IP_PROTO, FRA_SPORT_RANGE, FRA_DPORT_RANGE]);
+        let is_by_port = !is_for_own_packets && has([FRA_IP_PROTO, FRA_SPORT_RANGE, FRA_DPORT_RANGE]);
+        routing.by_port |= is_by_port && family == Family::V4;
+        routing.by_flow |= is_by_port;
         routing.by_mark.extend(has([FRA_FWMARK, FRA_FWMASK, FRA_TUN_ID]).then_some(family));
         tables.extend(find_u32(rest, FRA_TABLE));
     };

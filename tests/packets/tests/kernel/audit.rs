@@ -91,7 +91,7 @@ fn a_cluster_policy_alone_denies_what_it_names_and_isolates_nothing() {
         for open in [syn(REMOTE, 80), syn(OUTSIDE, 81), not_ip()] {
             rig.expect_untouched(Hook::To(Server), &open);
         }
-        assert!(rig.flows("flows_pending").iter().all(|(_, flow)| flow.marks == 0));
+        assert!(rig.flows().iter().all(|flow| flow.marks == 0));
         rig.apply(&deny_all("server")).unwrap();
         rig.expect_drop(UnknownEtherType, Hook::To(Server), &not_ip());
     });

@@ -5,8 +5,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use bytemuck::{bytes_of, pod_read_unaligned};
 use tidegate::bpf::{FlowTable, uptime};
-use tidegate_common::DropReason::{FlowRate, NoSourcePort};
+use tidegate_common::DropReason::{FlowInsertFailed, FlowRate, NoSourcePort};
 use tidegate_common::Event::{FlowOpened, FlowQuotaReached, FlowTableFull};
+use tidegate_common::table::Eviction;
 use tidegate_common::{FlowUsage, InterfaceIndex, Settings};
 use tidegate_packets::Action::{Pass, Sent};
 use tidegate_packets::Device::{Client, Server};
@@ -27,7 +28,8 @@ fn on_small_tables(backend: Host, test: impl FnOnce(&mut Rig) + Send) {
         test(rig);
         Ok(())
     };
-    Rig::with_capacities(Settings::DEFAULT, &capacities.each_ref().map(String::as_str), run).unwrap();
+    let settings = Settings { flow_quota: (2 * QUOTA).into(), ..Settings::DEFAULT };
+    Rig::with_capacities(settings, &capacities.each_ref().map(String::as_str), run).unwrap();
 }
 
 /// Two source ports, and a few flows a second.
@@ -83,6 +85,11 @@ impl Talk {
         self.translated = ends(&rig.expect(Pass, self.hooks[0], &self.request(SYN)));
         assert_ne!(self.translated.1, self.frontend);
         rig.expect(Pass, self.hooks[1], &self.reply(SYN | ACK));
+        if !self.is_tcp {
+            // A stream is one that still talks after 2 s.
+            rig.expect(Pass, self.hooks[0], &self.request(ACK));
+            rig.age_flows(3);
+        }
         rig.expect(Pass, self.hooks[0], &self.request(ACK));
         self
     }
@@ -104,7 +111,7 @@ fn establish(rig: &mut Rig, from: Device, ports: std::ops::Range<u16>) -> Vec<Ta
 fn usage(rig: &Rig, pod: Device) -> u16 {
     let value = rig.map("flow_usage").get(bytes_of(&pod.index())).unwrap();
     let counted = value.map_or(0, |value| pod_read_unaligned::<FlowUsage>(&value).entries);
-    let held = rig.flows("flows").iter().filter(|(_, flow)| flow.payer == pod.index()).count();
+    let held = rig.kept_flows().iter().filter(|flow| flow.payer == pod.index()).count() * 2;
     assert_eq!(counted as usize, held);
     counted as u16
 }
@@ -114,7 +121,7 @@ fn a_flood_of_ten_times_the_table_evicts_no_established_connection() {
     on_small_tables(SERVER, |rig| {
         let talks =
             [establish(rig, Client, 40000..40004), establish(rig, Device::Uplink, 40000..40004)].concat();
-        let (confirmed, opened) = (rig.flows("flows"), rig.counted(FlowOpened));
+        let (confirmed, opened) = (rig.kept_flows().len(), rig.counted(FlowOpened));
         // The table's size in flows, each of which has two entries.
         let flood = 10 * (FLOWS + PENDING) / 2;
         for is_tcp in [true, false] {
@@ -127,7 +134,10 @@ fn a_flood_of_ten_times_the_table_evicts_no_established_connection() {
             }
         }
         assert_eq!(rig.counted(FlowOpened) - opened, 2 * u64::from(flood));
-        assert_eq!(rig.flows("flows"), confirmed);
+        assert_eq!((rig.kept_flows().len(), confirmed), (talks.len(), talks.len()));
+        // Every flow that is no longer there has been counted.
+        let evicted = rig.counters.evictions(Eviction::Live).unwrap();
+        assert_eq!(rig.flows().len() as u64 + evicted, rig.counted(FlowOpened));
         talks.iter().for_each(|talk| talk.expect_alive(rig));
         Talk::of(Client, 50000).establish(rig).expect_alive(rig);
     });
@@ -157,11 +167,12 @@ fn a_local_client_pays_for_both_ends() {
     on_small_tables(SERVER, |rig| {
         for port in 40000..40000 + QUOTA {
             let mut talk = Talk::of(Client, port);
-            for flags in [SYN, ACK] {
+            for flags in [SYN, ACK, ACK] {
                 let request = rig.expect(Pass, Hook::From(Client), &talk.request(flags));
                 talk.translated = ends(&rig.expect(Pass, Hook::To(Server), &request));
                 let reply = rig.expect(Pass, Hook::From(Server), &talk.reply(flags | ACK));
                 rig.expect(Pass, Hook::To(Client), &reply);
+                rig.age_flows(if flags == SYN { 0 } else { 3 });
             }
         }
         assert_eq!((usage(rig, Client), usage(rig, Server)), (2 * QUOTA, 0));
@@ -175,10 +186,11 @@ fn the_count_follows_every_way_out_of_the_table_and_a_sweep_corrects_it() {
         rig.expect(Pass, Hook::From(Client), &talks[0].request(FIN | ACK));
         rig.expect(Pass, Hook::To(Client), &talks[0].reply(FIN | ACK));
         assert_eq!(usage(rig, Client), 10);
-        // The two UDP flows expire. One is replaced by its successor, the other is swept.
-        rig.age_flows(300);
+        // Of the two UDP flows, one is replaced when its backend goes, and the other expires.
+        rig.apply(&service("", &[SERVER])).unwrap();
         rig.expect(Pass, Hook::From(Client), &talks[2].request(0));
         assert_eq!(usage(rig, Client), 8);
+        rig.age_flows(300);
         let table = FlowTable::open(&rig.pin_dir).unwrap();
         let counts = table.sweep().unwrap();
         assert_eq!((counts.expired, counts.entries[0], counts.largest_share), (2, 6, 6));
@@ -208,12 +220,12 @@ fn a_pod_that_goes_leaves_no_flow_behind() {
 
 /// The connections of one outside address that enter `flows`, of as many as it tries.
 fn admitted(rig: &mut Rig, client: Ipv4Addr, tries: u16) -> usize {
-    let before = rig.flows("flows").len();
+    let before = rig.kept_flows().len();
     for port in (0..tries).map(|number| 40000 + 4 * number) {
         let talk = Talk { client: (client, port).into(), ..Talk::of(Device::Uplink, port) };
         talk.establish(rig).expect_alive(rig);
     }
-    (rig.flows("flows").len() - before) / 2
+    rig.kept_flows().len() - before
 }
 
 #[test]
@@ -236,13 +248,13 @@ fn greedy_outside_clients_leave_room_for_others_and_for_pods() {
         let before = counts(rig);
         assert_eq!(FlowTable::open(&rig.pin_dir)?.sweep()?.expired, 0);
         assert_eq!(counts(rig), before);
-        assert!(rig.flows("flows").iter().all(|(_, flow)| flow.payer == InterfaceIndex::NONE));
+        assert!(rig.kept_flows().iter().all(|flow| flow.payer == InterfaceIndex::NONE));
 
         // No number of them takes the last sixteenth.
         for network in 0..40 {
             admitted(rig, Ipv4Addr::new(203, 0, network, 1), 4);
         }
-        assert_eq!(rig.flows("flows").len(), 1024 - 64);
+        assert_eq!(rig.kept_flows().len() * 2, 1024 - 64);
         establish(rig, Client, 40000..40004);
         assert_eq!((usage(rig, Client), rig.counted(FlowTableFull)), (8, 0));
         Ok(())
@@ -271,18 +283,44 @@ fn no_quota_lets_pods_fill_the_table() {
 }
 
 #[test]
-fn a_full_table_keeps_what_it_has_and_still_serves_new_connections() {
-    on_small_tables(SERVER, |rig| {
+fn a_table_that_is_full_of_kept_flows_loses_none_and_counts_what_it_refuses() {
+    let run = |rig: &mut Rig| {
+        rig.apply(&[pods(), service("", &[SERVER])].concat())?;
         // Only counts that are too low let it fill.
-        let establish_uncounted = |port| {
+        let establish_uncounted = |number| {
             let mut owners = Vec::new();
             rig.map("flow_usage").visit(|key, _| owners.push(key.to_vec())).unwrap();
             owners.iter().for_each(|owner| rig.map("flow_usage").delete(owner).unwrap());
-            Talk::of(Device::Uplink, port).establish(rig)
+            Talk::of(Device::Uplink, 40000 + 4 * number).establish(rig)
         };
-        let talks = Vec::from_iter((40000..40001 + FLOWS / 2).map(establish_uncounted));
-        assert_eq!((rig.flows("flows").len(), rig.counted(FlowTableFull)), (FLOWS.into(), 1));
+        let talks = Vec::from_iter((0..4).map(establish_uncounted));
+        rig.expect_drop(FlowInsertFailed, Hook::From(Client), &Talk::of(Client, 40000).request(SYN));
+        assert_eq!((rig.kept_flows().len(), rig.counted(FlowTableFull)), (4, 1));
         talks.iter().for_each(|talk| talk.expect_alive(rig));
+        Ok(())
+    };
+    Rig::with_capacities(Settings::DEFAULT, &["flows=7", "flows_pending=1"], run).unwrap();
+}
+
+#[test]
+fn t1_spent_flows_make_room_and_those_that_wait_for_an_answer_stay() {
+    on_small_tables(REMOTE, |rig| {
+        let ask = |rig: &mut Rig, from, port| {
+            let talk = Talk { is_tcp: false, ..Talk::of(from, port) };
+            Talk { translated: ends(&rig.expect(Pass, talk.hooks[0], &talk.request(0))), ..talk }
+        };
+        // They are the oldest of all.
+        let waiting = Vec::from_iter((40000..40000 + PENDING / 8).map(|port| ask(rig, Server, port)));
+        for port in 1..=5 * PENDING {
+            let talk = ask(rig, Client, port);
+            rig.expect(Pass, talk.hooks[1], &talk.reply(0));
+            if port % (PENDING / 4) == 0 {
+                rig.age_flows(1);
+            }
+        }
+        let evicted = [Eviction::Live, Eviction::Spent].map(|kind| rig.counters.evictions(kind).unwrap());
+        assert!(evicted[0] == 0 && evicted[1] > 4 * u64::from(PENDING), "{evicted:?}");
+        waiting.iter().for_each(|talk| talk.expect_alive(rig));
     });
 }
 

@@ -1,4 +1,4 @@
-//! How entries come, move and go.
+//! How flows come and go.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
@@ -24,9 +24,9 @@ fn connect(rig: &mut Rig, family: Family) -> [SocketAddr; 3] {
     let (client, frontend) = (CLIENT.at(family, 40000), SERVICE.at(family, PORT));
     let backend = send(rig, tcp(client, frontend, SYN));
     rig.expect(Pass, Hook::To(Client), &tcp(backend, client, SYN | ACK).frame());
-    assert_eq!(rig.flows("flows"), [], "a SYN and its answer prove nothing about the client");
+    assert_eq!(rig.kept_flows(), [], "a SYN and its answer prove nothing about the client");
     send(rig, tcp(client, frontend, ACK));
-    assert_eq!(rig.flows("flows").len(), 2);
+    assert_eq!(rig.kept_flows().len(), 1);
     [client, frontend, backend]
 }
 
@@ -37,7 +37,7 @@ fn s9_an_open_connection_keeps_its_backend_and_a_reused_port_gets_a_live_one() {
         rig.apply(&service("", &[OTHER])).unwrap();
         assert_eq!(send(rig, tcp(client, frontend, FIN | ACK)), backend);
         rig.expect(Pass, Hook::To(Client), &tcp(backend, client, FIN | ACK).frame());
-        assert_eq!(rig.flows("flows"), [], "a closed connection gives up its place");
+        assert_eq!(rig.kept_flows(), [], "a closed connection gives up its place");
         assert_eq!(send(rig, tcp(client, frontend, ACK)), backend);
         assert_eq!(send(rig, tcp(client, frontend, SYN)), OTHER.at(family, TARGET_PORT));
     });
@@ -59,7 +59,7 @@ fn s10_an_idle_connection_lasts_a_day_and_is_then_swept() {
         rig.age_flows(28 * HOUR);
         rig.expect_untouched(Hook::From(Client), &tcp(client, frontend, RST).frame());
         assert_eq!(table.sweep().unwrap().expired, 2);
-        assert_eq!(rig.flows("flows"), []);
+        assert_eq!(rig.kept_flows(), []);
     });
 }
 
@@ -101,21 +101,5 @@ fn a_direct_connection_from_the_same_port_takes_another_source_port() {
         assert_ne!(moved, client);
         let mut answer = |to| ends(&rig.expect(Pass, Hook::To(Client), &tcp(backend, to, SYN | ACK).frame()));
         assert_eq!([answer(client), answer(moved)], [(frontend, client), (backend, client)]);
-    });
-}
-
-#[test]
-fn an_evicted_half_of_a_pair_comes_back() {
-    in_both_families(&[pods(), service("", &[REMOTE])], |rig, family| {
-        let (client, frontend) = (CLIENT.at(family, 40000), SERVICE.at(family, PORT));
-        let backend = send(rig, udp(client, frontend, 8));
-        let (reply, _) = rig
-            .flows("flows_pending")
-            .into_iter()
-            .find(|(key, _)| key.tuple.source.ip() == backend.ip())
-            .unwrap();
-        rig.map("flows_pending").delete(bytemuck::bytes_of(&reply)).unwrap();
-        send(rig, udp(client, frontend, 8));
-        assert_eq!(ends(&rig.expect(Pass, Hook::To(Client), &udp(backend, client, 8).frame())).0, frontend);
     });
 }

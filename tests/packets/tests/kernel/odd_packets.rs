@@ -123,7 +123,7 @@ fn no_random_damage_makes_a_program_drop_in_silence_or_harm_an_open_connection()
         rig.expect(Action::Pass, Hook::From(Server), &tcp(bystander, cluster_ip, SYN).frame());
         rig.expect(Action::Pass, Hook::To(Server), &tcp(backend, bystander, SYN | ACK).frame());
         rig.expect(Action::Pass, Hook::From(Server), &tcp(bystander, cluster_ip, ACK).frame());
-        let connection = rig.flows("flows");
+        let connection = rig.kept_flows();
 
         for (hook, from, to) in [
             (Hook::Xdp, OUTSIDE.at(family, 40000), node_port),
@@ -152,8 +152,7 @@ fn no_random_damage_makes_a_program_drop_in_silence_or_harm_an_open_connection()
             assert!((dropped..=dropped + sent).contains(&(total(rig) - before)), "at {hook:?}");
             assert!(rig.counted(FlowOpened) > opened, "nothing got past the parser at {hook:?}");
         }
-        let flows = rig.flows("flows");
-        assert!(connection.len() == 2 && connection.iter().all(|entry| flows.contains(entry)));
+        assert!(connection.len() == 1 && rig.kept_flows().contains(&connection[0]));
     });
 }
 

@@ -30,13 +30,14 @@ fn p4_each_direction_needs_its_own_mark() {
         rig.expect_untouched(Hook::From(Client), &syn(443));
         rig.expect_untouched(Hook::To(Server), &syn(443));
         let marks = |at| {
-            let flows = rig.flows("flows_pending");
-            let found = flows.iter().find(|(key, _)| {
+            let flows = rig.flows();
+            let found = flows.iter().find(|flow| {
+                let key = flow.request;
                 key.side == at
                     && key.tuple.destination.ip() == SERVER.ip(family)
                     && key.tuple.destination_port.number == 443
             });
-            found.unwrap().1.marks
+            found.unwrap().marks
         };
         assert_eq!([marks(side::IN), marks(side::OUT)], [MARK_EGRESS, MARK_EGRESS | MARK_INGRESS]);
     });

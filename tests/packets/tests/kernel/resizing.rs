@@ -4,7 +4,7 @@ use std::mem;
 use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::Result;
-use tidegate::bpf::finish_handover;
+use tidegate::bpf::{FlowTable, finish_handover};
 use tidegate_common::Settings;
 use tidegate_packets::Action::Pass;
 use tidegate_packets::Device::Client;
@@ -55,8 +55,57 @@ fn a_handshake_and_its_affinity_pass_between_old_and_new_programs() -> Result<()
         finish_handover(&rig.pin_dir)?;
         rig.programs = rig.successor(&[])?;
         answer(rig, backend, 40000);
-        assert_eq!((open(rig, 40003), rig.map("flows_pending").capacity()), (backend, 4096));
-        assert!(!rig.pin_dir.join("outgoing_flows_pending").exists());
+        assert_eq!((open(rig, 40003), rig.map("flow_table").capacity()), (backend, (16384 + 4096) / 4));
+        assert!(!rig.pin_dir.join("outgoing_flow_table").exists());
+        Ok(())
+    })
+}
+
+/// Connections at every stage, each with the port that it was opened from.
+struct Connections(Vec<(u16, IpAddr)>);
+
+impl Connections {
+    fn send(rig: &mut Rig, port: u16, flags: u8) -> IpAddr {
+        ends(&rig.expect(Pass, Hook::From(Client), &tcp(CLIENT.at(V4, port), SERVICE.at(V4, PORT), flags).frame())).1.ip()
+    }
+
+    /// Checks all, and adds an open one and one in its handshake.
+    #[track_caller]
+    fn go_on(&mut self, rig: &mut Rig) {
+        for &(port, backend) in &self.0 {
+            answer(rig, backend, port);
+            assert_eq!(Self::send(rig, port, ACK), backend);
+        }
+        let port = 40000 + self.0.len() as u16;
+        self.0.extend([port, port + 1].map(|port| (port, open(rig, port))));
+        answer(rig, self.0[self.0.len() - 2].1, port);
+        Self::send(rig, port, ACK);
+    }
+}
+
+#[test]
+fn connections_move_to_layout_1_and_back_and_between_sizes_with_old_and_new_programs_at_work() -> Result<()> {
+    Rig::with_capacities(Settings::DEFAULT, &["fragments=998"], |rig| {
+        let backends = Vec::from_iter((1..=200).map(|last| Host(Ipv4Addr::new(10, 2, 0, last))));
+        rig.apply(&[pods(), service("", &backends)].concat())?;
+        let mut connections = Connections(Vec::new());
+        connections.go_on(rig);
+        for (layout, capacities) in [("1", &[][..]), ("2", &[]), ("2", &["flows=256", "flows_pending=64"])] {
+            let mut other = if layout == "1" { rig.successor_for_layout(1)? } else { rig.successor(capacities)? };
+            for _ in 0..3 {
+                connections.go_on(rig);
+                mem::swap(&mut rig.programs, &mut other);
+            }
+            connections.go_on(rig);
+            finish_handover(&rig.pin_dir)?;
+            assert_eq!(std::fs::read_link(rig.pin_dir.join("layout"))?.to_str(), Some(layout));
+            let is_pinned = ["flows", "flow_table"].map(|name| rig.pin_dir.join(name).exists());
+            assert_eq!(is_pinned, [layout == "1", layout == "2"]);
+            let mut listed = 0;
+            FlowTable::open(&rig.pin_dir)?.visit(|_| listed += 1)?;
+            assert_eq!(listed, connections.0.len());
+            connections.go_on(rig);
+        }
         Ok(())
     })
 }

@@ -45,7 +45,7 @@ fn a_node_port_with_a_remote_backend_is_masqueraded_and_forwarded_both_ways() {
             let request = rig.expect(Sent, hook, &tcp(client, frontend, SYN).frame());
             let (source, backend) = ends(&request);
             assert_eq!((source.ip(), backend), (NODE.ip(family), REMOTE.at(family, TARGET_PORT)));
-            assert!((12_000..30_000).contains(&source.port()));
+            assert!(source.port() >= 1024);
             assert_eq!(read(&request).ttl, TTL - 1);
             if hook == Hook::Xdp {
                 assert_eq!(request[..12], [ROUTER_MAC, NODE_MAC].concat());
@@ -155,7 +155,7 @@ fn traffic_that_is_not_ours_passes_untouched_and_leaves_no_flow() {
         }
         rig.expect_untouched(Hook::Xdp, &for_another_mac);
         rig.expect_untouched(Hook::UplinkIngress, &for_another_mac);
-        assert_eq!(rig.flows("flows_pending"), []);
+        assert_eq!(rig.flows(), []);
     });
 }
 
@@ -243,10 +243,7 @@ fn source_ports_avoid_node_ports_sockets_and_each_other() {
         for family in Family::ALL {
             let _own = UdpSocket::bind(NODE.at(family, NODE_PORT - 1))?;
             let request = |port| udp(OUTSIDE.at(family, port), NODE.at(family, NODE_PORT), 8).frame();
-            // Each try has one chance in three, so all of a packet's tries can miss.
-            let first =
-                (0..5).map(|_| rig.run(Hook::Xdp, &request(40000)).unwrap()).find(|run| run.action == Sent);
-            assert_eq!(ends(&first.unwrap().frame).0.port(), NODE_PORT + 1);
+            assert_eq!(ends(&rig.expect(Sent, Hook::Xdp, &request(40000))).0.port(), NODE_PORT + 1);
             rig.expect_drop(DropReason::NoSourcePort, Hook::Xdp, &request(40001));
             rig.expect(Sent, Hook::Xdp, &request(40000));
         }

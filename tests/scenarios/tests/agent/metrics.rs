@@ -91,7 +91,7 @@ fn bpftool_prints_field_names() -> Result<()> {
         ("frontends", "/key/port/number"),
         ("backend_slots", "/value/address/octets"),
         ("policy_rules", "/value/after/mark"),
-        ("flows", "/value/rewritten/destination_port"),
+        ("flow_table", "/value/flows/0/reply/tuple/source_port"),
     ] {
         let entries = lab.agent(Node::A).dump(map)?;
         assert!(entries.first().is_some_and(|entry| entry.pointer(field).is_some()), "{map}: {entries:?}");

@@ -119,9 +119,11 @@ fn sysctls(node: &Patient) -> Result<()> {
     }
     netns.sysctl("net.ipv4.ip_local_port_range", "20000 60000")?;
     netns.sysctl("net.ipv4.ip_local_reserved_ports", "25000")?;
-    node.assert_finds("", "", "source-ports", &["warn", "9999 ports", "reserved_ports=25000,12000-29999"]);
-    node.assert_sound("--source-ports 2000-19999");
-    netns.sysctl("net.ipv4.ip_local_reserved_ports", "25000,12000-29999")?;
+    node.assert_sound("");
+    netns.sysctl("net.ipv4.ip_local_port_range", "2000 60000")?;
+    node.assert_finds("", "", "source-ports", &["warn", "27999 ports", "reserved_ports=25000,1024-29999"]);
+    node.assert_sound("--source-ports 61000-65535");
+    netns.sysctl("net.ipv4.ip_local_reserved_ports", "25000,1024-29999")?;
     node.assert_sound("");
     Ok(())
 }

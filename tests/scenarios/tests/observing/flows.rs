@@ -36,8 +36,8 @@ fn the_table_names_pods_services_and_rules_and_shows_the_marks() -> Result<()> {
     ] {
         assert!(has_line(&table, words), "no {words:?} in\n{table}");
     }
-    let both = |entry: &Value| entry["value"]["marks"] == 0x3000;
-    assert!(lab.agent(Node::A).dump("flows")?.iter().any(both));
+    let both = |flow: &Value| flow["marks"] == 0x3000;
+    assert!(lab.agent(Node::A).dump_flows()?.iter().any(both));
 
     // Each connection is there in two families, at two veths.
     let count = |lab: &Lab, filter: &str| {

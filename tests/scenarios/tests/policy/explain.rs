@@ -31,8 +31,8 @@ fn shop() -> Result<Lab> {
 /// What a real packet of these pods would change.
 fn traces(lab: &Lab) -> Result<Value> {
     let agent = lab.agent(Node::A);
-    let entries = [agent.dump("flows")?, agent.dump("flows_pending")?].concat();
-    let of_tcp = entries.iter().map(|entry| &entry["key"]).filter(|key| key["protocol"] == 6);
+    let entries = agent.dump_flows()?;
+    let of_tcp = entries.iter().map(|entry| &entry["request"]).filter(|key| key["protocol"] == 6);
     let flows: BTreeSet<_> = of_tcp.map(Value::to_string).collect();
     assert!(!flows.is_empty(), "the real connection should be there");
     let metrics = agent.metrics()?;

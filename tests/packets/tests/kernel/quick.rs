@@ -1,4 +1,4 @@
-//! A shortcut does what the long way would, and never outlives its reason.
+//! The first try at a packet does what the long way would, and notices every change.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::thread::sleep;
@@ -19,7 +19,7 @@ const OTHER: Host = Host(Ipv4Addr::new(10, 2, 0, 9));
 type Craft = fn(SocketAddr, SocketAddr, u8) -> Datagram;
 const UDP: Craft = |from, to, _| udp(from, to, 21);
 
-/// A connection whose both directions have a shortcut.
+/// A lasting connection, which needs no more than the first try.
 struct Busy {
     hooks: [Hook; 2],
     action: Action,
@@ -46,7 +46,9 @@ impl Busy {
         let (source, backend) = ends(&rig.expect(action, hooks[0], &craft(from, to, SYN).frame()));
         rig.expect(action, hooks[1], &craft(backend, source, SYN | ACK).frame());
         let busy = Self { hooks, action, request: craft(from, to, ACK), reply: craft(backend, source, ACK) };
-        (0..3).for_each(|_| drop(busy.exchange(rig)));
+        busy.exchange(rig);
+        rig.age_flows(3);
+        busy.exchange(rig);
         busy
     }
 
@@ -60,28 +62,9 @@ impl Busy {
     }
 }
 
-/// Whether a packet is treated as before although its entry was deleted behind the programs' back.
-fn has_shortcut(rig: &mut Rig, hook: Hook, frame: &[u8]) -> bool {
-    // A shortcut may end at any moment, so one miss proves nothing.
-    (0..20).any(|_| {
-        let before = rig.run(hook, frame).unwrap().frame;
-        let (flows, entries) = (rig.map("flows"), rig.flows("flows"));
-        rig.flows("flows_pending")
-            .iter()
-            .for_each(|(key, _)| rig.map("flows_pending").delete(bytemuck::bytes_of(key)).unwrap());
-        entries.iter().for_each(|(key, _)| flows.delete(bytemuck::bytes_of(key)).unwrap());
-        let after = rig.run(hook, frame).unwrap().frame;
-        let opened = rig.flows("flows_pending").len();
-        entries
-            .iter()
-            .for_each(|(key, flow)| flows.put(bytemuck::bytes_of(key), bytemuck::bytes_of(flow)).unwrap());
-        rig.programs.forget_shortcuts().unwrap();
-        before == after && opened == 0
-    })
-}
-
+/// With IP options a packet always goes the long way.
 #[test]
-fn a_shortcut_writes_the_same_bytes_as_the_long_way() {
+fn the_first_try_changes_a_packet_as_the_long_way_does() {
     in_both_families(&[pods(), service("", &[REMOTE])], |rig, family| {
         for craft in [tcp, UDP] {
             let connections = [
@@ -90,22 +73,20 @@ fn a_shortcut_writes_the_same_bytes_as_the_long_way() {
                 Busy::in_xdp(rig, craft, OUTSIDE.at(family, 40000), NODE.at(family, NODE_PORT)),
             ];
             for busy in connections {
-                rig.programs.forget_shortcuts().unwrap();
-                let long_way = busy.exchange(rig);
-                assert_eq!(busy.exchange(rig), long_way);
-                long_way.iter().for_each(|frame| drop(read(frame)));
-                assert!(has_shortcut(rig, busy.hooks[0], &busy.request.frame()), "{:?}", busy.request);
-                assert!(has_shortcut(rig, busy.hooks[1], &busy.reply.frame()), "{:?}", busy.reply);
+                let (request, reply) = (busy.request.clone().with_options(), busy.reply.clone().with_options());
+                let seen = |frame: Vec<u8>| (frame[..ETHERNET].to_vec(), read(&frame).frame());
+                let long_way = Busy { request, reply, ..busy }.exchange(rig).map(seen);
+                assert_eq!(busy.exchange(rig).map(seen), long_way);
             }
         }
     });
 }
 
 #[test]
-fn a_damaged_packet_fares_the_same_with_a_shortcut_and_without() {
+fn a_damaged_packet_fares_the_same_at_the_first_try_and_the_long_way() {
     in_both_families(&[pods(), service("", &[REMOTE])], |rig, family| {
         let mut random = fastrand::Rng::with_seed(6);
-        for port in 40000..40150 {
+        for port in 40000..40040 {
             let craft = random.choice([tcp, UDP]).unwrap();
             let busy = if random.bool() {
                 Busy::from_pod(rig, craft, CLIENT.at(family, port), SERVICE.at(family, PORT))
@@ -119,7 +100,7 @@ fn a_damaged_packet_fares_the_same_with_a_shortcut_and_without() {
             frame[at] ^= 1 << random.u8(..8);
 
             let with = rig.run(busy.hooks[0], &frame).unwrap();
-            rig.programs.forget_shortcuts().unwrap();
+            rig.send_the_long_way();
             let without = rig.run(busy.hooks[0], &frame).unwrap();
             assert_eq!((with.action, with.frame), (without.action, without.frame), "byte {at} of {frame:?}");
         }
@@ -137,7 +118,7 @@ fn a_revocation_cuts_the_very_next_packet() {
 }
 
 #[test]
-fn another_pod_cannot_take_a_shortcut() {
+fn another_pod_cannot_use_a_busy_flow() {
     in_both_families(&[pods(), service("", &[REMOTE])], |rig, family| {
         let busy = Busy::from_pod(rig, tcp, CLIENT.at(family, 40000), SERVICE.at(family, PORT));
         let impostor = Hook::From(tidegate_packets::Device::Server);

@@ -1,0 +1,57 @@
+//! Connections that are older than the hooks. The agent copies from netfilter which end is the client, and whom it
+//! really talks to.
+
+use tidegate_common::{Flow, FlowKey, Tuple, protocol};
+
+use crate::kernel::maps::{Entry, NODE_ADDRESSES, OLDER_FLOWS, Table, has_older_datagrams};
+use crate::kernel::table::other_key;
+use crate::packet::{Kind, Packet, reverse};
+use crate::{policy, service};
+
+/// For a packet with no flow, before policy judges it.
+#[inline(always)]
+pub fn suspect(packet: &Packet, flow: &mut Flow) {
+    let may_be_listed = packet.key.protocol == protocol::TCP || has_older_datagrams();
+    if packet.kind == Kind::Ordinary && may_be_listed && !service::is_balanced(flow) {
+        flow.flags |= Flow::OLDER;
+    }
+}
+
+#[inline(always)]
+fn ask(packet: &Packet, is_reply: bool) -> Option<Entry<Tuple>> {
+    let key = other_key(packet.is_dry_run)?;
+    *key = FlowKey { side: 0, ..packet.key };
+    if is_reply {
+        reverse(&packet.key.tuple, &mut key.tuple);
+    }
+    OLDER_FLOWS.entry(key)
+}
+
+/// For a segment to a Service that neither a hook nor netfilter has translated: whether its connection is lost.
+/// netfilter also leaves a segment alone that is outside the window of one of its connections.
+#[inline(never)]
+pub fn is_orphan(packet: &Packet) -> bool {
+    let is_mid_stream = packet.key.protocol == protocol::TCP && packet.kind == Kind::Ordinary;
+    is_mid_stream && packet.is_trackable() && ask(packet, false).is_none()
+}
+
+/// Notes the real peer in the packet, and the direction in the flow. Otherwise takes [`Flow::OLDER`] off.
+#[inline(never)]
+pub fn recall(packet: &mut Packet, flow: &mut Flow) {
+    let as_request = ask(packet, false);
+    let Some(real) = as_request.or_else(|| ask(packet, true)) else {
+        flow.flags &= !Flow::OLDER;
+        return;
+    };
+    flow.flags &= !Flow::PICKED_UP;
+    // A new flow was begun as if the packet came from the client.
+    if as_request.is_none() && !flow.has(Flow::REPLY) {
+        let is_nodes = real.read(|real| NODE_ADDRESSES.contains(&real.source));
+        flow.flags = flow.flags & !Flow::EXEMPT | Flow::REPLY | if is_nodes { Flow::EXEMPT } else { 0 };
+    }
+    let is_egress = policy::is_egress(packet, flow);
+    real.read(|real| {
+        packet.older_peer = if is_egress { real.destination } else { real.source };
+        packet.older_port = real.destination_port;
+    });
+}

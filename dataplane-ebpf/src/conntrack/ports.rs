@@ -1,0 +1,68 @@
+//! Source ports: which to try next, and when one may pass from an old flow to a new.
+
+use tidegate_common::progress::WAITING;
+use tidegate_common::table::{Eviction, Life, Table as _, Words, mix, phase};
+use tidegate_common::{Flow, FlowKey, Port};
+
+use super::{store, tcp};
+use crate::kernel::maps::port_cursor;
+use crate::kernel::table::{CURRENT, shape};
+use crate::kernel::{random_below, setting};
+use crate::packet::Packet;
+
+/// Twice netfilter's.
+pub const ATTEMPTS: u32 = 256;
+/// After these, ports are tried at random: the cursor may have met a long run of open connections.
+const IN_TURN: u32 = 4;
+/// From here on a port in TIME_WAIT will do, which costs the client a reset and a second SYN.
+const UNSAFE_ATTEMPT: u32 = 128;
+/// From here on a flow that has waited in vain for an answer gives up its port.
+const EVICTING_ATTEMPT: u32 = 192;
+/// A prime above any number of ports, so that a lap visits each once.
+const STRIDE: u64 = 1_000_003;
+
+#[inline(always)]
+pub fn range() -> (u16, u16) {
+    (setting(|all| &all.first_source_port), setting(|all| &all.last_source_port))
+}
+
+/// Each backend has a cursor that goes round all ports, so the next is the one that has been unused for longest.
+#[inline(never)]
+pub fn pick(flow: &mut Flow, attempt: u32) {
+    let (first, last) = range();
+    let last = if flow.has(Flow::DETOUR) { shape(|shape| &shape.last_detour_port) } else { last.into() };
+    let ports = last - u32::from(first) + 1;
+    let [high, low]: [u64; 2] = bytemuck::cast(flow.rewritten.destination);
+    let backend = [high, low, flow.rewritten.destination_port.number.into()];
+    let hash = backend.into_iter().fold(0, |hash, word| mix(hash ^ word, CURRENT.seed()));
+    let place = match port_cursor((hash >> 32) as u32 ^ u32::from(flow.flags & Flow::DETOUR)) {
+        Some(cursor) if attempt < IN_TURN => {
+            // Two CPUs may read the same turn. One of them then tries again.
+            let turn = cursor.read(|turn| *turn);
+            cursor.change(|next| *next = turn + 1);
+            (turn.wrapping_mul(STRIDE).wrapping_add(hash >> 16) % u64::from(ports.max(1))) as u32
+        }
+        _ => random_below(ports),
+    };
+    flow.rewritten.source_port = Port::from(first + place as u16);
+}
+
+/// Whether no flow has this key, or has it any more.
+#[inline(never)]
+pub fn make_way(packet: &Packet, key: &FlowKey, attempt: u32) -> bool {
+    let Some(store::Found { record, life, .. }) = store::find(key, packet.now) else { return true };
+    let is_quiet = life.idle(packet.now) >= Life::QUIET;
+    let is_over = match life.phase {
+        phase::CLOSED if life.server & WAITING != 0 => {
+            attempt >= UNSAFE_ATTEMPT || record.view(|old| tcp::would_accept(old, packet))
+        }
+        phase::CLOSED | phase::RESET => true,
+        _ => life.is_spent(packet.now) && (is_quiet || attempt >= UNSAFE_ATTEMPT),
+    };
+    let is_in_vain = attempt >= EVICTING_ATTEMPT && is_quiet && !life.is_lasting();
+    let has_ended = (is_over || is_in_vain) && store::end(record, life);
+    if has_ended {
+        CURRENT.count(if is_over { Eviction::Spent } else { Eviction::Live });
+    }
+    has_ended
+}
