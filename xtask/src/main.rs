@@ -2,6 +2,7 @@
 
 mod bench;
 mod cargo;
+mod count;
 mod demo;
 mod dist;
 mod e2e;
@@ -40,6 +41,9 @@ enum Task {
     /// Run the tests that need real drivers, tunnels or IPsec, under QEMU
     #[command(after_help = "Example:\n  cargo xtask nics --kernel 6.1 virtio")]
     Nics(nics::Options),
+    /// Count the instructions that packets cost, under QEMU, and compare them with the record
+    #[command(after_help = "Example:\n  cargo xtask count --record")]
+    Count(count::Options),
     /// Measure speed and memory beside kube-proxy
     #[command(after_help = "Example:\n  cargo xtask bench --only xdp")]
     Bench(bench::Options),
@@ -59,6 +63,7 @@ fn main() -> ExitCode {
         Task::Manifests(options) => manifests::run(&options),
         Task::Guest(options) => guest::run(&options),
         Task::Nics(options) => nics::run(&options),
+        Task::Count(options) => count::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Dist(options) => dist::run(&options),
         Task::E2e(options) => e2e::run(&options),

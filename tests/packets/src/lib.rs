@@ -1,5 +1,6 @@
 //! The real programs on real maps, fed with crafted packets by `BPF_PROG_TEST_RUN`. Nothing is transmitted.
 
+pub mod conversation;
 pub mod craft;
 pub mod inspect;
 pub mod manifest;

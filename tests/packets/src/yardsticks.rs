@@ -61,6 +61,17 @@ impl Yardsticks {
         self.descriptor(if hook == Hook::Xdp { "idle_xdp" } else { "idle_tc" })
     }
 
+    /// What a single test run reports for that program.
+    pub fn time_idle(&mut self, hook: Hook) -> Result<Duration> {
+        let options = TestRunOptions { data_in: Some(&[0; FRAME_BYTES]), ..TestRunOptions::new() };
+        let result = if hook == Hook::Xdp {
+            self.xdp("idle_xdp")?.test_run(options)?
+        } else {
+            self.tc("idle_tc")?.test_run(options)?
+        };
+        Ok(result.duration)
+    }
+
     /// An XDP program that only parses, and looks the flow up. It sends what it finds.
     pub fn look_up(&self) -> Result<ProgramFd> {
         self.descriptor("look_up")

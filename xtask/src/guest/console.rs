@@ -14,12 +14,34 @@ const TIMED_OUT: i32 = 124;
 
 /// The command line of a guest that has no devices yet.
 pub fn qemu(kernel: &KernelFiles, initramfs: &Path, timeout_seconds: u32) -> Vec<OsString> {
+    command_line(kernel, initramfs, timeout_seconds, "-smp 2 -m 3G", "")
+}
+
+/// The same with one CPU, whose clock moves a nanosecond for each instruction and skips idle time.
+pub fn counting_qemu(kernel: &KernelFiles, initramfs: &Path, timeout_seconds: u32) -> Vec<OsString> {
+    command_line(
+        kernel,
+        initramfs,
+        timeout_seconds,
+        "-smp 1 -m 1G -icount shift=0,sleep=off",
+        " tsc=reliable",
+    )
+}
+
+fn command_line(
+    kernel: &KernelFiles,
+    initramfs: &Path,
+    timeout_seconds: u32,
+    machine: &str,
+    parameters: &str,
+) -> Vec<OsString> {
     let words = format!(
-        "timeout --foreground --kill-after=10 {timeout_seconds} qemu-system-x86_64 -accel tcg -smp 2 -m 3G \
+        "timeout --foreground --kill-after=10 {timeout_seconds} qemu-system-x86_64 -accel tcg {machine} \
          -nodefaults -nic none -no-reboot -display none -serial stdio"
     );
     let mut line: Vec<OsString> = words.split(' ').map(OsString::from).collect();
-    line.extend(["-append".into(), "console=ttyS0 quiet panic=-1 oops=panic mitigations=off".into()]);
+    let parameters = format!("console=ttyS0 quiet panic=-1 oops=panic mitigations=off{parameters}");
+    line.extend(["-append".into(), parameters.into()]);
     line.extend(["-kernel".into(), kernel.image.clone().into(), "-initrd".into(), initramfs.into()]);
     line
 }

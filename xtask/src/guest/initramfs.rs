@@ -23,9 +23,7 @@ pub fn build(
     ensure!(!tests.is_empty(), "cargo built no packet tests");
     let root = Root::new(scratch, kernel, &MODULES, include_str!("init.sh"))?;
     root.add_program(tidegate, "usr/bin")?;
-    for tool in TOOLS {
-        root.add_program(&shell::find(tool).with_context(|| format!("there is no `{tool}`"))?, "usr/bin")?;
-    }
+    root.add_tools(&TOOLS)?;
     for test in tests {
         root.add_program(test, "tests")?;
     }
@@ -71,8 +69,15 @@ impl Root {
         Ok(())
     }
 
+    /// This machine's own.
+    pub fn add_tools(&self, tools: &[&str]) -> Result<()> {
+        tools.iter().try_for_each(|tool| {
+            self.add_program(&shell::find(tool).with_context(|| format!("there is no `{tool}`"))?, "usr/bin")
+        })
+    }
+
     /// Brings its shared libraries too.
-    fn add_program(&self, program: &Path, folder: &str) -> Result<()> {
+    pub fn add_program(&self, program: &Path, folder: &str) -> Result<()> {
         self.copy(program, &Path::new(folder).join(program.file_name().expect("it is a file")))?;
         shell::libraries(program)
             .iter()
