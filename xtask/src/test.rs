@@ -11,7 +11,7 @@ use crate::report::Report;
 use crate::setup::{self, KERNELS, Kernel, Programs};
 use crate::shell::{self, Run};
 use crate::suite::{self, Suite};
-use crate::{guest, nics};
+use crate::{count, guest, nics};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -85,6 +85,12 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
             nics::test(Kernel::OLDEST_WITH_DRIVERS, &built, &programs, &nics::SHORT)
         })?,
     }
+    match filter {
+        Some(_) => report.not_run("instruction counts", "a filter was given"),
+        None => report.step("instruction counts", || {
+            count::check(&count::measure(built.binary(count::COUNTER)?, count::CONNECTIONS)?)
+        })?,
+    }
     report.not_run("all drivers and tunnels", "`cargo xtask nics` tries them");
     report.not_run("release packages", "`cargo xtask dist --check` tries them, `cargo install` and aarch64");
     report.not_run("a real kubelet", "`cargo xtask e2e` runs one");
@@ -100,6 +106,7 @@ const SCRIPTS: &[&str] = &[
     "deploy/deb/postrm",
     "deploy/deb/prerm",
     "tests/scenarios/tests/chart/container.sh",
+    "xtask/src/count/init.sh",
     "xtask/src/e2e/ask.sh",
     "xtask/src/guest/init.sh",
     "xtask/src/nics/init.sh",

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use etherparse::PacketBuilder;
+use etherparse::{IpHeaders, Ipv4Header, PacketBuilder, TcpHeader};
 
 use crate::craft::{ACK, FIN, NODE_MAC, ROUTER_MAC, SYN, TTL};
 
@@ -33,18 +33,37 @@ pub enum Segment {
     Fin,
 }
 
+/// A handshake, a request, its reply, and an orderly end.
+pub const SHORT_CONNECTION: [(Speaker, Segment); 8] = [
+    (Speaker::Client, Segment::Syn),
+    (Speaker::Server, Segment::Syn),
+    (Speaker::Client, Segment::Ack),
+    (Speaker::Client, Segment::Data),
+    (Speaker::Server, Segment::Data),
+    (Speaker::Client, Segment::Fin),
+    (Speaker::Server, Segment::Fin),
+    (Speaker::Client, Segment::Ack),
+];
+
 #[derive(Clone, Debug)]
 pub struct Conversation {
     transport: Transport,
     /// The source and the destination of each speaker's packets.
     ends: [(SocketAddr, SocketAddr); 2],
     next_sequence: [u32; 2],
+    /// Of its IPv4 packets.
+    pub identification: u16,
 }
 
 impl Conversation {
     pub fn new(transport: Transport, client: SocketAddr, server: SocketAddr) -> Self {
         let start = u32::from(client.port()).wrapping_mul(0x9e37_79b9);
-        Self { transport, ends: [(client, server), (server, client)], next_sequence: [start, !start] }
+        Self {
+            transport,
+            ends: [(client, server), (server, client)],
+            next_sequence: [start, !start],
+            identification: 0,
+        }
     }
 
     /// The server answers the ends that it sees, which the node may have translated.
@@ -63,7 +82,16 @@ impl Conversation {
         let (from, to) = self.ends[speaker as usize];
         let ethernet = PacketBuilder::ethernet2(ROUTER_MAC, NODE_MAC);
         let ip = match (from.ip(), to.ip()) {
-            (IpAddr::V4(from), IpAddr::V4(to)) => ethernet.ipv4(from.octets(), to.octets(), TTL),
+            (IpAddr::V4(from), IpAddr::V4(to)) => {
+                let header = Ipv4Header {
+                    source: from.octets(),
+                    destination: to.octets(),
+                    time_to_live: TTL,
+                    identification: self.identification,
+                    ..Ipv4Header::default()
+                };
+                ethernet.ip(IpHeaders::Ipv4(header, Default::default()))
+            }
             (IpAddr::V6(from), IpAddr::V6(to)) => ethernet.ipv6(from.octets(), to.octets(), TTL),
             _ => panic!("{from} and {to} are of two families"),
         };
@@ -79,7 +107,7 @@ impl Conversation {
                 (Segment::Fin, _) => (FIN | ACK, &[]),
             };
             let sequence = self.next_sequence[speaker as usize];
-            let mut header = etherparse::TcpHeader::new(from.port(), to.port(), sequence, WINDOW);
+            let mut header = TcpHeader::new(from.port(), to.port(), sequence, WINDOW);
             [header.syn, header.ack, header.fin] = [SYN, ACK, FIN].map(|flag| flags & flag != 0);
             header.psh = !payload.is_empty();
             if header.ack {

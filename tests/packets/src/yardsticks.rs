@@ -3,7 +3,6 @@
 //! A repeated test run would see the frame that it has just rewritten. So a feeder writes the next frame of
 //! a list, and hands it to the program by a tail call.
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -20,6 +19,8 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/ya
 
 /// Shorter frames are padded.
 const FRAME_BYTES: usize = 64;
+/// How much of a frame a sink can keep.
+const HEADER_BYTES: usize = 48;
 
 /// Its hooks go when it is dropped.
 pub struct Yardsticks {
@@ -28,13 +29,8 @@ pub struct Yardsticks {
 }
 
 impl Yardsticks {
-    /// With a node's pins, [`Self::look_up`] reads that node's `flows`.
-    pub fn load(pin_dir: Option<&Path>) -> Result<Self> {
-        let mut loader = EbpfLoader::new();
-        if let Some(pin_dir) = pin_dir {
-            loader.map_pin_path("flows", pin_dir.join("flows"));
-        }
-        let mut ebpf = loader.btf(None).load(OBJECT)?;
+    pub fn load() -> Result<Self> {
+        let mut ebpf = EbpfLoader::new().btf(None).load(OBJECT)?;
         for (name, program) in ebpf.programs_mut() {
             match program {
                 aya::programs::Program::Xdp(program) => program.load(),
@@ -72,9 +68,16 @@ impl Yardsticks {
         Ok(result.duration)
     }
 
-    /// An XDP program that only parses, and looks the flow up. It sends what it finds.
+    /// An XDP program that only parses, and looks the flow up in a hash map. It sends what it has seen before.
     pub fn look_up(&self) -> Result<ProgramFd> {
         self.descriptor("look_up")
+    }
+
+    /// Attaches the XDP feeder to a device that is down. The kernel then keeps it in its dispatcher, which each
+    /// run would otherwise rebuild, while a run on another CPU waits.
+    pub fn park_feeder(&mut self, device: &str) -> Result<()> {
+        self.xdp("feed_xdp")?.attach(device, XdpMode::Driver)?;
+        Ok(())
     }
 
     /// Runs `program` on `count` frames. Returns the CPU time for all of them, and what became of the last.
@@ -108,18 +111,29 @@ impl Yardsticks {
         Ok(())
     }
 
-    /// Counts and drops what arrives for `port`, in XDP.
-    pub fn sink_frames(&mut self, device: &str, port: u16) -> Result<()> {
-        self.set("sink_port", 0, u64::from(port))?;
+    /// Counts and drops what arrives for the port `to`, or from the port `from`, in XDP.
+    pub fn sink_frames(&mut self, device: &str, to: u16, from: u16) -> Result<()> {
+        self.set("sink", 0, [to, from, 0, 0])?;
         self.xdp("sink_xdp")?.attach(device, XdpMode::Driver)?;
         Ok(())
     }
 
     /// The same in tc, for what a network stack sent: a veth would copy each packet to show it to XDP.
-    pub fn sink_packets(&mut self, device: &str, port: u16) -> Result<()> {
-        self.set("sink_port", 0, u64::from(port))?;
+    pub fn sink_packets(&mut self, device: &str, to: u16, from: u16) -> Result<()> {
+        self.set("sink", 0, [to, from, 0, 0])?;
         self.tc("sink_tc")?.attach(device, TcAttachType::Ingress)?;
         Ok(())
+    }
+
+    /// Whether the sink keeps headers for [`Self::kept`].
+    pub fn keep_headers(&mut self, keeps: bool) -> Result<()> {
+        let [to, from, ..]: [u16; 4] = Array::try_from(self.map("sink")?)?.get(&0, 0)?;
+        self.set("sink", 0, [to, from, keeps.into(), 0])
+    }
+
+    /// The start of the last frame with this IPv4 identification, which must be under 16,384.
+    pub fn kept(&mut self, identification: u16) -> Result<[u8; HEADER_BYTES]> {
+        Ok(Array::try_from(self.map("kept")?)?.get(&identification.into(), 0)?)
     }
 
     pub fn sunk(&mut self) -> Result<u64> {

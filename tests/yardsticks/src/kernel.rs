@@ -1,6 +1,6 @@
 //! Safe wrappers for what the kernel offers: all the `unsafe` of this crate.
 
-use aya_ebpf::btf_maps::{PerCpuArray, ProgramArray};
+use aya_ebpf::btf_maps::{Array, PerCpuArray, ProgramArray};
 use aya_ebpf::{EbpfContext, helpers};
 use bytemuck::Pod;
 
@@ -21,6 +21,15 @@ pub fn with_frame<T: Pod, R>(start: usize, end: usize, work: impl FnOnce(&mut T)
 pub fn step(counter: &PerCpuArray<u64, 1>) -> u64 {
     // SAFETY: the pointer is to this CPU's own value.
     counter.get_ptr_mut(0).map_or(0, |count| unsafe { count.replace(*count + 1) })
+}
+
+/// Does nothing if the index is out of bounds.
+#[inline(always)]
+pub fn overwrite<T: Pod, const N: usize>(array: &Array<T, N>, index: u32, value: T) {
+    if let Some(entry) = array.get_ptr_mut(index) {
+        // SAFETY: the pointer is to an entry, and no program holds a reference to one.
+        unsafe { entry.write(value) }
+    }
 }
 
 /// Returns only if the array is empty.

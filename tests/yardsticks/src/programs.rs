@@ -5,11 +5,17 @@ use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, TC_ACT_SHOT, TC_ACT_UNSPEC};
 use aya_ebpf::btf_maps::{Array, HashMap, PerCpuArray, ProgramArray};
 use aya_ebpf::macros::{btf_map, classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
-use tidegate_common::{Address, Flow, FlowKey, Tuple, protocol, side};
 
-use crate::kernel::{hand_over, redirect, step, with_frame};
+use crate::kernel::{hand_over, overwrite, redirect, step, with_frame};
 
 type Frame = [u64; 8];
+/// As far as the flags of TCP.
+type Headers = [u16; 24];
+/// The addresses, the ports and the protocol.
+type Tuple = [u16; 8];
+
+const TCP: u8 = 6;
+const UDP: u8 = 17;
 
 #[btf_map(name = "frames")]
 static FRAMES: Array<Frame, { 1 << 14 }> = Array::new();
@@ -24,13 +30,16 @@ static FED_TC: ProgramArray<1> = ProgramArray::new();
 /// The two MAC addresses, and the device.
 #[btf_map(name = "next_hop")]
 static NEXT_HOP: Array<[u32; 4], 1> = Array::new();
-#[btf_map(name = "sink_port")]
-static SINK_PORT: Array<u64, 1> = Array::new();
+/// A destination port, a source port, and whether to keep headers.
+#[btf_map(name = "sink")]
+static SINK: Array<[u16; 4], 1> = Array::new();
+/// By the packet's identification.
+#[btf_map(name = "kept")]
+static KEPT: Array<Headers, { 1 << 14 }> = Array::new();
 #[btf_map(name = "sunk")]
 static SUNK: PerCpuArray<u64, 1> = PerCpuArray::new();
-/// The loader can put a node's own table in its place.
-#[btf_map(name = "flows")]
-static FLOWS: HashMap<FlowKey, Flow, 1, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+#[btf_map(name = "seen")]
+static SEEN: HashMap<Tuple, u64, { 1 << 15 }, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
 
 #[inline(always)]
 fn write_next_frame(start: usize, end: usize) -> Option<()> {
@@ -66,29 +75,23 @@ pub fn idle_tc(_: TcContext) -> i32 {
 
 #[xdp]
 pub fn look_up(context: XdpContext) -> u32 {
-    let is_known = |frame: &mut [u16; 19]| parse(frame).is_some_and(|key| FLOWS.get_ptr(key).is_some());
-    if with_frame(context.data(), context.data_end(), is_known) == Some(true) { XDP_TX } else { XDP_PASS }
+    let Some(tuple) = with_frame(context.data(), context.data_end(), |frame| parse(frame)).flatten() else {
+        return XDP_PASS;
+    };
+    if SEEN.get_ptr(tuple).is_some() {
+        return XDP_TX;
+    }
+    SEEN.insert(tuple, 0, 0).map_or(XDP_ABORTED, |()| XDP_PASS)
 }
 
 /// Ethernet, IPv4 with no options and no fragment, and the ports of TCP or UDP.
 #[inline(always)]
-fn parse(frame: &[u16; 19]) -> Option<FlowKey> {
+fn parse(frame: &[u16; 19]) -> Option<Tuple> {
     let ([version, _], [_, protocol]) = (frame[7].to_ne_bytes(), frame[11].to_ne_bytes());
-    let address = |at: usize| Address::from_v4_word(bytemuck::cast([frame[at], frame[at + 1]]));
-    let port = |at: usize| u16::from_be(frame[at]).into();
     let is_plain =
         u16::from_be(frame[6]) == 0x0800 && version == 0x45 && u16::from_be(frame[10]) & 0x3fff == 0;
-    (is_plain && matches!(protocol, protocol::TCP | protocol::UDP)).then(|| FlowKey {
-        tuple: Tuple {
-            source: address(13),
-            destination: address(15),
-            source_port: port(17),
-            destination_port: port(18),
-        },
-        protocol,
-        side: side::IN,
-        _pad: [0; 2],
-    })
+    let [.., a, b, c, d, e, f] = *frame;
+    (is_plain && matches!(protocol, TCP | UDP)).then(|| [a, b, c, d, e, f, protocol.into(), 0])
 }
 
 #[xdp]
@@ -102,12 +105,18 @@ pub fn forward(context: XdpContext) -> u32 {
 
 #[inline(always)]
 fn sinks(start: usize, end: usize) -> bool {
-    let port = with_frame(start, end, |frame: &mut [u16; 19]| u64::from(u16::from_be(frame[18])));
-    let is_awaited = port.is_some() && port == SINK_PORT.get(0).copied();
-    if is_awaited {
+    let Some(&[destination, source, keeps, _]) = SINK.get(0) else { return false };
+    let take = |headers: &mut Headers| {
+        if u16::from_be(headers[18]) != destination && u16::from_be(headers[17]) != source {
+            return false;
+        }
+        if keeps != 0 {
+            overwrite(&KEPT, u16::from_be(headers[9]).into(), *headers);
+        }
         step(&SUNK);
-    }
-    is_awaited
+        true
+    };
+    with_frame(start, end, take) == Some(true)
 }
 
 #[xdp]

@@ -6,47 +6,58 @@ use std::str::FromStr;
 use anyhow::{Context, Error, Result, ensure};
 
 const MOST_GROWTH_PERCENT: u64 = 5;
-const HEADING: &str = "# Instructions for one packet, by `cargo xtask count --record` on Linux ";
+const HEADING: &str =
+    "# By `cargo xtask count --record`: the median, and the mean of the middle half. Linux ";
 
 #[derive(Default)]
 pub struct Counts {
     kernel: String,
-    rows: Vec<(String, u64)>,
+    rows: Vec<Row>,
+}
+
+struct Row {
+    median: u64,
+    /// Steadier than the median, so growth is judged by it.
+    mean: u64,
+    name: String,
+}
+
+impl Row {
+    fn parse(line: &str) -> Option<Self> {
+        let mut words = line.split_whitespace();
+        let (median, mean) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
+        Some(Self { median, mean, name: Vec::from_iter(words).join(" ") })
+    }
 }
 
 impl Counts {
-    /// Each line is a count, and then its name.
     pub fn new<'a>(kernel: String, lines: impl Iterator<Item = &'a str>) -> Result<Self> {
-        let row = |line: &str| {
-            let row = line.trim().split_once(' ');
-            row.and_then(|(count, name)| Some((name.trim().into(), count.parse().ok()?)))
-                .with_context(|| format!("`{line}` is not a count and a name"))
-        };
+        let row = |line| Row::parse(line).with_context(|| format!("`{line}` is not two counts and a name"));
         Ok(Self { kernel, rows: lines.map(row).collect::<Result<_>>()? })
     }
 
-    fn of(&self, name: &str) -> Option<u64> {
-        self.rows.iter().find(|row| row.0 == name).map(|row| row.1)
+    fn mean_of(&self, name: &str) -> Option<u64> {
+        self.rows.iter().find(|row| row.name == name).map(|row| row.mean)
     }
 
     pub fn beside(&self, recorded: &Self) -> String {
-        let line = |(name, count): &(String, u64)| {
-            let (before, change) = recorded.of(name).map_or_else(Default::default, |before| {
-                (before.to_string(), format!("{:+.1}%", (*count as f64 / before as f64 - 1.0) * 100.0))
+        let line = |Row { median, mean, name }: &Row| {
+            let (before, change) = recorded.mean_of(name).map_or_else(Default::default, |before| {
+                (before.to_string(), format!("{:+.1}%", (*mean as f64 / before as f64 - 1.0) * 100.0))
             });
-            format!("{count:>6} {before:>8} {change:>7}  {name}\n")
+            format!("{median:>6} {mean:>6} {before:>8} {change:>7}  {name}\n")
         };
-        format!("   Now Recorded  Change  Packet\n{}", self.rows.iter().map(line).collect::<String>())
+        format!("Median   Mean Recorded  Change  Packet\n{}", self.rows.iter().map(line).collect::<String>())
     }
 
     pub fn check(&self, recorded: &Self) -> Result<()> {
-        let fault = |(name, count): &(String, u64)| match recorded.of(name) {
+        let fault = |Row { mean, name, .. }: &Row| match recorded.mean_of(name) {
             None => Some(format!("{name}: not on record")),
-            Some(before) => (count * 100 > before * (100 + MOST_GROWTH_PERCENT))
-                .then(|| format!("{name}: {count}, over {MOST_GROWTH_PERCENT}% more than {before}")),
+            Some(before) => (mean * 100 > before * (100 + MOST_GROWTH_PERCENT))
+                .then(|| format!("{name}: {mean}, over {MOST_GROWTH_PERCENT}% more than {before}")),
         };
-        let lost = recorded.rows.iter().filter(|(name, _)| self.of(name).is_none());
-        let lost = lost.map(|(name, _)| format!("{name}: on record, but not counted"));
+        let lost = recorded.rows.iter().filter(|row| self.mean_of(&row.name).is_none());
+        let lost = lost.map(|row| format!("{}: on record, but not counted", row.name));
         let faults = Vec::from_iter(self.rows.iter().filter_map(fault).chain(lost));
         let other_kernel = (self.kernel != recorded.kernel).then(|| {
             format!(
@@ -57,7 +68,7 @@ impl Counts {
         });
         ensure!(
             faults.is_empty(),
-            "the instruction counts break their record:\n  {}\nIf that is meant, run `cargo xtask count \
+            "the instruction counts differ from the record:\n  {}\nIf that is meant, run `cargo xtask count \
              --record` and commit the file.{}",
             faults.join("\n  "),
             other_kernel.unwrap_or_default()
@@ -69,7 +80,9 @@ impl Counts {
 impl fmt::Display for Counts {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         writeln!(out, "{HEADING}{}", self.kernel)?;
-        self.rows.iter().try_for_each(|(name, count)| writeln!(out, "{count:>6}  {name}"))
+        self.rows
+            .iter()
+            .try_for_each(|Row { median, mean, name }| writeln!(out, "{median:>6} {mean:>6}  {name}"))
     }
 }
 
@@ -86,14 +99,14 @@ impl FromStr for Counts {
 #[test]
 fn growth_over_five_percent_fails_and_so_does_another_set_of_rows() -> Result<()> {
     let counts = |kernel: &str, rows: &str| Counts::new(kernel.into(), rows.lines());
-    let recorded: Counts = counts("6.12.1", "400 XDP, busy\n1000 XDP, first")?.to_string().parse()?;
+    let recorded: Counts = counts("6.12.1", "390 400 XDP, busy\n900 900 XDP, first")?.to_string().parse()?;
     let fault = |kernel, rows| counts(kernel, rows)?.check(&recorded);
-    fault("6.12.2", "420 XDP, busy\n10 XDP, first")?;
+    fault("6.12.2", "430 420 XDP, busy\n10 10 XDP, first")?;
 
-    let grown = fault("6.12.1", "421 XDP, busy\n10 XDP, first").unwrap_err().to_string();
+    let grown = fault("6.12.1", "390 421 XDP, busy\n10 10 XDP, first").unwrap_err().to_string();
     assert!(grown.contains("busy") && grown.contains("--record"), "{grown}");
     assert!(!grown.contains("first") && !grown.contains("Linux"), "{grown}");
-    let other = fault("6.12.2", "400 XDP, busy\n1 XDP, new").unwrap_err().to_string();
+    let other = fault("6.12.2", "390 400 XDP, busy\n1 1 XDP, new").unwrap_err().to_string();
     assert!(
         ["first: on record", "new: not on record", "6.12.2"].iter().all(|it| other.contains(it)),
         "{other}"

@@ -16,7 +16,7 @@ use crate::{cargo, shell};
 
 /// The binary of `tests/packets` that runs in the guest.
 pub const COUNTER: &str = "count";
-/// More of them give the same medians.
+/// Enough for a mean that repeats within 1%.
 pub const CONNECTIONS: u16 = 101;
 
 const SERIES: &str = "6.12";
@@ -28,7 +28,7 @@ pub struct Options {
     /// Write the counts to tests/packets/instructions.txt, in place of failing if one has grown
     #[arg(long)]
     record: bool,
-    /// Each count is the median over this many connections
+    /// Take each count over this many connections
     #[arg(long, value_name = "N", default_value_t = CONNECTIONS)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=2000))]
     connections: u16,

@@ -1,22 +1,25 @@
 //! Counts the instructions that packets cost. `cargo xtask count` runs it in a guest where one takes a nanosecond.
 
+mod count;
 mod meter;
 
 use std::env;
 use std::net::Ipv4Addr;
+use std::ops::Add;
 use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tidegate_packets::Action::{Pass, Sent};
 use tidegate_packets::Family::{V4, V6};
-use tidegate_packets::conversation::Segment::{Ack, Data, Fin, Syn};
+use tidegate_packets::conversation::Segment::{Ack, Data, Syn};
 use tidegate_packets::conversation::Speaker::{Client, Server};
 use tidegate_packets::conversation::Transport::{Tcp, Udp};
-use tidegate_packets::conversation::{Segment, Speaker};
+use tidegate_packets::conversation::{SHORT_CONNECTION, Segment, Speaker};
 use tidegate_packets::manifest::{PORT, TARGET_PORT, pods, policy, service};
 use tidegate_packets::{CLIENT, Device, Family, Hook, Host, NODE, OUTSIDE, REMOTE, Rig, SERVER, SERVICE};
 
+use crate::count::Count;
 use crate::meter::{Meter, Path};
 
 const LOAD_BALANCER: Host = Host(Ipv4Addr::new(203, 0, 113, 10));
@@ -57,16 +60,8 @@ const FROM_NODE: Path = Path {
 
 type Step = (Speaker, Segment);
 
-const SHORT: [(&str, Step); 8] = [
-    ("SYN", (Client, Syn)),
-    ("SYN-ACK", (Server, Syn)),
-    ("ACK", (Client, Ack)),
-    ("request", (Client, Data)),
-    ("reply", (Server, Data)),
-    ("FIN", (Client, Fin)),
-    ("FIN back", (Server, Fin)),
-    ("last ACK", (Client, Ack)),
-];
+const SHORT_NAMES: [&str; SHORT_CONNECTION.len()] =
+    ["SYN", "SYN-ACK", "ACK", "request", "reply", "FIN", "FIN back", "last ACK"];
 const HANDSHAKE: [Step; 3] = [(Client, Syn), (Server, Syn), (Client, Ack)];
 const EXCHANGE: [Step; 2] = [(Client, Data), (Server, Data)];
 /// The last of them is the packet of a busy connection.
@@ -118,15 +113,15 @@ fn manifests() -> String {
     [pods(), second_backend, service, policy("client", &rules)].concat()
 }
 
-fn show(place: &str, packet: &str, count: u64) {
-    println!("count: {count} {place}, {packet}");
+fn show(place: &str, packet: &str, Count { median, mean }: Count) {
+    println!("count: {median} {mean} {place}, {packet}");
 }
 
 fn short_tcp(meter: &mut Meter, place: &str, path: Path) -> Result<()> {
-    let counts = meter.play(&mut meter.connections(path, Tcp, V4), &SHORT.map(|(_, step)| step))?;
+    let counts = meter.play(&mut meter.connections(path, Tcp, V4), &SHORT_CONNECTION)?;
     show(place, "TCP, first packet", counts[0]);
-    show(place, "TCP, whole short connection", counts.iter().sum());
-    for (number, ((name, _), count)) in (1..).zip(SHORT.iter().zip(counts)) {
+    show(place, "TCP, whole short connection", counts.into_iter().fold(Count::default(), Count::add));
+    for (number, (name, count)) in (1..).zip(SHORT_NAMES.iter().zip(counts)) {
         show(place, &format!("TCP, short connection, {number}: {name}"), count);
     }
     Ok(())
@@ -156,12 +151,12 @@ fn udp(meter: &mut Meter, place: &str, path: Path) -> Result<()> {
 }
 
 /// The SYN, the SYN-ACK, and the first data each way.
-fn opening(meter: &mut Meter, path: Path) -> Result<[u64; 4]> {
+fn opening(meter: &mut Meter, path: Path) -> Result<[Count; 4]> {
     let steps = [(Client, Syn), (Server, Syn), (Client, Data), (Server, Data)];
     meter.play(&mut meter.connections(path, Tcp, V4), &steps)
 }
 
-fn datagrams(meter: &mut Meter, path: Path) -> Result<[u64; 2]> {
+fn datagrams(meter: &mut Meter, path: Path) -> Result<[Count; 2]> {
     meter.play(&mut meter.connections(path, Udp, V4), &EXCHANGE)
 }
 

@@ -1,4 +1,4 @@
-//! Plays the same steps on many connections, checks each packet, and takes the median of each step.
+//! Plays the same steps on many connections, checks each packet, and counts each step.
 
 use std::array;
 use std::cell::Cell;
@@ -9,6 +9,7 @@ use tidegate_packets::inspect::ends;
 use tidegate_packets::{Action, Family, Hook, Host, Rig, Yardsticks};
 
 use crate::Step;
+use crate::count::Count;
 
 /// Above the node ports, where a client's ports usually are.
 const FIRST_PORT: u16 = 32768;
@@ -42,10 +43,10 @@ pub struct Meter<'a, 'netns> {
 
 impl<'a, 'netns> Meter<'a, 'netns> {
     pub fn new(rig: &'a mut Rig<'netns>, connections: u16) -> Result<Self> {
-        let mut yardsticks = Yardsticks::load(None)?;
+        let mut yardsticks = Yardsticks::load()?;
         let mut empty = |hook| {
             let runs = (0..connections).map(|_| Ok(yardsticks.time_idle(hook)?.as_nanos() as u64));
-            runs.collect::<Result<_>>().map(median)
+            runs.collect::<Result<_>>().map(|runs| Count::of(runs).median)
         };
         let empty = [empty(Hook::Xdp)?, empty(Hook::UplinkIngress)?];
         Ok(Self { rig, connections, sets: Cell::new(0), empty })
@@ -63,7 +64,7 @@ impl<'a, 'netns> Meter<'a, 'netns> {
     }
 
     /// Each connection takes all the steps before the next one begins.
-    pub fn play<const N: usize>(&mut self, set: &mut Connections, steps: &[Step; N]) -> Result<[u64; N]> {
+    pub fn play<const N: usize>(&mut self, set: &mut Connections, steps: &[Step; N]) -> Result<[Count; N]> {
         let (Path { hooks, action, backends, .. }, family) = (set.path, set.family);
         let mut counts: [Vec<u64>; N] = array::from_fn(|_| Vec::new());
         for connection in &mut set.all {
@@ -85,11 +86,6 @@ impl<'a, 'netns> Meter<'a, 'netns> {
             }
         }
         set.are_open = true;
-        Ok(counts.map(median))
+        Ok(counts.map(Count::of))
     }
-}
-
-fn median(mut counts: Vec<u64>) -> u64 {
-    counts.sort_unstable();
-    counts[counts.len() / 2]
 }
