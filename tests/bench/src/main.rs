@@ -12,6 +12,7 @@ mod agent;
 mod chart;
 mod compare;
 mod fairness;
+mod instructions;
 mod objects;
 mod output;
 mod pod_burst;
@@ -22,6 +23,7 @@ mod report;
 mod server;
 mod spread;
 mod timing;
+mod two_cpus;
 mod xdp;
 
 use std::sync::LazyLock;
@@ -70,6 +72,8 @@ impl Options {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
+    /// Count the instructions that packets cost; `cargo xtask count` does only that, and sooner
+    Instructions,
     /// Time a packet in XDP
     Xdp,
     /// Time a known flow in XDP, beside a program that only parses and looks it up
@@ -86,8 +90,12 @@ enum Part {
     Change,
     /// TCP latency and throughput from a pod, beside kube-proxy
     Traffic,
-    /// Packets a second through a NodePort, beside kube-proxy
+    /// Packets and new connections a second through a NodePort, beside kube-proxy
     Rate,
+    /// Packets a second through a NodePort with a million flows, and with 10,000
+    ManyFlows,
+    /// Time XDP on two CPUs at once, and on one
+    TwoCpus,
     /// Tidegate alone, with up to ten times the Services
     Scale,
     /// Time a change while another namespace churns
@@ -131,6 +139,13 @@ fn measure(options: &Options, objects: Objects, report: &mut Report) -> Result<(
         }
         anyhow::Ok(())
     };
+    run(Part::Instructions, "read the instruction counts", &|report| {
+        instructions::read().map(|counts| report.instructions = counts)
+    })?;
+    run(Part::ManyFlows, "time a million flows", &|report| {
+        compare::many_flows::measure().map(|rates| report.many_flows = Some(rates))
+    })?;
+    run(Part::TwoCpus, "time two CPUs", &|report| two_cpus::measure().map(|times| report.two_cpus = times))?;
     run(Part::Xdp, "time XDP", &|report| xdp::measure(options.services).map(|times| report.xdp = times))?;
     run(Part::Floor, "time XDP beside its floor", &|report| {
         xdp::against_floor(options.services).map(|times| report.known_flows = times)

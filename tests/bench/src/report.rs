@@ -6,13 +6,13 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::agent::Start;
-use crate::compare::{self, Change};
+use crate::compare::{self, Change, many_flows};
 use crate::fairness::greedy::{self, Neighbour};
 use crate::fairness::{self, Latency};
 use crate::objects::{ENDPOINTS, MOST_SERVICES};
 use crate::pod_burst::{self, Burst};
 use crate::timing::Comparison;
-use crate::{policy, questions};
+use crate::{instructions, policy, questions};
 
 pub const START_HEADINGS: [&str; 5] =
     ["Agent on", "First sync, s", "Kernel maps, MiB", "Peak memory, MiB", "Target"];
@@ -32,6 +32,9 @@ pub struct Report {
     targets: Targets,
     pub comparison: compare::Figures,
     pub changes: Vec<Change>,
+    pub instructions: Vec<instructions::Count>,
+    pub many_flows: Option<many_flows::Rates>,
+    pub two_cpus: Vec<Comparison>,
     pub xdp: Vec<Comparison>,
     pub known_flows: Vec<Comparison>,
     pub new_flows: Vec<Comparison>,
@@ -56,6 +59,9 @@ impl Report {
             },
             comparison: compare::Figures::default(),
             changes: Vec::new(),
+            instructions: Vec::new(),
+            many_flows: None,
+            two_cpus: Vec::new(),
             xdp: Vec::new(),
             known_flows: Vec::new(),
             new_flows: Vec::new(),
@@ -86,6 +92,8 @@ impl Report {
         let known = comparison_table(known, &self.known_flows, ratio_to_floor_at_most);
         let many = format!("{} Services or {} rules", self.most_services(), policy::verdict::RULES);
         let new = comparison_table(["Packets", "One", &many], &self.new_flows, ratio_at_most);
+        let two_cpus = ["Packets in XDP", "Baseline", "Two CPUs on one node"];
+        let two_cpus = comparison_table(two_cpus, &self.two_cpus, ratio_at_most);
 
         let limit = Some(self.targets.peak_mib_under);
         let starts = table(START_HEADINGS, self.starts.iter().map(|start| start_row(start, limit)));
@@ -95,6 +103,9 @@ impl Report {
             Section::new("growth", self.comparison.growth_table()),
             Section::new("api-load", self.comparison.load_table()),
             Section::new("changes", changes),
+            Section::new("instructions", instructions::show(&self.instructions)),
+            Section::new("many-flows", many_flows::show(self.many_flows.as_ref())),
+            Section::new("two-cpus", two_cpus),
             Section::new("known-flows", known),
             Section::new("xdp", xdp),
             Section::new("new-flows", new),

@@ -2,9 +2,11 @@
 //!
 //! A feeder runs the program on each frame of a batch. Its own time would flatter a ratio, so that is taken off.
 
-use anyhow::{Result, ensure};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
 use aya::programs::ProgramFd;
-use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
+use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
 use serde::Serialize;
 use tidegate_packets::{Action, Hook, Rig, Yardsticks};
@@ -12,6 +14,9 @@ use tidegate_packets::{Action, Hook, Rig, Yardsticks};
 use crate::spread::Spread;
 
 const ROUNDS: usize = 31;
+
+/// A UDP flow that has had an answer, and still talks after this long, is a lasting one.
+pub const LASTING: Duration = Duration::from_secs(3);
 
 pub type Frame = Vec<u8>;
 
@@ -51,6 +56,10 @@ impl Timing {
         Ok(Self { floor: time(&idle, Action::Pass)?, gross: time(program, last)? })
     }
 
+    pub fn midpoint(self, other: Self) -> Self {
+        Self { gross: self.gross.midpoint(other.gross), floor: self.floor.midpoint(other.floor) }
+    }
+
     fn net(self) -> f64 {
         self.gross - self.floor
     }
@@ -60,6 +69,15 @@ pub fn stay_on_this_cpu() -> Result<()> {
     let mut cpus = CpuSet::new();
     cpus.set(sched_getcpu()?)?;
     Ok(sched_setaffinity(Pid::from_raw(0), &cpus)?)
+}
+
+/// Counts among the CPUs that the benchmark may use, and round again if there are too few.
+pub fn stay_on_cpu(number: usize) -> Result<()> {
+    let (this_thread, mut chosen) = (Pid::from_raw(0), CpuSet::new());
+    let allowed = sched_getaffinity(this_thread)?;
+    let mut cpus = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).cycle();
+    chosen.set(cpus.nth(number).context("there is no CPU")?)?;
+    Ok(sched_setaffinity(this_thread, &chosen)?)
 }
 
 pub fn compare(
@@ -88,9 +106,8 @@ pub fn compare(
     })
 }
 
-/// Returns how many entries there were.
-pub fn forget_pending(rig: &Rig) -> Result<usize> {
+/// Frees the room and the ports of flows that have had no answer.
+pub fn forget_pending(rig: &Rig) -> Result<()> {
     let (pending, flows) = (rig.map("flows_pending"), rig.flows("flows_pending"));
-    flows.iter().try_for_each(|(key, _)| pending.delete(bytemuck::bytes_of(key)).map(drop))?;
-    Ok(flows.len())
+    Ok(flows.iter().try_for_each(|(key, _)| pending.delete(bytemuck::bytes_of(key)).map(drop))?)
 }

@@ -1,16 +1,19 @@
 //! Times the XDP program: against its floor, and on two nodes that differ only in their number of Services.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::thread::sleep;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
+use tidegate::bpf::FlowTable;
 use tidegate_common::Event;
-use tidegate_packets::craft::{ACK, Datagram, SYN, tcp, udp};
+use tidegate_packets::conversation::Speaker::{Client, Server};
+use tidegate_packets::conversation::{Conversation, Segment, Transport};
 use tidegate_packets::inspect::ends;
 use tidegate_packets::{Action, Hook, Rig, Yardsticks};
 
 use crate::objects::{Service, manifest, nth_address};
-use crate::timing::{Comparison, Frame, Timing, compare, forget_pending, stay_on_this_cpu};
+use crate::timing::{Comparison, Frame, LASTING, Timing, compare, forget_pending, stay_on_this_cpu};
 
 /// Confirmed flows on each node.
 const FLOWS: u32 = 10_000;
@@ -21,20 +24,8 @@ const NEW_FLOWS: u32 = 5000;
 const KNOWN_CLIENTS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const NEW_CLIENTS: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);
 
-#[derive(Clone, Copy, PartialEq)]
-enum Transport {
-    Tcp,
-    Udp,
-}
-
-impl Transport {
-    fn packet(self, from: SocketAddr, to: SocketAddr, tcp_flags: u8) -> Datagram {
-        if self == Self::Tcp { tcp(from, to, tcp_flags) } else { udp(from, to, 22) }
-    }
-}
-
 #[derive(Clone, Copy)]
-enum Traffic {
+pub enum Traffic {
     OneKnownFlow,
     AllKnownFlows,
     NewToOneService,
@@ -44,6 +35,10 @@ enum Traffic {
 impl Traffic {
     const ALL: [Self; 4] =
         [Self::OneKnownFlow, Self::AllKnownFlows, Self::NewToOneService, Self::NewToAllServices];
+
+    pub fn opens(self) -> bool {
+        matches!(self, Self::NewToOneService | Self::NewToAllServices)
+    }
 
     fn name(self) -> &'static str {
         match self {
@@ -77,7 +72,7 @@ fn beside_one_service(services: u32, traffic: &[Traffic]) -> Result<Vec<Comparis
     })
 }
 
-/// A program that only parses, and looks the flow up in the node's own table, beside Tidegate's.
+/// A program that only parses, and looks the flow up in a hash map, beside Tidegate's.
 pub fn against_floor(services: u32) -> Result<Vec<Comparison>> {
     progress!("Timing a known flow in XDP beside one lookup");
     let rows = [
@@ -87,7 +82,7 @@ pub fn against_floor(services: u32) -> Result<Vec<Comparison>> {
     let measure = |(transport, names): (Transport, [&'static str; 2])| {
         Rig::with(|rig| {
             stay_on_this_cpu()?;
-            let mut floor = Yardsticks::load(Some(&rig.pin_dir))?;
+            let mut floor = Yardsticks::load()?;
             let (mut node, look_up) = (Node::new(rig, services, transport)?, floor.look_up()?);
             let both = |(name, traffic)| {
                 floor.set_frames(&node.frames(traffic))?;
@@ -101,8 +96,8 @@ pub fn against_floor(services: u32) -> Result<Vec<Comparison>> {
 }
 
 /// Between batches it has [`FLOWS`] confirmed flows and no pending one.
-struct Node<'a, 'netns> {
-    rig: &'a mut Rig<'netns>,
+pub struct Node<'a, 'netns> {
+    pub rig: &'a mut Rig<'netns>,
     feeder: Yardsticks,
     services: u32,
     transport: Transport,
@@ -111,7 +106,7 @@ struct Node<'a, 'netns> {
 }
 
 impl<'a, 'netns> Node<'a, 'netns> {
-    fn new(rig: &'a mut Rig<'netns>, services: u32, transport: Transport) -> Result<Self> {
+    pub fn new(rig: &'a mut Rig<'netns>, services: u32, transport: Transport) -> Result<Self> {
         let objects = |service: Service| {
             let [mut service, mut slice] = service.load_balancer_objects();
             if transport == Transport::Udp {
@@ -123,14 +118,19 @@ impl<'a, 'netns> Node<'a, 'netns> {
         for some in Service::first(services).collect::<Vec<_>>().chunks(1000) {
             rig.apply(&manifest(some.iter().copied().flat_map(objects)))?;
         }
-        let mut node = Self { rig, feeder: Yardsticks::load(None)?, services, transport, known: Vec::new() };
+        let mut node = Self { rig, feeder: Yardsticks::load()?, services, transport, known: Vec::new() };
         for flow in 0..FLOWS {
             node.connect(client(KNOWN_CLIENTS, flow), node.any_service().load_balancer_address())?;
         }
+        if transport == Transport::Udp {
+            sleep(LASTING);
+            node.known.iter().for_each(|frame| drop(node.rig.expect(Action::Sent, Hook::Xdp, frame)));
+        }
         fastrand::shuffle(&mut node.known);
         forget_pending(node.rig)?;
-        let entries = node.rig.flows("flows").len();
-        ensure!(entries == 2 * node.known.len(), "{FLOWS} handshakes left {entries} confirmed entries");
+        let mut tracked = 0;
+        FlowTable::open(&node.rig.pin_dir)?.visit(|_| tracked += 1)?;
+        ensure!(tracked == FLOWS, "{FLOWS} handshakes left {tracked} connections");
         Ok(node)
     }
 
@@ -139,18 +139,22 @@ impl<'a, 'netns> Node<'a, 'netns> {
     }
 
     fn connect(&mut self, client: SocketAddr, frontend: SocketAddr) -> Result<()> {
-        let frame = |from, to, flags| self.transport.packet(from, to, flags).frame();
-        let (source, backend) =
-            ends(&self.rig.expect(Action::Sent, Hook::Xdp, &frame(client, frontend, SYN)));
-        self.rig.expect(Action::Sent, Hook::Xdp, &frame(backend, source, SYN | ACK));
-        self.rig.expect(Action::Sent, Hook::Xdp, &frame(client, frontend, ACK));
-        self.known.push(frame(client, frontend, ACK));
+        let mut connection = Conversation::new(self.transport, client, frontend);
+        let mut send = |frame: &[u8]| self.rig.expect(Action::Sent, Hook::Xdp, frame);
+        let translated = ends(&send(&connection.say(Client, Segment::Syn)));
+        connection.arrives_as(translated);
+        send(&connection.say(Server, Segment::Syn));
+        // With no data, it is as right the next time.
+        let acknowledgement = connection.say(Client, Segment::Ack);
+        send(&acknowledgement);
+        self.known.push(acknowledgement);
         Ok(())
     }
 
-    fn frames(&self, traffic: Traffic) -> Vec<Frame> {
+    pub fn frames(&self, traffic: Traffic) -> Vec<Frame> {
         let first = |flow, service: Service| {
-            self.transport.packet(client(NEW_CLIENTS, flow), service.load_balancer_address(), SYN).frame()
+            Conversation::new(self.transport, client(NEW_CLIENTS, flow), service.load_balancer_address())
+                .say(Client, Segment::Syn)
         };
         match traffic {
             Traffic::OneKnownFlow => self.known[..1].into(),
@@ -161,28 +165,29 @@ impl<'a, 'netns> Node<'a, 'netns> {
     }
 
     fn time(&mut self, traffic: Traffic) -> Result<Timing> {
-        let opens = matches!(traffic, Traffic::NewToOneService | Traffic::NewToAllServices);
-        let count = if opens { NEW_FLOWS } else { KNOWN_PACKETS };
+        let count = if traffic.opens() { NEW_FLOWS } else { KNOWN_PACKETS };
         self.feeder.set_frames(&self.frames(traffic))?;
-
         let (program, before) = (self.rig.program(Hook::Xdp)?, self.counts());
         let timing = Timing::of(&mut self.feeder, &program, Hook::Xdp, count, Action::Sent)?;
-        let after = self.counts();
-
-        let (forwarded, opened) = (after[0] - before[0], after[1] - before[1]);
-        ensure!(
-            forwarded == u64::from(count) && opened == if opens { forwarded } else { 0 },
-            "{}: of {count} packets, {forwarded} were forwarded and {opened} opened a flow",
-            traffic.name()
-        );
-        if opens {
-            forget_pending(self.rig)?;
-        }
-        Ok(timing)
+        self.end_batch(traffic, count, before).map(|()| timing)
     }
 
-    fn counts(&self) -> [u64; 2] {
+    /// Packets forwarded, and flows opened.
+    pub fn counts(&self) -> [u64; 2] {
         [Event::ForwardedXdp, Event::FlowOpened].map(|event| self.rig.counted(event))
+    }
+
+    /// Checks what became of `count` packets since the counts were `before`, and forgets their new flows.
+    pub fn end_batch(&self, traffic: Traffic, count: u32, before: [u64; 2]) -> Result<()> {
+        let after = self.counts();
+        let (forwarded, opened) = (after[0] - before[0], after[1] - before[1]);
+        ensure!(
+            forwarded == u64::from(count) && opened == if traffic.opens() { forwarded } else { 0 },
+            "{}: of {count} packets, {forwarded} were forwarded and {opened} opened a flow; drops {:?}",
+            traffic.name(),
+            self.rig.drops()
+        );
+        if opened > 0 { forget_pending(self.rig) } else { Ok(()) }
     }
 }
 

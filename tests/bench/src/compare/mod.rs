@@ -3,7 +3,9 @@
 mod change;
 mod figures;
 mod lab;
+mod lane;
 mod life;
+pub mod many_flows;
 mod operations;
 mod probes;
 mod rate;

@@ -88,14 +88,18 @@ pub fn objects() -> Vec<Value> {
     }
     objects.push(service("switch", SWITCH, &[("greeting", GREETING_PORT, "TCP")]));
     objects.push(switch_slice(Role::Near));
+    objects.extend(entrance(ENDPOINTS));
+    objects
+}
 
+/// The Service at [`NODE_PORT`], and its slice.
+pub fn entrance(endpoints: u32) -> [Value; 2] {
     let ports = [("udp", 80, "UDP"), ("tcp", 80, "TCP")];
     let mut entrance = service("entrance", SERVICES.host(21), &ports);
     entrance["spec"]["type"] = json!("NodePort");
     (0..ports.len()).for_each(|port| entrance["spec"]["ports"][port]["nodePort"] = json!(NODE_PORT));
-    let backends = (0..ENDPOINTS).map(|number| (nth_address(REMOTE_BACKEND, number), "worker-0"));
-    objects.extend([entrance, slice("entrance", &ports, backends)]);
-    objects
+    let backends = (0..endpoints).map(|number| (nth_address(REMOTE_BACKEND, number), "worker-0"));
+    [entrance, slice("entrance", &ports, backends)]
 }
 
 type Port = (&'static str, u16, &'static str);

@@ -1,58 +1,55 @@
-//! Packets a second through a NodePort, to backends behind the node's uplink.
-//!
-//! ```text
-//! packet socket ─ veth ─ XDP forwarder ─ veth ─ node ─ the same veth ─ sink
-//! ```
-//!
-//! The forwarder hands the node batches of XDP frames, as a driver would. A kernel thread of the node's uplink
-//! receives them, runs the dataplane, sends them on and runs the sink. Its CPU time is the measure.
+//! Packets and connections a second through a NodePort, for each core, beside kube-proxy.
 
-use std::collections::BTreeSet;
-use std::fs;
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::PathBuf;
 use std::thread::sleep;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::socket::{AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, bind, send, socket};
-use tidegate_common::InterfaceIndex;
 use tidegate_lab::address::Node;
-use tidegate_lab::{Netns, PATIENCE, UPLINK, output_of};
-use tidegate_packets::Yardsticks;
+use tidegate_lab::{PATIENCE, UPLINK};
+use tidegate_packets::conversation::{Conversation, SHORT_CONNECTION, Transport};
 use tidegate_packets::craft::udp;
 
-use super::probes::{NODE_PORT, REMOTE_BACKEND};
-use super::{Dataplane, Figures, Lab, Limit, Pace, Rival, Row, Side};
+use super::lane::{BACKEND_PORT, Lane, frontend};
+use super::probes::REMOTE_BACKEND;
+use super::{Dataplane, Figures, Lab, Limit, Pace, Rival, Row, Samples, Side};
 use crate::objects::{ENDPOINTS, nth_address};
-use crate::timing::Frame;
+use crate::timing::LASTING;
 
 const FLOWS: u16 = 10_000;
 const FIRST_PORT: u16 = 20_000;
 const CLIENT: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
-const BACKEND_PORT: u16 = 80;
 /// It makes a frame of 64 bytes.
 const PAYLOAD: usize = 22;
 const ROUNDS: usize = 15;
 /// Over all flows in each round, after one that is not timed.
 const PASSES: usize = 8;
-/// How long frames gather before the forwarder takes them: about one batch of 64.
-const GATHERING: Duration = Duration::from_micros(120);
-/// Frames under way. A veth's ring has 256 places, and frees them 16 at a time.
-const WINDOW: u64 = 224;
-const BATCH: usize = 56;
+/// In each round. Those of all rounds fit netfilter's table, where each stays for two minutes.
+const CONNECTIONS: u32 = 4000;
+
+type Lanes = BTreeMap<Dataplane, Lane>;
 
 /// Every dataplane is on node A, and paused.
 pub fn measure(lab: &mut Lab, figures: &mut Figures) -> Result<()> {
     progress!("Timing packets through a NodePort");
     lab.sides.iter_mut().try_for_each(prepare)?;
-    let mut lanes = lab.sides.iter().map(Lane::through).collect::<Result<Vec<_>>>()?;
+    let lane = |side: &Side| Ok((side.dataplane, Lane::through(&side.cluster, side.dataplane)?));
+    let mut lanes = lab.sides.iter().map(lane).collect::<Result<Lanes>>()?;
+    sleep(LASTING);
+    packets(lab, &mut lanes, figures)?;
+    progress!("Timing new connections through a NodePort");
+    lanes.remove(&Dataplane::None);
+    connections(&mut lanes, figures)
+}
+
+fn packets(lab: &Lab, lanes: &mut Lanes, figures: &mut Figures) -> Result<()> {
     let mut frames = Vec::from_iter(clients().map(|client| udp(client, frontend(), PAYLOAD).frame()));
     fastrand::shuffle(&mut frames);
     let rates = lab.interleave(ROUNDS, |side| {
-        let lane = lanes.iter_mut().find(|lane| lane.dataplane == side.dataplane);
-        lane.context("the side has no lane")?.millions_a_second(&frames)
+        let lane = lanes.get_mut(&side.dataplane).context("the side has no lane")?;
+        lane.deliver(&frames)?;
+        let nanoseconds = (0..PASSES).map(|_| lane.deliver(&frames)).sum::<Result<f64>>()?;
+        Ok((PASSES * frames.len()) as f64 * 1e3 / nanoseconds)
     })?;
     figures.packet_rate = rates.spreads();
     let row =
@@ -63,8 +60,24 @@ pub fn measure(lab: &mut Lab, figures: &mut Figures) -> Result<()> {
     Ok(())
 }
 
-fn frontend() -> SocketAddr {
-    (Node::A.address(), NODE_PORT).into()
+/// Whole TCP connections, each from a client of its own.
+fn connections(lanes: &mut Lanes, figures: &mut Figures) -> Result<()> {
+    let (mut rates, mut turns) = (Samples::default(), Vec::from_iter(lanes));
+    for round in 0..ROUNDS as u32 {
+        for (dataplane, lane) in &mut turns {
+            let connection = |number| {
+                let client = (nth_address(CLIENT, round * CONNECTIONS + number), fastrand::u16(32768..));
+                Conversation::new(Transport::Tcp, client.into(), frontend())
+            };
+            let mut connections = Vec::from_iter((0..CONNECTIONS).map(connection));
+            let nanoseconds = lane.open(&mut connections, &SHORT_CONNECTION).context(dataplane.name())?;
+            rates.add(**dataplane, f64::from(CONNECTIONS) * 1e6 / nanoseconds);
+        }
+        turns.rotate_left(1);
+    }
+    let row = Row::new("NodePort, thousand new connections a second for each core", &rates);
+    figures.add(row.target(Rival::KubeProxy, Limit::AtLeast(3.0)));
+    Ok(())
 }
 
 fn clients() -> impl Iterator<Item = SocketAddr> {
@@ -117,115 +130,4 @@ fn converse(client: SocketAddr, backends: &[UdpSocket]) -> Result<()> {
         client.recv(&mut [0]).context("the client got no answer")?;
     }
     Ok(())
-}
-
-struct Lane {
-    dataplane: Dataplane,
-    socket: OwnedFd,
-    /// The forwarder and the sink.
-    ends: Yardsticks,
-    sent: u64,
-    /// The node's receiving threads, in `/proc`.
-    threads: Vec<PathBuf>,
-    _bare_forwarder: Option<Yardsticks>,
-}
-
-impl Lane {
-    fn through(side: &Side) -> Result<Self> {
-        let (wire, node, exit) = (&side.cluster.wire, &side.cluster.node(Node::A).netns, Node::A.name());
-        wire.ip_batch(&[
-            "link add source up type veth peer name gather".into(),
-            "link set gather up".into(),
-        ])?;
-        tune(wire, "gather", "gro_flush_timeout", GATHERING.as_nanos())?;
-        tune(wire, "gather", "napi_defer_hard_irqs", 10)?;
-        wire.ip("link show source")?;
-
-        let (uplink, router) = (link(node, UPLINK)?, link(&side.cluster.outside.netns, UPLINK)?);
-        let macs = [uplink.addr().context("no MAC address")?, router.addr().context("no MAC address")?];
-        let (source, to_node) = (link(wire, "source")?, link(wire, exit)?);
-        let mut ends = Yardsticks::load(None)?;
-        let socket = wire.run(|| {
-            ends.forward("gather", index(&to_node), macs)?;
-            match side.dataplane {
-                Dataplane::None => ends.sink_frames(exit, NODE_PORT),
-                Dataplane::Tidegate => ends.sink_frames(exit, BACKEND_PORT),
-                Dataplane::Iptables | Dataplane::Nftables => ends.sink_packets(exit, BACKEND_PORT),
-            }?;
-            let socket = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
-            bind(socket.as_raw_fd(), &source)?;
-            anyhow::Ok(socket)
-        })?;
-        let mut bare = (side.dataplane == Dataplane::None).then(|| Yardsticks::load(None)).transpose()?;
-        if let Some(bare) = &mut bare {
-            node.run(|| bare.forward(UPLINK, index(&uplink), [macs[1], macs[0]]))?;
-        }
-
-        let others = receiving_threads()?;
-        tune(node, UPLINK, "threaded", 1)?;
-        let threads = Vec::from_iter(receiving_threads()?.difference(&others).cloned());
-        ensure!(!threads.is_empty(), "/proc shows no kernel threads: run the benchmark outside a container");
-        Ok(Self { dataplane: side.dataplane, socket, ends, sent: 0, threads, _bare_forwarder: bare })
-    }
-
-    fn millions_a_second(&mut self, frames: &[Frame]) -> Result<f64> {
-        self.deliver(frames)?;
-        let before = self.nanoseconds()?;
-        (0..PASSES).try_for_each(|_| self.deliver(frames))?;
-        Ok((PASSES * frames.len()) as f64 * 1e3 / (self.nanoseconds()? - before))
-    }
-
-    /// Fails unless every frame reaches the sink.
-    fn deliver(&mut self, frames: &[Frame]) -> Result<()> {
-        for batch in frames.chunks(BATCH) {
-            self.await_all_but(WINDOW - BATCH as u64)?;
-            batch
-                .iter()
-                .try_for_each(|frame| send(self.socket.as_raw_fd(), frame, MsgFlags::empty()).map(drop))?;
-            self.sent += batch.len() as u64;
-        }
-        self.await_all_but(0)
-    }
-
-    fn await_all_but(&mut self, under_way: u64) -> Result<()> {
-        let started = Instant::now();
-        while self.ends.sunk()? + under_way < self.sent {
-            ensure!(started.elapsed() < PATIENCE, "{} of {} frames arrived", self.ends.sunk()?, self.sent);
-            sleep(GATHERING / 4);
-        }
-        Ok(())
-    }
-
-    fn nanoseconds(&self) -> Result<f64> {
-        let on_cpu = |thread: &PathBuf| {
-            let counts = fs::read_to_string(thread.join("schedstat"))?;
-            Ok(counts.split(' ').next().unwrap_or_default().parse::<f64>()?)
-        };
-        self.threads.iter().map(on_cpu).sum()
-    }
-}
-
-/// Only sysfs has these settings, and it shows the network namespace of whoever mounts it.
-fn tune(netns: &Netns, device: &str, setting: &str, value: u128) -> Result<()> {
-    let script = format!("mount -t sysfs sysfs /sys && echo {value} >/sys/class/net/{device}/{setting}");
-    output_of(netns.command("unshare").args(["--mount", "sh", "-c", &script])).map(drop)
-}
-
-fn receiving_threads() -> Result<BTreeSet<PathBuf>> {
-    let name = format!("napi/{UPLINK}-");
-    let receives =
-        |thread: &PathBuf| fs::read_to_string(thread.join("comm")).is_ok_and(|it| it.starts_with(&name));
-    Ok(fs::read_dir("/proc")?.flatten().map(|entry| entry.path()).filter(receives).collect())
-}
-
-fn link(netns: &Netns, device: &str) -> Result<LinkAddr> {
-    let find = || {
-        let mut own = nix::ifaddrs::getifaddrs().ok()?.filter(|found| found.interface_name == device);
-        own.find_map(|found| found.address?.as_link_addr().copied())
-    };
-    netns.run(find).with_context(|| format!("there is no device {device}"))
-}
-
-fn index(link: &LinkAddr) -> InterfaceIndex {
-    InterfaceIndex { id: link.ifindex() as u32 }
 }

@@ -40,6 +40,7 @@ pub enum Rival {
     NoDataplane,
     /// Its better mode for the row.
     KubeProxy,
+    Nftables,
 }
 
 /// On the ratio of Tidegate's figure to a rival's.
@@ -94,6 +95,7 @@ impl Row {
         let sides: &[_] = match rival {
             Rival::NoDataplane => &[Dataplane::None],
             Rival::KubeProxy => &[Dataplane::Iptables, Dataplane::Nftables],
+            Rival::Nftables => &[Dataplane::Nftables],
         };
         let cost = |side: &Dataplane| match limit {
             Limit::AtMost(_) => self.sides[side].median,

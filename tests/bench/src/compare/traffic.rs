@@ -6,14 +6,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
 use socket2::SockRef;
 use tidegate_lab::{Outcome, PATIENCE, PORTS, SILENCE, Transport};
 
 use super::probes::{Role, TRAFFIC_PORT};
 use super::{Dataplane, Figures, Lab, Limit, Rival, Row, Samples, Side};
 use crate::spread::Spread;
+use crate::timing::stay_on_cpu;
 
 const ROUNDS: usize = 61;
 const CONNECTIONS: usize = 160;
@@ -47,11 +46,12 @@ pub fn measure(lab: &Lab, figures: &mut Figures) -> Result<()> {
     {
         progress!("Timing TCP to a backend on the {place}");
         let latency = |what: &str, samples: &Samples| {
-            let row = Row::new(format!("{what}, {place}, µs"), samples);
-            row.target(Rival::NoDataplane, Limit::AtMost(1.05)).target(Rival::KubeProxy, Limit::AtMost(1.0))
+            Row::new(format!("{what}, {place}, µs"), samples).target(Rival::NoDataplane, Limit::AtMost(1.05))
         };
-        figures.add(latency("TCP connect", &lab.interleave(ROUNDS, |side| connect(side, path))?));
-        figures.add(latency("Request and response", &lab.interleave(ROUNDS, |side| exchange(side, path))?));
+        let connecting = latency("TCP connect", &lab.interleave(ROUNDS, |side| connect(side, path))?);
+        figures.add(connecting.target(Rival::Nftables, Limit::AtMost(0.9)));
+        let asking = latency("Request and response", &lab.interleave(ROUNDS, |side| exchange(side, path))?);
+        figures.add(asking.target(Rival::KubeProxy, Limit::AtMost(1.0)));
         let bulk =
             Row::new(format!("Bulk TCP, {place}, Gbit/s"), &lab.interleave(ROUNDS, |side| pour(side, path))?);
         figures.add(bulk.target(Rival::NoDataplane, Limit::AtLeast(0.97)));
@@ -189,15 +189,6 @@ fn be_impatient(socket: &socket2::Socket) -> io::Result<()> {
     socket.set_read_timeout(Some(PATIENCE))?;
     socket.set_write_timeout(Some(PATIENCE))?;
     socket.set_linger(Some(Duration::ZERO))
-}
-
-/// Counts among the CPUs that the benchmark may use, and round again if there are too few.
-fn stay_on_cpu(number: usize) -> Result<()> {
-    let (this_thread, mut chosen) = (Pid::from_raw(0), CpuSet::new());
-    let allowed = sched_getaffinity(this_thread)?;
-    let mut cpus = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).cycle();
-    chosen.set(cpus.nth(number).context("there is no CPU")?)?;
-    Ok(sched_setaffinity(this_thread, &chosen)?)
 }
 
 fn microseconds(since: Instant) -> f64 {

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use tidegate_common::DropReason;
+use tidegate_common::{DropReason, Event};
 use tidegate_packets::craft::{SYN, tcp};
 use tidegate_packets::{Action, Device, Hook, Rig, Yardsticks};
 
@@ -39,7 +39,7 @@ pub fn measure(objects: Objects) -> Result<Vec<Comparison>> {
             place_local_pods(large)?;
             small.apply(&(pods.clone() + &policies[0]))?;
             large.apply(&(pods + &policies[1]))?;
-            let feeder = RefCell::new(Yardsticks::load(None)?);
+            let feeder = RefCell::new(Yardsticks::load()?);
             let both = |(name, hook, action)| {
                 let port = if action == Action::Pass { PORT } else { PORT + 1 };
                 let peer = || (objects.address(PEERS, fastrand::u32(..REPLICAS)), port);
@@ -75,7 +75,7 @@ pub fn with_many_rules(objects: Objects) -> Result<Vec<Comparison>> {
             stay_on_this_cpu()?;
             load(small, 1)?;
             load(large, RULES)?;
-            let feeder = RefCell::new(Yardsticks::load(None)?);
+            let feeder = RefCell::new(Yardsticks::load()?);
             let time = |rig: &mut Rig, rules| {
                 let (hook, peer) = (Hook::From(Device::Client), || peer(fastrand::u32(..rules)));
                 time(rig, &mut feeder.borrow_mut(), hook, Action::Pass, peer)
@@ -106,9 +106,10 @@ fn time(
     feeder.set_frames(&(0..FLOWS).map(syn).collect::<Vec<_>>())?;
     let denials = |rig: &Rig| rig.dropped(DropReason::PolicyEgress) + rig.dropped(DropReason::PolicyIngress);
 
-    let before = denials(rig);
+    let before = (denials(rig), rig.counted(Event::FlowOpened));
     let timing = Timing::of(feeder, &rig.program(hook)?, hook, FLOWS.into(), action)?;
-    let (denied, opened) = ((denials(rig) - before) as usize, forget_pending(rig)? / 2);
+    let (denied, opened) = (denials(rig) - before.0, rig.counted(Event::FlowOpened) - before.1);
+    forget_pending(rig)?;
     let expected = if action == Action::Pass { (0, FLOWS.into()) } else { (FLOWS.into(), 0) };
     ensure!((denied, opened) == expected, "of {FLOWS} new flows, {denied} were denied and {opened} opened");
     Ok(timing)
