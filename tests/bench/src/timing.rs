@@ -60,6 +60,11 @@ impl Timing {
         Self { gross: self.gross.midpoint(other.gross), floor: self.floor.midpoint(other.floor) }
     }
 
+    /// The CPU time of both runs, for each packet.
+    pub fn total(self) -> f64 {
+        self.gross + self.floor
+    }
+
     fn net(self) -> f64 {
         self.gross - self.floor
     }

@@ -6,12 +6,14 @@
 use std::cell::RefCell;
 use std::sync::Barrier;
 use std::thread;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use aya::programs::ProgramFd;
 use tidegate_packets::conversation::Transport;
 use tidegate_packets::{Action, Hook, Rig, Yardsticks};
 
+use crate::spread::Spread;
 use crate::timing::{Comparison, Timing, compare, stay_on_cpu};
 use crate::xdp::{Node, Traffic};
 
@@ -42,46 +44,58 @@ pub fn measure() -> Result<Vec<Comparison>> {
             let mut feeders = [Yardsticks::load()?, Yardsticks::load()?];
             feeders[0].park_feeder("parked0")?;
             feeders[1].park_feeder("parked1")?;
-            let nodes = (Node::new(first, 1, Transport::Tcp)?, Node::new(second, 1, Transport::Tcp)?);
-            let bench = RefCell::new((nodes, feeders));
-            let time = |traffic, arrangement| {
-                let ((first, second), feeders) = &mut *bench.borrow_mut();
-                time(first, second, feeders, traffic, arrangement)
-            };
+            let (first, second) =
+                (Node::new(first, 1, Transport::Tcp)?, Node::new(second, 1, Transport::Tcp)?);
+            let pair = RefCell::new(Pair { first, second, feeders, busy_percent: Vec::new() });
+            let time = |traffic, arrangement| pair.borrow_mut().time(traffic, arrangement);
             let both = |(name, traffic, baseline)| {
                 compare(name, || time(traffic, baseline), || time(traffic, Arrangement::OnOneNode))
             };
-            ROWS.into_iter().map(both).collect()
+            let rows = ROWS.into_iter().map(both).collect::<Result<_>>()?;
+            let busy = Spread::of(pair.into_inner().busy_percent);
+            progress!("At once, the two CPUs were at this work for {busy}% of the time");
+            Ok(rows)
         })
     })
 }
 
-/// Each CPU takes half of a node's frames.
-fn time(
-    first: &mut Node,
-    second: &mut Node,
-    feeders: &mut [Yardsticks; 2],
-    traffic: Traffic,
-    arrangement: Arrangement,
-) -> Result<Timing> {
-    let is_apart = arrangement == Arrangement::OnTwoNodes;
-    let frames =
-        [first.frames(traffic), if is_apart { second.frames(traffic) } else { first.frames(traffic) }];
-    let half = frames[0].len() / 2;
-    feeders[0].set_frames(&frames[0][..half])?;
-    feeders[1].set_frames(&frames[1][half..])?;
-    let count = (half * if traffic.opens() { 1 } else { PASSES }) as u32;
-    let programs = [
-        first.rig.program(Hook::Xdp)?,
-        if is_apart { second.rig.program(Hook::Xdp)? } else { first.rig.program(Hook::Xdp)? },
-    ];
+struct Pair<'a, 'first, 'second> {
+    first: Node<'a, 'first>,
+    second: Node<'a, 'second>,
+    /// One for each CPU.
+    feeders: [Yardsticks; 2],
+    /// Of each batch that ran at once. At 50 the CPUs may have taken turns, and the figures say nothing.
+    busy_percent: Vec<f64>,
+}
 
-    let before = [first.counts(), second.counts()];
-    let timing = feed(feeders, &programs, count, arrangement != Arrangement::InTurn)?;
-    let on_second = if is_apart { count } else { 0 };
-    first.end_batch(traffic, 2 * count - on_second, before[0])?;
-    second.end_batch(traffic, on_second, before[1])?;
-    Ok(timing)
+impl Pair<'_, '_, '_> {
+    /// Each CPU takes half of a node's frames.
+    fn time(&mut self, traffic: Traffic, arrangement: Arrangement) -> Result<Timing> {
+        let Self { first, second, feeders, .. } = self;
+        let is_apart = arrangement == Arrangement::OnTwoNodes;
+        let frames =
+            [first.frames(traffic), if is_apart { second.frames(traffic) } else { first.frames(traffic) }];
+        let half = frames[0].len() / 2;
+        feeders[0].set_frames(&frames[0][..half])?;
+        feeders[1].set_frames(&frames[1][half..])?;
+        let count = (half * if traffic.opens() { 1 } else { PASSES }) as u32;
+        let programs = [
+            first.rig.program(Hook::Xdp)?,
+            if is_apart { second.rig.program(Hook::Xdp)? } else { first.rig.program(Hook::Xdp)? },
+        ];
+
+        let (before, at_once) = ([first.counts(), second.counts()], arrangement != Arrangement::InTurn);
+        let started = Instant::now();
+        let timing = feed(feeders, &programs, count, at_once)?;
+        if at_once {
+            self.busy_percent
+                .push(100.0 * timing.total() * f64::from(count) / started.elapsed().as_nanos() as f64);
+        }
+        let on_second = if is_apart { count } else { 0 };
+        first.end_batch(traffic, 2 * count - on_second, before[0])?;
+        second.end_batch(traffic, on_second, before[1])?;
+        Ok(timing)
+    }
 }
 
 /// The mean of the two CPUs' times.
