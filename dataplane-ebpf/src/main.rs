@@ -5,8 +5,8 @@
 //! what fits one register. Every loop has a constant bound.
 
 #![cfg_attr(target_arch = "bpf", no_std, no_main)]
-// For compare-and-swap.
-#![cfg_attr(target_arch = "bpf", feature(core_intrinsics), allow(internal_features))]
+// For compare-and-swap, and for reading the context.
+#![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch, core_intrinsics), allow(internal_features))]
 
 cfg_select! {
     target_arch = "bpf" => {

@@ -34,17 +34,15 @@ fn read<F: Frame, const HEAD: u32>(head: Head<F, HEAD>, side: u8, packet: &mut P
 #[inline(always)]
 pub fn in_xdp(frame: Xdp) -> Option<u32> {
     #[inline(never)]
-    fn ipv6(frame: Xdp) -> i32 {
-        Head::of(frame).and_then(try_in_xdp::<V6>).map_or(LONG_WAY, |action| action as i32)
+    fn try_as<const HEAD: u32>(frame: Xdp) -> i32 {
+        Head::of(frame).and_then(try_in_xdp::<HEAD>).map_or(LONG_WAY, |action| action as i32)
     }
-    let head = Head::<_, V4>::of(frame)?;
-    match head.load::<Be16>(ethernet::TYPE_OFFSET).ok()? {
-        found if found == Be16::new(ethernet::IPV4) => try_in_xdp(head),
-        found if found == Be16::new(ethernet::IPV6) => {
-            Some(ipv6(frame)).filter(|&action| action != LONG_WAY).map(|action| action as u32)
-        }
-        _ => None,
-    }
+    let action = match frame.load::<Be16>(ethernet::TYPE_OFFSET).ok()? {
+        found if found == Be16::new(ethernet::IPV4) => try_as::<V4>(frame),
+        found if found == Be16::new(ethernet::IPV6) => try_as::<V6>(frame),
+        _ => return None,
+    };
+    (action != LONG_WAY).then_some(action as u32)
 }
 
 #[inline(always)]

@@ -1,7 +1,8 @@
 //! A packet's bytes, in XDP and in tc.
 
+use core::arch::asm;
 use core::ffi::{c_long, c_void};
-use core::mem::MaybeUninit;
+use core::mem::{MaybeUninit, offset_of};
 
 use aya_ebpf::bindings::bpf_adj_room_mode::{BPF_ADJ_ROOM_MAC, BPF_ADJ_ROOM_NET};
 use aya_ebpf::bindings::xdp_action::XDP_TX;
@@ -40,6 +41,18 @@ pub trait Frame: Copy {
     ) -> Result<(), DropReason>;
     /// Reports a change that no checksum in the packet offsets.
     fn adjust_device_checksum(self, change: Sum);
+}
+
+/// The verifier accepts one form of access: the context plus a constant. Left to itself, the compiler may keep the
+/// sum in a register, or merge two checks of a packet's bounds.
+#[inline(always)]
+fn context_field<const OFFSET: usize>(context: *mut c_void) -> usize {
+    let value;
+    // SAFETY: the context is valid while the program runs, and the verifier checks the offset.
+    unsafe {
+        asm!("{0} = *(u32 *)({1} + {2})", lateout(reg) value, in(reg) context, const OFFSET, options(nostack, readonly))
+    };
+    value
 }
 
 #[inline(always)]
@@ -168,12 +181,8 @@ impl Frame for Xdp {
 
     #[inline(always)]
     fn bounds(self) -> (usize, usize) {
-        // SAFETY: the context is valid while the program runs. Volatile reads give the verifier a fresh
-        // pointer for each check, which the compiler cannot merge with an earlier one.
-        unsafe {
-            let (start, end) = (&raw const (*self.0).data, &raw const (*self.0).data_end);
-            (start.read_volatile() as usize, end.read_volatile() as usize)
-        }
+        let start = context_field::<{ offset_of!(xdp_md, data) }>(self.context());
+        (start, context_field::<{ offset_of!(xdp_md, data_end) }>(self.context()))
     }
 
     #[inline(always)]
@@ -239,9 +248,7 @@ fn changed(status: c_long) -> Result<(), DropReason> {
 
 macro_rules! field {
     ($skb:expr, $name:ident) => {
-        // SAFETY: the context is valid while the program runs. Volatile keeps the access in the one form
-        // that the verifier accepts: the context plus a constant.
-        unsafe { (&raw const (*$skb.0).$name).read_volatile() }
+        context_field::<{ offset_of!(__sk_buff, $name) }>($skb.0.cast()) as u32
     };
 }
 
@@ -292,8 +299,7 @@ impl Skb {
     /// The first word of the control block, which a test run can set.
     #[inline(always)]
     pub fn control_word(self) -> u32 {
-        // SAFETY: as in `field!`.
-        unsafe { (&raw const (*self.0).cb[0]).read_volatile() }
+        field!(self, cb)
     }
 
     #[inline(always)]
@@ -303,7 +309,7 @@ impl Skb {
 
     #[inline(always)]
     pub fn set_mark(self, mark: u32) {
-        // SAFETY: as in `field!`.
+        // SAFETY: the context is valid while the program runs.
         unsafe { (&raw mut (*self.0).mark).write_volatile(mark) };
     }
 
@@ -427,7 +433,8 @@ impl Frame for Skb {
 
     #[inline(always)]
     fn bounds(self) -> (usize, usize) {
-        (field!(self, data) as usize, field!(self, data_end) as usize)
+        let start = context_field::<{ offset_of!(__sk_buff, data) }>(self.context());
+        (start, context_field::<{ offset_of!(__sk_buff, data_end) }>(self.context()))
     }
 
     #[inline(always)]

@@ -113,6 +113,5 @@ pub fn compare(
 
 /// Frees the room and the ports of flows that have had no answer.
 pub fn forget_pending(rig: &Rig) -> Result<()> {
-    let (pending, flows) = (rig.map("flows_pending"), rig.flows("flows_pending"));
-    Ok(flows.iter().try_for_each(|(key, _)| pending.delete(bytemuck::bytes_of(key)).map(drop))?)
+    rig.end_unkept_flows();
 }

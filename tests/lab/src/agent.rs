@@ -171,6 +171,13 @@ impl Agent {
         serde_json::from_str(&dump).with_context(|| format!("bpftool finds no BTF for {map}: {dump}"))
     }
 
+    /// The records of `flow_table` that have been used. A table of the default size takes long to dump.
+    pub fn dump_flows(&self) -> Result<Vec<Value>> {
+        let groups = self.dump("flow_table")?;
+        let records = groups.iter().filter_map(|group| group["value"]["flows"].as_array()).flatten();
+        Ok(records.filter(|record| record["life"]["phase"] != 0).cloned().collect())
+    }
+
     pub fn log(&self) -> Result<String> {
         Ok(fs::read_to_string(&self.log)?)
     }

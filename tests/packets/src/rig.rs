@@ -192,8 +192,8 @@ impl Rig<'_> {
         capacities: &[&str],
         work: impl FnOnce(&mut Rig) -> Result<T> + Send,
     ) -> Result<T> {
-        // The same on every machine, and quick to read. The last for a map counts.
-        let build = (settings, parse(&[&["flows=16384", "flows_pending=8192"], capacities].concat())?);
+        // A small node's, on every machine. The last for a map counts.
+        let build = (settings, parse(&[&["flows=98304", "flows_pending=32768"], capacities].concat())?);
         let netns = Netns::new()?;
         wire(&netns)?;
         netns.run(|| {
@@ -361,8 +361,13 @@ impl Rig<'_> {
 
     /// As if this much time had passed for every flow.
     pub fn age_flows(&self, seconds: u32) {
+        self.change_flows(|flow| flow.life.seen = flow.life.seen.wrapping_sub(seconds));
+        self.backdate_udp_flows(seconds);
+    }
+
+    /// As if they had begun this much earlier.
+    pub fn backdate_udp_flows(&self, seconds: u32) {
         self.change_flows(|flow| {
-            flow.life.seen = flow.life.seen.wrapping_sub(seconds);
             if flow.request.protocol == tidegate_common::protocol::UDP {
                 flow.next[0] = flow.next[0].wrapping_sub(seconds);
             }
@@ -372,6 +377,10 @@ impl Rig<'_> {
     /// Makes each flow's next packet ask for room again, which the first try at a packet does not do.
     pub fn send_the_long_way(&self) {
         self.change_flows(|flow| flow.life.phase &= !phase::KEPT);
+    }
+
+    pub fn end_unkept_flows(&self) {
+        self.change_flows(|flow| flow.life = if flow.life.is_kept() { flow.life } else { flow.life.ended() });
     }
 
     fn change_flows(&self, change: impl Fn(&mut FlowRecord)) {

@@ -88,7 +88,7 @@ impl Talk {
         if !self.is_tcp {
             // A stream is one that still talks after 2 s.
             rig.expect(Pass, self.hooks[0], &self.request(ACK));
-            rig.age_flows(3);
+            rig.backdate_udp_flows(3);
         }
         rig.expect(Pass, self.hooks[0], &self.request(ACK));
         self
@@ -172,7 +172,7 @@ fn a_local_client_pays_for_both_ends() {
                 talk.translated = ends(&rig.expect(Pass, Hook::To(Server), &request));
                 let reply = rig.expect(Pass, Hook::From(Server), &talk.reply(flags | ACK));
                 rig.expect(Pass, Hook::To(Client), &reply);
-                rig.age_flows(if flags == SYN { 0 } else { 3 });
+                rig.backdate_udp_flows(if flags == SYN { 0 } else { 3 });
             }
         }
         assert_eq!((usage(rig, Client), usage(rig, Server)), (2 * QUOTA, 0));
@@ -287,13 +287,13 @@ fn a_table_that_is_full_of_kept_flows_loses_none_and_counts_what_it_refuses() {
     let run = |rig: &mut Rig| {
         rig.apply(&[pods(), service("", &[SERVER])].concat())?;
         // Only counts that are too low let it fill.
-        let establish_uncounted = |number| {
+        let establish_uncounted = |number: u16| {
             let mut owners = Vec::new();
             rig.map("flow_usage").visit(|key, _| owners.push(key.to_vec())).unwrap();
             owners.iter().for_each(|owner| rig.map("flow_usage").delete(owner).unwrap());
             Talk::of(Device::Uplink, 40000 + 4 * number).establish(rig)
         };
-        let talks = Vec::from_iter((0..4).map(establish_uncounted));
+        let talks = Vec::from_iter((0..4_u16).map(establish_uncounted));
         rig.expect_drop(FlowInsertFailed, Hook::From(Client), &Talk::of(Client, 40000).request(SYN));
         assert_eq!((rig.kept_flows().len(), rig.counted(FlowTableFull)), (4, 1));
         talks.iter().for_each(|talk| talk.expect_alive(rig));

@@ -46,8 +46,8 @@ fn t3_every_port_is_used_and_the_longest_unused_comes_first() {
             source.port()
         };
         let ports = Vec::from_iter((0..3 * PORTS).map(exchange));
-        assert_eq!(BTreeSet::from_iter(&ports).len(), PORTS.into());
-        assert_eq!(ports[PORTS.into()..], ports[..2 * usize::from(PORTS)]);
+        assert_eq!(BTreeSet::from_iter(&ports).len(), usize::from(PORTS));
+        assert_eq!(ports[usize::from(PORTS)..], ports[..2 * usize::from(PORTS)]);
     });
 }
 

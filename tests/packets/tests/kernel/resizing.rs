@@ -55,7 +55,7 @@ fn a_handshake_and_its_affinity_pass_between_old_and_new_programs() -> Result<()
         finish_handover(&rig.pin_dir)?;
         rig.programs = rig.successor(&[])?;
         answer(rig, backend, 40000);
-        assert_eq!((open(rig, 40003), rig.map("flow_table").capacity()), (backend, (16384 + 4096) / 4));
+        assert_eq!((open(rig, 40003), rig.map("flow_table").capacity()), (backend, (98_304 + 4096) / 4));
         assert!(!rig.pin_dir.join("outgoing_flow_table").exists());
         Ok(())
     })
