@@ -11,6 +11,7 @@ mod nics;
 mod report;
 mod setup;
 mod shell;
+mod soak;
 mod suite;
 mod test;
 
@@ -43,6 +44,9 @@ enum Task {
     /// Measure speed and memory beside kube-proxy
     #[command(after_help = "Example:\n  cargo xtask bench --only xdp")]
     Bench(bench::Options),
+    /// Run mixed real sockets through Tidegate and kube-proxy for ten minutes, and compare what they lose
+    #[command(after_help = "Example:\n  cargo xtask soak --case t3 --seconds 60")]
+    Soak(soak::Options),
     /// Build a tarball, a .deb and an OCI image, with no Docker engine
     #[command(after_help = "Example:\n  cargo xtask dist --check")]
     Dist(dist::Options),
@@ -60,6 +64,7 @@ fn main() -> ExitCode {
         Task::Guest(options) => guest::run(&options),
         Task::Nics(options) => nics::run(&options),
         Task::Bench(options) => bench::run(&options),
+        Task::Soak(options) => soak::run(&options),
         Task::Dist(options) => dist::run(&options),
         Task::E2e(options) => e2e::run(&options),
     };

@@ -168,6 +168,11 @@ pub struct Pod {
 }
 
 impl Pod {
+    /// Its ports are free a moment later.
+    pub fn stop_servers(&mut self) {
+        self.host.stop_servers();
+    }
+
     /// What its CNI plugin answered, for the next plugin in a chain.
     pub fn cni_result(&self) -> Result<&Value> {
         Ok(&self.attachment.as_ref().context("only a cluster with a network runs plugins")?.result)

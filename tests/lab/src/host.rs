@@ -46,6 +46,10 @@ impl Host {
         }
     }
 
+    pub(crate) fn stop_servers(&mut self) {
+        self.servers.clear();
+    }
+
     /// A connection to hold on to, from `port` or else from one that no other has used.
     pub fn open(&self, transport: Transport, port: Option<u16>, server: SocketAddr) -> Result<Connection> {
         self.netns.run(|| Connection::new(transport, self.ip(Family::of(server.ip())), port, server))

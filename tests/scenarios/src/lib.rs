@@ -7,6 +7,7 @@ pub mod memory;
 mod objects;
 mod probe;
 mod service_objects;
+pub mod soak;
 mod story;
 mod traffic;
 mod twins;
