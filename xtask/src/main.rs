@@ -12,6 +12,7 @@ mod nics;
 mod report;
 mod setup;
 mod shell;
+mod soak;
 mod suite;
 mod test;
 
@@ -47,6 +48,9 @@ enum Task {
     /// Measure speed and memory beside kube-proxy
     #[command(after_help = "Example:\n  cargo xtask bench --only xdp")]
     Bench(bench::Options),
+    /// Run mixed real sockets through Tidegate and kube-proxy for ten minutes, and compare what they lose
+    #[command(after_help = "Example:\n  cargo xtask soak --case t3 --seconds 60")]
+    Soak(soak::Options),
     /// Build a tarball, a .deb and an OCI image, with no Docker engine
     #[command(after_help = "Example:\n  cargo xtask dist --check")]
     Dist(dist::Options),
@@ -65,6 +69,7 @@ fn main() -> ExitCode {
         Task::Nics(options) => nics::run(&options),
         Task::Count(options) => count::run(&options),
         Task::Bench(options) => bench::run(&options),
+        Task::Soak(options) => soak::run(&options),
         Task::Dist(options) => dist::run(&options),
         Task::E2e(options) => e2e::run(&options),
     };
