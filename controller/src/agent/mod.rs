@@ -14,6 +14,7 @@ mod map_options;
 pub mod names;
 mod next_hops;
 mod node_ports;
+pub(crate) mod older_flows;
 mod options;
 pub(crate) mod path;
 pub mod policies;
@@ -102,6 +103,7 @@ pub async fn run(options: Options) -> Result<()> {
         let control = control::Listener::bind(&options.folders.state_dir)?;
         let (flows, state_dir) = (FlowTable::open(pin_dir)?, options.folders.state_dir.clone());
         chores.spawn(sweep::keep_sweeping(flows, state_dir, options.check_period, shared.metrics.clone()));
+        chores.spawn(older_flows::keep_sweeping(pin_dir.clone(), options.check_period));
         chores.spawn(next_hops::keep_probing(programs.next_hops()?, options.check_period));
         let syncer = sync::Syncer::adopt(&options, programs, network, shared)?;
         tokio::select! {

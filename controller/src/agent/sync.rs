@@ -22,6 +22,7 @@ use super::errands::Errands;
 use super::follow::Follower;
 use super::gate::{self, Gate};
 use super::node_ports::NodePortFilter;
+use super::older_flows::OlderFlows;
 use super::policies::RuleCounters;
 use super::queue::{Level, Queue};
 use super::repair::{Inspector, repair, restore_hooks};
@@ -62,6 +63,7 @@ pub struct Syncer<'a> {
     pub(super) has_synced: bool,
     pub(super) gate: Gate,
     veths: Veths,
+    older_flows: OlderFlows,
     pub(super) shaping: Shaping,
     pub(super) enforcement: Schedule,
     /// `None` while the snapshot itself is the source.
@@ -113,6 +115,7 @@ impl<'a> Syncer<'a> {
         Ok(Self {
             options,
             veths: Veths::adopt(options, &mut engine, shared.problems.clone())?,
+            older_flows: OlderFlows::adopt(pin_dir)?,
             shaping: Shaping::default(),
             enforcement: Schedule::default(),
             router: Router::start(shared.problems.clone())?,
@@ -290,7 +293,7 @@ impl<'a> Syncer<'a> {
         if self.needs_sync || self.is_under_way() {
             self.write_maps();
         }
-        if self.veths.release(&self.engine) {
+        if self.veths.release(&self.engine) || self.older_flows.is_waiting() && self.has_synced {
             self.follow_network()?;
             self.write_maps();
         }
@@ -348,7 +351,12 @@ impl<'a> Syncer<'a> {
         }
         let written =
             self.attacher.programs().write_routing(&mut self.routing_tables, &topology.routing_tables);
+        self.older_flows.before_hooks(&topology.pod_addresses, self.has_synced);
+        if self.older_flows.is_waiting() {
+            deferred.extend(topology.devices.keys());
+        }
         let mut failures = self.attacher.reconcile(&topology.devices, &deferred)?;
+        self.older_flows.after_hooks(&topology.pod_addresses)?;
         failures.extend(written.err().map(|error| format!("{error:#}")));
         failures.extend(topology.routing.problem());
         failures.extend(self.gate.problems());

@@ -8,6 +8,7 @@ mod flows;
 mod handover;
 mod hooks;
 mod layout;
+pub(crate) mod older_flows;
 mod preflight;
 mod programs;
 mod realtime;
@@ -60,7 +61,7 @@ const DRAFT: &str = "draft";
 
 /// The pin names of all maps.
 pub fn map_names() -> impl Iterator<Item = &'static str> {
-    let flows = [FLOWS, FLOWS_PENDING, FLOW_USAGE, "fragments", "affinity"];
+    let flows = [FLOWS, FLOWS_PENDING, FLOW_USAGE, "fragments", "affinity", "older_flows", "older_datagrams"];
     let reports = ["drops", "events", RULE_COUNTERS, "verdicts", "verdict_leases"];
     MapId::ALL.iter().map(|map| map.name()).chain([EPOCH_MAP]).chain(flows).chain(reports)
 }

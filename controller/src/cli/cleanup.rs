@@ -6,7 +6,7 @@ use std::{fs, io};
 use anyhow::{Context, Result, ensure};
 
 use super::output::print;
-use crate::agent::{Folders, WriterLock, apply, control, gate, veths};
+use crate::agent::{Folders, WriterLock, apply, control, gate, older_flows, veths};
 use crate::bpf::{self, Hooks};
 use crate::host::{Role, ServiceRoutes, Survey, Switch, untracked};
 use crate::source::{in_force, snapshot};
@@ -47,6 +47,7 @@ pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
     }
     restore_sysctls(pin_dir, &survey)?;
     apply::remove_note(pin_dir)?;
+    older_flows::remove_note(pin_dir).context("cannot remove the note of unfinished hooks")?;
     gate::remove_notes(pin_dir).context("cannot remove the notes about sandboxes")?;
     veths::remove_notes(pin_dir).context("cannot remove the notes about veths")?;
     let mut maps = 0;

@@ -2,6 +2,7 @@
 
 pub mod call;
 mod card;
+pub(crate) mod conntrack;
 mod device;
 mod drivers;
 mod ipsec;

@@ -45,6 +45,10 @@ pub static POLICY_RULES: LpmTrie<RuleMatch, StagedVerdict, { capacity::POLICY_RU
 static POLICY_EPOCH: Array<Epoch, 1> = Array::new();
 #[btf_map(name = "verdict_leases")]
 pub static VERDICT_LEASES: Array<Lease, { outcome::COUNT }> = Array::new();
+#[btf_map(name = "older_flows")]
+static OLDER_FLOWS: Hash<FlowKey, Tuple, { 1 << 16 }> = Hash::new();
+#[btf_map(name = "older_datagrams")]
+static OLDER_DATAGRAMS: Array<u32, 1> = Array::new();
 
 // Written by the controller, with no pins.
 #[btf_map(name = "routing")]
