@@ -10,7 +10,7 @@ use tidegate_common::Family;
 
 use crate::address::in_family;
 use crate::server::{PORTS, Server};
-use crate::{Connection, Netns, Outcome, PATIENCE, Transport};
+use crate::{Answer, Connection, Netns, Outcome, PATIENCE, Transport};
 
 /// It serves [`PORTS`] in both families, and makes connections from its own address.
 pub struct Host {
@@ -60,6 +60,15 @@ impl Host {
     pub fn speak_to(&self, peer: SocketAddr) -> Result<()> {
         let sent = self.servers.iter().find_map(|server| server.speak_to(peer));
         Ok(sent.with_context(|| format!("{} has no connection from {peer}", self.name))??)
+    }
+
+    /// Makes the server that gave this answer give it again, unasked.
+    pub fn repeat(&self, transport: Transport, answer: &Answer) -> Result<()> {
+        if transport == Transport::Tcp {
+            return self.speak_to(answer.peer);
+        }
+        let sent = self.servers.iter().find_map(|server| server.send_to(answer.port, answer.peer));
+        Ok(sent.with_context(|| format!("{} does not serve port {}", self.name, answer.port))??)
     }
 }
 

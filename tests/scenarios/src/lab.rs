@@ -143,6 +143,13 @@ impl Lab {
         Ok((in_family(family, *target.ip()), target.port()).into())
     }
 
+    /// The client's name and the target's address, of `CLIENT -> TARGET:PORT`.
+    pub fn path<'a>(&self, line: &'a str, family: Family) -> Result<(&'a str, SocketAddr)> {
+        let (client, target) = line.split_once(" -> ").with_context(|| format!("`{line}` has no arrow"))?;
+        let (target, port) = target.split_once(':').with_context(|| format!("`{line}` has no port"))?;
+        Ok((client, self.target(target, port.parse()?, family)?))
+    }
+
     /// Writes a file among the manifests in one move, so that no agent reads half of it.
     pub fn save(&self, name: &str, text: &str) -> Result<PathBuf> {
         let (draft, file) =

@@ -2,6 +2,7 @@
 
 mod check;
 mod hosts;
+mod kept;
 mod lab;
 pub mod memory;
 mod objects;
@@ -13,6 +14,7 @@ mod twins;
 mod world;
 
 pub use hosts::Hosts;
+pub use kept::Kept;
 pub use lab::Lab;
 pub use objects::{manifest, nodes};
 pub use story::Story;

@@ -70,7 +70,7 @@ impl Hosts<'_> {
         };
         let outcome = if probe.check.server_speaks {
             let last = last.as_ref().context("the connection is not open")?;
-            self.get(&last.server)?.speak_to(last.peer)?;
+            self.get(&last.server)?.repeat(probe.transport, last)?;
             connection.listen(wait_for(probe))?
         } else {
             connection.ask(wait_for(probe))?

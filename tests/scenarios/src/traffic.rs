@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use tidegate_lab::{Connection, Family, Host, Outcome, PATIENCE, SILENCE, Transport};
 
 use crate::Lab;
@@ -71,9 +71,8 @@ impl Path {
     fn new(lab: &Lab, line: &str, family: Family, transports: &[Transport]) -> Result<Self> {
         // Below the ports of other connections, which come round again in a long test.
         static NEXT_PORT: AtomicU16 = AtomicU16::new(10_300);
-        let (client, target) = line.split_once(" -> ").with_context(|| format!("`{line}` has no arrow"))?;
-        let (target, port) = target.split_once(':').with_context(|| format!("`{line}` has no port"))?;
-        let (client, target) = (lab.host(client)?.as_client(), lab.target(target, port.parse()?, family)?);
+        let (client, target) = lab.path(line, family)?;
+        let client = lab.host(client)?.as_client();
         let open =
             |&transport| client.open(transport, Some(NEXT_PORT.fetch_add(1, Ordering::Relaxed)), target);
         let lasting = transports.iter().map(open).collect::<Result<_>>()?;

@@ -4,6 +4,7 @@ mod controller_manager;
 mod exceptions;
 mod health;
 mod moving;
+mod older;
 mod random;
 mod traffic;
 

@@ -63,7 +63,7 @@ fn a_live_node_moves_over_and_back() -> Result<()> {
 }
 
 /// Any such rule keeps netfilter tracking connections once kube-proxy's rules are gone.
-fn masquerade_as_a_cni_does(proxy: &KubeProxy) -> Result<()> {
+pub fn masquerade_as_a_cni_does(proxy: &KubeProxy) -> Result<()> {
     for (tool, family) in [("iptables", Family::V4), ("ip6tables", Family::V6)] {
         let pods = PODS.cidr(family);
         let rule = format!("-t nat -A POSTROUTING -s {pods} ! -d {pods} -j MASQUERADE");
@@ -73,7 +73,7 @@ fn masquerade_as_a_cni_does(proxy: &KubeProxy) -> Result<()> {
 }
 
 /// kube-proxy holds the health port, so only `status` can tell.
-fn start_tidegate(agent: &mut Agent) -> Result<()> {
+pub fn start_tidegate(agent: &mut Agent) -> Result<()> {
     agent.start()?;
     eventually(|| {
         let status: Value = serde_json::from_str(&output_of(agent.command("status").args(["-o", "json"]))?)?;
@@ -82,7 +82,7 @@ fn start_tidegate(agent: &mut Agent) -> Result<()> {
     })
 }
 
-fn remove_tidegate(agent: &mut Agent) -> Result<()> {
+pub fn remove_tidegate(agent: &mut Agent) -> Result<()> {
     agent.stop()?;
     output_of(&mut agent.command("cleanup")).map(drop)
 }
