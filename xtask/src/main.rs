@@ -13,6 +13,7 @@ mod setup;
 mod shell;
 mod suite;
 mod test;
+mod upgrade;
 
 use std::process::ExitCode;
 
@@ -49,6 +50,9 @@ enum Task {
     /// Install the chart on a real kubelet in a QEMU guest, upgrade it, reboot, and uninstall it
     #[command(after_help = "Example:\n  cargo xtask e2e --packages target/dist")]
     E2e(e2e::Options),
+    /// Upgrade from the released binary and go back, under traffic and through kills
+    #[command(after_help = "Example:\n  cargo xtask upgrade with_no_kill")]
+    Upgrade(upgrade::Options),
 }
 
 fn main() -> ExitCode {
@@ -62,6 +66,7 @@ fn main() -> ExitCode {
         Task::Bench(options) => bench::run(&options),
         Task::Dist(options) => dist::run(&options),
         Task::E2e(options) => e2e::run(&options),
+        Task::Upgrade(options) => upgrade::run(&options),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

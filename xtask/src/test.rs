@@ -87,6 +87,7 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
     }
     report.not_run("all drivers and tunnels", "`cargo xtask nics` tries them");
     report.not_run("release packages", "`cargo xtask dist --check` tries them, `cargo install` and aarch64");
+    report.not_run("the released binary", "`cargo xtask upgrade` upgrades from it, and goes back");
     report.not_run("a real kubelet", "`cargo xtask e2e` runs one");
     Ok(())
 }

@@ -13,6 +13,7 @@ use crate::report::Report;
 use crate::setup::{self, Need};
 use crate::shell::{self, Run};
 use crate::suite::Suite;
+use crate::upgrade;
 
 const ARM: &str = "aarch64-unknown-linux-gnu";
 const ARM_GCC: &str = "aarch64-linux-gnu-gcc";
@@ -38,6 +39,7 @@ pub fn run(out: &Path) -> Result<()> {
             let paths = [("TIDEGATE_DIST", out), ("TIDEGATE_BIN", &elsewhere.path().join("bin/tidegate"))];
             Suite { paths: &paths, jobs: 1 }.run(built.all_tests(), &["--include-ignored"])
         })?;
+        report.step("upgrade", || upgrade::test(Some(&elsewhere.path().join("bin/tidegate")), ""))?;
         report.step("aarch64", build_for_arm)
     })
 }

@@ -34,7 +34,7 @@ pub struct Options {
     /// Where the packages go [default: target/dist]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Then try them with real traffic, as well as the Dockerfile, `cargo install --git` and a build for aarch64
+    /// Then try them with real traffic, as well as the Dockerfile, `cargo install --git`, an upgrade and a build for aarch64
     #[arg(long)]
     check: bool,
 }

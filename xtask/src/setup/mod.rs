@@ -174,7 +174,7 @@ pub fn cache() -> Result<PathBuf> {
 
 /// Makes `folder` appear whole or not at all, so that an interrupted download is never taken for done.
 /// `fill` gets a scratch folder, and returns the part of it to keep.
-fn fill_cache(folder: &Path, fill: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<()> {
+pub fn fill_cache(folder: &Path, fill: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<()> {
     let cache = cache()?;
     fs::create_dir_all(&cache).with_context(|| format!("cannot create {}", cache.display()))?;
     let scratch = TempDir::with_prefix_in("partial-", &cache)?;

@@ -2,6 +2,7 @@
 
 mod capacity;
 mod layout;
+mod released;
 mod rollout;
 
 use std::collections::BTreeMap;
