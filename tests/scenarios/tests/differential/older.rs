@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Agent, Family, Outcome, SILENCE, Transport, Xdp, eventually, tidegate_binary};
+use tidegate_lab::{Agent, Family, Outcome, PATIENCE, SILENCE, Transport, Xdp, tidegate_binary};
 use tidegate_scenarios::{Kept, Lab};
 
 use crate::moving::{masquerade_as_a_cni_does, remove_tidegate, start_tidegate};
@@ -69,7 +69,7 @@ fn t6_they_live_on_if_policy_allows_their_real_ends() -> Result<()> {
 
     let (client_first, server_first) = (open(&lab)?, open(&lab)?);
     let meanwhile = opened_during(&lab, || start_tidegate(&mut agent))?;
-    client_first.allowed.iter().chain(&meanwhile).try_for_each(Kept::expect_same_answer)?;
+    client_first.allowed.iter().chain(&meanwhile).try_for_each(expect_alive)?;
     server_first.allowed.iter().try_for_each(|kept| kept.expect_same_answer_unasked(&lab))?;
     expect_silence(&client_first.denied, |kept| kept.ask(SILENCE)).context("the client spoke first")?;
     expect_silence(&server_first.denied, |kept| kept.hear(&lab, SILENCE))
@@ -78,8 +78,22 @@ fn t6_they_live_on_if_policy_allows_their_real_ends() -> Result<()> {
     proxy.stop()?;
     proxy.clean_up()?;
     let mut allowed = client_first.allowed.iter().chain(&server_first.allowed);
-    allowed.try_for_each(Kept::expect_same_answer).context("with kube-proxy gone")?;
+    allowed.try_for_each(expect_alive).context("with kube-proxy gone")?;
     datagrams_follow_their_service(&mut lab, &client_first.allowed)
+}
+
+/// Tidegate takes a UDP flow over from netfilter, under another source port.
+fn expect_alive(kept: &Kept) -> Result<()> {
+    if kept.transport == Transport::Tcp {
+        return kept.expect_same_answer();
+    }
+    expect_answer_from(kept, &kept.answer.server)
+}
+
+fn expect_answer_from(kept: &Kept, server: &str) -> Result<()> {
+    let outcome = kept.ask(PATIENCE)?;
+    ensure!(matches!(&outcome, Outcome::Answered(it) if it.server == server), "{kept}: now {outcome:?}");
+    Ok(())
 }
 
 /// kube-proxy would have deleted netfilter's entries for a backend that leaves.
@@ -90,16 +104,7 @@ fn datagrams_follow_their_service(lab: &mut Lab, older: &[Kept]) -> Result<()> {
     }
     lab.play("services: {local: {type: LoadBalancer, backends: [far]}}")?;
     let mut flows = older.iter().filter(|it| it.transport == Transport::Udp && targets.contains(&it.target));
-    flows.try_for_each(|kept| {
-        eventually(|| {
-            let outcome = kept.ask(SILENCE)?;
-            ensure!(
-                matches!(&outcome, Outcome::Answered(it) if it.server == "far"),
-                "{kept}: now {outcome:?}"
-            );
-            Ok(())
-        })
-    })
+    flows.try_for_each(|kept| expect_answer_from(kept, "far"))
 }
 
 struct Connections {
@@ -122,12 +127,16 @@ fn open(lab: &Lab) -> Result<Connections> {
     Ok(Connections { allowed, denied })
 }
 
-/// Opens connections and uses them all along. Returns the last ones, which saw the hooks come.
+/// Opens TCP connections and uses them all along. Returns the last ones, which saw the hooks come. An isolated pod may
+/// lose the answer to a datagram that is on its way just then.
 fn opened_during(lab: &Lab, change: impl FnOnce() -> Result<()> + Send) -> Result<Vec<Kept>> {
+    let models = Kept::open_all(lab, &ALLOWED)?;
+    let streams = models.iter().filter(|kept| kept.transport == Transport::Tcp);
     thread::scope(|scope| {
         let (changing, mut kept) = (scope.spawn(change), Vec::new());
         while !changing.is_finished() {
-            let new = Kept::open_all(lab, &ALLOWED)?;
+            let again = streams.clone().map(|it| Kept::open(lab, &it.client, it.transport, it.target));
+            let new = again.collect::<Result<Vec<_>>>()?;
             kept.iter().rev().take(new.len()).try_for_each(Kept::expect_same_answer)?;
             kept.extend(new);
             kept.drain(..kept.len().saturating_sub(MOST_KEPT));

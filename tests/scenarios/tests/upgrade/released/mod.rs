@@ -90,6 +90,10 @@ impl Rollout<'_> {
     fn change_layout(&mut self, layout: Layout, kills: &[Step]) -> Result<()> {
         self.open_idle()?;
         kills.iter().try_for_each(|&step| self.kill_at(layout, step))?;
+        // As soon as `layout` says 1, the released binary may start.
+        if layout == Layout::One && kills == [Step::Done] {
+            return self.check();
+        }
         self.agent.binary = tidegate_binary()?;
         restart(&mut self.agent, layout.flags())?;
         ensure!(layout.is_complete(&self.agent.pin_dir), "the agent is ready, and the pins are not");

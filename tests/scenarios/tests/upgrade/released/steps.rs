@@ -10,13 +10,16 @@ use aya::programs::links::{FdLink, PinnedLink};
 use nix::sys::ptrace;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
+use tidegate::bpf::RawMap;
 use tidegate_lab::Agent;
 
 use crate::start;
 
 const DEADLINE: Duration = Duration::from_secs(120);
-/// How far a kill falls into the move of the flows, of which there are many hundred.
-const STOPS_INTO_THE_MOVE: usize = 200;
+/// The entries that `flows` must have gained or lost before a kill in the move. That is a small part of them.
+const MOVED_ENTRIES: usize = 100;
+/// Counting them takes too long to do it at every system call.
+const STOPS_PER_COUNT: usize = 50;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Layout {
@@ -79,7 +82,7 @@ pub fn run_until(agent: &mut Agent, layout: Layout, step: Step) -> Result<()> {
     let pin_dir = &agent.pin_dir.clone();
     let before = programs(pin_dir)?;
     let swapped = || anyhow::Ok(programs(pin_dir)?.iter().filter(|&(pin, id)| before[pin] != *id).count());
-    let mut stops_in_the_move = 0;
+    let (mut stops, mut unmoved) = (0, None);
     start(agent, layout.flags())?;
     let reached = trace(agent, || {
         if !layout.is_pinned(pin_dir) {
@@ -93,11 +96,14 @@ pub fn run_until(agent: &mut Agent, layout: Layout, step: Step) -> Result<()> {
             Step::MapsPinned => true,
             Step::SomeHooksSwapped => swapped()? >= before.len() / 2,
             Step::AllHooksSwapped => swapped()? == before.len(),
+            Step::FlowsMoving if swapped()? < before.len() => false,
             Step::FlowsMoving => {
-                let is_moving = stops_in_the_move > 0
-                    || swapped()? == before.len() && (layout == Layout::One || layout.is_recorded(pin_dir));
-                stops_in_the_move += usize::from(is_moving);
-                stops_in_the_move > STOPS_INTO_THE_MOVE
+                stops += 1;
+                stops % STOPS_PER_COUNT == 1 && {
+                    let entries = RawMap::open(&pin_dir.join("flows"))?.count()?;
+                    Layout::Two.is_recorded(pin_dir)
+                        && entries.abs_diff(*unmoved.get_or_insert(entries)) >= MOVED_ENTRIES
+                }
             }
             Step::Done => false,
         })
