@@ -15,6 +15,7 @@ mod shell;
 mod soak;
 mod suite;
 mod test;
+mod upgrade;
 
 use std::process::ExitCode;
 
@@ -57,6 +58,9 @@ enum Task {
     /// Install the chart on a real kubelet in a QEMU guest, upgrade it, reboot, and uninstall it
     #[command(after_help = "Example:\n  cargo xtask e2e --packages target/dist")]
     E2e(e2e::Options),
+    /// Upgrade from the released binary and go back, under traffic and through kills
+    #[command(after_help = "Example:\n  cargo xtask upgrade with_no_kill")]
+    Upgrade(upgrade::Options),
 }
 
 fn main() -> ExitCode {
@@ -72,6 +76,7 @@ fn main() -> ExitCode {
         Task::Soak(options) => soak::run(&options),
         Task::Dist(options) => dist::run(&options),
         Task::E2e(options) => e2e::run(&options),
+        Task::Upgrade(options) => upgrade::run(&options),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

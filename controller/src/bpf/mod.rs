@@ -9,6 +9,7 @@ mod flows;
 mod handover;
 mod hooks;
 mod layout;
+pub(crate) mod older_flows;
 mod preflight;
 mod programs;
 mod realtime;
