@@ -42,6 +42,10 @@ impl Types {
             Some("ARRAY") if self.of(kind)["kind"] == "INT" => {
                 format!("[{}; {}]", name(self.of(kind)), kind["nr_elems"])
             }
+            Some("ARRAY") => {
+                let path = format!("{path}[{} of {} bytes]", kind["nr_elems"], self.of(kind)["size"]);
+                return self.describe(text, &path, bits, self.of(kind));
+            }
             Some(other) => panic!("{path} is a {other}, which this test cannot describe yet"),
         };
         writeln!(text, "  {:>3} {path}: {leaf}", bits / 8).unwrap();
@@ -54,8 +58,10 @@ impl Types {
         let field = |field| self.of(self.of(members.iter().find(|member| member["name"] == field).unwrap()));
         let number = |name| field(name)["nr_elems"].as_u64().unwrap();
         write!(text, "{name}: type {}, flags {}", number("type"), number("map_flags")).unwrap();
-        // An array's length is no capacity: the programs count on it.
-        if [MapType::Array as u64, MapType::PerCpuArray as u64].contains(&number("type")) {
+        // An array's length is no capacity: the programs count on it. That of the flow table they are told.
+        if [MapType::Array as u64, MapType::PerCpuArray as u64].contains(&number("type"))
+            && name != "flow_table"
+        {
             write!(text, ", length {}", number("max_entries")).unwrap();
         }
         let size = |name| field(name)["size"].as_u64().unwrap_or(0);
@@ -64,13 +70,24 @@ impl Types {
     }
 }
 
-#[test]
-fn no_map_changes_unless_the_layout_version_does() {
+fn describe_maps(mut names: Vec<&str>) -> String {
     let (types, mut built) = (Types::read(), String::new());
-    let mut names: Vec<_> = map_names().collect();
     names.sort_unstable();
     names.into_iter().for_each(|name| types.describe_map(&mut built, name));
+    built
+}
 
+/// An upgrade and a rollback run these programs over that layout's pins.
+#[test]
+fn the_programs_still_have_every_map_of_layout_1() {
+    let recorded = by_map(include_str!("layouts/1.txt"));
+    let names = recorded.iter().map(|map| map.split_once(':').unwrap().0).collect();
+    assert_eq!(by_map(&describe_maps(names)), recorded);
+}
+
+#[test]
+fn no_map_changes_unless_the_layout_version_does() {
+    let built = describe_maps(map_names().collect());
     let record = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/layouts/{LAYOUT_VERSION}.txt"));
     let Ok(recorded) = std::fs::read_to_string(&record) else {
         panic!("layout {LAYOUT_VERSION} has no record. Save this as {}:\n{built}", record.display());

@@ -133,7 +133,8 @@ fn aim_by_route(frame: Xdp, packet: &Packet, flow: &Flow) -> InterfaceIndex {
     let mut route = Route::zeroed();
     if route::is_encrypted(packet, flow)
         || route::find_onward(frame, packet, flow, packet.length as u16, &mut route) != Reach::Resolved
-        || !(route.interface == frame.interface() || route::has_flag(route.interface, Interface::XDP_TRANSMIT))
+        || !(route.interface == frame.interface()
+            || route::has_flag(route.interface, Interface::XDP_TRANSMIT))
         || route::is_neighbours_turn(packet, &route)
         || frame.store(0, &route.macs()).is_err()
     {

@@ -139,7 +139,12 @@ fn adjust_crc(frame: impl Frame, packet: &Packet, new: &Tuple) -> Result<(), Dro
 
 /// Translates an ICMP error and the packet that it quotes, which went the other way.
 #[inline(never)]
-fn rewrite_error(frame: impl Frame, packet: &Packet, rewritten: &Tuple, is_hop: bool) -> Result<(), DropReason> {
+fn rewrite_error(
+    frame: impl Frame,
+    packet: &Packet,
+    rewritten: &Tuple,
+    is_hop: bool,
+) -> Result<(), DropReason> {
     let (mut old, mut new) = (Tuple::zeroed(), Tuple::zeroed());
     reverse(&packet.key.tuple, &mut old);
     reverse(rewritten, &mut new);

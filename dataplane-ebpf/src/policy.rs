@@ -2,7 +2,8 @@
 
 use tidegate_common::{
     Address, ClassId, DropReason, Epoch, Event, Family, Flow, InterfaceIndex, LocalPod, MARK_EGRESS,
-    MARK_INGRESS, Network, RuleId, RuleMatch, Settings, Staged, SubjectId, Verdict, audit, progress, protocol, side,
+    MARK_INGRESS, Network, RuleId, RuleMatch, Settings, Staged, SubjectId, Verdict, audit, progress,
+    protocol, side,
 };
 
 use crate::conntrack::older;
@@ -55,13 +56,19 @@ fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
         let pod = pod.at(epoch);
         (subject, audited) = subjects(pod, is_egress(packet, flow));
         let tuple = &packet.key.tuple;
-        source = check_source(pod, packet, if packet.key.side == side::IN { &tuple.source } else { &flow.rewritten.destination });
+        source = check_source(
+            pod,
+            packet,
+            if packet.key.side == side::IN { &tuple.source } else { &flow.rewritten.destination },
+        );
     });
     match source {
         _ if !known => return,
         Source::Fine => {}
         // Only the pod's own packets are checked. A known flow stays due, so that the next of those is.
-        _ if packet.key.side == side::OUT => flow.epoch = flow.epoch.wrapping_sub(u32::from(packet.judged != Judged::No)),
+        _ if packet.key.side == side::OUT => {
+            flow.epoch = flow.epoch.wrapping_sub(u32::from(packet.judged != Judged::No))
+        }
         Source::Reported => flow.audit = audit::SPOOFED,
         Source::Refused => return deny(packet, flow, DropReason::SpoofedSource),
     }
@@ -188,7 +195,9 @@ pub fn is_unrestricted(packet: &Packet) -> bool {
     POLICY_PODS.read_settled(&packet.pod, |pod| {
         let pod = pod.at(epoch);
         let subjects = pod.egress.id | pod.ingress.id | pod.audited_egress.id | pod.audited_ingress.id;
-        is_free = subjects == 0 && (packet.key.side == side::OUT || check_source(pod, packet, &packet.key.tuple.source) == Source::Fine);
+        is_free = subjects == 0
+            && (packet.key.side == side::OUT
+                || check_source(pod, packet, &packet.key.tuple.source) == Source::Fine);
     });
     is_free
 }

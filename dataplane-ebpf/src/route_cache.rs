@@ -29,7 +29,8 @@ pub struct CachedRoute {
 fn look_up(packet: &Packet, flow: &Flow) -> Option<(Entry<CachedRoute>, u64)> {
     let (tuple, hazards, seed) = (&flow.rewritten, hazards(), CURRENT.seed());
     let class = u16::from_ne_bytes(packet.class_bytes);
-    let kind = u32::from(class) << 16 | u32::from(packet.key.protocol) << 8 | u32::from(flow.flags & Flow::REPLY);
+    let kind =
+        u32::from(class) << 16 | u32::from(packet.key.protocol) << 8 | u32::from(flow.flags & Flow::REPLY);
     let mut hash = mix(cast([packet.device.id, flow.arrival().id]), seed) ^ cast::<_, u64>([kind, hazards]);
     if hazards & (hazard::IPSEC | hazard::ROUTES_READ_PORTS) != 0 {
         hash = mix(hash, seed) ^ u64::from(cast::<_, u32>([tuple.source_port, tuple.destination_port]));

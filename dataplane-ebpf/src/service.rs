@@ -71,7 +71,8 @@ pub fn is_frontend(packet: &Packet) -> bool {
 /// For the packet's protocol.
 #[inline(never)]
 pub fn is_frontend_at(packet: &Packet, address: &Address, port: Port) -> bool {
-    is_node_port(packet, port) || is_listed(Bit::of_address(address), &FrontendKey { port, ..frontend_key(*address, &packet.key) })
+    is_node_port(packet, port)
+        || is_listed(Bit::of_address(address), &FrontendKey { port, ..frontend_key(*address, &packet.key) })
 }
 
 #[inline(never)]

@@ -63,11 +63,12 @@ impl<W: Words> Found<W> {
     #[inline(always)]
     pub fn at(record: W, key: &FlowKey, now: u32) -> Option<Self> {
         let life = record.life();
-        let is_reply = match record.view(|record| (is_same(&record.request, key), is_same(&record.reply, key))) {
-            (true, _) => false,
-            (_, true) => true,
-            _ => return None,
-        };
+        let is_reply =
+            match record.view(|record| (is_same(&record.request, key), is_same(&record.reply, key))) {
+                (true, _) => false,
+                (_, true) => true,
+                _ => return None,
+            };
         life.is_live(now).then_some(Self { record, life, is_reply })
     }
 

@@ -42,9 +42,12 @@ impl FlowRecord {
     pub fn read(&self, life: Life, is_reply: bool, flow: &mut Flow) {
         let other = self.key(!is_reply);
         reverse(&other.tuple, &mut flow.rewritten);
-        (flow.sent, flow.received) = if is_reply { (life.server, life.client) } else { (life.client, life.server) };
-        (flow.interface, flow.epoch, flow.set, flow.payer) = (self.interface, self.epoch, self.set, self.payer);
-        (flow.rule, flow.audited_rule, flow.marks, flow.audit) = (self.rule, self.audited_rule, self.marks, self.audit);
+        (flow.sent, flow.received) =
+            if is_reply { (life.server, life.client) } else { (life.client, life.server) };
+        (flow.interface, flow.epoch, flow.set, flow.payer) =
+            (self.interface, self.epoch, self.set, self.payer);
+        (flow.rule, flow.audited_rule, flow.marks, flow.audit) =
+            (self.rule, self.audited_rule, self.marks, self.audit);
         (flow.flags, flow.partner_side) = (self.flags | if is_reply { Flow::REPLY } else { 0 }, other.side);
     }
 
@@ -69,8 +72,10 @@ impl FlowRecord {
         reverse(&flow.rewritten, &mut other.tuple);
         (other.protocol, other.side, other._pad) = (key.protocol, flow.partner_side, [0; 2]);
         self.life = Life::zeroed().after(key.protocol, progress, now);
-        (self.interface, self.epoch, self.set, self.payer) = (flow.interface, flow.epoch, flow.set, flow.payer);
-        (self.rule, self.audited_rule, self.marks, self.audit) = (flow.rule, flow.audited_rule, flow.marks, flow.audit);
+        (self.interface, self.epoch, self.set, self.payer) =
+            (flow.interface, flow.epoch, flow.set, flow.payer);
+        (self.rule, self.audited_rule, self.marks, self.audit) =
+            (flow.rule, flow.audited_rule, flow.marks, flow.audit);
         (self.flags, self.next) = (flow.flags & !Flow::REPLY, [0; 2]);
     }
 

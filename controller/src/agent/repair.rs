@@ -70,7 +70,9 @@ pub(super) fn repair(syncer: &mut Syncer, Finding(found, written): Finding) {
             }
         }
     }
-    problems.extend(syncer.store.rebuild_filter().err().map(|error| format!("cannot check frontend_filter: {error}")));
+    problems.extend(
+        syncer.store.rebuild_filter().err().map(|error| format!("cannot check frontend_filter: {error}")),
+    );
     let hooks = syncer.attacher.restore_hooks();
     if entries + hooks > 0 {
         tracing::warn!("repaired {entries} map entries and {hooks} hooks that something else had changed");

@@ -15,10 +15,8 @@ use super::table::{self, layout1};
 use super::{RULE_COUNTERS, RawMap, remove_if_present, replace_pin};
 
 /// The maps whose outgoing copy the programs can use, each with the setting that makes them.
-pub(super) const DOUBLED: [(&str, u32); 2] = [
-    ("fragments", Settings::OUTGOING_FRAGMENTS),
-    ("affinity", Settings::OUTGOING_AFFINITY),
-];
+pub(super) const DOUBLED: [(&str, u32); 2] =
+    [("fragments", Settings::OUTGOING_FRAGMENTS), ("affinity", Settings::OUTGOING_AFFINITY)];
 
 pub(super) fn outgoing_name(name: &str) -> String {
     format!("outgoing_{name}")

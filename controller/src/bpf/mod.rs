@@ -69,7 +69,13 @@ pub fn map_names() -> impl Iterator<Item = &'static str> {
     let flows = [table::TABLE, table::STATE, FLOW_USAGE, "port_cursors", "fragments", "affinity"];
     let older = ["older_flows", "older_datagrams"];
     let reports = ["drops", "events", RULE_COUNTERS, "verdicts", "verdict_leases"];
-    MapId::ALL.iter().map(|map| map.name()).chain([filter::NAME, EPOCH_MAP]).chain(flows).chain(older).chain(reports)
+    MapId::ALL
+        .iter()
+        .map(|map| map.name())
+        .chain([filter::NAME, EPOCH_MAP])
+        .chain(flows)
+        .chain(older)
+        .chain(reports)
 }
 
 /// Removes what is kept beside the maps: their layout's version, the flows of layout 1, and what an interrupted handover left.

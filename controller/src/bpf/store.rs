@@ -28,7 +28,11 @@ impl KernelStore {
         Ok(Self {
             maps: MapId::ALL.iter().map(|map| open(map.name())).collect::<Result<_>>()?,
             epoch: open(EPOCH_MAP)?,
-            filter: pin_dir.join(filter::NAME).exists().then(|| open(filter::NAME).map(Filter)).transpose()?,
+            filter: pin_dir
+                .join(filter::NAME)
+                .exists()
+                .then(|| open(filter::NAME).map(Filter))
+                .transpose()?,
         })
     }
 

@@ -303,7 +303,10 @@ impl RawMap {
     }
 
     /// Calls the visitor no more after its first failure.
-    pub(super) fn try_visit(&self, mut visitor: impl FnMut(&[u8], &[u8]) -> io::Result<()>) -> io::Result<()> {
+    pub(super) fn try_visit(
+        &self,
+        mut visitor: impl FnMut(&[u8], &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
         let mut outcome = Ok(());
         self.visit(|key, value| {
             if outcome.is_ok() {
@@ -318,7 +321,8 @@ impl RawMap {
         let length = range.len().try_into().map_err(io::Error::other)?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel picks the address, and refuses a range outside the map.
-        let start = unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, self.map.fd(), range.start as _) }?;
+        let start =
+            unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, self.map.fd(), range.start as _) }?;
         Ok(Mapping { start, bytes: range.len() })
     }
 

@@ -41,7 +41,11 @@ impl Routing {
 
     fn hazards(&self) -> u32 {
         let by_mark = self.by_mark.iter().map(|&family| hazard::marks(family));
-        let others = [(!self.ipsec.is_empty(), hazard::IPSEC), (self.by_port, hazard::FILTER_READS_PORTS), (self.by_flow, hazard::ROUTES_READ_PORTS)];
+        let others = [
+            (!self.ipsec.is_empty(), hazard::IPSEC),
+            (self.by_port, hazard::FILTER_READS_PORTS),
+            (self.by_flow, hazard::ROUTES_READ_PORTS),
+        ];
         let others = others.into_iter().filter_map(|(is_so, bit)| is_so.then_some(bit));
         by_mark.chain(others).fold(0, |all, one| all | one)
     }

@@ -51,14 +51,15 @@ pub fn trust(record: Shared, packet: &Packet, flow: &mut Flow) {
 /// Does nothing unless the record is a copy.
 #[inline(always)]
 pub fn write_back(record: Shared) {
-    if let Some(copied) = copy_at(record) {
-        write_half(copied, false);
-        write_half(copied, true);
+    if is_set(Settings::OUTGOING_FLOWS_PENDING) {
+        write_half(record, false);
+        write_half(record, true);
     }
 }
 
 #[inline(never)]
-fn write_half(Copied { record, flow }: &mut Copied, is_reply: bool) {
+fn write_half(record: Shared, is_reply: bool) {
+    let Some(Copied { record, flow }) = copy_at(record) else { return };
     export(record, is_reply, flow);
     let key = record.key(is_reply);
     let entry = entry(key);

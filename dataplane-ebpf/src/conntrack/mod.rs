@@ -71,7 +71,11 @@ fn follow(packet: &mut Packet, record: Shared, flow: &mut Flow) -> Result<Found,
     let at_pod = packet.pod != InterfaceIndex::NONE;
     let owner = if flow.has(Flow::DETOUR) { InterfaceIndex::NONE } else { flow.interface };
     if owner != packet.pod {
-        return Ok(if at_pod && !is_passing_through(packet, flow) { Found::Leftover } else { Found::Foreign });
+        return Ok(if at_pod && !is_passing_through(packet, flow) {
+            Found::Leftover
+        } else {
+            Found::Foreign
+        });
     }
     if is_superseded(packet, flow) {
         return Ok(Found::Leftover);
@@ -181,7 +185,8 @@ fn is_superseded(packet: &Packet, flow: &Flow) -> bool {
         return !service::still_serves(flow);
     }
     // The Service may have come after the flow, or the socket that it yielded to may have gone.
-    let has_just_yielded = flow.has(Flow::YIELDED) && flow.received & SEEN != 0 && packet.life.seen == packet.now;
+    let has_just_yielded =
+        flow.has(Flow::YIELDED) && flow.received & SEEN != 0 && packet.life.seen == packet.now;
     let is_entry = packet.key.side == side::IN
         || only_holds_port(packet, flow) && flow.rewritten.source.is(&packet.key.tuple.source);
     is_entry && !has_just_yielded && service::is_frontend(packet)
@@ -200,7 +205,8 @@ pub fn glance(packet: &Packet, flow: &mut Flow) -> Glance {
     if store::is_in_two_places() {
         return Glance::Unclear;
     }
-    match table::candidate(CURRENT, &packet.key).and_then(|it| store::Found::at(it, &packet.key, packet.now)) {
+    match table::candidate(CURRENT, &packet.key).and_then(|it| store::Found::at(it, &packet.key, packet.now))
+    {
         Some(found) => copy(found, flow).map_or(Glance::Unclear, |record| Glance::Known(record, found.life)),
         None => Glance::Unknown,
     }
@@ -213,11 +219,16 @@ pub fn keep_up(packet: &Packet, flow: &Flow, record: Shared, mut life: Life) -> 
     let is_steady = if packet.key.protocol == protocol::TCP {
         packet.tcp_flags & (Tcp::SYN | Tcp::FIN | Tcp::RST) == 0
             && life.is_kept()
-            && (life.client & life.server & SEQUENCED) | ((life.client | life.server) & REOPENING) == SEQUENCED
+            && (life.client & life.server & SEQUENCED) | ((life.client | life.server) & REOPENING)
+                == SEQUENCED
     } else {
         (life.is_kept() || is_request && life.phase == phase::UNANSWERED)
             && (!is_request
-                || if service::is_balanced(flow) { service::still_serves(flow) } else { !service::may_be_frontend(packet) })
+                || if service::is_balanced(flow) {
+                    service::still_serves(flow)
+                } else {
+                    !service::may_be_frontend(packet)
+                })
     };
     let is_judged = if packet.pod == InterfaceIndex::NONE {
         !has_new_arrival(packet, flow)

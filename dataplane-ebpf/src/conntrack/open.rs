@@ -99,7 +99,8 @@ fn fill(packet: &Packet, flow: &mut Flow, draft: &mut Draft) {
         flow.flags |= Flow::TRANSLATED;
     }
     draft.record.write(&packet.key, flow, packet.now);
-    draft.record.next = [if packet.key.protocol == protocol::TCP { tcp::end_of(packet) } else { packet.now }; 2];
+    draft.record.next =
+        [if packet.key.protocol == protocol::TCP { tcp::end_of(packet) } else { packet.now }; 2];
 }
 
 /// Whether the packets of the other direction would be this flow's alone.

@@ -1,8 +1,8 @@
 //! Keeps a few pods or outside clients from taking the flow table from the others.
 
 use bytemuck::Zeroable;
-use tidegate_common::table::Words;
 use tidegate_common::share::{self, Shares};
+use tidegate_common::table::Words;
 use tidegate_common::{DropReason, Event, FlowUsage, InterfaceIndex};
 
 use crate::kernel::maps::{Entry, FLOW_USAGE, Table, count};

@@ -75,7 +75,8 @@ pub fn could_clash(skb: Skb, packet: &Packet, flow: &Flow) -> bool {
     let (port, (first, last)) = (packet.key.tuple.source_port, ports::range());
     let is_udp = packet.key.protocol == protocol::UDP;
     let is_nodes = skb.interface() != InterfaceIndex::LOOPBACK && has_nodes_address(skb, packet);
-    let may_be_taken = is_nodes && (first..=last).contains(&port.number) && !(is_udp && is_for_tunnel(packet));
+    let may_be_taken =
+        is_nodes && (first..=last).contains(&port.number) && !(is_udp && is_for_tunnel(packet));
     // A new flow passes over the ports of the node's own sockets, which it can look up.
     let has_no_socket = !skb.is_from_node() || packet.key.protocol == protocol::SCTP;
     let is_contested = may_be_taken && has_no_socket
@@ -93,7 +94,8 @@ pub fn could_clash(skb: Skb, packet: &Packet, flow: &Flow) -> bool {
 #[inline(never)]
 fn has_nodes_address(skb: Skb, packet: &Packet) -> bool {
     let source = &packet.key.tuple.source;
-    let is_devices = |it: &Interface| it.ipv4.is(source) | it.ipv6.is(source) | (it.flags & Interface::SUBNETS != 0);
+    let is_devices =
+        |it: &Interface| it.ipv4.is(source) | it.ipv6.is(source) | (it.flags & Interface::SUBNETS != 0);
     skb.is_from_node()
         || NODE_ADDRESSES.contains(source)
         || INTERFACES.entry(&skb.interface()).is_some_and(|device| device.read(is_devices))

@@ -69,7 +69,8 @@ fn try_to_store(packet: &Packet, flow: &Flow, record: Shared, read: Life) -> boo
     if old.generation != read.generation || !old.is_live(packet.now) {
         return true;
     }
-    let (client, server) = if flow.has(Flow::REPLY) { (flow.received, flow.sent) } else { (flow.sent, flow.received) };
+    let (client, server) =
+        if flow.has(Flow::REPLY) { (flow.received, flow.sent) } else { (flow.sent, flow.received) };
     let merge = |stored: u8, read: u8, new: u8| stored & !(read & !new) | new & !read;
     let progress = [merge(old.client, read.client, client), merge(old.server, read.server, server)];
     let mut new = old.after(packet.key.protocol, progress, packet.now);

@@ -142,7 +142,13 @@ impl<F: Frame, const LENGTH: u32> Frame for Head<F, LENGTH> {
     }
 
     #[inline(always)]
-    fn adjust_checksum(self, offset: u32, pseudo: Sum, covered: Sum, optional: bool) -> Result<(), DropReason> {
+    fn adjust_checksum(
+        self,
+        offset: u32,
+        pseudo: Sum,
+        covered: Sum,
+        optional: bool,
+    ) -> Result<(), DropReason> {
         adjust_in_place(self, offset, pseudo + covered, optional)
     }
 

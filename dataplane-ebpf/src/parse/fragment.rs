@@ -22,8 +22,10 @@ pub fn share_ports(packet: &mut Packet) {
     if packet.part == Part::FirstFragment {
         let (source_port, destination_port) = (tuple.source_port, tuple.destination_port);
         if !packet.is_dry_run {
-            FRAGMENTS
-                .put_recent(&key, &FragmentPorts { source_port, destination_port, deadline: packet.now + SECONDS });
+            FRAGMENTS.put_recent(
+                &key,
+                &FragmentPorts { source_port, destination_port, deadline: packet.now + SECONDS },
+            );
         }
         return;
     }

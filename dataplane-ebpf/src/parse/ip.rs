@@ -13,7 +13,11 @@ const MAX_EXTENSION_HEADERS: usize = 6;
 #[inline(never)]
 pub fn parse(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
     first_header(frame, packet)?;
-    if packet.is_ipv6() && is_extension(packet.key.protocol) { skip_extensions(frame, packet) } else { Ok(()) }
+    if packet.is_ipv6() && is_extension(packet.key.protocol) {
+        skip_extensions(frame, packet)
+    } else {
+        Ok(())
+    }
 }
 
 #[inline(always)]

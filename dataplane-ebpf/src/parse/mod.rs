@@ -55,7 +55,8 @@ pub fn parse(frame: impl Frame, ether_type: u16, packet: &mut Packet) -> Result<
 /// or fragment. Then every offset is a constant.
 #[inline(always)]
 pub fn plain(frame: impl Frame, packet: &mut Packet) -> Option<()> {
-    let transport = packet.network + if packet.is_ipv6() { size_of::<Ipv6>() } else { size_of::<Ipv4>() } as u16;
+    let transport =
+        packet.network + if packet.is_ipv6() { size_of::<Ipv6>() } else { size_of::<Ipv4>() } as u16;
     ip::first_header(frame, packet).ok()?;
     if packet.transport != transport || packet.part != Part::Whole {
         return None;
@@ -74,7 +75,11 @@ fn check_length(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> 
     if packet.length == 0 && frame.segment_size() != 0 {
         packet.length = available;
     }
-    if packet.length <= available && holds(packet, packet.transport.into()) { Ok(()) } else { Err(Unparsed::Malformed) }
+    if packet.length <= available && holds(packet, packet.transport.into()) {
+        Ok(())
+    } else {
+        Err(Unparsed::Malformed)
+    }
 }
 
 /// Whether the IP packet reaches to `end`. What follows it in the frame is padding.

@@ -47,7 +47,8 @@ fn tcp(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
     if header.header_length() < size_of::<Tcp>() as u32 {
         return Err(Unparsed::Malformed);
     }
-    (packet.sequence, packet.acknowledgement) = (u32::from_be(header.sequence), u32::from_be(header.acknowledgement));
+    (packet.sequence, packet.acknowledgement) =
+        (u32::from_be(header.sequence), u32::from_be(header.acknowledgement));
     packet.tcp_flags = header.flags;
     if header.flags & (Tcp::SYN | Tcp::ACK | Tcp::RST) == Tcp::SYN {
         packet.kind = Kind::Opening;

@@ -110,8 +110,3 @@ pub fn compare(
         ratio: spread(|(small, large)| large.net() / small.net()),
     })
 }
-
-/// Frees the room and the ports of flows that have had no answer.
-pub fn forget_pending(rig: &Rig) -> Result<()> {
-    rig.end_unkept_flows();
-}

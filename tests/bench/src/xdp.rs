@@ -13,7 +13,7 @@ use tidegate_packets::inspect::ends;
 use tidegate_packets::{Action, Hook, Rig, Yardsticks};
 
 use crate::objects::{Service, manifest, nth_address};
-use crate::timing::{Comparison, Frame, LASTING, Timing, compare, forget_pending, stay_on_this_cpu};
+use crate::timing::{Comparison, Frame, LASTING, Timing, compare, stay_on_this_cpu};
 
 /// Confirmed flows on each node.
 const FLOWS: u32 = 10_000;
@@ -127,7 +127,7 @@ impl<'a, 'netns> Node<'a, 'netns> {
             node.known.iter().for_each(|frame| drop(node.rig.expect(Action::Sent, Hook::Xdp, frame)));
         }
         fastrand::shuffle(&mut node.known);
-        forget_pending(node.rig)?;
+        node.rig.end_unkept_flows();
         let mut tracked = 0;
         FlowTable::open(&node.rig.pin_dir)?.visit(|_| tracked += 1)?;
         ensure!(tracked == FLOWS, "{FLOWS} handshakes left {tracked} connections");
@@ -187,7 +187,10 @@ impl<'a, 'netns> Node<'a, 'netns> {
             traffic.name(),
             self.rig.drops()
         );
-        if opened > 0 { forget_pending(self.rig) } else { Ok(()) }
+        if opened > 0 {
+            self.rig.end_unkept_flows();
+        }
+        Ok(())
     }
 }
 

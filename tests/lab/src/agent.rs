@@ -171,7 +171,14 @@ impl Agent {
         serde_json::from_str(&dump).with_context(|| format!("bpftool finds no BTF for {map}: {dump}"))
     }
 
-    /// The records of `flow_table` that have been used. A table of the default size takes long to dump.
+    /// Restarts it with a flow table that is quick to dump.
+    pub fn shrink_flow_table(&mut self) -> Result<()> {
+        self.flags.push("--map-capacity=flows=3072,flows_pending=1024".into());
+        self.start()?;
+        self.wait_ready()
+    }
+
+    /// The records of `flow_table` that have been used.
     pub fn dump_flows(&self) -> Result<Vec<Value>> {
         let groups = self.dump("flow_table")?;
         let records = groups.iter().filter_map(|group| group["value"]["flows"].as_array()).flatten();

@@ -13,9 +13,7 @@ use tidegate::bpf::{
 };
 use tidegate::source::manifests;
 use tidegate_common::table::{FlowRecord, Group, phase};
-use tidegate_common::{
-    Affinity, DropReason, Event as Count, Family, Interface, InterfaceIndex, Settings,
-};
+use tidegate_common::{Affinity, DropReason, Event as Count, Family, Interface, InterfaceIndex, Settings};
 use tidegate_core::model::Event;
 use tidegate_core::{Config, Engine, SyncReport, Tables};
 use tidegate_lab::{Bpffs, Netns};
@@ -144,7 +142,8 @@ fn install(pin_dir: PathBuf, build: Build) -> Result<Programs> {
 fn install_for_layout(pin_dir: PathBuf, (settings, capacities): Build, layout: u32) -> Result<Programs> {
     // The rig's neighbours are permanent, and its tests say which hook forwards each packet.
     let settings = Settings { flags: settings.flags | Settings::FIXED_NEIGHBOURS, ..settings };
-    let mut programs = Programs::prepare_for_layout(Recipe { pin_dir, settings, debug_events: false, capacities }, layout)?;
+    let mut programs =
+        Programs::prepare_for_layout(Recipe { pin_dir, settings, debug_events: false, capacities }, layout)?;
     programs.install()?;
     Ok(programs)
 }
@@ -341,7 +340,11 @@ impl Rig<'_> {
     /// The live flows.
     pub fn flows(&self) -> Vec<FlowRecord> {
         let now = uptime().unwrap().as_secs() as u32;
-        self.groups().iter().flat_map(|(_, group)| group.flows).filter(|flow| flow.life.is_live(now)).collect()
+        self.groups()
+            .iter()
+            .flat_map(|(_, group)| group.flows)
+            .filter(|flow| flow.life.is_live(now))
+            .collect()
     }
 
     /// Those that nothing can evict.

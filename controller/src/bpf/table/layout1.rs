@@ -135,5 +135,7 @@ pub fn remove_retired(pin_dir: &Path) -> io::Result<()> {
 }
 
 pub fn remove_pins(pin_dir: &Path) -> io::Result<()> {
-    [FLOWS, FLOWS_PENDING, OUTGOING_PENDING].iter().try_for_each(|name| remove_if_present(&pin_dir.join(name)))
+    [FLOWS, FLOWS_PENDING, OUTGOING_PENDING]
+        .iter()
+        .try_for_each(|name| remove_if_present(&pin_dir.join(name)))
 }

@@ -7,7 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::Zeroable;
 use tidegate_common::FlowKey;
-use tidegate_common::table::{self, Eviction, FlowRecord, Found, Group, Inserted, Search, Table, Words, phase};
+use tidegate_common::table::{
+    self, Eviction, FlowRecord, Found, Group, Inserted, Search, Table, Words, phase,
+};
 
 use crate::bpf::RawMap;
 use crate::bpf::sys::Mapping;
@@ -37,7 +39,8 @@ impl Words for Shared<'_> {
     }
 
     fn view<T>(self, take: impl FnOnce(&FlowRecord) -> T) -> T {
-        let words: [u64; size_of::<FlowRecord>() / size_of::<u64>()] = std::array::from_fn(|word| self.get(word));
+        let words: [u64; size_of::<FlowRecord>() / size_of::<u64>()] =
+            std::array::from_fn(|word| self.get(word));
         take(&bytemuck::cast(words))
     }
 }

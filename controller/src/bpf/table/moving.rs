@@ -59,7 +59,8 @@ fn move_flows(pin_dir: &Path, state: &State) -> Result<()> {
         (Some(from), None, Some(to)) => moved = to_layout_1(&from, &to)?,
         (from, Some(to), old) => {
             let to = Mapped::whole(&to, state.seed)?;
-            let mut put = |record: &_, now| *(if to.put(record, now) { &mut moved } else { &mut left_out }) += 1;
+            let mut put =
+                |record: &_, now| *(if to.put(record, now) { &mut moved } else { &mut left_out }) += 1;
             match (from, old) {
                 (Some(from), _) => between_tables(&from, &to, put)?,
                 (None, Some(old)) => old.drain(&mut put)?,
@@ -82,11 +83,7 @@ fn now() -> io::Result<u32> {
 }
 
 /// Packets use the old record until it is ended, which fails if one has just changed it.
-fn between_tables(
-    from: &RawMap,
-    to: &Mapped,
-    mut put: impl FnMut(&FlowRecord, u32),
-) -> io::Result<()> {
+fn between_tables(from: &RawMap, to: &Mapped, mut put: impl FnMut(&FlowRecord, u32)) -> io::Result<()> {
     // Kept flows go first, since nothing can evict them from a smaller table.
     [true, false].into_iter().try_for_each(|only_kept| {
         visit_records(from, |shared, first| {

@@ -11,7 +11,8 @@ use tidegate_common::table::{Group, Shape, State};
 use tidegate_common::{LAYOUT_VERSION, Settings};
 
 use super::{
-    OUTGOING, STATE, TABLE, capacities, layout1, moving, read_state, table_of, tables, visit_records, write_state,
+    OUTGOING, STATE, TABLE, capacities, layout1, moving, read_state, table_of, tables, visit_records,
+    write_state,
 };
 use crate::bpf::{FLOWS, FLOWS_PENDING, Recipe, capacity, layout, remove_if_present, replace_pin, uptime};
 
@@ -29,7 +30,8 @@ impl Plan {
         let pin_dir = &recipe.pin_dir;
         let pinned = read_state(pin_dir)?;
         // Without its seed, a table is of no use.
-        let pin_of = |groups| anyhow::Ok(table_of(pin_dir, groups)?.filter(|_| pinned.is_some()).map(|it| it.0));
+        let pin_of =
+            |groups| anyhow::Ok(table_of(pin_dir, groups)?.filter(|_| pinned.is_some()).map(|it| it.0));
         let has_layout_1 = layout1::Maps::open(pin_dir)?.is_some();
         let active = match pinned {
             Some(state) if pin_of(state.active)?.is_some() => Some(state.active),

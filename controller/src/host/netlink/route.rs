@@ -152,7 +152,8 @@ pub fn dump(
 /// Notes what the rules select by, and returns the tables that they lead to.
 pub fn read_rules(connection: &Connection, routing: &mut Routing) -> io::Result<BTreeSet<u32>> {
     let mut tables = BTreeSet::from([RT_TABLE_MAIN.into()]);
-    let hash_policies = ["ipv4", "ipv6"].map(|family| read_sysctl(&format!("net.{family}.fib_multipath_hash_policy")));
+    let hash_policies =
+        ["ipv4", "ipv6"].map(|family| read_sysctl(&format!("net.{family}.fib_multipath_hash_policy")));
     routing.by_flow = hash_policies.iter().flatten().any(|policy| policy != "0");
     let note = |body: &[u8]| {
         let Some((header, rest)) = split::<Header>(body) else { return };

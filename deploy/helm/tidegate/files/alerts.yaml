@@ -76,6 +76,13 @@ groups:
         annotations:
           summary: "Connections on {{ $labels.instance }} find no room in the flow table."
           runbook: docs/operations.md#tidegateflowsunprotected
+      - alert: TidegateFlowsEvicted
+        expr: increase(tidegate_flows_evicted_total{kind="live"}[10m]) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "New flows on {{ $labels.instance }} push out others that are still in use."
+          runbook: docs/operations.md#tidegateflowsevicted
       - alert: TidegateDroppingPackets
         expr: >-
           increase(tidegate_drops_total{

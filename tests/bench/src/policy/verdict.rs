@@ -12,7 +12,7 @@ use tidegate_packets::{Action, Device, Hook, Rig, Yardsticks};
 use super::objects::{Objects, PORT, REPLICAS, Workload, local_address, own_policy};
 use super::place_local_pods;
 use crate::objects::{manifest, nth_address};
-use crate::timing::{Comparison, Timing, compare, forget_pending, stay_on_this_cpu};
+use crate::timing::{Comparison, Timing, compare, stay_on_this_cpu};
 
 const FLOWS: u16 = 5000;
 pub const RULES: u32 = 10_000;
@@ -109,7 +109,7 @@ fn time(
     let before = (denials(rig), rig.counted(Event::FlowOpened));
     let timing = Timing::of(feeder, &rig.program(hook)?, hook, FLOWS.into(), action)?;
     let (denied, opened) = (denials(rig) - before.0, rig.counted(Event::FlowOpened) - before.1);
-    forget_pending(rig)?;
+    rig.end_unkept_flows();
     let expected = if action == Action::Pass { (0, FLOWS.into()) } else { (FLOWS.into(), 0) };
     ensure!((denied, opened) == expected, "of {FLOWS} new flows, {denied} were denied and {opened} opened");
     Ok(timing)

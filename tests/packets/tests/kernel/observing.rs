@@ -89,7 +89,7 @@ fn the_list_has_a_connection_once_and_shows_a_cut_from_either_end() {
         rig.apply(&policy("server", "ingress: [{}]")).unwrap();
         rig.expect_untouched(Hook::From(Server), &outward(family, 80, ACK));
         assert_eq!(connections(rig), [open]);
-        rig.age_flows(u32::MAX);
+        rig.age_flows(2 * 24 * 60 * 60);
         assert_eq!(connections(rig), []);
     });
 }

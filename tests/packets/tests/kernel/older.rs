@@ -30,25 +30,38 @@ fn list(rig: &Rig, client: SocketAddr, asked: SocketAddr, server: SocketAddr) {
 #[test]
 fn t6_policy_judges_the_real_backend_whichever_end_speaks_first() {
     let egress = "policyTypes: [Ingress, Egress], egress: [{to: [{podSelector: {}}]}]";
-    from_scratch(&Default::default(), &[pods(), policy("client", egress), service("", &[SERVER])], |rig, family| {
-        let frontend = SERVICE.at(family, PORT);
-        for (port, backend, is_allowed) in [(40000, SERVER, true), (40002, OUTSIDE, false)] {
-            for first in 0..2 {
-                let client = CLIENT.at(family, port + first);
-                list(rig, client, frontend, backend.at(family, TARGET_PORT));
-                let turns = [(Hook::From(Client), client, frontend), (Hook::To(Client), frontend, client)];
-                for (hook, from, to) in turns.into_iter().cycle().skip(first.into()).take(3) {
-                    match is_allowed {
-                        true => rig.expect_untouched(hook, &tcp(from, to, ACK).frame()),
-                        false => rig.expect_drop(PolicyEgress, hook, &tcp(from, to, ACK).frame()),
+    from_scratch(
+        &Default::default(),
+        &[pods(), policy("client", egress), service("", &[SERVER])],
+        |rig, family| {
+            let frontend = SERVICE.at(family, PORT);
+            for (port, backend, is_allowed) in [(40000, SERVER, true), (40002, OUTSIDE, false)] {
+                for first in 0..2 {
+                    let client = CLIENT.at(family, port + first);
+                    list(rig, client, frontend, backend.at(family, TARGET_PORT));
+                    let turns =
+                        [(Hook::From(Client), client, frontend), (Hook::To(Client), frontend, client)];
+                    for (hook, from, to) in turns.into_iter().cycle().skip(first.into()).take(3) {
+                        match is_allowed {
+                            true => rig.expect_untouched(hook, &tcp(from, to, ACK).frame()),
+                            false => rig.expect_drop(PolicyEgress, hook, &tcp(from, to, ACK).frame()),
+                        }
                     }
                 }
             }
-        }
-        rig.expect_drop(PolicyIngress, Hook::To(Client), &tcp(frontend, CLIENT.at(family, 9), ACK).frame());
-        rig.apply(&policy("client", "policyTypes: [Ingress, Egress]")).unwrap();
-        rig.expect_drop(PolicyEgress, Hook::To(Client), &tcp(frontend, CLIENT.at(family, 40001), ACK).frame());
-    });
+            rig.expect_drop(
+                PolicyIngress,
+                Hook::To(Client),
+                &tcp(frontend, CLIENT.at(family, 9), ACK).frame(),
+            );
+            rig.apply(&policy("client", "policyTypes: [Ingress, Egress]")).unwrap();
+            rig.expect_drop(
+                PolicyEgress,
+                Hook::To(Client),
+                &tcp(frontend, CLIENT.at(family, 40001), ACK).frame(),
+            );
+        },
+    );
 }
 
 #[test]

@@ -11,7 +11,8 @@ use tidegate_packets::manifest::{NODE_PORT, service};
 use tidegate_packets::{Family, Hook, Host, NODE, REMOTE, Rig};
 
 const PORTS: u16 = 24;
-const FEW: Settings = Settings { first_source_port: 5000, last_source_port: 4999 + PORTS, ..Settings::DEFAULT };
+const FEW: Settings =
+    Settings { first_source_port: 5000, last_source_port: 4999 + PORTS, ..Settings::DEFAULT };
 
 fn with_few_ports(test: impl Fn(&mut Rig, Family) + Send) {
     crate::with_settings(FEW, &[service("", &[REMOTE])], test);

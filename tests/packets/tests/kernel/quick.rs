@@ -73,7 +73,8 @@ fn the_first_try_changes_a_packet_as_the_long_way_does() {
                 Busy::in_xdp(rig, craft, OUTSIDE.at(family, 40000), NODE.at(family, NODE_PORT)),
             ];
             for busy in connections {
-                let (request, reply) = (busy.request.clone().with_options(), busy.reply.clone().with_options());
+                let (request, reply) =
+                    (busy.request.clone().with_options(), busy.reply.clone().with_options());
                 let seen = |frame: Vec<u8>| (frame[..ETHERNET].to_vec(), read(&frame).frame());
                 let long_way = Busy { request, reply, ..busy }.exchange(rig).map(seen);
                 assert_eq!(busy.exchange(rig).map(seen), long_way);

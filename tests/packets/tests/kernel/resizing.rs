@@ -66,7 +66,13 @@ struct Connections(Vec<(u16, IpAddr)>);
 
 impl Connections {
     fn send(rig: &mut Rig, port: u16, flags: u8) -> IpAddr {
-        ends(&rig.expect(Pass, Hook::From(Client), &tcp(CLIENT.at(V4, port), SERVICE.at(V4, PORT), flags).frame())).1.ip()
+        ends(&rig.expect(
+            Pass,
+            Hook::From(Client),
+            &tcp(CLIENT.at(V4, port), SERVICE.at(V4, PORT), flags).frame(),
+        ))
+        .1
+        .ip()
     }
 
     /// Checks all, and adds an open one and one in its handshake.
@@ -91,7 +97,8 @@ fn connections_move_to_layout_1_and_back_and_between_sizes_with_old_and_new_prog
         let mut connections = Connections(Vec::new());
         connections.go_on(rig);
         for (layout, capacities) in [("1", &[][..]), ("2", &[]), ("2", &["flows=256", "flows_pending=64"])] {
-            let mut other = if layout == "1" { rig.successor_for_layout(1)? } else { rig.successor(capacities)? };
+            let mut other =
+                if layout == "1" { rig.successor_for_layout(1)? } else { rig.successor(capacities)? };
             for _ in 0..3 {
                 connections.go_on(rig);
                 mem::swap(&mut rig.programs, &mut other);

@@ -45,7 +45,12 @@ impl Stream {
     /// The segment's numbers are so far from the right ones. Returns where it went.
     fn request(&self, rig: &mut Rig, flags: u8, [own, other]: [u32; 2]) -> SocketAddr {
         let numbers = [self.next[0].wrapping_add(own), self.next[1].wrapping_add(other)];
-        ends(&rig.expect(Pass, Hook::From(Client), &segment(self.client, self.frontend, flags, numbers, 0).frame())).1
+        ends(&rig.expect(
+            Pass,
+            Hook::From(Client),
+            &segment(self.client, self.frontend, flags, numbers, 0).frame(),
+        ))
+        .1
     }
 
     #[track_caller]

@@ -86,6 +86,7 @@ fn last_sync(lab: &Lab, written: u64, deleted: u64) -> Result<Metrics> {
 #[test]
 fn bpftool_prints_field_names() -> Result<()> {
     let mut lab = web_lab(Xdp::Off)?;
+    lab.agents[Node::A as usize].shrink_flow_table()?;
     lab.expect(&["client -> remote:80/tcp on open = far"])?;
     for (map, field) in [
         ("frontends", "/key/port/number"),

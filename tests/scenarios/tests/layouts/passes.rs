@@ -102,16 +102,7 @@ impl<'a> Subject<'a> {
 
     /// Also returns the cases that passed.
     fn try_all(&self, required: &[Required]) -> (Vec<Required>, Result<()>) {
-        let mut results = self.lab.require(required);
-        // A known fault: under heavy load, about one transfer in a hundred passes breaks, for no known cause.
-        let failed = Vec::from_iter((0..results.len()).filter(|&place| results[place].is_err()));
-        if let [place] = failed[..]
-            && let Err(Failure { case, what }) = &results[place]
-            && case.exchange == Exchange::Bulk
-        {
-            eprintln!("{}: trying again: {}: {what}", self.lab.layout.name, case.words().join(" "));
-            results.splice(place..=place, self.lab.require(&required[place..=place]));
-        }
+        let results = self.lab.require(required);
         let passed =
             required.iter().zip(&results).filter(|(_, result)| result.is_ok()).map(|(it, _)| *it).collect();
         (passed, ensure_none(results.into_iter().filter_map(Result::err), required.len()))

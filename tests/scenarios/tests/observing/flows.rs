@@ -16,6 +16,7 @@ use crate::{has_line, json, printed, send, shop};
 #[test]
 fn the_table_names_pods_services_and_rules_and_shows_the_marks() -> Result<()> {
     let mut lab = shop(&[])?;
+    lab.agents[Node::A as usize].shrink_flow_table()?;
     lab.expect(&["client -> shop:80/tcp on kept = web", "stranger -> web:81/tcp on other = web"])?;
     let table = printed(&lab, "flows")?;
     for words in [

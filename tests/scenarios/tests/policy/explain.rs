@@ -47,6 +47,7 @@ fn traces(lab: &Lab) -> Result<Value> {
 #[test]
 fn the_kernel_agrees_and_keeps_no_trace() -> Result<()> {
     let mut lab = shop()?;
+    lab.agents[Node::A as usize].shrink_flow_table()?;
     lab.expect(&["client -> near:8080/tcp on open = near"])?;
     let before = traces(&lab)?;
     let node = Node::A.address().to_string();

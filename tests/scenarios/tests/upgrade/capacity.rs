@@ -1,12 +1,11 @@
 //! Maps that grow, shrink and fill up.
 
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use bytemuck::pod_read_unaligned;
-use tidegate::bpf::{KernelStore, RawMap};
-use tidegate_common::FlowKey;
+use tidegate::bpf::{FlowTable, KernelStore, State};
+use tidegate_common::table::Group;
 use tidegate_core::{MapId, Tables};
 use tidegate_lab::address::Node;
 use tidegate_lab::{Agent, ApiServer, Family, PATIENCE, Transport, eventually, output_of, tidegate_binary};
@@ -57,9 +56,10 @@ fn every_map_is_resized_though_agents_are_killed_on_the_way(
     let tables = |agent: &Agent| anyhow::Ok(Tables::read(&KernelStore::open(&agent.pin_dir)?)?);
     let (before, entries) = (Pins::of(agent)?, tables(agent)?);
     // Among the maps, and after the last of them.
-    for (capacity, last_seen) in [(4096, "frontends"), (8192, "flows")] {
+    let groups = 2 * 8192 / Group::ENTRIES;
+    for (capacity, last_seen, length) in [(4096, "frontends", 4096), (8192, "flow_table", groups)] {
         start(agent, &[&all_at(capacity)])?;
-        wait_for_capacity(agent, last_seen, capacity)?;
+        wait_for_capacity(agent, last_seen, length)?;
         agent.kill();
         traffic.whole_round();
         assert_eq!(tables(agent)?, entries);
@@ -89,17 +89,13 @@ fn every_map_is_resized_though_agents_are_killed_on_the_way(
     })
 }
 
-fn keys(map: &RawMap) -> Result<Vec<Vec<u8>>> {
-    let mut keys = Vec::new();
-    map.visit(|key, _| keys.push(key.to_vec()))?;
-    Ok(keys)
-}
-
 fn what_old_programs_do_in_between_is_carried_over(lab: &mut Lab) -> Result<()> {
     const CLOSING_PORT: u16 = 10_200;
-    let is_listed = |flows: &RawMap| {
-        let port = |key: &Vec<u8>| pod_read_unaligned::<FlowKey>(key).tuple.source_port.number;
-        anyhow::Ok(keys(flows)?.iter().any(|key| port(key) == CLOSING_PORT))
+    let is_open = |agent: &Agent| {
+        let mut is_open = false;
+        FlowTable::open(&agent.pin_dir)?
+            .visit(|it| is_open |= it.client.port() == CLOSING_PORT && it.state != State::Closed)?;
+        anyhow::Ok(is_open)
     };
     let target = lab.target("remote", 80, Family::V4)?;
     let closing = lab.host("client")?.open(Transport::Tcp, Some(CLOSING_PORT), target)?;
@@ -109,28 +105,24 @@ fn what_old_programs_do_in_between_is_carried_over(lab: &mut Lab) -> Result<()> 
     let api = ApiServer::new(&lab.cluster)?;
     let mut stuck = Agent::new(&lab.cluster, Node::A, &tidegate_binary()?, api.source());
     agent(lab).stop()?;
-    start(&mut stuck, &["--map-capacity=flows=20000"])?;
-    wait_for_capacity(&stuck, "flows", 20_000)?;
-    let retired = fs::read_dir(stuck.pin_dir.join("retired"))?.next().context("no table is retired")??;
-    let old = RawMap::open(&retired.path())?;
-    assert!(is_listed(&map(&stuck, "flows")?)?);
+    start(&mut stuck, &["--map-capacity=flows=20000,flows_pending=4000"])?;
+    let groups = 24_000 / Group::ENTRIES;
+    wait_for_capacity(&stuck, "flow_table", groups)?;
+    let outgoing = stuck.pin_dir.join("outgoing_flow_table");
+    assert!(outgoing.exists() && is_open(&stuck)?);
 
     let late = ["outside -> remote@node-a:80/tcp on outer = far", "client -> local:80/tcp on inner = near"];
     lab.expect(&late)?;
     drop(closing);
     eventually(|| {
-        ensure!(!is_listed(&old)?, "the connection has not closed");
+        ensure!(!is_open(&stuck)?, "the connection has not closed");
         Ok(())
     })?;
     stuck.kill();
-    // As a flood would.
-    let pending = map(&stuck, "flows_pending")?;
-    keys(&old)?.iter().try_for_each(|key| pending.delete(key))?;
 
     restart(agent(lab), &[])?;
-    let flows = map(agent(lab), "flows")?;
-    assert_eq!((flows.capacity(), is_listed(&flows)?), (20_000, false));
-    assert!(!retired.path().exists());
+    assert_eq!((map(agent(lab), "flow_table")?.capacity(), is_open(agent(lab))?), (groups, false));
+    assert!(!outgoing.exists());
     lab.expect(&late)
 }
 

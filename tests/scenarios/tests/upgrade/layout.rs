@@ -24,8 +24,9 @@ fn an_older_layout_is_migrated_and_an_unknown_one_refused() -> Result<()> {
 }
 
 fn migrate_layout_0(agent: &mut Agent, traffic: &Traffic) -> Result<()> {
-    agent.stop()?;
     let mut before = Pins::of(agent)?;
+    restart(agent, &["--map-layout=1"])?;
+    agent.stop()?;
     for added_since in ["layout", "flow_usage"] {
         fs::remove_file(agent.pin_dir.join(added_since))?;
     }
@@ -41,7 +42,7 @@ fn migrate_layout_0(agent: &mut Agent, traffic: &Traffic) -> Result<()> {
     traffic.whole_round();
     let after = Pins::of(agent)?;
     after.expect_new_programs_on_the_links_of(&before);
-    before.maps.insert("flow_usage", after.maps["flow_usage"]);
+    before.maps.extend(["flow_usage", "flow_table", "flow_state"].map(|name| (name, after.maps[name])));
     assert_eq!((after.files, after.maps), (before.files, before.maps));
     assert_eq!(fs::read_link(agent.pin_dir.join("layout"))?.to_str(), Some(&*LAYOUT_VERSION.to_string()));
     Ok(())

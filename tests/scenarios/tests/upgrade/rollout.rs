@@ -75,7 +75,7 @@ fn of_overlapping_agents_only_one_writes(lab: &mut Lab, traffic: &Traffic) -> Re
     second.wait_ready()?;
     let resized = Pins::of(&second)?;
     resized.expect_new_programs_on_the_links_of(&before);
-    assert_eq!(map(&second, "flows")?.capacity(), 4096);
+    assert_eq!(second.metrics()?.by("map", "tidegate_map_capacity")?["flows"], 4096);
     lab.expect(&["client -> third:80 = far from node-a"])?;
 
     third.resume()?;

@@ -132,6 +132,19 @@ tests:
               runbook: docs/operations.md#tidegateflowsunprotected
   - interval: 1m
     input_series:
+      - {series: 'tidegate_flows_evicted_total{instance="bad",kind="live"}', values: 0x25 1x15}
+      - {series: 'tidegate_flows_evicted_total{instance="good",kind="live"}', values: 7x40}
+      - {series: 'tidegate_flows_evicted_total{instance="good",kind="spent"}', values: 0+900x40}
+    alert_rule_test:
+      - alertname: TidegateFlowsEvicted
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, kind: live}
+            exp_annotations:
+              summary: New flows on bad push out others that are still in use.
+              runbook: docs/operations.md#tidegateflowsevicted
+  - interval: 1m
+    input_series:
       - {series: 'tidegate_drops_total{instance="bad",reason="no_source_port"}', values: 0+9x40}
       - {series: 'tidegate_drops_total{instance="good",reason="policy_ingress"}', values: 0+900x40}
     alert_rule_test:

@@ -32,9 +32,8 @@ fn a_busy_lab_shows_in_every_panel_metric_and_recipe() -> Result<()> {
     let mut lab = Lab::with_api_server(Xdp::Native)?;
     for agent in &mut lab.agents {
         agent.flags = vec!["--metrics-bind-address=0.0.0.0".into(), "--check-period=1s".into()];
-        agent.start()?;
+        agent.shrink_flow_table()?;
     }
-    lab.agents.iter_mut().try_for_each(|agent| agent.wait_ready())?;
     let prometheus = prometheus::Prometheus::scraping(&lab)?;
     lab.play(SHOP)?;
     let traffic =
