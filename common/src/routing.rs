@@ -18,6 +18,9 @@ pub mod hazard {
     /// A rule of another's selects by port, or multipath routes hash ports.
     pub const ROUTES_READ_PORTS: u32 = 1 << 4;
 
+    /// A rule selects by source.
+    pub const ROUTES_READ_SOURCES: u32 = 1 << 5;
+
     /// A routing rule selects by mark.
     pub const fn marks(family: Family) -> u32 {
         if matches!(family, Family::V4) { 1 << 1 } else { 1 << 2 }

@@ -36,11 +36,10 @@ impl Sum {
         Self((!self.fold()).into())
     }
 
+    /// The product's top 16 bits are the sum of the others with its carries added back, for any sum below 2⁴⁸.
     #[inline(always)]
     pub fn fold(self) -> u16 {
-        let (sum, carry) = (self.0 as u32).overflowing_add((self.0 >> 32) as u32);
-        let sum = sum + u32::from(carry);
-        (sum.wrapping_add(sum.rotate_right(16)) >> 16) as u16
+        (self.0.wrapping_mul(0x0001_0001_0001_0001) >> 48) as u16
     }
 
     /// The checksum of the summed bytes.

@@ -191,7 +191,7 @@ pub fn let_go(skb: Skb, packet: &mut Packet) -> Result<bool, DropReason> {
     }
     let reach = route.find(skb, packet, tuple, Route::ANY_LENGTH);
     if route.is_for_whole_address(reach) {
-        packet.must_reset = conntrack::older::is_orphan(packet);
+        packet.must_reset = conntrack::older::is_orphan(packet, false);
         return Err(if packet.can_start_connection() { DropReason::NoBackend } else { DropReason::NoRoute });
     }
     if !route.is_for_one_port(reach) {

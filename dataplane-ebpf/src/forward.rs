@@ -23,14 +23,20 @@ const UNEVEN_SEGMENTS: u32 = 0xffff;
 /// Makes a new flow direct if it is masqueraded and its backend lies behind an uplink.
 #[inline(always)]
 pub fn choose_path(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
-    let exit =
-        if flow.has(Flow::MASQUERADE_ON_EXIT) { direct_exit(frame, packet, flow) } else { return Ok(()) };
-    if exit == InterfaceIndex::NONE {
-        return Ok(());
+    if flow.has(Flow::MASQUERADE_ON_EXIT) { try_direct(frame, packet, flow) } else { Ok(()) }
+}
+
+#[inline(never)]
+fn try_direct(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
+    let exit = route_cache::direct_exit(packet, flow, |flow| match direct_exit(frame, packet, flow) {
+        InterfaceIndex::NONE => Ok(InterfaceIndex::NONE),
+        exit => nat::masquerade(frame, packet, exit, flow).map(|()| exit),
+    })?;
+    if exit != InterfaceIndex::NONE {
+        flow.flags = flow.flags & !Flow::MASQUERADE_ON_EXIT | Flow::DIRECT;
+        flow.partner_side = side::IN;
     }
-    flow.flags = flow.flags & !Flow::MASQUERADE_ON_EXIT | Flow::DIRECT;
-    flow.partner_side = side::IN;
-    nat::masquerade(frame, packet, exit, flow)
+    Ok(())
 }
 
 #[inline(never)]

@@ -185,8 +185,8 @@ fn address_change(packet: &Packet, old: &Tuple, new: &Tuple) -> Sum {
 }
 
 #[inline(always)]
-fn write_addresses(
-    frame: impl Frame,
+fn write_addresses<F: Frame>(
+    frame: F,
     is_ipv6: bool,
     header: u32,
     new: &Tuple,
@@ -197,14 +197,22 @@ fn write_addresses(
         return frame.store(header + offset_of!(Ipv6, source) as u32, both);
     }
     let checksum = header + offset_of!(Ipv4, checksum) as u32;
-    frame.store(checksum, &change.applied_to(frame.load(checksum)?))?;
-    frame
-        .store(header + offset_of!(Ipv4, source) as u32, &[new.source.words()[3], new.destination.words()[3]])
+    let (sum, both) = (change.applied_to(frame.load(checksum)?), [new.source.words()[3], new.destination.words()[3]]);
+    if F::IS_XDP {
+        frame.store(checksum, &sum)?;
+        return frame.store(header + offset_of!(Ipv4, source) as u32, &both);
+    }
+    // Each store is a call.
+    let [a, b, c, d] = bytemuck::cast(both);
+    frame.store(checksum, &[sum, a, b, c, d])
 }
 
 #[inline(always)]
-fn write_ports(frame: impl Frame, header: u32, old: &Tuple, new: &Tuple) -> Result<Sum, DropReason> {
+fn write_ports<F: Frame>(frame: F, header: u32, old: &Tuple, new: &Tuple) -> Result<Sum, DropReason> {
     let (old, new) = (Ports::of(old), Ports::of(new));
+    if !F::IS_XDP && bytemuck::cast::<_, u32>(old) == bytemuck::cast(new) {
+        return Ok(Sum::ZERO);
+    }
     frame.store(header, &new)?;
     Ok(Sum::change(bytemuck::cast(old), bytemuck::cast(new)))
 }

@@ -1,12 +1,12 @@
-//! XDP's recent route lookups. Each CPU has its own, and flows to one backend share an entry.
+//! Recent route lookups. Each CPU has its own, and flows to one backend share an entry.
 
 use bytemuck::{Pod, Zeroable, cast};
 use tidegate_common::routing::hazard;
-use tidegate_common::table::{Table as _, mix};
-use tidegate_common::{Flow, InterfaceIndex};
+use tidegate_common::table::{Table as _, absorb, hash_ends};
+use tidegate_common::{Address, Family, Flow, InterfaceIndex};
 
 use crate::kernel::frame::Frame;
-use crate::kernel::maps::{Entry, cached_route, hazards};
+use crate::kernel::maps::{Entry, cached_route, hazards, write_turn};
 use crate::kernel::table::CURRENT;
 use crate::kernel::{setting, ticks};
 use crate::packet::Packet;
@@ -15,48 +15,98 @@ use crate::wire::Macs;
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct CachedRoute {
-    /// A secret hash of all that the route depends on.
+    /// A secret hash of all that the answer depends on.
     question: u64,
-    macs: [u32; 3],
-    exit: InterfaceIndex,
     /// The timer tick of the lookup.
     since: u32,
+    exit: InterfaceIndex,
+    /// A [`Hop`], or the address to masquerade with.
+    answer: [u32; 4],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Hop {
+    macs: [u32; 3],
     /// The longest packet that is known to fit.
     longest: u32,
 }
 
-#[inline(always)]
-fn look_up(packet: &Packet, flow: &Flow) -> Option<(Entry<CachedRoute>, u64)> {
-    let (tuple, hazards, seed) = (&flow.rewritten, hazards(), CURRENT.seed());
-    let class = u16::from_ne_bytes(packet.class_bytes);
-    let kind =
-        u32::from(class) << 16 | u32::from(packet.key.protocol) << 8 | u32::from(flow.flags & Flow::REPLY);
-    let mut hash = mix(cast([packet.device.id, flow.arrival().id]), seed) ^ cast::<_, u64>([kind, hazards]);
-    if hazards & (hazard::IPSEC | hazard::ROUTES_READ_PORTS) != 0 {
-        hash = mix(hash, seed) ^ u64::from(cast::<_, u32>([tuple.source_port, tuple.destination_port]));
+/// The place of a question's answer.
+#[derive(Clone, Copy)]
+struct Place(Entry<CachedRoute>, u64);
+
+impl Place {
+    /// `detail` is whatever else the answer depends on.
+    #[inline(always)]
+    fn of(packet: &Packet, flow: &Flow, is_new: bool, detail: u32) -> Option<Self> {
+        let (tuple, hazards, seed) = (&flow.rewritten, hazards(), CURRENT.seed());
+        // Where no route depends on the client, all new flows to a backend share an answer.
+        let by_source = hazard::IPSEC | hazard::ROUTES_READ_SOURCES;
+        let is_shared = is_new && !packet.is_ipv6() && hazards & by_source == 0;
+        let source = if is_shared { Address::any(Family::V4) } else { tuple.source };
+        let narrow = |address: &Address| Address::from_v4_word(address.words()[3]);
+        let mut hash = match packet.is_ipv6() {
+            true => hash_ends(&tuple.source, &tuple.destination, seed),
+            false => hash_ends(&narrow(&source), &narrow(&tuple.destination), seed),
+        };
+        if hazards & (hazard::IPSEC | hazard::ROUTES_READ_PORTS) != 0 {
+            hash = absorb(hash, [tuple.source_port.number.into(), tuple.destination_port.number.into()], seed);
+        }
+        let direction = if is_new { 2 } else { (flow.flags & Flow::REPLY) as u8 };
+        let kind = cast([direction, packet.key.protocol, packet.class_bytes[0], packet.class_bytes[1]]);
+        let add = |hash: u64, word: u32| hash.wrapping_add(word.into()).wrapping_mul(seed);
+        let hash = [kind, packet.device.id, detail, hazards].into_iter().fold(hash, add);
+        Some(Self(cached_route(hash)?, hash))
     }
-    let (source, destination) = (tuple.source.words(), tuple.destination.words());
-    for word in if packet.is_ipv6() { 0..4 } else { 3..4 } {
-        hash = mix(hash, seed) ^ cast::<_, u64>([source[word], destination[word]]);
+
+    #[inline(always)]
+    fn is_fresh(self) -> bool {
+        let age = (ticks() as u32).wrapping_sub(self.0.read(|route| route.since));
+        self.0.read(|route| route.question == self.1)
+            && age >> (setting(|all| &all.shortcut_ticks_log2) % u32::BITS) == 0
     }
-    let hash = mix(hash, seed).wrapping_mul(seed);
-    Some((cached_route(hash)?, hash))
+
+    #[inline(always)]
+    fn fill(self, exit: InterfaceIndex, answer: [u32; 4]) {
+        let (question, since) = (self.1, ticks() as u32);
+        self.0.change(|route| *route = CachedRoute { question, since, exit, answer });
+    }
 }
 
 /// Addresses the frame to its next hop, and returns the device that leads there.
 #[inline(always)]
 pub fn aim(frame: impl Frame, packet: &Packet, flow: &Flow) -> Option<InterfaceIndex> {
-    let (entry, question) = look_up(packet, flow)?;
-    let age = (ticks() as u32).wrapping_sub(entry.read(|route| route.since));
-    let holds = entry.read(|route| route.question == question && packet.length <= route.longest)
-        && age >> (setting(|all| &all.shortcut_ticks_log2) % u32::BITS) == 0;
-    (holds && entry.read(|route| frame.store(0, &route.macs)).is_ok()).then(|| entry.read(|route| route.exit))
+    let place = Place::of(packet, flow, false, flow.arrival().id).filter(|place| place.is_fresh())?;
+    let (exit, Hop { macs, longest }) = place.0.read(|route| (route.exit, cast(route.answer)));
+    (packet.length <= longest && frame.store(0, &macs).is_ok()).then_some(exit)
 }
 
 #[inline(never)]
 pub fn learn(packet: &Packet, flow: &Flow, exit: InterfaceIndex, macs: &Macs) {
-    if let Some((entry, question)) = look_up(packet, flow) {
-        let (since, longest) = (ticks() as u32, packet.length);
-        entry.change(|route| *route = CachedRoute { question, macs: cast(*macs), exit, since, longest });
+    if let Some(place) = Place::of(packet, flow, false, flow.arrival().id) {
+        place.fill(exit, cast(Hop { macs: cast(*macs), longest: packet.length }));
     }
+}
+
+/// The uplink that a new flow can leave by, or none. With one, the flow has been given its address. `find` does the
+/// same without the cache.
+#[inline(always)]
+pub fn direct_exit<E>(
+    packet: &Packet,
+    flow: &mut Flow,
+    find: impl FnOnce(&mut Flow) -> Result<InterfaceIndex, E>,
+) -> Result<InterfaceIndex, E> {
+    // The answer depends on `interfaces` too.
+    let place = Place::of(packet, flow, true, write_turn() as u32);
+    if let Some(place) = place.filter(|place| place.is_fresh()) {
+        let exit = place.0.read(|route| route.exit);
+        if exit != InterfaceIndex::NONE {
+            flow.rewritten.source = place.0.read(|route| cast(route.answer));
+        }
+        return Ok(exit);
+    }
+    let exit = find(flow)?;
+    place.inspect(|place| place.fill(exit, cast(flow.rewritten.source)));
+    Ok(exit)
 }

@@ -34,7 +34,7 @@ pub fn balance(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<()
         let (mut key, mut frontend) = (FrontendKey::zeroed(), Frontend::zeroed());
         // An earlier attempt may have got as far as choosing.
         (flow.set, flow.rewritten) = (SetId::NONE, packet.key.tuple);
-        let found = find_key(packet, &mut key) && FRONTENDS.read_settled(&key, |found| frontend = *found);
+        let found = find(packet, &mut key, &mut frontend);
         let yields = found
             && frontend.flags & Frontend::YIELDS_TO_SOCKET != 0
             && socket_for(frame, &packet.key, packet.is_ipv6()) == Socket::OnThisAddress
@@ -65,7 +65,7 @@ pub fn may_be_frontend(packet: &Packet) -> bool {
 
 #[inline(never)]
 pub fn is_frontend(packet: &Packet) -> bool {
-    find_key(packet, &mut FrontendKey::zeroed())
+    find(packet, &mut FrontendKey::zeroed(), &mut Frontend::zeroed())
 }
 
 /// For the packet's protocol.
@@ -104,24 +104,24 @@ fn frontend_key(address: Address, key: &FlowKey) -> FrontendKey {
 }
 
 #[inline(never)]
-fn find_key(packet: &Packet, key: &mut FrontendKey) -> bool {
+fn find(packet: &Packet, key: &mut FrontendKey, frontend: &mut Frontend) -> bool {
     let (destination, any) = (&packet.key.tuple.destination, any_address(packet.is_ipv6()));
     *key = frontend_key(*destination, &packet.key);
-    if is_listed(Bit::of_address(destination), key) {
+    if passes_filter(Bit::of_address(destination)) && FRONTENDS.read_settled(key, |found| *frontend = *found) {
         return !destination.is(&any);
     }
     key.address = any;
     if !passes_filter(Bit::of_node_port(key.protocol, key.port)) {
         return false;
     }
-    if is_loopback(destination) {
+    let is_nodes = if is_loopback(destination) {
         // Only the node's own packets leave with such an address.
         let is_own = packet.key.side == side::OUT && !packet.is_handed_over;
-        return is_own
-            && NODE_ADDRESSES.contains(&Address::from_v4_word(LOCALHOST))
-            && FRONTENDS.contains(key);
-    }
-    NODE_ADDRESSES.contains(destination) && FRONTENDS.contains(key)
+        is_own && NODE_ADDRESSES.contains(&Address::from_v4_word(LOCALHOST))
+    } else {
+        NODE_ADDRESSES.contains(destination)
+    };
+    is_nodes && FRONTENDS.read_settled(key, |found| *frontend = *found)
 }
 
 #[inline(always)]
@@ -135,7 +135,9 @@ fn serve(packet: &Packet, key: &FrontendKey, frontend: &Frontend, flow: &mut Flo
             DropReason::SourceRange
         });
     }
-    let in_pod_range = is_in_pod_range(client);
+    let treats_all_alike = frontend.external_set == frontend.internal_set
+        && frontend.flags & (Frontend::MASQUERADE_OUTSIDE | Frontend::MAGLEV) == 0;
+    let in_pod_range = !treats_all_alike && is_in_pod_range(client);
     let from_pod = packet.pod != InterfaceIndex::NONE;
     let from_node = packet.key.side == side::OUT && !packet.is_handed_over;
     let is_outsider = !(from_pod || from_node || in_pod_range);

@@ -61,6 +61,8 @@ pub struct Ipv4 {
 }
 
 impl Ipv4 {
+    /// A value of `version_and_length`.
+    pub const WITHOUT_OPTIONS: u8 = 0x45;
     pub const DONT_FRAGMENT: u16 = 0x4000;
     pub const MORE_FRAGMENTS: u16 = 0x2000;
     pub const FRAGMENT_OFFSET: u16 = 0x1fff;

@@ -1,9 +1,11 @@
 //! From a key to its record.
 
+use core::mem::offset_of;
+
 use bytemuck::cast;
 
-use super::{Life, SLOTS, Slot, Table, Words};
-use crate::FlowKey;
+use super::{FlowRecord, Life, SLOTS, Slot, Table, Words};
+use crate::{Address, Family, FlowKey};
 
 #[inline(always)]
 pub fn mix(word: u64, odd: u64) -> u64 {
@@ -11,18 +13,25 @@ pub fn mix(word: u64, odd: u64) -> u64 {
     product ^ product >> 32
 }
 
+/// Adds two words to a hash.
 #[inline(always)]
-fn words(key: &FlowKey) -> [u64; 5] {
-    cast(*key)
+pub fn absorb(hash: u64, [first, second]: [u32; 2], seed: u64) -> u64 {
+    mix(hash.wrapping_add(first.into()).wrapping_mul(seed).wrapping_add(second.into()), seed)
+}
+
+/// The hash of two addresses, to be carried on.
+#[inline(always)]
+pub fn hash_ends(source: &Address, destination: &Address, seed: u64) -> u64 {
+    // Where the family is known to be IPv4, the first three rounds cost nothing.
+    let blank = *Address::any(Family::V4).words();
+    let pair = |word: usize| [source.words()[word] ^ blank[word], destination.words()[word] ^ blank[word]];
+    (0..4).fold(0, |hash, word| absorb(hash, pair(word), seed))
 }
 
 #[inline(always)]
 pub fn hash(key: &FlowKey, seed: u64) -> u64 {
-    let [source_high, source, destination_high, destination, rest] = words(key);
-    // The high halves of IPv4 addresses are zero, so where the family is known their rounds cost nothing.
-    let hash = mix(rest ^ mix(source_high, seed), seed);
-    let hash = mix(hash.wrapping_add(source) ^ mix(mix(destination_high, seed), seed), seed);
-    mix(mix(hash.wrapping_add(destination), seed), seed)
+    let [.., rest]: [[u32; 2]; 5] = cast(*key);
+    mix(absorb(hash_ends(&key.tuple.source, &key.tuple.destination, seed), rest, seed), seed)
 }
 
 /// A number below `bound`, from the hash's high half.
@@ -63,12 +72,10 @@ impl<W: Words> Found<W> {
     #[inline(always)]
     pub fn at(record: W, key: &FlowKey, now: u32) -> Option<Self> {
         let life = record.life();
-        let is_reply =
-            match record.view(|record| (is_same(&record.request, key), is_same(&record.reply, key))) {
-                (true, _) => false,
-                (_, true) => true,
-                _ => return None,
-            };
+        let is_reply = !is_at(record, offset_of!(FlowRecord, request), key);
+        if is_reply && !is_at(record, offset_of!(FlowRecord, reply), key) {
+            return None;
+        }
         life.is_live(now).then_some(Self { record, life, is_reply })
     }
 
@@ -80,9 +87,9 @@ impl<W: Words> Found<W> {
     }
 }
 
-/// `==` with no loop over bytes. The ports differ most often.
+/// The ports come first, since they differ most often.
 #[inline(always)]
-fn is_same(a: &FlowKey, b: &FlowKey) -> bool {
-    let (a, b) = (words(a), words(b));
-    a[4] == b[4] && (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]) == 0
+fn is_at(record: impl Words, offset: usize, key: &FlowKey) -> bool {
+    let differences = |word: usize| record.get(offset / size_of::<u64>() + word) ^ cast::<_, [u64; 5]>(*key)[word];
+    differences(4) == 0 && differences(0) | differences(1) | differences(2) | differences(3) == 0
 }

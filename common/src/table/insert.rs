@@ -79,12 +79,12 @@ pub fn insert<T: Table>(table: T, new: &FlowRecord, now: u32, search: &mut Searc
     }
     // A record keeps its slots until it changes hands, however its flow ended.
     record.view(|old| {
-        unlink(table, &old.request, search.number);
-        unlink(table, &old.reply, search.number);
+        unlink(table, hash_of(table, &old.request), search.number);
+        unlink(table, hash_of(table, &old.reply), search.number);
     });
     let words: &[u64; FlowRecord::WORDS] = cast_ref(new);
     (1..FlowRecord::WORDS).for_each(|word| record.set(word, words[word]));
-    let is_linked = link(table, &new.request, now, search) && link(table, &new.reply, now, search);
+    let is_linked = link(table, search.hash, now, search) && link(table, hash_of(table, &new.reply), now, search);
     record.replace_life(claimed, if is_linked { Life { generation, ..new.life } } else { claimed.ended() });
     if is_linked { Inserted::Yes } else { Inserted::Contested }
 }
@@ -122,8 +122,7 @@ fn place_of(bucket: impl Words, tag: u32) -> usize {
 }
 
 #[inline(never)]
-fn unlink<T: Table>(table: T, key: &FlowKey, record: u32) {
-    let hash = hash_of(table, key);
+fn unlink<T: Table>(table: T, hash: u64, record: u32) {
     let Some(bucket) = bucket(table, hash) else { return };
     let place = place_of(bucket, tag(hash));
     if place < SLOTS {
@@ -132,8 +131,7 @@ fn unlink<T: Table>(table: T, key: &FlowKey, record: u32) {
 }
 
 #[inline(never)]
-fn link<T: Table>(table: T, key: &FlowKey, now: u32, search: &mut Search) -> bool {
-    let hash = hash_of(table, key);
+fn link<T: Table>(table: T, hash: u64, now: u32, search: &mut Search) -> bool {
     let Some(bucket) = bucket(table, hash) else { return false };
     let new = cast(Slot { tag: tag(hash), record: search.number });
     let taken = place_of(bucket, tag(hash));

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::progress::{CONFIRMED, FINISHED, REOPENING, RESET, SEEN};
+use crate::progress::{CONFIRMED, FINISHED, REOPENING, RESET, SEEN, SEQUENCED};
 use crate::protocol;
 
 /// What decides a flow's timeout. It follows from the protocol and both ends' progress.
@@ -16,9 +16,10 @@ pub mod phase {
     pub const OPEN: u8 = 4;
     pub const HALF_CLOSED: u8 = 5;
     pub const STREAM: u8 = 6;
-    /// These four expect no more packets.
-    pub const ANSWERED: u8 = 7;
-    pub const ANSWERED_AGAIN: u8 = 8;
+    /// Exchanges with pauses between them: a slow stream, or new sockets on one port.
+    pub const ANSWERED_AGAIN: u8 = 7;
+    /// These three expect no more packets.
+    pub const ANSWERED: u8 = 8;
     pub const CLOSED: u8 = 9;
     pub const RESET: u8 = 10;
     /// Added to a lasting phase: the flow counts against a quota, and nothing evicts it.
@@ -38,7 +39,8 @@ const TIMEOUTS: [u32; phase::KEPT as usize] = {
     // Longer than netfilter's for UDP, and the same as its for SCTP.
     seconds[phase::STREAM as usize] = 210;
     seconds[phase::ANSWERED as usize] = 30;
-    seconds[phase::ANSWERED_AGAIN as usize] = seconds[phase::STREAM as usize];
+    // netfilter's for a UDP stream.
+    seconds[phase::ANSWERED_AGAIN as usize] = 120;
     // Linux's TIME_WAIT of 60 s, on a timer that may be an eighth late.
     seconds[phase::CLOSED as usize] = 68;
     seconds[phase::RESET as usize] = 10;
@@ -106,12 +108,17 @@ impl Life {
     /// Whether the record holds a flow, or is about to.
     #[inline(always)]
     pub fn is_in_use(self, now: u32) -> bool {
-        self.phase != phase::FREE && (self.seen == now || self.idle(now) <= self.timeout())
+        self.phase != phase::FREE && self.has_time(now)
+    }
+
+    #[inline(always)]
+    fn has_time(self, now: u32) -> bool {
+        self.seen == now || self.idle(now) <= self.timeout()
     }
 
     #[inline(always)]
     pub fn is_live(self, now: u32) -> bool {
-        self.phase > phase::CLAIMED && self.is_in_use(now)
+        self.phase > phase::CLAIMED && self.has_time(now)
     }
 
     #[inline(always)]
@@ -122,6 +129,15 @@ impl Life {
     #[inline(always)]
     pub fn is_kept(self) -> bool {
         self.phase & phase::KEPT != 0
+    }
+
+    /// Whether it is a kept TCP connection with nothing left to learn but its end.
+    #[inline(always)]
+    pub fn is_in_full_flow(self) -> bool {
+        let bits = |progress, phase| {
+            bytemuck::cast::<_, u64>(Self { seen: 0, client: progress, server: progress, phase, generation: 0 })
+        };
+        bytemuck::cast::<_, u64>(self) & bits(SEQUENCED | REOPENING, phase::KEPT) == bits(SEQUENCED, phase::KEPT)
     }
 
     #[inline(always)]

@@ -72,7 +72,7 @@ pub fn map_names() -> impl Iterator<Item = &'static str> {
     MapId::ALL
         .iter()
         .map(|map| map.name())
-        .chain([filter::NAME, EPOCH_MAP])
+        .chain([filter::NAME, store::WRITE_TURN, EPOCH_MAP])
         .chain(flows)
         .chain(older)
         .chain(reports)

@@ -14,6 +14,8 @@ use tidegate_common::{Address, InterfaceIndex, NetworkKey, capacity};
 
 use super::Programs;
 
+pub(super) const HAZARDS: &str = ".data.routing";
+
 /// The entries of those maps.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct RoutingTables {
@@ -89,7 +91,7 @@ impl Programs {
             },
         );
         if written.hazards != desired.hazards {
-            Array::try_from(self.map("routing")?)?.set(0, desired.hazards, 0)?;
+            Array::try_from(self.map(HAZARDS)?)?.set(0, desired.hazards, 0)?;
             written.hazards = desired.hazards;
         }
         encrypted.and(sources).and(ports).and(veths).and(pods)

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::Result;
 use nix::errno::Errno;
@@ -9,30 +10,31 @@ use tidegate_common::Epoch;
 use tidegate_core::{MapId, MapStore, StoreError};
 
 use super::filter::{self, Filter};
+use super::sys::Mapping;
 use super::{EPOCH_MAP, RawMap, check_layout};
 
+pub(super) const WRITE_TURN: &str = "write_turn";
 const EPOCH_KEY: [u8; 4] = [0; 4];
 
 pub struct KernelStore {
     /// In the order of [`MapId::ALL`].
     maps: Vec<RawMap>,
     epoch: RawMap,
-    /// Layout 1 has none.
+    /// Layout 1 has neither.
     filter: Option<Filter>,
+    turn: Option<Mapping>,
 }
 
 impl KernelStore {
     pub fn open(pin_dir: &Path) -> Result<Self> {
         check_layout(pin_dir)?;
         let open = |name| RawMap::open(&pin_dir.join(name));
+        let open_if_pinned = |name| pin_dir.join(name).exists().then(|| open(name)).transpose();
         Ok(Self {
             maps: MapId::ALL.iter().map(|map| open(map.name())).collect::<Result<_>>()?,
             epoch: open(EPOCH_MAP)?,
-            filter: pin_dir
-                .join(filter::NAME)
-                .exists()
-                .then(|| open(filter::NAME).map(Filter))
-                .transpose()?,
+            filter: open_if_pinned(filter::NAME)?.map(Filter),
+            turn: open_if_pinned(WRITE_TURN)?.map(|map| map.map(0..size_of::<u64>())).transpose()?,
         })
     }
 
@@ -43,6 +45,16 @@ impl KernelStore {
 
     fn announce(&self, map: MapId, key: &[u8]) -> io::Result<()> {
         self.filter.iter().filter(|_| map == MapId::Frontends).try_for_each(|filter| filter.add(key))
+    }
+
+    /// A write may reuse the memory of an entry that a program is reading. The turn is odd while it lasts, which
+    /// makes the program look twice.
+    fn write<T>(&self, map: MapId, write: impl FnOnce(&RawMap) -> T) -> T {
+        let turn = self.turn.as_ref().map(|turn| &turn.words()[0]);
+        turn.inspect(|turn| _ = turn.fetch_or(1, SeqCst));
+        let outcome = write(&self.maps[map as usize]);
+        turn.inspect(|turn| _ = turn.fetch_add(1, SeqCst));
+        outcome
     }
 
     pub(crate) fn capacity(&self, map: MapId) -> usize {
@@ -60,16 +72,16 @@ fn store_error(error: io::Error) -> StoreError {
 
 impl MapStore for KernelStore {
     fn put(&mut self, map: MapId, key: &[u8], value: &[u8]) -> Result<(), StoreError> {
-        self.announce(map, key).and_then(|()| self.maps[map as usize].put(key, value)).map_err(store_error)
+        self.announce(map, key).and_then(|()| self.write(map, |map| map.put(key, value))).map_err(store_error)
     }
 
     fn put_many(&mut self, map: MapId, entries: &[(&[u8], &[u8])]) -> usize {
         let announced = entries.iter().take_while(|(key, _)| self.announce(map, key).is_ok()).count();
-        self.maps[map as usize].put_many(&entries[..announced])
+        self.write(map, |map| map.put_many(&entries[..announced]))
     }
 
     fn delete(&mut self, map: MapId, key: &[u8]) -> Result<(), StoreError> {
-        self.maps[map as usize].delete(key).map_err(store_error)
+        self.write(map, |map| map.delete(key)).map_err(store_error)
     }
 
     fn visit(&self, map: MapId, visitor: &mut dyn FnMut(&[u8], &[u8])) -> Result<(), StoreError> {

@@ -159,6 +159,11 @@ pub(super) struct Mapping {
     bytes: usize,
 }
 
+// SAFETY: it owns the range, which any thread may reach through atomics, or unmap.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
 impl Mapping {
     pub fn words(&self) -> &[AtomicU64] {
         // SAFETY: the memory starts on a page, is mapped until the drop, and is reached only through atomics.

@@ -30,6 +30,8 @@ pub struct Routing {
     pub by_port: bool,
     /// Such a rule of either family, or a hash for multipath routes, can send flows between two addresses apart.
     pub by_flow: bool,
+    /// A rule selects by source address.
+    pub(super) by_source: bool,
     /// The outgoing IPsec policies, from the widest destination to the narrowest.
     pub(super) ipsec: Vec<Policy>,
 }

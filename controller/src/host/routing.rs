@@ -45,6 +45,7 @@ impl Routing {
             (!self.ipsec.is_empty(), hazard::IPSEC),
             (self.by_port, hazard::FILTER_READS_PORTS),
             (self.by_flow, hazard::ROUTES_READ_PORTS),
+            (self.by_source, hazard::ROUTES_READ_SOURCES),
         ];
         let others = others.into_iter().filter_map(|(is_so, bit)| is_so.then_some(bit));
         by_mark.chain(others).fold(0, |all, one| all | one)

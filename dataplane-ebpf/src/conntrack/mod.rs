@@ -13,7 +13,7 @@ mod tcp;
 pub use open::{begin, open};
 pub use quota::pace;
 pub use related::{Entered, could_clash, expects_reply, flags_at, inherit, only_holds_port};
-use tidegate_common::progress::{REOPENING, SEEN, SEQUENCED};
+use tidegate_common::progress::{REOPENING, SEEN};
 use tidegate_common::table::{self, Life, Words, phase};
 use tidegate_common::{DropReason, Flow, InterfaceIndex, protocol, side};
 
@@ -212,30 +212,22 @@ pub fn glance(packet: &Packet, flow: &mut Flow) -> Glance {
     }
 }
 
+#[inline(always)]
+pub fn changes_state(packet: &Packet) -> bool {
+    packet.tcp_flags & (Tcp::SYN | Tcp::FIN | Tcp::RST) != 0
+}
+
 /// Does all that [`track`] would, if that is no more than to note the time and the sequence numbers.
 #[inline(always)]
 pub fn keep_up(packet: &Packet, flow: &Flow, record: Shared, mut life: Life) -> bool {
-    let is_request = !flow.has(Flow::REPLY);
-    let is_steady = if packet.key.protocol == protocol::TCP {
-        packet.tcp_flags & (Tcp::SYN | Tcp::FIN | Tcp::RST) == 0
-            && life.is_kept()
-            && (life.client & life.server & SEQUENCED) | ((life.client | life.server) & REOPENING)
-                == SEQUENCED
-    } else {
-        (life.is_kept() || is_request && life.phase == phase::UNANSWERED)
-            && (!is_request
-                || if service::is_balanced(flow) {
-                    service::still_serves(flow)
-                } else {
-                    !service::may_be_frontend(packet)
-                })
+    if flow.interface != packet.pod {
+        return false;
+    }
+    let is_judged = match packet.pod {
+        InterfaceIndex::NONE => !has_new_arrival(packet, flow),
+        _ => policy::is_current(packet, flow),
     };
-    let is_judged = if packet.pod == InterfaceIndex::NONE {
-        !has_new_arrival(packet, flow)
-    } else {
-        policy::is_current(packet, flow)
-    };
-    if !(is_steady && is_judged && flow.interface == packet.pod) {
+    if !is_judged || !is_steady(packet, flow, life) {
         return false;
     }
     if life.seen != packet.now {
@@ -248,4 +240,16 @@ pub fn keep_up(packet: &Packet, flow: &Flow, record: Shared, mut life: Life) -> 
         tcp::follow_stream(packet, flow, record);
     }
     true
+}
+
+#[inline(always)]
+fn is_steady(packet: &Packet, flow: &Flow, life: Life) -> bool {
+    if packet.key.protocol == protocol::TCP {
+        return !changes_state(packet) && life.is_in_full_flow();
+    }
+    if flow.has(Flow::REPLY) {
+        return life.is_kept();
+    }
+    (life.is_kept() || life.phase == phase::UNANSWERED)
+        && if service::is_balanced(flow) { service::still_serves(flow) } else { !service::may_be_frontend(packet) }
 }

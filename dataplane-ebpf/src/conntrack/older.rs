@@ -28,11 +28,13 @@ fn ask(packet: &Packet, is_reply: bool) -> Option<Entry<Tuple>> {
 }
 
 /// For a segment to a Service that neither a hook nor netfilter has translated: whether its connection is lost.
-/// netfilter also leaves a segment alone that is outside the window of one of its connections.
+/// netfilter also leaves a segment alone that is outside the window of one of its connections. A connection that it
+/// knows and does not translate is older than the Service, and lives on if the address `has_own_host`.
 #[inline(never)]
-pub fn is_orphan(packet: &Packet) -> bool {
+pub fn is_orphan(packet: &Packet, has_own_host: bool) -> bool {
     let is_mid_stream = packet.key.protocol == protocol::TCP && packet.kind == Kind::Ordinary;
-    is_mid_stream && packet.is_trackable() && ask(packet, false).is_none()
+    let lives = |real: &Tuple| has_own_host || !real.destination.is(&packet.key.tuple.destination);
+    is_mid_stream && packet.is_trackable() && !ask(packet, false).is_some_and(|real| real.read(lives))
 }
 
 /// Notes the real peer in the packet, and the direction in the flow. Otherwise takes [`Flow::OLDER`] off.

@@ -16,7 +16,7 @@ pub const ATTEMPTS: u32 = 256;
 const IN_TURN: u32 = 4;
 /// From here on a port in TIME_WAIT will do, which costs the client a reset and a second SYN.
 const UNSAFE_ATTEMPT: u32 = 128;
-/// From here on a flow that has waited in vain for an answer gives up its port.
+/// From here on a quiet flow that is not lasting gives up its port.
 const EVICTING_ATTEMPT: u32 = 192;
 /// A prime above any number of ports, so that a lap visits each once.
 const STRIDE: u64 = 1_000_003;

@@ -13,7 +13,8 @@ use crate::packet::{Kind, Packet, Part};
 
 /// netfilter's: how long UDP must have gone on to be a stream.
 const STREAM_SECONDS: u32 = 2;
-const DNS: u16 = 53;
+/// The usual port, and those of servers that run without privileges.
+const DNS: [u16; 3] = [53, 1053, 5353];
 /// Only the other direction competes.
 const ATTEMPTS: u32 = 4;
 
@@ -41,13 +42,13 @@ fn advance_udp(packet: &Packet, flow: &mut Flow, record: Shared, life: Life) {
         return;
     }
     let (began, port) = record.view(|record| (record.next[0], record.request.tuple.destination_port.number));
-    let is_request = !flow.has(Flow::REPLY);
-    if is_request && life.idle(packet.now) >= Life::QUIET && (flow.sent & TALKING == 0 || port == DNS) {
+    let (is_request, is_dns) = (!flow.has(Flow::REPLY), DNS.into_iter().any(|dns| dns == port));
+    if is_request && life.idle(packet.now) >= Life::QUIET && (flow.sent & TALKING == 0 || is_dns) {
         // Most likely a new socket has got the port. The flow gets a stream's time, and no lasting room.
-        flow.sent |= REOPENING;
+        flow.sent |= if is_dns { 0 } else { REOPENING };
         flow.received &= !SEEN;
         record.change(|record| record.next[0] = packet.now);
-    } else if packet.now.wrapping_sub(began) as i32 > STREAM_SECONDS as i32 && port != DNS {
+    } else if packet.now.wrapping_sub(began) as i32 > STREAM_SECONDS as i32 && !is_dns {
         flow.sent |= CONFIRMED;
     } else if is_request {
         flow.sent |= TALKING;

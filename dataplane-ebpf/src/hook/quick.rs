@@ -2,69 +2,111 @@
 //! and those that are not ours.
 //!
 //! It takes the same steps as the hook's handler, on a packet that stays in registers, and is compiled once for each
-//! family. What needs more than that goes the long way, unchanged.
+//! family and protocol. What needs more than that goes the long way, unchanged.
+
+use core::mem::offset_of;
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
 use bytemuck::Zeroable;
-use tidegate_common::{DropReason, Event, Family, Flow, Interface, InterfaceIndex, RuleId, audit, side};
+use tidegate_common::{DropReason, Event, Family, Flow, Interface, InterfaceIndex, RuleId, audit, protocol, side};
 
 use crate::conntrack::{self, Glance};
 use crate::kernel::frame::{Frame, Head, Skb, Xdp};
 use crate::kernel::maps::{count, count_drop};
-use crate::packet::Packet;
-use crate::wire::{Be16, Ipv4, Ipv6, Udp, ethernet};
+use crate::kernel::rarely;
+use crate::packet::{Kind, Packet};
+use crate::wire::{Be16, Ipv4, Ipv6, Tcp, Udp, ethernet};
 use crate::{forward, nat, observe, parse, route, route_cache, service};
 
 /// What a function that is not inlined returns in place of `None`. No action has this number.
 const LONG_WAY: i32 = i32::MAX;
 
-/// The bytes of the shortest plain packet, which stand for its family.
-const V4: u32 = ethernet::LENGTH + (size_of::<Ipv4>() + size_of::<Udp>()) as u32;
-const V6: u32 = ethernet::LENGTH + (size_of::<Ipv6>() + size_of::<Udp>()) as u32;
+/// The bytes of the shortest packet of each kind, which stand for that kind.
+const UDP4: u32 = ethernet::LENGTH + (size_of::<Ipv4>() + size_of::<Udp>()) as u32;
+const TCP4: u32 = ethernet::LENGTH + (size_of::<Ipv4>() + size_of::<Tcp>()) as u32;
+const UDP6: u32 = ethernet::LENGTH + (size_of::<Ipv6>() + size_of::<Udp>()) as u32;
+const TCP6: u32 = ethernet::LENGTH + (size_of::<Ipv6>() + size_of::<Tcp>()) as u32;
 
-#[inline(always)]
-fn read<F: Frame, const HEAD: u32>(head: Head<F, HEAD>, side: u8, packet: &mut Packet) -> Option<()> {
-    packet.family = if HEAD == V4 { Family::V4 } else { Family::V6 };
-    (packet.key.side, packet.device) = (side, head.interface());
-    parse::plain(head, packet)
+trait Hook {
+    type Frame: Frame;
+    const SIDE: u8;
+
+    /// The program's verdict, unless the packet must go the long way.
+    fn run<const HEAD: u32>(head: Head<Self::Frame, HEAD>, packet: &mut Packet) -> Option<i32>;
 }
 
-/// The program's verdict, unless the packet must go the long way.
+#[inline(always)]
+fn try_at<H: Hook>(head: Head<H::Frame, UDP4>, ether_type: Be16) -> Option<i32> {
+    let (frame, protocol_at) = (head.frame(), |offset| head.load(ethernet::LENGTH + offset as u32).ok());
+    let action = if ether_type == Be16::new(ethernet::IPV4) {
+        match protocol_at(offset_of!(Ipv4, protocol))? {
+            protocol::TCP => try_as::<H, TCP4>(frame),
+            protocol::UDP => try_as::<H, UDP4>(frame),
+            _ => return None,
+        }
+    } else if ether_type == Be16::new(ethernet::IPV6) {
+        match protocol_at(offset_of!(Ipv6, next_header))? {
+            protocol::TCP => try_as::<H, TCP6>(frame),
+            protocol::UDP => try_as::<H, UDP6>(frame),
+            _ => return None,
+        }
+    } else {
+        return None;
+    };
+    (action != LONG_WAY).then_some(action)
+}
+
+#[inline(never)]
+fn try_as<H: Hook, const HEAD: u32>(frame: H::Frame) -> i32 {
+    let mut packet = Packet::BLANK;
+    packet.family = if matches!(HEAD, UDP4 | TCP4) { Family::V4 } else { Family::V6 };
+    (packet.key.side, packet.device) = (H::SIDE, frame.interface());
+    let protocol = if matches!(HEAD, TCP4 | TCP6) { protocol::TCP } else { protocol::UDP };
+    if let Some(head) = Head::<_, HEAD>::of(frame)
+        && parse::plain(head, protocol, &mut packet).is_some()
+        && let Some(action) = H::run(head, &mut packet)
+    {
+        return action;
+    }
+    rarely::<LONG_WAY>()
+}
+
 #[inline(always)]
 pub fn in_xdp(frame: Xdp) -> Option<u32> {
-    #[inline(never)]
-    fn try_as<const HEAD: u32>(frame: Xdp) -> i32 {
-        Head::of(frame).and_then(try_in_xdp::<HEAD>).map_or(LONG_WAY, |action| action as i32)
-    }
-    let action = match frame.load::<Be16>(ethernet::TYPE_OFFSET).ok()? {
-        found if found == Be16::new(ethernet::IPV4) => try_as::<V4>(frame),
-        found if found == Be16::new(ethernet::IPV6) => try_as::<V6>(frame),
-        _ => return None,
-    };
-    (action != LONG_WAY).then_some(action as u32)
+    let head = Head::of(frame)?;
+    try_at::<InXdp>(head, head.load(ethernet::TYPE_OFFSET).ok()?).map(|action| action as u32)
 }
 
-#[inline(always)]
-fn try_in_xdp<const HEAD: u32>(head: Head<Xdp, HEAD>) -> Option<u32> {
-    let (mut packet, mut flow) = (Packet::BLANK, Flow::zeroed());
-    read(head, side::IN, &mut packet)?;
-    let (record, life) = match conntrack::glance(&packet, &mut flow) {
-        Glance::Unknown => return (!may_open(&packet)).then_some(XDP_PASS),
-        Glance::Known(..) if !flow.has(Flow::DIRECT) => return Some(XDP_PASS),
-        Glance::Known(record, life) => (record, life),
-        Glance::Unclear => return None,
-    };
-    if packet.ttl <= 1 || !conntrack::keep_up(&packet, &flow, record, life) {
-        return None;
+struct InXdp;
+
+impl Hook for InXdp {
+    type Frame = Xdp;
+    const SIDE: u8 = side::IN;
+
+    #[inline(always)]
+    fn run<const HEAD: u32>(head: Head<Xdp, HEAD>, packet: &mut Packet) -> Option<i32> {
+        const PASS: i32 = XDP_PASS as i32;
+        let mut flow = Flow::zeroed();
+        // A SYN of a known flow is left to tc in any case.
+        let glance = if packet.kind == Kind::Opening { Glance::Unknown } else { conntrack::glance(packet, &mut flow) };
+        let (record, life) = match glance {
+            Glance::Known(record, life) if flow.has(Flow::DIRECT) => (record, life),
+            Glance::Unknown if may_open(packet) => return None,
+            Glance::Unclear => return None,
+            _ => return Some(rarely::<PASS>()),
+        };
+        if packet.ttl <= 1 || !conntrack::keep_up(packet, &flow, record, life) {
+            return None;
+        }
+        let exit = route_cache::aim(head, packet, &flow)?;
+        if let Err(reason) = nat::translate(head, packet, &flow.rewritten, true) {
+            count_drop(reason);
+            return Some(XDP_DROP as i32);
+        }
+        count(Event::ForwardedXdp);
+        Some(head.frame().send_by(exit) as i32)
     }
-    let exit = route_cache::aim(head, &packet, &flow)?;
-    if let Err(reason) = nat::translate(head, &packet, &flow.rewritten, true) {
-        count_drop(reason);
-        return Some(XDP_DROP);
-    }
-    count(Event::ForwardedXdp);
-    Some(head.frame().send_by(exit))
 }
 
 #[inline(always)]
@@ -74,10 +116,6 @@ fn may_open(packet: &Packet) -> bool {
 
 #[inline(always)]
 pub fn in_tc<const SIDE: u8, const AT_POD: bool>(skb: Skb) -> Option<i32> {
-    #[inline(never)]
-    fn try_as<const HEAD: u32, const SIDE: u8, const AT_POD: bool>(skb: Skb) -> i32 {
-        Head::of(skb).and_then(try_in_tc::<HEAD, SIDE, AT_POD>).unwrap_or(LONG_WAY)
-    }
     let is_odd = if AT_POD {
         // A dry run.
         skb.interface() == InterfaceIndex::LOOPBACK
@@ -85,48 +123,54 @@ pub fn in_tc<const SIDE: u8, const AT_POD: bool>(skb: Skb) -> Option<i32> {
         SIDE == side::IN && (!skb.is_for_device() || route::has_ipsec())
             || route::has_flag(skb.interface(), Interface::NO_ETHERNET | Interface::BRIDGE_PORT)
     };
-    let action = match skb.ether_type() {
-        _ if is_odd || skb.has_vlan_tag() => return None,
-        ethernet::IPV4 => try_as::<V4, SIDE, AT_POD>(skb),
-        ethernet::IPV6 => try_as::<V6, SIDE, AT_POD>(skb),
-        _ => return None,
-    };
-    (action != LONG_WAY).then_some(action)
-}
-
-#[inline(always)]
-fn try_in_tc<const HEAD: u32, const SIDE: u8, const AT_POD: bool>(head: Head<Skb, HEAD>) -> Option<i32> {
-    let (skb, mut packet, mut flow) = (head.frame(), Packet::BLANK, Flow::zeroed());
-    read(head, SIDE, &mut packet)?;
-    if AT_POD {
-        packet.pod = packet.device;
-    }
-    let (record, life) = match conntrack::glance(&packet, &mut flow) {
-        Glance::Unknown if !AT_POD => {
-            let is_ours = match SIDE {
-                side::IN => may_open(&packet),
-                _ => packet.can_start_connection() || service::may_be_frontend(&packet),
-            };
-            return (!is_ours).then_some(TC_ACT_UNSPEC);
-        }
-        Glance::Known(record, life) => (record, life),
-        _ => return None,
-    };
-    let is_leaving = !AT_POD && SIDE == side::OUT;
-    let is_redirected = flow.has(Flow::DIRECT | Flow::DETOUR)
-        || flow.has(Flow::REPLY) && flow.has(Flow::REPLY_BY_LOOPBACK)
-        || is_leaving && (packet.device == InterfaceIndex::LOOPBACK || route::strays(&flow, packet.device));
-    if is_redirected || flow.audit != audit::NONE || !conntrack::keep_up(&packet, &flow, record, life) {
+    if is_odd || skb.has_vlan_tag() {
         return None;
     }
-    if AT_POD {
-        if flow.rule != RuleId::NONE {
-            observe::count_for(flow.rule, packet.length);
+    try_at::<InTc<SIDE, AT_POD>>(Head::of(skb)?, Be16::new(skb.ether_type()))
+}
+
+struct InTc<const SIDE: u8, const AT_POD: bool>;
+
+impl<const SIDE: u8, const AT_POD: bool> Hook for InTc<SIDE, AT_POD> {
+    type Frame = Skb;
+    const SIDE: u8 = SIDE;
+
+    #[inline(always)]
+    fn run<const HEAD: u32>(head: Head<Skb, HEAD>, packet: &mut Packet) -> Option<i32> {
+        let (skb, mut flow) = (head.frame(), Flow::zeroed());
+        if AT_POD {
+            packet.pod = packet.device;
+            if conntrack::changes_state(packet) {
+                return None;
+            }
         }
-        observe::copy_marks(skb, &flow);
+        let (record, life) = match conntrack::glance(packet, &mut flow) {
+            Glance::Unknown if !AT_POD => {
+                let is_ours = match SIDE {
+                    side::IN => may_open(packet),
+                    _ => packet.can_start_connection() || service::may_be_frontend(packet),
+                };
+                return (!is_ours).then(rarely::<TC_ACT_UNSPEC>);
+            }
+            Glance::Known(record, life) => (record, life),
+            _ => return None,
+        };
+        let is_leaving = !AT_POD && SIDE == side::OUT;
+        let is_redirected = flow.has(Flow::DIRECT | Flow::DETOUR)
+            || flow.has(Flow::REPLY) && flow.has(Flow::REPLY_BY_LOOPBACK)
+            || is_leaving && (packet.device == InterfaceIndex::LOOPBACK || route::strays(&flow, packet.device));
+        if is_redirected || flow.audit != audit::NONE || !conntrack::keep_up(packet, &flow, record, life) {
+            return None;
+        }
+        if AT_POD {
+            if flow.rule != RuleId::NONE {
+                observe::count_for(flow.rule, packet.length);
+            }
+            observe::copy_marks(skb, &flow);
+        }
+        let is_from_pod = AT_POD && SIDE == side::IN;
+        Some(change(skb, packet, &flow, is_from_pod).map_err(count_drop).map_or(TC_ACT_SHOT, |()| TC_ACT_UNSPEC))
     }
-    let is_from_pod = AT_POD && SIDE == side::IN;
-    Some(change(skb, &packet, &flow, is_from_pod).map_err(count_drop).map_or(TC_ACT_SHOT, |()| TC_ACT_UNSPEC))
 }
 
 #[inline(always)]

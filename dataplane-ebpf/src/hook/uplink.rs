@@ -135,7 +135,7 @@ fn plan_exit(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<bool, DropRea
 /// Whether the node is forwarding a segment for a Service that another node served, and no longer does.
 #[inline(never)]
 fn has_lost_its_node(skb: Skb, packet: &Packet) -> bool {
-    conntrack::older::is_orphan(packet)
+    conntrack::older::is_orphan(packet, true)
         && service::is_frontend(packet)
         && route::has_flag(skb.came_from(), Interface::UPLINK)
         // A backend may have a frontend's address and port.

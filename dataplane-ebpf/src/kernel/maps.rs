@@ -2,7 +2,7 @@
 
 use core::ptr::NonNull;
 
-use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_RB_NO_WAKEUP};
+use aya_ebpf::bindings::{BPF_ANY, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_RB_NO_WAKEUP};
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
@@ -46,6 +46,8 @@ pub static POLICY_PEERS: LpmTrie<Network, StagedClass, { capacity::POLICY_PEERS 
 pub static POLICY_RULES: LpmTrie<RuleMatch, StagedVerdict, { capacity::POLICY_RULES }> = LpmTrie::new();
 #[btf_map(name = "policy_epoch")]
 static POLICY_EPOCH: Array<Epoch, 1> = Array::new();
+#[btf_map(name = "write_turn")]
+static WRITE_TURN: Array<u64, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
 #[btf_map(name = "verdict_leases")]
 pub static VERDICT_LEASES: Array<Lease, { outcome::COUNT }> = Array::new();
 #[btf_map(name = "older_flows")]
@@ -54,8 +56,10 @@ pub static OLDER_FLOWS: Hash<FlowKey, Tuple, { capacity::OLDER_FLOWS }> = Hash::
 static OLDER_DATAGRAMS: Array<u32, 1> = Array::new();
 
 // Written by the controller, with no pins.
-#[btf_map(name = "routing")]
-static ROUTING: Array<u32, 1> = Array::new();
+// SAFETY: nothing else has the name or the section, of which the loader makes a map. A program reads that with no lookup.
+#[unsafe(link_section = ".data.routing")]
+#[unsafe(no_mangle)]
+static mut ROUTING: u32 = 0;
 #[btf_map(name = "encrypted")]
 pub static ENCRYPTED: LpmTrie<Network, Covered, { capacity::ENCRYPTED }> = LpmTrie::new();
 #[btf_map(name = "source_addresses")]
@@ -157,7 +161,8 @@ pub fn has_older_datagrams() -> bool {
 /// The bits of [`routing::hazard`].
 #[inline(always)]
 pub fn hazards() -> u32 {
-    ROUTING.get(0).copied().unwrap_or(0)
+    // SAFETY: it is a static. The read is volatile because the controller writes it.
+    unsafe { (&raw const ROUTING).read_volatile() }
 }
 
 /// What a program knows of the packet at hand. On the stack, the verifier of Linux 6.1 would follow every
@@ -225,11 +230,16 @@ pub trait Table<K, V: Pod> {
     }
 
     /// Reads a value that the controller may be replacing. The kernel hands a freed element to another
-    /// key at once, so what was read counts only if the key still leads to the same element.
+    /// key at once, so what was read counts only if the controller has written nothing meanwhile, or the key still
+    /// leads to the same element.
     #[inline(always)]
     fn read_settled(&self, key: &K, mut take: impl FnMut(&V)) -> bool {
+        let turn = write_turn();
         let Some(first) = self.entry(key) else { return false };
         first.read(&mut take);
+        if turn & !1 == write_turn() {
+            return true;
+        }
         let Some(second) = self.entry(key) else { return false };
         if second.0 != first.0 {
             second.read(take);
@@ -303,6 +313,13 @@ pub fn longest_match<K, V, const CAPACITY: usize>(trie: &LpmTrie<K, V, CAPACITY>
 pub fn policy_epoch() -> Epoch {
     // SAFETY: the pointer is the array's only value. The read is volatile because the controller writes it.
     POLICY_EPOCH.get_ptr(0).map_or(0, |epoch| unsafe { epoch.read_volatile() })
+}
+
+/// It goes up before and after each of the controller's writes, and is odd in between.
+#[inline(always)]
+pub fn write_turn() -> u64 {
+    // SAFETY: as in `policy_epoch`.
+    WRITE_TURN.get_ptr(0).map_or(1, |turn| unsafe { turn.read_volatile() })
 }
 
 #[inline(always)]

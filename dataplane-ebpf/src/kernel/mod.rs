@@ -70,6 +70,16 @@ pub fn ticks() -> u64 {
     unsafe { helpers::bpf_jiffies64() }
 }
 
+/// The constant, made only where it is asked for. As a plain result, it would be loaded before every branch that may
+/// lead to it.
+#[inline(always)]
+pub fn rarely<const VALUE: i32>() -> i32 {
+    let value: i64;
+    // SAFETY: it only sets a register.
+    unsafe { core::arch::asm!("{0} = {1}", out(reg) value, const VALUE, options(nostack, nomem)) };
+    value as i32
+}
+
 /// A random number in `0..bound`.
 #[inline(always)]
 pub fn random_below(bound: u32) -> u32 {

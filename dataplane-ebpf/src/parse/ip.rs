@@ -28,7 +28,7 @@ pub fn first_header(frame: impl Frame, packet: &mut Packet) -> Result<(), Unpars
 #[inline(always)]
 fn ipv4(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
     let header: Ipv4 = frame.load(packet.network.into())?;
-    if !(0x45..=0x4f).contains(&header.version_and_length) {
+    if !(Ipv4::WITHOUT_OPTIONS..=0x4f).contains(&header.version_and_length) {
         return Err(Unparsed::Malformed);
     }
     packet.key.tuple.source = Address::from_v4_word(header.source);

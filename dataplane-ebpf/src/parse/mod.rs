@@ -8,7 +8,7 @@ use tidegate_common::{DropReason, Family};
 
 use crate::kernel::{self, frame::Frame};
 use crate::packet::{Packet, Part};
-use crate::wire::{Ipv4, Ipv6, ethernet};
+use crate::wire::{Ipv4, ethernet};
 
 /// The most bytes of IP header, with options or extension headers, that we follow.
 const MAX_IP_HEADER: u32 = 512;
@@ -51,17 +51,18 @@ pub fn parse(frame: impl Frame, ether_type: u16, packet: &mut Packet) -> Result<
     Ok(())
 }
 
-/// Like [`parse`] for a packet of a known family, but only if it is TCP or UDP with no IP option, extension header
-/// or fragment. Then every offset is a constant.
+/// Like [`parse`] for TCP or UDP of a known family, but only with no IP option and no fragment. Then every offset is
+/// a constant.
 #[inline(always)]
-pub fn plain(frame: impl Frame, packet: &mut Packet) -> Option<()> {
-    let transport =
-        packet.network + if packet.is_ipv6() { size_of::<Ipv6>() } else { size_of::<Ipv4>() } as u16;
-    ip::first_header(frame, packet).ok()?;
-    if packet.transport != transport || packet.part != Part::Whole {
+pub fn plain(frame: impl Frame, protocol: u8, packet: &mut Packet) -> Option<()> {
+    if !packet.is_ipv6() && frame.load(packet.network.into()) != Ok(Ipv4::WITHOUT_OPTIONS) {
         return None;
     }
-    packet.transport = transport;
+    ip::first_header(frame, packet).ok()?;
+    if packet.part != Part::Whole {
+        return None;
+    }
+    packet.key.protocol = protocol;
     check_length(frame, packet).ok()?;
     transport::tcp_or_udp(frame, packet)?.ok()?;
     packet.now = kernel::now();

@@ -16,7 +16,7 @@ const ECHO_PORT: u16 = 0;
 #[inline(never)]
 pub fn parse(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
     match tcp_or_udp(frame, packet) {
-        Some(Ok(())) if packet.tcp_flags & (Tcp::SYN | Tcp::FIN) != 0 => note_timestamp(frame, packet),
+        Some(Ok(())) if needs_timestamp(packet) => note_timestamp(frame, packet),
         Some(outcome) => return outcome,
         None if packet.key.protocol == protocol::SCTP => {
             let header: Sctp = frame.load(packet.transport.into())?;
@@ -67,6 +67,12 @@ fn note_header(packet: &mut Packet, ports: Ports, length: u32) -> Result<(), Unp
     packet.set_ports(ports.source.get(), ports.destination.get());
     packet.payload = end as u16;
     if holds(packet, end) { Ok(()) } else { Err(Unparsed::Malformed) }
+}
+
+#[inline(always)]
+fn needs_timestamp(packet: &Packet) -> bool {
+    (packet.kind == Kind::Opening || packet.tcp_flags & Tcp::FIN != 0)
+        && packet.payload - packet.transport > size_of::<Tcp>() as u16
 }
 
 /// Walks the options with `timestamp` as its offset: in a variable, the verifier would follow each value.

@@ -9,7 +9,7 @@ use aya::programs::ProgramFd;
 use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
 use serde::Serialize;
-use tidegate_packets::{Action, Hook, Rig, Yardsticks};
+use tidegate_packets::{Action, Hook, Yardsticks};
 
 use crate::spread::Spread;
 

@@ -36,7 +36,8 @@ const FRA_DPORT_RANGE: u16 = 24;
 struct Header {
     family: u8,
     destination_length: u8,
-    _source_and_tos: [u8; 2],
+    source_length: u8,
+    _tos: u8,
     table: u8,
     _protocol_and_scope: [u8; 2],
     kind: u8,
@@ -163,6 +164,7 @@ pub fn read_rules(connection: &Connection, routing: &mut Routing) -> io::Result<
         let is_by_port = !is_for_own_packets && has([FRA_IP_PROTO, FRA_SPORT_RANGE, FRA_DPORT_RANGE]);
         routing.by_port |= is_by_port && family == Family::V4;
         routing.by_flow |= is_by_port;
+        routing.by_source |= header.source_length != 0;
         routing.by_mark.extend(has([FRA_FWMARK, FRA_FWMASK, FRA_TUN_ID]).then_some(family));
         tables.extend(find_u32(rest, FRA_TABLE));
     };

@@ -36,7 +36,8 @@ fn t2_only_a_stream_holds_lasting_room() {
             (8080, "><9><9><", phase::ANSWERED_AGAIN),
             (8080, "><>3>", STREAM),
             (8080, "><3<", STREAM),
-            (53, "><><9><><3<", phase::ANSWERED_AGAIN),
+            (53, "><><9><><3<", phase::ANSWERED),
+            (5353, "><9><", phase::ANSWERED),
         ];
         for (client, (port, story, phase)) in (40000..).zip(stories) {
             let found = phase_after(rig, CLIENT.at(family, client), REMOTE.at(family, port), story);

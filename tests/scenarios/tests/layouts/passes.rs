@@ -9,13 +9,13 @@ use tidegate_lab::address::Node;
 use tidegate_lab::{Agent, Bpffs, KubeProxy, Source, output_of, tidegate_binary};
 use tidegate_scenarios::manifest;
 
-use crate::case::{Case, Exchange};
+use crate::case::Case;
 use crate::judge::Judge;
 use crate::lab::Lab;
 use crate::layout::Layout;
 use crate::objects::Objects;
 use crate::policy;
-use crate::report::{Failure, ensure_none};
+use crate::report::ensure_none;
 use crate::rule::{self, Required};
 
 const MOST_PORT_CLASHES: usize = 3;

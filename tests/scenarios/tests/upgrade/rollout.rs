@@ -5,7 +5,7 @@ use tidegate_lab::address::Node;
 use tidegate_lab::{Agent, Source, Xdp, eventually, output_of, tidegate_binary};
 use tidegate_scenarios::{Lab, Traffic};
 
-use crate::{Pins, agent, map, restart, start, under_traffic_on};
+use crate::{Pins, agent, restart, start, under_traffic_on};
 
 /// Load-time settings, with which the kernel gets other instructions.
 const NEWER: &[&str] = &["--policy-keep-connections", "--policy-mark-bits=0x100,0x200"];

@@ -144,6 +144,7 @@ fn udp(meter: &mut Meter, place: &str, path: Path) -> Result<()> {
     show(place, "UDP, first datagram", first);
     show(place, "UDP, answer", answer);
     show(place, "UDP, whole exchange", first + answer);
+    meter.play(&mut flows, &EXCHANGE)?;
     sleep(LASTING);
     let [.., request] = meter.play(&mut flows, &BUSY)?;
     show(place, "UDP, busy lasting flow", request);
