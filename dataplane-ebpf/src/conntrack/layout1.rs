@@ -7,10 +7,11 @@ use tidegate_common::progress::{SEQUENCED, TALKING};
 use tidegate_common::table::{FlowRecord, Inserted, State};
 use tidegate_common::{Flow, FlowKey, Settings, protocol};
 
+use super::state::Step;
 use crate::kernel::is_set;
 use crate::kernel::maps::{Entry, FLOWS, FLOWS_PENDING, Table};
 use crate::kernel::table::{Copied, Shared, copied, state};
-use crate::packet::{Packet, same};
+use crate::packet::same;
 
 #[inline(always)]
 fn entry(key: &FlowKey) -> Option<Entry<Flow>> {
@@ -36,16 +37,16 @@ fn copy_at(record: Shared) -> Option<&'static mut Copied> {
 
 /// Layout 1 has no room for sequence numbers or a flow's age, so it takes each packet's word.
 #[inline(always)]
-pub fn trust(record: Shared, packet: &Packet, flow: &mut Flow) {
+pub fn trust(record: Shared, step: &mut Step) {
     let Some(Copied { record, .. }) = copy_at(record) else { return };
-    if packet.key.protocol != protocol::TCP {
-        flow.sent |= TALKING;
+    if step.protocol != protocol::TCP {
+        step.sent |= TALKING;
         return;
     }
-    let (own, other) = (packet.sequence, packet.acknowledgement);
-    record.next = if flow.has(Flow::REPLY) { [other, own] } else { [own, other] };
-    flow.sent |= SEQUENCED;
-    flow.received |= SEQUENCED;
+    let (own, other) = (step.sequence, step.acknowledgement);
+    record.next = if step.has(Flow::REPLY) { [other, own] } else { [own, other] };
+    step.sent |= SEQUENCED;
+    step.received |= SEQUENCED;
 }
 
 /// Does nothing unless the record is a copy.

@@ -13,14 +13,15 @@ mod tcp;
 pub use open::{begin, open};
 pub use quota::pace;
 pub use related::{Entered, could_clash, expects_reply, flags_at, inherit, only_holds_port};
-use tidegate_common::progress::{REOPENING, SEEN};
-use tidegate_common::table::{self, Life, Words, phase};
+use tidegate_common::progress::{FINISHED, REOPENING, SEEN};
+use tidegate_common::table::{self, Life, Words};
 use tidegate_common::{DropReason, Flow, InterfaceIndex, protocol, side};
 
+use self::state::Step;
 use crate::kernel::table::{CURRENT, Shared};
-use crate::packet::{Judged, Kind, Packet};
+use crate::packet::{Judged, Kind, Packet, Part};
 use crate::wire::Tcp;
-use crate::{policy, service};
+use crate::{parse, policy, service};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Found {
@@ -92,9 +93,16 @@ fn follow(packet: &mut Packet, record: Shared, flow: &mut Flow) -> Result<Found,
     if !at_pod && has_new_arrival(packet, flow) {
         record.change(|record| record.epoch = packet.device.id);
     }
-    state::advance(packet, flow, record, packet.life);
+    if packet.kind != Kind::Error && packet.part != Part::LaterFragment {
+        advance(packet, flow, record);
+    }
     layout1::write_back(record);
     Ok(Found::Known)
+}
+
+#[inline(never)]
+fn advance(packet: &Packet, flow: &Flow, record: Shared) {
+    state::advance(&mut Step::of(packet, flow), record, packet.life);
 }
 
 /// Replies follow when a router moves a connection to another of the node's cards.
@@ -212,44 +220,43 @@ pub fn glance(packet: &Packet, flow: &mut Flow) -> Glance {
     }
 }
 
+/// Whether [`track`] would find the flow to hold as it is, so that [`keep_up`] does the rest.
 #[inline(always)]
-pub fn changes_state(packet: &Packet) -> bool {
-    packet.tcp_flags & (Tcp::SYN | Tcp::FIN | Tcp::RST) != 0
-}
-
-/// Does all that [`track`] would, if that is no more than to note the time and the sequence numbers.
-#[inline(always)]
-pub fn keep_up(packet: &Packet, flow: &Flow, record: Shared, mut life: Life) -> bool {
-    if flow.interface != packet.pod {
+pub fn holds(packet: &Packet, flow: &Flow, life: Life) -> bool {
+    if flow.interface != packet.pod || packet.kind == Kind::Opening {
         return false;
     }
     let is_judged = match packet.pod {
         InterfaceIndex::NONE => !has_new_arrival(packet, flow),
         _ => policy::is_current(packet, flow),
     };
-    if !is_judged || !is_steady(packet, flow, life) {
-        return false;
-    }
-    if life.seen != packet.now {
-        let old = life;
-        life.seen = packet.now;
-        // If it fails, another packet has just done the same.
-        record.replace_life(old, life);
-    }
-    if packet.key.protocol == protocol::TCP {
-        tcp::follow_stream(packet, flow, record);
-    }
-    true
+    is_judged
+        && match packet.key.protocol {
+            // Only the long way reads the timestamp of a client that closes last.
+            protocol::TCP => !parse::may_have_timestamp(packet) || life.server & FINISHED == 0,
+            _ if flow.has(Flow::REPLY) => true,
+            _ if service::is_balanced(flow) => service::still_serves(flow),
+            _ => !service::may_be_frontend(packet),
+        }
 }
 
 #[inline(always)]
-fn is_steady(packet: &Packet, flow: &Flow, life: Life) -> bool {
-    if packet.key.protocol == protocol::TCP {
-        return !changes_state(packet) && life.is_in_full_flow();
+pub fn keep_up(packet: &Packet, flow: &Flow, record: Shared, life: Life) {
+    let is_tcp = packet.key.protocol == protocol::TCP;
+    let is_steady = match is_tcp {
+        true => packet.tcp_flags & (Tcp::SYN | Tcp::FIN | Tcp::RST) == 0 && life.is_in_full_flow(),
+        false => life.is_kept(),
+    };
+    if !is_steady {
+        return state::advance(&mut Step::of(packet, flow), record, life);
     }
-    if flow.has(Flow::REPLY) {
-        return life.is_kept();
+    if life.seen != packet.now {
+        let mut new = life;
+        new.seen = packet.now;
+        // If it fails, another packet has just done the same.
+        record.replace_life(life, new);
     }
-    (life.is_kept() || life.phase == phase::UNANSWERED)
-        && if service::is_balanced(flow) { service::still_serves(flow) } else { !service::may_be_frontend(packet) }
+    if is_tcp {
+        tcp::follow_stream(&Step::of(packet, flow), record);
+    }
 }

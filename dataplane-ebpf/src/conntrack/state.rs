@@ -1,93 +1,140 @@
 //! Counts a packet towards its flow's progress, and stores that.
 
-use core::ops::ControlFlow;
-
 use tidegate_common::progress::{CONFIRMED, REOPENING, SEEN, TALKING};
 use tidegate_common::table::{Life, Words};
 use tidegate_common::{Flow, protocol};
 
 use super::{layout1, quota, tcp};
-use crate::kernel::repeat;
 use crate::kernel::table::Shared;
-use crate::packet::{Kind, Packet, Part};
+use crate::packet::{Kind, Packet};
 
 /// netfilter's: how long UDP must have gone on to be a stream.
 const STREAM_SECONDS: u32 = 2;
 /// The usual port, and those of servers that run without privileges.
 const DNS: [u16; 3] = [53, 1053, 5353];
 /// Only the other direction competes.
-const ATTEMPTS: u32 = 4;
+const ATTEMPTS: u32 = 3;
 
-#[inline(always)]
-pub fn advance(packet: &Packet, flow: &mut Flow, record: Shared, life: Life) {
-    if packet.kind == Kind::Error || packet.part == Part::LaterFragment {
-        return;
-    }
-    layout1::trust(record, packet, flow);
-    match packet.key.protocol {
-        protocol::TCP => tcp::advance(packet, flow, record),
-        protocol::UDP => advance_udp(packet, flow, record, life),
-        _ => {
-            let answers = flow.received != 0 && (packet.kind != Kind::Opening || !packet.has_ports());
-            flow.sent |= if answers && !flow.has(Flow::REPLY) { SEEN | CONFIRMED } else { SEEN };
+/// All that progress depends on, so that the quick try need not put its packet into memory.
+pub struct Step {
+    pub sequence: u32,
+    pub acknowledgement: u32,
+    /// The sequence numbers that the segment takes.
+    pub span: u32,
+    pub timestamp: u32,
+    pub now: u32,
+    /// The flow's.
+    pub flags: u16,
+    pub protocol: u8,
+    pub tcp_flags: u8,
+    pub is_opening: bool,
+    /// The progress of the sender, and of the receiver.
+    pub sent: u8,
+    pub received: u8,
+}
+
+impl Step {
+    #[inline(always)]
+    pub fn of(packet: &Packet, flow: &Flow) -> Self {
+        let &Packet { sequence, acknowledgement, timestamp, now, tcp_flags, .. } = packet;
+        Self {
+            sequence,
+            acknowledgement,
+            span: tcp::span(packet),
+            timestamp,
+            now,
+            flags: flow.flags,
+            protocol: packet.key.protocol,
+            tcp_flags,
+            is_opening: packet.kind == Kind::Opening && packet.has_ports(),
+            sent: 0,
+            received: 0,
         }
     }
-    store(packet, flow, record, life);
+
+    #[inline(always)]
+    pub fn has(&self, flags: u16) -> bool {
+        self.flags & flags != 0
+    }
+
+    /// Turns the client's and the server's progress into the sender's and the receiver's, and back.
+    #[inline(always)]
+    fn turn(&self, [first, second]: [u8; 2]) -> [u8; 2] {
+        if self.has(Flow::REPLY) { [second, first] } else { [first, second] }
+    }
+}
+
+/// `life` is the record's when it was found.
+#[inline(never)]
+pub fn advance(step: &mut Step, record: Shared, life: Life) {
+    [step.sent, step.received] = step.turn([life.client, life.server]);
+    layout1::trust(record, step);
+    match step.protocol {
+        protocol::TCP => tcp::advance(step, record),
+        protocol::UDP => advance_udp(step, record, life),
+        _ => {
+            let answers = step.received != 0 && !step.is_opening;
+            step.sent |= if answers && !step.has(Flow::REPLY) { SEEN | CONFIRMED } else { SEEN };
+        }
+    }
+    store(step, record, life);
 }
 
 #[inline(never)]
-fn advance_udp(packet: &Packet, flow: &mut Flow, record: Shared, life: Life) {
-    flow.sent |= SEEN;
+fn advance_udp(step: &mut Step, record: Shared, life: Life) {
+    step.sent |= SEEN;
     if life.server & SEEN == 0 || life.is_lasting() {
         return;
     }
     let (began, port) = record.view(|record| (record.next[0], record.request.tuple.destination_port.number));
-    let (is_request, is_dns) = (!flow.has(Flow::REPLY), DNS.into_iter().any(|dns| dns == port));
-    if is_request && life.idle(packet.now) >= Life::QUIET && (flow.sent & TALKING == 0 || is_dns) {
-        // Most likely a new socket has got the port. The flow gets a stream's time, and no lasting room.
-        flow.sent |= if is_dns { 0 } else { REOPENING };
-        flow.received &= !SEEN;
-        record.change(|record| record.next[0] = packet.now);
-    } else if packet.now.wrapping_sub(began) as i32 > STREAM_SECONDS as i32 && !is_dns {
-        flow.sent |= CONFIRMED;
+    let (is_request, is_dns) = (!step.has(Flow::REPLY), DNS.into_iter().any(|dns| dns == port));
+    if is_request && life.idle(step.now) >= Life::QUIET && (step.sent & TALKING == 0 || is_dns) {
+        // A new socket may have got the port. The flow gets a stream's time, and no lasting room.
+        step.sent |= if is_dns { 0 } else { REOPENING };
+        step.received &= !SEEN;
+        record.change(|record| record.next[0] = step.now);
+    } else if step.now.wrapping_sub(began) as i32 > STREAM_SECONDS as i32 && !is_dns {
+        step.sent |= CONFIRMED;
     } else if is_request {
-        flow.sent |= TALKING;
+        step.sent |= TALKING;
     }
-}
-
-/// `read` is the life that `flow` was filled in from. What others have changed since then stays.
-#[inline(never)]
-fn store(packet: &Packet, flow: &Flow, record: Shared, read: Life) {
-    repeat(ATTEMPTS, |_| match try_to_store(packet, flow, record, read) {
-        true => ControlFlow::Break(()),
-        false => ControlFlow::Continue(()),
-    });
 }
 
 #[inline(always)]
-fn try_to_store(packet: &Packet, flow: &Flow, record: Shared, read: Life) -> bool {
-    let old = record.life();
-    if old.generation != read.generation || !old.is_live(packet.now) {
-        return true;
+fn store(step: &Step, record: Shared, read: Life) {
+    let ours = read.after(step.protocol, step.turn([step.sent, step.received]), step.now);
+    let may_keep = ours.is_lasting() && (read.is_kept() || quota::has_room(record));
+    let (mut old, mut new) = (read, if may_keep { ours.kept() } else { ours });
+    for _ in 0..ATTEMPTS {
+        if new == old {
+            return;
+        }
+        if record.replace_life(old, new) {
+            return settle(record, old, new);
+        }
+        old = record.life();
+        new = merge(read, new, old, step.protocol);
     }
-    let (client, server) =
-        if flow.has(Flow::REPLY) { (flow.received, flow.sent) } else { (flow.sent, flow.received) };
-    let merge = |stored: u8, read: u8, new: u8| stored & !(read & !new) | new & !read;
-    let progress = [merge(old.client, read.client, client), merge(old.server, read.server, server)];
-    let mut new = old.after(packet.key.protocol, progress, packet.now);
-    if new.is_lasting() && (old.is_kept() || quota::has_room(record)) {
-        new = new.kept();
+}
+
+/// What a packet that turned `read` into `ours` makes of the life that others have `stored` since then.
+#[inline(never)]
+fn merge(read: Life, ours: Life, stored: Life, protocol: u8) -> Life {
+    if stored.generation != read.generation || !stored.is_live(ours.seen) {
+        return stored;
     }
-    if new == old {
-        return true;
-    }
-    if !record.replace_life(old, new) {
-        return false;
-    }
+    let merge = |stored: u8, read: u8, ours: u8| stored & !(read & !ours) | ours & !read;
+    let progress =
+        [merge(stored.client, read.client, ours.client), merge(stored.server, read.server, ours.server)];
+    let new = stored.after(protocol, progress, ours.seen);
+    if new.is_lasting() && (stored.is_kept() || ours.is_kept()) { new.kept() } else { new }
+}
+
+#[inline(always)]
+fn settle(record: Shared, old: Life, new: Life) {
     match (old.is_kept(), new.is_kept()) {
         (false, true) => quota::charge(record),
         (true, false) => quota::release(record),
         _ => {}
     }
-    true
 }

@@ -5,8 +5,9 @@ use tidegate_common::Flow;
 use tidegate_common::progress::{CONFIRMED, FINISHED, REOPENING, RESET, SEEN, SEQUENCED, WAITING};
 use tidegate_common::table::{FlowRecord, Words};
 
+use super::state::Step;
 use crate::kernel::table::Shared;
-use crate::packet::{Kind, Packet};
+use crate::packet::Packet;
 use crate::wire::Tcp;
 
 /// How far loss and reordering may take a segment from the number that was expected.
@@ -26,8 +27,8 @@ fn is_after(a: u32, b: u32) -> bool {
 
 /// The sequence numbers that the segment takes.
 #[inline(always)]
-fn span(packet: &Packet) -> u32 {
-    let data = packet.length - u32::from(packet.payload - packet.network);
+pub fn span(packet: &Packet) -> u32 {
+    let data = packet.length.wrapping_sub(packet.payload.wrapping_sub(packet.network).into());
     data + u32::from(packet.tcp_flags & Tcp::FIN) + u32::from(packet.tcp_flags & Tcp::SYN) / 2
 }
 
@@ -38,95 +39,95 @@ pub fn end_of(packet: &Packet) -> u32 {
 
 /// The sender's place in `next`, and the receiver's.
 #[inline(always)]
-fn places(flow: &Flow) -> (usize, usize) {
-    let own = usize::from(flow.flags & Flow::REPLY);
+fn places(step: &Step) -> (usize, usize) {
+    let own = usize::from(step.flags & Flow::REPLY);
     (own, own ^ 1)
 }
 
 /// Moves both numbers on, and returns whether the segment is one of this connection's. The sender's follows what
 /// has arrived with no gap, which is what the receiver expects in a reset. After a gap, the receiver's word counts.
 #[inline(always)]
-pub fn follow_stream(packet: &Packet, flow: &Flow, record: Shared) -> bool {
-    let (own, other) = places(flow);
+pub fn follow_stream(step: &Step, record: Shared) -> bool {
+    let (own, other) = places(step);
     let (expected, acknowledged) = record.view(|record| (record.next[own], record.next[other]));
-    if expected.wrapping_sub(packet.sequence) < span(packet) {
-        record.change(|record| record.next[own] = end_of(packet));
-    } else if !is_near(packet.sequence, expected) {
+    if expected.wrapping_sub(step.sequence) < step.span {
+        record.change(|record| record.next[own] = step.sequence.wrapping_add(step.span));
+    } else if !is_near(step.sequence, expected) {
         return false;
     }
-    let news = packet.acknowledgement.wrapping_sub(acknowledged);
-    if news.wrapping_sub(1) < MOST_IN_FLIGHT && packet.tcp_flags & Tcp::ACK != 0 {
-        record.change(|record| record.next[other] = packet.acknowledgement);
+    let news = step.acknowledgement.wrapping_sub(acknowledged);
+    if news.wrapping_sub(1) < MOST_IN_FLIGHT && step.tcp_flags & Tcp::ACK != 0 {
+        record.change(|record| record.next[other] = step.acknowledgement);
     }
     true
 }
 
-/// Counts the segment towards the progress in `flow`.
+/// Counts the segment towards the progress in `step`.
 #[inline(never)]
-pub fn advance(packet: &Packet, flow: &mut Flow, record: Shared) {
-    let (own, other) = places(flow);
+pub fn advance(step: &mut Step, record: Shared) {
+    let (own, other) = places(step);
     let (expected, others) = record.view(|record| (record.next[own], record.next[other]));
-    let answers = packet.tcp_flags & Tcp::ACK != 0 && is_near(packet.acknowledgement, others);
-    let is_confirmed = (flow.sent | flow.received) & CONFIRMED != 0;
-    if flow.sent & flow.received & FINISHED != 0 {
+    let answers = step.tcp_flags & Tcp::ACK != 0 && is_near(step.acknowledgement, others);
+    let is_confirmed = (step.sent | step.received) & CONFIRMED != 0;
+    if step.sent & step.received & FINISHED != 0 {
         return;
     }
-    if packet.tcp_flags & Tcp::RST != 0 {
+    if step.tcp_flags & Tcp::RST != 0 {
         // A reset that answers a FIN's acknowledgement is one behind.
-        let is_exact = flow.sent & SEQUENCED != 0 && expected.wrapping_sub(packet.sequence) <= 1;
-        let refuses = answers && flow.received & SEQUENCED != 0 && flow.sent & SEQUENCED == 0;
-        if is_exact || refuses || flow.received & REOPENING != 0 {
-            flow.sent |= RESET;
+        let is_exact = step.sent & SEQUENCED != 0 && expected.wrapping_sub(step.sequence) <= 1;
+        let refuses = answers && step.received & SEQUENCED != 0 && step.sent & SEQUENCED == 0;
+        if is_exact || refuses || step.received & REOPENING != 0 {
+            step.sent |= RESET;
         }
         return;
     }
-    if packet.kind == Kind::Opening && is_confirmed {
-        flow.sent |= REOPENING;
+    if step.is_opening && is_confirmed {
+        step.sent |= REOPENING;
         return;
     }
-    if packet.tcp_flags & Tcp::SYN != 0 && flow.received & REOPENING != 0 {
+    if step.tcp_flags & Tcp::SYN != 0 && step.received & REOPENING != 0 {
         // Both ends have forgotten the old connection.
-        flow.sent &= !FINISHED;
-        flow.received = flow.received & !FINISHED | SEQUENCED;
-        record.change(|record| record.next[other] = packet.acknowledgement);
-    } else if packet.tcp_flags & Tcp::SYN != 0 && is_confirmed {
+        step.sent &= !FINISHED;
+        step.received = step.received & !FINISHED | SEQUENCED;
+        record.change(|record| record.next[other] = step.acknowledgement);
+    } else if step.tcp_flags & Tcp::SYN != 0 && is_confirmed {
         return;
-    } else if packet.tcp_flags & Tcp::SYN == 0 && flow.sent & SEQUENCED != 0 {
-        if follow_stream(packet, flow, record) {
-            note_segment(packet, flow, record, answers);
+    } else if step.tcp_flags & Tcp::SYN == 0 && step.sent & SEQUENCED != 0 {
+        if follow_stream(step, record) {
+            note_segment(step, record, answers);
         }
         return;
-    } else if packet.kind != Kind::Opening && flow.received & SEQUENCED != 0 && !answers {
+    } else if !step.is_opening && step.received & SEQUENCED != 0 && !answers {
         return;
     }
-    record.change(|record| record.next[own] = end_of(packet));
-    flow.sent |= SEQUENCED;
-    note_segment(packet, flow, record, answers && packet.kind != Kind::Opening);
+    record.change(|record| record.next[own] = step.sequence.wrapping_add(step.span));
+    step.sent |= SEQUENCED;
+    note_segment(step, record, answers && !step.is_opening);
 }
 
 #[inline(never)]
-fn note_segment(packet: &Packet, flow: &mut Flow, record: Shared, answers: bool) {
+fn note_segment(step: &mut Step, record: Shared, answers: bool) {
     // An end that goes on sending has not reset, and one that is answered has not started over.
-    flow.sent = flow.sent & !(RESET | REOPENING) | SEEN;
-    flow.received &= !REOPENING;
-    let may_be_client = !flow.has(Flow::REPLY) || flow.has(Flow::PICKED_UP | Flow::OLDER);
-    if answers && may_be_client && flow.received & SEEN != 0 {
-        flow.sent |= CONFIRMED;
+    step.sent = step.sent & !(RESET | REOPENING) | SEEN;
+    step.received &= !REOPENING;
+    let may_be_client = !step.has(Flow::REPLY) || step.has(Flow::PICKED_UP | Flow::OLDER);
+    if answers && may_be_client && step.received & SEEN != 0 {
+        step.sent |= CONFIRMED;
     }
-    if packet.tcp_flags & Tcp::FIN == 0 {
+    if step.tcp_flags & Tcp::FIN == 0 {
         return;
     }
-    flow.sent |= FINISHED;
-    if flow.received & FINISHED == 0 {
+    step.sent |= FINISHED;
+    if step.received & FINISHED == 0 {
         return;
     }
     let mut timestamp = 0;
-    if !flow.has(Flow::REPLY) {
-        flow.received |= WAITING;
-        timestamp = packet.timestamp;
-    } else if record.view(|record| record.next[0]) != packet.acknowledgement {
+    if !step.has(Flow::REPLY) {
+        step.received |= WAITING;
+        timestamp = step.timestamp;
+    } else if record.view(|record| record.next[0]) != step.acknowledgement {
         // The two FINs crossed.
-        flow.sent |= WAITING;
+        step.sent |= WAITING;
     }
     record.change(|record| record.next[1] = timestamp);
 }

@@ -1,4 +1,4 @@
-//! The first try at each hook, for the packets that most traffic is made of: those in the middle of a known flow,
+//! The first try at each hook, for the packets that most traffic is made of: those of a known flow,
 //! and those that are not ours.
 //!
 //! It takes the same steps as the hook's handler, on a packet that stays in registers, and is compiled once for each
@@ -96,10 +96,11 @@ impl Hook for InXdp {
             Glance::Unclear => return None,
             _ => return Some(rarely::<PASS>()),
         };
-        if packet.ttl <= 1 || !conntrack::keep_up(packet, &flow, record, life) {
+        if packet.ttl <= 1 || !conntrack::holds(packet, &flow, life) {
             return None;
         }
         let exit = route_cache::aim(head, packet, &flow)?;
+        conntrack::keep_up(packet, &flow, record, life);
         if let Err(reason) = nat::translate(head, packet, &flow.rewritten, true) {
             count_drop(reason);
             return Some(XDP_DROP as i32);
@@ -140,7 +141,7 @@ impl<const SIDE: u8, const AT_POD: bool> Hook for InTc<SIDE, AT_POD> {
         let (skb, mut flow) = (head.frame(), Flow::zeroed());
         if AT_POD {
             packet.pod = packet.device;
-            if conntrack::changes_state(packet) {
+            if packet.kind == Kind::Opening {
                 return None;
             }
         }
@@ -159,9 +160,10 @@ impl<const SIDE: u8, const AT_POD: bool> Hook for InTc<SIDE, AT_POD> {
         let is_redirected = flow.has(Flow::DIRECT | Flow::DETOUR)
             || flow.has(Flow::REPLY) && flow.has(Flow::REPLY_BY_LOOPBACK)
             || is_leaving && (packet.device == InterfaceIndex::LOOPBACK || route::strays(&flow, packet.device));
-        if is_redirected || flow.audit != audit::NONE || !conntrack::keep_up(packet, &flow, record, life) {
+        if is_redirected || flow.audit != audit::NONE || !conntrack::holds(packet, &flow, life) {
             return None;
         }
+        conntrack::keep_up(packet, &flow, record, life);
         if AT_POD {
             if flow.rule != RuleId::NONE {
                 observe::count_for(flow.rule, packet.length);

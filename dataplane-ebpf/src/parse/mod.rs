@@ -5,6 +5,7 @@ mod ip;
 mod transport;
 
 use tidegate_common::{DropReason, Family};
+pub use transport::may_have_timestamp;
 
 use crate::kernel::{self, frame::Frame};
 use crate::packet::{Packet, Part};

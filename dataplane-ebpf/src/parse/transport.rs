@@ -16,7 +16,7 @@ const ECHO_PORT: u16 = 0;
 #[inline(never)]
 pub fn parse(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
     match tcp_or_udp(frame, packet) {
-        Some(Ok(())) if needs_timestamp(packet) => note_timestamp(frame, packet),
+        Some(Ok(())) if may_have_timestamp(packet) => note_timestamp(frame, packet),
         Some(outcome) => return outcome,
         None if packet.key.protocol == protocol::SCTP => {
             let header: Sctp = frame.load(packet.transport.into())?;
@@ -69,8 +69,9 @@ fn note_header(packet: &mut Packet, ports: Ports, length: u32) -> Result<(), Unp
     if holds(packet, end) { Ok(()) } else { Err(Unparsed::Malformed) }
 }
 
+/// Whether it is a SYN or a FIN with options.
 #[inline(always)]
-fn needs_timestamp(packet: &Packet) -> bool {
+pub fn may_have_timestamp(packet: &Packet) -> bool {
     (packet.kind == Kind::Opening || packet.tcp_flags & Tcp::FIN != 0)
         && packet.payload - packet.transport > size_of::<Tcp>() as u16
 }
