@@ -10,6 +10,7 @@ use tidegate_common::{
     FrontendClient, FrontendKey, InterfaceIndex, MemberKey, Network, Port, SetId, SlotKey, side,
 };
 
+use crate::conntrack::older;
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::{
     AFFINITY, BACKEND_MEMBERS, BACKEND_SETS, BACKEND_SLOTS, FRONTENDS, MAGLEV_ROWS, NODE_ADDRESSES,
@@ -36,9 +37,10 @@ pub fn balance(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<()
         (flow.set, flow.rewritten) = (SetId::NONE, packet.key.tuple);
         let found = find(packet, &mut key, &mut frontend);
         let yields = found
-            && frontend.flags & Frontend::YIELDS_TO_SOCKET != 0
-            && socket_for(frame, &packet.key, packet.is_ipv6()) == Socket::OnThisAddress
-            && stays_on_node(frame, packet);
+            && (frontend.flags & Frontend::YIELDS_TO_SOCKET != 0
+                && socket_for(frame, &packet.key, packet.is_ipv6()) == Socket::OnThisAddress
+                && stays_on_node(frame, packet)
+                || older::may_be_datagram(packet) && stays_with_netfilter(packet, &frontend));
         flow.flags |= if yields { Flow::YIELDED } else { 0 };
         outcome = if found && !yields { serve(packet, &key, &frontend, flow) } else { Ok(()) };
         if outcome == Err(DropReason::BackendsChanging) {
@@ -54,6 +56,15 @@ pub fn balance(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<()
 #[inline(never)]
 fn stays_on_node(frame: impl Frame, packet: &Packet) -> bool {
     Route::zeroed().find(frame, packet, &packet.key.tuple, Route::ANY_LENGTH) == Reach::NotForwarded
+}
+
+/// netfilter goes on translating an older UDP flow, and so keeps its ports, until its backend leaves.
+#[inline(never)]
+fn stays_with_netfilter(packet: &Packet, frontend: &Frontend) -> bool {
+    older::backend(packet).is_some_and(|backend| {
+        let is_in = |set| BACKEND_MEMBERS.contains(&MemberKey { set, backend });
+        is_in(frontend.internal_set) || is_in(frontend.external_set)
+    })
 }
 
 /// `false` is certain.

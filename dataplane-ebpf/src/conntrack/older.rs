@@ -1,7 +1,7 @@
 //! Connections that are older than the hooks. The agent copies from netfilter which end is the client, and whom it
 //! really talks to.
 
-use tidegate_common::{Flow, FlowKey, Tuple, protocol};
+use tidegate_common::{Backend, Flow, FlowKey, Tuple, protocol};
 
 use crate::kernel::maps::{Entry, NODE_ADDRESSES, OLDER_FLOWS, Table, has_older_datagrams};
 use crate::kernel::table::other_key;
@@ -25,6 +25,17 @@ fn ask(packet: &Packet, is_reply: bool) -> Option<Entry<Tuple>> {
         reverse(&packet.key.tuple, &mut key.tuple);
     }
     OLDER_FLOWS.entry(key)
+}
+
+#[inline(always)]
+pub fn may_be_datagram(packet: &Packet) -> bool {
+    packet.key.protocol == protocol::UDP && has_older_datagrams()
+}
+
+/// Where netfilter sends a client's packet.
+#[inline(always)]
+pub fn backend(packet: &Packet) -> Option<Backend> {
+    Some(ask(packet, false)?.read(|real| Backend::new(real.destination, real.destination_port)))
 }
 
 /// For a segment to a Service that neither a hook nor netfilter has translated: whether its connection is lost.

@@ -69,7 +69,7 @@ fn t6_they_live_on_if_policy_allows_their_real_ends() -> Result<()> {
 
     let (client_first, server_first) = (open(&lab)?, open(&lab)?);
     let meanwhile = opened_during(&lab, || start_tidegate(&mut agent))?;
-    client_first.allowed.iter().chain(&meanwhile).try_for_each(expect_alive)?;
+    client_first.allowed.iter().chain(&meanwhile).try_for_each(Kept::expect_same_answer)?;
     server_first.allowed.iter().try_for_each(|kept| kept.expect_same_answer_unasked(&lab))?;
     expect_silence(&client_first.denied, |kept| kept.ask(SILENCE)).context("the client spoke first")?;
     expect_silence(&server_first.denied, |kept| kept.hear(&lab, SILENCE))
@@ -78,16 +78,8 @@ fn t6_they_live_on_if_policy_allows_their_real_ends() -> Result<()> {
     proxy.stop()?;
     proxy.clean_up()?;
     let mut allowed = client_first.allowed.iter().chain(&server_first.allowed);
-    allowed.try_for_each(expect_alive).context("with kube-proxy gone")?;
+    allowed.try_for_each(Kept::expect_same_answer).context("with kube-proxy gone")?;
     datagrams_follow_their_service(&mut lab, &client_first.allowed)
-}
-
-/// Tidegate takes a UDP flow over from netfilter, under another source port.
-fn expect_alive(kept: &Kept) -> Result<()> {
-    if kept.transport == Transport::Tcp {
-        return kept.expect_same_answer();
-    }
-    expect_answer_from(kept, &kept.answer.server)
 }
 
 fn expect_answer_from(kept: &Kept, server: &str) -> Result<()> {
