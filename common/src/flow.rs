@@ -90,7 +90,7 @@ impl Flow {
     pub const BOUND_TO_DEVICE: u16 = 1 << 11;
     /// Older than the hooks. `older_flows` has the ends that policy must judge.
     pub const OLDER: u16 = 1 << 12;
-    /// For a frontend, and left to a socket on the node, or to netfilter.
+    /// For a frontend, and left to a socket on the node.
     pub const YIELDED: u16 = 1 << 13;
     /// The node routed the request from another of its pods. Replies must not cut across their bridge.
     pub const REPLY_BY_NODE: u16 = 1 << 15;

@@ -70,9 +70,8 @@ impl Types {
     }
 }
 
-fn describe_maps(mut names: Vec<&str>) -> String {
+fn describe_maps(names: Vec<&str>) -> String {
     let (types, mut built) = (Types::read(), String::new());
-    names.sort_unstable();
     names.into_iter().for_each(|name| types.describe_map(&mut built, name));
     built
 }
@@ -87,7 +86,9 @@ fn the_programs_still_have_every_map_of_layout_1() {
 
 #[test]
 fn no_map_changes_unless_the_layout_version_does() {
-    let built = describe_maps(map_names().collect());
+    let mut names: Vec<_> = map_names().collect();
+    names.sort_unstable();
+    let built = describe_maps(names);
     let record = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/layouts/{LAYOUT_VERSION}.txt"));
     let Ok(recorded) = std::fs::read_to_string(&record) else {
         panic!("layout {LAYOUT_VERSION} has no record. Save this as {}:\n{built}", record.display());

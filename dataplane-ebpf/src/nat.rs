@@ -197,7 +197,8 @@ fn write_addresses<F: Frame>(
         return frame.store(header + offset_of!(Ipv6, source) as u32, both);
     }
     let checksum = header + offset_of!(Ipv4, checksum) as u32;
-    let (sum, both) = (change.applied_to(frame.load(checksum)?), [new.source.words()[3], new.destination.words()[3]]);
+    let (sum, both) =
+        (change.applied_to(frame.load(checksum)?), [new.source.words()[3], new.destination.words()[3]]);
     if F::IS_XDP {
         frame.store(checksum, &sum)?;
         return frame.store(header + offset_of!(Ipv4, source) as u32, &both);

@@ -51,7 +51,8 @@ impl Place {
             false => hash_ends(&narrow(&source), &narrow(&tuple.destination), seed),
         };
         if hazards & (hazard::IPSEC | hazard::ROUTES_READ_PORTS) != 0 {
-            hash = absorb(hash, [tuple.source_port.number.into(), tuple.destination_port.number.into()], seed);
+            hash =
+                absorb(hash, [tuple.source_port.number.into(), tuple.destination_port.number.into()], seed);
         }
         let direction = if is_new { 2 } else { (flow.flags & Flow::REPLY) as u8 };
         let kind = cast([direction, packet.key.protocol, packet.class_bytes[0], packet.class_bytes[1]]);

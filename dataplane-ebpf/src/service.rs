@@ -37,10 +37,9 @@ pub fn balance(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<()
         (flow.set, flow.rewritten) = (SetId::NONE, packet.key.tuple);
         let found = find(packet, &mut key, &mut frontend);
         let yields = found
-            && (frontend.flags & Frontend::YIELDS_TO_SOCKET != 0
-                && socket_for(frame, &packet.key, packet.is_ipv6()) == Socket::OnThisAddress
-                && stays_on_node(frame, packet)
-                || older::may_be_datagram(packet) && stays_with_netfilter(packet, &frontend));
+            && frontend.flags & Frontend::YIELDS_TO_SOCKET != 0
+            && socket_for(frame, &packet.key, packet.is_ipv6()) == Socket::OnThisAddress
+            && stays_on_node(frame, packet);
         flow.flags |= if yields { Flow::YIELDED } else { 0 };
         outcome = if found && !yields { serve(packet, &key, &frontend, flow) } else { Ok(()) };
         if outcome == Err(DropReason::BackendsChanging) {
@@ -58,13 +57,13 @@ fn stays_on_node(frame: impl Frame, packet: &Packet) -> bool {
     Route::zeroed().find(frame, packet, &packet.key.tuple, Route::ANY_LENGTH) == Reach::NotForwarded
 }
 
-/// netfilter goes on translating an older UDP flow, and so keeps its ports, until its backend leaves.
+/// netfilter goes on translating an older UDP flow, and so keeps its ports, until its backend leaves. A reply in an
+/// older flow is for no Service at all.
 #[inline(never)]
 fn stays_with_netfilter(packet: &Packet, frontend: &Frontend) -> bool {
-    older::backend(packet).is_some_and(|backend| {
-        let is_in = |set| BACKEND_MEMBERS.contains(&MemberKey { set, backend });
-        is_in(frontend.internal_set) || is_in(frontend.external_set)
-    })
+    let Some(backend) = older::backend(packet) else { return older::is_reply(packet) };
+    let is_in = |set| BACKEND_MEMBERS.contains(&MemberKey { set, backend });
+    is_in(frontend.internal_set) || is_in(frontend.external_set)
 }
 
 /// `false` is certain.
@@ -114,11 +113,19 @@ fn frontend_key(address: Address, key: &FlowKey) -> FrontendKey {
     FrontendKey { address, port: key.tuple.destination_port, protocol: key.protocol, _pad: 0 }
 }
 
-#[inline(never)]
+/// The frontend that the packet must be balanced by.
+#[inline(always)]
 fn find(packet: &Packet, key: &mut FrontendKey, frontend: &mut Frontend) -> bool {
+    look_up(packet, key, frontend)
+        && !(older::may_be_datagram(packet) && stays_with_netfilter(packet, frontend))
+}
+
+#[inline(never)]
+fn look_up(packet: &Packet, key: &mut FrontendKey, frontend: &mut Frontend) -> bool {
     let (destination, any) = (&packet.key.tuple.destination, any_address(packet.is_ipv6()));
     *key = frontend_key(*destination, &packet.key);
-    if passes_filter(Bit::of_address(destination)) && FRONTENDS.read_settled(key, |found| *frontend = *found) {
+    if passes_filter(Bit::of_address(destination)) && FRONTENDS.read_settled(key, |found| *frontend = *found)
+    {
         return !destination.is(&any);
     }
     key.address = any;

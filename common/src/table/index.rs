@@ -90,6 +90,7 @@ impl<W: Words> Found<W> {
 /// The ports come first, since they differ most often.
 #[inline(always)]
 fn is_at(record: impl Words, offset: usize, key: &FlowKey) -> bool {
-    let differences = |word: usize| record.get(offset / size_of::<u64>() + word) ^ cast::<_, [u64; 5]>(*key)[word];
+    let differences =
+        |word: usize| record.get(offset / size_of::<u64>() + word) ^ cast::<_, [u64; 5]>(*key)[word];
     differences(4) == 0 && differences(0) | differences(1) | differences(2) | differences(3) == 0
 }

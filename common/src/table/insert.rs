@@ -53,7 +53,7 @@ fn worth(life: Life, now: u32) -> u32 {
 fn good_enough(probe: u32) -> u32 {
     match probe {
         ..8 => 0,
-        8..32 => SPENT - Life::QUIET,
+        8..24 => SPENT - 2 * Life::QUIET,
         _ => SPENT,
     }
 }
@@ -84,7 +84,8 @@ pub fn insert<T: Table>(table: T, new: &FlowRecord, now: u32, search: &mut Searc
     });
     let words: &[u64; FlowRecord::WORDS] = cast_ref(new);
     (1..FlowRecord::WORDS).for_each(|word| record.set(word, words[word]));
-    let is_linked = link(table, search.hash, now, search) && link(table, hash_of(table, &new.reply), now, search);
+    let is_linked =
+        link(table, search.hash, now, search) && link(table, hash_of(table, &new.reply), now, search);
     record.replace_life(claimed, if is_linked { Life { generation, ..new.life } } else { claimed.ended() });
     if is_linked { Inserted::Yes } else { Inserted::Contested }
 }

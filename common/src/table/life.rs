@@ -135,9 +135,16 @@ impl Life {
     #[inline(always)]
     pub fn is_in_full_flow(self) -> bool {
         let bits = |progress, phase| {
-            bytemuck::cast::<_, u64>(Self { seen: 0, client: progress, server: progress, phase, generation: 0 })
+            bytemuck::cast::<_, u64>(Self {
+                seen: 0,
+                client: progress,
+                server: progress,
+                phase,
+                generation: 0,
+            })
         };
-        bytemuck::cast::<_, u64>(self) & bits(SEQUENCED | REOPENING, phase::KEPT) == bits(SEQUENCED, phase::KEPT)
+        bytemuck::cast::<_, u64>(self) & bits(SEQUENCED | REOPENING, phase::KEPT)
+            == bits(SEQUENCED, phase::KEPT)
     }
 
     #[inline(always)]

@@ -32,6 +32,11 @@ pub fn may_be_datagram(packet: &Packet) -> bool {
     packet.key.protocol == protocol::UDP && has_older_datagrams()
 }
 
+#[inline(never)]
+pub fn is_reply(packet: &Packet) -> bool {
+    ask(packet, true).is_some()
+}
+
 /// Where netfilter sends a client's packet.
 #[inline(always)]
 pub fn backend(packet: &Packet) -> Option<Backend> {

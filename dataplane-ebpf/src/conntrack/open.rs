@@ -65,7 +65,7 @@ fn attempt_to_open(
     attempt: u32,
 ) -> ControlFlow<()> {
     if draft.must_move != 0 && packet.has_ports() {
-        ports::pick(flow, attempt);
+        ports::pick(flow, packet.key.protocol, attempt);
     }
     fill(packet, flow, draft);
     if is_free(frame, packet, flow, draft, attempt) {

@@ -28,12 +28,12 @@ pub fn range() -> (u16, u16) {
 
 /// Each backend has a cursor that goes round all ports, so the next is the one that has been unused for longest.
 #[inline(never)]
-pub fn pick(flow: &mut Flow, attempt: u32) {
+pub fn pick(flow: &mut Flow, protocol: u8, attempt: u32) {
     let (first, last) = range();
     let last = if flow.has(Flow::DETOUR) { shape(|shape| &shape.last_detour_port) } else { last.into() };
     let ports = last - u32::from(first) + 1;
     let [high, low]: [u64; 2] = bytemuck::cast(flow.rewritten.destination);
-    let backend = [high, low, flow.rewritten.destination_port.number.into()];
+    let backend = [high, low, u64::from(protocol) << 16 | u64::from(flow.rewritten.destination_port.number)];
     let hash = backend.into_iter().fold(0, |hash, word| mix(hash ^ word, CURRENT.seed()));
     let place = match port_cursor((hash >> 32) as u32 ^ u32::from(flow.flags & Flow::DETOUR)) {
         Some(cursor) if attempt < IN_TURN => {
@@ -47,6 +47,17 @@ pub fn pick(flow: &mut Flow, attempt: u32) {
     flow.rewritten.source_port = Port::from(first + place as u16);
 }
 
+/// How many seconds an answered flow must have been silent to lose its port. Its client may yet go on.
+#[inline(always)]
+fn patience(attempt: u32) -> u32 {
+    match attempt {
+        ..IN_TURN => 15,
+        IN_TURN..16 => 5,
+        16..UNSAFE_ATTEMPT => Life::QUIET,
+        _ => 0,
+    }
+}
+
 /// Whether no flow has this key, or has it any more.
 #[inline(never)]
 pub fn make_way(packet: &Packet, key: &FlowKey, attempt: u32) -> bool {
@@ -57,7 +68,7 @@ pub fn make_way(packet: &Packet, key: &FlowKey, attempt: u32) -> bool {
             attempt >= UNSAFE_ATTEMPT || record.view(|old| tcp::would_accept(old, packet))
         }
         phase::CLOSED | phase::RESET => true,
-        _ => life.is_spent(packet.now) && (is_quiet || attempt >= UNSAFE_ATTEMPT),
+        _ => life.is_spent(packet.now) && life.idle(packet.now) >= patience(attempt),
     };
     let is_in_vain = attempt >= EVICTING_ATTEMPT && is_quiet && !life.is_lasting();
     let has_ended = (is_over || is_in_vain) && store::end(record, life);

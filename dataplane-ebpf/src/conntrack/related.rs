@@ -3,7 +3,7 @@
 use tidegate_common::table::Words;
 use tidegate_common::{Flow, FlowKey, Interface, InterfaceIndex, MARK_EGRESS, SetId, protocol, side};
 
-use super::{ports, store};
+use super::{older, ports, store};
 use crate::kernel::frame::{Frame, Skb};
 use crate::kernel::maps::{INTERFACES, NODE_ADDRESSES, Table};
 use crate::kernel::table::other_key;
@@ -82,7 +82,8 @@ pub fn could_clash(skb: Skb, packet: &Packet, flow: &Flow) -> bool {
     let is_contested = may_be_taken && has_no_socket
         || is_udp && is_nodes && looks_like_request(packet)
         || is_udp && service::is_frontend_at(packet, &packet.key.tuple.source, port);
-    if !(is_contested || may_be_taken) {
+    // A flow for netfilter's reply would keep the client's datagrams from following their Service.
+    if !(is_contested || may_be_taken) || older::may_be_datagram(packet) && older::is_reply(packet) {
         return false;
     }
     let Some(other) = of_reverse(flow.partner_side, packet) else { return is_contested };

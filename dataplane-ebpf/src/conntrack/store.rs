@@ -28,7 +28,8 @@ fn uses_outgoing() -> bool {
 
 #[inline(always)]
 pub fn is_in_two_places() -> bool {
-    is_set(Settings::OUTGOING_FLOWS_PENDING | Settings::OUTGOING_FLOW_TABLE) && (uses_layout_1() || uses_outgoing())
+    is_set(Settings::OUTGOING_FLOWS_PENDING | Settings::OUTGOING_FLOW_TABLE)
+        && (uses_layout_1() || uses_outgoing())
 }
 
 #[inline(always)]

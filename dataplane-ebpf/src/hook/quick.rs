@@ -9,7 +9,9 @@ use core::mem::offset_of;
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
 use bytemuck::Zeroable;
-use tidegate_common::{DropReason, Event, Family, Flow, Interface, InterfaceIndex, RuleId, audit, protocol, side};
+use tidegate_common::{
+    DropReason, Event, Family, Flow, Interface, InterfaceIndex, RuleId, audit, protocol, side,
+};
 
 use crate::conntrack::{self, Glance};
 use crate::kernel::frame::{Frame, Head, Skb, Xdp};
@@ -89,7 +91,8 @@ impl Hook for InXdp {
         const PASS: i32 = XDP_PASS as i32;
         let mut flow = Flow::zeroed();
         // A SYN of a known flow is left to tc in any case.
-        let glance = if packet.kind == Kind::Opening { Glance::Unknown } else { conntrack::glance(packet, &mut flow) };
+        let glance =
+            if packet.kind == Kind::Opening { Glance::Unknown } else { conntrack::glance(packet, &mut flow) };
         let (record, life) = match glance {
             Glance::Known(record, life) if flow.has(Flow::DIRECT) => (record, life),
             Glance::Unknown if may_open(packet) => return None,
@@ -159,7 +162,8 @@ impl<const SIDE: u8, const AT_POD: bool> Hook for InTc<SIDE, AT_POD> {
         let is_leaving = !AT_POD && SIDE == side::OUT;
         let is_redirected = flow.has(Flow::DIRECT | Flow::DETOUR)
             || flow.has(Flow::REPLY) && flow.has(Flow::REPLY_BY_LOOPBACK)
-            || is_leaving && (packet.device == InterfaceIndex::LOOPBACK || route::strays(&flow, packet.device));
+            || is_leaving
+                && (packet.device == InterfaceIndex::LOOPBACK || route::strays(&flow, packet.device));
         if is_redirected || flow.audit != audit::NONE || !conntrack::holds(packet, &flow, life) {
             return None;
         }
@@ -171,7 +175,11 @@ impl<const SIDE: u8, const AT_POD: bool> Hook for InTc<SIDE, AT_POD> {
             observe::copy_marks(skb, &flow);
         }
         let is_from_pod = AT_POD && SIDE == side::IN;
-        Some(change(skb, packet, &flow, is_from_pod).map_err(count_drop).map_or(TC_ACT_SHOT, |()| TC_ACT_UNSPEC))
+        Some(
+            change(skb, packet, &flow, is_from_pod)
+                .map_err(count_drop)
+                .map_or(TC_ACT_SHOT, |()| TC_ACT_UNSPEC),
+        )
     }
 }
 

@@ -68,11 +68,15 @@ impl Host {
 
     /// Makes the server that gave this answer give it again, unasked.
     pub fn repeat(&self, transport: Transport, answer: &Answer) -> Result<()> {
-        if transport == Transport::Tcp {
-            return self.speak_to(answer.peer);
-        }
-        let sent = self.servers.iter().find_map(|server| server.send_to(answer.port, answer.peer));
-        Ok(sent.with_context(|| format!("{} does not serve port {}", self.name, answer.port))??)
+        let &Answer { port, peer, .. } = answer;
+        let sent =
+            self.servers.iter().filter(|server| server.serves(port, peer)).find_map(
+                |server| match transport {
+                    Transport::Tcp => server.speak_to(peer),
+                    _ => Some(server.send_to(peer)),
+                },
+            );
+        Ok(sent.with_context(|| format!("{} has not served {peer} on port {port}", self.name))??)
     }
 }
 

@@ -47,11 +47,14 @@ impl Server {
         Some((&*stream).write_all(self.0.answer(peer).as_bytes()))
     }
 
-    /// The same in a datagram, if this server has that port and the peer's family.
-    pub(crate) fn send_to(&self, port: u16, peer: SocketAddr) -> Option<io::Result<()>> {
-        let own = self.0.datagrams.local_addr().ok()?;
-        let send = || self.0.datagrams.send_to(self.0.answer(peer).as_bytes(), peer).map(drop);
-        (own.port() == port && own.is_ipv4() == peer.is_ipv4()).then(send)
+    /// The same in a datagram.
+    pub(crate) fn send_to(&self, peer: SocketAddr) -> io::Result<()> {
+        self.0.datagrams.send_to(self.0.answer(peer).as_bytes(), peer).map(drop)
+    }
+
+    /// Whether this server has that port, and the peer's family.
+    pub(crate) fn serves(&self, port: u16, peer: SocketAddr) -> bool {
+        self.0.datagrams.local_addr().is_ok_and(|own| own.port() == port && own.is_ipv4() == peer.is_ipv4())
     }
 }
 
