@@ -100,7 +100,8 @@ impl OlderFlows {
     }
 }
 
-/// Drops the connections that netfilter no longer has.
+/// Drops the connections that netfilter no longer has. Like kube-proxy, it also ends UDP flows whose backend has left:
+/// netfilter translates those of the node's own sockets before any hook sees them.
 pub(super) async fn keep_sweeping(pin_dir: PathBuf, period: Duration) -> Result<()> {
     loop {
         let (pin_dir, started) = (pin_dir.clone(), Instant::now());
@@ -115,11 +116,25 @@ pub(super) async fn keep_sweeping(pin_dir: PathBuf, period: Duration) -> Result<
 fn sweep(pin_dir: &Path) -> Result<()> {
     let _writing = WRITING.lock().unwrap_or_else(PoisonError::into_inner);
     let maps = Maps::open(pin_dir)?;
-    let (listed, mut kept) = (maps.read()?, Entries::new());
+    let (listed, mut kept, mut stranded) = (maps.read()?, Entries::new(), Vec::new());
     if !listed.is_empty() {
         let is_listed = |(key, ends): &(Key, Tuple)| listed.get(key) == Some(ends);
-        conntrack::visit(|connection| kept.extend(entries_of(&connection).filter(is_listed)))
-            .context(UNREADABLE)?;
+        let sort = |connection: Tracked| {
+            let Tracked { protocol, original, translated, .. } = &connection;
+            let is_stranded = *protocol == protocol::UDP
+                && translated.destination != original.destination
+                && entries_of(&connection).any(|entry| is_listed(&entry))
+                && maps.has_lost_backend(original, translated).unwrap_or(false);
+            if is_stranded {
+                stranded.push(connection)
+            } else {
+                kept.extend(entries_of(&connection).filter(is_listed))
+            }
+        };
+        conntrack::visit(sort).context(UNREADABLE)?;
+    }
+    if !stranded.is_empty() {
+        conntrack::delete(&stranded).context("cannot delete netfilter's flows to backends that have gone")?;
     }
     maps.replace(&listed, &kept)
 }

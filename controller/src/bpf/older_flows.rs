@@ -1,11 +1,13 @@
 //! The maps that tell the programs of connections that are older than their hooks.
 
 use std::collections::HashMap;
+use std::io;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use bytemuck::{bytes_of, cast, pod_read_unaligned};
-use tidegate_common::{FlowKey, Tuple, protocol};
+use tidegate_common::{Address, Backend, FlowKey, Frontend, FrontendKey, MemberKey, Tuple, protocol};
+use tidegate_core::MapId;
 
 use super::RawMap;
 
@@ -24,12 +26,21 @@ pub(crate) fn key(protocol: u8, tuple: Tuple) -> Key {
 pub(crate) struct Maps {
     flows: RawMap,
     datagrams: RawMap,
+    frontends: RawMap,
+    members: RawMap,
+    node_addresses: RawMap,
 }
 
 impl Maps {
     pub fn open(pin_dir: &Path) -> Result<Self> {
         let open = |name| RawMap::open(&pin_dir.join(name));
-        Ok(Self { flows: open(FLOWS)?, datagrams: open(DATAGRAMS)? })
+        Ok(Self {
+            flows: open(FLOWS)?,
+            datagrams: open(DATAGRAMS)?,
+            frontends: open(MapId::Frontends.name())?,
+            members: open(MapId::BackendMembers.name())?,
+            node_addresses: open(MapId::NodeAddresses.name())?,
+        })
     }
 
     pub fn capacity(&self) -> usize {
@@ -41,6 +52,26 @@ impl Maps {
         self.flows
             .visit(|key, ends| _ = entries.insert(pod_read_unaligned(key), pod_read_unaligned(ends)))?;
         Ok(entries)
+    }
+
+    /// Whether a datagram is for a Service, and its translation for a backend that the Service no longer has.
+    pub fn has_lost_backend(&self, datagram: &Tuple, translated: &Tuple) -> io::Result<bool> {
+        let frontend_at = |address| {
+            let key =
+                FrontendKey { address, port: datagram.destination_port, protocol: protocol::UDP, _pad: 0 };
+            self.frontends.get(bytes_of(&key))
+        };
+        let address = datagram.destination;
+        let frontend = match frontend_at(address)? {
+            None if self.node_addresses.get(bytes_of(&address))?.is_some() => {
+                frontend_at(Address::any(address.family()))?
+            }
+            found => found,
+        };
+        let Some(frontend) = frontend.map(|it| pod_read_unaligned::<Frontend>(&it)) else { return Ok(false) };
+        let backend = Backend::new(translated.destination, translated.destination_port);
+        let lacks = |set| self.members.get(bytes_of(&MemberKey { set, backend })).map(|it| it.is_none());
+        Ok(lacks(frontend.internal_set)? && lacks(frontend.external_set)?)
     }
 
     /// `listed` is what [`Self::read`] gave. The flag is up for as long as any datagram's entry is there.

@@ -8,17 +8,23 @@ use netlink_packet_netfilter::conntrack::{
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
 };
-use nix::libc::NFNL_SUBSYS_CTNETLINK;
+use nix::libc::{AF_INET, AF_INET6, NFNL_SUBSYS_CTNETLINK};
 use rtnetlink::packet_core::{Nla, ParseableParametrized};
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
-use tidegate_common::{Tuple, protocol};
+use tidegate_common::{Family, Tuple, protocol};
 
-use super::request::{Connection, Request};
+use super::request::{Connection, Request, attribute, nested};
 use super::{call, read_sysctl};
 
 // From linux/netfilter/nfnetlink_conntrack.h, nf_conntrack_tcp.h and nf_conntrack_sctp.h.
 const CT_NEW: u16 = (NFNL_SUBSYS_CTNETLINK as u16) << 8;
 const CT_GET: u16 = CT_NEW | 1;
+const CT_DELETE: u16 = CT_NEW | 2;
+const TUPLE_ORIGINAL: u16 = 1;
+const TUPLE_PARTS: [u16; 2] = [1, 2];
+const IPV4_ENDS: [u16; 2] = [1, 2];
+const IPV6_ENDS: [u16; 2] = [3, 4];
+const PROTOCOL_AND_PORTS: [u16; 3] = [1, 2, 3];
 const PROTOINFO_SCTP: u16 = 3;
 const PROTOINFO_SCTP_STATE: u16 = 1;
 const TCP_TIME_WAIT: u8 = 7;
@@ -47,6 +53,26 @@ pub(crate) fn visit(mut visitor: impl FnMut(Tracked)) -> io::Result<()> {
     }
     let request = Request::of(CT_GET, 0, &NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0));
     Connection::open(NETLINK_NETFILTER)?.dump(&request, |body| read(body).into_iter().for_each(&mut visitor))
+}
+
+/// The next packet of each starts a new connection. One that has gone already is no error.
+pub(crate) fn delete(connections: &[Tracked]) -> io::Result<()> {
+    let request = |&Tracked { protocol, original: tuple, .. }: &Tracked| {
+        let (family, kinds, skipped) = match tuple.source.family() {
+            Family::V4 => (AF_INET, IPV4_ENDS, 12),
+            Family::V6 => (AF_INET6, IPV6_ENDS, 0),
+        };
+        let ends = [tuple.source, tuple.destination];
+        let addresses = [0, 1].map(|end| attribute(kinds[end], &ends[end].octets[skipped..]));
+        let ports = [tuple.source_port, tuple.destination_port].map(|port| port.number.to_be_bytes());
+        let values = [&[protocol][..], &ports[0], &ports[1]];
+        let transport = [0, 1, 2].map(|field| attribute(PROTOCOL_AND_PORTS[field], values[field]));
+        let parts = [nested(TUPLE_PARTS[0], &addresses), nested(TUPLE_PARTS[1], &transport)];
+        Request::new(CT_DELETE, 0, &[family as u8, 0, 0, 0], &[nested(TUPLE_ORIGINAL, &parts)])
+    };
+    let refusals =
+        Connection::open(NETLINK_NETFILTER)?.change(&Vec::from_iter(connections.iter().map(request)))?;
+    refusals.into_iter().find(|error| error.kind() != io::ErrorKind::NotFound).map_or(Ok(()), Err)
 }
 
 fn read(body: &[u8]) -> Option<Tracked> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Agent, Family, Outcome, PATIENCE, SILENCE, Transport, Xdp, tidegate_binary};
+use tidegate_lab::{Agent, Family, Outcome, PATIENCE, SILENCE, Transport, Xdp, eventually, tidegate_binary};
 use tidegate_scenarios::{Kept, Lab};
 
 use crate::moving::{masquerade_as_a_cni_does, remove_tidegate, start_tidegate};
@@ -61,6 +61,7 @@ fn t6_they_live_on_if_policy_allows_their_real_ends() -> Result<()> {
     remove_tidegate(&mut lab.agents[0])?;
     let source = lab.api()?.source();
     let mut agent = Agent::new(&lab.cluster, Node::A, &tidegate_binary()?, source);
+    agent.flags.push("--check-period=1s".into());
     let mut proxy = lab.kube_proxy(Node::A)?;
     masquerade_as_a_cni_does(&proxy)?;
     // However long the agent takes to start, netfilter must still know the idle flows.
@@ -96,7 +97,10 @@ fn datagrams_follow_their_service(lab: &mut Lab, older: &[Kept]) -> Result<()> {
     }
     lab.play("services: {local: {type: LoadBalancer, backends: [far]}}")?;
     let mut flows = older.iter().filter(|it| it.transport == Transport::Udp && targets.contains(&it.target));
-    flows.try_for_each(|kept| expect_answer_from(kept, "far"))
+    flows.try_for_each(|kept| match kept.client.as_str() {
+        "node-a" => eventually(|| expect_answer_from(kept, "far")),
+        _ => expect_answer_from(kept, "far"),
+    })
 }
 
 struct Connections {
