@@ -12,7 +12,9 @@ mod tcp;
 
 pub use open::{begin, open};
 pub use quota::pace;
-pub use related::{Entered, could_clash, expects_reply, flags_at, inherit, only_holds_port};
+pub use related::{
+    Entered, could_clash, expects_reply, flags_at, has_moved, inherit, only_holds_port, was_sent_direct,
+};
 use tidegate_common::progress::{FINISHED, REOPENING, SEEN};
 use tidegate_common::table::{self, Life, Words};
 use tidegate_common::{DropReason, Flow, InterfaceIndex, protocol, side};

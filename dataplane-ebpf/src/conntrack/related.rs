@@ -7,7 +7,7 @@ use super::{older, ports, store};
 use crate::kernel::frame::{Frame, Skb};
 use crate::kernel::maps::{INTERFACES, NODE_ADDRESSES, Table};
 use crate::kernel::table::other_key;
-use crate::packet::{Packet, reverse};
+use crate::packet::{Kind, Packet, reverse};
 use crate::service;
 
 /// The flow that the packet's reverse would find on `side`.
@@ -34,6 +34,19 @@ pub fn expects_reply(side: u8, packet: &Packet) -> bool {
     of_reverse(side, packet).is_some()
 }
 
+/// Whether the packet is leaving as a direct flow has translated it.
+#[inline(never)]
+pub fn was_sent_direct(packet: &Packet) -> bool {
+    of_reverse(side::IN, packet).is_some_and(|it| it.record.view(|record| record.flags & Flow::DIRECT != 0))
+}
+
+/// Whether the flow has another source port only because its own was taken.
+#[inline(always)]
+pub fn has_moved(packet: &Packet, flow: &Flow) -> bool {
+    flow.flags & (Flow::TRANSLATED | Flow::REPLY) == Flow::TRANSLATED
+        && flow.rewritten.source.is(&packet.key.tuple.source)
+}
+
 /// What the hook where a connection came in asks of the hook where it leaves.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Entered {
@@ -49,6 +62,10 @@ pub enum Entered {
 #[inline(never)]
 pub fn inherit(packet: &Packet, flow: &mut Flow) -> Entered {
     let Some(found) = of_reverse(packet.key.side, packet) else { return Entered::Unseen };
+    // The hook that saw this SYN would have put a new flow in its place.
+    if packet.kind == Kind::Opening && found.life.is_closed() {
+        return Entered::Unseen;
+    }
     let (flags, marks, payer) = found.record.view(|entered| (entered.flags, entered.marks, entered.payer));
     let from_pod = found.record.view(|entered| entered.interface != InterfaceIndex::NONE);
     if !found.is_reply {

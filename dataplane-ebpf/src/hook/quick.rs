@@ -163,7 +163,8 @@ impl<const SIDE: u8, const AT_POD: bool> Hook for InTc<SIDE, AT_POD> {
         let is_redirected = flow.has(Flow::DIRECT | Flow::DETOUR)
             || flow.has(Flow::REPLY) && flow.has(Flow::REPLY_BY_LOOPBACK)
             || is_leaving
-                && (packet.device == InterfaceIndex::LOOPBACK || route::strays(&flow, packet.device));
+                && (packet.device == InterfaceIndex::LOOPBACK || route::strays(&flow, packet.device))
+            || is_leaving && conntrack::has_moved(packet, &flow) && !skb.is_from_node();
         if is_redirected || flow.audit != audit::NONE || !conntrack::holds(packet, &flow, life) {
             return None;
         }

@@ -64,6 +64,9 @@ pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
     {
         packet.key.side = side::IN;
     }
+    if is_passing_direct(skb, packet) {
+        return Ok(Verdict::Pass);
+    }
     detour::note_origin(skb, packet);
     let found = conntrack::track(packet, flow)?;
     let is_ours = match found {
@@ -130,6 +133,16 @@ fn plan_exit(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<bool, DropRea
             Ok(conntrack::could_clash(skb, packet, flow))
         }
     }
+}
+
+/// A socket of the node, a detour or the CNI's masquerade may pick a direct flow's port. The flow here is then theirs,
+/// and only the device that a packet came in by tells the two apart.
+#[inline(never)]
+fn is_passing_direct(skb: Skb, packet: &Packet) -> bool {
+    !skb.is_from_node()
+        && !is_on_loopback(skb)
+        && route::has_flag(skb.came_from(), Interface::UPLINK)
+        && conntrack::was_sent_direct(packet)
 }
 
 /// Whether the node is forwarding a segment for a Service that another node served, and no longer does.

@@ -1,14 +1,41 @@
 //! The node's own connections: to Services, and beside masqueraded ones.
 
+use std::net::SocketAddr;
+
+use tidegate::bpf::Program;
 use tidegate_common::DropReason::PolicyIngress;
+use tidegate_common::Settings;
 use tidegate_packets::Action::{Pass, Sent};
 use tidegate_packets::Device::{Loopback, Server, Uplink};
 use tidegate_packets::craft::*;
 use tidegate_packets::inspect::{ends, read};
 use tidegate_packets::manifest::{NODE_PORT, PORT, TARGET_PORT, deny_all, pods, service};
-use tidegate_packets::{CLIENT, Hook, NODE, OUTSIDE, REMOTE, SERVER, SERVICE};
+use tidegate_packets::{CLIENT, Hook, NODE, OUTSIDE, REMOTE, Rig, SERVER, SERVICE};
 
 use crate::in_both_families;
+
+/// tc sends a direct flow past the uplink's way out.
+fn expect_direct_flow_to_leave(rig: &mut Rig, source: SocketAddr, backend: SocketAddr) {
+    for flags in [SYN, ACK] {
+        let frame = tcp(source, backend, flags).frame();
+        let run = rig.run_on(Program::UplinkEgress, Uplink.index(), Uplink.index(), &frame).unwrap();
+        assert_eq!((run.action, run.frame), (Pass, frame));
+    }
+}
+
+#[test]
+fn a_direct_flow_is_not_taken_for_a_detour_with_its_port() {
+    let one_port = Settings { first_source_port: 5000, last_source_port: 5000, ..Settings::DEFAULT };
+    crate::with_settings(one_port, &[service("", &[REMOTE])], |rig, family| {
+        let frontend = NODE.at(family, NODE_PORT);
+        let turned =
+            rig.expect(Sent, Hook::NodeTo(Loopback), &tcp(NODE.at(family, 40000), frontend, SYN).frame());
+        let direct = rig.expect(Sent, Hook::Xdp, &tcp(OUTSIDE.at(family, 40000), frontend, SYN).frame());
+        let (source, backend) = ends(&direct);
+        assert_eq!((source, backend), ends(&turned));
+        expect_direct_flow_to_leave(rig, source, backend);
+    });
+}
 
 #[test]
 fn the_node_reaches_a_pod_through_its_service_under_deny_all() {
@@ -55,6 +82,7 @@ fn a_socket_that_picks_a_masqueraded_flows_port_is_moved_to_another() {
         let answer = |to| tcp(backend, to, SYN | ACK).frame();
         assert_eq!(ends(&rig.expect(Pass, Hook::UplinkIngress, &answer(moved))), (backend, taken));
         assert_eq!(ends(&rig.expect(Sent, Hook::Xdp, &answer(taken))), (frontend, client));
+        expect_direct_flow_to_leave(rig, taken, backend);
     });
 }
 
