@@ -17,7 +17,9 @@ use nix::time::{ClockId, clock_getres};
 use tidegate_common::{LAYOUT_VERSION, Settings};
 
 use super::table::{self, Plan};
-use super::{Capacity, Counters, KernelStore, RawMap, capacity, check_layout, handover, map_names, preflight};
+use super::{
+    Capacity, Counters, KernelStore, RawMap, capacity, check_layout, handover, map_names, preflight,
+};
 use crate::host::read_sysctl;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dataplane.o"));
@@ -121,7 +123,8 @@ impl Programs {
         let mut shape = table.shape();
         let mut settings = recipe.settings(shape.flows)?;
         settings.flags |= table.flags();
-        shape.last_detour_port = (*detour_ports(settings.first_source_port..=settings.last_source_port).end()).into();
+        shape.last_detour_port =
+            (*detour_ports(settings.first_source_port..=settings.last_source_port).end()).into();
 
         let log_level = if debug_events { Level::Debug as u8 } else { 0 };
         let verifier_log = match std::env::var_os("TIDEGATE_VERIFIER_LOG") {
@@ -200,7 +203,9 @@ impl Programs {
 
     /// For tests that change routes: the programs must drop those that they have cached.
     pub fn forget_shortcuts(&self) -> Result<()> {
-        let Some(Map::Array(hazards)) = self.ebpf.map("routing") else { bail!("the binary has no array routing") };
+        let Some(Map::Array(hazards)) = self.ebpf.map(super::routing::HAZARDS) else {
+            bail!("the binary has no array routing")
+        };
         let mut hazards = Array::<_, u32>::try_from(Map::Array(MapData::from_id(hazards.info()?.id())?))?;
         // A cached route holds for one value of this word, whose high half has no other use.
         Ok(hazards.set(0, hazards.get(&0, 0)?.wrapping_add(1 << 16), 0)?)
@@ -245,7 +250,8 @@ pub(crate) fn detour_ports(all: RangeInclusive<u16>) -> RangeInclusive<u16> {
     const FIRST_NODE_PORT: u16 = 30_000;
     let ephemeral = read_sysctl("net.ipv4.ip_local_port_range").ok();
     let ephemeral = ephemeral.and_then(|range| range.split_whitespace().next()?.parse::<u16>().ok());
-    let bound = ephemeral.into_iter().chain([FIRST_NODE_PORT]).find(|it| it.saturating_sub(*all.start()) >= FEWEST);
+    let bound =
+        ephemeral.into_iter().chain([FIRST_NODE_PORT]).find(|it| it.saturating_sub(*all.start()) >= FEWEST);
     *all.start()..=bound.map_or(*all.end(), |bound| (bound - 1).min(*all.end()))
 }
 
