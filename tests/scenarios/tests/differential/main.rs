@@ -5,6 +5,7 @@ mod exceptions;
 mod health;
 mod moving;
 mod older;
+mod older_ports;
 mod random;
 mod traffic;
 
