@@ -4,6 +4,7 @@ mod audit;
 mod dry_run;
 mod floods;
 mod flows;
+mod late_syns;
 mod loading;
 mod maglev;
 mod memory;

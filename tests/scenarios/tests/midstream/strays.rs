@@ -9,7 +9,7 @@ use etherparse::{Ipv4HeaderSlice, TcpHeader};
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 use tidegate_lab::address::{LOAD_BALANCERS, Node, in_family};
 use tidegate_lab::{Family, Host, Outcome, PATIENCE, Transport, Xdp};
-use tidegate_scenarios::{Lab, WEB};
+use tidegate_scenarios::{Kept, Lab, WEB};
 
 use crate::{expect_on, lab_with_netfilter, remove_tidegate, start};
 
@@ -54,6 +54,23 @@ fn t5_a_reset_far_outside_the_window_ends_nothing() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn t5_blind_syns_from_the_backends_address_end_nothing() -> Result<()> {
+    let mut lab = Lab::with_manifests(Xdp::Native)?;
+    lab.play(WEB)?;
+    for family in Family::ALL {
+        let kept = Kept::open(&lab, "client", Transport::Tcp, lab.target("remote", 80, family)?)?;
+        let end = End::new(lab.host(&kept.answer.server)?, kept.answer.port, kept.answer.peer)?;
+        // Linux answers at most two a second, so the second gets no answer.
+        for pause in [500, 50, 1100] {
+            thread::sleep(Duration::from_millis(pause));
+            end.send(1 << 30, |header| header.syn = true)?;
+        }
+        kept.expect_same_answer()?;
+    }
+    Ok(())
+}
+
 /// A raw socket beside one end of a connection.
 struct End {
     socket: UdpSocket,
@@ -87,8 +104,12 @@ impl End {
     }
 
     fn send_reset(&self, sequence_number: u32) -> Result<()> {
+        self.send(sequence_number, |header| header.rst = true)
+    }
+
+    fn send(&self, sequence_number: u32, set_flags: fn(&mut TcpHeader)) -> Result<()> {
         let mut header = TcpHeader::new(self.own.port(), self.peer.port(), sequence_number, 0);
-        header.rst = true;
+        set_flags(&mut header);
         header.checksum = match (self.own.ip(), self.peer.ip()) {
             (IpAddr::V4(own), IpAddr::V4(peer)) => {
                 header.calc_checksum_ipv4_raw(own.octets(), peer.octets(), &[])?
