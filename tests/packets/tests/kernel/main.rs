@@ -16,6 +16,7 @@ mod policy;
 mod ports;
 mod quick;
 mod resizing;
+mod sequences;
 mod services;
 mod settings;
 mod tcp;

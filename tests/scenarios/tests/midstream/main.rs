@@ -1,6 +1,7 @@
 //! Packets in mid-stream that no flow expects, or that could be taken for another connection's.
 
 mod clashes;
+mod lossy;
 mod older;
 mod strays;
 
