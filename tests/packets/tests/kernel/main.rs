@@ -20,6 +20,7 @@ mod sequences;
 mod services;
 mod settings;
 mod tcp;
+mod turnover;
 mod udp;
 
 use tidegate_common::{RuleId, Settings};
