@@ -118,6 +118,13 @@ pub struct FlowUsage {
     pub opened: u32,
 }
 
+/// The bits of `older_kinds`: what `older_flows` has, of what is worth a lookup.
+pub mod older {
+    /// Any but TCP.
+    pub const DATAGRAMS: u32 = 1 << 0;
+    pub const MASQUERADED: u32 = 1 << 1;
+}
+
 /// What would become of a connection if audited policies were enforced.
 pub mod audit {
     /// No audited policy selects the pod.

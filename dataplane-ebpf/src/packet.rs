@@ -55,6 +55,8 @@ pub struct Packet {
     pub is_handed_over: bool,
     /// Its key has a flow that no longer counts. In a register, this would double the verifier's work.
     pub has_leftover: bool,
+    /// It answers a SYN from that flow's server.
+    pub has_turned_round: bool,
 }
 
 /// Whether the flow in the workspace holds a verdict of policy on this packet.
@@ -119,6 +121,7 @@ impl Packet {
         is_dry_run: false,
         is_handed_over: false,
         has_leftover: false,
+        has_turned_round: false,
     };
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable, cast};
 use tidegate_common::routing::hazard;
 use tidegate_common::table::{Table as _, absorb, hash_ends};
-use tidegate_common::{Address, Family, Flow, InterfaceIndex};
+use tidegate_common::{Address, Family, Flow, InterfaceIndex, protocol};
 
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::{Entry, cached_route, hazards, write_turn};
@@ -108,6 +108,9 @@ pub fn direct_exit<E>(
         return Ok(exit);
     }
     let exit = find(flow)?;
-    place.inspect(|place| place.fill(exit, cast(flow.rewritten.source)));
+    // Between two devices, the answer for an IPv4 datagram depends on the way back to its client.
+    if packet.key.protocol == protocol::TCP || packet.is_ipv6() || exit == packet.device {
+        place.inspect(|place| place.fill(exit, cast(flow.rewritten.source)));
+    }
     Ok(exit)
 }

@@ -113,39 +113,58 @@ fn look<T: Table>(table: T, probe: u32, now: u32, search: &mut Search) {
     }
 }
 
-/// The first slot with this tag, or [`SLOTS`].
-#[inline(never)]
-fn place_of(bucket: impl Words, tag: u32) -> usize {
-    let place = (0..SLOTS).find(|&place| cast::<_, Slot>(bucket.get(place)).tag == tag).unwrap_or(SLOTS);
+/// The place of the first slot that `is_wanted`, or [`SLOTS`].
+#[inline(always)]
+fn place_of(bucket: impl Words, is_wanted: impl Fn(u64) -> bool) -> usize {
+    let place = (0..SLOTS).find(|&place| is_wanted(bucket.get(place))).unwrap_or(SLOTS);
     // The verifier would walk all that follows once for each place. It cannot tell that this adds nothing.
     let unknown = core::hint::black_box(bucket.get(0));
     (place as u64).wrapping_add(unknown).wrapping_sub(core::hint::black_box(unknown)) as usize
 }
 
 #[inline(never)]
-fn unlink<T: Table>(table: T, hash: u64, record: u32) {
-    let Some(bucket) = bucket(table, hash) else { return };
-    let place = place_of(bucket, tag(hash));
-    if place < SLOTS {
-        bucket.replace(place, cast(Slot { tag: tag(hash), record }), 0);
-    }
+fn find(bucket: impl Words, slot: u64) -> usize {
+    place_of(bucket, |found| found == slot)
+}
+
+/// Another slot with this one's tag.
+#[inline(never)]
+fn find_rival(bucket: impl Words, slot: u64) -> usize {
+    place_of(bucket, |found| cast::<_, Slot>(found).tag == cast::<_, Slot>(slot).tag && found != slot)
 }
 
 #[inline(never)]
+fn unlink<T: Table>(table: T, hash: u64, record: u32) {
+    let Some(bucket) = bucket(table, hash) else { return };
+    let slot = cast(Slot { tag: tag(hash), record });
+    let place = find(bucket, slot);
+    if place < SLOTS {
+        bucket.replace(place, slot, 0);
+    }
+}
+
+/// Takes a slot first, and looks for rivals afterwards. Of two CPUs with one key, at least one then sees the other.
+#[inline(never)]
 fn link<T: Table>(table: T, hash: u64, now: u32, search: &mut Search) -> bool {
     let Some(bucket) = bucket(table, hash) else { return false };
-    let new = cast(Slot { tag: tag(hash), record: search.number });
-    let taken = place_of(bucket, tag(hash));
-    if taken < SLOTS {
-        let old: Slot = cast(bucket.get(taken));
-        let is_over = table.record(old.record).is_some_and(|record| !record.life().is_in_use(now));
-        return is_over && old.tag == tag(hash) && bucket.replace(taken, cast(old), new);
-    }
-    let free = place_of(bucket, 0);
+    let (new, free) = (cast(Slot { tag: tag(hash), record: search.number }), find(bucket, 0));
     if free >= SLOTS {
         search.crowded = hash;
         return false;
     }
-    // A second CPU with the same key may have filled an earlier slot since the first look.
-    bucket.replace(free, 0, new) && (place_of(bucket, tag(hash)) == free || !bucket.replace(free, new, 0))
+    if !bucket.replace(free, 0, new) {
+        return false;
+    }
+    let rival = find_rival(bucket, new);
+    if rival >= SLOTS {
+        return true;
+    }
+    let old: Slot = cast(bucket.get(rival));
+    let is_over =
+        old.tag == tag(hash) && table.record(old.record).is_some_and(|it| !it.life().is_in_use(now));
+    if is_over && bucket.replace(rival, cast(old), 0) && find_rival(bucket, new) >= SLOTS {
+        return true;
+    }
+    bucket.replace(free, new, 0);
+    false
 }

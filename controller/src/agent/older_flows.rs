@@ -13,8 +13,8 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use tidegate_common::{InterfaceIndex, Tuple, protocol};
 
-use crate::bpf::Hooks;
 use crate::bpf::older_flows::{Entries, Key, Maps, key};
+use crate::bpf::{Hooks, has_flows_in_layout_1};
 use crate::host::conntrack::{self, Tracked};
 
 /// An empty folder among the pins. It tells the next agent that this one did not finish.
@@ -31,6 +31,7 @@ type Pods = BTreeMap<IpAddr, InterfaceIndex>;
 pub(super) struct OlderFlows {
     pin_dir: PathBuf,
     stage: Stage,
+    only_masqueraded: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,13 +44,16 @@ enum Stage {
 }
 
 impl OlderFlows {
-    /// On a node that has hooks, netfilter's connections are those that the programs have translated.
+    /// On a node that has hooks, netfilter's connections are those that the programs have translated. Those of layout 1
+    /// kept no record of the ports that the CNI's masquerade has taken, so those are listed.
     pub fn adopt(pin_dir: &Path) -> Result<Self> {
         let note = pin_dir.join(UNFINISHED);
         if Hooks::new(pin_dir).list()?.is_empty() {
             fs::create_dir_all(&note).context("cannot leave a note among the pins")?;
         }
-        Ok(Self { pin_dir: pin_dir.into(), stage: if note.exists() { Stage::Due } else { Stage::Done } })
+        let only_masqueraded = !note.exists();
+        let stage = if note.exists() || has_flows_in_layout_1(pin_dir) { Stage::Due } else { Stage::Done };
+        Ok(Self { pin_dir: pin_dir.into(), stage, only_masqueraded })
     }
 
     pub fn before_hooks(&mut self, pods: &Pods, has_synced: bool) {
@@ -89,15 +93,29 @@ impl OlderFlows {
         let list = || {
             let maps = Maps::open(&self.pin_dir)?;
             let listed = maps.read()?;
+            if self.only_masqueraded {
+                return add_masqueraded(&maps, &listed).map(|()| None);
+            }
             let mut candidates = Candidates::new(maps.capacity(), pods, &listed);
             conntrack::visit(|connection| candidates.offer(connection)).context(UNREADABLE)?;
             let choice = candidates.choose();
             maps.replace(&listed, &choice.entries)?;
-            anyhow::Ok(choice)
+            anyhow::Ok(Some(choice))
         };
         let warn = |error: &_| tracing::warn!("connections that are open now may be cut: {error:#}");
-        list().inspect_err(warn).ok()
+        list().inspect_err(warn).ok().flatten()
     }
+}
+
+fn add_masqueraded(maps: &Maps, listed: &Entries) -> Result<()> {
+    let mut entries = listed.clone();
+    let add = |connection: Tracked| {
+        if connection.translated.source != connection.original.source && entries.len() < maps.capacity() {
+            entries.extend(entries_of(&connection).last());
+        }
+    };
+    conntrack::visit(add).context(UNREADABLE)?;
+    maps.replace(listed, &entries)
 }
 
 /// Drops the connections that netfilter no longer has. Like kube-proxy, it also ends UDP flows whose backend has left:

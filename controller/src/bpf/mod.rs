@@ -67,7 +67,7 @@ const DRAFT: &str = "draft";
 /// The pin names of all maps.
 pub fn map_names() -> impl Iterator<Item = &'static str> {
     let flows = [table::TABLE, table::STATE, FLOW_USAGE, "port_cursors", "fragments", "affinity"];
-    let older = ["older_flows", "older_datagrams"];
+    let older = ["older_flows", "older_kinds"];
     let reports = ["drops", "events", RULE_COUNTERS, "verdicts", "verdict_leases"];
     MapId::ALL
         .iter()
@@ -84,6 +84,10 @@ pub fn remove_records(pin_dir: &Path) -> io::Result<()> {
     handover::remove_outgoing(pin_dir)?;
     table::remove_spare_pins(pin_dir)?;
     layout::remove(pin_dir)
+}
+
+pub(crate) fn has_flows_in_layout_1(pin_dir: &Path) -> bool {
+    pin_dir.join(FLOWS).exists()
 }
 
 /// Has `make` create a pin under another name, and then moves it into place in one step.

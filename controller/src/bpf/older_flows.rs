@@ -6,13 +6,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use bytemuck::{bytes_of, cast, pod_read_unaligned};
-use tidegate_common::{Address, Backend, FlowKey, Frontend, FrontendKey, MemberKey, Tuple, protocol};
+use tidegate_common::{Address, Backend, FlowKey, Frontend, FrontendKey, MemberKey, Tuple, older, protocol};
 use tidegate_core::MapId;
 
 use super::RawMap;
 
 const FLOWS: &str = "older_flows";
-const DATAGRAMS: &str = "older_datagrams";
+const KINDS: &str = "older_kinds";
 
 /// A [`FlowKey`] that can be hashed.
 pub(crate) type Key = [u64; size_of::<FlowKey>() / 8];
@@ -25,7 +25,7 @@ pub(crate) fn key(protocol: u8, tuple: Tuple) -> Key {
 
 pub(crate) struct Maps {
     flows: RawMap,
-    datagrams: RawMap,
+    kinds: RawMap,
     frontends: RawMap,
     members: RawMap,
     node_addresses: RawMap,
@@ -36,7 +36,7 @@ impl Maps {
         let open = |name| RawMap::open(&pin_dir.join(name));
         Ok(Self {
             flows: open(FLOWS)?,
-            datagrams: open(DATAGRAMS)?,
+            kinds: open(KINDS)?,
             frontends: open(MapId::Frontends.name())?,
             members: open(MapId::BackendMembers.name())?,
             node_addresses: open(MapId::NodeAddresses.name())?,
@@ -74,16 +74,21 @@ impl Maps {
         Ok(lacks(frontend.internal_set)? && lacks(frontend.external_set)?)
     }
 
-    /// `listed` is what [`Self::read`] gave. The flag is up for as long as any datagram's entry is there.
+    /// `listed` is what [`Self::read`] gave. A kind's bit is set for as long as any entry of it is there.
     pub fn replace(&self, listed: &Entries, wanted: &Entries) -> Result<()> {
-        let is_datagram = |key: &Key| cast::<Key, FlowKey>(*key).protocol != protocol::TCP;
-        let flag = |is_up: bool| self.datagrams.put(bytes_of(&0_u32), bytes_of(&u32::from(is_up)));
+        let kinds_of = |(key, ends): (&Key, &Tuple)| {
+            let key: FlowKey = cast(*key);
+            let is_masqueraded = (key.tuple.source, key.tuple.source_port) != (ends.source, ends.source_port);
+            let datagrams = if key.protocol == protocol::TCP { 0 } else { older::DATAGRAMS };
+            datagrams | if is_masqueraded { older::MASQUERADED } else { 0 }
+        };
+        let kinds = wanted.iter().map(kinds_of).fold(0, |all, one| all | one);
         let write = || {
             listed
                 .keys()
                 .filter(|key| !wanted.contains_key(*key))
                 .try_for_each(|key| self.flows.delete(bytes_of(key)))?;
-            flag(wanted.keys().any(is_datagram))?;
+            self.kinds.put(bytes_of(&0_u32), bytes_of(&kinds))?;
             let mut missing = wanted.iter().filter(|&(key, ends)| listed.get(key) != Some(ends));
             missing.try_for_each(|(key, ends)| self.flows.put(bytes_of(key), bytes_of(ends)))
         };

@@ -83,11 +83,17 @@ fn follow(packet: &mut Packet, record: Shared, flow: &mut Flow) -> Result<Found,
     if is_superseded(packet, flow) {
         return Ok(Found::Leftover);
     }
+    if at_pod && has_turned_round(packet, flow) {
+        packet.has_turned_round = true;
+        return Ok(Found::Leftover);
+    }
     packet.judged = Judged::AsBefore;
     if at_pod && (!policy::is_current(packet, flow) || is_late_syn(packet)) {
         match decide_again(packet, record, flow) {
             // Which end is the client was a guess, so the other end gets its chance.
             Err(_) if flow.has(Flow::PICKED_UP) => return Ok(Found::Leftover),
+            // It was judged by the old connection's ends. A new one may have others.
+            Err(_) if is_late_syn(packet) && !flow.has(Flow::REPLY) => return Ok(Found::Leftover),
             // A denied flow stays. Without it, the server's next packet would start one the other way.
             outcome => outcome?,
         }
@@ -130,11 +136,19 @@ fn is_late_syn(packet: &Packet) -> bool {
     packet.kind == Kind::Opening && packet.key.protocol == protocol::TCP && packet.life.is_lasting()
 }
 
+/// Whether the client accepts a SYN from its server. Policy must then see the two the other way round.
+#[inline(never)]
+fn has_turned_round(packet: &Packet, flow: &Flow) -> bool {
+    packet.tcp_flags & (Tcp::SYN | Tcp::ACK | Tcp::RST) == Tcp::SYN | Tcp::ACK
+        && flow.received & REOPENING != 0
+        && !flow.has(Flow::REPLY | Flow::TRANSLATED)
+}
+
 #[inline(always)]
 fn decide_again(packet: &mut Packet, record: Shared, flow: &mut Flow) -> Result<(), DropReason> {
     // An open connection must not carry a new one past policy, in either direction.
     if is_late_syn(packet) {
-        flow.flags &= !(Flow::REPLY | Flow::OLDER | Flow::PICKED_UP);
+        flow.flags &= !(Flow::REPLY | Flow::OLDER | Flow::PICKED_UP | Flow::EXEMPT);
     }
     let outcome = policy::decide(packet, flow);
     if is_late_syn(packet) {
@@ -181,7 +195,8 @@ fn is_superseded(packet: &Packet, flow: &Flow) -> bool {
     if is_late_syn(packet) {
         // A backend that has gone cannot say that it has forgotten the connection.
         let is_unanswered = flow.sent & REOPENING != 0 && packet.life.idle(packet.now) > 0;
-        if !is_unanswered {
+        let is_from_server = flow.has(Flow::REPLY) && !flow.has(Flow::PICKED_UP | Flow::OLDER);
+        if !is_unanswered || is_from_server {
             return false;
         }
     }
@@ -235,7 +250,8 @@ pub fn holds(packet: &Packet, flow: &Flow, life: Life) -> bool {
     is_judged
         && match packet.key.protocol {
             // Only the long way reads the timestamp of a client that closes last.
-            protocol::TCP => !parse::may_have_timestamp(packet) || life.server & FINISHED == 0,
+            protocol::TCP if parse::may_have_timestamp(packet) => life.server & FINISHED == 0,
+            protocol::TCP => packet.tcp_flags & Tcp::SYN == 0 || life.server & REOPENING == 0,
             _ if flow.has(Flow::REPLY) => true,
             _ if service::is_balanced(flow) => service::still_serves(flow),
             _ => !service::may_be_frontend(packet),
@@ -259,6 +275,6 @@ pub fn keep_up(packet: &Packet, flow: &Flow, record: Shared, life: Life) {
         record.replace_life(life, new);
     }
     if is_tcp {
-        tcp::follow_stream(&Step::of(packet, flow), record);
+        tcp::follow_stream(&Step::of(packet, flow), record, true);
     }
 }

@@ -1,9 +1,9 @@
 //! Connections that are older than the hooks. The agent copies from netfilter which end is the client, and whom it
 //! really talks to.
 
-use tidegate_common::{Backend, Flow, FlowKey, Tuple, protocol};
+use tidegate_common::{Backend, Flow, FlowKey, Tuple, older, protocol};
 
-use crate::kernel::maps::{Entry, NODE_ADDRESSES, OLDER_FLOWS, Table, has_older_datagrams};
+use crate::kernel::maps::{Entry, NODE_ADDRESSES, OLDER_FLOWS, Table, has_older};
 use crate::kernel::table::other_key;
 use crate::packet::{Kind, Packet, reverse};
 use crate::{policy, service};
@@ -11,7 +11,7 @@ use crate::{policy, service};
 /// For a packet with no flow, before policy judges it.
 #[inline(always)]
 pub fn suspect(packet: &Packet, flow: &mut Flow) {
-    let may_be_listed = packet.key.protocol == protocol::TCP || has_older_datagrams();
+    let may_be_listed = packet.key.protocol == protocol::TCP || has_older(older::DATAGRAMS);
     if packet.kind == Kind::Ordinary && may_be_listed && !service::is_balanced(flow) {
         flow.flags |= Flow::OLDER;
     }
@@ -29,12 +29,22 @@ fn ask(packet: &Packet, is_reply: bool) -> Option<Entry<Tuple>> {
 
 #[inline(always)]
 pub fn may_be_datagram(packet: &Packet) -> bool {
-    packet.key.protocol == protocol::UDP && has_older_datagrams()
+    packet.key.protocol == protocol::UDP && has_older(older::DATAGRAMS)
 }
 
 #[inline(never)]
 pub fn is_reply(packet: &Packet) -> bool {
     ask(packet, true).is_some()
+}
+
+/// Whether netfilter has given an older connection these ends.
+#[inline(never)]
+pub fn has_masqueraded(packet: &Packet, tuple: &Tuple) -> bool {
+    has_older(older::MASQUERADED)
+        && other_key(packet.is_dry_run).is_some_and(|key| {
+            *key = FlowKey { tuple: *tuple, side: 0, ..packet.key };
+            OLDER_FLOWS.contains(key)
+        })
 }
 
 /// Where netfilter sends a client's packet.

@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 use tidegate_common::table::{Inserted, Search, Words};
 use tidegate_common::{DropReason, Event, Flow, progress, protocol, side};
 
-use super::{ports, store, tcp};
+use super::{older, ports, store, tcp};
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::count;
 use crate::kernel::repeat;
@@ -29,6 +29,9 @@ pub fn begin(packet: &Packet, flow: &mut Flow) {
     (flow.interface, flow.payer) = (packet.pod, packet.pod);
     flow.flags = if is_tcp && packet.kind != Kind::Opening { Flow::PICKED_UP } else { 0 };
     flow.sent = if is_tcp { progress::SEEN | progress::SEQUENCED } else { progress::SEEN };
+    if packet.has_turned_round {
+        (flow.flags, flow.received) = (Flow::REPLY, progress::SEEN);
+    }
     flow.partner_side = if packet.key.side == side::IN { side::OUT } else { side::IN };
 }
 
@@ -110,6 +113,7 @@ fn is_free(frame: impl Frame, packet: &Packet, flow: &Flow, draft: &Draft, attem
     ports::make_way(packet, other, attempt)
         && (draft.must_move == 0
             || !service::is_node_port(packet, flow.rewritten.source_port)
+                && !older::has_masqueraded(packet, &flow.rewritten)
                 && socket_for(frame, other, packet.is_ipv6()) == Socket::None)
 }
 
@@ -117,6 +121,9 @@ fn is_free(frame: impl Frame, packet: &Packet, flow: &Flow, draft: &Draft, attem
 #[inline(never)]
 fn join(packet: &Packet, flow: &mut Flow) -> bool {
     let Some(winner) = store::find(&packet.key, packet.now) else { return false };
-    winner.record.view(|record| record.read(winner.life, winner.is_reply, flow));
-    true
+    let is_twin = winner.record.view(|it| it.interface == flow.interface && it.flags & Flow::DENIED == 0);
+    if is_twin {
+        winner.record.view(|record| record.read(winner.life, winner.is_reply, flow));
+    }
+    is_twin
 }

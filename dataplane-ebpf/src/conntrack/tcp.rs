@@ -12,8 +12,10 @@ use crate::wire::Tcp;
 
 /// How far loss and reordering may take a segment from the number that was expected.
 const NEAR: u32 = 1 << 18;
-/// The largest window.
-const MOST_IN_FLIGHT: u32 = 1 << 30;
+/// A window eight times Linux's default send buffer. A blind segment has to hit one in both of its numbers.
+const WINDOW: u32 = 1 << 25;
+/// How far an acknowledgement may move on at once.
+const MOST_IN_FLIGHT: u32 = 1 << 27;
 
 #[inline(always)]
 fn is_near(a: u32, b: u32) -> bool {
@@ -47,16 +49,19 @@ fn places(step: &Step) -> (usize, usize) {
 /// Moves both numbers on, and returns whether the segment is one of this connection's. The sender's follows what
 /// has arrived with no gap, which is what the receiver expects in a reset. After a gap, the receiver's word counts.
 #[inline(always)]
-pub fn follow_stream(step: &Step, record: Shared) -> bool {
+pub fn follow_stream(step: &Step, record: Shared, is_confirmed: bool) -> bool {
     let (own, other) = places(step);
     let (expected, acknowledged) = record.view(|record| (record.next[own], record.next[other]));
+    let news = step.acknowledgement.wrapping_sub(acknowledged);
+    let is_past_gap =
+        || step.sequence.wrapping_sub(expected) < WINDOW && news.wrapping_add(WINDOW) < 2 * WINDOW;
     if expected.wrapping_sub(step.sequence) < step.span {
         record.change(|record| record.next[own] = step.sequence.wrapping_add(step.span));
-    } else if !is_near(step.sequence, expected) {
+    } else if !is_near(step.sequence, expected) && !is_past_gap() {
         return false;
     }
-    let news = step.acknowledgement.wrapping_sub(acknowledged);
-    if news.wrapping_sub(1) < MOST_IN_FLIGHT && step.tcp_flags & Tcp::ACK != 0 {
+    // Until then, a guess would become the number that confirms.
+    if is_confirmed && news.wrapping_sub(1) < MOST_IN_FLIGHT && step.tcp_flags & Tcp::ACK != 0 {
         record.change(|record| record.next[other] = step.acknowledgement);
     }
     true
@@ -74,9 +79,10 @@ pub fn advance(step: &mut Step, record: Shared) {
     }
     if step.tcp_flags & Tcp::RST != 0 {
         // A reset that answers a FIN's acknowledgement is one behind.
-        let is_exact = step.sent & SEQUENCED != 0 && expected.wrapping_sub(step.sequence) <= 1;
+        let behind = u32::from(step.sent & FINISHED != 0);
+        let is_exact = step.sent & SEQUENCED != 0 && expected.wrapping_sub(step.sequence) <= behind;
         let refuses = answers && step.received & SEQUENCED != 0 && step.sent & SEQUENCED == 0;
-        if is_exact || refuses || step.received & REOPENING != 0 {
+        if is_exact || refuses {
             step.sent |= RESET;
         }
         return;
@@ -93,7 +99,7 @@ pub fn advance(step: &mut Step, record: Shared) {
     } else if step.tcp_flags & Tcp::SYN != 0 && is_confirmed {
         return;
     } else if step.tcp_flags & Tcp::SYN == 0 && step.sent & SEQUENCED != 0 {
-        if follow_stream(step, record) {
+        if follow_stream(step, record, is_confirmed) {
             note_segment(step, record, answers);
         }
         return;

@@ -53,7 +53,7 @@ pub fn to(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
         if found == Found::Foreign || is_only_bridged(packet, &packet.key.tuple.destination) {
             return Ok(Verdict::Pass);
         }
-        if skb.is_from_node() {
+        if skb.is_from_node() && !flow.has(Flow::REPLY) {
             flow.flags |= Flow::EXEMPT;
         }
         let entered = conntrack::inherit(packet, flow);

@@ -52,8 +52,8 @@ static WRITE_TURN: Array<u64, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
 pub static VERDICT_LEASES: Array<Lease, { outcome::COUNT }> = Array::new();
 #[btf_map(name = "older_flows")]
 pub static OLDER_FLOWS: Hash<FlowKey, Tuple, { capacity::OLDER_FLOWS }> = Hash::new();
-#[btf_map(name = "older_datagrams")]
-static OLDER_DATAGRAMS: Array<u32, 1> = Array::new();
+#[btf_map(name = "older_kinds")]
+static OLDER_KINDS: Array<u32, 1> = Array::new();
 
 // Written by the controller, with no pins.
 // SAFETY: nothing else has the name or the section, of which the loader makes a map. A program reads that with no lookup.
@@ -154,8 +154,8 @@ pub fn passes_filter(bit: filter::Bit) -> bool {
 }
 
 #[inline(always)]
-pub fn has_older_datagrams() -> bool {
-    OLDER_DATAGRAMS.get(0).is_some_and(|&count| count != 0)
+pub fn has_older(kind: u32) -> bool {
+    OLDER_KINDS.get(0).is_some_and(|kinds| kinds & kind != 0)
 }
 
 /// The bits of [`routing::hazard`].

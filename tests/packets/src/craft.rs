@@ -50,8 +50,10 @@ fn ports(from: SocketAddr, to: SocketAddr) -> Vec<u8> {
 }
 
 pub fn tcp(from: SocketAddr, to: SocketAddr, flags: u8) -> Datagram {
+    // A reset counts only at the number after the SYN's.
+    let sequence = SEQUENCE + u32::from(flags & RST != 0);
     let body =
-        [&ports(from, to)[..], &SEQUENCE.to_be_bytes(), &[0, 0, 0, 1, 5 << 4, flags, 1, 0, 0, 0, 0, 0]]
+        [&ports(from, to)[..], &sequence.to_be_bytes(), &[0, 0, 0, 1, 5 << 4, flags, 1, 0, 0, 0, 0, 0]]
             .concat();
     Datagram::new(from.ip(), to.ip(), protocol::TCP, body).with_checksum_at(16)
 }

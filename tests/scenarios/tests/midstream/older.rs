@@ -111,7 +111,7 @@ fn they_are_listed_at_the_first_hooks_alone_and_until_netfilter_forgets_them() -
     flows.iter().try_for_each(Kept::expect_same_answer)?;
     eventually(|| {
         expect_listed(&lab, &streams, &flows)?;
-        ensure!(!has_datagrams(&lab)?, "older_datagrams is still set");
+        ensure!(!has_datagrams(&lab)?, "older_kinds still has datagrams");
         Ok(())
     })
 }
@@ -144,6 +144,7 @@ fn expect_listed(lab: &Lab, present: &[Kept], absent: &[Kept]) -> Result<()> {
 }
 
 fn has_datagrams(lab: &Lab) -> Result<bool> {
-    let map = RawMap::open(&lab.agent(Node::A).pin_dir.join("older_datagrams"))?;
-    Ok(map.get(&[0; 4])?.context("the array is empty")? != [0; 4])
+    let map = RawMap::open(&lab.agent(Node::A).pin_dir.join("older_kinds"))?;
+    let kinds: u32 = bytemuck::pod_read_unaligned(&map.get(&[0; 4])?.context("the array is empty")?);
+    Ok(kinds & tidegate_common::older::DATAGRAMS != 0)
 }
