@@ -72,15 +72,20 @@ fn rewrite_headers(frame: impl Frame, packet: &Packet, new: &Tuple, is_hop: bool
 
 /// All of [`rewrite`] for TCP and UDP.
 #[inline(always)]
-pub fn translate(frame: impl Frame, packet: &Packet, new: &Tuple, is_hop: bool) -> Result<(), DropReason> {
-    let old = &packet.key.tuple;
-    let addresses = address_change(packet, old, new);
-    write_outer_header(frame, packet, new, addresses, is_hop)?;
-    if packet.part == Part::LaterFragment {
-        return Ok(());
+pub fn translate<F: Frame>(frame: F, packet: &Packet, new: &Tuple, is_hop: bool) -> Result<(), DropReason> {
+    let (old, start) = (&packet.key.tuple, u32::from(packet.transport));
+    let (addresses, ports) = (address_change(packet, old, new), port_change(old, new));
+    let is_plain_ipv4 =
+        packet.transport == packet.network + size_of::<Ipv4>() as u16 && packet.part == Part::Whole;
+    if !F::IS_XDP && !is_hop && is_plain_ipv4 {
+        write_in_one_call(frame, packet.network.into(), new, addresses)?;
+    } else {
+        write_outer_header(frame, packet, new, addresses, is_hop)?;
+        if packet.part == Part::LaterFragment {
+            return Ok(());
+        }
+        frame.store(start, &Ports::of(new))?;
     }
-    let start = u32::from(packet.transport);
-    let ports = write_ports(frame, start, old, new)?;
     match packet.key.protocol {
         protocol::TCP => {
             frame.adjust_checksum(start + offset_of!(Tcp, checksum) as u32, addresses, ports, false)
@@ -151,7 +156,8 @@ fn rewrite_error(
     let icmp = u32::from(packet.transport);
     let quoted = error_change(packet, &old, &new);
     write_addresses(frame, packet.is_ipv6(), icmp + size_of::<Icmp>() as u32, &new, quoted)?;
-    let ports = write_ports(frame, packet.payload.into(), &old, &new)?;
+    frame.store(packet.payload.into(), &Ports::of(&new))?;
+    let ports = port_change(&old, &new);
 
     // As in netfilter, the reporter's address is kept unless the flow hides the side that it is on.
     let hides_reporter = !old.destination.is(&new.destination);
@@ -185,8 +191,8 @@ fn address_change(packet: &Packet, old: &Tuple, new: &Tuple) -> Sum {
 }
 
 #[inline(always)]
-fn write_addresses<F: Frame>(
-    frame: F,
+fn write_addresses(
+    frame: impl Frame,
     is_ipv6: bool,
     header: u32,
     new: &Tuple,
@@ -197,23 +203,21 @@ fn write_addresses<F: Frame>(
         return frame.store(header + offset_of!(Ipv6, source) as u32, both);
     }
     let checksum = header + offset_of!(Ipv4, checksum) as u32;
-    let (sum, both) =
-        (change.applied_to(frame.load(checksum)?), [new.source.words()[3], new.destination.words()[3]]);
-    if F::IS_XDP {
-        frame.store(checksum, &sum)?;
-        return frame.store(header + offset_of!(Ipv4, source) as u32, &both);
-    }
-    // Each store is a call.
-    let [a, b, c, d] = bytemuck::cast(both);
-    frame.store(checksum, &[sum, a, b, c, d])
+    frame.store(checksum, &change.applied_to(frame.load(checksum)?))?;
+    frame
+        .store(header + offset_of!(Ipv4, source) as u32, &[new.source.words()[3], new.destination.words()[3]])
+}
+
+/// An IPv4 header's checksum and addresses, and the ports right after them. In tc each store is a call.
+#[inline(always)]
+fn write_in_one_call(frame: impl Frame, header: u32, new: &Tuple, change: Sum) -> Result<(), DropReason> {
+    let checksum = header + offset_of!(Ipv4, checksum) as u32;
+    let ends = [new.source.words()[3], new.destination.words()[3], bytemuck::cast(Ports::of(new))];
+    let [a, b, c, d, e, f] = bytemuck::cast(ends);
+    frame.store(checksum, &[change.applied_to(frame.load(checksum)?), a, b, c, d, e, f])
 }
 
 #[inline(always)]
-fn write_ports<F: Frame>(frame: F, header: u32, old: &Tuple, new: &Tuple) -> Result<Sum, DropReason> {
-    let (old, new) = (Ports::of(old), Ports::of(new));
-    if !F::IS_XDP && bytemuck::cast::<_, u32>(old) == bytemuck::cast(new) {
-        return Ok(Sum::ZERO);
-    }
-    frame.store(header, &new)?;
-    Ok(Sum::change(bytemuck::cast(old), bytemuck::cast(new)))
+fn port_change(old: &Tuple, new: &Tuple) -> Sum {
+    Sum::change(bytemuck::cast(Ports::of(old)), bytemuck::cast(Ports::of(new)))
 }

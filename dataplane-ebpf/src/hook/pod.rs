@@ -60,7 +60,8 @@ pub fn to(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
         conntrack::older::suspect(packet, flow);
         policy::decide(packet, flow)?;
         if packet.is_trackable() {
-            if entered == Entered::ToMasquerade {
+            // A connection that began before the veth had hooks must keep the source that it has.
+            if entered == Entered::ToMasquerade && packet.can_start_connection() {
                 nat::masquerade(skb, packet, packet.pod, flow)?;
             }
             conntrack::open(skb, packet, flow)?;

@@ -177,7 +177,7 @@ impl<const SIDE: u8, const AT_POD: bool> Hook for InTc<SIDE, AT_POD> {
         }
         let is_from_pod = AT_POD && SIDE == side::IN;
         Some(
-            change(skb, packet, &flow, is_from_pod)
+            change(head, packet, &flow, is_from_pod)
                 .map_err(count_drop)
                 .map_or(TC_ACT_SHOT, |()| TC_ACT_UNSPEC),
         )
@@ -185,13 +185,18 @@ impl<const SIDE: u8, const AT_POD: bool> Hook for InTc<SIDE, AT_POD> {
 }
 
 #[inline(always)]
-fn change(skb: Skb, packet: &Packet, flow: &Flow, is_from_pod: bool) -> Result<(), DropReason> {
+fn change<const HEAD: u32>(
+    head: Head<Skb, HEAD>,
+    packet: &Packet,
+    flow: &Flow,
+    is_from_pod: bool,
+) -> Result<(), DropReason> {
     if flow.has(Flow::TRANSLATED) {
-        nat::translate(skb, packet, &flow.rewritten, false)?;
+        nat::translate(head, packet, &flow.rewritten, false)?;
         count(Event::Translated);
     }
     if is_from_pod && forward::returns_by_node(flow.flags) {
-        forward::address_to_node(skb)?;
+        forward::address_to_node(head.frame())?;
     }
     Ok(())
 }

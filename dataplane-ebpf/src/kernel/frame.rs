@@ -135,7 +135,9 @@ impl<F: Frame, const LENGTH: u32> Frame for Head<F, LENGTH> {
 
     #[inline(always)]
     fn store<T: Pod>(self, offset: u32, value: &T) -> Result<(), DropReason> {
-        const { assert!(F::IS_XDP) };
+        if !F::IS_XDP {
+            return self.0.store(offset, value);
+        }
         // SAFETY: as in `Xdp::load`.
         unsafe { self.at::<T>(offset)?.write(*value) };
         Ok(())
@@ -149,11 +151,16 @@ impl<F: Frame, const LENGTH: u32> Frame for Head<F, LENGTH> {
         covered: Sum,
         optional: bool,
     ) -> Result<(), DropReason> {
-        adjust_in_place(self, offset, pseudo + covered, optional)
+        match F::IS_XDP {
+            true => adjust_in_place(self, offset, pseudo + covered, optional),
+            false => self.0.adjust_checksum(offset, pseudo, covered, optional),
+        }
     }
 
     #[inline(always)]
-    fn adjust_device_checksum(self, _: Sum) {}
+    fn adjust_device_checksum(self, change: Sum) {
+        self.0.adjust_device_checksum(change);
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -204,8 +211,10 @@ impl Frame for Xdp {
     #[inline(always)]
     fn length(self) -> u32 {
         let (start, end) = self.bounds();
-        // Kept wide until the subtraction is done: the verifier refuses 32-bit arithmetic on pointers.
-        core::hint::black_box(end - start) as u32
+        let mut length = end;
+        // SAFETY: it only subtracts. The compiler would do that in 32 bits, which the verifier refuses for pointers.
+        unsafe { asm!("{0} -= {1}", inout(reg) length, in(reg) start, options(nostack, nomem, pure)) };
+        length as u32
     }
 
     #[inline(always)]
@@ -468,7 +477,7 @@ impl Frame for Skb {
             changed(status.err().unwrap_or(0))
         };
         adjust(pseudo, flags | BPF_F_PSEUDO_HDR)?;
-        if covered.fold() == 0 { Ok(()) } else { adjust(covered, flags) }
+        if matches!(covered.fold(), 0 | u16::MAX) { Ok(()) } else { adjust(covered, flags) }
     }
 
     #[inline(always)]
