@@ -52,8 +52,8 @@ pub mod capacity {
     pub const NEXT_HOPS: usize = 1 << 13;
     pub const OLDER_FLOWS: usize = 1 << 16;
     pub const PORT_CURSORS: usize = 1 << 14;
-    /// For each CPU.
-    pub const ROUTE_CACHE: usize = 1 << 13;
+    /// Pairs of entries.
+    pub const ROUTE_CACHE: usize = 1 << 15;
     /// Layout 1 had these two.
     pub const SHORTCUTS_IPV4: usize = 1 << 16;
     pub const SHORTCUTS_IPV6: usize = 1 << 15;

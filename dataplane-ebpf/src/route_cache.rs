@@ -1,4 +1,4 @@
-//! Recent route lookups. Each CPU has its own, and flows to one backend share an entry.
+//! Recent route lookups. Flows to one backend share an entry.
 
 use bytemuck::{Pod, Zeroable, cast};
 use tidegate_common::routing::hazard;
@@ -12,16 +12,36 @@ use crate::kernel::{setting, ticks};
 use crate::packet::Packet;
 use crate::wire::Macs;
 
-#[repr(C)]
+/// All CPUs share it with no lock, so a reader may see parts of two.
+#[repr(C, align(8))]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct CachedRoute {
-    /// A secret hash of all that the answer depends on.
-    question: u64,
+    /// The [seal](Self::seal) of its question.
+    check: u64,
     /// The timer tick of the lookup.
     since: u32,
     exit: InterfaceIndex,
     /// A [`Hop`], or the address to masquerade with.
     answer: [u32; 4],
+}
+
+impl CachedRoute {
+    /// Turns the question into `check`, and back. An entry that is torn answers no question.
+    #[inline(always)]
+    fn seal(&self, word: u64) -> u64 {
+        let [_, first, second, third]: [u64; 4] = cast(*self);
+        word.wrapping_neg().wrapping_sub(first).wrapping_sub(second).wrapping_sub(third)
+    }
+
+    #[inline(always)]
+    fn answers(&self, question: u64) -> bool {
+        self.seal(self.check) == question
+    }
+
+    #[inline(always)]
+    fn age(&self) -> u32 {
+        (ticks() as u32).wrapping_sub(self.since)
+    }
 }
 
 #[repr(C)]
@@ -32,9 +52,9 @@ struct Hop {
     longest: u32,
 }
 
-/// The place of a question's answer.
+/// The two entries that may have a question's answer, and a secret hash of all that the answer depends on.
 #[derive(Clone, Copy)]
-struct Place(Entry<CachedRoute>, u64);
+struct Place(Entry<[CachedRoute; 2]>, u64);
 
 impl Place {
     /// `detail` is whatever else the answer depends on.
@@ -62,24 +82,31 @@ impl Place {
     }
 
     #[inline(always)]
-    fn is_fresh(self) -> bool {
-        let age = (ticks() as u32).wrapping_sub(self.0.read(|route| route.since));
-        self.0.read(|route| route.question == self.1)
-            && age >> (setting(|all| &all.shortcut_ticks_log2) % u32::BITS) == 0
+    fn answer(self) -> Option<CachedRoute> {
+        let mut route = self.0.copy(0);
+        if !route.answers(self.1) {
+            route = Some(self.0.copy(1)).filter(|route| route.answers(self.1))?;
+        }
+        (route.age() >> (setting(|all| &all.shortcut_ticks_log2) % u32::BITS) == 0).then_some(route)
     }
 
+    /// In place of its own last answer, or else of the older entry.
     #[inline(always)]
     fn fill(self, exit: InterfaceIndex, answer: [u32; 4]) {
-        let (question, since) = (self.1, ticks() as u32);
-        self.0.change(|route| *route = CachedRoute { question, since, exit, answer });
+        let mut route = CachedRoute { check: 0, since: ticks() as u32, exit, answer };
+        route.check = route.seal(self.1);
+        self.0.change(|[first, second]| {
+            let takes_first = first.answers(self.1) || !second.answers(self.1) && first.age() >= second.age();
+            *(if takes_first { first } else { second }) = route;
+        });
     }
 }
 
 /// Addresses the frame to its next hop, and returns the device that leads there.
 #[inline(always)]
 pub fn aim(frame: impl Frame, packet: &Packet, flow: &Flow) -> Option<InterfaceIndex> {
-    let place = Place::of(packet, flow, false, flow.arrival().id).filter(|place| place.is_fresh())?;
-    let (exit, Hop { macs, longest }) = place.0.read(|route| (route.exit, cast(route.answer)));
+    let route = Place::of(packet, flow, false, flow.arrival().id)?.answer()?;
+    let (exit, Hop { macs, longest }) = (route.exit, cast(route.answer));
     (packet.length <= longest && frame.store(0, &macs).is_ok()).then_some(exit)
 }
 
@@ -100,10 +127,9 @@ pub fn direct_exit<E>(
 ) -> Result<InterfaceIndex, E> {
     // The answer depends on `interfaces` too.
     let place = Place::of(packet, flow, true, write_turn() as u32);
-    if let Some(place) = place.filter(|place| place.is_fresh()) {
-        let exit = place.0.read(|route| route.exit);
+    if let Some(CachedRoute { exit, answer, .. }) = place.and_then(Place::answer) {
         if exit != InterfaceIndex::NONE {
-            flow.rewritten.source = place.0.read(|route| cast(route.answer));
+            flow.rewritten.source = cast(answer);
         }
         return Ok(exit);
     }

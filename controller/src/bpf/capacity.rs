@@ -72,6 +72,7 @@ impl Capacity {
             (MapId::BackendMembers.name(), capacity::BACKENDS),
             (MapId::MaglevRows.name(), capacity::MAGLEV_ROWS),
             ("affinity", capacity::AFFINITY),
+            (RULE_COUNTERS, capacity::RULE_COUNTERS),
         ];
         let sizes = quarters.into_iter().map(move |(map, most)| (map, most as u32 / 4 * others));
         let sizes = sizes.chain([(FLOWS, 98_304 * flows), (FLOWS_PENDING, 32_768 * flows)]);

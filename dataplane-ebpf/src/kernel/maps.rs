@@ -129,7 +129,9 @@ static VERDICTS: RingBuf<Record, { capacity::VERDICTS }> = RingBuf::new();
 static VERDICT_BUDGETS: PerCpuArray<[u32; 2], { outcome::COUNT }> = PerCpuArray::new();
 
 #[btf_map(name = "route_cache")]
-static ROUTE_CACHE: PerCpuArray<CachedRoute, { capacity::ROUTE_CACHE }> = PerCpuArray::new();
+/// The flag starts it on a page, so that each pair has one cache line.
+static ROUTE_CACHE: Array<[CachedRoute; 2], { capacity::ROUTE_CACHE }, { BPF_F_MMAPABLE as usize }> =
+    Array::new();
 
 // Layout 1's flow table. The loader gives them room if they are needed.
 #[btf_map(name = "flows")]
@@ -138,7 +140,7 @@ pub static FLOWS: Hash<FlowKey, Flow, 1> = Hash::new();
 pub static FLOWS_PENDING: LruHashMap<FlowKey, Flow, 1> = LruHashMap::new();
 
 #[inline(always)]
-pub fn cached_route(hash: u64) -> Option<Entry<CachedRoute>> {
+pub fn cached_route(hash: u64) -> Option<Entry<[CachedRoute; 2]>> {
     let slot = hash >> (u64::BITS - capacity::ROUTE_CACHE.ilog2());
     ROUTE_CACHE.get_ptr_mut(slot as u32).and_then(NonNull::new).map(Entry)
 }
@@ -205,6 +207,16 @@ impl<V: Pod> Entry<V> {
     pub fn change(mut self, change: impl FnOnce(&mut V)) {
         // SAFETY: as in `read`. Callers store single fields, which the CPU does not tear.
         change(unsafe { self.0.as_mut() })
+    }
+}
+
+impl Entry<[CachedRoute; 2]> {
+    /// Reads each word once, so that what is checked is what is used.
+    #[inline(always)]
+    pub fn copy(self, which: usize) -> CachedRoute {
+        let words = self.0.cast::<[u64; 4]>().as_ptr().wrapping_add(which).cast::<u64>();
+        // SAFETY: as in `read`, and the verifier checks the offsets.
+        bytemuck::cast([0, 1, 2, 3].map(|word| unsafe { words.add(word).read_volatile() }))
     }
 }
 

@@ -18,15 +18,12 @@ fn a_small_node_spends_under_32_mib_on_maps() -> Result<()> {
     for program in Program::ALL {
         ids.extend(programs.info(program)?.map_ids()?.context("the kernel does not list a program's maps")?);
     }
-    let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)? as u64;
     let mut total = 0;
     for id in ids {
         let map = MapData::from_id(id)?;
         let facts = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", map.fd().as_fd().as_raw_fd()))?;
         let bytes = facts.lines().find_map(|line| line.strip_prefix("memlock:")).context("no memlock")?;
-        let bytes: u64 = bytes.trim().parse()?;
-        // A small node has two CPUs.
-        total += if map.info()?.name() == b"route_cache" { bytes / cpus * 2 } else { bytes };
+        total += bytes.trim().parse::<u64>()?;
     }
     println!("{} KiB", total >> 10);
     assert!(total < 32 << 20, "{total} bytes");
