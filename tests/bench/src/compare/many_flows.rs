@@ -69,6 +69,8 @@ struct Balancer {
     /// A client's datagram for each flow, in random order. They lie side by side, to spare the caches.
     frames: Vec<[u8; 64]>,
     counters: Counters,
+    /// The count of new flows before the first round. While they are young, about one in a million gives way to another.
+    opened: u64,
     _agent: Agent,
     _cluster: Cluster,
 }
@@ -87,15 +89,18 @@ impl Balancer {
         let mut lane = Lane::through(&cluster, Dataplane::Tidegate)?;
         agent.pause()?;
         let frames = open(&mut lane, flows)?;
-        Ok(Self { lane, frames, counters: Counters::open(&agent.pin_dir)?, _agent: agent, _cluster: cluster })
+        let counters = Counters::open(&agent.pin_dir)?;
+        let opened = counters.events(Event::FlowOpened)?;
+        ensure!(opened.abs_diff(flows as u64) < 10, "{flows} flows were opened {opened} times");
+        Ok(Self { lane, frames, counters, opened, _agent: agent, _cluster: cluster })
     }
 
     fn millions_a_second(&mut self, round: usize) -> Result<f64> {
         let parts = PACKETS / FEW;
         let batches = self.frames.chunks(FEW).cycle().skip(round * parts).take(parts);
         let nanoseconds = batches.map(|frames| self.lane.deliver(frames)).sum::<Result<f64>>()?;
-        let (flows, opened) = (self.frames.len(), self.counters.events(Event::FlowOpened)?);
-        ensure!(opened == flows as u64, "{flows} flows were opened {opened} times");
+        let again = self.counters.events(Event::FlowOpened)? - self.opened;
+        ensure!(again == 0, "{again} lasting flows were opened again");
         Ok(PACKETS as f64 * 1e3 / nanoseconds)
     }
 }
