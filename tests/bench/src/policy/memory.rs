@@ -24,6 +24,8 @@ pub fn from_manifests(objects: Objects) -> Result<[Start; 2]> {
     let ordinary = starts("manifests", &mut agent)?;
     agent.stop()?;
     fs::write(&file, manifest(objects.tangle()))?;
+    agent.flags =
+        ["--namespace-policy-quota=1048576", "--namespace-policy-work=1000000000"].map(String::from).into();
     Ok([ordinary, starts("manifests of the bad case", &mut agent)?])
 }
 
