@@ -37,11 +37,7 @@ const PATHS: [(&str, &str); 7] = [
 fn a_live_node_moves_over_and_back() -> Result<()> {
     let mut lab = Lab::with_api_server(Xdp::Native)?;
     lab.play(WEB)?;
-    remove_tidegate(&mut lab.agents[0])?;
-    let source = lab.api()?.source();
-    let mut agent = Agent::new(&lab.cluster, Node::A, &tidegate_binary()?, source);
-    let mut proxy = lab.kube_proxy(Node::A)?;
-    masquerade_as_a_cni_does(&proxy)?;
+    let (mut agent, mut proxy) = clear_for_kube_proxy(&mut lab)?;
     proxy.start()?;
 
     let from_proxy = open_connections(&lab)?;
@@ -62,8 +58,18 @@ fn a_live_node_moves_over_and_back() -> Result<()> {
     ensure_alive(from_tidegate.iter().filter(|(name, _)| name.ends_with("Udp"))).context("with Tidegate gone")
 }
 
+/// Takes Tidegate off node `a`. Returns a new agent and a kube-proxy for it, neither of them running.
+pub fn clear_for_kube_proxy(lab: &mut Lab) -> Result<(Agent, KubeProxy)> {
+    remove_tidegate(&mut lab.agents[0])?;
+    let source = lab.api()?.source();
+    let agent = Agent::new(&lab.cluster, Node::A, &tidegate_binary()?, source);
+    let proxy = lab.kube_proxy(Node::A)?;
+    masquerade_as_a_cni_does(&proxy)?;
+    Ok((agent, proxy))
+}
+
 /// Any such rule keeps netfilter tracking connections once kube-proxy's rules are gone.
-pub fn masquerade_as_a_cni_does(proxy: &KubeProxy) -> Result<()> {
+fn masquerade_as_a_cni_does(proxy: &KubeProxy) -> Result<()> {
     for (tool, family) in [("iptables", Family::V4), ("ip6tables", Family::V6)] {
         let pods = PODS.cidr(family);
         let rule = format!("-t nat -A POSTROUTING -s {pods} ! -d {pods} -j MASQUERADE");
@@ -82,7 +88,7 @@ pub fn start_tidegate(agent: &mut Agent) -> Result<()> {
     })
 }
 
-pub fn remove_tidegate(agent: &mut Agent) -> Result<()> {
+fn remove_tidegate(agent: &mut Agent) -> Result<()> {
     agent.stop()?;
     output_of(&mut agent.command("cleanup")).map(drop)
 }

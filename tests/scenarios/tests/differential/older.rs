@@ -4,11 +4,10 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tidegate_lab::address::Node;
-use tidegate_lab::{Agent, Family, Outcome, PATIENCE, SILENCE, Transport, Xdp, eventually, tidegate_binary};
+use tidegate_lab::{Family, Outcome, PATIENCE, SILENCE, Transport, Xdp, eventually};
 use tidegate_scenarios::{Kept, Lab};
 
-use crate::moving::{masquerade_as_a_cni_does, remove_tidegate, start_tidegate};
+use crate::moving::{clear_for_kube_proxy, start_tidegate};
 
 /// `client` and `near` are isolated both ways, and no rule covers a Service's address or a node's.
 const CLUSTER: &str = "
@@ -58,12 +57,8 @@ const MOST_KEPT: usize = 2000;
 fn t6_they_live_on_if_policy_allows_their_real_ends() -> Result<()> {
     let mut lab = Lab::with_api_server(Xdp::Native)?;
     lab.play(CLUSTER)?;
-    remove_tidegate(&mut lab.agents[0])?;
-    let source = lab.api()?.source();
-    let mut agent = Agent::new(&lab.cluster, Node::A, &tidegate_binary()?, source);
+    let (mut agent, mut proxy) = clear_for_kube_proxy(&mut lab)?;
     agent.flags.push("--check-period=1s".into());
-    let mut proxy = lab.kube_proxy(Node::A)?;
-    masquerade_as_a_cni_does(&proxy)?;
     // However long the agent takes to start, netfilter must still know the idle flows.
     lab.host("node-a")?.netns.sysctl("net.netfilter.nf_conntrack_udp_timeout", "600")?;
     proxy.start()?;

@@ -1,21 +1,16 @@
 //! The source ports of connections that kube-proxy has masqueraded.
 
 use anyhow::{Context, Result};
-use tidegate_lab::address::Node;
-use tidegate_lab::{Agent, Family, SILENCE, Transport, Xdp, tidegate_binary};
+use tidegate_lab::{Family, SILENCE, Transport, Xdp};
 use tidegate_scenarios::{Kept, Lab};
 
-use crate::moving::{masquerade_as_a_cni_does, remove_tidegate, start_tidegate};
+use crate::moving::{clear_for_kube_proxy, start_tidegate};
 
 #[test]
 fn t6_no_new_connection_takes_the_port_of_an_older_one() -> Result<()> {
     let mut lab = Lab::with_api_server(Xdp::Native)?;
     lab.play("{pods: {far: {node: b}}, services: {remote: {type: LoadBalancer, backends: [far]}}}")?;
-    remove_tidegate(&mut lab.agents[0])?;
-    let source = lab.api()?.source();
-    let mut agent = Agent::new(&lab.cluster, Node::A, &tidegate_binary()?, source);
-    let mut proxy = lab.kube_proxy(Node::A)?;
-    masquerade_as_a_cni_does(&proxy)?;
+    let (mut agent, mut proxy) = clear_for_kube_proxy(&mut lab)?;
     proxy.start()?;
     let target = lab.target("remote@node-a", 80, Family::V4)?;
     let older = Kept::open(&lab, "outside", Transport::Tcp, target)?;
