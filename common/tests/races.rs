@@ -46,6 +46,8 @@ impl Words for At<'_> {
         cell.replace(if cell.get() == old { new } else { cell.get() }) == old
     }
 
+    fn order_reads(self) {}
+
     fn view<T>(self, take: impl FnOnce(&FlowRecord) -> T) -> T {
         let words: [u64; size_of::<FlowRecord>() / 8] = std::array::from_fn(|word| self.get(word));
         take(&bytemuck::cast(words))

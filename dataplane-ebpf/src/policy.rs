@@ -7,8 +7,8 @@ use tidegate_common::{
 };
 
 use crate::conntrack::older;
-use crate::kernel::is_set;
 use crate::kernel::maps::{self, POLICY_PEERS, POLICY_PODS, POLICY_RULES, Table, count, longest_match};
+use crate::kernel::{in_order, is_set};
 use crate::packet::{Judged, Kind, Packet, Part};
 use crate::parse::Unparsed;
 
@@ -36,7 +36,7 @@ pub fn decide(packet: &mut Packet, flow: &mut Flow) -> Result<(), DropReason> {
     // A commit in mid-decision may be followed by the removal of entries that the old epoch needed.
     let epoch = maps::policy_epoch();
     decide_at(packet, flow, epoch);
-    let newest = maps::policy_epoch();
+    let newest = in_order(maps::policy_epoch);
     if newest != epoch {
         decide_at(packet, flow, newest);
     }

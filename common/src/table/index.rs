@@ -72,6 +72,7 @@ impl<W: Words> Found<W> {
     #[inline(always)]
     pub fn at(record: W, key: &FlowKey, now: u32) -> Option<Self> {
         let life = record.life();
+        record.order_reads();
         let is_reply = !is_at(record, offset_of!(FlowRecord, request), key);
         if is_reply && !is_at(record, offset_of!(FlowRecord, reply), key) {
             return None;
@@ -83,6 +84,7 @@ impl<W: Words> Found<W> {
     pub fn is_still_there(&self) -> bool {
         // Keeps the compiler from putting the reads off until after this one.
         core::hint::black_box(());
+        self.record.order_reads();
         self.record.life().generation == self.life.generation
     }
 }

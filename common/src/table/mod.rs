@@ -48,8 +48,10 @@ pub trait Words: Copy {
     fn skip(self, words: usize) -> Self;
     fn get(self, word: usize) -> u64;
     fn set(self, word: usize, value: u64);
-    /// Compares and swaps.
+    /// Compares and swaps. If it succeeds, no other access moves across it.
     fn replace(self, word: usize, old: u64, new: u64) -> bool;
+    /// Keeps later reads after earlier ones, which arm64 does not by itself.
+    fn order_reads(self);
     /// Reads the record that starts here.
     fn view<T>(self, take: impl FnOnce(&FlowRecord) -> T) -> T;
 

@@ -5,8 +5,8 @@ use tidegate_common::table::{self, Inserted, Life, State, Table, Words};
 use tidegate_common::{FlowKey, Settings};
 
 use super::{layout1, quota};
-use crate::kernel::is_set;
 use crate::kernel::table::{CURRENT, Draft, OUTGOING, Shared, state};
+use crate::kernel::{is_set, order_reads};
 
 pub type Found = table::Found<Shared>;
 
@@ -49,6 +49,9 @@ fn candidate(key: &FlowKey, now: u32) -> Option<Shared> {
         && record.life().is_live(now)
     {
         return Some(record);
+    }
+    if is_set(Settings::OUTGOING_FLOWS_PENDING | Settings::OUTGOING_FLOW_TABLE) {
+        order_reads();
     }
     table::candidate(CURRENT, key)
 }

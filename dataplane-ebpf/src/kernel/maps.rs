@@ -331,7 +331,7 @@ pub fn policy_epoch() -> Epoch {
 #[inline(always)]
 pub fn write_turn() -> u64 {
     // SAFETY: as in `policy_epoch`.
-    WRITE_TURN.get_ptr(0).map_or(1, |turn| unsafe { turn.read_volatile() })
+    WRITE_TURN.get_ptr(0).map_or(1, |turn| super::in_order(|| unsafe { turn.read_volatile() }))
 }
 
 #[inline(always)]

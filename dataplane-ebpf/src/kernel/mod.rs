@@ -80,6 +80,28 @@ pub fn rarely<const VALUE: i32>() -> i32 {
     value as i32
 }
 
+/// Keeps later reads after earlier ones, which x86 does by itself. BPF has no barrier before Linux 6.15, but an
+/// exchange is a full one, and on the stack it takes no cache line from another CPU.
+#[inline(always)]
+pub fn order_reads() {
+    if cfg!(not(bpf_target_arch = "x86_64")) {
+        let mut word = 0_u64;
+        // SAFETY: it writes only `word`.
+        unsafe {
+            core::arch::asm!("{0} = xchg_64({1} + 0, {0})", inout(reg) 0_u64 => _, in(reg) &raw mut word, options(nostack));
+        }
+    }
+}
+
+/// Reads a word that says whether other reads count, after those before it and before those after it.
+#[inline(always)]
+pub fn in_order<T>(read: impl FnOnce() -> T) -> T {
+    order_reads();
+    let word = read();
+    order_reads();
+    word
+}
+
 /// A random number in `0..bound`.
 #[inline(always)]
 pub fn random_below(bound: u32) -> u32 {

@@ -35,7 +35,8 @@ pub fn shape<T: Copy>(field: impl FnOnce(&Shape) -> &T) -> T {
 #[inline(always)]
 pub fn state(field: impl FnOnce(&State) -> &u32) -> u32 {
     // SAFETY: it is a reference. The read is volatile because the agent writes the value.
-    FLOW_STATE.get(0).map_or(0, |state| unsafe { core::ptr::read_volatile(field(state)) })
+    let read = |state| unsafe { core::ptr::read_volatile(field(state)) };
+    FLOW_STATE.get(0).map_or(0, |state| super::in_order(|| read(state)))
 }
 
 /// A place in a map's value. The verifier refuses an access outside the value.
@@ -74,6 +75,11 @@ impl Words for Shared {
         const ORDER: AtomicOrdering = AtomicOrdering::SeqCst;
         // SAFETY: as in `get`. `core` offers no compare-and-swap on this target, though the kernel has one.
         unsafe { atomic_cxchg::<u64, ORDER, ORDER>(self.0.add(word), old, new).1 }
+    }
+
+    #[inline(always)]
+    fn order_reads(self) {
+        super::order_reads();
     }
 
     #[inline(always)]

@@ -38,6 +38,9 @@ impl Words for Shared<'_> {
         self.0[word].compare_exchange(old, new, Ordering::SeqCst, Ordering::SeqCst).is_ok()
     }
 
+    /// Each read is an acquire.
+    fn order_reads(self) {}
+
     fn view<T>(self, take: impl FnOnce(&FlowRecord) -> T) -> T {
         let words: [u64; size_of::<FlowRecord>() / size_of::<u64>()] =
             std::array::from_fn(|word| self.get(word));
