@@ -21,6 +21,11 @@ impl Options {
         }
     }
 
+    /// Returns the problems. Where kube-proxy stays, its own settings hold.
+    pub(crate) fn set_conntrack_limits(&self) -> Vec<String> {
+        if self.only == Some(Duty::Policy) { Vec::new() } else { self.proxy.conntrack.apply() }
+    }
+
     /// Takes out of an event what the flags leave to others.
     pub(super) fn narrow(&self, event: &mut Event) {
         match (event, self.only) {

@@ -95,6 +95,7 @@ pub async fn run(options: Options) -> Result<()> {
     let write = async {
         let (_lock, backlog) = standby::wait_for_lock(pin_dir, &mut updates, &shared.health).await?;
         programs.install()?;
+        shared.problems.set("conntrack limits", options.set_conntrack_limits());
         shared.metrics.fill.installed(pin_dir)?;
         let mut chores = JoinSet::new();
         if options.debug_events {

@@ -12,26 +12,29 @@ use super::settings::{NodePortAddresses, ProxySettings};
 pub struct NodePortFilter {
     follows_primary: bool,
     primary_override: Option<IpAddr>,
-    /// As in kube-proxy, a family with no range is not restricted.
+    primary: Vec<IpNet>,
+    /// As in kube-proxy, a family with no range and no primary address is not restricted.
     ranges: Vec<IpNet>,
     present: BTreeSet<IpAddr>,
 }
 
 impl NodePortFilter {
     pub fn new(settings: &ProxySettings) -> Self {
-        let primary_override = settings.primary_address;
         let (follows_primary, ranges) = match &settings.node_port_addresses {
-            NodePortAddresses::Primary => (true, primary_override.into_iter().map(IpNet::from).collect()),
+            NodePortAddresses::Primary(ranges) => (true, ranges.clone()),
             NodePortAddresses::Within(ranges) => (false, ranges.clone()),
         };
-        Self { follows_primary, primary_override, ranges, present: BTreeSet::new() }
+        let primary_override = settings.primary_address.filter(|_| follows_primary);
+        let primary = primary_override.into_iter().map(IpNet::from).collect();
+        Self { follows_primary, primary_override, primary, ranges, present: BTreeSet::new() }
     }
 
     /// As in kube-proxy's iptables mode: in IPv4 alone, and if the ranges allow.
     pub fn localhost(settings: &ProxySettings) -> Event {
         let (filter, address) = (Self::new(settings), Ipv4Addr::LOCALHOST.into());
-        let is_served = settings.localhost_node_ports && !filter.follows_primary && filter.admits(address);
-        Event::NodeAddress(address, is_served)
+        let is_named = filter.ranges.iter().any(|range| range.contains(&address));
+        let is_allowed = is_named || !filter.follows_primary && filter.admits(address);
+        Event::NodeAddress(address, settings.localhost_node_ports && is_allowed)
     }
 
     /// Takes an address that came or went, and returns what the engine should hear of it.
@@ -52,10 +55,10 @@ impl NodePortFilter {
         let candidates = || self.primary_override.iter().chain(listed).copied();
         let primary = |family| candidates().find(|&address| Family::of(address) == family).map(IpNet::from);
         let ranges: Vec<_> = Family::ALL.into_iter().filter_map(primary).collect();
-        if ranges == self.ranges {
+        if ranges == self.primary {
             return Vec::new();
         }
-        self.ranges = ranges;
+        self.primary = ranges;
         self.present.iter().map(|&address| Event::NodeAddress(address, self.admits(address))).collect()
     }
 
@@ -68,11 +71,15 @@ impl NodePortFilter {
     }
 
     fn admits(&self, address: IpAddr) -> bool {
-        self.is_open(Family::of(address)) || self.ranges.iter().any(|range| range.contains(&address))
+        self.is_open(Family::of(address)) || self.allowed().any(|range| range.contains(&address))
+    }
+
+    fn allowed(&self) -> impl Iterator<Item = &IpNet> {
+        self.primary.iter().chain(&self.ranges)
     }
 
     fn is_open(&self, family: Family) -> bool {
-        let of_family = || self.ranges.iter().filter(|range| Family::of(range.addr()) == family);
+        let of_family = || self.allowed().filter(|range| Family::of(range.addr()) == family);
         of_family().next().is_none() || of_family().any(|range| range.prefix_len() == 0)
     }
 }
@@ -86,7 +93,9 @@ mod tests {
     }
 
     fn filter(node_port_addresses: NodePortAddresses) -> NodePortFilter {
-        let mut filter = NodePortFilter::new(&ProxySettings { node_port_addresses, ..Default::default() });
+        let mut settings = ProxySettings::default();
+        settings.node_port_addresses = node_port_addresses;
+        let mut filter = NodePortFilter::new(&settings);
         for address in ["10.0.0.1", "192.0.2.1"] {
             filter.set_present(ip(address), true);
         }
@@ -105,7 +114,7 @@ mod tests {
 
     #[test]
     fn primary_follows_the_nodes_status() {
-        let mut filter = filter(NodePortAddresses::Primary);
+        let mut filter = filter(NodePortAddresses::Primary(Vec::new()));
         let (first, second) = (ip("10.0.0.1"), ip("192.0.2.1"));
         for listed in [[first, second], [second, first]] {
             let expected = [first, second].map(|address| Event::NodeAddress(address, address == listed[0]));

@@ -1,6 +1,7 @@
 //! A socket for kubelet's probes. Two agents on a node share its ports, but each pod has its own files.
 
 use std::io::Read;
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixListener;
 
+use super::control::remove_old_socket;
 use crate::http::Health;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -24,10 +26,9 @@ pub enum Probe {
 /// Tells each caller the names of the probes that pass.
 pub(super) fn serve(path: &Path, health: Arc<Health>) -> Result<()> {
     // A container that restarts finds the last one's socket.
-    if path.metadata().is_ok_and(|found| std::os::unix::fs::FileTypeExt::is_socket(&found.file_type())) {
-        std::fs::remove_file(path)?;
-    }
-    let listener = UnixListener::bind(path)
+    let is_old = path.metadata().is_ok_and(|found| found.file_type().is_socket());
+    let listener = (if is_old { remove_old_socket(path) } else { Ok(()) })
+        .and_then(|()| UnixListener::bind(path))
         .with_context(|| format!("--probe-socket: cannot listen on {}", path.display()))?;
     tokio::spawn(async move {
         loop {

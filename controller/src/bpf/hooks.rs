@@ -11,7 +11,6 @@ use anyhow::{Context, Result, ensure};
 use aya::programs::links::{FdLink, PinnedLink};
 use aya::programs::tc::TcAttachOptions;
 use aya::programs::{LinkOrder, TcAttachType, XdpMode};
-use aya::util::KernelVersion;
 use tidegate_common::InterfaceIndex;
 
 use super::tc::filter::Side;
@@ -79,8 +78,14 @@ pub struct Hooks {
 
 impl Hooks {
     pub fn new(pin_dir: &Path) -> Self {
-        let has_tcx = KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(6, 6, 0));
-        Self { pin_dir: pin_dir.into(), folder: pin_dir.join("links"), has_tcx }
+        // The first kernels with tcx found no such hook while it was empty.
+        let query = sys::tcx_links(InterfaceIndex::LOOPBACK, false);
+        let has_tcx = query.err().is_none_or(|error| error.kind() == io::ErrorKind::NotFound);
+        let mut hooks = Self { pin_dir: pin_dir.into(), folder: pin_dir.join("links"), has_tcx };
+        // An earlier agent went by the version, and may have left filters on a kernel with tcx backported.
+        let is_filter = |&(index, hook): &(InterfaceIndex, Hook)| hooks.pin(index, hook).is_dir();
+        hooks.has_tcx &= !hooks.list().unwrap_or_default().iter().any(is_filter);
+        hooks
     }
 
     pub fn pin_dir(&self) -> &Path {

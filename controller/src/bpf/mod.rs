@@ -4,6 +4,7 @@ mod capacity;
 mod connection;
 mod counters;
 mod dry_run;
+mod features;
 mod filter;
 mod flows;
 mod handover;
@@ -43,7 +44,7 @@ pub use store::KernelStore;
 pub use sys::resolve_names_without_modules;
 pub(crate) use sys::return_freed_memory;
 pub use sys::{RawMap, share_freed_memory};
-pub(crate) use sys::{driver_name, page_size};
+pub(crate) use sys::{driver_name, page_size, read_iptables_option};
 pub use verdicts::{LEASE, Verdicts};
 pub(crate) use xdp::XdpProgram;
 

@@ -5,9 +5,6 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use anyhow::Context;
-use aya::maps::MapType;
-use aya::programs::ProgramType;
-use aya::sys::{is_map_supported, is_program_supported};
 use aya::util::KernelVersion;
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 use nix::sys::statvfs::FsFlags;
@@ -55,30 +52,20 @@ fn missing_capabilities(effective: u64) -> Vec<&'static str> {
 
 pub fn check_kernel() -> Result<(), Lack> {
     check_kernel_version()?;
-    let probe = || {
-        let has_programs =
-            is_program_supported(ProgramType::SchedClassifier)? && is_program_supported(ProgramType::Xdp)?;
-        anyhow::Ok(has_programs && is_map_supported(MapType::LpmTrie)?)
-    };
-    let is_supported = probe().map_err(|error| Lack {
+    let missing = super::features::missing().map_err(|error| Lack {
         what: format!("the kernel refuses bpf() ({})", error.root_cause()),
         remedy: "it needs CONFIG_BPF_SYSCALL, and no seccomp or lockdown rule against it",
     })?;
     require(
-        is_supported,
-        "this kernel cannot run tc and XDP programs",
-        "boot one with CONFIG_BPF_SYSCALL and CONFIG_NET_CLS_ACT",
+        missing.is_empty(),
+        format!("this kernel lacks {}", missing.join(", ")),
+        "upgrade the node to Linux 6.1 or later, or to a kernel that has those backported",
     )
 }
 
+/// The one thing that only the version tells: whether hooks can preempt each other.
 pub fn check_kernel_version() -> Result<(), Lack> {
-    KernelVersion::current()
-        .map_or(Ok(()), |version| check_version(version).and_then(|()| super::realtime::check(version)))
-}
-
-fn check_version(version: KernelVersion) -> Result<(), Lack> {
-    let is_recent = version >= KernelVersion::new(6, 1, 0);
-    require(is_recent, format!("this is Linux {version}"), "upgrade the node to 6.1 or later")
+    KernelVersion::current().map_or(Ok(()), super::realtime::check)
 }
 
 /// The folder itself may be missing.
@@ -116,12 +103,5 @@ mod tests {
         assert_eq!(missing_capabilities(0), ["CAP_NET_ADMIN", "CAP_BPF", "CAP_PERFMON"]);
         assert_eq!(missing_capabilities(1 << CAP_NET_ADMIN | 1 << CAP_BPF), ["CAP_PERFMON"]);
         assert!(missing_capabilities(1 << CAP_NET_ADMIN | 1 << CAP_SYS_ADMIN).is_empty());
-    }
-
-    #[test]
-    fn an_old_kernel_is_told_what_to_upgrade_to() {
-        let error = check_version(KernelVersion::new(5, 15, 9)).unwrap_err().to_string();
-        assert_eq!(error, "this is Linux 5.15.9: upgrade the node to 6.1 or later");
-        assert!(check_version(KernelVersion::new(6, 1, 0)).is_ok());
     }
 }

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::host::read_sysctl;
 
-static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dataplane.o"));
+pub(super) static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dataplane.o"));
 
 /// How long XDP may go on using a next hop after the route or the neighbour has changed.
 pub const SHORTCUT_LIFE: Duration = Duration::from_millis(333);

@@ -1,4 +1,4 @@
-//! Calls that aya does not offer, one ioctl, and glibc's settings: all the `unsafe` of this crate.
+//! Calls that aya does not offer, one ioctl, one socket option, and glibc's settings: all the `unsafe` of this crate.
 
 use std::ffi::CStr;
 use std::io;
@@ -6,14 +6,14 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use anyhow::{Context, Result};
 use aya::maps::{MapData, MapType};
 use nix::libc;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
-use tidegate_common::InterfaceIndex;
+use tidegate_common::{Family, InterfaceIndex};
 
 const LOOKUP: u32 = 1;
 const UPDATE: u32 = 2;
@@ -67,6 +67,8 @@ struct QueryCall {
 /// # Safety
 /// Each address in `call` must lead to as many bytes as `command` reads or writes there.
 unsafe fn bpf<T>(command: u32, call: &mut T) -> io::Result<()> {
+    // Programs on other CPUs must see writes in the order of the plan, and on arm64 a system call does not see to that.
+    fence(Ordering::SeqCst);
     // SAFETY: `call` is valid for its size, and the caller vouches for the addresses in it.
     let status = unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(call), size_of::<T>()) };
     if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
@@ -147,6 +149,22 @@ pub(crate) fn driver_name(index: InterfaceIndex) -> Result<String> {
         libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request)
     })?;
     Ok(CStr::from_bytes_until_nul(bytemuck::cast_slice(&info[1..]))?.to_string_lossy().into())
+}
+
+/// The buffer names a table of legacy iptables, and gets the answer.
+pub(crate) fn read_iptables_option(family: Family, option: i32, buffer: &mut [u8]) -> io::Result<()> {
+    let (domain, level) = match family {
+        Family::V4 => (AddressFamily::Inet, libc::SOL_IP),
+        Family::V6 => (AddressFamily::Inet6, libc::SOL_IPV6),
+    };
+    // iptables itself takes a raw socket, which would need CAP_NET_RAW.
+    let socket = socket(domain, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    let mut length = buffer.len() as libc::socklen_t;
+    // SAFETY: the kernel reads and writes at most `length` bytes of the buffer.
+    let status = unsafe {
+        libc::getsockopt(socket.as_raw_fd(), level, option, buffer.as_mut_ptr().cast(), &raw mut length)
+    };
+    Ok(nix::errno::Errno::result(status).map(drop)?)
 }
 
 fn is_absent(error: &io::Error) -> bool {

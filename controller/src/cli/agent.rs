@@ -1,14 +1,13 @@
 //! `tidegate agent`.
 
-use std::io::IsTerminal;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::ArgAction;
-use tracing_subscriber::EnvFilter;
 
-use super::cleanup;
 use super::output::print;
+use super::{cleanup, log};
 use crate::agent::{self, Options, parse_switch};
 
 /// Beside the agent's options, the flags with which kube-proxy does one thing and exits.
@@ -27,7 +26,8 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     write_config_to: Option<PathBuf>,
 
-    #[arg(long, hide = true, action = ArgAction::Set, value_parser = parse_switch)]
+    /// Set netfilter's limits, which takes more privileges than the agent needs, and exit
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, value_parser = parse_switch)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     init_only: Option<bool>,
 
@@ -35,8 +35,11 @@ pub struct Args {
     version: Option<String>,
 }
 
-pub fn run(Args { options, cleanup, write_config_to, init_only, version }: Args) -> Result<()> {
-    start_log(&options)?;
+pub fn run(args: Args) -> Result<ExitCode> {
+    log::start(&args.options)?.conclude(obey(args))
+}
+
+fn obey(Args { options, cleanup, write_config_to, init_only, version }: Args) -> Result<()> {
     options.proxy.notes.iter().for_each(|note| tracing::warn!("{note}"));
     match version.as_deref() {
         Some("true" | "raw") => return print(format_args!("tidegate {}\n", env!("CARGO_PKG_VERSION"))),
@@ -51,7 +54,7 @@ pub fn run(Args { options, cleanup, write_config_to, init_only, version }: Args)
         return cleanup::run(&options.folders);
     }
     if init_only == Some(true) {
-        tracing::info!("--init-only: there is nothing to set up ahead of the agent");
+        options.set_conntrack_limits().iter().for_each(|problem| tracing::warn!("{problem}"));
         return Ok(());
     }
 
@@ -71,29 +74,6 @@ fn end_on_panic() {
         report(panic);
         std::process::exit(101);
     }));
-}
-
-pub(super) fn start_log(options: &Options) -> Result<()> {
-    // Many clusters run kube-proxy at level 2 all the time.
-    let levels = match options.proxy.verbosity {
-        0..4 => "error,tidegate=info",
-        4..6 => "error,tidegate=debug",
-        6.. => "debug",
-    };
-    let mut filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(levels));
-    if options.debug_events {
-        filter = filter.add_directive("dataplane=debug".parse()?);
-    }
-    let colours = std::io::stderr().is_terminal();
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_ansi(colours)
-        .with_writer(std::io::stderr)
-        // It would panic once the log's reader has gone.
-        .log_internal_errors(false)
-        .init();
-    Ok(())
 }
 
 #[cfg(test)]

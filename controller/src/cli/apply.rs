@@ -1,10 +1,11 @@
 //! `tidegate apply`.
 
+use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::agent::start_log;
+use super::log;
 use super::output::print;
 use crate::agent::apply::{self, Applied};
 use crate::agent::{Options, parse_duration};
@@ -20,8 +21,11 @@ pub struct Args {
     options: Options,
 }
 
-pub fn run(Args { snapshot_max_age, options }: Args) -> Result<()> {
-    start_log(&options)?;
+pub fn run(args: Args) -> Result<ExitCode> {
+    log::start(&args.options)?.conclude(apply(args))
+}
+
+fn apply(Args { snapshot_max_age, options }: Args) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match runtime.block_on(apply::run(options, snapshot_max_age))? {
         Applied::Nothing(reason) => print(format_args!("wrote 0 entries and deleted 0: {reason}\n")),

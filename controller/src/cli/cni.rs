@@ -29,6 +29,10 @@ pub struct Install {
     #[arg(long)]
     keep: bool,
 
+    /// With --keep, say in this file whether the gate is in the chain, for `tidegate probe`
+    #[arg(long, value_name = "FILE", env = cni::REPORT_VARIABLE)]
+    report: Option<PathBuf>,
+
     /// When stopped, take the gate out if this DaemonSet has gone, or no longer runs this command
     #[arg(long, value_name = "NAMESPACE/NAME", requires = "keep", value_parser = parse_name)]
     daemon_set: Option<(String, String)>,
@@ -57,10 +61,14 @@ pub fn install(args: &Install) -> Result<()> {
 }
 
 /// In doubt the gate stays: a pod that is only being replaced must not let others start without policy.
-async fn keep(Install { folders, daemon_set, master, api, .. }: &Install, gate: &Value) -> Result<()> {
-    let Some((namespace, name)) = daemon_set else { return until_stopped(cni::keep(folders, gate)).await };
+async fn keep(
+    Install { folders, daemon_set, master, api, report, .. }: &Install,
+    gate: &Value,
+) -> Result<()> {
+    let keeping = until_stopped(cni::keep_and_report(folders, gate, report.as_deref()));
+    let Some((namespace, name)) = daemon_set else { return keeping.await };
     let servers = Servers::new(None, master.as_deref(), api).await?;
-    until_stopped(cni::keep(folders, gate)).await?;
+    keeping.await?;
     let is_wanted = cni::is_still_wanted(&servers, namespace, name).await;
     if is_wanted
         .with_context(|| format!("the gate stays, since DaemonSet {namespace}/{name} cannot be read"))?

@@ -7,6 +7,7 @@ mod cni;
 mod doctor;
 pub mod explain;
 mod flows;
+mod log;
 mod manual;
 mod offline;
 pub mod output;
@@ -87,6 +88,9 @@ enum Command {
         /// The agent's --probe-socket
         #[arg(long, value_name = "FILE")]
         socket: PathBuf,
+        /// The file of `install-cni --report`. Until that says the gate is in the chain, the node is not ready
+        #[arg(long, value_name = "FILE", env = crate::cni::REPORT_VARIABLE)]
+        gate_report: Option<PathBuf>,
     },
     /// Print the script that completes these commands in a shell
     #[command(after_help = "Example:\n  tidegate completions bash > /etc/bash_completion.d/tidegate")]
@@ -117,8 +121,8 @@ impl Cli {
         let done = match self.command {
             Command::Plan(args) => return plan::run(args),
             Command::Doctor(args) => return doctor::run(&args),
-            Command::Apply(args) => apply::run(*args),
-            Command::Agent(args) => agent::run(*args),
+            Command::Apply(args) => return apply::run(*args),
+            Command::Agent(args) => return agent::run(*args),
             Command::Status(query) => status::run(&query),
             Command::Services(query) => services::run(&query),
             Command::Policies(query) => policies::run(&query),
@@ -129,7 +133,11 @@ impl Cli {
             Command::PrepareNode(args) => prepare_node::run(&args),
             Command::InstallCni(args) => cni::install(&args),
             Command::RemoveCni(folders) => cni::remove(&folders),
-            Command::Probe { probe, socket } => probe::ask(&socket, probe),
+            Command::Probe { probe, socket, gate_report } => probe::ask(&socket, probe).and_then(|()| {
+                gate_report
+                    .filter(|_| probe == Probe::Ready)
+                    .map_or(Ok(()), |it| crate::cni::check_report(&it))
+            }),
             Command::Completions { shell } => manual::print_completions(shell),
             Command::Manual { folder } => manual::write_pages(&folder),
         };

@@ -21,6 +21,7 @@ pub enum Code {
     Undecodable = 6,
     Config = 7,
     TryAgain = 11,
+    Unavailable = 50,
 }
 
 pub struct Failure(pub Code, pub String);

@@ -91,12 +91,12 @@ fn as_gate(plugin: &RawValue) -> Option<Value> {
 }
 
 /// Where in `text` a value lies that was borrowed from it.
-fn span(text: &str, value: &RawValue) -> Range<usize> {
+pub fn span(text: &str, value: &RawValue) -> Range<usize> {
     let start = value.get().as_ptr().addr() - text.as_ptr().addr();
     start..start + value.get().len()
 }
 
-fn without_bom(text: &str) -> &str {
+pub fn without_bom(text: &str) -> &str {
     text.trim_start_matches('\u{feff}')
 }
 

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::conflist::{self, PLUGIN};
+use super::multus;
 
 /// A single plugin's file cannot hold a chain. It gets a list beside it, whose name sorts just ahead.
 const STAND_IN: &str = "-tidegate.conflist";
@@ -47,20 +48,38 @@ impl Folders {
         let gated =
             theirs.first().map(|first| add_to(first, gate).with_context(|| first.display().to_string()));
         let gated = gated.transpose()?;
-        stand_ins.iter().filter(|&file| Some(file) != gated.as_ref()).try_for_each(fs::remove_file)?;
-        gated.with_context(|| format!("{} has no network configuration yet", self.conf_dir.display()))
+        let is_spare = |file: &&PathBuf| Some(*file) != gated.as_ref() && !is_named_in(file, &theirs);
+        stand_ins.iter().filter(is_spare).try_for_each(fs::remove_file)?;
+        gated.with_context(|| self.no_configuration())
+    }
+
+    /// The file that the runtime uses, if it has a gate.
+    pub(super) fn find_gate(&self) -> Result<PathBuf> {
+        let first = self.files()?.into_iter().next().with_context(|| self.no_configuration())?;
+        let text = fs::read_to_string(&first).with_context(|| first.display().to_string())?;
+        ensure!(text.contains(&format!("{PLUGIN:?}")), "{} has no gate yet", first.display());
+        Ok(first)
+    }
+
+    fn no_configuration(&self) -> String {
+        format!(
+            "{} has no network configuration yet. If the runtime reads another folder, as on k3s and MicroK8s, \
+             name it with --conf-dir, or with the chart's `platform`",
+            self.conf_dir.display()
+        )
     }
 
     /// From every file, since the first may once have been another. One that fails does not stop the others.
     pub fn remove_gate(&self) -> Result<()> {
+        let files = self.files()?;
         let remove = |file: &PathBuf| match fs::read(file) {
-            _ if is_stand_in(file) => Ok(fs::remove_file(file)?),
-            Ok(bytes) if is_list(file) && String::from_utf8_lossy(&bytes).contains(PLUGIN) => {
-                edit(file, conflist::without_gate)
-            }
+            _ if is_stand_in(file) && !is_named_in(file, &files) => Ok(fs::remove_file(file)?),
+            Ok(bytes) if String::from_utf8_lossy(&bytes).contains(PLUGIN) => edit(file, |text| {
+                let text = multus::without_gate(text)?;
+                if is_list(file) { conflist::without_gate(&text) } else { Ok(text) }
+            }),
             _ => Ok(()),
         };
-        let files = self.files()?;
         let outcomes = files.iter().map(|file| remove(file).with_context(|| file.display().to_string()));
         outcomes.collect::<Vec<_>>().into_iter().collect()
     }
@@ -90,9 +109,20 @@ fn is_stand_in(file: &Path) -> bool {
     text.ends_with(STAND_IN) && fs::read_to_string(file).is_ok_and(|text| text.contains(conflist::COPY_MARK))
 }
 
+/// Thick Multus names the file that was first when it started, and reads it for each pod.
+fn is_named_in(file: &Path, others: &[PathBuf]) -> bool {
+    let name = format!("/{}\"", file.file_name().unwrap_or_default().display());
+    others.iter().any(|other| fs::read_to_string(other).is_ok_and(|text| text.contains(&name)))
+}
+
 fn add_to(file: &Path, gate: &Value) -> Result<PathBuf> {
     if is_list(file) {
-        return edit(file, |text| conflist::with_gate(text, gate)).map(|()| file.into());
+        // Multus may have copied a gate along with its delegate.
+        return edit(file, |text| conflist::with_gate(&multus::without_gate(text)?, gate))
+            .map(|()| file.into());
+    }
+    if file.ends_with(multus::FILE) && multus::has_copy(&fs::read_to_string(file)?) {
+        return edit(file, |text| multus::with_gate(text, gate)).map(|()| file.into());
     }
     let mut stand_in = file.with_extension("").into_os_string();
     stand_in.push(STAND_IN);

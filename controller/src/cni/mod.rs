@@ -4,6 +4,7 @@ mod call;
 mod conflist;
 mod install;
 mod keep;
+mod multus;
 
 use std::io::{self, Read};
 use std::path::PathBuf;
@@ -15,14 +16,18 @@ use std::{env, thread};
 use call::{Code, Config, Failure, LATEST_VERSION, VERSIONS};
 pub use conflist::PLUGIN;
 pub use install::Folders;
+pub(crate) use keep::{REPORT_VARIABLE, check_report, keep_and_report};
 pub use keep::{is_still_wanted, keep};
 use serde_json::{Value, json};
 
 use crate::agent::control::{self, Request};
 use crate::agent::gate::Sandbox;
+use crate::agent::view::Status;
 use crate::cli::output::print;
 
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
+/// A runtime that hears of a failure makes the node unready, which a rollout's takeover should not.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LAST_PAUSE: Duration = Duration::from_millis(100);
 
@@ -60,7 +65,8 @@ fn obey(config: Result<Value, Failure>, version: &str) -> Result<Option<Value>, 
     match variable("CNI_COMMAND").as_str() {
         "VERSION" => Ok(Some(json!({"cniVersion": version, "supportedVersions": VERSIONS}))),
         // The agent forgets a sandbox when its veth goes, and an `ADD` waits for an agent that is away.
-        "DEL" | "GC" | "STATUS" => Ok(None),
+        "DEL" | "GC" => Ok(None),
+        "STATUS" => wait_for_agent(Config::read(&config?)?.state_dir).map(|()| None),
         command @ ("ADD" | "CHECK") => {
             let mut json = config?;
             let config = Config::read(&json)?;
@@ -77,17 +83,35 @@ fn obey(config: Result<Value, Failure>, version: &str) -> Result<Option<Value>, 
     }
 }
 
-/// Asks on another thread, so that an agent which never answers cannot outlast the timeout.
 fn wait_for_policy(sandbox: Sandbox, state_dir: PathBuf, timeout: Duration) -> Result<(), Failure> {
-    let (pod, deadline) = (sandbox.pod(), Instant::now() + timeout);
-    let (sender, answers) = mpsc::channel();
+    let (pod, seconds) = (sandbox.pod(), timeout.as_secs());
+    let ask = move || control::ask(&state_dir, Request::Admit(sandbox.clone()));
+    ask_until_yes(ask, timeout).map_err(|missing| {
+        let message = format!("the network policy of Pod {pod} is not in force after {seconds} s: {missing}");
+        Failure(Code::TryAgain, message)
+    })
+}
+
+fn wait_for_agent(state_dir: PathBuf) -> Result<(), Failure> {
     let ask = move || {
-        control::ask::<Result<(), String>>(&state_dir, Request::Admit(sandbox.clone()))
-            .unwrap_or_else(|error| Err(format!("{error:#}")))
+        let status: Status = control::ask(&state_dir, Request::Status)?;
+        Ok(status.listed.then_some(()).ok_or("the agent has not read the cluster yet".into()))
     };
+    ask_until_yes(ask, STATUS_TIMEOUT).map_err(|missing| {
+        Failure(Code::Unavailable, format!("no pod can get its network policy: {missing}"))
+    })
+}
+
+/// Returns the last reason against. Asks on another thread, so that an agent which never answers cannot outlast the
+/// timeout.
+fn ask_until_yes(
+    ask: impl Fn() -> anyhow::Result<Result<(), String>> + Send + 'static,
+    timeout: Duration,
+) -> Result<(), String> {
+    let (deadline, (sender, answers)) = (Instant::now() + timeout, mpsc::channel());
     thread::spawn(move || {
         let mut pause = FIRST_PAUSE;
-        while sender.send(ask()).is_ok() {
+        while sender.send(ask().unwrap_or_else(|error| Err(format!("{error:#}")))).is_ok() {
             thread::sleep(pause);
             pause = LAST_PAUSE.min(pause * 2);
         }
@@ -99,9 +123,5 @@ fn wait_for_policy(sandbox: Sandbox, state_dir: PathBuf, timeout: Duration) -> R
             Err(reason) => missing = reason,
         }
     }
-    let seconds = timeout.as_secs();
-    Err(Failure(
-        Code::TryAgain,
-        format!("the network policy of Pod {pod} is not in force after {seconds} s: {missing}"),
-    ))
+    Err(missing)
 }

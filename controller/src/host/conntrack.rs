@@ -43,6 +43,12 @@ pub(crate) struct Tracked {
     pub is_assured: bool,
 }
 
+/// Any request makes the kernel load conntrack. It tracks nothing until a rule needs it.
+pub(super) fn load_modules() -> io::Result<()> {
+    const CT_GET_STATS: u16 = CT_NEW | 5;
+    Connection::open(NETLINK_NETFILTER)?.ask(&Request::new(CT_GET_STATS, 0, &[0; 4], &[]), 0, |_| {})
+}
+
 /// Shows `visitor` those of both families. A kernel without conntrack has none.
 pub(crate) fn visit(mut visitor: impl FnMut(Tracked)) -> io::Result<()> {
     // A request would make the kernel load the modules.

@@ -3,8 +3,10 @@
 pub mod call;
 mod card;
 pub(crate) mod conntrack;
+pub(crate) mod conntrack_limits;
 mod device;
 mod drivers;
+pub(crate) mod firewall;
 mod ipsec;
 pub mod neighbours;
 mod netlink;

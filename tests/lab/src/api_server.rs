@@ -25,8 +25,11 @@ const ADVICE: &str = "set TIDEGATE_PROGRAMS to a folder with etcd, kube-apiserve
 pub struct ApiServer {
     /// etcd listens on its loopback address.
     pub netns: Arc<Netns>,
-    pub(crate) programs: PathBuf,
-    pub(crate) folder: PathBuf,
+    pub programs: PathBuf,
+    /// Where its programs run, and find its certificates.
+    pub folder: PathBuf,
+    /// Further flags of kube-apiserver, for the next start.
+    pub flags: Vec<String>,
     server: Option<Daemon>,
     processes: Vec<Daemon>,
     relays: Vec<Relay>,
@@ -60,6 +63,7 @@ impl ApiServer {
             netns,
             programs: programs.canonicalize()?,
             folder,
+            flags: Vec::new(),
             server: None,
             processes: Vec::new(),
             relays: Vec::new(),
@@ -135,6 +139,7 @@ impl ApiServer {
             "--allow-privileged",
         ]);
         server.args((!self.mounts_tokens).then_some("--disable-admission-plugins=ServiceAccount"));
+        server.args(&self.flags);
         let mut server = Daemon::start(server, &self.folder.join("server.log"))?;
         server
             .wait_until(|| {
@@ -272,7 +277,6 @@ impl ApiServer {
     }
 }
 
-/// rustls does not take a server's own certificate as its authority, so there are two.
 fn write_certificates(folder: &Path) -> Result<()> {
     let names = format!("IP:{API_SERVER},IP:{},DNS:kubernetes", SERVICES.host(1));
     let server =

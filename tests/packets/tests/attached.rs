@@ -4,11 +4,11 @@ use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use tidegate_lab::address::{Node, Range, SERVICES, in_family};
 use tidegate_lab::{
-    Agent, Cluster, Family, Host, Outcome, PATIENCE, SILENCE, Source, Transport, UPLINK, Xdp, output_of,
-    tidegate_binary,
+    Agent, Cluster, Family, Host, Netns, Outcome, PATIENCE, SILENCE, Source, Transport, UPLINK, Xdp,
+    output_of, tidegate_binary,
 };
 
 const VLAN: Range = Range(Ipv4Addr::new(192, 168, 105, 0), 24);
@@ -63,6 +63,21 @@ fn the_agent_serves_and_filters_on_a_vlan_and_leaves_nothing_behind() -> Result<
     let qdiscs = output_of(node.netns.command("tc").args(["qdisc", "show"]))?;
     ensure!(!qdiscs.contains("clsact"), "cleanup left:\n{qdiscs}");
     reaches(&client, near.address, 81, &near).context("after cleanup")
+}
+
+/// `cargo xtask test --kernels` also runs it on Linux 5.10.
+#[test]
+fn doctor_names_what_the_kernel_lacks() -> Result<()> {
+    let report = Netns::new()?.command(tidegate_binary()?).args(["doctor", "-o", "json"]).output()?;
+    let kernel = serde_json::from_slice::<Value>(&report.stdout)?["checks"][0].take();
+    if fs::read_to_string("/proc/sys/kernel/osrelease")?.starts_with("5.10.") {
+        let lacks = "this kernel lacks the helper bpf_ktime_get_coarse_ns, the helper bpf_loop, \
+            the helper bpf_xdp_get_buff_len";
+        assert_eq!([&kernel["result"], &kernel["detail"]], ["fail", lacks]);
+    } else {
+        assert_eq!([&kernel["check"], &kernel["result"]], ["kernel", "ok"]);
+    }
+    Ok(())
 }
 
 /// Returns a client that reaches the node by the VLAN alone.

@@ -180,6 +180,7 @@ fn the_plugin_waits_for_the_pod_and_the_agent_and_says_which_is_missing() -> Res
     assert_eq!(lab.call("DEL", &pod, &uid, PATIENT)?.finish()?, Ok(Value::Null));
     lab.agent.start()?;
     assert_eq!(waiting.finish()?.as_ref(), Ok(pod.cni_result()?));
+    assert_eq!(lab.call("STATUS", &pod, &uid, PATIENT)?.finish()?, Ok(Value::Null));
     lab.ensure_guarded(&pod)
 }
 
@@ -189,7 +190,7 @@ fn the_plugin_follows_the_specification_without_an_agent() -> Result<()> {
     let versions = call("VERSION", "", r#"{"cniVersion": "0.4.0"}"#)?.expect("VERSION succeeds");
     assert_eq!(versions["cniVersion"], "0.4.0");
     assert_eq!(versions["supportedVersions"], json!(["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"]));
-    for command in ["DEL", "GC", "STATUS"] {
+    for command in ["DEL", "GC"] {
         assert_eq!(call(command, "", r#"{"cniVersion": "1.1.0"}"#)?, Ok(Value::Null));
     }
 
@@ -200,6 +201,7 @@ fn the_plugin_follows_the_specification_without_an_agent() -> Result<()> {
 
     let pod = "K8S_POD_NAMESPACE=default;K8S_POD_NAME=web";
     for (command, config, code, named) in [
+        ("STATUS", r#"{"cniVersion": "1.1.0", "stateDir": "/absent"}"#, 50, "no agent answers"),
         ("ADD", r#"{"cniVersion": "0.2.0"}"#, 1, "cniVersion"),
         ("MOVE", "{}", 4, "CNI_COMMAND"),
         ("ADD", "{", 6, "not JSON"),

@@ -91,8 +91,15 @@ fn suggestion(prefix: &str, key: &str) -> Option<String> {
 }
 
 fn is_given(field: &str, value: &Value) -> bool {
-    // The one switch whose default is on.
-    !is_zero(value) || (field == "iptables.localhostNodePorts" && value.is_boolean())
+    // These are pointers in Go, so zero is a value of its own.
+    const OPTIONAL: [&str; 5] = [
+        "conntrack.maxPerCore",
+        "conntrack.min",
+        "conntrack.tcpCloseWaitTimeout",
+        "conntrack.tcpEstablishedTimeout",
+        "iptables.localhostNodePorts",
+    ];
+    !is_zero(value) || OPTIONAL.contains(&field) && !value.is_null() && value != ""
 }
 
 /// Go writes every field, and these values stand for the default.
@@ -127,9 +134,10 @@ impl ProxySettings {
             "bindAddress": self.primary_address,
             "clientConnection": {"kubeconfig": self.kubeconfig.as_deref().map(Path::to_string_lossy)},
             "clusterCIDR": ranges.join(","),
+            "conntrack": self.conntrack_section(false),
             "detectLocalMode": self.detect_local.name(),
             "healthzBindAddress": self.health_address,
-            "logging": {"verbosity": self.verbosity},
+            "logging": self.logging_section(),
             "metricsBindAddress": self.metrics_address,
             "mode": self.mode.name(),
             "nodePortAddresses": self.node_port_list(),

@@ -5,7 +5,6 @@ use super::table::{Effect, Row, SWITCH};
 
 const SWITCHES: &[&str] = &[
     "bind-address-hard-fail",
-    "conntrack-tcp-be-liberal",
     "ipvs-strict-arp",
     "log-json-split-stream",
     "log-text-split-stream",
@@ -20,19 +19,7 @@ const BY_REASON: &[(&str, &[Names])] = &[
         "a busy port is retried, and shown in `tidegate status`",
         &[("bind-address-hard-fail", "bindAddressHardFail")],
     ),
-    (
-        "Tidegate has a flow table of its own, and leaves netfilter's sysctls alone",
-        &[
-            ("conntrack-max-per-core", "conntrack.maxPerCore"),
-            ("conntrack-min", "conntrack.min"),
-            ("conntrack-tcp-be-liberal", "conntrack.tcpBeLiberal"),
-            ("conntrack-tcp-timeout-close-wait", "conntrack.tcpCloseWaitTimeout"),
-            ("conntrack-tcp-timeout-established", "conntrack.tcpEstablishedTimeout"),
-            ("conntrack-udp-timeout", "conntrack.udpTimeout"),
-            ("conntrack-udp-timeout-stream", "conntrack.udpStreamTimeout"),
-            ("", "conntrack.max"),
-        ],
-    ),
+    ("kube-proxy no longer reads it either", &[("", "conntrack.max")]),
     (
         "every change is written at once",
         &[
@@ -74,14 +61,13 @@ const BY_REASON: &[(&str, &[Names])] = &[
         ],
     ),
     (
-        "the log is unbuffered text on standard error, filtered by --v or RUST_LOG",
+        "the log is unbuffered, on standard error, filtered by --v or RUST_LOG",
         &[
             ("log-flush-frequency", "logging.flushFrequency"),
             ("log-json-info-buffer-size", "logging.options.json.infoBufferSize"),
             ("log-json-split-stream", "logging.options.json.splitStream"),
             ("log-text-info-buffer-size", "logging.options.text.infoBufferSize"),
             ("log-text-split-stream", "logging.options.text.splitStream"),
-            ("logging-format", "logging.format"),
             ("vmodule", "logging.vmodule"),
         ],
     ),

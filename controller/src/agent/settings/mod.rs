@@ -18,6 +18,8 @@ use serde_json::{Value, json};
 use table::{Effect, Row, rows};
 pub use value::{duration as parse_duration, switch as parse_switch};
 
+use crate::host::conntrack_limits::Limits;
+
 const HEADING: &str = "As in kube-proxy";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -32,6 +34,10 @@ pub struct ProxySettings {
     pub masquerade_all: bool,
     pub node_port_addresses: NodePortAddresses,
     pub(super) localhost_node_ports: bool,
+    /// The word `localhost` is among the NodePort addresses.
+    names_localhost: bool,
+    pub(crate) conntrack: Limits,
+    pub(crate) logs_json: bool,
     /// Replaces the Node's primary address of its family.
     pub primary_address: Option<IpAddr>,
     pub metrics_address: Option<SocketAddr>,
@@ -76,7 +82,8 @@ impl DetectLocal {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum NodePortAddresses {
-    Primary,
+    /// And those in these ranges.
+    Primary(Vec<IpNet>),
     /// A family with no range here has NodePorts on all its addresses.
     Within(Vec<IpNet>),
 }
@@ -93,6 +100,9 @@ impl Default for ProxySettings {
             masquerade_all: false,
             node_port_addresses: NodePortAddresses::Within(Vec::new()),
             localhost_node_ports: true,
+            names_localhost: false,
+            conntrack: Limits::default(),
+            logs_json: false,
             primary_address: None,
             metrics_address: Some((Ipv4Addr::LOCALHOST, 10249).into()),
             health_address: Some((Ipv4Addr::UNSPECIFIED, 10256).into()),
@@ -144,12 +154,12 @@ impl ProxySettings {
             self.node_name = name.context("cannot read the host name: pass --node-name")?.trim().into();
         }
         self.node_name.make_ascii_lowercase();
-        self.localhost_node_ports &= self.mode == Mode::Iptables;
+        self.localhost_node_ports &= self.mode == Mode::Iptables || self.names_localhost;
         match &self.node_port_addresses {
             NodePortAddresses::Within(ranges) if ranges.is_empty() && self.mode == Mode::Nftables => {
-                self.node_port_addresses = NodePortAddresses::Primary;
+                self.node_port_addresses = NodePortAddresses::Primary(Vec::new());
             }
-            NodePortAddresses::Within(ranges)
+            NodePortAddresses::Primary(ranges) | NodePortAddresses::Within(ranges)
                 if !self.localhost_node_ports && ranges.iter().any(|range| range.addr().is_loopback()) =>
             {
                 self.notes.push("a loopback range has no effect: localhost NodePorts are off".into());
@@ -170,8 +180,8 @@ impl ProxySettings {
             "HealthzBindAddress": address(self.health_address),
             "HostnameOverride": self.node_name,
             "IPTables": {"LocalhostNodePorts": self.localhost_node_ports},
-            "Linux": {"MasqueradeAll": self.masquerade_all},
-            "Logging": {"verbosity": self.verbosity},
+            "Linux": {"Conntrack": self.conntrack_section(true), "MasqueradeAll": self.masquerade_all},
+            "Logging": self.logging_section(),
             "MetricsBindAddress": address(self.metrics_address),
             "Mode": self.mode.name(),
             "NodePortAddresses": self.node_port_list(),
@@ -180,10 +190,34 @@ impl ProxySettings {
     }
 
     fn node_port_list(&self) -> Value {
-        match &self.node_port_addresses {
-            NodePortAddresses::Primary => json!(["primary"]),
-            NodePortAddresses::Within(ranges) => json!(ranges),
-        }
+        let (is_primary, ranges) = match &self.node_port_addresses {
+            NodePortAddresses::Primary(ranges) => (true, ranges),
+            NodePortAddresses::Within(ranges) => (false, ranges),
+        };
+        let words = [(is_primary, "primary"), (self.names_localhost, "localhost")];
+        let words = words.into_iter().filter(|(is_named, _)| *is_named).map(|(_, word)| word.to_owned());
+        let others = ranges.iter().filter(|range| !self.names_localhost || !range.addr().is_loopback());
+        words.chain(others.map(ToString::to_string)).collect()
+    }
+
+    fn logging_section(&self) -> Value {
+        json!({"format": if self.logs_json { "json" } else { "text" }, "verbosity": self.verbosity})
+    }
+
+    /// What is not set is null. `/configz` has Go's names of the fields.
+    fn conntrack_section(&self, for_configz: bool) -> Value {
+        let (limits, time) =
+            (&self.conntrack, |time: Option<Duration>| json!(time.map(value::show_duration)));
+        let fields = [
+            (["maxPerCore", "MaxPerCore"], json!(limits.max_per_core)),
+            (["min", "Min"], json!(limits.min)),
+            (["tcpBeLiberal", "TCPBeLiberal"], json!(limits.tcp_be_liberal)),
+            (["tcpCloseWaitTimeout", "TCPCloseWaitTimeout"], time(limits.tcp_close_wait)),
+            (["tcpEstablishedTimeout", "TCPEstablishedTimeout"], time(limits.tcp_established)),
+            (["udpStreamTimeout", "UDPStreamTimeout"], time(limits.udp_stream)),
+            (["udpTimeout", "UDPTimeout"], time(limits.udp)),
+        ];
+        fields.into_iter().map(|(names, value)| (names[usize::from(for_configz)], value)).collect()
     }
 }
 

@@ -1,6 +1,7 @@
 //! Each flag and configuration field that has an effect.
 
 use std::net::Ipv6Addr;
+use std::time::Duration;
 
 use super::{DetectLocal, Mode, NodePortAddresses, ProxySettings, ignored, value};
 
@@ -33,7 +34,7 @@ pub struct Row {
 impl Row {
     pub fn yields_to_file(&self) -> bool {
         matches!(self.effect, Effect::Sets(_))
-            && !["node-name", "hostname-override", "master", "v"].contains(&self.flag)
+            && !["node-name", "hostname-override", "master", "v", "logging-format"].contains(&self.flag)
     }
 
     const fn new(flag: &'static str, field: &'static str, set: Setter) -> Self {
@@ -85,8 +86,10 @@ const ROWS: &[Row] = &[
     Row::new("masquerade-all", "", masquerade_all).help(SWITCH, "Masquerade every connection to a ClusterIP"),
     Row::new("", "iptables.masqueradeAll", masquerade_all).only_in(&[Mode::Iptables, Mode::Ipvs]),
     Row::new("", "nftables.masqueradeAll", masquerade_all).only_in(&[Mode::Nftables]),
-    Row::new("nodeport-addresses", "nodePortAddresses", node_port_addresses)
-        .help("CIDR|primary", "Where NodePorts answer [default: every address; primary in nftables mode]"),
+    Row::new("nodeport-addresses", "nodePortAddresses", node_port_addresses).help(
+        "CIDR",
+        "Where NodePorts answer: ranges, primary, localhost or all [default: all; primary in nftables mode]",
+    ),
     Row::new("iptables-localhost-nodeports", "iptables.localhostNodePorts", |it, text| {
         set(&mut it.localhost_node_ports, value::switch(text)?)
     })
@@ -112,6 +115,42 @@ const ROWS: &[Row] = &[
     Row::new("", "iptables.syncPeriod", sync_period).only_in(&[Mode::Iptables]),
     Row::new("", "nftables.syncPeriod", sync_period).only_in(&[Mode::Nftables]),
     Row::new("ipvs-sync-period", "ipvs.syncPeriod", sync_period).only_in(&[Mode::Ipvs]),
+    Row::new("conntrack-max-per-core", "conntrack.maxPerCore", |it, text| {
+        set(&mut it.conntrack.max_per_core, Some(value::number(text)?))
+    })
+    .help(
+        "N",
+        "The connections that netfilter may track for each CPU; 0 leaves its limit alone [default: 32768]",
+    ),
+    Row::new("conntrack-min", "conntrack.min", |it, text| {
+        set(&mut it.conntrack.min, Some(value::number(text)?))
+    })
+    .help("N", "The least that this limit comes to [default: 131072]"),
+    Row::new("conntrack-tcp-timeout-established", "conntrack.tcpEstablishedTimeout", |it, text| {
+        timeout(&mut it.conntrack.tcp_established, text)
+    })
+    .help("DURATION", "How long netfilter keeps an idle TCP connection; 0 leaves it alone [default: 24h]"),
+    Row::new("conntrack-tcp-timeout-close-wait", "conntrack.tcpCloseWaitTimeout", |it, text| {
+        timeout(&mut it.conntrack.tcp_close_wait, text)
+    })
+    .help("DURATION", "The same for one that is half closed [default: 1h]"),
+    Row::new("conntrack-udp-timeout", "conntrack.udpTimeout", |it, text| {
+        timeout(&mut it.conntrack.udp, text)
+    })
+    .help("DURATION", "The same for an unanswered UDP flow [default: 0]"),
+    Row::new("conntrack-udp-timeout-stream", "conntrack.udpStreamTimeout", |it, text| {
+        timeout(&mut it.conntrack.udp_stream, text)
+    })
+    .help("DURATION", "The same for a UDP stream [default: 0]"),
+    Row::new("conntrack-tcp-be-liberal", "conntrack.tcpBeLiberal", |it, text| {
+        set(&mut it.conntrack.tcp_be_liberal, value::switch(text)?)
+    })
+    .help(SWITCH, "Have netfilter accept TCP segments outside the window"),
+    Row::new("logging-format", "logging.format", |it, text| {
+        let name = |is_json| if is_json { "json" } else { "text" };
+        set(&mut it.logs_json, value::choice(text, &[false, true], name)?)
+    })
+    .help("FORMAT", "text (default), or json for one object a line"),
     Row::new("v", "logging.verbosity", |it, text| set(&mut it.verbosity, value::number(text)?))
         .help("LEVEL", "4 logs each sync, and 6 also what the libraries do [default: 0]"),
 ];
@@ -134,15 +173,22 @@ fn sync_period(settings: &mut ProxySettings, text: &str) -> Result<(), String> {
     if period.is_zero() { Ok(()) } else { set(&mut settings.sync_period, period) }
 }
 
+fn timeout(place: &mut Option<Duration>, text: &str) -> Result<(), String> {
+    set(place, Some(value::duration(text)?))
+}
+
 fn node_port_addresses(settings: &mut ProxySettings, text: &str) -> Result<(), String> {
     for entry in value::list(text) {
-        match (&mut settings.node_port_addresses, entry == "primary") {
-            (NodePortAddresses::Within(ranges), false) => ranges.extend(value::ranges(entry)?),
-            (NodePortAddresses::Within(ranges), true) if ranges.is_empty() => {
-                settings.node_port_addresses = NodePortAddresses::Primary;
+        let (NodePortAddresses::Primary(ranges) | NodePortAddresses::Within(ranges)) =
+            &mut settings.node_port_addresses;
+        match entry {
+            "primary" => settings.node_port_addresses = NodePortAddresses::Primary(ranges.clone()),
+            "all" => ranges.extend(value::ranges("0.0.0.0/0,::/0")?),
+            "localhost" => {
+                ranges.extend(value::ranges("127.0.0.0/8,::1/128")?);
+                settings.names_localhost = true;
             }
-            (NodePortAddresses::Primary, true) => {}
-            _ => return Err("give either primary or CIDRs, not both".into()),
+            _ => ranges.extend(value::ranges(entry).map_err(|it| it + ", nor primary, localhost or all")?),
         }
     }
     Ok(())

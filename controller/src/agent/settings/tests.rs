@@ -85,7 +85,7 @@ fn the_mode_chooses_which_section_counts() {
         [("", (true, 1, false)), ("ipvs", (true, 2, false)), ("nftables", (false, 3, true))]
     {
         let settings = from_fields(&format!("mode: {mode}\n{sections}"));
-        let is_primary = settings.node_port_addresses == NodePortAddresses::Primary;
+        let is_primary = settings.node_port_addresses == NodePortAddresses::Primary(Vec::new());
         assert_eq!((settings.masquerade_all, settings.sync_period.as_secs(), is_primary), expected, "{mode}");
     }
 }
@@ -111,7 +111,9 @@ fn a_mistake_is_an_error_that_names_it() {
         ("iptables: true", "iptables: expected a mapping"),
         ("mode: nftable", "mode: \"nftable\" is not one of iptables, ipvs, nftables"),
         ("clusterCIDR: 10.0.0.0", "clusterCIDR: \"10.0.0.0\" is not a CIDR"),
-        ("nodePortAddresses: [primary, 10.0.0.0/8]", "nodePortAddresses: give either primary or CIDRs"),
+        ("nodePortAddresses: [Primary]", "nor primary, localhost or all"),
+        ("conntrack: {min: -1}", "conntrack.min: \"-1\" is not a whole number"),
+        ("logging: {format: yaml}", "logging.format: \"yaml\" is not one of text, json"),
         ("iptables: {syncPeriod: -1s}", "iptables.syncPeriod: \"-1s\" is not a duration"),
         ("mode: [", "line 3"),
     ] {
@@ -125,7 +127,9 @@ fn a_mistake_is_an_error_that_names_it() {
 #[test]
 fn a_written_file_reads_back_the_same() {
     for mode in Mode::ALL.map(Mode::name) {
-        let flags = "--masquerade-all --cluster-cidr=10.0.0.0/8,fd00::/8 --nodeport-addresses=192.0.2.0/24 \
+        let flags = "--masquerade-all --cluster-cidr=10.0.0.0/8,fd00::/8 \
+            --nodeport-addresses=primary,localhost,192.0.2.0/24 --logging-format=json --conntrack-max-per-core=0 \
+            --conntrack-tcp-timeout-close-wait=0 --conntrack-udp-timeout=1m --conntrack-tcp-be-liberal \
             --detect-local-mode=NodeCIDR --bind-address=192.0.2.1 --metrics-bind-address=[::]:9 -v 3";
         let settings = from_flags(&format!("--proxy-mode={mode} {flags}")).unwrap();
         assert_eq!(from_file(&settings.as_file().to_string(), ""), Ok(settings));

@@ -7,8 +7,17 @@ use crate::agent::settings::{DetectLocal, NodePortAddresses, ProxySettings};
 use crate::agent::{Options, XdpMode};
 use crate::source::snapshot::{PodDetection, Settings, Xdp};
 
+/// Version 1 has no field for these ranges. They go among the capacities, where a release passes over what it does not know.
+const BESIDE_PRIMARY: &str = "nodeport-addresses=";
+
 pub(super) fn save(Options { uplinks, xdp, source_ports, proxy, maps, maglev, .. }: &Options) -> Settings {
     let source_ports = NonZeroU16::new(*source_ports.start()).zip(NonZeroU16::new(*source_ports.end()));
+    let beside_primary = match &proxy.node_port_addresses {
+        NodePortAddresses::Primary(ranges) => &ranges[..],
+        NodePortAddresses::Within(_) => &[],
+    };
+    let others =
+        maps.quotas.save().into_iter().chain(beside_primary.iter().map(|it| format!("{BESIDE_PRIMARY}{it}")));
     Settings {
         uplinks: uplinks.clone(),
         xdp: match xdp {
@@ -25,12 +34,12 @@ pub(super) fn save(Options { uplinks, xdp, source_ports, proxy, maps, maglev, ..
         },
         masquerade_all: proxy.masquerade_all,
         node_port_ranges: match &proxy.node_port_addresses {
-            NodePortAddresses::Primary => None,
+            NodePortAddresses::Primary(_) => None,
             NodePortAddresses::Within(ranges) => Some(ranges.clone()),
         },
         primary_address: proxy.primary_address,
         maglev: *maglev,
-        capacities: maps.capacities.iter().map(ToString::to_string).chain(maps.quotas.save()).collect(),
+        capacities: maps.capacities.iter().map(ToString::to_string).chain(others).collect(),
     }
 }
 
@@ -55,7 +64,10 @@ pub(super) fn restore(
         PodDetection::NodeCidr => DetectLocal::NodeCidr,
         PodDetection::Interface => DetectLocal::BridgeInterface,
     };
-    let node_ports = saved.node_port_ranges.map_or(NodePortAddresses::Primary, NodePortAddresses::Within);
+    let beside_primary =
+        saved.capacities.iter().filter_map(|it| it.strip_prefix(BESIDE_PRIMARY)?.parse().ok());
+    let primary = NodePortAddresses::Primary(beside_primary.collect());
+    let node_ports = saved.node_port_ranges.map_or(primary, NodePortAddresses::Within);
 
     let default = ProxySettings::default();
     fill(maglev, false, saved.maglev);

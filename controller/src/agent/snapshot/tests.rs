@@ -100,7 +100,7 @@ fn a_failed_write_is_a_problem_and_leaves_the_old_file() {
 fn settings_come_back_unless_a_flag_says_otherwise() {
     let folder = tempfile::tempdir().unwrap();
     let flags = "--uplink a,b --source-ports 2000-3000 --cluster-cidr 10.0.0.0/8 --detect-local-mode NodeCIDR \
-                 --masquerade-all --nodeport-addresses primary --bind-address 192.0.2.1 --map-capacity flows=9";
+                 --masquerade-all --nodeport-addresses primary,10.9.0.0/16 --bind-address 192.0.2.1 --map-capacity flows=9";
     record(&options(folder.path(), &format!("{flags} --xdp native")), &[&[]], &[]);
     for (given, xdp) in [("", "native"), ("--xdp off", "off")] {
         let mut restored = options(folder.path(), given);

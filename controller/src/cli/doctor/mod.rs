@@ -1,5 +1,6 @@
 //! `tidegate doctor`: whether this node can run Tidegate, and what to do if not. It changes nothing.
 
+mod api_server;
 mod interfaces;
 mod netfilter;
 mod sysctls;
@@ -10,6 +11,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::output::{Format, Output, Table, print, print_json};
+use super::prepare_node;
 use crate::agent::Options;
 use crate::bpf::{self, Hooks};
 use crate::host::Survey;
@@ -20,6 +22,10 @@ use crate::text::printable;
 pub struct Args {
     #[command(flatten)]
     output: Output,
+
+    /// Pass what `tidegate prepare-node` is going to mend
+    #[arg(long)]
+    before_prepare_node: bool,
 
     #[command(flatten)]
     options: Options,
@@ -83,8 +89,8 @@ impl Report {
     }
 }
 
-pub fn run(Args { output, options }: &Args) -> Result<ExitCode> {
-    let report = examine(options)?;
+pub fn run(Args { output, before_prepare_node, options }: &Args) -> Result<ExitCode> {
+    let report = examine(options, *before_prepare_node)?;
     if output.format == Format::Json {
         print_json(&report)?;
     } else {
@@ -101,16 +107,23 @@ pub fn run(Args { output, options }: &Args) -> Result<ExitCode> {
     Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-fn examine(options: &Options) -> Result<Report> {
+fn examine(options: &Options, will_be_prepared: bool) -> Result<Report> {
     let (mut report, pin_dir) = (Report::default(), &options.folders.pin_dir);
     let privileges = bpf::check_privileges();
-    // Without privileges, the kernel refuses to say what it supports.
-    let kernel = if privileges.is_ok() { bpf::check_kernel() } else { bpf::check_kernel_version() };
-    let release = crate::host::read_sysctl("kernel.osrelease").unwrap_or_default();
-    report.add("kernel", Finding::of_preflight(kernel, format!("Linux {release}")));
+    let release = format!("Linux {}", crate::host::read_sysctl("kernel.osrelease").unwrap_or_default());
+    let kernel = match privileges {
+        Ok(()) => Finding::of_preflight(bpf::check_kernel(), release),
+        Err(_) => Finding::unknown(format!("{release} shows its features only to root")),
+    };
+    report.add("kernel", kernel);
     report.add("privileges", Finding::of_preflight(privileges, "it may load and attach programs".into()));
-    let on_bpffs = format!("{} is on a writable bpffs", pin_dir.display());
-    report.add("bpffs", Finding::of_preflight(bpf::check_pin_dir(pin_dir), on_bpffs));
+    let bpffs = match bpf::check_pin_dir(pin_dir) {
+        Err(_) if will_be_prepared && prepare_node::can_mount(pin_dir) => {
+            Finding::ok("prepare-node will mount one")
+        }
+        outcome => Finding::of_preflight(outcome, format!("{} is on a writable bpffs", pin_dir.display())),
+    };
+    report.add("bpffs", bpffs);
     let layout = match bpf::check_layout(pin_dir) {
         Ok(()) => Finding::ok("no maps of an unknown layout are pinned"),
         Err(error) if error.is::<std::io::Error>() => Finding::unknown(error),
@@ -124,7 +137,7 @@ fn examine(options: &Options) -> Result<Report> {
     let topology = survey.topology(&options.uplinks)?;
     let hooks = Hooks::new(pin_dir);
     let is_hooked = hooks.list().is_ok_and(|hooks| !hooks.is_empty());
-    sysctls::examine(&mut report, options, &topology, is_hooked);
+    sysctls::examine(&mut report, options, &topology, is_hooked, will_be_prepared);
     interfaces::examine(&mut report, options.xdp, &topology, &survey, &hooks);
     if let Some(problem) = topology.routing.problem() {
         report.add(
@@ -132,6 +145,7 @@ fn examine(options: &Options) -> Result<Report> {
             Finding::new(Level::Warn, problem, "use tunnel mode, an xfrm interface or WireGuard"),
         );
     }
-    netfilter::examine(&mut report);
+    netfilter::examine(&mut report, options.only);
+    api_server::examine(&mut report, options)?;
     Ok(report)
 }

@@ -15,15 +15,23 @@ const LOCAL_PORTS: &str = "net.ipv4.ip_local_port_range";
 const RESERVED_PORTS: &str = "net.ipv4.ip_local_reserved_ports";
 const CONNTRACK_MAX: &str = "net.netfilter.nf_conntrack_max";
 
-pub fn examine(report: &mut Report, options: &Options, topology: &Topology, is_hooked: bool) {
+pub fn examine(
+    report: &mut Report,
+    options: &Options,
+    topology: &Topology,
+    is_hooked: bool,
+    will_be_prepared: bool,
+) {
     let mut add =
         |check: &str, finding: Result<Finding>| report.add(check, finding.unwrap_or_else(Finding::unknown));
     for family in Family::ALL.into_iter().filter(|&family| topology.has_family(family)) {
         add(&format!("forwarding-ipv{}", family as u8), forwarding(family, options));
     }
-    add("accept-local", accept_local(is_hooked));
+    add("accept-local", accept_local(is_hooked, will_be_prepared));
     add("source-ports", source_ports(&detour_ports(options.source_ports.clone())));
-    add("conntrack", conntrack());
+    // In a pod, /proc/sys is read-only to all but the init containers.
+    let will_be_set = !is_hooked && (will_be_prepared || is_writable(CONNTRACK_MAX));
+    add("conntrack", conntrack(options, will_be_set));
 }
 
 fn must_be_on(switch: Switch, level: Level, harm: &str) -> Result<Finding> {
@@ -43,10 +51,14 @@ fn forwarding(family: Family, options: &Options) -> Result<Finding> {
     must_be_on(Switch::forwarding(family), level, "no backend of this family can be reached")
 }
 
-fn accept_local(is_hooked: bool) -> Result<Finding> {
+fn is_writable(name: &str) -> bool {
+    access(format!("/proc/sys/{}", name.replace('.', "/")).as_str(), AccessFlags::W_OK).is_ok()
+}
+
+fn accept_local(is_hooked: bool, will_be_prepared: bool) -> Result<Finding> {
     let switch = Switch::ACCEPT_LOCAL;
-    if !is_hooked && !switch.is_on()? && access(&switch.path(), AccessFlags::W_OK).is_ok() {
-        return Ok(Finding::ok(format!("the agent will switch {} on", switch.name)));
+    if !switch.is_on()? && (will_be_prepared || !is_hooked && is_writable(switch.name)) {
+        return Ok(Finding::ok(format!("Tidegate will switch {} on", switch.name)));
     }
     must_be_on(switch, Level::Fail, "the node cannot reach its own NodePorts and backends")
 }
@@ -81,26 +93,25 @@ fn port_range(text: &str) -> Option<RangeInclusive<u16>> {
     Some(first..=ports.next_back().map_or(Some(first), |last| last.parse().ok())?)
 }
 
-/// The CNI's masquerade and the host's firewall still use it, and kube-proxy no longer sizes it.
-fn conntrack() -> Result<Finding> {
+/// The CNI's masquerade and the host's firewall still use it.
+fn conntrack(options: &Options, will_be_set: bool) -> Result<Finding> {
     let Ok(size) = read_sysctl(CONNTRACK_MAX) else {
         return Ok(Finding::ok("netfilter tracks no connections"));
     };
     let count = read_sysctl("net.netfilter.nf_conntrack_count")?;
-    Ok(conntrack_room(count.parse()?, size.parse()?, std::thread::available_parallelism()?.get()))
+    let (size, wanted): (u64, _) = (size.parse()?, options.proxy.conntrack.size());
+    let size = if will_be_set && size != 0 { size.max(wanted) } else { size };
+    Ok(conntrack_room(count.parse()?, size, wanted))
 }
 
-fn conntrack_room(count: usize, size: usize, cpus: usize) -> Finding {
+fn conntrack_room(count: u64, size: u64, by_settings: u64) -> Finding {
     let detail = format!("netfilter tracks {count} of at most {size} connections");
-    let by_kube_proxy = (32_768 * cpus).max(131_072);
     let (fault, wanted) = match size {
         0 => return Finding::ok("netfilter tracks any number of connections"),
         _ if count >= size / 10 * 9 => {
-            ("it drops new ones when it is full".into(), by_kube_proxy.max(2 * size))
+            ("it drops new ones when it is full".into(), by_settings.max(2 * size))
         }
-        _ if size < by_kube_proxy => {
-            (format!("kube-proxy would have allowed {by_kube_proxy}"), by_kube_proxy)
-        }
+        _ if size < by_settings => (format!("the agent's settings ask for {by_settings}"), by_settings),
         _ => return Finding::ok(detail),
     };
     Finding::new(
@@ -117,11 +128,11 @@ mod tests {
     /// The size belongs to the whole machine, so no lab may change it.
     #[test]
     fn a_small_or_nearly_full_conntrack_table_gets_a_size_to_set() {
-        let remedy = |count, size, cpus| conntrack_room(count, size, cpus).remedy.unwrap_or_default();
-        assert_eq!(remedy(100, 131_072, 4), "");
-        assert_eq!(remedy(100, 0, 4), "");
-        assert!(remedy(100, 65_536, 2).ends_with("nf_conntrack_max=131072`"));
-        assert!(remedy(100, 131_072, 16).ends_with("=524288`"));
-        assert!(remedy(130_000, 131_072, 2).ends_with("=262144`"));
+        let remedy = |count, size, wanted| conntrack_room(count, size, wanted).remedy.unwrap_or_default();
+        assert_eq!(remedy(100, 131_072, 131_072), "");
+        assert_eq!(remedy(100, 0, 131_072), "");
+        assert!(remedy(100, 65_536, 131_072).ends_with("nf_conntrack_max=131072`"));
+        assert!(remedy(100, 131_072, 524_288).ends_with("=524288`"));
+        assert!(remedy(130_000, 131_072, 131_072).ends_with("=262144`"));
     }
 }

@@ -23,6 +23,16 @@ const LONGEST_REFUSAL: u64 = 1 << 16;
 /// And of an answer that is read whole. No object is larger.
 const LONGEST_ANSWER: u64 = 4 << 20;
 
+/// How much of a list to ask for.
+pub enum Part {
+    First,
+    /// With the last page's token.
+    Next(String),
+    Whole,
+    /// It may lag, and costs the server far less.
+    WholeFromCache,
+}
+
 pub struct Api {
     pub servers: Servers,
     /// Where the last request went.
@@ -107,17 +117,16 @@ impl Api {
         Page::new(self.send(request).await?, self.servers.longest_silence).await
     }
 
-    /// A list that `may_lag` comes from the server's cache, in one page, and costs it far less.
-    pub async fn page(
-        &mut self,
-        continue_token: Option<String>,
-        may_lag: bool,
-    ) -> Result<Page<impl AsyncBufRead + Unpin + use<>>, Failure> {
+    pub async fn page(&mut self, part: Part) -> Result<Page<impl AsyncBufRead + Unpin + use<>>, Failure> {
         let parameters = ListParams {
             label_selector: self.labels.clone(),
             field_selector: self.fields.clone(),
-            continue_token,
-            ..if may_lag { ListParams::default().match_any() } else { ListParams::default().limit(PAGE_SIZE) }
+            ..match part {
+                Part::First => ListParams::default().limit(PAGE_SIZE),
+                Part::Next(token) => ListParams::default().limit(PAGE_SIZE).continue_token(&token),
+                Part::Whole => ListParams::default(),
+                Part::WholeFromCache => ListParams::default().match_any(),
+            }
         };
         let mut request = self.request("").list(&parameters).map_err(kube::Error::BuildRequest)?;
         // It spares the server more in writes and encryption than it costs.

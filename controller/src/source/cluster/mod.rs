@@ -1,6 +1,7 @@
 //! Follows an API server.
 
 mod api;
+mod client;
 mod contact;
 mod discovery;
 mod failure;
@@ -44,6 +45,14 @@ pub async fn list_peer_nodes(servers: Servers) -> anyhow::Result<Vec<Event>> {
     };
     let (outcome, events) = tokio::join!(list, collect);
     outcome.map(|()| events)
+}
+
+/// Asks one address for one Service, as the agent's first request would. The error says what to do.
+pub(crate) async fn try_listing(servers: Servers) -> anyhow::Result<()> {
+    let mut api = api::Api::new(servers, Kind::Service, "");
+    api.fields = None;
+    let outcome = api.sample(None).await.map(drop);
+    outcome.map_err(|failure| anyhow::anyhow!(api.advice(&failure)))
 }
 
 /// Runs until `updates` is closed. Failures are reported there as problems, and retried.

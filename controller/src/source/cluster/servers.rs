@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use hyper::Uri;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
+use super::client::{self, kubeconfig};
 use super::contact::Contact;
 
 /// For TCP and TLS together. An address that swallows packets costs this much before the next is tried.
@@ -49,7 +49,7 @@ impl Servers {
     pub async fn new(kubeconfig: Option<&Path>, masters: Option<&str>, options: &ApiOptions) -> Result<Self> {
         let mut urls = masters.map(server_urls).transpose()?.unwrap_or_default();
         let mut config = match kubeconfig {
-            Some(path) => from_file(path).await.with_context(|| {
+            Some(path) => kubeconfig::read(path, urls.first()).with_context(|| {
                 format!("cannot use the kubeconfig {}; check that kubectl works with it", path.display())
             })?,
             None => in_cluster(urls.first()).context(
@@ -66,12 +66,10 @@ impl Servers {
         let longest_silence = Duration::from_secs(options.api_timeout.into());
         config.connect_timeout = Some(LONGEST_CONNECT.min(longest_silence));
         config.tls_server_name = options.api_tls_name.clone().or(config.tls_server_name);
-        // kube would wait out a `Retry-After` with no jitter, 15 times, unseen and at the same address.
-        config.default_retry = false;
         let with_client = |url: Uri| {
             let name = url.to_string().trim_end_matches('/').to_owned();
             config.cluster_url = url;
-            let client = Client::try_from(config.clone()).with_context(|| {
+            let client = client::new(config.clone()).with_context(|| {
                 format!("cannot set up a client for {name}; check its certificates and credentials")
             })?;
             Ok((name, client))
@@ -97,6 +95,11 @@ impl Servers {
 
     pub fn address(&self) -> &str {
         self.address_at(self.turn())
+    }
+
+    /// One for each address, which it never leaves.
+    pub(crate) fn each(&self) -> impl Iterator<Item = Self> {
+        self.all.iter().map(|one| Self { all: [one.clone()].into(), ..self.clone() })
     }
 
     pub(super) fn count(&self) -> usize {
@@ -127,23 +130,14 @@ impl Servers {
 }
 
 fn server_urls(masters: &str) -> Result<Vec<Uri>> {
-    let urls = masters.split(',').map(str::trim).map(server_url).collect::<Result<Vec<_>>>()?;
+    let urls = masters.split(',').map(str::trim).map(kubeconfig::server_url).collect::<Result<Vec<_>>>();
+    let urls = urls.map_err(|error| anyhow!("--master {error}"))?;
     // They share their credentials.
     ensure!(
         urls.iter().all(|url| url.scheme() == urls[0].scheme()),
         "--master {masters:?} mixes http and https"
     );
     Ok(urls)
-}
-
-fn server_url(master: &str) -> Result<Uri> {
-    let url = if master.contains("://") { master.into() } else { format!("https://{master}") };
-    (url.parse().ok().filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https"))))
-        .with_context(|| format!("--master {master:?} is not a URL such as https://192.0.2.1:6443"))
-}
-
-async fn from_file(path: &Path) -> Result<Config> {
-    Ok(Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await?)
 }
 
 /// A named server needs no service account, and is not sent its token in the clear.

@@ -1,5 +1,6 @@
 //! A real API server that fails or throttles, under continuous traffic. The agent on node `a` meets the faults.
 
+mod clients;
 mod flow_control;
 mod outages;
 

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use tidegate_lab::{Daemon, Netns, eventually, output_of, tidegate_binary};
 
@@ -72,6 +72,86 @@ fn the_first_configuration_is_gated_and_removal_leaves_no_trace() -> Result<()> 
         output_of(&mut folders.command("remove-cni")?)?;
         assert_eq!(folders.contents()?, before);
         assert_eq!(fs::read_dir(folders.0.path().join("bin"))?.count(), 0);
+    }
+    Ok(())
+}
+
+/// What thin Multus does at each start: its file gets a copy of the first one that has another name.
+fn start_multus(folders: &Folders, name: &str) -> Result<()> {
+    let is_other = |file: &PathBuf| {
+        !file.file_name().unwrap_or_default().as_encoded_bytes().starts_with(b"00-multus.conf")
+    };
+    let (_, text) = folders.contents()?.into_iter().find(|(file, _)| is_other(file)).unwrap_or_default();
+    let mut own = json!({"cniVersion": "0.3.1", "name": "multus", "type": "multus"});
+    own["delegates"] = json!([serde_json::from_str::<Value>(&text)?]);
+    if name.ends_with("list") {
+        own = json!({"cniVersion": "1.0.0", "name": "multus", "plugins": [own]});
+    }
+    Ok(fs::write(folders.file(name), format!("{own:#}"))?)
+}
+
+#[test]
+fn multus_and_the_gate_do_not_copy_each_other() -> Result<()> {
+    for own in ["00-multus.conf", "00-multus.conflist"] {
+        for (other, gate_is_first) in [
+            (("10-a.conflist", LIST), false),
+            (("10-a.conflist", LIST), true),
+            (("10-a.conf", SINGLE), false),
+            (("10-a.conf", SINGLE), true),
+        ] {
+            let folders = Folders::with(&[other])?;
+            let count = |word: &str| anyhow::Ok(fs::read_to_string(folders.file(own))?.matches(word).count());
+            if gate_is_first {
+                output_of(&mut folders.command("install-cni")?)?;
+            }
+            for _ in 0..2 {
+                start_multus(&folders, own)?;
+                output_of(&mut folders.command("install-cni")?)?;
+                assert_eq!((count("stateDir")?, count("delegates")?), (1, 1), "{:#?}", folders.contents());
+            }
+            output_of(&mut folders.command("remove-cni")?)?;
+            assert!(!format!("{:?}", folders.contents()?.values()).to_lowercase().contains("tidegate"));
+            assert_eq!(folders.contents()?.len(), 2);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn what_the_first_release_nested_in_multus_is_undone() -> Result<()> {
+    let folders = Folders::with(&[("10-a.conflist", LIST)])?;
+    let (own, stand_in) = (folders.file("00-multus.conf"), folders.file("00-multus-tidegate.conflist"));
+    let read = || anyhow::Ok(serde_json::from_slice::<Value>(&fs::read(&own)?)?);
+    start_multus(&folders, "00-multus.conf")?;
+    let clean = read()?;
+    for _ in 0..3 {
+        let plugins = json!([read()?, {"type": "tidegate"}]);
+        fs::write(
+            &stand_in,
+            json!({"cniVersion": "0.3.1", "copiedByTidegate": true, "plugins": plugins}).to_string(),
+        )?;
+        start_multus(&folders, "00-multus.conf")?;
+    }
+    output_of(&mut folders.command("install-cni")?)?;
+    assert_eq!(read()?["delegates"][0]["plugins"][0]["type"], "ptp");
+    assert!(!stand_in.exists());
+    output_of(&mut folders.command("remove-cni")?)?;
+    assert_eq!(read()?, clean);
+    Ok(())
+}
+
+#[test]
+fn a_stand_in_that_thick_multus_reads_loses_only_its_gate() -> Result<()> {
+    let folders = Folders::with(&[("10-a.conf", SINGLE)])?;
+    output_of(&mut folders.command("install-cni")?)?;
+    let shim = json!({"cniVersion": "0.3.1", "type": "multus-shim", "clusterNetwork": "/host/10-a-tidegate.conflist"});
+    fs::write(folders.file("00-multus.conf"), shim.to_string())?;
+    for (command, has_gate) in [("install-cni", true), ("remove-cni", false)] {
+        output_of(&mut folders.command(command)?)?;
+        assert_eq!(
+            fs::read_to_string(folders.file("10-a-tidegate.conflist"))?.contains("stateDir"),
+            has_gate
+        );
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod bandwidth;
 mod card;
+mod conntrack;
 mod leftovers;
 mod life;
 mod meter;

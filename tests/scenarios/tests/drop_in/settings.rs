@@ -44,25 +44,47 @@ fn every_flag_and_field_of_the_real_kube_proxy_is_accepted_and_documented() -> R
 
     output_of(kube_proxy(&node)?.arg("--write-config-to").arg(node.path("theirs.yaml")))?;
     output_of(&mut node.agent_command("--config theirs.yaml --write-config-to from-theirs.json"))?;
-    output_of(&mut node.agent_command("--write-config-to defaults.json"))?;
-    assert_eq!(fs::read(node.path("from-theirs.json"))?, fs::read(node.path("defaults.json"))?);
+    // Unlike ours, its file spells out these defaults.
+    let conntrack = "--conntrack-max-per-core=32768 --conntrack-min=131072 \
+        --conntrack-tcp-timeout-established=24h --conntrack-tcp-timeout-close-wait=1h";
+    output_of(&mut node.agent_command(&format!("{conntrack} --write-config-to defaults.json")))?;
+    let read = |name| fs::read_to_string(node.path(name));
+    assert_eq!(read("from-theirs.json")?, read("defaults.json")?);
     Ok(())
 }
 
 #[test]
 fn a_file_is_put_in_force_and_a_misspelt_one_is_refused() -> Result<()> {
     let mut node = TestNode::new(&[])?;
-    let fields =
-        "mode: nftables\nhostnameOverride: other\nmetricsBindAddress: 127.0.0.1:9249\nconntrack: {min: 9}";
+    let fields = "mode: nftables\nhostnameOverride: other\nmetricsBindAddress: 127.0.0.1:9249\noomScoreAdj: 9\n\
+        conntrack: {min: 9000000, udpTimeout: 45s, tcpCloseWaitTimeout: 0s, tcpBeLiberal: true}";
     fs::write(node.path("config.conf"), format!("{HEAD}{fields}"))?;
-    node.start("--config=config.conf --hostname-override=Node-A --v=2")?;
+    node.start("--config=config.conf --hostname-override=Node-A --v=2 --logging-format=json")?;
     assert_eq!(node.local_page(9249, "/proxyMode")?.body, "nftables");
     let configz: Value = serde_json::from_str(&node.local_page(9249, "/configz")?.body)?;
     let settings = &configz["kubeproxy.config.k8s.io"];
     assert_eq!(settings["HostnameOverride"], "node-a");
     assert_eq!(settings["NodePortAddresses"], json!(["primary"]));
     assert_eq!(node.log()?.matches("has no effect").count(), 1);
-    assert!(node.log()?.contains("conntrack.min"));
+    assert!(node.log()?.contains("oomScoreAdj"));
+    let read = |name| {
+        node.host().netns.run(|| fs::read_to_string(format!("/proc/sys/net/netfilter/nf_conntrack_{name}")))
+    };
+    let names = ["udp_timeout", "tcp_timeout_close_wait", "tcp_timeout_established", "tcp_be_liberal"];
+    assert_eq!(names.map(read).into_iter().collect::<Result<String, _>>()?, "45\n60\n86400\n1\n");
+    // A namespace cannot size the machine's table.
+    assert!(
+        node.status()?["problems"].to_string().contains("cannot set net.netfilter.nf_conntrack_max=9000000")
+    );
+
+    let failed = node.agent_command("--logging-format=json --kubeconfig=absent").output()?;
+    let lines = node.log()? + str::from_utf8(&failed.stderr)?;
+    let lines = lines.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
+    assert!(
+        lines.iter().all(|line| line["timestamp"].is_string() && line["message"].is_string()),
+        "{lines:?}"
+    );
+    assert!(!failed.status.success() && lines[lines.len() - 1]["level"] == "ERROR", "{lines:?}");
 
     fs::write(node.path("config.conf"), format!("{HEAD}iptables: {{masqueradeAl: true}}"))?;
     let error = output_of(&mut node.agent_command("--config=config.conf --init-only")).unwrap_err();
@@ -107,12 +129,17 @@ fn addresses_and_ports_can_be_narrowed_and_all_cleaned_up() -> Result<()> {
     let _backend = node.cluster.add_pod("web", Node::A, backend)?;
     node.host().netns.ip(&format!("address add {second}/24 dev {UPLINK}"))?;
 
-    for (flags, on_primary, on_second, on_external) in [
-        ("", true, true, true),
-        ("--nodeport-addresses=primary", true, false, true),
-        (&format!("--nodeport-addresses={second}/32 --external-ips=false"), false, true, false),
+    for (flags, on_primary, on_second, on_external, on_localhost) in [
+        ("--nodeport-addresses=all,primary", true, true, true, true),
+        ("--nodeport-addresses=primary", true, false, true, false),
+        ("--proxy-mode=nftables --nodeport-addresses=localhost,primary", true, false, true, true),
+        (&format!("--nodeport-addresses=primary,{second}/32"), true, true, true, false),
+        (&format!("--nodeport-addresses={second}/32 --external-ips=false"), false, true, false, false),
     ] {
         node.start(&format!("{flags} --healthz-bind-address="))?;
+        assert!(!node.log()?.contains('\x1b'), "the log has colours in a file");
+        let outcome = node.host().ask(Transport::Tcp, (Ipv4Addr::LOCALHOST, NODE_PORT).into(), PATIENCE)?;
+        assert_eq!(outcome.answer().is_ok(), on_localhost, "localhost with {flags:?}");
         let assert_served = |address: Ipv4Addr, port, expected| {
             let wait = if expected { PATIENCE } else { SILENCE };
             let outcome = node.cluster.outside.ask(Transport::Tcp, (address, port).into(), wait)?;
@@ -132,6 +159,13 @@ fn addresses_and_ports_can_be_narrowed_and_all_cleaned_up() -> Result<()> {
     }
 
     node.stop();
+    let agent = node.agent_command("--manifests objects.json");
+    let mut read_only = Command::new("unshare");
+    read_only.args(["--mount", "sh", "-c", r#"mount --bind -o ro node-a node-a && exec "$@""#, "sh"]);
+    let error =
+        output_of(read_only.arg(agent.get_program()).args(agent.get_args()).current_dir(node.path("")));
+    assert!(error.as_ref().is_err_and(|it| it.to_string().contains("Read-only file system")), "{error:?}");
+
     assert!(output_of(&mut node.agent_command("--cleanup"))?.starts_with("removed"));
     assert!(output_of(&mut node.agent_command("--cleanup=true"))?.starts_with("nothing to remove"));
     Ok(())

@@ -66,7 +66,7 @@ fn each_fault_is_found_with_its_remedy() -> Result<()> {
     node.assert_sound("--xdp native");
     assert!(!node.pin_dir.exists() && !switches(&node.cluster)?[0], "it has changed the node");
 
-    node.assert_finds("setarch --uname-2.6", "", "kernel", &["fail", "Linux 2.6", "upgrade"]);
+    assert_eq!(node.complaints("setarch --uname-2.6", "")?, BTreeMap::new(), "it goes by the version");
     let unprivileged = "setpriv --bounding-set=-all --inh-caps=-all";
     node.assert_finds(unprivileged, "", "privileges", &["fail", "CAP_BPF", "sudo"]);
     node.assert_finds(unprivileged, "", "forward-policy", &["warn", "cannot tell", "as root"]);
@@ -137,6 +137,12 @@ fn rules(node: &Patient) -> Result<()> {
             "forward-policy",
             "ip6tables",
         ),
+        (
+            "iptables-legacy -P FORWARD DROP",
+            "iptables-legacy -P FORWARD ACCEPT",
+            "forward-policy",
+            "iptables-legacy",
+        ),
         ("iptables-nft -t nat -N KUBE-SERVICES", "iptables-nft -t nat -X", "kube-proxy", "ip nat"),
         ("iptables-legacy -t nat -N KUBE-SERVICES", "iptables-legacy -t nat -X", "kube-proxy", "legacy"),
         ("nft add table ip kube-proxy", "nft delete table ip kube-proxy", "kube-proxy", "--cleanup"),
@@ -148,7 +154,10 @@ fn rules(node: &Patient) -> Result<()> {
         ),
     ] {
         node.run(harm)?;
-        node.assert_finds("", "", check, &["warn", word]);
+        // As in the image, it finds no other program, and has only the agent's capabilities.
+        let confined =
+            "setpriv --inh-caps=-all --bounding-set=-all,+bpf,+net_admin,+perfmon env PATH=/absent";
+        node.assert_finds(confined, "", check, &["warn", word]);
         node.run(cure)?;
         node.assert_sound("");
     }

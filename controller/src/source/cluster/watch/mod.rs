@@ -14,7 +14,7 @@ use tidegate_core::model::Event;
 use tokio::sync::mpsc::Sender;
 use tokio::time::Instant;
 
-use super::api::Api;
+use super::api::{Api, Part};
 use super::failure::Failure;
 use super::history::{self, Deletion, History, Witness};
 use super::page::{ListMetadata, Metadata, identify, text};
@@ -237,7 +237,7 @@ impl<'a> Watch<'a> {
     async fn later_page(&mut self, token: String, listing: &mut Listing) -> Result<ListMetadata, Failure> {
         let mut pause = Pause::default();
         for _ in 1..PAGE_ATTEMPTS {
-            match self.page(Some(token.clone()), listing).await {
+            match self.page(Part::Next(token.clone()), listing).await {
                 Err(failure) if failure.allows_resuming() => {
                     self.complain(&failure).await;
                     tokio::time::sleep(pause.next(failure.retry_after(), 0)).await;
@@ -245,11 +245,11 @@ impl<'a> Watch<'a> {
                 outcome => return outcome,
             }
         }
-        self.page(Some(token), listing).await
+        self.page(Part::Next(token), listing).await
     }
 
-    async fn page(&mut self, token: Option<String>, listing: &mut Listing) -> Result<ListMetadata, Failure> {
-        let mut page = self.api.page(token, self.is_awaited && self.api.servers.first_lists_may_lag).await?;
+    async fn page(&mut self, part: Part, listing: &mut Listing) -> Result<ListMetadata, Failure> {
+        let mut page = self.api.page(part).await?;
         while let Some(text) = page.next().await? {
             let found = identify(&text).filter(|(_, metadata)| !metadata.name.is_empty());
             listing.has_nameless |= found.is_none();
@@ -268,9 +268,19 @@ impl<'a> Watch<'a> {
     /// A list is one change, however many pages it has: half of one may be a state that never existed.
     async fn list(&mut self) -> Result<(), Failure> {
         let mut listing = Listing::default();
-        let mut last = self.page(None, &mut listing).await?;
+        let may_lag = self.is_awaited && self.api.servers.first_lists_may_lag;
+        let mut last =
+            self.page(if may_lag { Part::WholeFromCache } else { Part::First }, &mut listing).await?;
         while !last.r#continue.is_empty() {
-            last = self.later_page(last.r#continue, &mut listing).await?;
+            last = match self.later_page(last.r#continue, &mut listing).await {
+                // Paging outlasted etcd's history, and would do so again.
+                Err(expired @ Failure::Status { code: 410, .. }) => {
+                    self.api.failed(&expired);
+                    listing = Listing::default();
+                    self.page(Part::Whole, &mut listing).await?
+                }
+                outcome => outcome?,
+            };
         }
         if listing.has_nameless {
             // It may be an object that the list seems to lack, or one that a policy rests on.

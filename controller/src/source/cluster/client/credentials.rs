@@ -1,0 +1,57 @@
+//! The certificates and the token, as their files hold them now.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use kube::Config;
+use secrecy::ExposeSecret;
+
+#[derive(PartialEq)]
+pub struct Credentials {
+    /// In PEM, if they are in a file.
+    pub authorities: Option<Vec<u8>>,
+    /// The client's certificates and its key, in PEM.
+    pub identity: Option<[Vec<u8>; 2]>,
+    pub token: Option<String>,
+}
+
+impl Credentials {
+    pub fn read(config: &Config) -> Result<Self> {
+        let user = &config.auth_info;
+        let certificate = pem(user.client_certificate_data.as_deref(), user.client_certificate.as_deref());
+        let key = pem(user.client_key_data.as_ref().map(|it| it.expose_secret()), user.client_key.as_deref());
+        let identity = match (certificate.context("client-certificate")?, key.context("client-key")?) {
+            (Some(certificate), Some(key)) => Some([certificate, key]),
+            (Some(_), None) => bail!("client-key: there is none for the client-certificate"),
+            (None, _) => None,
+        };
+        let inline = user.token.as_ref().map(|token| token.expose_secret().to_owned());
+        // The file has the newer of the two.
+        let token = match user.token_file.as_deref().map(token_in) {
+            Some(Err(error)) if inline.is_none() => return Err(error.context("tokenFile")),
+            from_file => from_file.and_then(Result::ok).or(inline),
+        };
+        // kube would panic.
+        ensure!(!token.iter().any(|it| it.contains(char::is_control)), "token: it has a control character");
+        let authorities = config.root_cert_file.as_deref().map(read).transpose();
+        Ok(Self { authorities: authorities.context("certificate-authority")?, identity, token })
+    }
+}
+
+fn read(file: &Path) -> Result<Vec<u8>> {
+    fs::read(file).with_context(|| format!("cannot read {}", file.display()))
+}
+
+fn pem(data: Option<&str>, file: Option<&str>) -> Result<Option<Vec<u8>>> {
+    let decode = |data: &str| BASE64_STANDARD.decode(String::from_iter(data.split_whitespace()));
+    let decoded = data.map(|data| decode(data).context("its data is not in base64"));
+    decoded.or_else(|| file.map(|file| read(file.as_ref()))).transpose()
+}
+
+fn token_in(file: &str) -> Result<String> {
+    let token = String::from_utf8_lossy(&read(file.as_ref())?).trim().to_owned();
+    ensure!(!token.is_empty(), "{file} is empty");
+    Ok(token)
+}
