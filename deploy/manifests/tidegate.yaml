@@ -81,6 +81,22 @@ spec:
           resources: {"requests":{"cpu":"100m","memory":"192Mi"}}
           volumeMounts:
             - {name: bpffs, mountPath: /sys/fs/bpf, mountPropagation: Bidirectional}
+        - name: conntrack
+          image: "localhost/tidegate:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          args:
+            - agent
+            - --init-only
+            - --node-name=$(NODE_NAME)
+            - --metrics-port=10249
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          resources: {"requests":{"cpu":"100m","memory":"192Mi"}}
+          volumeMounts:
+            - {name: bpffs, mountPath: /sys/fs/bpf, mountPropagation: HostToContainer}
       containers:
         - name: agent
           image: "localhost/tidegate:0.1.0"
@@ -88,8 +104,8 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           args:
             - agent
-            - --node-name=$(NODE_NAME)
             - --probe-socket=/run/tidegate/probe.sock
+            - --node-name=$(NODE_NAME)
             - --metrics-port=10249
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}

@@ -8,6 +8,13 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# The label app.kubernetes.io/name, and the name of every object. Both are `tidegate` by default.
+nameOverride: ""
+fullnameOverride: ""
+
+# bottlerocket, k3s, microk8s, rke2 or talos: sets the CNI's folders.
+platform: ""
+
 # `both`, `services` (no policy is enforced) or `policy` (kube-proxy stays).
 mode: both
 
@@ -23,8 +30,24 @@ clusterCIDRs: []
 maglev: false
 # Further flags of `tidegate agent`.
 extraArgs: []
+# The fields of a KubeProxyConfiguration.
+config: {}
+# For the agent, as in a Pod's spec.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
 
-# A privileged init container mounts bpffs if the node has none, and sets net.ipv4.conf.lo.accept_local.
+# Groups of nodes with a DaemonSet and values of their own, such as
+#   - {name: canary, nodeSelector: {canary: "true"}, image: {tag: next}, extraArgs: [--v=4]}
+pools: []
+
+# `helm test` runs `tidegate doctor` on a node of each pool.
+doctor:
+  # Leaves the agents out, so that it can run before anything is attached.
+  only: false
+  nodeSelector: {}
+
+# Privileged init containers mount bpffs if the node has none, and set net.ipv4.conf.lo.accept_local and netfilter's limits.
 prepareNode:
   enabled: true
 
@@ -76,6 +99,9 @@ resources:
     memory: 192Mi
 priorityClassName: system-node-critical
 maxSurge: 10%
+# As in a DaemonSet. The default is a rolling update by maxSurge.
+updateStrategy: {}
+minReadySeconds: 0
 nodeSelector:
   kubernetes.io/os: linux
 affinity: {}

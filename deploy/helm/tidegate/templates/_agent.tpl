@@ -13,45 +13,34 @@ initContainers:
     resources: {{ toJson .Values.resources }}
     volumeMounts:
       - {name: bpffs, mountPath: /sys/fs/bpf, mountPropagation: Bidirectional}
+  {{- if ne .Values.mode "policy" }}
+  - name: conntrack
+    {{- include "tidegate.image" . | nindent 4 }}
+    args:
+      - agent
+      - --init-only
+      {{- include "tidegate.flags" . | nindent 6 }}
+    env:
+      {{- include "tidegate.env" . | nindent 6 }}
+    securityContext: {privileged: true, readOnlyRootFilesystem: true}
+    resources: {{ toJson .Values.resources }}
+    volumeMounts:
+      {{- include "tidegate.mounts" . | nindent 6 }}
+  {{- end }}
 {{ end -}}
 containers:
   - name: agent
     {{- include "tidegate.image" . | nindent 4 }}
     args:
       - agent
-      - --node-name=$(NODE_NAME)
       - --probe-socket=/run/tidegate/probe.sock
-      - --metrics-port={{ include "tidegate.metricsPort" . }}
-      {{- if .Values.metrics.serviceMonitor.enabled }}
-      - --metrics-bind-address=$(HOST_IP)
-      {{- end }}
-      {{- if eq .Values.mode "services" }}
-      - --only=services
-      {{- else if eq .Values.mode "policy" }}
-      - --only=policy
-      - --healthz-port=0
-      - --xdp=off
-      {{- end }}
-      {{- include "tidegate.serverFlags" . | replace "\n" "\n      " }}
-      {{- with .Values.clusterCIDRs }}
-      - {{ printf "--cluster-cidr=%s" (join "," .) | quote }}
-      {{- end }}
-      {{- if .Values.maglev }}
-      - --maglev
-      {{- end }}
-      {{- if .Values.startupTaint.enabled }}
-      - {{ printf "--startup-taint=%s" .Values.startupTaint.key | quote }}
-      {{- end }}
-      {{- range .Values.extraArgs }}
-      {{- if regexMatch "^--(pin|state)-dir($|=)" . }}
-      {{- fail "extraArgs: the chart mounts and cleans up only the default --pin-dir and --state-dir" }}
-      {{- end }}
-      - {{ quote . }}
-      {{- end }}
+      {{- include "tidegate.flags" . | nindent 6 }}
     env:
-      - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-      - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
-    {{- include "tidegate.confined" (list "BPF" "NET_ADMIN" "NET_BROADCAST" "PERFMON") | nindent 4 }}
+      {{- include "tidegate.env" . | nindent 6 }}
+      {{- if .Values.cni.enabled }}
+      - {name: TIDEGATE_GATE_REPORT, value: /run/tidegate/gate}
+      {{- end }}
+    {{- include "tidegate.agentPrivileges" . | nindent 4 }}
     # In a surge the node's health port is the other pod's. The socket is this pod's own.
     startupProbe:
       exec: {command: [/usr/bin/tidegate, probe, live, --socket=/run/tidegate/probe.sock]}
@@ -68,7 +57,7 @@ containers:
       timeoutSeconds: 10
     resources: {{ toJson .Values.resources }}
     volumeMounts:
-      - {name: bpffs, mountPath: /sys/fs/bpf, mountPropagation: HostToContainer}
+      {{- include "tidegate.mounts" . | nindent 6 }}
       - {name: state, mountPath: /var/lib/tidegate}
       - {name: probe, mountPath: /run/tidegate}
   {{- if .Values.cni.enabled }}
@@ -79,11 +68,17 @@ containers:
       {{- include "tidegate.cniFlags" . | nindent 6 }}
       - --timeout={{ int .Values.cni.timeoutSeconds }}
       - --keep
-      - --daemon-set={{ .Release.Namespace }}/tidegate
+      {{- /* Also in a pool: when that goes, its nodes get this one's pods. */}}
+      - --daemon-set={{ .Release.Namespace }}/{{ include "tidegate.fullname" . }}
       - --api-timeout=20
       {{- include "tidegate.serverFlags" . | replace "\n" "\n      " }}
+    env:
+      {{- include "tidegate.env" . | nindent 6 }}
+      - {name: TIDEGATE_GATE_REPORT, value: /run/tidegate/gate}
     {{- include "tidegate.confined" list | nindent 4 }}
     resources: {requests: {cpu: 1m, memory: 8Mi}}
-    {{- include "tidegate.cniMounts" . | nindent 4 }}
+    volumeMounts:
+      {{- include "tidegate.cniMounts" . | nindent 6 }}
+      - {name: probe, mountPath: /run/tidegate}
   {{- end }}
 {{- end }}

@@ -8,7 +8,8 @@ initContainers:
       - remove-cni
       {{- include "tidegate.cniFlags" . | nindent 6 }}
     {{- include "tidegate.confined" list | nindent 4 }}
-    {{- include "tidegate.cniMounts" . | nindent 4 }}
+    volumeMounts:
+      {{- include "tidegate.cniMounts" . | nindent 6 }}
   {{- end }}
   - name: cleanup
     {{- include "tidegate.image" . | nindent 4 }}

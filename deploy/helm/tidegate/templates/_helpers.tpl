@@ -1,19 +1,26 @@
-{{/* Every object is called `tidegate`: a node has room for one installation, so Helm should refuse a second. */}}
+{{/* The release's name is no part of these: a node has room for one installation, so Helm should refuse a second. */}}
+{{- define "tidegate.name" -}}
+{{ .Values.nameOverride | default "tidegate" }}
+{{- end }}
+
+{{- define "tidegate.fullname" -}}
+{{ .Values.fullnameOverride | default (include "tidegate.name" .) }}
+{{- end }}
 
 {{- define "tidegate.selector" -}}
-app.kubernetes.io/name: tidegate
+app.kubernetes.io/name: {{ include "tidegate.name" . }}
 {{- end }}
 
 {{/* Takes the root, and further labels. */}}
 {{- define "tidegate.metadata" -}}
-name: tidegate
+name: {{ include "tidegate.fullname" (first .) }}
 namespace: {{ (first .).Release.Namespace | quote }}
 labels:
-  {{- merge (include "tidegate.selector" . | fromYaml) (last . | default dict) | toYaml | nindent 2 }}
+  {{- merge (include "tidegate.selector" (first .) | fromYaml) (last . | default dict) | toYaml | nindent 2 }}
 {{- end }}
 
 {{- define "tidegate.subject" -}}
-{kind: ServiceAccount, namespace: {{ .Release.Namespace | quote }}, name: tidegate}
+{kind: ServiceAccount, namespace: {{ .Release.Namespace | quote }}, name: {{ include "tidegate.fullname" . }}}
 {{- end }}
 
 {{- define "tidegate.image" -}}
@@ -43,13 +50,30 @@ securityContext:
 {{- end }}
 {{- end }}
 
+{{/* The runtime's two folders. A platform's stand in for the usual ones, and not for any that the user has named. */}}
+{{- define "tidegate.cniFolders" -}}
+{{- $usual := dict "conf" "/etc/cni/net.d" "bin" "/opt/cni/bin" }}
+{{- $folders := get (.Files.Get "files/platforms.yaml" | fromYaml) (.Values.platform | default "") | default $usual }}
+{{- range $key, $named := dict "conf" .Values.cni.confDir "bin" .Values.cni.binDir }}
+{{ $key }}: {{ eq $named (get $usual $key) | ternary (get $folders $key) $named | quote }}
+{{- end }}
+{{- end }}
+
 {{- define "tidegate.cniMounts" -}}
-volumeMounts:
-  - {name: cni-conf, mountPath: {{ .Values.cni.confDir | quote }}}
-  - {name: cni-bin, mountPath: {{ .Values.cni.binDir | quote }}}
+{{- $folders := include "tidegate.cniFolders" . | fromYaml -}}
+- {name: cni-conf, mountPath: {{ quote $folders.conf }}}
+- {name: cni-bin, mountPath: {{ quote $folders.bin }}}
 {{- end }}
 
 {{- define "tidegate.cniFlags" -}}
-- {{ printf "--conf-dir=%s" .Values.cni.confDir | quote }}
-- {{ printf "--bin-dir=%s" .Values.cni.binDir | quote }}
+{{- $folders := include "tidegate.cniFolders" . | fromYaml -}}
+- {{ printf "--conf-dir=%s" $folders.conf | quote }}
+- {{ printf "--bin-dir=%s" $folders.bin | quote }}
+{{- end }}
+
+{{/* Takes a list, and makes an item of each element, on a new line. */}}
+{{- define "tidegate.items" -}}
+{{- range . }}
+- {{ toJson . }}
+{{- end }}
 {{- end }}

@@ -1,48 +1,64 @@
+{{- if not (.Values.doctor).only }}
+{{- range $values := (include "tidegate.pools" . | fromJson).pools }}
+{{- with dict "Values" $values "Release" $.Release "Chart" $.Chart "Files" $.Files }}
+{{- $selector := include "tidegate.selector" . | fromYaml }}
+{{- with .Values.pool }}
+{{- $_ := set $selector "tidegate.io/pool" . }}
+{{- end }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  {{- include "tidegate.metadata" (list . dict) | nindent 2 }}
+  name: {{ .Values.daemonSet }}
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- toYaml $selector | nindent 4 }}
 spec:
   selector:
     matchLabels:
-      {{- include "tidegate.selector" . | nindent 6 }}
+      {{- toYaml $selector | nindent 6 }}
+  {{- if .Values.cleanup }}
   updateStrategy:
     type: RollingUpdate
-    {{- if .Values.cleanup }}
     # The agent must have gone before its node can be cleaned.
     rollingUpdate: {maxSurge: 0, maxUnavailable: 100%}
+  {{- else }}
+  updateStrategy:
+    {{- $strategy := .Values.updateStrategy | default dict }}
+    {{- if eq ($strategy.type | default "") "OnDelete" }}
+    type: OnDelete
     {{- else }}
-    rollingUpdate: {maxSurge: {{ .Values.maxSurge }}, maxUnavailable: 0}
+    type: RollingUpdate
+    {{- $given := $strategy.rollingUpdate | default dict }}
+    {{- /* Kubernetes wants exactly one of the two above 0. */}}
+    {{- $surges := has (toString ($given.maxUnavailable | default 0)) (list "0" "0%") }}
+    {{- $surge := dig "maxSurge" ($surges | ternary .Values.maxSurge 0) $given }}
+    {{- $unavailable := dig "maxUnavailable" (has (toString $surge) (list "0" "0%") | ternary 1 0) $given }}
+    rollingUpdate: {maxSurge: {{ $surge }}, maxUnavailable: {{ $unavailable }}}
     {{- end }}
+  {{- with .Values.minReadySeconds }}
+  minReadySeconds: {{ int . }}
+  {{- end }}
+  {{- end }}
   template:
     metadata:
       labels:
-        {{- merge (include "tidegate.selector" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
-      {{- with .Values.podAnnotations }}
+        {{- merge (deepCopy $selector) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
+      {{- with include "tidegate.annotations" . | fromJson }}
       annotations: {{ toJson . }}
       {{- end }}
     spec:
-      serviceAccountName: tidegate
-      hostNetwork: true
-      # The cluster's DNS is behind a Service.
-      dnsPolicy: Default
-      enableServiceLinks: false
-      securityContext:
-        runAsUser: 0
-        # The runtimes' default profiles forbid writing to the bpffs.
-        appArmorProfile: {type: Unconfined}
-        seLinuxOptions: {type: spc_t, level: s0}
-      {{- range $key := list "priorityClassName" "nodeSelector" "affinity" "tolerations" "imagePullSecrets" }}
-      {{- with get $.Values $key }}
-      {{ $key }}: {{ toJson . }}
-      {{- end }}
-      {{- end }}
+      {{- include "tidegate.podSettings" . | nindent 6 }}
       {{- include (.Values.cleanup | ternary "tidegate.cleanup" "tidegate.agent") . | nindent 6 }}
       volumes:
-        - {name: bpffs, hostPath: {path: /sys/fs/bpf, type: Directory}}
+        {{- include "tidegate.volumes" . | nindent 8 }}
         - {name: state, hostPath: {path: /var/lib/tidegate, type: DirectoryOrCreate}}
         - {name: probe, emptyDir: {}}
         {{- if .Values.cni.enabled }}
-        - {name: cni-conf, hostPath: {path: {{ quote .Values.cni.confDir }}, type: DirectoryOrCreate}}
-        - {name: cni-bin, hostPath: {path: {{ quote .Values.cni.binDir }}, type: DirectoryOrCreate}}
+        {{- $folders := include "tidegate.cniFolders" . | fromYaml }}
+        - {name: cni-conf, hostPath: {path: {{ quote $folders.conf }}, type: DirectoryOrCreate}}
+        - {name: cni-bin, hostPath: {path: {{ quote $folders.bin }}, type: DirectoryOrCreate}}
         {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,9 +1,10 @@
+{{- $name := include "tidegate.fullname" . -}}
 {{- if .Values.flowSchema.enabled -}}
 # Optional: with it, `tidegate status` and the metrics show names in place of UIDs.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: tidegate-flow-control
+  name: {{ $name }}-flow-control
 rules:
   - apiGroups: [flowcontrol.apiserver.k8s.io]
     resources: [flowschemas, prioritylevelconfigurations]
@@ -12,15 +13,15 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: tidegate-flow-control
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tidegate-flow-control}
+  name: {{ $name }}-flow-control
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-flow-control}
 subjects:
   - {{ include "tidegate.subject" . }}
 ---
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: PriorityLevelConfiguration
 metadata:
-  name: tidegate
+  name: {{ $name }}
 spec:
   type: Limited
   limited:
@@ -38,15 +39,15 @@ spec:
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: FlowSchema
 metadata:
-  name: tidegate
+  name: {{ $name }}
 spec:
-  priorityLevelConfiguration: {name: tidegate}
+  priorityLevelConfiguration: {name: {{ $name }}}
   # Before the built-in `kube-system-service-accounts`, at 900.
   matchingPrecedence: 850
   rules:
     - subjects:
         - kind: ServiceAccount
-          serviceAccount: {namespace: {{ quote .Release.Namespace }}, name: tidegate}
+          serviceAccount: {namespace: {{ quote .Release.Namespace }}, name: {{ $name }}}
       resourceRules:
         - {verbs: ["*"], apiGroups: ["*"], resources: ["*"], clusterScope: true, namespaces: ["*"]}
       nonResourceRules:

@@ -28,6 +28,8 @@ spec:
       relabelings:
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance}
         - {action: labeldrop, regex: pod}
+        # The alerts know it by this name, whatever the Service is called.
+        - {action: replace, replacement: tidegate, targetLabel: job}
 {{- end }}
 {{- if $metrics.alerts.enabled }}
 ---

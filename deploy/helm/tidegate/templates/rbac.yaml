@@ -1,3 +1,4 @@
+{{- $name := include "tidegate.fullname" . -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -6,7 +7,7 @@ metadata:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: tidegate
+  name: {{ $name }}
 rules:
   - {apiGroups: [""], resources: [nodes, services], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
@@ -34,8 +35,8 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: tidegate
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tidegate}
+  name: {{ $name }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
 subjects:
   - {{ include "tidegate.subject" . }}
 {{- if .Values.cni.enabled }}
@@ -46,13 +47,13 @@ kind: Role
 metadata:
   {{- include "tidegate.metadata" (list . dict) | nindent 2 }}
 rules:
-  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [tidegate], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $name }}], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   {{- include "tidegate.metadata" (list . dict) | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tidegate}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
   - {{ include "tidegate.subject" . }}
 {{- end }}

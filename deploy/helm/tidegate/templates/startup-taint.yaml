@@ -1,8 +1,9 @@
+{{- $name := include "tidegate.fullname" . -}}
 {{- if .Values.startupTaint.enabled -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: tidegate
+  name: {{ $name }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -10,7 +11,7 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
   matchConditions:
     - name: by-an-agent
-      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:tidegate'
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}'
   validations:
     # The server vouches for this: it is in the token of a pod that is bound to a node.
     - message: an agent may change only its own Node
@@ -31,8 +32,8 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: tidegate
+  name: {{ $name }}
 spec:
-  policyName: tidegate
+  policyName: {{ $name }}
   validationActions: [Deny]
 {{- end }}

@@ -63,16 +63,16 @@ impl Kubelet {
         for container in items(&pod["spec"]["initContainers"]) {
             output_of(&mut self.command(&pod, container, &container["args"])?)?;
         }
-        let mut containers = Vec::new();
-        for container in items(&pod["spec"]["containers"]) {
-            let command = self.command(&pod, container, &container["args"])?;
-            let mut process = Daemon::start(command, &self.folder.join("log"))?;
+        let start =
+            |it: &Value| Daemon::start(self.command(&pod, it, &it["args"])?, &self.folder.join("log"));
+        let mut containers =
+            items(&pod["spec"]["containers"]).iter().map(start).collect::<Result<Vec<_>>>()?;
+        for (container, process) in items(&pod["spec"]["containers"]).iter().zip(&mut containers) {
             for probe in ["startupProbe", "readinessProbe", "livenessProbe"] {
                 if container[probe].is_object() {
                     process.wait_until(|| self.probe(&pod, probe))?;
                 }
             }
-            containers.push(process);
         }
         Ok(Running { pod, containers })
     }
@@ -98,10 +98,12 @@ impl Kubelet {
         let mut arguments: Vec<String> = items(arguments).iter().map(|it| text(it).into()).collect();
         for variable in items(&container["env"]) {
             let value = match text(&variable["valueFrom"]["fieldRef"]["fieldPath"]) {
+                "" => text(&variable["value"]).into(),
                 "spec.nodeName" => Node::A.name().into(),
                 "status.hostIP" => Node::A.address().to_string(),
                 other => anyhow::bail!("{other} is not known here"),
             };
+            command.env(text(&variable["name"]), &value);
             let reference = format!("$({})", text(&variable["name"]));
             arguments.iter_mut().for_each(|argument| *argument = argument.replace(&reference, &value));
         }
@@ -128,7 +130,15 @@ impl Kubelet {
         let mut lines = format!("rprivate {own}/secrets /var/run/secrets/kubernetes.io/serviceaccount");
         for mount in items(&container["volumeMounts"]) {
             let volume = items(&pod["spec"]["volumes"]).iter().find(|volume| volume["name"] == mount["name"]);
-            let source = match volume.context("no such volume")?["hostPath"]["path"].as_str() {
+            let volume = volume.context("no such volume")?;
+            for item in items(&volume["downwardAPI"]["items"]) {
+                let key = text(&item["fieldRef"]["fieldPath"]).split('\'').nth(1).unwrap_or_default();
+                let folder =
+                    self.file(&format!("/pods/{}/{}", text(&pod["metadata"]["name"]), text(&mount["name"])));
+                fs::create_dir_all(&folder)?;
+                fs::write(folder.join(text(&item["path"])), text(&pod["metadata"]["annotations"][key]))?;
+            }
+            let source = match volume["hostPath"]["path"].as_str() {
                 Some(path) => format!("{node}{path}"),
                 None => format!("{own}/{}", text(&mount["name"])),
             };

@@ -4,17 +4,19 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
+use tidegate::source::manifests::documents;
 use tidegate_lab::address::{API_SERVER, Node, SERVICES};
 use tidegate_lab::{
-    Cluster, Daemon, Network, Outcome, PATIENCE, Pod, SILENCE, Transport, Xdp, eventually, http_get,
-    output_of,
+    Cluster, Daemon, KubeProxy, Network, Outcome, PATIENCE, Pod, SILENCE, Transport, Xdp, eventually,
+    http_get, output_of,
 };
 
 use crate::kubelet::{Kubelet, Running};
 use crate::release::{Release, items};
-use crate::{budget, taint};
+use crate::{budget, pools, taint};
 
 const CONFLIST: &str = "/etc/cni/net.d/10-pods.conflist";
+const NODE_PORT: u16 = 30080;
 const CHAIN: &str = r#"{"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp"}]}"#;
 
 struct Site {
@@ -29,13 +31,16 @@ struct Site {
 fn the_chart_installs_upgrades_and_leaves() -> Result<()> {
     let site = Site::new()?;
     let story = || {
+        site.examine_before_any_agent().context("helm test")?;
         let first = site.install_with_no_values().context("install")?;
         site.each_capability_is_needed(&first.pod).context("capabilities")?;
         let second = site.surge_to_everything(first).context("upgrade")?;
         budget::only_a_whole_minimum_works(&site.cluster, &site.release, &second.pod).context("budget")?;
         site.keep_the_gate_until_uninstall(second).context("gate")?;
+        site.install_for_policy_only().context("policy only")?;
         site.install_for_services_only().context("Services only")?;
-        site.clean_the_node().context("cleanup")
+        site.clean_the_node().context("cleanup")?;
+        pools::each_node_has_one_agent_and_the_canary_goes_first(&site.release).context("pools")
     };
     story().with_context(|| site.kubelet.log())
 }
@@ -50,6 +55,28 @@ impl Site {
         fs::create_dir_all(kubelet.file("/etc/cni/net.d"))?;
         fs::write(kubelet.file(CONFLIST), CHAIN)?;
         Ok(Self { release, kubelet, pods, cluster })
+    }
+
+    /// The node has a firewall that drops, and neither a bpffs nor its sysctl yet.
+    fn examine_before_any_agent(&self) -> Result<()> {
+        self.release.deploy(&["doctor.only=true"])?;
+        ensure!(self.release.get("daemonsets")?["items"] == json!([]));
+        let hooks = output_of(self.release.api.helm().args(["get", "hooks", "tidegate"]))?;
+        self.release.api.create(&documents(hooks.as_bytes())?)?;
+        let pod = self.release.get("pod tidegate-doctor")?;
+        self.kubelet.mount_token(&self.release, &pod, &self.release.token(&pod)?)?;
+        let forward = |policy| {
+            output_of(
+                self.cluster.node(Node::A).netns.command("iptables-nft").args(["-P", "FORWARD", policy]),
+            )
+        };
+        forward("DROP")?;
+        let report = self.kubelet.exec(&pod, &pod["spec"]["containers"][0]["args"])?;
+        forward("ACCEPT")?;
+        let has_all = ["prepare-node will mount", "Services can be listed", "dropped unless"]
+            .map(|it| report.contains(it));
+        ensure!(has_all == [true; 3] && !report.contains("cannot tell"), "{report}");
+        self.release.forget(&pod)
     }
 
     fn install_with_no_values(&self) -> Result<Running> {
@@ -158,8 +185,19 @@ impl Site {
         };
         await_gate()?;
         ensure!(self.kubelet.file("/opt/cni/bin/tidegate").exists());
+        // As if the runtime read another folder.
+        fs::remove_file(self.kubelet.file(CONFLIST))?;
+        let readiness = || self.kubelet.probe(&running.pod, "readinessProbe");
+        eventually(|| {
+            readiness()
+                .err()
+                .filter(|it| it.to_string().contains("no network configuration"))
+                .context("it is ready")
+        })?;
+        self.kubelet.probe(&running.pod, "livenessProbe")?;
         fs::write(self.kubelet.file(CONFLIST), CHAIN)?;
         await_gate()?;
+        eventually(readiness)?;
 
         ensure!(running.containers.remove(1).stop()?.success());
         ensure!(chain()?.contains("tidegate"), "a restart took the gate out");
@@ -175,6 +213,31 @@ impl Site {
         // No garbage collector runs here.
         self.release.kubectl("delete pods --all --force")?;
         self.expect([true, false])
+    }
+
+    /// Beside the real kube-proxy, with kubeadm's kind of configuration and a proxy that must not be used.
+    fn install_for_policy_only(&self) -> Result<()> {
+        let mut proxy = KubeProxy::new(&self.cluster, Node::A, &self.release.api)?;
+        proxy.start()?;
+        self.release.deploy(&[
+            "mode=policy,config.iptables.syncPeriod=9s,config.clientConnection.kubeconfig=/var/lib/kube-proxy/absent",
+            "extraEnv[0].name=HTTPS_PROXY,extraEnv[0].value=http://127.0.0.1:1",
+            &format!("extraEnv[1].name=NO_PROXY,extraEnv[1].value={API_SERVER}"),
+        ])?;
+        let running = self.start(self.release.schedule(Node::A)?)?;
+        self.has_no_problem(&running)?;
+        self.expect([true, false])?;
+        let node = self.cluster.node(Node::A);
+        ensure!(http_get(&node.netns, 10349, "/configz")?.1.contains(r#""SyncPeriod":"9s""#));
+        let services = self.kubelet.exec(&running.pod, &json!(["services"]))?;
+        ensure!(services.contains("web") && !services.contains(&NODE_PORT.to_string()), "{services}");
+        eventually(|| node.ask(Transport::Tcp, (node.address, NODE_PORT).into(), SILENCE)?.answer())?;
+
+        output_of(self.release.api.helm().args(["uninstall", "tidegate"]))?;
+        running.stop()?;
+        proxy.stop()?;
+        proxy.clean_up()?;
+        self.release.kubectl("delete pods --all --force").map(drop)
     }
 
     fn install_for_services_only(&self) -> Result<()> {
@@ -243,7 +306,7 @@ fn objects(pods: &[Pod; 3]) -> Vec<Value> {
     };
     let service = json!({
         "apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"},
-        "spec": {"clusterIP": SERVICES.host(10), "ports": [{"port": 80}]},
+        "spec": {"type": "NodePort", "clusterIP": SERVICES.host(10), "ports": [{"port": 80, "nodePort": NODE_PORT}]},
     });
     let slice = json!({
         "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",

@@ -38,6 +38,14 @@ fn bad_values_are_refused_with_the_reason() {
         ("apiServer.addresses={http://192.0.2.1}", "/apiServer/addresses/0"),
         ("startupTaint.key=a' || true", "/startupTaint/key"),
         ("maxSurge=0", "/maxSurge"),
+        ("platform=k4s", "/platform"),
+        ("nameOverride=a: b", "/nameOverride"),
+        ("pools[0].name=a", "nodeSelector"),
+        ("pools[0].name=a,pools[0].nodeSelector.a=b,pools[0].mode=policy", "'mode' not allowed"),
+        (
+            "pools[0].name=a,pools[0].nodeSelector.a=b,pools[1].name=a,pools[1].nodeSelector.c=d",
+            "two are called",
+        ),
     ] {
         let error = render(&format!("--set={values}")).expect_err(values).to_string();
         assert!(error.contains(reason), "{values}: {error}");
@@ -53,6 +61,47 @@ fn free_text_stays_text() -> Result<()> {
     let arguments = items(&pod["spec"]["containers"][0]["args"]);
     assert!(arguments.ends_with(&[json!(format!("--api-tls-name={odd}")), json!(odd)]), "{arguments:?}");
     assert_eq!([&pod["metadata"]["annotations"]["note"], &pod["metadata"]["labels"]["n"]], [odd, "007"]);
+    Ok(())
+}
+
+#[test]
+fn a_platform_sets_the_folders_that_the_user_has_not() -> Result<()> {
+    for (values, conf, bin) in [
+        ("platform=k3s", "/var/lib/rancher/k3s/agent/etc/cni/net.d", "/var/lib/rancher/k3s/data/cni"),
+        ("platform=microk8s,cni.binDir=/own", "/var/snap/microk8s/current/args/cni-network", "/own"),
+        ("platform=talos", "/etc/cni/net.d", "/opt/cni/bin"),
+    ] {
+        let objects = render(&format!("--set=cni.enabled=true,{values}"))?;
+        let pod = &only(&objects, "DaemonSet")["spec"]["template"]["spec"];
+        let [.., on_conf, on_bin] = items(&pod["volumes"]) else { panic!("{pod}") };
+        assert_eq!([&on_conf["hostPath"]["path"], &on_bin["hostPath"]["path"]], [conf, bin]);
+        assert_eq!(
+            items(&pod["containers"][1]["args"])[1..3],
+            [format!("--conf-dir={conf}"), format!("--bin-dir={bin}")]
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn another_name_leaves_no_reference_to_the_usual_one() -> Result<()> {
+    let all =
+        "cni.enabled=true,startupTaint.enabled=true,flowSchema.enabled=true,podDisruptionBudget.enabled=true";
+    let text = json!(render(&format!("--set=nameOverride=gate,{all}"))?).to_string();
+    assert!(
+        !["\"tidegate\"", ":tidegate", "net/tidegate", "\"tidegate-"].iter().any(|it| text.contains(it)),
+        "{text}"
+    );
+    Ok(())
+}
+
+/// `helm upgrade --reuse-values` from the first release brings none of the later ones.
+#[test]
+fn later_values_may_be_missing() -> Result<()> {
+    let later = "nameOverride fullnameOverride platform config extraEnv extraVolumes extraVolumeMounts pools doctor \
+        updateStrategy minReadySeconds";
+    let nulls = Vec::from_iter(later.split(' ').map(|key| format!("{key}=null"))).join(",");
+    assert_eq!(render(&format!("--set=cni.enabled=true,{nulls}"))?, render("--set=cni.enabled=true")?);
     Ok(())
 }
 
