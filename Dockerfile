@@ -2,7 +2,7 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo xtask dist \
+RUN cargo xtask dist --native \
     && mkdir /out \
     && tar --extract --strip-components=1 --directory=/out --file target/dist/tidegate-*-linux.tar.gz
 

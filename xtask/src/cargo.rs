@@ -7,6 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
+use crate::arch::Arch;
 use crate::shell::{self, Run};
 
 pub fn cargo() -> Command {
@@ -49,13 +50,12 @@ impl Executable {
 
 /// `cargo build` with these arguments.
 pub fn build(arguments: &[&str]) -> Result<Built> {
-    compile("build", arguments)
+    compile(Arch::NATIVE.cargo("build"), arguments)
 }
 
-/// The same for another subcommand, such as `rustc`.
-pub fn compile(subcommand: &str, arguments: &[&str]) -> Result<Built> {
-    let messages =
-        cargo().args([subcommand, "--message-format=json-render-diagnostics"]).args(arguments).read()?;
+/// The same with another command, such as `cargo rustc`.
+pub fn compile(mut cargo: Command, arguments: &[&str]) -> Result<Built> {
+    let messages = cargo.arg("--message-format=json-render-diagnostics").args(arguments).read()?;
     Ok(Built(messages.lines().filter_map(executable).collect()))
 }
 

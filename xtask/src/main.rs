@@ -1,5 +1,6 @@
 //! `cargo xtask`. It builds before the BPF linker is installed, so it must not depend on `tidegate`.
 
+mod arch;
 mod bench;
 mod cargo;
 mod count;
@@ -9,6 +10,8 @@ mod e2e;
 mod guest;
 mod manifests;
 mod nics;
+mod publish;
+mod released;
 mod report;
 mod setup;
 mod shell;
@@ -52,10 +55,13 @@ enum Task {
     /// Run mixed real sockets through Tidegate and kube-proxy for ten minutes, and compare what they lose
     #[command(after_help = "Example:\n  cargo xtask soak --case t3 --seconds 60")]
     Soak(soak::Options),
-    /// Build a tarball, a .deb and an OCI image, with no Docker engine
+    /// Build tarballs, .debs and one OCI image for amd64 and arm64, with no Docker engine
     #[command(after_help = "Example:\n  cargo xtask dist --check")]
     Dist(dist::Options),
-    /// Install the chart on a real kubelet in a QEMU guest, upgrade it, reboot, and uninstall it
+    /// Push the image and the chart of a tag, and gather the files of its release
+    #[command(after_help = "Example:\n  cargo xtask publish --tag v0.1.0 --registry registry.example/team")]
+    Publish(publish::Options),
+    /// Install the released chart on two real kubelets in QEMU guests, upgrade it, reboot, and uninstall it
     #[command(after_help = "Example:\n  cargo xtask e2e --packages target/dist")]
     E2e(e2e::Options),
     /// Upgrade from the released binary and go back, under traffic and through kills
@@ -75,6 +81,7 @@ fn main() -> ExitCode {
         Task::Bench(options) => bench::run(&options),
         Task::Soak(options) => soak::run(&options),
         Task::Dist(options) => dist::run(&options),
+        Task::Publish(options) => publish::run(&options),
         Task::E2e(options) => e2e::run(&options),
         Task::Upgrade(options) => upgrade::run(&options),
     };

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use crate::setup::{self, Need, Programs};
 use crate::shell::{self, Run};
 
-const CHART: &str = "deploy/helm/tidegate";
+pub const CHART: &str = "deploy/helm/tidegate";
 
 /// Each file, with what makes it.
 const RENDERED: [(&str, &[&str]); 3] = [
@@ -46,7 +46,7 @@ pub fn check(programs: &Programs) -> Result<()> {
 
 fn render(programs: &Programs, flags: &[&str]) -> Result<String> {
     let text = helm(programs)?
-        .args(["template", "tidegate", CHART, "--namespace=kube-system"])
+        .args(["template", "tidegate", CHART, "--namespace=kube-system", "--skip-tests"])
         .args(flags)
         .read()?;
     let lines = text.lines().filter(|line| !line.is_empty() && !line.starts_with("# Source: "));
@@ -54,7 +54,7 @@ fn render(programs: &Programs, flags: &[&str]) -> Result<String> {
     Ok(format!("# Rendered from {CHART} by `cargo xtask manifests`. See docs/install.md.\n{body}"))
 }
 
-fn helm(programs: &Programs) -> Result<std::process::Command> {
+pub fn helm(programs: &Programs) -> Result<std::process::Command> {
     let mut helm = shell::command(programs.folder()?.join("helm"));
     helm.current_dir(shell::checkout());
     Ok(helm)

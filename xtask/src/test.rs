@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use crate::cargo::{self, cargo};
 use crate::report::Report;
-use crate::setup::{self, KERNELS, Kernel, Programs};
+use crate::setup::{self, KERNELS, Kernel, Programs, linters};
 use crate::shell::{self, Run};
 use crate::suite::{self, Suite};
 use crate::{count, guest, nics};
@@ -51,8 +51,14 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
     report.step("shellcheck", || {
         shell::command("shellcheck").current_dir(shell::checkout()).arg("--shell=sh").args(SCRIPTS).run()
     })?;
+    report.step("actionlint", || linters::command("actionlint")?.arg(".github/workflows/ci.yaml").run())?;
+    report.step("cargo-deny", || {
+        linters::command("cargo-deny")?.args(["--locked", "check", "licenses", "sources"]).run()
+    })?;
     report.step("chart and manifests", || crate::manifests::check(&options.programs))?;
-    report.step("clippy", || cargo().args(["clippy", "--workspace", "--all-targets"]).args(DENY).run())?;
+    report.step("clippy", || {
+        cargo().args(["clippy", "--workspace", "--all-targets", "--all-features"]).args(DENY).run()
+    })?;
     report.step("clippy, kernel programs", lint_kernel_programs)?;
     let built = report.step("build", || cargo::build(&["--workspace", "--bins", "--tests"]))?;
 
@@ -72,7 +78,7 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
     }
 
     let tests = built.tests(guest::PACKET_TESTS);
-    let in_guests = filter.or((!options.kernels).then_some(SMOKE_TESTS));
+    let in_guests = filter.or((!options.kernels).then_some(guest::SMOKE_TESTS));
     let on_other_kernels = || guest::boot_each(KERNELS, tidegate, &tests, in_guests);
     match filter {
         Some(filter) if !any_matches(&tests, filter)? => {
@@ -85,6 +91,10 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
             nics::test(Kernel::OLDEST_WITH_DRIVERS, &built, &programs, &nics::SHORT)
         })?,
     }
+    if options.kernels && filter.is_none() {
+        report
+            .step("a kernel that is too old", || guest::test(Kernel::TOO_OLD, None, Some("doctor_names")))?;
+    }
     match filter {
         Some(_) => report.not_run("instruction counts", "a filter was given"),
         None => report.step("instruction counts", || {
@@ -92,14 +102,14 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
         })?,
     }
     report.not_run("all drivers and tunnels", "`cargo xtask nics` tries them");
-    report.not_run("release packages", "`cargo xtask dist --check` tries them, `cargo install` and aarch64");
+    report.not_run(
+        "release packages",
+        "`cargo xtask dist --check` tries them, `cargo install`, publishing and arm64",
+    );
     report.not_run("the released binary", "`cargo xtask upgrade` upgrades from it, and goes back");
-    report.not_run("a real kubelet", "`cargo xtask e2e` runs one");
+    report.not_run("a real cluster", "`cargo xtask e2e` runs one");
     Ok(())
 }
-
-/// Every program loads, and the real agent serves and filters.
-const SMOKE_TESTS: &str = "every_program_loads the_agent_serves";
 
 const SCRIPTS: &[&str] = &[
     ".ci/run",

@@ -58,5 +58,6 @@ fn prepare() -> Result<PathBuf> {
     }
     setup::ensure(&[Need::Toolchain, Need::NetworkTools])?;
     eprintln!("==> Building tidegate");
-    Ok(cargo::build(&["--release"])?.binary("tidegate")?.into())
+    // Unoptimised, and with the features of `cargo xtask test`. The kernel programs are the same in every build.
+    Ok(cargo::build(&["--workspace", "--bin=tidegate"])?.binary("tidegate")?.into())
 }

@@ -7,28 +7,23 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-use super::{TEST_NEEDS, VERSION};
-use crate::cargo::{self, cargo};
+use super::{Packages, TEST_NEEDS};
+use crate::arch::Arch;
 use crate::report::Report;
-use crate::setup::{self, Need};
+use crate::setup::{self, Kernel, Need, Programs};
 use crate::shell::{self, Run};
 use crate::suite::Suite;
-use crate::upgrade;
+use crate::{cargo, guest, upgrade};
 
-const ARM: &str = "aarch64-unknown-linux-gnu";
-const ARM_GCC: &str = "aarch64-linux-gnu-gcc";
-const TOOLS: Need = Need::Tools(&[
-    ("git", "git"),
-    ("buildah", "buildah"),
-    ("qemu-aarch64", "qemu-user"),
-    (ARM_GCC, "gcc-aarch64-linux-gnu"),
-    ("/usr/aarch64-linux-gnu/lib/crt1.o", "libc6-dev-arm64-cross"),
-]);
+const TOOLS: Need =
+    Need::Tools(&[("git", "git"), ("buildah", "buildah"), ("docker-registry", "docker-registry")]);
 
-pub fn run(out: &Path) -> Result<()> {
+pub fn run(out: &Path, programs: &Programs) -> Result<()> {
     Report::of(|report| {
         report.step("set-up", || {
-            setup::ensure(&[&TEST_NEEDS[..], &[TOOLS, Need::NetworkTools]].concat())?;
+            setup::ensure(
+                &[&TEST_NEEDS[..], &[TOOLS, Need::NetworkTools, Need::Kubernetes(programs)]].concat(),
+            )?;
             shell::require_root("loading BPF programs in the tests")
         })?;
         let elsewhere = TempDir::with_prefix("tidegate-install-")?;
@@ -36,11 +31,16 @@ pub fn run(out: &Path) -> Result<()> {
         report.step("cargo install", || cargo_install(elsewhere.path()).run())?;
         report.step("traffic", || {
             let built = cargo::build(&["--workspace", "--test", "packages"])?;
-            let paths = [("TIDEGATE_DIST", out), ("TIDEGATE_BIN", &elsewhere.path().join("bin/tidegate"))];
+            let (binary, programs) = (elsewhere.path().join("bin/tidegate"), programs.folder()?);
+            let paths = [("TIDEGATE_DIST", out), ("TIDEGATE_BIN", &binary), ("TIDEGATE_PROGRAMS", &programs)];
             Suite { paths: &paths, jobs: 1 }.run(built.all_tests(), &["--include-ignored"])
         })?;
         report.step("upgrade", || upgrade::test(Some(&elsewhere.path().join("bin/tidegate")), ""))?;
-        report.step("aarch64", build_for_arm)
+        if !Packages::image_for_both(out).exists() {
+            report.not_run("arm64", "the packages are for one processor");
+            return Ok(());
+        }
+        report.step("arm64", || run_on_arm(out, elsewhere.path()))
     })
 }
 
@@ -76,20 +76,10 @@ fn install_without_linker(root: &Path) -> Result<()> {
     Ok(())
 }
 
-/// It builds the standard library too, so rustup need not have the target.
-fn build_for_arm() -> Result<()> {
-    // A folder of its own, since RUSTC_BOOTSTRAP makes the dependencies' build scripts run again.
-    let folder = shell::checkout().join("target/aarch64");
-    cargo()
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", ARM_GCC)
-        .env("TIDEGATE_EBPF_TARGET_DIR", folder.join("kernel"))
-        .args(["build", "--locked", "--package=tidegate", "--target", ARM, "-Zbuild-std", "--target-dir"])
-        .arg(&folder)
-        .run()?;
-    let mut emulated = shell::command("qemu-aarch64");
-    emulated.args(["-L", "/usr/aarch64-linux-gnu"]).arg(folder.join(ARM).join("debug/tidegate"));
-    let said = emulated.arg("--version").read()?;
-    ensure!(said.trim() == format!("tidegate {VERSION}"), "the binary for aarch64 says {said:?}");
-    Ok(())
+/// The packed binary carries traffic there, and the programs built for it pass the smoke test.
+fn run_on_arm(out: &Path, scratch: &Path) -> Result<()> {
+    let mut tar = shell::command("tar");
+    tar.args(["--extract", "--strip-components=1", "--file"]).arg(Packages::within(out, Arch::Arm64).tarball);
+    tar.arg("--one-top-level=arm64").current_dir(scratch).run()?;
+    guest::test(Kernel::OLDEST_ON_ARM, Some(&scratch.join("arm64/bin/tidegate")), Some(guest::SMOKE_TESTS))
 }

@@ -6,13 +6,14 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
+use super::VERSION;
 use super::archive::{Archiver, MODE, place};
-use super::{VERSION, architecture};
+use crate::arch::Arch;
 use crate::shell::{self, Run};
 
 const SETTINGS: &str = "etc/default/tidegate";
 
-pub fn build(archiver: &Archiver, prefix: &Path, file: &Path) -> Result<()> {
+pub fn build(archiver: &Archiver, arch: Arch, prefix: &Path, file: &Path) -> Result<()> {
     let (scratch, sources) = (TempDir::with_prefix("tidegate-deb-")?, shell::checkout().join("deploy/deb"));
     let (root, usr) = (scratch.path(), scratch.path().join("usr"));
     let inside = |program: &str| {
@@ -33,7 +34,7 @@ pub fn build(archiver: &Archiver, prefix: &Path, file: &Path) -> Result<()> {
     let control = format!(
         "{}Version: {VERSION}\nArchitecture: {}\nInstalled-Size: {}\n",
         fs::read_to_string(sources.join("control"))?,
-        architecture()?,
+        arch.name(),
         bytes.div_ceil(1024)
     );
     fs::write(place(&root.join("DEBIAN/control"))?, control)?;

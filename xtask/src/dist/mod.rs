@@ -1,4 +1,4 @@
-//! `cargo xtask dist`: a tarball, a .deb and an OCI image of one static binary.
+//! `cargo xtask dist`: for each processor a tarball, a .deb and an OCI image of one static binary, and one image for both.
 
 mod archive;
 mod check;
@@ -6,59 +6,72 @@ mod deb;
 mod image;
 mod prefix;
 
-use std::env::consts::ARCH;
 use std::fs;
 use std::path::{self, Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 pub use self::archive::{Archiver, Effort};
 pub use self::image::Image;
-use crate::setup::{self, Need};
+use crate::arch::Arch;
+use crate::setup::{self, Need, Programs};
 use crate::shell::Run;
 use crate::{cargo, shell};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const REPOSITORY: &str = "localhost/tidegate";
 
+pub const BOTH: [Arch; 2] = [Arch::NATIVE, Arch::FOREIGN];
+
 const TOOLS: Need = Need::Tools(&[("dpkg-deb", "dpkg"), ("strip", "binutils"), ("gzip", "gzip")]);
-/// umoci reads the image with code that is not ours.
-pub const TEST_NEEDS: [Need; 2] = [TOOLS, Need::Tools(&[("umoci", "umoci"), ("openssl", "openssl")])];
+/// umoci and skopeo read the image with code that is not ours.
+pub const TEST_NEEDS: [Need; 2] =
+    [TOOLS, Need::Tools(&[("umoci", "umoci"), ("skopeo", "skopeo"), ("openssl", "openssl")])];
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Pack this binary, with quick compression, and build none. If it is not static, the image gets its libraries
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
+    /// Build only for this machine's processor
+    #[arg(long, conflicts_with = "check")]
+    native: bool,
     /// Where the packages go [default: target/dist]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Then try them with real traffic, as well as the Dockerfile, `cargo install --git`, an upgrade and a build for aarch64
+    /// Then try them with real traffic, as well as the Dockerfile, `cargo install --git`, an upgrade and an arm64 guest
     #[arg(long)]
     check: bool,
+    #[command(flatten)]
+    programs: Programs,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     let out = path::absolute(options.out.clone().unwrap_or_else(default_folder))?;
-    let (binary, effort) = match &options.binary {
+    match &options.binary {
         Some(named) => {
             let found = named.canonicalize().with_context(|| format!("cannot find {}", named.display()))?;
-            (found, Effort::Quick)
+            pack(&[(Arch::NATIVE, found)], Effort::Quick, &out)?;
         }
-        None => (build_static()?, Effort::Best),
+        None => build_release(if options.native { &[Arch::NATIVE] } else { &BOTH }, &out)?,
+    }
+    if options.check { check::run(&out, &options.programs) } else { Ok(()) }
+}
+
+/// This machine's processor must come first.
+pub fn build_release(processors: &[Arch], out: &Path) -> Result<()> {
+    let compilers = processors.iter().map(|arch| arch.compiler());
+    setup::ensure(&Vec::from_iter(compilers.chain([Need::Toolchain])))?;
+    let build = |&arch: &Arch| {
+        eprintln!("==> Building a static tidegate for {}", arch.name());
+        Ok((arch, build_static(arch.cargo("rustc"))?))
     };
-    pack(&binary, effort, &out)?;
-    if options.check { check::run(&out) } else { Ok(()) }
+    pack(&processors.iter().map(build).collect::<Result<Vec<_>>>()?, Effort::Best, out)
 }
 
-/// Returns the folder of the packages.
-pub fn build_release() -> Result<PathBuf> {
-    pack(&build_static()?, Effort::Best, &default_folder())?;
-    Ok(default_folder())
-}
-
-fn default_folder() -> PathBuf {
+pub fn default_folder() -> PathBuf {
     shell::checkout().join("target/dist")
 }
 
@@ -69,42 +82,54 @@ pub struct Packages {
 }
 
 impl Packages {
-    pub fn within(folder: &Path) -> Result<Self> {
-        Ok(Self {
-            tarball: folder.join(format!("{}.tar.gz", tarball_name())),
-            deb: folder.join(format!("tidegate_{VERSION}_{}.deb", architecture()?)),
-            image: folder.join(format!("tidegate-{VERSION}-{ARCH}.oci.tar")),
-        })
+    pub fn within(folder: &Path, arch: Arch) -> Self {
+        Self {
+            tarball: folder.join(format!("{}.tar.gz", tarball_name(arch))),
+            deb: folder.join(format!("tidegate_{VERSION}_{}.deb", arch.name())),
+            image: folder.join(format!("tidegate-{VERSION}-{}.oci.tar", arch.machine())),
+        }
     }
 
-    fn files(&self) -> [&Path; 3] {
-        [&self.tarball, &self.deb, &self.image]
+    pub fn image_for_both(folder: &Path) -> PathBuf {
+        folder.join(format!("tidegate-{VERSION}.oci.tar"))
     }
 }
 
-fn pack(binary: &Path, effort: Effort, out: &Path) -> Result<()> {
+/// The first binary must run here: it writes every package's manual.
+fn pack(binaries: &[(Arch, PathBuf)], effort: Effort, out: &Path) -> Result<()> {
     setup::ensure(&[TOOLS])?;
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
-    let (packages, archiver) = (Packages::within(out)?, Archiver::new(effort)?);
-
+    let (archiver, name) = (Archiver::new(effort)?, &format!("{REPOSITORY}:{VERSION}"));
     let scratch = TempDir::with_prefix("tidegate-dist-")?;
-    let prefix = scratch.path().join(tarball_name());
-    let stripped = prefix::fill(&prefix, binary)?;
-    archiver.tar_gz(scratch.path(), &packages.tarball)?;
-    deb::build(&archiver, &prefix, &packages.deb)?;
-    let name = format!("{REPOSITORY}:{VERSION}");
-    Image { name: &name, program: &stripped, arguments: &[] }.write(&archiver, &packages.image)?;
-
-    let names = packages.files().map(|file| file.file_name().expect("it is a file"));
-    fs::write(out.join("SHA256SUMS"), shell::command("sha256sum").args(names).current_dir(out).read()?)?;
-    packages.files().iter().for_each(|file| println!("{}", file.display()));
-    Ok(())
+    let (mut files, mut programs) = (Vec::new(), Vec::new());
+    for (arch, binary) in binaries {
+        let (packages, folder) = (Packages::within(out, *arch), scratch.path().join(arch.name()));
+        let prefix = folder.join(tarball_name(*arch));
+        let program = (*arch, prefix::fill(&prefix, (*arch, binary), &binaries[0].1)?);
+        archiver.tar_gz(&folder, &packages.tarball)?;
+        deb::build(&archiver, *arch, &prefix, &packages.deb)?;
+        Image { name, programs: std::slice::from_ref(&program), arguments: &[] }
+            .write(&archiver, &packages.image)?;
+        files.extend([packages.tarball, packages.deb, packages.image]);
+        programs.push(program);
+    }
+    if programs.len() > 1 {
+        Image { name, programs: &programs, arguments: &[] }
+            .write(&archiver, &Packages::image_for_both(out))?;
+        files.push(Packages::image_for_both(out));
+    }
+    files.iter().for_each(|file| println!("{}", file.display()));
+    write_checksums(out, &files)
 }
 
-/// Only the last step gets the flag, so the dependencies are those of an ordinary release build.
-fn build_static() -> Result<PathBuf> {
-    setup::ensure(&[Need::Toolchain])?;
-    eprintln!("==> Building a static tidegate");
+pub fn write_checksums(folder: &Path, files: &[PathBuf]) -> Result<()> {
+    let names = files.iter().map(|file| file.file_name().expect("it is a file"));
+    let sums = shell::command("sha256sum").args(names).current_dir(folder).read()?;
+    Ok(fs::write(folder.join("SHA256SUMS"), sums)?)
+}
+
+/// Takes `cargo rustc`. Only the last step gets the flag, so the dependencies are those of an ordinary release build.
+pub fn build_static(rustc: Command) -> Result<PathBuf> {
     let arguments = [
         "--release",
         "--locked",
@@ -113,18 +138,9 @@ fn build_static() -> Result<PathBuf> {
         "--",
         "-Ctarget-feature=+crt-static",
     ];
-    Ok(cargo::compile("rustc", &arguments)?.binary("tidegate")?.into())
+    Ok(cargo::compile(rustc, &arguments)?.binary("tidegate")?.into())
 }
 
-fn tarball_name() -> String {
-    format!("tidegate-{VERSION}-{ARCH}-linux")
-}
-
-/// As both Debian and OCI name it.
-fn architecture() -> Result<&'static str> {
-    match ARCH {
-        "x86_64" => Ok("amd64"),
-        "aarch64" => Ok("arm64"),
-        other => anyhow::bail!("there are packages for x86_64 and aarch64, and none for {other}"),
-    }
+fn tarball_name(arch: Arch) -> String {
+    format!("tidegate-{VERSION}-{}-linux", arch.machine())
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::archive::place;
+use crate::arch::Arch;
 use crate::shell::{self, Run};
 
 const COPIED: [(&str, &str); 6] = [
@@ -23,10 +24,10 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("zsh", "share/zsh/site-functions/_tidegate"),
 ];
 
-/// Returns the binary's place there.
-pub fn fill(prefix: &Path, binary: &Path) -> Result<PathBuf> {
+/// Returns the binary's place there. `native` writes the manual.
+pub fn fill(prefix: &Path, (arch, binary): (Arch, &Path), native: &Path) -> Result<PathBuf> {
     let stripped = prefix.join("bin/tidegate");
-    shell::command("strip").arg("-o").args([place(&stripped)?, binary]).run()?;
+    shell::command(arch.tool("strip")).arg("-o").args([place(&stripped)?, binary]).run()?;
     for (file, folder) in COPIED {
         let file = shell::checkout().join(file);
         fs::copy(&file, place(&prefix.join(folder).join(file.file_name().expect("it is a file")))?)?;
@@ -36,8 +37,8 @@ pub fn fill(prefix: &Path, binary: &Path) -> Result<PathBuf> {
         .args([shell::checkout().join("docs"), prefix.join("share/doc/tidegate")])
         .run()?;
     for (name, file) in COMPLETIONS {
-        fs::write(place(&prefix.join(file))?, shell::command(&stripped).args(["completions", name]).read()?)?;
+        fs::write(place(&prefix.join(file))?, shell::command(native).args(["completions", name]).read()?)?;
     }
-    shell::command(&stripped).arg("manual").arg(prefix.join("share/man/man1")).run()?;
+    shell::command(native).arg("manual").arg(prefix.join("share/man/man1")).run()?;
     Ok(stripped)
 }

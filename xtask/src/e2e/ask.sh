@@ -5,5 +5,5 @@ while true; do
         server=${answer%% *}
         echo "$target=${server:-nobody}"
     done
-    busybox sleep 0.5
+    busybox sleep 1
 done

@@ -9,19 +9,45 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tidegate_lab::address::{OUTSIDE, WIRE};
-use tidegate_lab::{Cluster, Daemon, Netns};
+use tidegate_lab::address::{OUTSIDE, PODS, WIRE};
+use tidegate_lab::{Cluster, Daemon, Family, Netns};
 
 use crate::setup::NodeDisk;
 
-pub const NAME: &str = "guest";
-pub const ADDRESS: Ipv4Addr = WIRE.host(3);
 /// Of `lab-shell.socket`.
 const SHELL_PORT: u16 = 2323;
 /// The guest is emulated, perhaps on a busy machine.
 const DEADLINE: Duration = Duration::from_secs(300);
 
+/// One of the two nodes.
+#[derive(Clone, Copy)]
+pub struct Place(u8);
+
+impl Place {
+    pub const FIRST: Self = Self(1);
+    pub const SECOND: Self = Self(2);
+    pub const BOTH: [Self; 2] = [Self::FIRST, Self::SECOND];
+
+    pub fn name(self) -> String {
+        format!("guest-{}", self.0)
+    }
+
+    /// After those of the lab's own nodes.
+    pub fn address(self) -> Ipv4Addr {
+        WIRE.host(2 + self.0)
+    }
+
+    pub fn pods(self) -> String {
+        format!("10.244.{}.0/24", 2 + self.0)
+    }
+
+    pub fn index(self) -> usize {
+        usize::from(self.0 - 1)
+    }
+}
+
 pub struct Guest {
+    pub place: Place,
     outside: Arc<Netns>,
     console: PathBuf,
     _qemu: Daemon,
@@ -29,37 +55,35 @@ pub struct Guest {
 
 impl Guest {
     /// What it writes to its disk lasts through a reboot, and never reaches the cache.
-    pub fn boot(cluster: &Cluster, disk: NodeDisk) -> Result<Self> {
+    pub fn start(cluster: &Cluster, disk: NodeDisk, place: Place) -> Result<Self> {
+        let (name, peer) = (place.name(), Place::BOTH[1 - place.index()]);
+        let variables = [
+            format!("ADDRESS={}/{}", place.address(), WIRE.1),
+            format!("GATEWAY={OUTSIDE}"),
+            format!("PODS={}", PODS.cidr(Family::V4)),
+            format!("PEER={}", peer.address()),
+            format!("PEER_PODS={}", peer.pods()),
+        ];
         let settings = format!(
-            "root=/dev/nvme0n1 rw console=ttyS0 quiet mitigations=off systemd.hostname={NAME} \
-             systemd.setenv=LAB_ADDRESS={ADDRESS}/{} systemd.setenv=LAB_GATEWAY={OUTSIDE}",
-            WIRE.1
+            "root=/dev/nvme0n1 rw console=ttyS0 quiet mitigations=off systemd.hostname={name}{}",
+            variables.map(|it| format!(" systemd.setenv=LAB_{it}")).concat()
         );
         let image = disk.image()?.display().to_string().replace(',', ",,");
-        let mut qemu = cluster.add_tap(NAME)?.command("qemu-system-x86_64");
-        qemu.args([
-            "-accel",
-            "tcg",
-            "-smp",
-            "2",
-            "-m",
-            "2G",
-            "-nodefaults",
-            "-display",
-            "none",
-            "-serial",
-            "stdio",
-        ])
-        .args(["-drive", &format!("id=disk,if=none,format=raw,snapshot=on,file={image}")])
-        .args(["-device", "nvme,drive=disk,serial=disk"])
-        .args(["-netdev", &format!("tap,id=wire,ifname={NAME},script=no,downscript=no")])
-        .args(["-device", "virtio-net-pci,netdev=wire,romfile=", "-append", &settings, "-kernel"])
-        .arg(disk.kernel.files()?.image);
-        let console = cluster.folder().join("console.log");
-        let guest =
-            Self { outside: cluster.outside.netns.clone(), _qemu: Daemon::start(qemu, &console)?, console };
-        patiently(|| guest.run("true")).with_context(|| guest.console())?;
-        Ok(guest)
+        let card = format!("virtio-net-pci,netdev=wire,romfile=,mac=02:00:00:00:00:0{}", place.0);
+        let mut qemu = cluster.add_tap(&name)?.command("qemu-system-x86_64");
+        qemu.args("-accel tcg -smp 1 -m 2G -nodefaults -display none -serial stdio".split(' '))
+            .args(["-drive", &format!("id=disk,if=none,format=raw,snapshot=on,file={image}")])
+            .args(["-device", "nvme,drive=disk,serial=disk"])
+            .args(["-netdev", &format!("tap,id=wire,ifname={name},script=no,downscript=no")])
+            .args(["-device", &card, "-append", &settings, "-kernel"])
+            .arg(disk.kernel.files()?.image);
+        let console = cluster.folder().join(format!("{name}.log"));
+        Ok(Self {
+            place,
+            outside: cluster.outside.netns.clone(),
+            _qemu: Daemon::start(qemu, &console)?,
+            console,
+        })
     }
 
     pub fn reboot(&self) -> Result<()> {
@@ -81,7 +105,9 @@ impl Guest {
 
     /// The same, with a standard input.
     pub fn feed(&self, line: &str, input: &[u8]) -> Result<String> {
-        let connect = || TcpStream::connect_timeout(&(ADDRESS, SHELL_PORT).into(), Duration::from_secs(20));
+        let connect = || {
+            TcpStream::connect_timeout(&(self.place.address(), SHELL_PORT).into(), Duration::from_secs(20))
+        };
         let mut stream = self.outside.run(connect).context("cannot reach the guest")?;
         stream.set_read_timeout(Some(DEADLINE))?;
         stream.set_write_timeout(Some(DEADLINE))?;

@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::arch::Arch;
 use crate::setup::KernelFiles;
 
 /// The exit code with which `timeout` reports that the time ran out.
@@ -35,12 +36,16 @@ fn command_line(
     machine: &str,
     parameters: &str,
 ) -> Vec<OsString> {
+    let (qemu, console) = match kernel.arch {
+        Arch::Amd64 => ("qemu-system-x86_64", "ttyS0"),
+        Arch::Arm64 => ("qemu-system-aarch64 -machine virt -cpu neoverse-n1", "ttyAMA0"),
+    };
     let words = format!(
-        "timeout --foreground --kill-after=10 {timeout_seconds} qemu-system-x86_64 -accel tcg {machine} \
+        "timeout --foreground --kill-after=10 {timeout_seconds} {qemu} -accel tcg {machine} \
          -nodefaults -nic none -no-reboot -display none -serial stdio"
     );
     let mut line: Vec<OsString> = words.split(' ').map(OsString::from).collect();
-    let parameters = format!("console=ttyS0 quiet panic=-1 oops=panic mitigations=off{parameters}");
+    let parameters = format!("console={console} quiet panic=-1 oops=panic mitigations=off{parameters}");
     line.extend(["-append".into(), parameters.into()]);
     line.extend(["-kernel".into(), kernel.image.clone().into(), "-initrd".into(), initramfs.into()]);
     line

@@ -23,7 +23,10 @@ pub fn build(
     ensure!(!tests.is_empty(), "cargo built no packet tests");
     let root = Root::new(scratch, kernel, &MODULES, include_str!("init.sh"))?;
     root.add_program(tidegate, "usr/bin")?;
-    root.add_tools(&TOOLS)?;
+    match &kernel.tools {
+        Some(tools) => root.add_foreign_tools(tools, kernel)?,
+        None => root.add_tools(&TOOLS)?,
+    }
     for test in tests {
         root.add_program(test, "tests")?;
     }
@@ -52,9 +55,9 @@ impl Root {
     /// Returns the path of the archive.
     pub fn pack(self, kernel: &KernelFiles) -> Result<PathBuf> {
         let archive = self.0.with_extension("cpio");
-        shell::command(&kernel.busybox)
+        shell::command(&kernel.native_busybox)
             .args(["sh", "-c", r#"set -o pipefail; "$0" find . | "$0" cpio -o -H newc -R 0:0 -F "$1""#])
-            .args([&kernel.busybox, &archive])
+            .args([&kernel.native_busybox, &archive])
             .current_dir(&self.0)
             .run()?;
         Ok(archive)
@@ -74,6 +77,22 @@ impl Root {
         tools.iter().try_for_each(|tool| {
             self.add_program(&shell::find(tool).with_context(|| format!("there is no `{tool}`"))?, "usr/bin")
         })
+    }
+
+    /// This machine cannot ask them for their libraries, so it brings all.
+    fn add_foreign_tools(&self, tools: &Path, kernel: &KernelFiles) -> Result<()> {
+        for tool in TOOLS {
+            let mut places =
+                ["bin", "sbin", "usr/bin", "usr/sbin"].into_iter().map(|it| tools.join(it).join(tool));
+            let file = places.find(|file| file.is_file()).with_context(|| format!("there is no `{tool}`"))?;
+            self.copy(&file, &Path::new("usr/bin").join(tool))?;
+        }
+        for folder in ["lib", "usr/lib"].map(|it| format!("{it}/{}-linux-gnu", kernel.arch.machine())) {
+            for file in fs::read_dir(tools.join(folder))?.flatten().filter(|file| file.path().is_file()) {
+                self.copy(&file.path(), &Path::new("lib").join(file.file_name()))?;
+            }
+        }
+        Ok(())
     }
 
     /// Brings its shared libraries too.

@@ -3,34 +3,60 @@
 pub mod console;
 pub mod initramfs;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
+use crate::arch::Arch;
 use crate::setup::{self, Kernel, Need};
 use crate::{cargo, shell};
 
 /// The folder of the package whose tests run in the guest.
 pub const PACKET_TESTS: &str = "tests/packets";
 
+/// Every program loads, and the real agent serves and filters.
+pub const SMOKE_TESTS: &str = "every_program_loads the_agent_serves";
+
 const TIMEOUT_SECONDS: u32 = 900;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The kernel to boot: 6.1 or 6.12
-    #[arg(long, default_value = Kernel::OLDEST.series, value_parser = Kernel::named)]
-    kernel: &'static Kernel,
+    /// The kernel to boot: 6.1 or 6.12, or 5.10, which is too old
+    #[arg(long, default_value = Kernel::OLDEST.series)]
+    kernel: String,
+    /// The guest's processor
+    #[arg(long, value_enum, default_value = "amd64")]
+    arch: Arch,
+    /// The `tidegate` that the tests start [default: the checkout's debug build]
+    #[arg(long, value_name = "FILE")]
+    binary: Option<PathBuf>,
     /// Run only the tests whose names contain this
     filter: Option<String>,
 }
 
-pub fn run(options: &Options) -> Result<()> {
-    setup::ensure(&[Need::Toolchain, Need::NetworkTools, Need::Guest(options.kernel)])?;
-    // As `cargo xtask test` builds it, so that neither makes the other compile the dependencies again.
-    let built = cargo::build(&["--workspace", "--bins", "--tests"])?;
-    boot(options.kernel, built.binary("tidegate")?, &built.tests(PACKET_TESTS), options.filter.as_deref())
+pub fn run(Options { kernel, arch, binary, filter }: &Options) -> Result<()> {
+    test(Kernel::on(kernel, *arch)?, binary.as_deref(), filter.as_deref())
+}
+
+pub fn test(kernel: &Kernel, binary: Option<&Path>, filter: Option<&str>) -> Result<()> {
+    setup::ensure(&[Need::Toolchain, kernel.arch.compiler(), Need::NetworkTools, Need::Guest(kernel)])?;
+    let arguments: &[&str] = match kernel.arch == Arch::NATIVE {
+        // As `cargo xtask test` builds it, so that neither makes the other compile the dependencies again.
+        true => &["--workspace", "--bins", "--tests"],
+        false => &[
+            "-p",
+            "tidegate",
+            "-p",
+            "tidegate-packets",
+            "--bin=tidegate",
+            "--test=kernel",
+            "--test=attached",
+        ],
+    };
+    let built = cargo::compile(kernel.arch.cargo("build"), arguments)?;
+    boot(kernel, binary.map_or_else(|| built.binary("tidegate"), Ok)?, &built.tests(PACKET_TESTS), filter)
 }
 
 /// All at once: a guest keeps one core busy.

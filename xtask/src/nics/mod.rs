@@ -17,7 +17,7 @@ use crate::shell::{self, Run};
 const TARGETS: [(&str, &str); 2] = [("drivers", ""), ("layouts", "guest::")];
 
 /// The part that `cargo xtask test` runs.
-pub const SHORT: [&str; 1] = ["life::virtio_keeps_its_offloads"];
+pub const SHORT: [&str; 2] = ["conntrack::", "life::virtio_keeps_its_offloads"];
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -7,10 +7,10 @@ use std::{env, fs};
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
+use crate::arch::Arch;
 use crate::shell::{self, Run};
 
 pub const DEBIAN_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
-pub const QEMU: &str = "qemu-system-x86";
 
 /// Never removes a package to make room, and waits for an unattended upgrade to finish.
 const INSTALL: [&str; 5] =
@@ -43,16 +43,16 @@ pub fn install(packages: &[String]) -> Result<()> {
     packages.iter().try_for_each(|package| require_known(package))?;
 
     let (from_backports, plain): (Vec<_>, Vec<_>) =
-        packages.iter().partition(|package| *package == QEMU && qemu_needs_backports());
+        packages.iter().partition(|package| package.starts_with("qemu-system-") && qemu_needs_backports());
     if !plain.is_empty() {
         apt_get_as_root().args(INSTALL).args(plain).run()?;
     }
     if !from_backports.is_empty() {
-        eprintln!("Taking {QEMU} from backports, to match the qemu-utils that is installed.");
+        eprintln!("Taking QEMU from backports, to match the qemu-utils that is installed.");
         let release = os_release("VERSION_CODENAME").context("/etc/os-release names no release")?;
-        let archive = Archive::open(&release, &["updates", "backports"])?;
+        let archive = Archive::open(&release, Arch::NATIVE, &["updates", "backports"])?;
         let target = format!("--target-release={release}-backports");
-        apt_get_as_root().args(&archive.options).args(INSTALL).args([&target, QEMU]).run()?;
+        apt_get_as_root().args(&archive.options).args(INSTALL).arg(target).args(from_backports).run()?;
     }
     Ok(())
 }
@@ -120,14 +120,14 @@ pub struct Archive {
 }
 
 impl Archive {
-    pub fn open(release: &str, pockets: &[&str]) -> Result<Self> {
+    pub fn open(release: &str, arch: Arch, pockets: &[&str]) -> Result<Self> {
         let state = TempDir::with_prefix("tidegate-apt-")?;
         fs::write(state.path().join("sources.list"), sources(release, pockets)?.join("\n") + "\n")?;
         fs::create_dir_all(state.path().join("lists/partial"))?;
         fs::create_dir(state.path().join("empty"))?;
 
         let folder = state.path().display();
-        let options = vec![
+        let mut options = vec![
             format!("-oDir::Etc::SourceList={folder}/sources.list"),
             format!("-oDir::Etc::SourceParts={folder}/empty"),
             format!("-oDir::State::Lists={folder}/lists"),
@@ -135,6 +135,10 @@ impl Archive {
             "-oDir::Cache::srcpkgcache=".into(),
             "-oAcquire::Languages=none".into(),
         ];
+        if arch != Arch::NATIVE {
+            options
+                .extend(["Architecture", "Architectures"].map(|key| format!("-oAPT::{key}={}", arch.name())));
+        }
         let archive = Self { options, _state: state };
         archive.command("apt-get").args(["update", "-q"]).run()?;
         Ok(archive)
@@ -154,12 +158,25 @@ impl Archive {
         Ok(first.with_context(|| format!("{metapackage} depends on nothing"))?.into())
     }
 
+    /// These packages, and all that they depend on.
+    pub fn with_dependencies(&self, packages: &[&str]) -> Result<Vec<String>> {
+        let plan = self.command("apt-get").args(INSTALL).arg("--simulate").args(packages).read()?;
+        Ok(plan
+            .lines()
+            .filter_map(|line| Some(line.strip_prefix("Inst ")?.split(' ').next()?.into()))
+            .collect())
+    }
+
     /// Unpacks a package's files into `folder`. Nothing is installed, and none of its scripts run.
     pub fn unpack(&self, package: &str, folder: &Path) -> Result<()> {
+        self.unpack_all(&[package.into()], folder)
+    }
+
+    pub fn unpack_all(&self, packages: &[String], folder: &Path) -> Result<()> {
         let downloads = TempDir::with_prefix("tidegate-deb-")?;
-        self.command("apt-get").args(["download", package]).current_dir(&downloads).run()?;
-        let file =
-            fs::read_dir(&downloads)?.next().with_context(|| format!("apt fetched no {package}"))??;
-        shell::command("dpkg-deb").arg("--extract").arg(file.path()).arg(folder).run()
+        self.command("apt-get").arg("download").args(packages).current_dir(&downloads).run()?;
+        fs::read_dir(&downloads)?.try_for_each(|file| {
+            shell::command("dpkg-deb").arg("--extract").arg(file?.path()).arg(folder).run()
+        })
     }
 }

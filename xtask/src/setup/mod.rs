@@ -1,7 +1,9 @@
 //! Installs what a task needs: only what is missing, and after saying what that is.
 
 mod apt;
+mod conda;
 mod kernel;
+pub mod linters;
 pub mod monitoring;
 mod node;
 mod programs;
@@ -32,7 +34,7 @@ pub struct Options {
 pub enum Need<'a> {
     /// What builds the kernel programs.
     Toolchain,
-    /// rustfmt and clippy.
+    /// rustfmt, clippy and the other linters.
     Lints,
     NetworkTools,
     /// etcd, the API server and their relatives.
@@ -52,7 +54,11 @@ pub fn everything(programs: &Programs) -> Vec<Need<'_>> {
     let here =
         [Need::Toolchain, Need::Lints, Need::NetworkTools, Need::Kubernetes(programs), Need::Monitoring];
     let guests = KERNELS.iter().chain([Kernel::OLDEST_WITH_DRIVERS]).map(Need::Guest);
-    here.into_iter().chain(dist::TEST_NEEDS).chain(guests).collect()
+    here.into_iter()
+        .chain([Need::Tools(&[("tinyproxy", "tinyproxy-bin")])])
+        .chain(dist::TEST_NEEDS)
+        .chain(guests)
+        .collect()
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -98,7 +104,10 @@ impl<'a> Missing<'a> {
         for need in needs {
             match need {
                 Need::Toolchain => toolchain::check_compiler(&mut missing)?,
-                Need::Lints => toolchain::check_lints(&mut missing),
+                Need::Lints => {
+                    toolchain::check_lints(&mut missing);
+                    linters::check(&mut missing)?;
+                }
                 Need::NetworkTools => missing.check_network_tools()?,
                 Need::Kubernetes(programs) => programs.check(&mut missing)?,
                 Need::Monitoring => monitoring::check(&mut missing)?,

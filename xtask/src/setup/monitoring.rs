@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 
 use super::apt::{self, Archive};
 use super::{Missing, cache, fill_cache};
+use crate::arch::Arch;
 use crate::shell::{self, Run};
 
 const DEBIAN_RELEASE: &str = "bookworm";
@@ -41,7 +42,7 @@ pub(super) fn check(missing: &mut Missing) -> Result<()> {
     missing.step(what, move || {
         fill_cache(&folder, |scratch| {
             let (root, kept) = (scratch.join("root"), scratch.join("kept"));
-            Archive::open(DEBIAN_RELEASE, &[])?.unpack("prometheus", &root)?;
+            Archive::open(DEBIAN_RELEASE, Arch::NATIVE, &[])?.unpack("prometheus", &root)?;
             fs::create_dir(&kept)?;
             for program in ["prometheus", "promtool"] {
                 fs::rename(root.join("usr/bin").join(program), kept.join(program))?;

@@ -1,21 +1,13 @@
 //! etcd and the Kubernetes programs: conda-forge's static builds, pinned by hash.
 
-use std::path::{self, Path, PathBuf};
-use std::{env, fs};
+use std::path::{self, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::{Result, ensure};
 
-use super::{Missing, cache, fill_cache};
-use crate::shell::{self, Run};
+use super::conda::{self, Package};
+use super::{Missing, cache};
 
 const VERSIONS: &str = "kubernetes-1.34.3-etcd-3.4.16";
-
-struct Package {
-    file: &'static str,
-    sha256: &'static str,
-    programs: &'static [&'static str],
-}
 
 const PACKAGES: [Package; 5] = [
     Package {
@@ -45,8 +37,13 @@ const PACKAGES: [Package; 5] = [
     },
 ];
 
-/// What only a real node needs, from two of the same packages.
-const NODE_PACKAGES: [Package; 2] = [
+/// What only a real cluster needs.
+const NODE_PACKAGES: [Package; 3] = [
+    Package {
+        file: "coredns-1.8.4-ha8f183a_0.tar.bz2",
+        sha256: "c08a38880c25d4e5ac2be81f308530d3be55a25b7ee6cbeea67552a449273c7e",
+        programs: &["coredns"],
+    },
     Package { programs: &["kube-scheduler"], ..PACKAGES[1] },
     Package { programs: &["kubelet"], ..PACKAGES[2] },
 ];
@@ -64,7 +61,7 @@ impl Programs {
         self.named_or_cached(VERSIONS)
     }
 
-    /// The one with kubelet and kube-scheduler.
+    /// The one with kubelet, kube-scheduler and CoreDNS.
     pub fn node_folder(&self) -> Result<PathBuf> {
         self.named_or_cached(&format!("node-programs-{VERSIONS}"))
     }
@@ -92,99 +89,13 @@ impl Programs {
         packages: &'static [Package],
         missing: &mut Missing,
     ) -> Result<()> {
-        let names = || packages.iter().flat_map(|package| package.programs).copied();
-        let absent: Vec<_> = names().filter(|name| !shell::is_executable(&folder.join(name))).collect();
-        if absent.is_empty() {
-            return Ok(());
-        }
-        let (absent, place) = (absent.join(", "), folder.display());
+        let absent = conda::absent(&folder, packages);
         ensure!(
-            self.named.is_none(),
-            "{place} has no {absent}. Add what it lacks, or leave out --programs and TIDEGATE_PROGRAMS to \
-             have them downloaded"
+            absent.is_empty() || self.named.is_none(),
+            "{} has no {absent}. Add what it lacks, or leave out --programs and TIDEGATE_PROGRAMS to \
+             have them downloaded",
+            folder.display()
         );
-        ensure!(
-            cfg!(target_arch = "x86_64"),
-            "the downloads are for x86-64: give --programs a folder with {absent}"
-        );
-
-        let server = conda_server()?;
-        let fetch = if shell::find("micromamba").is_some() {
-            fetch_with_micromamba
-        } else {
-            ["curl", "unzip", "zstd", "bzip2"].into_iter().for_each(|tool| missing.program(tool, tool));
-            fetch_directly
-        };
-        missing.step(format!("{absent} from conda-forge (150 MB), in {place}"), move || {
-            fill_cache(&folder, |scratch| {
-                let (prefix, kept) = (scratch.join("prefix"), scratch.join("kept"));
-                fetch(packages, &server, &prefix)?;
-                fs::create_dir(&kept)?;
-                names().try_for_each(|name| fs::rename(prefix.join("bin").join(name), kept.join(name)))?;
-                Ok(kept)
-            })
-        });
-        Ok(())
+        conda::check(folder, packages, missing)
     }
-}
-
-/// The one that this machine is set up to use.
-fn conda_server() -> Result<String> {
-    let of_micromamba = || {
-        let settings = shell::command("micromamba").args(["config", "list", "--all", "--json"]).probe()?;
-        Some(serde_json::from_str::<Value>(&settings).ok()?["channel_alias"].as_str()?.to_owned())
-    };
-    env::var("CONDA_CHANNEL_ALIAS").ok().or_else(of_micromamba).context(
-        "etcd and the Kubernetes programs come from conda-forge. Install micromamba, or set \
-         CONDA_CHANNEL_ALIAS to a server that has that channel, or give --programs a folder with your own",
-    )
-}
-
-impl Package {
-    fn url(&self, server: &str) -> String {
-        format!("{}/conda-forge/linux-64/{}", server.trim_end_matches('/'), self.file)
-    }
-}
-
-/// micromamba knows the user's proxies, credentials and package cache.
-fn fetch_with_micromamba(packages: &[Package], server: &str, prefix: &Path) -> Result<()> {
-    let urls = packages.iter().map(|package| format!("{}#{}\n", package.url(server), package.sha256));
-    let list = prefix.with_extension("txt");
-    fs::write(&list, format!("@EXPLICIT\n{}", urls.collect::<String>()))?;
-    shell::command("micromamba")
-        .args(["create", "--yes", "--prefix"])
-        .arg(prefix)
-        .arg("--file")
-        .arg(list)
-        .run()
-}
-
-fn fetch_directly(packages: &[Package], server: &str, prefix: &Path) -> Result<()> {
-    fs::create_dir(prefix)?;
-    let tool = |name: &str| {
-        let mut command = shell::command(name);
-        command.current_dir(prefix);
-        command
-    };
-    for package in packages {
-        let (url, file) = (package.url(server), package.file);
-        eprintln!("{url}");
-        tool("curl")
-            .args(["--fail", "--location", "--retry", "3", "--progress-bar", "-o", file, &url])
-            .run()?;
-        let sum = tool("sha256sum").arg(file).read()?;
-        ensure!(sum.starts_with(package.sha256), "{url} does not have the SHA-256 {}", package.sha256);
-        // A `.conda` file is a zip archive around the tar archive.
-        let tar = match file.strip_suffix(".conda") {
-            Some(stem) => {
-                let inner = format!("pkg-{stem}.tar.zst");
-                tool("unzip").args(["-q", file, &inner]).run()?;
-                inner
-            }
-            None => file.into(),
-        };
-        let wanted = package.programs.iter().map(|name| format!("bin/{name}"));
-        tool("tar").args(["--extract", "--no-same-owner", "--file", &tar]).args(wanted).run()?;
-    }
-    Ok(())
 }

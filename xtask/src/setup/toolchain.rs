@@ -50,7 +50,9 @@ pub fn check_compiler(missing: &mut Missing) -> Result<()> {
     missing.step(format!("bpf-linker {version} for LLVM {llvm}, with `cargo install`"), move || {
         cargo()
             .env("PATH", path_with_llvm(llvm))
-            .args(["install", "bpf-linker", "--version", &version, "--locked", "--force"])
+            // LLVM does its work, so optimising it would only slow the install.
+            .args(["install", "bpf-linker", "--version", &version, "--locked", "--force", "--debug"])
+            .arg("--config=profile.dev.debug=false")
             .args(["--no-default-features", "--features", &format!("llvm-{llvm}")])
             .run()
     });

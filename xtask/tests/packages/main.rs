@@ -3,8 +3,10 @@
 //! The packages hold the binary under test. `cargo xtask dist --check` names those of the release build in
 //! `TIDEGATE_DIST`, and runs the ignored tests too.
 
+mod publishing;
 mod traffic;
 
+use std::env::consts::ARCH;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
@@ -58,7 +60,7 @@ fn untar(archive: &Path, folder: &Path, flags: &[&str]) -> Result<()> {
 }
 
 fn install_tarball(folder: &Path, prefix: &Path) -> Result<()> {
-    untar(&download(".tar.gz", folder)?, prefix, &["--strip-components=1"])
+    untar(&download(&format!("{ARCH}-linux.tar.gz"), folder)?, prefix, &["--strip-components=1"])
 }
 
 /// Unpacks the image in the folder `layout`, and returns a program that runs it.
@@ -112,7 +114,10 @@ fn the_deb_serves_and_a_purge_leaves_nothing() -> Result<()> {
         dpkg.args(["--path-include=*", action]);
         dpkg
     };
-    output_of(dpkg("--install").arg(download(".deb", cluster.folder())?))?;
+    output_of(
+        dpkg("--install")
+            .arg(download(if ARCH == "x86_64" { "amd64.deb" } else { "arm64.deb" }, cluster.folder())?),
+    )?;
     assert_eq!(output_of(dpkg("--verify").arg("tidegate"))?, "");
     for file in [
         "lib/systemd/system/tidegate.service",
@@ -132,7 +137,7 @@ fn the_deb_serves_and_a_purge_leaves_nothing() -> Result<()> {
 fn the_image_serves_and_resolves_names() -> Result<()> {
     let cluster = Cluster::new(Xdp::Auto)?;
     let folder = cluster.folder();
-    untar(&download(".oci.tar", folder)?, &folder.join("layout"), &[])?;
+    untar(&download(&format!("{ARCH}.oci.tar"), folder)?, &folder.join("layout"), &[])?;
     let runner = install_image(folder)?;
     balances_and_filters(&cluster, &runner)?;
 

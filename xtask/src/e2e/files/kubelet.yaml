@@ -5,6 +5,7 @@ authentication: {webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 cgroupDriver: systemd
 clusterDNS: [10.96.0.2]
+clusterDomain: cluster.local
 evictionHard: {memory.available: 10Mi}
 makeIPTablesUtilChains: false
 runtimeRequestTimeout: 5m
