@@ -97,6 +97,7 @@ spec:
           resources: {"requests":{"cpu":"100m","memory":"192Mi"}}
           volumeMounts:
             - {name: bpffs, mountPath: /sys/fs/bpf, mountPropagation: HostToContainer}
+            - {name: state, mountPath: /var/lib/tidegate}
       containers:
         - name: agent
           image: "localhost/tidegate:0.1.0"

@@ -45,11 +45,11 @@ impl Folders {
     /// Chains `gate` to the configuration that the runtime uses, which is the first by name, and returns its file.
     pub fn add_gate(&self, gate: &Value) -> Result<PathBuf> {
         let (stand_ins, theirs): (Vec<_>, Vec<_>) = self.files()?.into_iter().partition(|it| is_stand_in(it));
+        stand_ins.iter().try_for_each(|stand_in| disown(stand_in, &theirs))?;
         let gated =
             theirs.first().map(|first| add_to(first, gate).with_context(|| first.display().to_string()));
         let gated = gated.transpose()?;
-        let is_spare = |file: &&PathBuf| Some(*file) != gated.as_ref() && !is_named_in(file, &theirs);
-        stand_ins.iter().filter(is_spare).try_for_each(fs::remove_file)?;
+        stand_ins.iter().filter(|&file| Some(file) != gated.as_ref()).try_for_each(fs::remove_file)?;
         gated.with_context(|| self.no_configuration())
     }
 
@@ -73,7 +73,7 @@ impl Folders {
     pub fn remove_gate(&self) -> Result<()> {
         let files = self.files()?;
         let remove = |file: &PathBuf| match fs::read(file) {
-            _ if is_stand_in(file) && !is_named_in(file, &files) => Ok(fs::remove_file(file)?),
+            _ if is_stand_in(file) => disown(file, &files).and_then(|()| Ok(fs::remove_file(file)?)),
             Ok(bytes) if String::from_utf8_lossy(&bytes).contains(PLUGIN) => edit(file, |text| {
                 let text = multus::without_gate(text)?;
                 if is_list(file) { conflist::without_gate(&text) } else { Ok(text) }
@@ -109,10 +109,18 @@ fn is_stand_in(file: &Path) -> bool {
     text.ends_with(STAND_IN) && fs::read_to_string(file).is_ok_and(|text| text.contains(conflist::COPY_MARK))
 }
 
-/// Thick Multus names the file that was first when it started, and reads it for each pod.
-fn is_named_in(file: &Path, others: &[PathBuf]) -> bool {
-    let name = format!("/{}\"", file.file_name().unwrap_or_default().display());
-    others.iter().any(|other| fs::read_to_string(other).is_ok_and(|text| text.contains(&name)))
+/// Thick Multus names the file that was first when it started, and reads it for each pod. If that is a stand-in,
+/// which may go, it gets the plugin's own file.
+fn disown(stand_in: &Path, files: &[PathBuf]) -> Result<()> {
+    let stem = stand_in.to_string_lossy().replace(STAND_IN, "");
+    let Some(own) = files.iter().find(|file| !is_list(file) && file.with_extension("") == Path::new(&stem))
+    else {
+        return Ok(());
+    };
+    let [old, new] =
+        [stand_in, own].map(|file| format!("/{}\"", file.file_name().unwrap_or_default().display()));
+    let names_it = |file: &&PathBuf| fs::read_to_string(file).is_ok_and(|text| text.contains(&old));
+    files.iter().filter(names_it).try_for_each(|file| edit(file, |text| Ok(text.replace(&old, &new))))
 }
 
 fn add_to(file: &Path, gate: &Value) -> Result<PathBuf> {

@@ -58,7 +58,6 @@ containers:
     resources: {{ toJson .Values.resources }}
     volumeMounts:
       {{- include "tidegate.mounts" . | nindent 6 }}
-      - {name: state, mountPath: /var/lib/tidegate}
       - {name: probe, mountPath: /run/tidegate}
   {{- if .Values.cni.enabled }}
   - name: cni

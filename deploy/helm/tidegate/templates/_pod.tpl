@@ -27,9 +27,10 @@ securityContext:
 {{- end }}
 {{- end }}
 
-{{/* Those of the agent's containers that read its flags. */}}
+{{/* For each container that reads the agent's flags, which may name a file in any of them. */}}
 {{- define "tidegate.volumes" -}}
 - {name: bpffs, hostPath: {path: /sys/fs/bpf, type: Directory}}
+- {name: state, hostPath: {path: /var/lib/tidegate, type: DirectoryOrCreate}}
 {{- if .Values.config }}
 - name: config
   downwardAPI:
@@ -40,6 +41,7 @@ securityContext:
 
 {{- define "tidegate.mounts" -}}
 - {name: bpffs, mountPath: /sys/fs/bpf, mountPropagation: HostToContainer}
+- {name: state, mountPath: /var/lib/tidegate}
 {{- if .Values.config }}
 - {name: config, mountPath: /run/tidegate-config, readOnly: true}
 {{- end }}

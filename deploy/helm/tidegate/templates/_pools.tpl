@@ -13,6 +13,9 @@ The values of each DaemonSet, as `pools` in JSON: one for each pool, and a last 
     {{- fail (printf "pools: two are called %q" $pool.name) }}
   {{- end }}
   {{- $values := deepCopy (omit $.Values "pools") }}
+  {{- if $pool.maxSurge }}
+    {{- $_ := unset $values "updateStrategy" }}
+  {{- end }}
   {{- range $key, $value := omit $pool "name" }}
     {{- if has $key (list "extraArgs" "extraEnv" "extraVolumes" "extraVolumeMounts") }}
       {{- $value = concat (get $values $key | default list) $value }}

@@ -30,10 +30,12 @@ spec:
     {{- else }}
     type: RollingUpdate
     {{- $given := $strategy.rollingUpdate | default dict }}
-    {{- /* Kubernetes wants exactly one of the two above 0. */}}
     {{- $surges := has (toString ($given.maxUnavailable | default 0)) (list "0" "0%") }}
     {{- $surge := dig "maxSurge" ($surges | ternary .Values.maxSurge 0) $given }}
     {{- $unavailable := dig "maxUnavailable" (has (toString $surge) (list "0" "0%") | ternary 1 0) $given }}
+    {{- if eq (has (toString $surge) (list "0" "0%")) (has (toString $unavailable) (list "0" "0%")) }}
+    {{- fail "updateStrategy.rollingUpdate: exactly one of maxSurge and maxUnavailable must be above 0" }}
+    {{- end }}
     rollingUpdate: {maxSurge: {{ $surge }}, maxUnavailable: {{ $unavailable }}}
     {{- end }}
   {{- with .Values.minReadySeconds }}
@@ -52,7 +54,6 @@ spec:
       {{- include (.Values.cleanup | ternary "tidegate.cleanup" "tidegate.agent") . | nindent 6 }}
       volumes:
         {{- include "tidegate.volumes" . | nindent 8 }}
-        - {name: state, hostPath: {path: /var/lib/tidegate, type: DirectoryOrCreate}}
         - {name: probe, emptyDir: {}}
         {{- if .Values.cni.enabled }}
         {{- $folders := include "tidegate.cniFolders" . | fromYaml }}

@@ -35,6 +35,7 @@ fn what_kubectl_can_use_the_agent_can() -> Result<()> {
     site.kubeconfigs().context("kubeconfigs")?;
     site.proxies().context("proxies")?;
     site.rotation().context("rotation")?;
+    site.renewal_by_plugin().context("plugin")?;
     site.expiring_pages().context("paging")
 }
 
@@ -144,7 +145,8 @@ impl Site {
             (json!({"certificate-authority": "own.crt", "tls-server-name": "own"}), None),
             (json!({"certificate-authority": "", "certificate-authority-data": data("server.crt")?}), None),
             (json!({"certificate-authority": null, "insecure-skip-tls-verify": true}), None),
-            (json!({"tls-server-name": "own"}), Some("UnknownIssuer")),
+            (json!({"tls-server-name": "own"}), Some("is not one of the authorities")),
+            (json!({"certificate-authority": "own.crt"}), Some("UnknownIssuer")),
             (
                 json!({"certificate-authority": "server.crt", "tls-server-name": "other"}),
                 Some("--api-tls-name"),
@@ -171,6 +173,7 @@ impl Site {
         for (cluster, words, complaint) in [
             (&hidden, &[("HTTPS_PROXY", &*live), ("NO_PROXY", "localhost,.svc,,10.0.0.0/8")][..], None),
             (&json!({}), &[("https_proxy", &dead), ("no_proxy", "a, 192.168.0.0/16")], None),
+            (&json!({}), &[("HTTPS_PROXY", "http://no url"), ("NO_PROXY", "*")], None),
             (&json!({}), &[("HTTP_PROXY", &dead), ("ALL_PROXY", &dead)], None),
             (
                 &json!({}),
@@ -209,6 +212,23 @@ impl Site {
             fs::copy(self.file(&format!("agent.{part}")), self.file(&format!("nobody.{part}")))?;
         }
         agent.wait_ready()
+    }
+
+    /// Its first answer is refused, its second run fails, and its third has a certificate.
+    fn renewal_by_plugin(&self) -> Result<()> {
+        let version = "client.authentication.k8s.io/v1";
+        let pem = |file| fs::read_to_string(self.file(file));
+        let certificate =
+            json!({"clientCertificateData": pem("agent.crt")?, "clientKeyData": pem("agent.key")?});
+        for (run, status) in [(1, json!({"token": "wrong\n"})), (3, certificate)] {
+            let answer = json!({"apiVersion": version, "kind": "ExecCredential", "status": status});
+            fs::write(self.file(&format!("answer-{run}")), answer.to_string())?;
+        }
+        let script =
+            r#"cd "$FOLDER"; echo >> runs; runs=$(wc -l < runs); cat answer-$((runs > 3 ? 3 : runs))"#;
+        let folder = json!({"name": "FOLDER", "value": self.api.folder});
+        let plugin = json!({"apiVersion": version, "command": "sh", "args": ["-c", script], "env": [folder]});
+        self.agent(self.write_kubeconfig(json!({}), json!({"exec": plugin}))?)?.wait_ready()
     }
 
     /// etcd forgets its history between any two pages.

@@ -141,17 +141,15 @@ fn what_the_first_release_nested_in_multus_is_undone() -> Result<()> {
 }
 
 #[test]
-fn a_stand_in_that_thick_multus_reads_loses_only_its_gate() -> Result<()> {
-    let folders = Folders::with(&[("10-a.conf", SINGLE)])?;
-    output_of(&mut folders.command("install-cni")?)?;
-    let shim = json!({"cniVersion": "0.3.1", "type": "multus-shim", "clusterNetwork": "/host/10-a-tidegate.conflist"});
-    fs::write(folders.file("00-multus.conf"), shim.to_string())?;
-    for (command, has_gate) in [("install-cni", true), ("remove-cni", false)] {
+fn thick_multus_is_not_left_with_a_stand_in() -> Result<()> {
+    let shim = |file| json!({"cniVersion": "0.3.1", "type": "multus-shim", "clusterNetwork": format!("/host/{file}")});
+    for command in ["install-cni", "remove-cni"] {
+        let folders = Folders::with(&[("10-a.conf", SINGLE)])?;
+        output_of(&mut folders.command("install-cni")?)?;
+        fs::write(folders.file("00-multus.conf"), shim("10-a-tidegate.conflist").to_string())?;
         output_of(&mut folders.command(command)?)?;
-        assert_eq!(
-            fs::read_to_string(folders.file("10-a-tidegate.conflist"))?.contains("stateDir"),
-            has_gate
-        );
+        assert_eq!(fs::read_to_string(folders.file("00-multus.conf"))?, shim("10-a.conf").to_string());
+        assert!(!format!("{:?}", folders.contents()?).contains("10-a-tidegate"));
     }
     Ok(())
 }

@@ -38,6 +38,11 @@ fn bad_values_are_refused_with_the_reason() {
         ("apiServer.addresses={http://192.0.2.1}", "/apiServer/addresses/0"),
         ("startupTaint.key=a' || true", "/startupTaint/key"),
         ("maxSurge=0", "/maxSurge"),
+        (
+            "updateStrategy.rollingUpdate.maxSurge=1,updateStrategy.rollingUpdate.maxUnavailable=1",
+            "exactly one",
+        ),
+        ("fullnameOverride=on", "/fullnameOverride"),
         ("platform=k4s", "/platform"),
         ("nameOverride=a: b", "/nameOverride"),
         ("pools[0].name=a", "nodeSelector"),
@@ -92,6 +97,20 @@ fn another_name_leaves_no_reference_to_the_usual_one() -> Result<()> {
         !["\"tidegate\"", ":tidegate", "net/tidegate", "\"tidegate-"].iter().any(|it| text.contains(it)),
         "{text}"
     );
+    Ok(())
+}
+
+/// A flag may name a file on any of the agent's volumes.
+#[test]
+fn whatever_gets_the_agents_flags_gets_its_files() -> Result<()> {
+    let objects =
+        render("--set=config.mode=ipvs,extraVolumeMounts[0].name=own,extraVolumeMounts[0].mountPath=/own")?;
+    let pod = &only(&objects, "DaemonSet")["spec"]["template"]["spec"];
+    let (_probe, agents) = items(&pod["containers"][0]["volumeMounts"]).split_last().context("no mounts")?;
+    assert_eq!(agents.len(), 4);
+    for other in [&pod["initContainers"][1], &only(&objects, "Pod")["spec"]["containers"][0]] {
+        assert_eq!(items(&other["volumeMounts"]), agents);
+    }
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! The certificates and the token, as their files hold them now.
+//! The certificates and the token, as their files or a plugin have them now.
 
 use std::fs;
 use std::path::Path;
@@ -7,6 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kube::Config;
 use secrecy::ExposeSecret;
+
+use super::plugin::{self, Issued};
 
 #[derive(PartialEq)]
 pub struct Credentials {
@@ -18,21 +20,31 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    pub fn read(config: &Config) -> Result<Self> {
+    /// `issued` keeps a plugin's last answer. The plugin is asked if there is none, or it has expired.
+    pub fn read(config: &Config, issued: &mut Option<Issued>) -> Result<Self> {
         let user = &config.auth_info;
         let certificate = pem(user.client_certificate_data.as_deref(), user.client_certificate.as_deref());
         let key = pem(user.client_key_data.as_ref().map(|it| it.expose_secret()), user.client_key.as_deref());
-        let identity = match (certificate.context("client-certificate")?, key.context("client-key")?) {
+        let mut identity = match (certificate.context("client-certificate")?, key.context("client-key")?) {
             (Some(certificate), Some(key)) => Some([certificate, key]),
             (Some(_), None) => bail!("client-key: there is none for the client-certificate"),
             (None, _) => None,
         };
         let inline = user.token.as_ref().map(|token| token.expose_secret().to_owned());
         // The file has the newer of the two.
-        let token = match user.token_file.as_deref().map(token_in) {
+        let mut token = match user.token_file.as_deref().map(token_in) {
             Some(Err(error)) if inline.is_none() => return Err(error.context("tokenFile")),
             from_file => from_file.and_then(Result::ok).or(inline),
         };
+        let has_own = identity.is_some() || token.is_some() || user.username.is_some();
+        if let Some(plugin) = user.exec.as_ref().filter(|_| !has_own) {
+            let last = issued.take().filter(|it| !it.has_expired());
+            let answer = issued.insert(last.map_or_else(|| plugin::run(plugin), Ok).context("exec")?);
+            let pems = [&answer.client_certificate_data, &answer.client_key_data]
+                .map(|pem| pem.clone().into_bytes());
+            identity = Some(pems).filter(|[certificate, _]| !certificate.is_empty());
+            token = Some(answer.token.trim().to_owned()).filter(|token| !token.is_empty());
+        }
         // kube would panic.
         ensure!(!token.iter().any(|it| it.contains(char::is_control)), "token: it has a control character");
         let authorities = config.root_cert_file.as_deref().map(read).transpose();

@@ -35,7 +35,9 @@ pub fn read(path: &Path, master: Option<&Uri>) -> Result<Config> {
         || server_url(cluster.server.as_ref().context("server: there is none; add it, or pass --master")?);
     cluster.server = Some(master.cloned().map_or_else(own, Ok)?.to_string());
     let file = cluster.certificate_authority.clone().filter(|_| cluster.certificate_authority_data.is_none());
-    let has_proxy = cluster.proxy_url.is_some();
+    let proxy = cluster.proxy_url.clone();
+    // Without one, kube would read the environment's, whatever `NO_PROXY` says.
+    cluster.proxy_url.get_or_insert_with(|| "unused".into());
 
     let context = Context { user: Some(String::new()), ..Context::default() };
     let mut config = Config::try_from(Kubeconfig {
@@ -45,8 +47,13 @@ pub fn read(path: &Path, master: Option<&Uri>) -> Result<Config> {
         auth_infos: vec![NamedAuthInfo { auth_info: Some(user), ..NamedAuthInfo::default() }],
         ..Kubeconfig::default()
     })?;
-    // kube takes the environment's proxy whatever `NO_PROXY` says.
-    config.proxy_url.take_if(|_| !has_proxy);
+    config.proxy_url.take_if(|_| proxy.is_none());
+    if let Some(for_plugin) = config.auth_info.exec.as_mut().and_then(|plugin| plugin.cluster.as_mut()) {
+        for_plugin.proxy_url = proxy;
+    }
+    if config.accept_invalid_certs {
+        tracing::warn!("insecure-skip-tls-verify is set: the API server's certificate is not checked");
+    }
     config.root_cert_file = file.map(Into::into);
     Ok(config)
 }

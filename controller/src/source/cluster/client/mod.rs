@@ -3,6 +3,7 @@
 
 mod credentials;
 pub mod kubeconfig;
+mod plugin;
 mod proxy;
 mod tls;
 
@@ -16,16 +17,18 @@ use hyper_timeout::TimeoutConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::{Body, ConfigExt};
 use kube::{Client, Config};
+use plugin::Issued;
 use proxy::Proxy;
 use tokio::sync::Mutex;
 use tower::{BoxError, ServiceBuilder};
 
 /// `config.proxy_url` is the kubeconfig's own. Without one, the environment decides.
 pub fn new(config: Config) -> Result<Client> {
-    let (proxy, credentials) = (Proxy::of(&config)?, Credentials::read(&config)?);
+    let (proxy, mut issued) = (Proxy::of(&config)?, None);
+    let credentials = Credentials::read(&config, &mut issued)?;
     let client = connect(&config, proxy.clone(), &credentials)?;
     let namespace = config.default_namespace.clone();
-    let session = Mutex::new(Session { credentials, client, is_refused: false });
+    let session = Mutex::new(Session { credentials, issued, client, is_refused: false });
     let rotating = Arc::new(Rotating { config, proxy, session });
     Ok(Client::new(tower::service_fn(move |request| rotating.clone().send(request)), namespace))
 }
@@ -39,8 +42,9 @@ struct Rotating {
 /// An open connection keeps the certificate of its handshake, so new credentials get new connections.
 struct Session {
     credentials: Credentials,
+    issued: Option<Issued>,
     client: Client,
-    /// A credential plugin must be asked again.
+    /// The server has answered 401, and the credentials have not been read since.
     is_refused: bool,
 }
 
@@ -58,12 +62,14 @@ impl Rotating {
 
     /// Files that are missing or half written leave the last credentials in use.
     fn current(&self) -> Client {
-        let mut session = self.session.blocking_lock();
-        let renewed = Credentials::read(&self.config).and_then(|credentials| {
-            if session.is_refused || credentials != session.credentials {
-                let client = connect(&self.config, self.proxy.clone(), &credentials)?;
-                *session = Session { credentials, client, is_refused: false };
+        let session = &mut *self.session.blocking_lock();
+        session.issued.take_if(|_| session.is_refused);
+        let renewed = Credentials::read(&self.config, &mut session.issued).and_then(|credentials| {
+            if credentials != session.credentials {
+                session.client = connect(&self.config, self.proxy.clone(), &credentials)?;
+                session.credentials = credentials;
             }
+            session.is_refused = false;
             Ok(())
         });
         match renewed {
@@ -78,7 +84,7 @@ impl Rotating {
 fn connect(config: &Config, proxy: Option<Proxy>, credentials: &Credentials) -> Result<Client> {
     let mut config = config.clone();
     config.auth_info.token = credentials.token.as_deref().map(Into::into);
-    config.auth_info.token_file = None;
+    (config.auth_info.token_file, config.auth_info.exec) = (None, None);
     let tls = tls::settings(&config, credentials)?;
 
     let mut https = HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_or_http();

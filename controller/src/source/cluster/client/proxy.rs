@@ -24,6 +24,8 @@ impl Proxy {
         let own = config.proxy_url.as_ref().map(|url| ("proxy-url", url.to_string()));
         let variable = |name: &str| std::env::var(name).ok();
         let Some((source, url)) = own.or_else(|| from_environment(server, variable)) else { return Ok(None) };
+        // The host follows the last `@`, and hyper takes the first.
+        let url = url.replacen('@', "%40", url.matches('@').count().saturating_sub(1));
         let proxy = Matcher::builder().all(url).build().intercept(server);
         // The URL may hold a password, so it is not shown.
         let proxy = proxy
@@ -136,4 +138,12 @@ fn no_proxy_is_read_as_go_reads_it() {
     for server in ["https://localhost:7445", "https://127.0.0.2", "https://[::1]", "http://10.0.0.1"] {
         assert!(!is_proxied(server, ""), "{server}");
     }
+}
+
+#[test]
+fn a_password_may_hold_an_at_sign() {
+    let mut config = Config::new("https://a".parse().unwrap());
+    config.proxy_url = "socks5://user:p@ss@proxy".parse().ok();
+    let Proxy(proxy) = Proxy::of(&config).unwrap().unwrap();
+    assert_eq!((proxy.raw_auth(), proxy.uri().host()), (Some(("user", "p@ss")), Some("proxy")));
 }

@@ -23,7 +23,7 @@ pub fn settings(config: &Config, credentials: &Credentials) -> Result<ClientConf
     };
     let verifies = config.cluster_url.scheme_str() == Some("https") && !config.accept_invalid_certs;
 
-    // kube still sees to the system's authorities, which the image lacks, and to a plugin's certificate.
+    // kube still sees to the system's authorities, which the image lacks.
     let mut rest = config.clone();
     (rest.root_cert, rest.root_cert_file) = ((authorities.is_some() || !verifies).then(Vec::new), None);
     let user = &mut rest.auth_info;
@@ -99,7 +99,10 @@ impl ServerCertVerifier for Verifier {
         match self.by_chain.verify_server_cert(own, intermediates, name, ocsp, now) {
             Err(Error::InvalidCertificate(error)) if lacks_only_an_issuer(&error) => {
                 if !self.authorities.iter().any(|authority| authority == own) {
-                    return Err(CertificateError::UnknownIssuer.into());
+                    const IS_CA: &str =
+                        "the server's certificate has CA:TRUE, and is not one of the authorities";
+                    let is_ca = error != CertificateError::UnknownIssuer;
+                    return Err(if is_ca { Error::General(IS_CA.into()) } else { error.into() });
                 }
                 verify_server_name(&own.try_into()?, name).map(|()| ServerCertVerified::assertion())
             }
@@ -149,8 +152,10 @@ mod tests {
     fn its_own_authority_is_still_checked_for_its_name_and_its_dates() {
         let (own, other) = (self_signed(), self_signed());
         let plain = Config::new("http://a".parse().unwrap());
-        let provider =
-            settings(&plain, &Credentials::read(&plain).unwrap()).unwrap().crypto_provider().clone();
+        let provider = settings(&plain, &Credentials::read(&plain, &mut None).unwrap())
+            .unwrap()
+            .crypto_provider()
+            .clone();
         let verifier = Verifier::new(vec![own.clone()], provider).unwrap();
         let passes = |shown, name: &'static str, hours: i64| {
             let seconds = UnixTime::now().as_secs().saturating_add_signed(hours * 3600);

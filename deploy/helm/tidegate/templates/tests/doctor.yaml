@@ -1,6 +1,6 @@
 {{- /* It lacks the agents' label, or their DaemonSet would take it for one of its own. */}}
 {{- range $values := (include "tidegate.pools" . | fromJson).pools }}
-{{- $_ := set $values "nodeSelector" (merge (deepCopy (($.Values.doctor).nodeSelector | default dict)) ($values.nodeSelector | default dict)) }}
+{{- $_ := set $values "nodeSelector" (merge ($values.nodeSelector | default dict) (($.Values.doctor).nodeSelector | default dict)) }}
 {{- with dict "Values" $values "Release" $.Release "Chart" $.Chart "Files" $.Files }}
 ---
 apiVersion: v1
