@@ -35,8 +35,9 @@ pub fn shape<T: Copy>(field: impl FnOnce(&Shape) -> &T) -> T {
 #[inline(always)]
 pub fn state(field: impl FnOnce(&State) -> &u32) -> u32 {
     // SAFETY: it is a reference. The read is volatile because the agent writes the value.
-    let read = |state| unsafe { core::ptr::read_volatile(field(state)) };
-    FLOW_STATE.get(0).map_or(0, |state| super::in_order(|| read(state)))
+    let value = FLOW_STATE.get(0).map_or(0, |state| unsafe { core::ptr::read_volatile(field(state)) });
+    super::order_reads();
+    value
 }
 
 /// A place in a map's value. The verifier refuses an access outside the value.

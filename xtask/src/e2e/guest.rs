@@ -17,7 +17,7 @@ use crate::setup::NodeDisk;
 /// Of `lab-shell.socket`.
 const SHELL_PORT: u16 = 2323;
 /// The guest is emulated, perhaps on a busy machine.
-const DEADLINE: Duration = Duration::from_secs(300);
+const DEADLINE: Duration = Duration::from_secs(480);
 
 /// One of the two nodes.
 #[derive(Clone, Copy)]

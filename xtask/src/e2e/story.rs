@@ -59,8 +59,9 @@ fn examine(site: &Site, untouched: &[String]) -> Result<()> {
     // The chart must mount one.
     site.run("umount /sys/fs/bpf; echo 1 > /proc/sys/net/ipv4/ip_forward; iptables -P FORWARD DROP")?;
     site.deploy(&chart(), &[&settings(), "--set=doctor.only=true"])?;
-    let report = site.helm("test", &["--logs"])?;
-    eprintln!("{report}");
+    site.helm("test", &[])?;
+    // The API server has no way to the kubelets' logs.
+    let report = site.run("cat /var/log/pods/*doctor*/doctor/0.log || true")?.concat();
     ensure!(
         report.contains("nftables table ip filter") && !report.contains("cannot tell"),
         "it missed the firewall"
