@@ -33,6 +33,10 @@ pub fn run(out: &Path, programs: &Programs) -> Result<()> {
             let built = cargo::build(&["--workspace", "--test", "packages"])?;
             let (binary, programs) = (elsewhere.path().join("bin/tidegate"), programs.folder()?);
             let paths = [("TIDEGATE_DIST", out), ("TIDEGATE_BIN", &binary), ("TIDEGATE_PROGRAMS", &programs)];
+            // Publishing asks cargo for the bill of materials, and sudo would hide the user's toolchain.
+            let homes = ["CARGO_HOME", "RUSTUP_HOME"].map(|name| (name, env::var_os(name)));
+            let homes = homes.iter().filter_map(|(name, folder)| Some((*name, Path::new(folder.as_ref()?))));
+            let paths = Vec::from_iter(paths.into_iter().chain(homes));
             Suite { paths: &paths, jobs: 1 }.run(built.all_tests(), &["--include-ignored"])
         })?;
         report.step("upgrade", || upgrade::test(Some(&elsewhere.path().join("bin/tidegate")), ""))?;
