@@ -13,7 +13,7 @@ use socket2::{Domain, Socket, Type};
 pub const PATIENCE: Duration = Duration::from_secs(10);
 /// How long to wait for a reply that should not come.
 pub const SILENCE: Duration = Duration::from_millis(300);
-const BIND_ATTEMPTS: usize = 20;
+const BIND_ATTEMPTS: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Transport {
@@ -65,7 +65,8 @@ impl Connection {
     pub fn new(transport: Transport, source: IpAddr, port: Option<u16>, server: SocketAddr) -> Result<Self> {
         let kind = if transport == Transport::Tcp { Type::STREAM } else { Type::DGRAM };
         let socket = Socket::new(Domain::for_address(server), kind, None)?;
-        socket.set_reuse_address(true)?;
+        // The ports come round again in a long test, and one that is still open must then be passed over.
+        socket.set_reuse_address(port.is_some())?;
         let bind = || socket.bind(&SocketAddr::new(source, port.unwrap_or_else(unused_port)).into());
         // On a node, the port may be that of one of the agent's own connections.
         let is_taken = |outcome: &io::Result<()>| {
@@ -73,6 +74,7 @@ impl Connection {
         };
         let bound = (0..BIND_ATTEMPTS).map(|_| bind()).find(|outcome| !is_taken(outcome));
         bound.unwrap_or_else(bind).with_context(|| format!("cannot bind a port of {source}"))?;
+        socket.set_reuse_address(true)?;
         Ok(Self { socket, server })
     }
 
