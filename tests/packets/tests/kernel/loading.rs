@@ -5,6 +5,10 @@ use tidegate::bpf::{Program, Programs};
 use tidegate_common::Settings;
 use tidegate_lab::Bpffs;
 
+/// Well below the kernel's million, so that a change shows here before it fails on a user's kernel. The programs for
+/// arm64 have barriers, which cost the verifier up to a fifth more.
+const MOST_VERIFIED: u32 = if cfg!(target_arch = "aarch64") { 600_000 } else { 500_000 };
+
 #[test]
 fn every_program_loads_with_every_option_and_with_none() -> Result<()> {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
@@ -24,8 +28,7 @@ fn every_program_loads_with_every_option_and_with_none() -> Result<()> {
         for program in Program::ALL {
             let verified = programs.info(program)?.verified_instruction_count().unwrap_or(0);
             println!("  {:16}{verified:>8}", program.name());
-            // Half of the kernel's limit, so that a change shows here before it fails on a user's kernel.
-            assert!((1..500_000).contains(&verified), "{program:?}");
+            assert!((1..MOST_VERIFIED).contains(&verified), "{program:?}");
         }
     }
     Ok(())
