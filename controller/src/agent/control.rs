@@ -58,7 +58,8 @@ impl Listener {
             fs::DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
             let folder = File::open(state_dir)?;
             let path = short_path(&folder);
-            remove_old_socket(&path)?;
+            // If it stays, as on a read-only disk, a bind would only say that the address is in use.
+            crate::bpf::remove_if_present(&path)?;
             let socket = UnixListener::bind(&path)?;
             fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
             io::Result::Ok(socket)
@@ -82,12 +83,6 @@ impl Listener {
             }
         }
     }
-}
-
-/// If it stays, as on a read-only disk, a bind would only say that the address is in use.
-pub(super) fn remove_old_socket(path: &Path) -> io::Result<()> {
-    fs::remove_file(path)
-        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
 async fn converse(mut stream: UnixStream, calls: mpsc::Sender<Call>) -> Result<()> {

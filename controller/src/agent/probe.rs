@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixListener;
 
-use super::control::remove_old_socket;
+use crate::bpf::remove_if_present;
 use crate::http::Health;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -27,7 +27,7 @@ pub enum Probe {
 pub(super) fn serve(path: &Path, health: Arc<Health>) -> Result<()> {
     // A container that restarts finds the last one's socket.
     let is_old = path.metadata().is_ok_and(|found| found.file_type().is_socket());
-    let listener = (if is_old { remove_old_socket(path) } else { Ok(()) })
+    let listener = (if is_old { remove_if_present(path) } else { Ok(()) })
         .and_then(|()| UnixListener::bind(path))
         .with_context(|| format!("--probe-socket: cannot listen on {}", path.display()))?;
     tokio::spawn(async move {

@@ -102,7 +102,7 @@ fn replace_pin(pin_dir: &Path, name: &str, make: impl FnOnce(&Path) -> Result<()
     replace().with_context(|| format!("cannot pin {}", pin.display()))
 }
 
-fn remove_if_present(file: &Path) -> io::Result<()> {
+pub(crate) fn remove_if_present(file: &Path) -> io::Result<()> {
     match fs::remove_file(file) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         outcome => outcome,

@@ -29,5 +29,6 @@ pub use netlink::{follow, identity_of};
 pub use network::{Identity, Network};
 pub use service_routes::{Origin, ServiceRoutes, Target};
 pub use survey::{Filter, Survey};
+pub(crate) use sysctl::path_of as sysctl_path;
 pub use sysctl::{Switch, accept_local_sources, read_sysctl, switch_on_again, switches_that_are_on};
 pub use topology::{Past, Topology};

@@ -9,7 +9,7 @@ use tidegate_common::Family;
 use super::{Finding, Level, Report};
 use crate::agent::Options;
 use crate::bpf::detour_ports;
-use crate::host::{Switch, Topology, read_sysctl};
+use crate::host::{Switch, Topology, read_sysctl, sysctl_path};
 
 const LOCAL_PORTS: &str = "net.ipv4.ip_local_port_range";
 const RESERVED_PORTS: &str = "net.ipv4.ip_local_reserved_ports";
@@ -52,7 +52,7 @@ fn forwarding(family: Family, options: &Options) -> Result<Finding> {
 }
 
 fn is_writable(name: &str) -> bool {
-    access(format!("/proc/sys/{}", name.replace('.', "/")).as_str(), AccessFlags::W_OK).is_ok()
+    access(&sysctl_path(name), AccessFlags::W_OK).is_ok()
 }
 
 fn accept_local(is_hooked: bool, will_be_prepared: bool) -> Result<Finding> {

@@ -98,6 +98,7 @@ fn connect(config: &Config, proxy: Option<Proxy>, credentials: &Credentials) -> 
     let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
         .build::<_, Body>(connector);
+    // No retry layer: kube's would wait out a `Retry-After` with no jitter, 15 times, unseen and at the same address.
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
