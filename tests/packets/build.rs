@@ -1,6 +1,6 @@
 //! Compiles the yardsticks.
 
-#[path = "../../controller/build/kernel_programs.rs"]
+#[path = "../../controller/datapath/build/kernel_programs.rs"]
 mod kernel_programs;
 
 fn main() -> std::process::ExitCode {

@@ -139,7 +139,7 @@ fn check_formatting() -> Result<()> {
 }
 
 /// On the host, the kernel programs are compiled out. The flags and the folder are those of
-/// `controller/build`, so that the two share their build scripts and macros.
+/// `controller/datapath/build`, so that the two share their build scripts and macros.
 fn lint_kernel_programs() -> Result<()> {
     let arch = format!("--cfg=bpf_target_arch=\"{}\"", env::consts::ARCH);
     cargo()

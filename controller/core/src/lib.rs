@@ -3,6 +3,7 @@
 //! An [`Engine`] observes [`model::Event`]s, makes a [`Plan`] for what they touched, and applies it to a
 //! [`MapStore`], keeping its [`Tables`] equal to the store.
 
+mod backoff;
 mod engine;
 mod groups;
 mod host;
@@ -11,18 +12,22 @@ mod maps;
 pub mod model;
 mod plan;
 mod policy;
+mod problems;
 mod quota;
 mod repair;
 mod report;
 mod service;
 mod store;
+pub mod text;
 mod trie;
 
+pub use backoff::Backoff;
 pub use engine::{Config, Engine, LocalDetection, ObjectCounts};
 pub use lookup::Decision;
 pub use maps::{Entries, MapId, Op, Table, Tables};
 pub use plan::Plan;
 pub use policy::{Isolation, Miss, Oversized, PolicyView, Question, RuleName, RuleView};
+pub use problems::Problems;
 pub use quota::{Quotas, Refusal, Refused};
 pub use repair::{Noting, Written};
 pub use report::{Failure, MapCounts, Owner, SyncReport};

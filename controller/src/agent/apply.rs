@@ -14,11 +14,11 @@ use super::queue::QueueMetrics;
 use super::snapshot::{self, Recorder};
 use super::sync::Syncer;
 use super::{Options, Shared, WriterLock};
-use crate::bpf::{self, Counters, Hooks, KernelStore, RawMap};
-use crate::host::{self, Network};
 use crate::http::{Health, Metrics};
-use crate::problems::Problems;
-use crate::source::{Scope, manifests};
+use tidegate_core::Problems;
+use tidegate_datapath::bpf::{self, Counters, Hooks, KernelStore, RawMap};
+use tidegate_datapath::host::{self, Network};
+use tidegate_kube::{Scope, manifests};
 
 /// An empty folder among the pins. While it is there, the maps hold nothing but part of a snapshot.
 const UNFINISHED: &str = "restoring";

@@ -9,9 +9,9 @@ use tidegate_common::InterfaceIndex;
 use super::XdpMode;
 use super::sharing::Share;
 use super::xdp::{Choice, Situation};
-use crate::bpf::tc::Changes;
-use crate::bpf::{self, Hook, Hooks, Programs, Standing, XdpProgram};
-use crate::host::{Card, Device, Role, accept_local_sources, identity_of};
+use tidegate_datapath::bpf::tc::Changes;
+use tidegate_datapath::bpf::{self, Hook, Hooks, Programs, Standing, XdpProgram};
+use tidegate_datapath::host::{Card, Device, Role, accept_local_sources, identity_of};
 
 pub struct Attached {
     /// As it was then.

@@ -59,7 +59,7 @@ impl Listener {
             let folder = File::open(state_dir)?;
             let path = short_path(&folder);
             // If it stays, as on a read-only disk, a bind would only say that the address is in use.
-            crate::bpf::remove_if_present(&path)?;
+            tidegate_datapath::bpf::remove_if_present(&path)?;
             let socket = UnixListener::bind(&path)?;
             fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
             io::Result::Ok(socket)

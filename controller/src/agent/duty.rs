@@ -3,7 +3,7 @@
 use tidegate_core::model::Event;
 
 use super::Options;
-use crate::source::Kind;
+use tidegate_kube::Kind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Duty {

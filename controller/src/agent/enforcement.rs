@@ -10,7 +10,7 @@ use tidegate_core::{Engine, Owner};
 use tokio::time::{Instant, sleep_until};
 
 use super::sync::Syncer;
-use crate::bpf::Standing;
+use tidegate_datapath::bpf::Standing;
 
 /// So that many changes share one check.
 const DELAY: Duration = Duration::from_secs(1);

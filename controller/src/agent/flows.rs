@@ -8,7 +8,7 @@ use tidegate_core::Decision;
 use tidegate_core::model::{Direction, Protocol};
 
 use super::names::Thing;
-use crate::bpf::{Connection, Outcome};
+use tidegate_datapath::bpf::{Connection, Outcome};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

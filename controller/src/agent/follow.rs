@@ -12,7 +12,7 @@ use tidegate_common::Event;
 
 use super::control::Call;
 use super::flows::Row;
-use crate::bpf::{Counters, Judgement, Outcome, Verdicts, uptime};
+use tidegate_datapath::bpf::{Counters, Judgement, Outcome, Verdicts, uptime};
 
 /// Verdicts a second, from each CPU and of each outcome.
 const RATE: u32 = 1000;

@@ -17,8 +17,8 @@ use tidegate_core::{Engine, Owner};
 
 use super::Duty;
 use super::sync::Syncer;
-use crate::bpf::Standing;
-use crate::host::{Past, Role, Topology};
+use tidegate_datapath::bpf::Standing;
+use tidegate_datapath::host::{Past, Role, Topology};
 
 const FOLDER: &str = "sandboxes";
 

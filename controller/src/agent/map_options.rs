@@ -4,7 +4,7 @@ use clap::value_parser;
 use tidegate_common::LAYOUT_VERSION;
 
 use super::quota_options::QuotaOptions;
-use crate::bpf::Capacity;
+use tidegate_datapath::bpf::Capacity;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct MapOptions {

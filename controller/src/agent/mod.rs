@@ -51,11 +51,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::bpf::{Counters, FlowTable};
-use crate::host;
 use crate::http::{self, Health, Metrics, Server, Wildcard};
-use crate::problems::Problems;
-use crate::source::{Update, cluster, manifests};
+use tidegate_core::Problems;
+use tidegate_datapath::bpf::{Counters, FlowTable};
+use tidegate_datapath::host;
+use tidegate_kube::{Update, cluster, manifests};
 
 /// How many updates may be on their way to the queue.
 const BACKLOG: usize = 256;

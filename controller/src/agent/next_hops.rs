@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::bpf::NextHops;
-use crate::host::neighbours;
+use tidegate_datapath::bpf::NextHops;
+use tidegate_datapath::host::neighbours;
 
 /// With the kernel's three probes, a silent change is found within 30 s.
 const LONGEST_PERIOD: Duration = Duration::from_secs(20);

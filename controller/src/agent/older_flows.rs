@@ -13,9 +13,9 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use tidegate_common::{InterfaceIndex, Tuple, protocol};
 
-use crate::bpf::older_flows::{Entries, Key, Maps, key};
-use crate::bpf::{Hooks, has_flows_in_layout_1};
-use crate::host::conntrack::{self, Tracked};
+use tidegate_datapath::bpf::older_flows::{Entries, Key, Maps, key};
+use tidegate_datapath::bpf::{Hooks, has_flows_in_layout_1};
+use tidegate_datapath::host::conntrack::{self, Tracked};
 
 /// An empty folder among the pins. It tells the next agent that this one did not finish.
 const UNFINISHED: &str = "first_hooks";

@@ -10,8 +10,8 @@ use tidegate_core::{Config, LocalDetection, MapId};
 use super::map_options::MapOptions;
 use super::policy_options::PolicyOptions;
 use super::settings::{DetectLocal, ProxySettings, parse_duration, parse_switch};
-use crate::bpf::{Programs, Recipe};
-use crate::source::cluster::{ApiOptions, Servers};
+use tidegate_datapath::bpf::{Programs, Recipe};
+use tidegate_kube::cluster::{ApiOptions, Servers};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {

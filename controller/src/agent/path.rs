@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use tidegate_common::InterfaceIndex;
 
-use crate::host::{Role, Sides, Topology};
+use tidegate_datapath::host::{Role, Sides, Topology};
 
 /// How many devices the text names.
 const EXAMPLES: usize = 4;

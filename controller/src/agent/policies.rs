@@ -10,8 +10,8 @@ use tidegate_common::{DropReason, Event, RuleId, RuleTraffic};
 use tidegate_core::model::{Action, Name};
 use tidegate_core::{Engine, PolicyView, RuleView};
 
-use crate::bpf::Counters;
 use crate::http::Metrics;
+use tidegate_datapath::bpf::Counters;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -5,7 +5,7 @@ use tidegate_common::Settings;
 use tidegate_core::model::{Operator, Requirement, Selector, Text};
 
 use super::parse_switch;
-use crate::source::check_label;
+use tidegate_kube::check_label;
 
 const HEADING: &str = "Network policy";
 

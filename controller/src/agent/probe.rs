@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixListener;
 
-use crate::bpf::remove_if_present;
 use crate::http::Health;
+use tidegate_datapath::bpf::remove_if_present;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 

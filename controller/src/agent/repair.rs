@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until};
 
 use super::sync::Syncer;
-use crate::bpf::KernelStore;
+use tidegate_datapath::bpf::KernelStore;
 
 pub(super) struct Inspector {
     pin_dir: PathBuf,

@@ -8,8 +8,8 @@ use std::{iter, mem, thread};
 use anyhow::{Context, Result};
 use tidegate_core::model::Service;
 
-use crate::host::{Origin, ServiceRoutes, Target, Topology, untracked};
-use crate::problems::Problems;
+use tidegate_core::Problems;
+use tidegate_datapath::host::{Origin, ServiceRoutes, Target, Topology, untracked};
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(30);

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use tidegate_common::InterfaceIndex;
 use tidegate_core::Engine;
 
-use crate::bpf::tc::filter::{self, Filter, Side};
-use crate::host::{Past, Role, Topology};
-use crate::source::awaits_shaping;
+use tidegate_datapath::bpf::tc::filter::{self, Filter, Side};
+use tidegate_datapath::host::{Past, Role, Topology};
+use tidegate_kube::awaits_shaping;
 
 /// For a veth of which nothing more is heard.
 const TIMEOUT: Duration = Duration::from_secs(10);

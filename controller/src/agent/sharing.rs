@@ -3,10 +3,10 @@
 use anyhow::Result;
 use tidegate_common::InterfaceIndex;
 
-use crate::bpf::tc::qdisc::Qdisc;
-use crate::bpf::tc::{filter, place};
-use crate::bpf::{Hook, Program};
-use crate::host::{Device, Role, Sides};
+use tidegate_datapath::bpf::tc::qdisc::Qdisc;
+use tidegate_datapath::bpf::tc::{filter, place};
+use tidegate_datapath::bpf::{Hook, Program};
+use tidegate_datapath::host::{Device, Role, Sides};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Obstacle {

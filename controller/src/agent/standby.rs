@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 
 use super::WriterLock;
 use crate::http::Health;
-use crate::source::Update;
+use tidegate_kube::Update;
 
 const LOCK_RETRY: Duration = Duration::from_millis(100);
 

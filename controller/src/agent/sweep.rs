@@ -13,8 +13,8 @@ use tidegate_core::model::Protocol;
 
 use super::control::{self, Request};
 use super::names::{BATCH, Thing};
-use crate::bpf::FlowTable;
 use crate::http::Metrics;
+use tidegate_datapath::bpf::FlowTable;
 
 const LONGEST_PERIOD: Duration = Duration::from_secs(30);
 

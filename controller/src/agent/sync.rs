@@ -32,10 +32,10 @@ use super::snapshot::Recorder;
 use super::tenants::{Tenants, is_the_nodes};
 use super::veths::Veths;
 use super::{Options, Shared, names, view, what_if};
-use crate::bpf::{Hooks, KernelStore, Programs, RoutingTables};
-use crate::host::{Device, Network, Role, Switch, Topology};
 use crate::http::ServiceHealth;
-use crate::source::Update;
+use tidegate_datapath::bpf::{Hooks, KernelStore, Programs, RoutingTables};
+use tidegate_datapath::host::{Device, Network, Role, Switch, Topology};
+use tidegate_kube::Update;
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(10);

@@ -11,9 +11,9 @@ use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use crate::http::Health;
-use crate::problems::Problems;
-use crate::source::cluster::Servers;
-use crate::source::{check_label, printable};
+use tidegate_core::Problems;
+use tidegate_kube::cluster::Servers;
+use tidegate_kube::{check_label, printable};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(30);

@@ -9,9 +9,9 @@ use tidegate_core::{Engine, FrontendAddress, MapId};
 use super::enforcement::{self, Unenforced};
 use super::path::Path;
 use super::sync::Syncer;
-use crate::bpf::Standing;
-use crate::host::{Role, Sides};
-use crate::source::cluster::Class;
+use tidegate_datapath::bpf::Standing;
+use tidegate_datapath::host::{Role, Sides};
+use tidegate_kube::cluster::Class;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -17,13 +17,13 @@ use super::Options;
 use super::control::{self, Call};
 use super::errands::Courier;
 use super::sync::Syncer;
-use crate::bpf::{Connection, FlowTable, return_freed_memory};
 use crate::refusals::refusals;
-use crate::source::{Key, Placement, cluster, printable};
 use crate::what_if::{
     Change, Destination, Forecast, Inquiry, Places, Question, Simulation, StandIns, affected, destination,
     service_at,
 };
+use tidegate_datapath::bpf::{Connection, FlowTable, return_freed_memory};
+use tidegate_kube::{Key, Placement, cluster, printable};
 
 /// One question at a time, which bounds the memory that they take.
 static TURN: Semaphore = Semaphore::const_new(1);

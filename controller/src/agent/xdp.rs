@@ -1,7 +1,7 @@
 //! Whether an uplink gets XDP. `--xdp auto` must leave its other traffic no worse.
 
 use super::XdpMode;
-use crate::host::{Card, Device};
+use tidegate_datapath::host::{Card, Device};
 
 const USUAL_MTU: u32 = 1500;
 const INSIST: &str = "--xdp native insists";
@@ -123,7 +123,7 @@ impl Situation<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::example_card;
+    use tidegate_datapath::host::example_card;
 
     struct Case {
         mode: XdpMode,

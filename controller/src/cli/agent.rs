@@ -58,7 +58,7 @@ fn obey(Args { options, cleanup, write_config_to, init_only, version }: Args) ->
         return Ok(());
     }
 
-    crate::bpf::share_freed_memory();
+    tidegate_datapath::bpf::share_freed_memory();
     end_on_panic();
     // The sync loop has this thread. The worker does the I/O, so a long sync delays no health check.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;

@@ -7,9 +7,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::output::print;
 use crate::agent::{Folders, WriterLock, apply, control, gate, older_flows, veths};
-use crate::bpf::{self, Hooks};
-use crate::host::{Role, ServiceRoutes, Survey, Switch, untracked};
-use crate::source::{in_force, snapshot};
+use tidegate_datapath::bpf::{self, Hooks};
+use tidegate_datapath::host::{Role, ServiceRoutes, Survey, Switch, untracked};
+use tidegate_kube::{in_force, snapshot};
 
 pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
     bpf::check_privileges()?;

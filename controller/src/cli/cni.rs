@@ -9,8 +9,8 @@ use super::output::print;
 use super::until_stopped;
 use crate::agent::DEFAULT_STATE_DIR;
 use crate::cni::{self, Folders, PLUGIN};
-use crate::source::cluster::{ApiOptions, Servers};
-use crate::text::printable;
+use tidegate_core::text::printable;
+use tidegate_kube::cluster::{ApiOptions, Servers};
 
 #[derive(clap::Args)]
 pub struct Install {

@@ -17,7 +17,7 @@ use crate::agent::control::{Request, ask};
 use crate::agent::flows::Row;
 use crate::agent::names::BATCH;
 use crate::agent::{News, Poll};
-use crate::bpf::{FlowTable, LEASE};
+use tidegate_datapath::bpf::{FlowTable, LEASE};
 
 /// The command may share the agent's memory limit, and a full table would not fit.
 const LISTED_ROWS: usize = 10_000;

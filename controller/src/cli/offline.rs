@@ -10,9 +10,9 @@ use ipnet::IpNet;
 use tidegate_core::model::{Event, TrafficPolicy};
 use tidegate_core::{Config, Engine};
 
-use crate::source::manifests::{self, Loaded};
-use crate::source::{Scope, parse_network, printable};
 use crate::what_if::{End, Places, Question, Simulation, StandIns};
+use tidegate_kube::manifests::{self, Loaded};
+use tidegate_kube::{Scope, parse_network, printable};
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Without an agent")]

@@ -11,8 +11,8 @@ use super::output::{self, Format, Output};
 use super::probes;
 use crate::agent::{Folders, control, what_if};
 use crate::refusals::refusals;
-use crate::source::manifests;
 use crate::what_if::{Affected, Change, Forecast, difference, overlay};
+use tidegate_kube::manifests;
 
 /// 1 is any error, and 2 a mistake on the command line.
 const WOULD_CUT: u8 = 3;

@@ -9,7 +9,7 @@ use super::Query;
 use super::output::{Format, Table, print, print_json};
 use crate::agent::control::{Request, ask};
 use crate::agent::policies::{Policy, Report};
-use crate::text::printable;
+use tidegate_core::text::printable;
 
 /// JSON has them all.
 const SHOWN_PODS: usize = 3;

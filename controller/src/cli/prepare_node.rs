@@ -8,7 +8,7 @@ use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
 use super::output::print;
 use crate::agent::DEFAULT_PIN_DIR;
-use crate::{bpf, host};
+use tidegate_datapath::{bpf, host};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -8,9 +8,9 @@ use anyhow::{Context, ensure};
 use serde::Serialize;
 
 use crate::cli::output::{self, Format};
-use crate::source::manifests::{LARGEST_FILE, decode_text};
-use crate::text::printable;
 use crate::what_if::{Port, Question, Verdict};
+use tidegate_core::text::printable;
+use tidegate_kube::manifests::{LARGEST_FILE, decode_text};
 
 const COLUMNS: [&str; 4] = ["from", "to", "protocol", "port"];
 

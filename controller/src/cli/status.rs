@@ -7,7 +7,7 @@ use super::output::{Format, Table, print, print_json};
 use crate::agent::control::{Request, ask};
 use crate::agent::path::Path;
 use crate::agent::view::Report;
-use crate::text::printable;
+use tidegate_core::text::printable;
 
 pub fn run(query: &Query) -> Result<()> {
     let report: Report = ask(&query.folders.state_dir, Request::Status)?;

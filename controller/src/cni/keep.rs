@@ -16,8 +16,8 @@ use tokio::time::{sleep, timeout};
 
 use super::install::Folders;
 use crate::agent::WriterLock;
-use crate::source::cluster::Servers;
-use crate::text::printable;
+use tidegate_core::text::printable;
+use tidegate_kube::cluster::Servers;
 
 /// For what inotify does not report, such as the target of a link, and for a write that failed.
 const PERIOD_MILLISECONDS: u16 = 2000;

@@ -7,7 +7,7 @@ use prometheus::{IntGauge, IntGaugeVec, Opts, Registry};
 use tidegate_core::MapId;
 
 use super::metrics::registered;
-use crate::bpf::{FlowCounts, SWEPT_MAPS, pinned_capacity};
+use tidegate_datapath::bpf::{FlowCounts, SWEPT_MAPS, pinned_capacity};
 
 pub struct FillMetrics {
     capacity: IntGaugeVec,

@@ -21,8 +21,8 @@ use super::repair_metrics::RepairMetrics;
 use super::rule_metrics::RuleMetrics;
 use super::service_metrics::ServiceMetrics;
 use super::tenant_metrics::TenantMetrics;
-use crate::bpf::Counters;
-use crate::problems::Problems;
+use tidegate_core::Problems;
+use tidegate_datapath::bpf::Counters;
 
 pub struct Metrics {
     pub kube_proxy: KubeProxyMetrics,

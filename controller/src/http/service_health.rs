@@ -14,7 +14,7 @@ use tokio::sync::watch;
 
 use super::server::{Server, Wildcard};
 use super::{Health, json_response, status};
-use crate::problems::Problems;
+use tidegate_core::Problems;
 
 pub struct ServiceHealth {
     health: Arc<Health>,

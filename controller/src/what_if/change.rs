@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tidegate_core::model::Event;
 
-use crate::source::manifests::{self, Loaded};
-use crate::source::{Key, Kind, Scope};
+use tidegate_kube::manifests::{self, Loaded};
+use tidegate_kube::{Key, Kind, Scope};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Change {

@@ -12,7 +12,7 @@ use super::Simulation;
 use super::answer::Party;
 use super::forecast::{Affected, Fate};
 use super::ruling::{Judge, decide};
-use crate::bpf::{Connection, State};
+use tidegate_datapath::bpf::{Connection, State};
 
 /// Each costs a compilation of its policies, before and after.
 const MOST_REMOTE_PODS: usize = 500;

@@ -7,7 +7,7 @@ use tidegate_core::{MapId, SyncReport};
 
 use super::answer::{Answer, Connection, Party, Verdict};
 use crate::cli::output::Table;
-use crate::text::printable;
+use tidegate_core::text::printable;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Forecast {

@@ -8,7 +8,7 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use tidegate_core::model::{Name, Protocol};
 
-use crate::source::{parse_address, printable};
+use tidegate_kube::{parse_address, printable};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Question {

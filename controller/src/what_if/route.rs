@@ -9,7 +9,7 @@ use tidegate_core::Engine;
 use tidegate_core::model::{Direction, Family, Name, Protocol};
 
 use super::question::{End, Question};
-use crate::source::{Key, Kind, Placement};
+use tidegate_kube::{Key, Kind, Placement};
 
 /// What is known of pods beside the engine's model.
 #[derive(Clone, Default)]
@@ -125,7 +125,7 @@ impl Places {
             _ => "",
         };
         let subject = if self.is_live { "the agent knows" } else { "the manifests have" };
-        bail!("{subject} no {}{advice}", crate::text::printable(&key.to_string()))
+        bail!("{subject} no {}{advice}", tidegate_core::text::printable(&key.to_string()))
     }
 
     fn addresses(&self, engine: &Engine, key: &Key, name: &Name) -> Result<Vec<IpAddr>> {

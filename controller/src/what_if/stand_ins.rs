@@ -9,8 +9,8 @@ use tidegate_core::Engine;
 use tidegate_core::model::{Endpoint, EndpointSlice, Event, Family, Name, NamedPort, Pod, Service};
 
 use super::Places;
-use crate::source::manifests::Loaded;
-use crate::source::{Target, Wiring};
+use tidegate_kube::manifests::Loaded;
+use tidegate_kube::{Target, Wiring};
 
 /// Private ranges such as small clusters use, so that a rule for "the internet" leaves them out.
 const POD_RANGES: [&str; 2] = ["10.244.0.0/16", "fd00:10:244::/64"];

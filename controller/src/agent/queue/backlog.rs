@@ -9,7 +9,7 @@ use tidegate_core::model::{Event, Object, Text};
 use super::metrics::QueueMetrics;
 use super::policy::PolicyLanes;
 use super::unit::{Level, Unit, namespace_tie, split, ties, weight};
-use crate::source::Update;
+use tidegate_kube::Update;
 
 /// How many objects and problems may wait. Past that the sources pause.
 pub const CAPACITY: usize = 65_536;

@@ -14,7 +14,7 @@ pub use metrics::QueueMetrics;
 use tokio::sync::{Notify, mpsc};
 pub use unit::Level;
 
-use crate::source::Update;
+use tidegate_kube::Update;
 
 pub struct Queue {
     backlog: Mutex<Backlog>,

@@ -6,7 +6,7 @@ use tokio::sync::mpsc;
 use super::backlog::{Backlog, CAPACITY, TURN_WEIGHT};
 use super::unit::{Level, weight};
 use super::{Queue, QueueMetrics};
-use crate::source::Update;
+use tidegate_kube::Update;
 
 fn service(namespace: &str, number: usize, version: i64) -> Event {
     let service = Service { created: version, ..Service::default() };

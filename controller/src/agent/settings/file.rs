@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use super::table::{Effect, rows};
 use super::{ProxySettings, value};
-use crate::source::manifests;
+use tidegate_kube::manifests;
 
 const KIND: &str = "KubeProxyConfiguration";
 const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";

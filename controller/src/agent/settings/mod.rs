@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use table::{Effect, Row, rows};
 pub use value::{duration as parse_duration, switch as parse_switch};
 
-use crate::host::conntrack_limits::Limits;
+use tidegate_datapath::host::conntrack_limits::Limits;
 
 const HEADING: &str = "As in kube-proxy";
 
@@ -252,7 +252,7 @@ fn flag(row: Row) -> Arg {
 impl clap::FromArgMatches for ProxySettings {
     fn from_arg_matches(flags: &ArgMatches) -> Result<Self, clap::Error> {
         Self::resolve(flags).map_err(|error| {
-            let message = crate::text::printable(&format!("{error:#}"));
+            let message = tidegate_core::text::printable(&format!("{error:#}"));
             clap::Error::raw(clap::error::ErrorKind::ValueValidation, message)
                 .format(&mut Command::new("tidegate agent"))
         })

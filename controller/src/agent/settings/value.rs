@@ -7,7 +7,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use k8s_openapi::jiff::SignedDuration;
 
-use crate::source::{parse_address, parse_network};
+use tidegate_kube::{parse_address, parse_network};
 
 /// Go's spellings, and those of YAML 1.1.
 pub fn switch(text: &str) -> Result<bool, String> {

@@ -16,9 +16,9 @@ use tidegate_core::{MapId, SyncReport, Tables};
 use writer::Writer;
 
 use super::Options;
-use crate::host::Topology;
-use crate::problems::Problems;
-use crate::source::snapshot::{Header, LocalPod};
+use tidegate_core::Problems;
+use tidegate_datapath::host::Topology;
+use tidegate_kube::snapshot::{Header, LocalPod};
 
 /// Lines are much smaller than objects, so the first lists go to the thread in parts of this size.
 const PART: usize = 128;

@@ -8,9 +8,9 @@ use tidegate_core::model::{Event, Node};
 
 use super::{boot_id, now, settings};
 use crate::agent::Options;
-use crate::host::{Network, Topology};
-use crate::source::snapshot::{self, LocalPod, Snapshot};
-use crate::text::printable;
+use tidegate_core::text::printable;
+use tidegate_datapath::host::{Network, Topology};
+use tidegate_kube::snapshot::{self, LocalPod, Snapshot};
 
 /// Also gives `options` the snapshot's settings. One that cannot be used is named and set aside.
 pub fn read(options: &mut Options, max_age: Duration) -> Option<Snapshot> {

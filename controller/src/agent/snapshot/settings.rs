@@ -5,7 +5,7 @@ use std::num::NonZeroU16;
 use crate::agent::options::SOURCE_PORTS;
 use crate::agent::settings::{DetectLocal, NodePortAddresses, ProxySettings};
 use crate::agent::{Options, XdpMode};
-use crate::source::snapshot::{PodDetection, Settings, Xdp};
+use tidegate_kube::snapshot::{PodDetection, Settings, Xdp};
 
 /// Version 1 has no field for these ranges. They go among the capacities, where a release passes over what it does not know.
 const BESIDE_PRIMARY: &str = "nodeport-addresses=";

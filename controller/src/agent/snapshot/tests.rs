@@ -6,8 +6,8 @@ use clap::Parser;
 use tidegate_core::model::{Endpoint, Node, Service};
 
 use super::*;
-use crate::host::Network;
-use crate::source::snapshot::{self, Snapshot};
+use tidegate_datapath::host::Network;
+use tidegate_kube::snapshot::{self, Snapshot};
 
 fn options(state_dir: &Path, flags: &str) -> Options {
     #[derive(Parser)]

@@ -9,9 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::{Changes, Key, now};
-use crate::host;
-use crate::problems::Problems;
-use crate::source::snapshot::{self, Header, Record};
+use tidegate_core::Problems;
+use tidegate_datapath::host;
+use tidegate_kube::snapshot::{self, Header, Record};
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 /// A larger file gets a longer pause, so that churn does not wear the disk.

@@ -18,9 +18,9 @@ use tidegate_core::Engine;
 
 use super::attach::Attacher;
 use super::{Duty, Options};
-use crate::bpf::Standing;
-use crate::host::{Identity, Network, Past, Role, Topology};
-use crate::problems::Problems;
+use tidegate_core::Problems;
+use tidegate_datapath::bpf::Standing;
+use tidegate_datapath::host::{Identity, Network, Past, Role, Topology};
 
 #[derive(Default, Serialize, Deserialize)]
 struct Veth {

@@ -9,9 +9,9 @@ use tidegate_core::{Decision, Engine};
 
 use crate::agent::enforcement::{NO_VETH, hook_fault};
 use crate::agent::sync::Syncer;
-use crate::bpf::{DryRun, Judgement};
-use crate::host::Role;
 use crate::what_if::{KernelCheck, Places, Question, Route, TestRun, decide, rule_label};
+use tidegate_datapath::bpf::{DryRun, Judgement};
+use tidegate_datapath::host::Role;
 
 /// What happens to a packet at one veth.
 #[derive(PartialEq)]

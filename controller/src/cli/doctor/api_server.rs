@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{Finding, Level, Report};
 use crate::agent::Options;
-use crate::source::cluster;
+use tidegate_kube::cluster;
 
 /// On a node with no flag for a cluster, there is nothing to try.
 pub fn examine(report: &mut Report, options: &Options) -> Result<()> {

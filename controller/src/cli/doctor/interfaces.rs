@@ -11,9 +11,9 @@ use crate::agent::XdpMode;
 use crate::agent::path::Path;
 use crate::agent::sharing::Share;
 use crate::agent::xdp::{Choice, Situation};
-use crate::bpf::tc::qdisc;
-use crate::bpf::{Hooks, Program, XdpProgram};
-use crate::host::{Card, Filter, Role, Survey, Topology};
+use tidegate_datapath::bpf::tc::qdisc;
+use tidegate_datapath::bpf::{Hooks, Program, XdpProgram};
+use tidegate_datapath::host::{Card, Filter, Role, Survey, Topology};
 
 /// How many interfaces to name for one program.
 const EXAMPLES: usize = 3;

@@ -13,9 +13,9 @@ use serde::Serialize;
 use super::output::{Format, Output, Table, print, print_json};
 use super::prepare_node;
 use crate::agent::Options;
-use crate::bpf::{self, Hooks};
-use crate::host::Survey;
-use crate::text::printable;
+use tidegate_core::text::printable;
+use tidegate_datapath::bpf::{self, Hooks};
+use tidegate_datapath::host::Survey;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -110,7 +110,8 @@ pub fn run(Args { output, before_prepare_node, options }: &Args) -> Result<ExitC
 fn examine(options: &Options, will_be_prepared: bool) -> Result<Report> {
     let (mut report, pin_dir) = (Report::default(), &options.folders.pin_dir);
     let privileges = bpf::check_privileges();
-    let release = format!("Linux {}", crate::host::read_sysctl("kernel.osrelease").unwrap_or_default());
+    let release =
+        format!("Linux {}", tidegate_datapath::host::read_sysctl("kernel.osrelease").unwrap_or_default());
     let kernel = match privileges {
         Ok(()) => Finding::of_preflight(bpf::check_kernel(), release),
         Err(_) => Finding::unknown(format!("{release} shows its features only to root")),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Finding, Level, Report};
 use crate::agent::Duty;
-use crate::host::firewall::{self, Table};
+use tidegate_datapath::host::firewall::{self, Table};
 
 pub fn examine(report: &mut Report, only: Option<Duty>) {
     let tables = [firewall::of_nftables(), firewall::of_legacy_iptables()];

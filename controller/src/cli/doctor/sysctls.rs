@@ -8,8 +8,8 @@ use tidegate_common::Family;
 
 use super::{Finding, Level, Report};
 use crate::agent::Options;
-use crate::bpf::detour_ports;
-use crate::host::{Switch, Topology, read_sysctl, sysctl_path};
+use tidegate_datapath::bpf::detour_ports;
+use tidegate_datapath::host::{Switch, Topology, read_sysctl, sysctl_path};
 
 const LOCAL_PORTS: &str = "net.ipv4.ip_local_port_range";
 const RESERVED_PORTS: &str = "net.ipv4.ip_local_reserved_ports";

@@ -4,8 +4,8 @@ use ipnet::IpNet;
 use tidegate_common::protocol;
 
 use crate::agent::flows::{End, Named, Row, protocol_name};
-use crate::bpf::Outcome;
-use crate::source::{parse_address, parse_network};
+use tidegate_datapath::bpf::Outcome;
+use tidegate_kube::{parse_address, parse_network};
 
 /// A row must match every flag that is given, in any of its values.
 #[derive(clap::Args)]

@@ -1,8 +1,8 @@
 //! A row of `tidegate flows` as text.
 
 use crate::agent::flows::{End, Named, Row};
-use crate::bpf::Outcome;
-use crate::text::printable;
+use tidegate_core::text::printable;
+use tidegate_datapath::bpf::Outcome;
 
 pub const HEADER: [&str; 9] =
     ["PROTO", "CLIENT", "SERVER", "SERVICE", "STATE", "AT", "VERDICT", "MARKS", "WHY"];

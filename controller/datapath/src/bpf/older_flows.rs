@@ -1,0 +1,97 @@
+//! The maps that tell the programs of connections that are older than their hooks.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use bytemuck::{bytes_of, cast, pod_read_unaligned};
+use tidegate_common::{Address, Backend, FlowKey, Frontend, FrontendKey, MemberKey, Tuple, older, protocol};
+use tidegate_core::MapId;
+
+use super::RawMap;
+
+const FLOWS: &str = "older_flows";
+const KINDS: &str = "older_kinds";
+
+/// A [`FlowKey`] that can be hashed.
+pub type Key = [u64; size_of::<FlowKey>() / 8];
+/// From a client's packet to the real client and the real server.
+pub type Entries = HashMap<Key, Tuple>;
+
+pub fn key(protocol: u8, tuple: Tuple) -> Key {
+    cast(FlowKey { tuple, protocol, side: 0, _pad: [0; 2] })
+}
+
+pub struct Maps {
+    flows: RawMap,
+    kinds: RawMap,
+    frontends: RawMap,
+    members: RawMap,
+    node_addresses: RawMap,
+}
+
+impl Maps {
+    pub fn open(pin_dir: &Path) -> Result<Self> {
+        let open = |name| RawMap::open(&pin_dir.join(name));
+        Ok(Self {
+            flows: open(FLOWS)?,
+            kinds: open(KINDS)?,
+            frontends: open(MapId::Frontends.name())?,
+            members: open(MapId::BackendMembers.name())?,
+            node_addresses: open(MapId::NodeAddresses.name())?,
+        })
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.flows.capacity() as usize
+    }
+
+    pub fn read(&self) -> Result<Entries> {
+        let mut entries = Entries::new();
+        self.flows
+            .visit(|key, ends| _ = entries.insert(pod_read_unaligned(key), pod_read_unaligned(ends)))?;
+        Ok(entries)
+    }
+
+    /// Whether a datagram is for a Service, and its translation for a backend that the Service no longer has.
+    pub fn has_lost_backend(&self, datagram: &Tuple, translated: &Tuple) -> io::Result<bool> {
+        let frontend_at = |address| {
+            let key =
+                FrontendKey { address, port: datagram.destination_port, protocol: protocol::UDP, _pad: 0 };
+            self.frontends.get(bytes_of(&key))
+        };
+        let address = datagram.destination;
+        let frontend = match frontend_at(address)? {
+            None if self.node_addresses.get(bytes_of(&address))?.is_some() => {
+                frontend_at(Address::any(address.family()))?
+            }
+            found => found,
+        };
+        let Some(frontend) = frontend.map(|it| pod_read_unaligned::<Frontend>(&it)) else { return Ok(false) };
+        let backend = Backend::new(translated.destination, translated.destination_port);
+        let lacks = |set| self.members.get(bytes_of(&MemberKey { set, backend })).map(|it| it.is_none());
+        Ok(lacks(frontend.internal_set)? && lacks(frontend.external_set)?)
+    }
+
+    /// `listed` is what [`Self::read`] gave. A kind's bit is set for as long as any entry of it is there.
+    pub fn replace(&self, listed: &Entries, wanted: &Entries) -> Result<()> {
+        let kinds_of = |(key, ends): (&Key, &Tuple)| {
+            let key: FlowKey = cast(*key);
+            let is_masqueraded = (key.tuple.source, key.tuple.source_port) != (ends.source, ends.source_port);
+            let datagrams = if key.protocol == protocol::TCP { 0 } else { older::DATAGRAMS };
+            datagrams | if is_masqueraded { older::MASQUERADED } else { 0 }
+        };
+        let kinds = wanted.iter().map(kinds_of).fold(0, |all, one| all | one);
+        let write = || {
+            listed
+                .keys()
+                .filter(|key| !wanted.contains_key(*key))
+                .try_for_each(|key| self.flows.delete(bytes_of(key)))?;
+            self.kinds.put(bytes_of(&0_u32), bytes_of(&kinds))?;
+            let mut missing = wanted.iter().filter(|&(key, ends)| listed.get(key) != Some(ends));
+            missing.try_for_each(|(key, ends)| self.flows.put(bytes_of(key), bytes_of(ends)))
+        };
+        write().with_context(|| format!("cannot write to {FLOWS}"))
+    }
+}

@@ -1,0 +1,122 @@
+//! What the kernel says of the hardware behind an uplink.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use anyhow::{Context, Result};
+use nix::libc::{IFLA_MAX_MTU, IFLA_MTU, IFLA_XDP, NLM_F_DUMP, RTM_GETLINK, RTM_SETLINK};
+use tidegate_common::InterfaceIndex;
+
+use super::call::{self, Request, attribute, find, find_u32};
+use super::drivers::{DRIVERS, Driver, VIRTIO, WITHOUT_XDP};
+use super::xdp_support::{coalesces, driver_has_xdp, has_multi_buffer};
+use crate::bpf;
+
+/// The size of `struct ifinfomsg`.
+const LINK_HEADER: usize = 16;
+const IFLA_XDP_PROG_ID: u16 = 4;
+
+/// Where the kernel gives no answer, each field has the value that speaks against XDP.
+#[derive(Clone, Debug)]
+pub struct Card {
+    /// Empty if there is none.
+    pub driver_name: String,
+    /// `None` if only attaching would show.
+    pub has_xdp: Option<bool>,
+    pub has_multi_buffer: bool,
+    pub coalesces: bool,
+    pub max_mtu: u32,
+}
+
+impl Card {
+    pub fn of(index: InterfaceIndex) -> Self {
+        let driver_name = bpf::driver_name(index).unwrap_or_default();
+        let max_mtu = link_number(index, IFLA_MAX_MTU).filter(|&mtu| mtu != 0);
+        let mut card = Self {
+            has_xdp: driver_has_xdp(index).or(WITHOUT_XDP.contains(&&*driver_name).then_some(false)),
+            has_multi_buffer: false,
+            coalesces: coalesces(index).unwrap_or(true),
+            max_mtu: max_mtu.unwrap_or(u32::MAX),
+            driver_name,
+        };
+        card.has_multi_buffer = card.driver().is_some() && has_multi_buffer(index);
+        card
+    }
+
+    pub fn driver(&self) -> Option<&'static Driver> {
+        DRIVERS.iter().find(|driver| driver.name == self.driver_name)
+    }
+
+    pub fn is_bond(&self) -> bool {
+        self.driver_name == "bonding"
+    }
+
+    /// The MTU above which it would lose frames under our program, if it does not refuse that itself.
+    pub fn loses_frames_above(&self) -> Option<u32> {
+        let limit = self.driver()?.loses_frames_above.filter(|_| !self.has_multi_buffer)?;
+        Some(limit + bpf::page_size().saturating_sub(4096))
+    }
+}
+
+/// Anybody's.
+pub fn has_xdp_program(index: InterfaceIndex) -> bool {
+    link_attributes(index)
+        .is_some_and(|link| find(&link, IFLA_XDP).and_then(|xdp| find(xdp, IFLA_XDP_PROG_ID)).is_some())
+}
+
+/// Before Linux 6.3, virtio refuses to detach a program under an MTU that is too great for one, and it would
+/// then run until the next boot. So there the MTU is lower while `detach` runs.
+pub fn while_xdp_can_detach(index: InterfaceIndex, detach: impl FnOnce() -> Result<()>) -> Result<()> {
+    let card = Card::of(index);
+    let is_affected = card.driver_name == VIRTIO && card.has_xdp.is_none();
+    let is_exceeded = |&limit: &u32| is_affected && link_number(index, IFLA_MTU) > Some(limit);
+    let Some(limit) = card.loses_frames_above().filter(is_exceeded) else { return detach() };
+
+    let before = mtus()?;
+    set_mtu(index.id, limit).context("cannot lower the MTU, which the driver needs to detach XDP")?;
+    // The VLANs on it have followed, and will not follow it back.
+    let lowered = mtus().unwrap_or_default().into_iter().filter(|&(id, mtu)| id != index.id && mtu == limit);
+    let detached = detach();
+    for id in [index.id].into_iter().chain(lowered.map(|(id, _)| id)) {
+        if let Some(&mtu) = before.get(&id) {
+            set_mtu(id, mtu).with_context(|| format!("cannot give interface {id} its MTU of {mtu} again"))?;
+        }
+    }
+    detached
+}
+
+pub fn link_request(kind: u16, flags: i32, id: u32, attributes: &[u8]) -> Request {
+    let header = [0, id, 0, 0].map(u32::to_ne_bytes);
+    Request { kind, flags: flags as u16, body: [header.as_flattened(), attributes].concat() }
+}
+
+fn link_attributes(index: InterfaceIndex) -> Option<Vec<u8>> {
+    let links = call::route(&link_request(RTM_GETLINK, 0, index.id, &[])).ok()?;
+    Some(links.first()?.get(LINK_HEADER..)?.into())
+}
+
+fn link_number(index: InterfaceIndex, attribute: u16) -> Option<u32> {
+    find_u32(&link_attributes(index)?, attribute)
+}
+
+fn mtus() -> io::Result<BTreeMap<u32, u32>> {
+    let links = call::route(&link_request(RTM_GETLINK, NLM_F_DUMP, 0, &[]))?;
+    let entry = |link: &Vec<u8>| {
+        let id = u32::from_ne_bytes(*link.get(4..)?.first_chunk()?);
+        Some((id, find_u32(link.get(LINK_HEADER..)?, IFLA_MTU)?))
+    };
+    Ok(links.iter().filter_map(entry).collect())
+}
+
+fn set_mtu(id: u32, mtu: u32) -> io::Result<()> {
+    call::route(&link_request(RTM_SETLINK, 0, id, &attribute(IFLA_MTU, &mtu.to_ne_bytes()))).map(drop)
+}
+
+/// The only uplink of a node.
+#[doc(hidden)]
+pub fn example_card() -> super::Device {
+    let link =
+        super::network::Link { mac: Some([2; 6]), mtu: 1500, has_default_route: true, ..Default::default() };
+    let network = super::Network { links: [(InterfaceIndex { id: 2 }, link)].into(), ..Default::default() };
+    super::Topology::default().next(&network, &[], &[]).devices.into_values().next().expect("it is an uplink")
+}

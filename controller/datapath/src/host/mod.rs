@@ -1,0 +1,33 @@
+//! The node's own network: what netlink says of it, and what that means for hooks and maps.
+
+pub mod call;
+mod card;
+pub mod conntrack;
+pub mod conntrack_limits;
+mod device;
+mod drivers;
+pub mod firewall;
+mod ipsec;
+pub mod neighbours;
+mod netlink;
+mod network;
+mod pod_addresses;
+mod request;
+mod routing;
+mod service_routes;
+mod survey;
+mod sysctl;
+mod topology;
+pub mod untracked;
+mod xdp_support;
+
+pub use card::example_card;
+pub use card::{Card, has_xdp_program, link_request, while_xdp_can_detach};
+pub use device::{Device, Role, Sides};
+pub use netlink::{follow, identity_of};
+pub use network::{Identity, Network};
+pub use service_routes::{Origin, ServiceRoutes, Target};
+pub use survey::{Filter, Survey};
+pub use sysctl::path_of as sysctl_path;
+pub use sysctl::{Switch, accept_local_sources, read_sysctl, switch_on_again, switches_that_are_on};
+pub use topology::{Past, Topology};

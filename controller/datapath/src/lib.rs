@@ -1,0 +1,4 @@
+//! The node's kernel, as the agent sees it: programs, maps and hooks in [`bpf`], devices and routes in [`host`].
+
+pub mod bpf;
+pub mod host;

@@ -1,0 +1,212 @@
+//! List and watch requests for one kind. Objects stay raw text here, so that a bad one spoils only itself.
+
+use std::time::Duration;
+
+use async_compression::futures::bufread::GzipDecoder;
+use futures::future::Either;
+use futures::io::BufReader;
+use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, TryStreamExt};
+use http_body_util::BodyExt;
+use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING, HeaderValue, RETRY_AFTER};
+use kube::api::{ListParams, WatchParams};
+use kube::core::{Request, Status};
+use serde::de::DeserializeOwned;
+
+use super::failure::Failure;
+use super::page::Page;
+use super::servers::{Servers, Turn};
+use crate::object::{HEADLESS_LABEL, Key, Kind, PROXY_NAME_LABEL};
+
+const PAGE_SIZE: u32 = 250;
+/// How much of a refusal is read.
+const LONGEST_REFUSAL: u64 = 1 << 16;
+/// And of an answer that is read whole. No object is larger.
+const LONGEST_ANSWER: u64 = 4 << 20;
+
+/// How much of a list to ask for.
+pub enum Part {
+    First,
+    /// With the last page's token.
+    Next(String),
+    Whole,
+    /// It may lag, and costs the server far less.
+    WholeFromCache,
+}
+
+pub struct Api {
+    pub servers: Servers,
+    /// Where the last request went.
+    turn: Turn,
+    pub kind: Kind,
+    /// The `apiVersion` that is followed.
+    pub version: String,
+    labels: Option<String>,
+    /// It only saves traffic: what it would leave out is skipped on arrival too.
+    pub fields: Option<String>,
+}
+
+impl Api {
+    pub fn new(servers: Servers, kind: Kind, node_name: &str) -> Self {
+        let (labels, fields) = match kind {
+            Kind::Node => (None, Some(format!("metadata.name={node_name}"))),
+            Kind::Pod => (None, Some("status.phase!=Succeeded,status.phase!=Failed".into())),
+            Kind::EndpointSlice => (Some(format!("!{PROXY_NAME_LABEL},!{HEADLESS_LABEL}")), None),
+            Kind::Service => (Some(format!("!{PROXY_NAME_LABEL}")), Some("spec.clusterIP!=None".into())),
+            _ => (None, None),
+        };
+        Self { turn: servers.turn(), servers, kind, version: kind.api_version().into(), labels, fields }
+    }
+
+    pub fn is_version_known(&self) -> bool {
+        self.version == self.kind.api_version()
+    }
+
+    /// Counts the failure of the last request, and leaves its address if another may do better.
+    pub fn failed(&self, failure: &Failure) {
+        self.servers.contact.failed(self.kind, failure);
+        if failure.is_the_servers_fault() {
+            self.servers.leave(self.turn);
+        }
+    }
+
+    pub fn advice(&self, failure: &Failure) -> String {
+        failure.advice(self.kind.resource(), self.servers.address_at(self.turn))
+    }
+
+    /// The server is asked to end each watch before the longest silence, which so means a dead connection.
+    /// Watches that began together drift apart.
+    pub fn watch_length(&self) -> Duration {
+        let seconds = self.servers.longest_silence.as_secs();
+        Duration::from_secs(fastrand::u64(seconds * 6 / 10..=seconds * 9 / 10))
+    }
+
+    /// An empty `namespace` is all of them.
+    fn request(&self, namespace: &str) -> Request {
+        let root = if self.version.contains('/') { "apis" } else { "api" };
+        let scope = if namespace.is_empty() { String::new() } else { format!("namespaces/{namespace}/") };
+        Request::new(format!("/{root}/{}/{scope}{}", self.version, self.kind.resource()))
+    }
+
+    pub async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, Failure> {
+        let request = hyper::Request::get(path).body(Vec::new());
+        let request = request.map_err(|error| Failure::Garbled(serde::de::Error::custom(error)))?;
+        let (body, mut text) = (self.send(request).await?, Vec::new());
+        in_time(self.servers.longest_silence, body.take(LONGEST_ANSWER).read_to_end(&mut text)).await?;
+        serde_json::from_slice(&text).map_err(Failure::Garbled)
+    }
+
+    /// The newest list of one object: that with this key, or else any.
+    pub async fn sample(
+        &mut self,
+        key: Option<&Key>,
+    ) -> Result<Page<impl AsyncBufRead + Unpin + use<>>, Failure> {
+        let named =
+            key.filter(|_| self.kind != Kind::Node).map(|key| format!("metadata.name={}", key.name.name));
+        let parameters = ListParams {
+            label_selector: self.labels.clone(),
+            field_selector: self
+                .fields
+                .clone()
+                .into_iter()
+                .chain(named)
+                .reduce(|all, next| all + "," + &next),
+            ..ListParams::default().limit(1)
+        };
+        let request = self.request(key.map_or("", |key| &key.name.namespace));
+        let request = request.list(&parameters).map_err(kube::Error::BuildRequest)?;
+        Page::new(self.send(request).await?, self.servers.longest_silence).await
+    }
+
+    pub async fn page(&mut self, part: Part) -> Result<Page<impl AsyncBufRead + Unpin + use<>>, Failure> {
+        let parameters = ListParams {
+            label_selector: self.labels.clone(),
+            field_selector: self.fields.clone(),
+            ..match part {
+                Part::First => ListParams::default().limit(PAGE_SIZE),
+                Part::Next(token) => ListParams::default().limit(PAGE_SIZE).continue_token(&token),
+                Part::Whole => ListParams::default(),
+                Part::WholeFromCache => ListParams::default().match_any(),
+            }
+        };
+        let mut request = self.request("").list(&parameters).map_err(kube::Error::BuildRequest)?;
+        // It spares the server more in writes and encryption than it costs.
+        request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        Page::new(self.send(request).await?, self.servers.longest_silence).await
+    }
+
+    pub async fn watch(
+        &mut self,
+        version: &str,
+        length: Duration,
+    ) -> Result<Lines<impl AsyncBufRead + Unpin + use<>>, Failure> {
+        let parameters = WatchParams {
+            label_selector: self.labels.clone(),
+            field_selector: self.fields.clone(),
+            timeout: Some(length.as_secs() as u32),
+            ..WatchParams::default()
+        };
+        let request = self.request("").watch(&parameters, version).map_err(kube::Error::BuildRequest)?;
+        Ok(Lines { body: self.send(request).await?, longest_silence: self.servers.longest_silence })
+    }
+
+    /// kube's own calls keep the answer's headers to themselves.
+    async fn send(
+        &mut self,
+        request: hyper::Request<Vec<u8>>,
+    ) -> Result<impl AsyncBufRead + Unpin + use<>, Failure> {
+        self.turn = self.servers.turn();
+        let is_for_resource = request.uri().path().ends_with(self.kind.resource());
+        let (client, limit) = (self.servers.client_at(self.turn), self.servers.longest_silence);
+        let (head, body) = in_time(limit, client.send(request.map(Into::into))).await?.into_parts();
+        // Discovery may fall under another flow schema than the resource does.
+        if is_for_resource {
+            self.servers.contact.classes.note(self.kind, &head.headers);
+        }
+        let body = Box::pin(body.into_data_stream().map_err(std::io::Error::other)).into_async_read();
+        let body = if head.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding == "gzip") {
+            let mut decoder = GzipDecoder::new(body);
+            // So that it reads to the end, which frees the connection for the next request.
+            decoder.multiple_members(true);
+            Either::Left(BufReader::new(decoder))
+        } else {
+            Either::Right(body)
+        };
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let mut text = Vec::new();
+        in_time(limit, body.take(LONGEST_REFUSAL).read_to_end(&mut text)).await?;
+        let message = serde_json::from_slice(&text)
+            .map_or_else(|_| String::from_utf8_lossy(&text).trim().into(), |status: Status| status.message);
+        let seconds = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+        Err(Failure::Status {
+            code: head.status.as_u16(),
+            message,
+            retry_after: seconds.map(Duration::from_secs),
+        })
+    }
+}
+
+pub struct Lines<R> {
+    body: R,
+    longest_silence: Duration,
+}
+
+impl<R: AsyncBufRead + Unpin> Lines<R> {
+    /// A line that the end of the stream cuts short is dropped: the next watch sends it again.
+    pub async fn next(&mut self) -> Result<Option<Vec<u8>>, Failure> {
+        let mut line = Vec::new();
+        in_time(self.longest_silence, self.body.read_until(b'\n', &mut line)).await?;
+        Ok(line.ends_with(b"\n").then_some(line))
+    }
+}
+
+pub async fn in_time<T, E: Into<Failure>>(
+    limit: Duration,
+    step: impl Future<Output = Result<T, E>>,
+) -> Result<T, Failure> {
+    match tokio::time::timeout(limit, step).await {
+        Ok(result) => result.map_err(Into::into),
+        Err(_) => Err(Failure::Connection(format!("silent or overloaded for {} s", limit.as_secs()))),
+    }
+}

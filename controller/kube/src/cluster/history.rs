@@ -1,0 +1,71 @@
+//! Tells whether the server still has the history that a watch was following.
+//!
+//! After etcd is restored from a backup, a server accepts a watch from a version that it has not reached, and
+//! says nothing. Or it has counted up to that version again, with other changes.
+
+use super::api::Api;
+use super::failure::Failure;
+use super::page::identify;
+use crate::Key;
+
+/// The newest change that a watch knows of. A restore that undoes any of its changes undoes this one.
+#[derive(Clone)]
+pub struct Witness {
+    key: Key,
+    version: u128,
+    is_deleted: bool,
+}
+
+impl Witness {
+    pub fn update(newest: &mut Option<Self>, key: &Key, version: &str, is_deleted: bool) {
+        if let Ok(version) = version.parse()
+            && newest.as_ref().is_none_or(|newest| newest.version <= version)
+        {
+            *newest = Some(Self { key: key.clone(), version, is_deleted });
+        }
+    }
+
+    /// `found` is the object's version at `current`, and `reached` is where the watch would resume.
+    fn judge(&self, found: Option<u128>, reached: u128, current: u128) -> History {
+        match found {
+            Some(found) if found > reached || (found == self.version && !self.is_deleted) => History::Intact,
+            Some(_) => History::Lost,
+            None if self.is_deleted => History::Intact,
+            None => History::IntactIf(Deletion { key: self.key.clone(), latest: current }),
+        }
+    }
+}
+
+pub enum History {
+    Intact,
+    Lost,
+    /// The witness is gone, as is common in a busy cluster. Only the watch can tell whether it was deleted.
+    IntactIf(Deletion),
+}
+
+/// One that a resumed watch must tell of.
+pub struct Deletion {
+    pub key: Key,
+    latest: u128,
+}
+
+impl Deletion {
+    pub fn is_overdue_at(&self, version: &str) -> bool {
+        version.parse().is_ok_and(|version: u128| version >= self.latest)
+    }
+}
+
+/// Whether a watch can resume from `version`. It costs the server one object.
+pub async fn check(api: &mut Api, version: &str, witness: Option<&Witness>) -> Result<History, Failure> {
+    // Versions that are no numbers cannot be compared.
+    let Ok(reached) = version.parse::<u128>() else { return Ok(History::Intact) };
+    let (mut page, mut found) = (api.sample(witness.map(|witness| &witness.key)).await?, None);
+    while let Some(text) = page.next().await? {
+        found = identify(&text).and_then(|(_, metadata)| metadata.resource_version.parse().ok());
+    }
+    let current = page.finish()?.resource_version.parse().unwrap_or(reached);
+    if current < reached {
+        return Ok(History::Lost);
+    }
+    Ok(witness.map_or(History::Intact, |witness| witness.judge(found, reached, current)))
+}

@@ -1,0 +1,91 @@
+//! Follows an API server.
+
+mod api;
+mod client;
+mod contact;
+mod discovery;
+mod failure;
+mod flow_control;
+mod history;
+mod page;
+mod pause;
+mod peer_nodes;
+mod servers;
+#[cfg(test)]
+mod tests;
+mod watch;
+
+use std::path::PathBuf;
+
+pub use flow_control::Class;
+use futures::stream::{FuturesUnordered, StreamExt};
+pub use peer_nodes::has_node_peer;
+pub use servers::{ApiOptions, Servers};
+use tidegate_core::model::Event;
+use tokio::sync::mpsc::{self, Sender};
+
+use super::Update;
+use super::object::Kind;
+
+/// Every Node, once.
+pub async fn list_peer_nodes(servers: Servers) -> anyhow::Result<Vec<Event>> {
+    let (updates, mut received) = mpsc::channel(1);
+    let list = async move {
+        let common = watch::Common::new("", None, &updates, &[Kind::PeerNode]);
+        watch::Watch::new(api::Api::new(servers, Kind::PeerNode, ""), &common).list_or_give_up().await
+    };
+    let collect = async {
+        let mut events = Vec::new();
+        while let Some(update) = received.recv().await {
+            if let Update::Changes(changes) = update {
+                events.extend(changes);
+            }
+        }
+        events
+    };
+    let (outcome, events) = tokio::join!(list, collect);
+    outcome.map(|()| events)
+}
+
+/// Asks one address for one Service, as the agent's first request would. The error says what to do.
+pub async fn try_listing(servers: Servers) -> anyhow::Result<()> {
+    let mut api = api::Api::new(servers, Kind::Service, "");
+    api.fields = None;
+    let outcome = api.sample(None).await.map(drop);
+    outcome.map_err(|failure| anyhow::anyhow!(api.advice(&failure)))
+}
+
+/// Runs until `updates` is closed. Failures are reported there as problems, and retried.
+pub async fn follow(servers: Servers, node_name: String, updates: Sender<Update>) -> anyhow::Result<()> {
+    follow_kinds(servers, node_name, &Kind::FOLLOWED, updates).await
+}
+
+pub async fn follow_kinds(
+    servers: Servers,
+    node_name: String,
+    kinds: &[Kind],
+    updates: Sender<Update>,
+) -> anyhow::Result<()> {
+    follow_noting(servers, node_name, kinds, None, updates).await
+}
+
+/// Also keeps the [notes](super::in_force) in `state_dir`, and goes by those of the last agent.
+pub async fn follow_noting(
+    servers: Servers,
+    node_name: String,
+    kinds: &[Kind],
+    state_dir: Option<PathBuf>,
+    updates: Sender<Update>,
+) -> anyhow::Result<()> {
+    let common = watch::Common::new(&node_name, state_dir.as_deref(), &updates, kinds);
+    let watch = |kind| watch::Watch::new(api::Api::new(servers.clone(), kind, &node_name), &common);
+    let watches = kinds.iter().copied().map(|kind| async move { watch(kind).run().await });
+    tokio::select! {
+        // Unlike `join_all`, it polls only the watch that has something to read.
+        () = FuturesUnordered::from_iter(watches).collect::<()>() => {}
+        () = watch(Kind::PeerNode).run_on_demand() => {}
+        () = flow_control::keep_named(&servers) => {}
+        () = updates.closed() => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,64 @@
+//! Every Node of a cluster is a lot to watch, so they are watched only while some policy has a node peer.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use tidegate_core::model::{Event, Peer};
+use tokio::sync::watch;
+
+use crate::Key;
+
+/// How long a running agent holds a policy back for the Nodes' sake.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub fn has_node_peer(event: &Event) -> bool {
+    let Event::ClusterPolicy(_, _, Some(policy)) = event else { return false };
+    let rules = policy.ingress.iter().chain(&policy.egress);
+    rules.flat_map(|ordered| ordered.rule.peers.iter().flatten()).any(|peer| matches!(peer, Peer::Nodes(_)))
+}
+
+#[derive(Default)]
+struct State {
+    /// The policies that have a node peer.
+    wanted_by: HashSet<Key>,
+    listed: bool,
+}
+
+#[derive(Default)]
+pub struct Demand(watch::Sender<State>);
+
+impl Demand {
+    pub fn add(&self, policy: Key) {
+        self.0.send_if_modified(|state| state.wanted_by.insert(policy));
+    }
+
+    pub fn remove(&self, policy: &Key) {
+        self.0.send_if_modified(|state| state.wanted_by.remove(policy));
+    }
+
+    pub fn set_listed(&self) {
+        self.0.send_modify(|state| state.listed = true);
+    }
+
+    /// A policy that came before its Nodes would cut connections that it allows. A starting agent writes
+    /// nothing yet, so it can wait for ever; a running one must get on with the policy's other rules.
+    pub async fn until_listed(&self, is_starting: bool) {
+        let listed = self.until(|state| state.listed);
+        if is_starting { listed.await } else { tokio::time::timeout(PATIENCE, listed).await.unwrap_or(()) }
+    }
+
+    pub async fn until_wanted(&self) {
+        self.until(|state| !state.wanted_by.is_empty()).await;
+    }
+
+    /// The Nodes then count as not listed.
+    pub async fn until_unwanted(&self) {
+        self.until(|state| state.wanted_by.is_empty()).await;
+        self.0.send_modify(|state| state.listed = false);
+    }
+
+    async fn until(&self, holds: impl FnMut(&State) -> bool) {
+        // It fails only without a sender, and this is one.
+        let _ = self.0.subscribe().wait_for(holds).await;
+    }
+}

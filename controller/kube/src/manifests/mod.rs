@@ -1,0 +1,170 @@
+//! Reads and follows a file or a folder of Kubernetes YAML or JSON.
+
+mod catalog;
+mod document;
+mod file;
+mod follower;
+mod listing;
+mod memory;
+#[cfg(test)]
+mod tests;
+mod watcher;
+mod yaml;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use catalog::Catalog;
+pub use document::decode_text;
+use file::Contents;
+use listing::State;
+use memory::Memory;
+use tidegate_core::model::{Event, Name};
+use tokio::sync::{mpsc, oneshot};
+
+use super::object::Wiring;
+use super::{Placement, Problem, Scope, Update};
+
+/// A larger file is refused unread.
+pub const LARGEST_FILE: u64 = 128 << 20;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Loaded {
+    pub events: Vec<Event>,
+    pub problems: Vec<Problem>,
+    /// Every readable pod, also those that give no event.
+    pub placements: BTreeMap<Name, Placement>,
+    /// Only where drafts are read.
+    pub wirings: BTreeMap<Name, Wiring>,
+    /// A removal for each good object that gives no event, such as a headless Service.
+    pub skipped: Vec<Event>,
+}
+
+/// Reads one file's bytes. `file_label` stands for the file in problems.
+pub fn parse(file_label: &str, bytes: &[u8], node_name: &str) -> Loaded {
+    parse_all([(file_label, bytes)], Scope::agent(node_name))
+}
+
+/// Reads several files, each given as its label and its bytes.
+pub fn parse_all<'a>(files: impl IntoIterator<Item = (&'a str, &'a [u8])>, scope: Scope) -> Loaded {
+    let mut catalog = Catalog::default();
+    for (label, bytes) in files {
+        catalog.replace(Path::new(label), Contents::parse(label, bytes, scope));
+    }
+    catalog.into_loaded()
+}
+
+/// The documents of a YAML or JSON file of any kind. Fails at the first syntax error.
+pub fn documents(bytes: &[u8]) -> anyhow::Result<Vec<serde_json::Value>> {
+    let mut roots = Vec::new();
+    document::for_each(&decode_text(bytes), |read| roots.push(read.map(|document| document.root)));
+    let roots: Result<_, document::SyntaxError> = roots.into_iter().collect();
+    roots.map_err(|error| anyhow::anyhow!("line {}: {}", error.line, error.reason))
+}
+
+/// Reads a file or a folder once. Fails only if `path` itself cannot be read.
+pub fn load(path: &Path, scope: Scope) -> anyhow::Result<Loaded> {
+    check_readable(path)?;
+    let mut catalog = Catalog::default();
+    for (file, state) in listing::list(path, &mut listing::Unwatched) {
+        catalog.replace(&file, read(&file, &state, scope));
+    }
+    Ok(catalog.into_loaded())
+}
+
+/// [`load`] for a writer of the maps. It also fails if an object that the last writer had in force cannot be read.
+pub fn load_noting(path: &Path, scope: Scope, state_dir: &Path) -> anyhow::Result<Loaded> {
+    check_readable(path)?;
+    let (mut memory, mut catalog) = (Memory::new(path, Some(state_dir)), Catalog::default());
+    let mut listing = listing::list(path, &mut listing::Unwatched);
+    for file in memory.recall(&mut catalog) {
+        if listing::is_gone(&mut listing, path, &file) {
+            catalog.replace(&file, Contents::default());
+        }
+    }
+    for (file, state) in listing {
+        catalog.replace(&file, read(&file, &state, scope));
+    }
+    let events = catalog.commit();
+    let is_whole = catalog.awaited().is_none() && !memory.is_in_doubt(&catalog);
+    if is_whole {
+        memory.keep(&catalog);
+    }
+    let problems = Vec::from_iter(catalog.problems().into_iter().chain(memory.problem()));
+    anyhow::ensure!(is_whole, Vec::from_iter(problems.iter().map(Problem::to_string)).join("\n"));
+    Ok(Loaded { events, problems, ..Loaded::default() })
+}
+
+/// The label and the text of each file at `path`, for [`parse_all`] to read elsewhere.
+pub fn read_texts(path: &Path) -> anyhow::Result<Vec<(String, String)>> {
+    check_readable(path)?;
+    let read = |(file, state): (PathBuf, State)| {
+        let label = super::printable(&file.to_string_lossy());
+        if let State::Unreadable(reason) = state {
+            anyhow::bail!("cannot read {label}: {reason}");
+        }
+        let bytes = listing::read_bytes(&file).with_context(|| format!("cannot read {label}"))?;
+        Ok((label, decode_text(&bytes).into_owned()))
+    };
+    listing::list(path, &mut listing::Unwatched).into_iter().map(read).collect()
+}
+
+/// Sends what is there now, then `Listed`, then one `Changes` for each save, until `updates` is closed.
+pub async fn follow(path: PathBuf, node_name: String, updates: mpsc::Sender<Update>) -> anyhow::Result<()> {
+    follow_noting(path, node_name, None, updates).await
+}
+
+/// Also keeps a note in `state_dir`. `Listed` waits while an object of the last agent's note cannot be read.
+pub async fn follow_noting(
+    path: PathBuf,
+    node_name: String,
+    state_dir: Option<PathBuf>,
+    updates: mpsc::Sender<Update>,
+) -> anyhow::Result<()> {
+    check_readable(&path)?;
+    anyhow::ensure!(
+        path.is_file() || path.is_dir(),
+        "cannot follow {}: it is a pipe or a device; save the manifests to a file",
+        path.display()
+    );
+    let follower = follower::Follower::new(path, node_name, state_dir.as_deref(), updates.clone())?;
+    // Parsing blocks, and the runtime's own blocking pool would wait for this loop at exit.
+    let (alive, ended) = oneshot::channel::<()>();
+    let thread = std::thread::Builder::new().name("manifests".into());
+    thread
+        .spawn(move || follower.run(|| alive.is_closed()))
+        .context("cannot start a thread for the manifests")?;
+    tokio::select! {
+        biased;
+        () = updates.closed() => Ok(()),
+        _ = ended => anyhow::bail!("the thread that follows the manifests has failed"),
+    }
+}
+
+fn check_readable(path: &Path) -> anyhow::Result<()> {
+    // Opening a pipe just to test it would disturb its writer.
+    let opened = if path.is_file() || path.is_dir() {
+        std::fs::File::open(path).map(drop)
+    } else {
+        std::fs::metadata(path).map(drop)
+    };
+    opened.with_context(|| {
+        let path = super::printable(&path.to_string_lossy());
+        format!("cannot read the manifests at {path}; give a YAML or JSON file, or a folder of them")
+    })
+}
+
+fn read(path: &Path, state: &State, scope: Scope) -> Contents {
+    let label = path.to_string_lossy();
+    match state {
+        State::Ready(_) => match listing::read_bytes(path) {
+            Ok(bytes) => Contents::parse(&label, &bytes, scope),
+            Err(error) => Contents::unreadable(&label, error),
+        },
+        State::BeingWritten => {
+            Contents::unreadable(&label, "is open for writing; it will be read once it is closed")
+        }
+        State::Unreadable(reason) => Contents::unreadable(&label, reason),
+    }
+}
