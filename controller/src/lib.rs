@@ -1,11 +1,15 @@
-//! The `tidegate` program.
+//! The `tidegate` program. docs/architecture.md says where each kind of code belongs.
 
 pub mod agent;
 pub mod cli;
 pub mod cni;
+mod config;
+mod doctor;
+mod health;
 mod http;
-mod refusals;
-mod what_if;
+mod metrics;
+mod path;
+mod released;
+mod snapshot;
 
-pub use tidegate_datapath::bpf;
-pub use tidegate_kube as source;
+pub use released::{bpf, source};

@@ -239,6 +239,15 @@ impl Engine {
         self.services.locality.starved_ports(traffic, family)
     }
 
+    /// The Service that a connection to this address is for, be it a NodePort.
+    pub fn service_at(
+        &self,
+        address: std::net::SocketAddr,
+        protocol: crate::model::Protocol,
+    ) -> Option<&Name> {
+        self.service_of(&self.tables.frontend(address.ip(), address.port(), protocol)?.0)
+    }
+
     pub fn service_of(&self, frontend: &FrontendKey) -> Option<&Name> {
         self.services.index.winner(frontend).map(|claim| &claim.service)
     }

@@ -4,6 +4,7 @@
 //! [`MapStore`], keeping its [`Tables`] equal to the store.
 
 mod backoff;
+pub mod connection;
 mod engine;
 mod groups;
 mod host;
@@ -13,6 +14,7 @@ pub mod model;
 mod plan;
 mod policy;
 mod problems;
+pub mod queue;
 mod quota;
 mod repair;
 mod report;
@@ -22,6 +24,7 @@ pub mod text;
 mod trie;
 
 pub use backoff::Backoff;
+pub use connection::Verdict;
 pub use engine::{Config, Engine, LocalDetection, ObjectCounts};
 pub use lookup::Decision;
 pub use maps::{Entries, MapId, Op, Table, Tables};

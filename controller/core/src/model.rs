@@ -96,6 +96,22 @@ impl fmt::Display for Name {
     }
 }
 
+/// What a network device is to Tidegate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Uplink,
+    Tunnel,
+    Pod,
+    Loopback,
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        ["uplink", "tunnel", "pod", "loopback"][self as usize]
+    }
+}
+
 /// Seconds since 1970, or 0 if the object does not say.
 pub type Timestamp = i64;
 
@@ -109,6 +125,10 @@ pub enum Protocol {
 
 impl Protocol {
     pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
+
+    pub fn from_number(number: u8) -> Option<Self> {
+        Self::ALL.into_iter().find(|&known| known as u8 == number)
+    }
 
     /// The spelling of the Kubernetes API.
     pub fn as_str(self) -> &'static str {
@@ -289,6 +309,15 @@ pub enum Tier {
     Baseline,
 }
 
+impl Tier {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Admin => "Admin",
+            Self::Baseline => "Baseline",
+        }
+    }
+}
+
 /// The first that matches decides. In its [`Peer::Pods`], `namespaces` is never `None`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct OrderedRule {
@@ -304,6 +333,16 @@ pub enum Action {
     Deny,
     /// Skips the rest of the tier.
     Pass,
+}
+
+impl Action {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Allow => "Allow",
+            Self::Deny => "Deny",
+            Self::Pass => "Pass",
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

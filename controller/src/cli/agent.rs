@@ -8,7 +8,8 @@ use clap::ArgAction;
 
 use super::output::print;
 use super::{cleanup, log};
-use crate::agent::{self, Options, parse_switch};
+use crate::agent;
+use crate::config::{Options, parse_switch};
 
 /// Beside the agent's options, the flags with which kube-proxy does one thing and exits.
 #[derive(clap::Args)]

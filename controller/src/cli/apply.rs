@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 
 use super::log;
 use super::output::print;
-use crate::agent::apply::{self, Applied};
-use crate::agent::{Options, parse_duration};
+use crate::agent::once::{self, Applied};
+use crate::config::{Options, parse_duration};
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -27,7 +27,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 fn apply(Args { snapshot_max_age, options }: Args) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    match runtime.block_on(apply::run(options, snapshot_max_age))? {
+    match runtime.block_on(once::run(options, snapshot_max_age))? {
         Applied::Nothing(reason) => print(format_args!("wrote 0 entries and deleted 0: {reason}\n")),
         Applied::Synced { report, bad_objects } => {
             let (written, deleted) = (report.written.total(), report.deleted.total());

@@ -6,7 +6,10 @@ use std::{fs, io};
 use anyhow::{Context, Result, ensure};
 
 use super::output::print;
-use crate::agent::{Folders, WriterLock, apply, control, gate, older_flows, veths};
+use crate::agent;
+use crate::config::Folders;
+use tidegate_api::{Client, SOCKET, command};
+use tidegate_datapath::WriterLock;
 use tidegate_datapath::bpf::{self, Hooks};
 use tidegate_datapath::host::{Role, ServiceRoutes, Survey, Switch, untracked};
 use tidegate_kube::{in_force, snapshot};
@@ -14,7 +17,7 @@ use tidegate_kube::{in_force, snapshot};
 pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
     bpf::check_privileges()?;
     if !pin_dir.exists() {
-        let answer = control::ask::<serde::de::IgnoredAny>(state_dir, control::Request::Status);
+        let answer = Client::new(state_dir).ask(&command::Status {});
         ensure!(
             answer.is_err(),
             "an agent is running in {}: stop it, and pass its --pin-dir",
@@ -46,10 +49,7 @@ pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
         fs::remove_dir(note)?;
     }
     restore_sysctls(pin_dir, &survey)?;
-    apply::remove_note(pin_dir)?;
-    older_flows::remove_note(pin_dir).context("cannot remove the note of unfinished hooks")?;
-    gate::remove_notes(pin_dir).context("cannot remove the notes about sandboxes")?;
-    veths::remove_notes(pin_dir).context("cannot remove the notes about veths")?;
+    agent::remove_notes(pin_dir)?;
     let mut maps = 0;
     for name in bpf::map_names() {
         maps += usize::from(remove(&pin_dir.join(name))?);
@@ -90,7 +90,7 @@ fn restore_sysctls(pin_dir: &Path, survey: &Survey) -> Result<()> {
 
 /// Returns how many files there were.
 fn remove_state(state_dir: &Path) -> Result<usize> {
-    let files = snapshot::files(state_dir).into_iter().chain([state_dir.join(control::SOCKET)]);
+    let files = snapshot::files(state_dir).into_iter().chain([state_dir.join(SOCKET)]);
     let removed = files.chain(in_force::files(state_dir)).map(|file| remove(&file).map(usize::from)).sum();
     // It stays if it holds other files, or is a mount point.
     let _ = fs::remove_dir(state_dir);

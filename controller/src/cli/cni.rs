@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::output::print;
 use super::until_stopped;
-use crate::agent::DEFAULT_STATE_DIR;
 use crate::cni::{self, Folders, PLUGIN};
+use crate::config::DEFAULT_STATE_DIR;
 use tidegate_core::text::printable;
 use tidegate_kube::cluster::{ApiOptions, Servers};
 

@@ -1,14 +1,18 @@
 //! `tidegate explain`: what the compiled tables make of a connection.
 
+mod text;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::offline::{Offline, World, ensure_no_problems, list_problems};
+use super::offline::{OfflineArgs, ensure_no_problems, list_problems};
 use super::output::{self, Format, Output};
 use super::probes;
-use crate::agent::{Folders, what_if};
-use crate::what_if::{Answer, End, Port, Question};
+use crate::config::Folders;
+use tidegate_api::answer::Answer;
+use tidegate_api::question::{End, Port, Question};
+use tidegate_api::{Client, command};
 
 const EXAMPLES: &str = "Examples:
   sudo tidegate explain --from shop/client --to shop/service/web --port 80/TCP
@@ -32,7 +36,7 @@ pub struct Args {
     #[command(flatten)]
     folders: Folders,
     #[command(flatten)]
-    offline: Offline,
+    offline: OfflineArgs,
     /// Many questions: tab-separated `from to protocol port`, under a header line
     #[arg(long, value_name = "FILE", conflicts_with_all = ["from", "to", "port"], requires = "manifests")]
     probes: Option<PathBuf>,
@@ -42,7 +46,8 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(path) = &args.offline.manifests {
         return args.read(path);
     }
-    let answer: Answer = what_if::ask(&args.folders.state_dir, what_if::Request::Explain(args.question()?))?;
+    let request = command::Explain { question: args.question()? };
+    let answer = Client::new(&args.folders.state_dir).ask_in_turn(&request)?;
     args.print(&answer)?;
     ensure!(
         answer.kernel.is_none_or(|kernel| kernel.agrees != Some(false)),
@@ -60,13 +65,14 @@ impl Args {
 
     fn print(&self, answer: &Answer) -> Result<()> {
         match self.output.format {
-            Format::Table => output::print(answer),
+            Format::Table => output::print(text::of(answer)),
             Format::Json => output::print_json(answer),
         }
     }
 
     fn read(&self, manifests: &Path) -> Result<()> {
-        let loaded = self.offline.load(manifests)?;
+        let offline = self.offline.settings();
+        let loaded = offline.load(manifests)?;
         list_problems(&loaded.problems);
         let problem_count = loaded.problems.len();
         ensure!(
@@ -74,17 +80,17 @@ impl Args {
             "found no usable pod, workload, policy or Service in {}",
             manifests.display()
         );
-        let world = World::new(loaded, &mut self.offline.stand_ins(), None)?;
+        let world = offline.world(loaded)?;
         if let Some(path) = &self.probes {
             let probes = probes::read(path)?;
             let questions: Vec<_> = probes.iter().map(|probe| &probe.question).collect();
-            let verdicts = self.offline.ask_each(&world, &questions, |simulation, index| {
+            let verdicts = offline.ask_each(&world, &questions, |simulation, index| {
                 simulation.verdict(questions[index]).with_context(|| probes::place(path, probes[index].line))
             })?;
             probes::print(probes.iter().zip(verdicts), self.output.format)?;
         } else {
             let question = self.question()?;
-            self.offline
+            offline
                 .ask_each(&world, &[&question], |simulation, _| self.print(&simulation.answer(&question)?))?;
         }
         ensure_no_problems(problem_count)

@@ -5,7 +5,6 @@ mod lines;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
@@ -13,10 +12,8 @@ use filter::Filter;
 
 use super::Query;
 use super::output::{Format, Table, print_json, print_to_reader};
-use crate::agent::control::{Request, ask};
-use crate::agent::flows::Row;
-use crate::agent::names::BATCH;
-use crate::agent::{News, Poll};
+use tidegate_api::flows::{BATCH, News, Poll, Row};
+use tidegate_api::{Client, command};
 use tidegate_datapath::bpf::{FlowTable, LEASE};
 
 /// The command may share the agent's memory limit, and a full table would not fit.
@@ -52,7 +49,7 @@ fn list(Args { query, limit, filter, .. }: &Args) -> Result<()> {
     let (mut rows, mut batch, mut matches, mut named) = (Vec::new(), Vec::new(), 0, Ok(()));
     let mut sift = |batch: &mut Vec<Row>| {
         if named.is_ok() {
-            named = fill_in_names(&query.folders.state_dir, batch);
+            named = fill_in_names(&query.client(), batch);
         }
         batch.retain(|row| filter.admits(row));
         matches += batch.len();
@@ -84,12 +81,11 @@ fn list(Args { query, limit, filter, .. }: &Args) -> Result<()> {
 }
 
 fn follow(Args { query, limit, filter, .. }: &Args) -> Result<()> {
-    let state_dir = &query.folders.state_dir;
+    let client = query.client();
     let (mut since, mut room, mut last_poll) =
         (None, limit.map_or(usize::MAX, NonZeroUsize::get), Instant::now());
     loop {
-        let news: Result<News, String> =
-            ask(state_dir, Request::Verdicts(Poll { outcomes: filter.outcomes(), since }))?;
+        let news = client.ask(&Poll { outcomes: filter.verdicts(), since })?;
         let News { mut rows, lost, position } = news.map_err(Error::msg)?;
         if since.replace(position).is_none() {
             eprintln!("tidegate: following verdicts");
@@ -104,7 +100,7 @@ fn follow(Args { query, limit, filter, .. }: &Args) -> Result<()> {
             eprintln!("tidegate: {lost} verdicts were lost to the rate limit or a full buffer");
         }
 
-        fill_in_names(state_dir, &mut rows)?;
+        fill_in_names(&client, &mut rows)?;
         let mut text = String::new();
         for row in rows.iter().filter(|row| filter.admits(row)).take(room) {
             text += &if query.output.format == Format::Json {
@@ -122,11 +118,11 @@ fn follow(Args { query, limit, filter, .. }: &Args) -> Result<()> {
     }
 }
 
-fn fill_in_names(state_dir: &Path, rows: &mut [Row]) -> Result<()> {
+fn fill_in_names(client: &Client, rows: &mut [Row]) -> Result<()> {
     let things: BTreeSet<_> = rows.iter_mut().flat_map(Row::blanks).map(|(thing, _)| thing).collect();
     let mut names = BTreeMap::new();
     for batch in Vec::from_iter(things).chunks(BATCH) {
-        let found: Vec<Option<String>> = ask(state_dir, Request::Names { of: batch.into() })?;
+        let found = client.ask(&command::Names { of: batch.into() })?;
         names.extend(batch.iter().cloned().zip(found));
     }
     for (thing, blank) in rows.iter_mut().flat_map(Row::blanks) {

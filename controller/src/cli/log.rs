@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use tracing_subscriber::EnvFilter;
 
-use crate::agent::Options;
+use crate::config::Options;
 
 pub struct Log {
     is_json: bool,

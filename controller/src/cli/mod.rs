@@ -21,10 +21,11 @@ mod status;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use tidegate_api::Client;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::agent::Folders;
-use crate::agent::probe::{self, Probe};
+use crate::config::Folders;
+use crate::health::probe::{self, Probe};
 
 #[derive(clap::Parser)]
 #[command(name = "tidegate", version, about)]
@@ -114,6 +115,12 @@ struct Query {
     folders: Folders,
     #[command(flatten)]
     output: output::Output,
+}
+
+impl Query {
+    fn client(&self) -> Client {
+        Client::new(&self.folders.state_dir)
+    }
 }
 
 impl Cli {

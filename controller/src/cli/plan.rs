@@ -1,18 +1,19 @@
 //! `tidegate plan`: what a change would write, and which connections it would cut.
 
+use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
-use tidegate_core::model::Name;
-
-use super::offline::{Offline, World, ensure_no_problems, list_problems};
-use super::output::{self, Format, Output};
-use super::probes;
-use crate::agent::{Folders, control, what_if};
-use crate::refusals::refusals;
-use crate::what_if::{Affected, Change, Forecast, difference, overlay};
+use anyhow::{Result, ensure};
+use tidegate_api::plan::{Affected, Change, Effect, Forecast, MapCost};
+use tidegate_api::{Client, MAX_REQUEST_BYTES, command};
+use tidegate_core::text::printable;
 use tidegate_kube::manifests;
+
+use super::offline::{OfflineArgs, ensure_no_problems, list_problems};
+use super::output::{self, Format, Output, Table};
+use super::probes;
+use crate::config::Folders;
 
 /// 1 is any error, and 2 a mistake on the command line.
 const WOULD_CUT: u8 = 3;
@@ -38,7 +39,7 @@ pub struct Args {
     #[command(flatten)]
     folders: Folders,
     #[command(flatten)]
-    offline: Offline,
+    offline: OfflineArgs,
     /// The connections to take as open, in the format of `explain --probes`
     #[arg(long, value_name = "FILE", requires = "manifests")]
     probes: Option<PathBuf>,
@@ -54,14 +55,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let forecast = match &args.offline.manifests {
         Some(path) => args.forecast(path, &change)?,
         None => {
-            let (size, most) = (serde_json::to_vec(&change)?.len() as u64, control::MAX_REQUEST_BYTES);
+            let (size, most) = (serde_json::to_vec(&change)?.len() as u64, MAX_REQUEST_BYTES);
             ensure!(size < most - 1024, "the change is larger than {} MiB; plan it in parts", most >> 20);
-            what_if::ask(&args.folders.state_dir, what_if::Request::Plan(change))?
+            Client::new(&args.folders.state_dir).ask_in_turn(&command::Plan { change })?
         }
     };
     list_problems(&forecast.problems);
     match args.output.format {
-        Format::Table => output::print(&forecast)?,
+        Format::Table => output::print(text(&forecast))?,
         Format::Json => output::print_json(&forecast)?,
     }
     ensure_no_problems(forecast.problems.len())?;
@@ -70,56 +71,64 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 impl Args {
     fn forecast(&self, manifests: &Path, change: &Change) -> Result<Forecast> {
-        let offline = &self.offline;
-        let (base, (change, deletions)) = (offline.load(manifests)?, change.read(offline.node_name())?);
-        let mut problems: Vec<_> =
-            base.problems.iter().chain(&change.problems).map(ToString::to_string).collect();
-        let changed = overlay(base.clone(), change, &deletions)?;
-
-        let mut stand_ins = offline.stand_ins();
-        let before = World::new(base, &mut stand_ins, None)?;
-        let mut simulation = offline.simulate(&before, offline.node_name())?;
-        simulation.attach(self.local_pods(&before));
-        simulation.sync()?;
-        let after = World::new(changed, &mut stand_ins, Some(&simulation.engine))?;
-        simulation.observe(difference(&before.events, &after.events));
-        simulation.attach(self.local_pods(&after));
-        let report = simulation.sync()?;
-        problems.extend(refusals(&simulation.engine));
-
-        let mut notes = Vec::new();
-        match &offline.node_name {
-            None => notes.push("That is for one node with every pod; --node-name picks a real one.".into()),
-            Some(node) if simulation.engine.local_pods().next().is_none() => {
-                notes.push(format!("No pod is on {node}, so policy costs nothing there."));
-            }
-            Some(_) => {}
-        }
-        let connections =
-            self.probes.as_ref().map(|path| self.affected(path, &before, &after)).transpose()?;
-        if connections.is_none() {
-            notes.push("Manifests have no open connections; --probes names some.".into());
-        }
-        Ok(Forecast { notes, problems, ..Forecast::new(&report, connections) })
-    }
-
-    /// A pod that names no node may come to any.
-    fn local_pods<'a>(&'a self, world: &'a World) -> impl Iterator<Item = &'a Name> {
-        let is_here =
-            |node: &str| node.is_empty() || self.offline.node_name.as_ref().is_none_or(|here| here == node);
-        world.places.pods.iter().filter(move |(_, placement)| is_here(&placement.node)).map(|(name, _)| name)
-    }
-
-    fn affected(&self, path: &Path, before: &World, after: &World) -> Result<Vec<Affected>> {
+        let Some(path) = &self.probes else {
+            return self.offline.settings().plan(manifests, change, None, |_| String::new());
+        };
         let probes = probes::read(path)?;
-        let questions: Vec<_> = probes.iter().map(|probe| &probe.question).collect();
-        let answers =
-            |world| self.offline.ask_each(world, &questions, |it, index| Ok(it.answer(questions[index])));
-        let mut affected = Vec::new();
-        for ((probe, old), new) in probes.iter().zip(answers(before)?).zip(answers(after)?) {
-            affected.extend(Affected::between(old.with_context(|| probes::place(path, probe.line))?, new));
-        }
-        affected.sort_by_key(|connection| connection.fate);
-        Ok(affected)
+        let questions = Vec::from_iter(probes.iter().map(|probe| &probe.question));
+        self.offline
+            .settings()
+            .plan(manifests, change, Some(&questions), |at| probes::place(path, probes[at].line))
     }
+}
+
+fn text(forecast: &Forecast) -> impl Display {
+    fmt::from_fn(move |f| {
+        write!(
+            f,
+            "The change would write {} map entries and delete {}.",
+            forecast.written, forecast.deleted
+        )?;
+        match forecast.cut {
+            None => writeln!(f)?,
+            Some(0) => writeln!(f, " It would cut no connection.")?,
+            Some(1) => writeln!(f, " It would cut 1 connection.")?,
+            Some(count) => writeln!(f, " It would cut {count} connections.")?,
+        }
+        for note in &forecast.notes {
+            writeln!(f, "{}", printable(note))?;
+        }
+        if !forecast.maps.is_empty() {
+            let mut table = Table::new(["MAP", "WRITTEN", "DELETED"]);
+            for MapCost { map, written, deleted } in &forecast.maps {
+                table.row([map, &written.to_string(), &deleted.to_string()]);
+            }
+            write!(f, "\n{table}")?;
+        }
+        if !forecast.connections.is_empty() {
+            let mut table = Table::new(["FATE", "COUNT", "CLIENT", "SERVER", "PORT", "SERVICE", "REASON"]);
+            for Affected { effect, count, client, server, protocol, port, service, reason } in
+                &forecast.connections
+            {
+                let effect = match effect {
+                    Effect::Cut => "cut",
+                    Effect::Kept => "kept",
+                    Effect::WouldDrop => "would drop",
+                };
+                let port = if *port == 0 { protocol.clone() } else { format!("{port}/{protocol}") };
+                let service = service.as_deref().unwrap_or("-");
+                table.row([
+                    effect,
+                    &count.to_string(),
+                    &client.label(),
+                    &server.label(),
+                    &port,
+                    service,
+                    reason,
+                ]);
+            }
+            write!(f, "\n{table}")?;
+        }
+        Ok(())
+    })
 }

@@ -7,8 +7,8 @@ use anyhow::{Error, Result};
 
 use super::Query;
 use super::output::{Format, Table, print, print_json};
-use crate::agent::control::{Request, ask};
-use crate::agent::policies::{Policy, Report};
+use tidegate_api::command;
+use tidegate_api::policies::Policy;
 use tidegate_core::text::printable;
 
 /// JSON has them all.
@@ -16,8 +16,7 @@ const SHOWN_PODS: usize = 3;
 const SHOWN_CHARACTERS: usize = 80;
 
 pub fn run(query: &Query) -> Result<()> {
-    let report: Result<Report, String> = ask(&query.folders.state_dir, Request::Policies)?;
-    let report = report.map_err(Error::msg)?;
+    let report = query.client().ask(&command::Policies {})?.map_err(Error::msg)?;
     if query.output.format == Format::Json {
         return print_json(&report);
     }

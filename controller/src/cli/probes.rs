@@ -8,7 +8,8 @@ use anyhow::{Context, ensure};
 use serde::Serialize;
 
 use crate::cli::output::{self, Format};
-use crate::what_if::{Port, Question, Verdict};
+use tidegate_api::question::{Port, Question};
+use tidegate_core::Verdict;
 use tidegate_core::text::printable;
 use tidegate_kube::manifests::{LARGEST_FILE, decode_text};
 
@@ -106,7 +107,7 @@ pub fn print<'a>(answers: impl Iterator<Item = (&'a Probe, Verdict)>, format: Fo
     }
     let mut text = COLUMNS.join("\t") + "\tverdict\n";
     for (probe, verdict) in answers {
-        writeln!(text, "{}\t{}", probe.cells.join("\t"), verdict.as_str())?;
+        writeln!(text, "{}\t{}", probe.cells.join("\t"), verdict.name())?;
     }
     output::print(text)
 }

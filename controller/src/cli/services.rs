@@ -6,14 +6,13 @@ use anyhow::Result;
 
 use super::Query;
 use super::output::{Format, Table, print_json};
-use crate::agent::control::{Request, ask};
-use crate::agent::view::Frontend;
+use tidegate_api::command;
 
 /// JSON has them all.
 const SHOWN_BACKENDS: usize = 8;
 
 pub fn run(query: &Query) -> Result<()> {
-    let frontends: Vec<Frontend> = ask(&query.folders.state_dir, Request::Services)?;
+    let frontends = query.client().ask(&command::Services {})?;
     if query.output.format == Format::Json {
         return print_json(&frontends);
     }

@@ -4,13 +4,13 @@ use anyhow::Result;
 
 use super::Query;
 use super::output::{Format, Table, print, print_json};
-use crate::agent::control::{Request, ask};
-use crate::agent::path::Path;
-use crate::agent::view::Report;
+use crate::path;
+use tidegate_api::command;
+use tidegate_api::status::Report;
 use tidegate_core::text::printable;
 
 pub fn run(query: &Query) -> Result<()> {
-    let report: Report = ask(&query.folders.state_dir, Request::Status)?;
+    let report = query.client().ask(&command::Status {})?;
     if query.output.format == Format::Json {
         return print_json(&report);
     }
@@ -44,10 +44,10 @@ pub fn run(query: &Query) -> Result<()> {
     let mut interfaces = Table::new(["INTERFACE", "ROLE", "HOOKS", "NOTE"]);
     for interface in status.interfaces {
         let note = interface.pod.or(interface.without_xdp.map(|reason| format!("no XDP: {reason}")));
-        let remarks = paths.iter().filter(|path| path.interface == interface.name).flat_map(Path::remarks);
+        let remarks = paths.iter().filter(|path| path.interface == interface.name).flat_map(path::remarks);
         let note = Vec::from_iter(note.into_iter().chain(remarks)).join("; ");
         let hooks = if interface.hooks.is_empty() { "none".into() } else { interface.hooks.join(",") };
-        interfaces.row([interface.name, format!("{:?}", interface.role).to_lowercase(), hooks, note]);
+        interfaces.row([interface.name, interface.role.name().into(), hooks, note]);
     }
 
     let mut maps = Table::new(["MAP", "ENTRIES", "LAST SYNC WROTE", "LAST SYNC DELETED"]);

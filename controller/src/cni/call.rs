@@ -6,8 +6,8 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::agent::DEFAULT_STATE_DIR;
-use crate::agent::gate::Sandbox;
+use crate::config::DEFAULT_STATE_DIR;
+use tidegate_api::sandbox::Sandbox;
 
 pub const LATEST_VERSION: &str = "1.1.0";
 /// Older ones have no chains.

@@ -15,8 +15,8 @@ use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
 use super::install::Folders;
-use crate::agent::WriterLock;
 use tidegate_core::text::printable;
+use tidegate_datapath::WriterLock;
 use tidegate_kube::cluster::Servers;
 
 /// For what inotify does not report, such as the target of a link, and for a write that failed.

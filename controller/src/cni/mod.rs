@@ -6,7 +6,7 @@ mod install;
 mod keep;
 mod multus;
 
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::mpsc;
@@ -20,16 +20,14 @@ pub(crate) use keep::{REPORT_VARIABLE, check_report, keep_and_report};
 pub use keep::{is_still_wanted, keep};
 use serde_json::{Value, json};
 
-use crate::agent::control::{self, Request};
-use crate::agent::gate::Sandbox;
-use crate::agent::view::Status;
-use crate::cli::output::print;
+use tidegate_api::sandbox::Sandbox;
+use tidegate_api::{Client, command};
+use tidegate_core::Backoff;
 
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 /// A runtime that hears of a failure makes the node unready, which a rollout's takeover should not.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
-const FIRST_PAUSE: Duration = Duration::from_millis(1);
-const LAST_PAUSE: Duration = Duration::from_millis(100);
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(100));
 
 /// A runtime passes no arguments.
 pub fn is_called() -> bool {
@@ -48,7 +46,7 @@ pub fn run() -> ExitCode {
             (json!({"cniVersion": version, "code": code as u8, "msg": message}), ExitCode::FAILURE)
         }
     };
-    print(format_args!("{output}\n")).map_or(ExitCode::FAILURE, |()| code)
+    writeln!(io::stdout(), "{output}").map_or(ExitCode::FAILURE, |()| code)
 }
 
 fn read_config() -> Result<Value, Failure> {
@@ -85,7 +83,7 @@ fn obey(config: Result<Value, Failure>, version: &str) -> Result<Option<Value>, 
 
 fn wait_for_policy(sandbox: Sandbox, state_dir: PathBuf, timeout: Duration) -> Result<(), Failure> {
     let (pod, seconds) = (sandbox.pod(), timeout.as_secs());
-    let ask = move || control::ask(&state_dir, Request::Admit(sandbox.clone()));
+    let ask = move || Client::new(&state_dir).ask(&sandbox);
     ask_until_yes(ask, timeout).map_err(|missing| {
         let message = format!("the network policy of Pod {pod} is not in force after {seconds} s: {missing}");
         Failure(Code::TryAgain, message)
@@ -94,7 +92,7 @@ fn wait_for_policy(sandbox: Sandbox, state_dir: PathBuf, timeout: Duration) -> R
 
 fn wait_for_agent(state_dir: PathBuf) -> Result<(), Failure> {
     let ask = move || {
-        let status: Status = control::ask(&state_dir, Request::Status)?;
+        let status = Client::new(&state_dir).ask(&command::Status {})?.status;
         Ok(status.listed.then_some(()).ok_or("the agent has not read the cluster yet".into()))
     };
     ask_until_yes(ask, STATUS_TIMEOUT).map_err(|missing| {
@@ -110,10 +108,9 @@ fn ask_until_yes(
 ) -> Result<(), String> {
     let (deadline, (sender, answers)) = (Instant::now() + timeout, mpsc::channel());
     thread::spawn(move || {
-        let mut pause = FIRST_PAUSE;
+        let mut backoff = BACKOFF;
         while sender.send(ask().unwrap_or_else(|error| Err(format!("{error:#}")))).is_ok() {
-            thread::sleep(pause);
-            pause = LAST_PAUSE.min(pause * 2);
+            thread::sleep(backoff.advance());
         }
     });
     let mut missing = "the agent does not answer".to_owned();

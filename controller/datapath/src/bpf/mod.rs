@@ -1,7 +1,6 @@
 //! The kernel side as the agent sees it: programs, maps and hooks.
 
 mod capacity;
-mod connection;
 mod counters;
 mod dry_run;
 mod features;
@@ -25,7 +24,7 @@ mod xdp;
 
 pub use capacity::Capacity;
 pub use capacity::pinned_capacity;
-pub use connection::{Connection, Judgement, Outcome, State};
+pub use connection::{Connection, State, Verdict as Outcome, VerdictEvent as Judgement};
 pub use counters::Counters;
 pub use dry_run::DryRun;
 pub use flows::{FlowCounts, FlowTable, SWEPT_MAPS};
@@ -45,6 +44,7 @@ pub use sys::resolve_names_without_modules;
 pub use sys::return_freed_memory;
 pub use sys::{RawMap, share_freed_memory};
 pub use sys::{driver_name, page_size, read_iptables_option};
+use tidegate_core::connection;
 pub use verdicts::{LEASE, Verdicts};
 pub use xdp::XdpProgram;
 

@@ -7,14 +7,7 @@ use tidegate_common::{Interface, InterfaceIndex};
 
 use super::network::{Identity, Kind, Link, Network};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    Uplink,
-    Tunnel,
-    Pod,
-    Loopback,
-}
+pub use tidegate_core::model::Role;
 
 /// The directions that are hooked. br_netfilter sees a frame before its bridge does, so what enters by a
 /// bridge is translated at the port, and what leaves at the bridge.

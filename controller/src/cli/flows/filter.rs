@@ -3,8 +3,8 @@
 use ipnet::IpNet;
 use tidegate_common::protocol;
 
-use crate::agent::flows::{End, Named, Row, protocol_name};
-use tidegate_datapath::bpf::Outcome;
+use tidegate_api::flows::{End, Named, Row, protocol_name};
+use tidegate_core::Verdict;
 use tidegate_kube::{parse_address, parse_network};
 
 /// A row must match every flag that is given, in any of its values.
@@ -13,7 +13,7 @@ use tidegate_kube::{parse_address, parse_network};
 pub struct Filter {
     /// With --follow, the kernel sends no other
     #[arg(long, value_enum, value_delimiter = ',', ignore_case = true)]
-    verdict: Vec<Outcome>,
+    verdict: Vec<Verdict>,
 
     /// A pod at either end
     #[arg(long, value_name = "NS/POD", value_delimiter = ',', value_parser = parse_name)]
@@ -45,8 +45,8 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub fn outcomes(&self) -> Vec<Outcome> {
-        if self.verdict.is_empty() { Outcome::ALL.into() } else { self.verdict.clone() }
+    pub fn verdicts(&self) -> Vec<Verdict> {
+        if self.verdict.is_empty() { Verdict::ALL.into() } else { self.verdict.clone() }
     }
 
     pub fn needs_names(&self) -> bool {

@@ -1,8 +1,8 @@
 //! A row of `tidegate flows` as text.
 
-use crate::agent::flows::{End, Named, Row};
+use tidegate_api::flows::{End, Named, Row};
+use tidegate_core::Verdict;
 use tidegate_core::text::printable;
-use tidegate_datapath::bpf::Outcome;
 
 pub const HEADER: [&str; 9] =
     ["PROTO", "CLIENT", "SERVER", "SERVICE", "STATE", "AT", "VERDICT", "MARKS", "WHY"];
@@ -39,7 +39,7 @@ fn end(row: &Row, end: &End) -> String {
 
 fn why(row: &Row) -> String {
     let name = |rule: &Named| rule.name.clone().unwrap_or(format!("rule {}", rule.id));
-    let rule = if row.verdict == Outcome::WouldDrop { &row.audited_rule } else { &row.rule };
+    let rule = if row.verdict == Verdict::WouldDrop { &row.audited_rule } else { &row.rule };
     match (row.reason.as_deref(), rule, &row.pod) {
         (_, _, None) => "-".into(),
         (Some("spoofed_source"), _, Some(pod)) => {

@@ -1,0 +1,105 @@
+//! What `explain` is asked.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+use tidegate_core::model::{Name, Protocol};
+
+use tidegate_core::text::printable;
+use tidegate_kube::parse_address;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Question {
+    pub from: End,
+    pub to: End,
+    pub port: Port,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum End {
+    /// Or a workload or a Service. The name may start with a kind, as in `shop/service/web`.
+    Pod(Name),
+    Address(IpAddr),
+}
+
+impl FromStr for End {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        let pod = || {
+            let (namespace, name) = text.split_once('/')?;
+            let plausible = !namespace.is_empty() && !name.is_empty() && parse_address(namespace).is_none();
+            plausible.then(|| Self::Pod(Name::new(namespace, name)))
+        };
+        (parse_address(bare).map(Self::Address).or_else(pod))
+            .with_context(|| format!("{text:?} is neither NAMESPACE/POD nor an IP address"))
+    }
+}
+
+impl fmt::Display for End {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pod(name) => f.write_str(&printable(&name.to_string())),
+            Self::Address(address) => address.fmt(f),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Port {
+    pub number: u16,
+    pub protocol: Protocol,
+}
+
+impl Port {
+    pub fn new(number: &str, protocol: &str) -> anyhow::Result<Self> {
+        let known = Protocol::ALL.into_iter().find(|known| known.as_str().eq_ignore_ascii_case(protocol));
+        Ok(Self {
+            number: (number.parse().ok().filter(|number| *number != 0))
+                .with_context(|| format!("{number:?} is not a port from 1 to 65535"))?,
+            protocol: known.with_context(|| format!("{protocol:?} is not one of TCP, UDP, SCTP"))?,
+        })
+    }
+}
+
+impl FromStr for Port {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let (number, protocol) = text.split_once('/').unwrap_or((text, "TCP"));
+        Self::new(number, protocol)
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.number, self.protocol)
+    }
+}
+
+/// On the wire these have the syntax of the command line.
+macro_rules! sent_as_text {
+    ($($name:ident),+) => {$(
+        impl From<$name> for String {
+            fn from(value: $name) -> Self {
+                value.to_string()
+            }
+        }
+
+        impl TryFrom<String> for $name {
+            type Error = anyhow::Error;
+
+            fn try_from(text: String) -> anyhow::Result<Self> {
+                text.parse()
+            }
+        }
+    )+};
+}
+
+sent_as_text!(End, Port);

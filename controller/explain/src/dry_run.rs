@@ -1,0 +1,96 @@
+//! Compares what the loaded programs did with a question's first packet, in a dry run, with what the model expects.
+
+use std::net::SocketAddr;
+
+use tidegate_api::answer;
+use tidegate_common::DropReason;
+use tidegate_core::connection::VerdictEvent;
+use tidegate_core::model::{Direction, Name};
+use tidegate_core::{Decision, Engine};
+use tidegate_datapath::bpf::DryRun;
+
+use crate::explainer::{decide, rule_label};
+use crate::route::{Places, Route};
+
+/// What happens to a packet at one veth.
+#[derive(PartialEq)]
+enum Handling {
+    Decided {
+        server: SocketAddr,
+        decision: Decision,
+        would_drop: bool,
+    },
+    /// By the Service, before policy is asked.
+    Refused,
+    Dropped(DropReason),
+}
+
+/// `seen` is what the programs did with the packet at the pod's veth.
+pub fn compare(
+    engine: &Engine,
+    (places, route): (&Places, &Route),
+    pod: &Name,
+    packet: &DryRun,
+    seen: &VerdictEvent,
+) -> answer::DryRun {
+    let kernel = Handling::of(seen);
+    let model = expected(engine, places, route, packet, &kernel);
+    answer::DryRun {
+        direction: packet.direction.as_str().into(),
+        pod: pod.to_string(),
+        agrees: kernel == model,
+        kernel: kernel.describe(engine, packet.destination),
+        model: model.describe(engine, packet.destination),
+    }
+}
+
+/// The kernel picks a backend by chance, so the model follows its choice if it could have made it.
+fn expected(engine: &Engine, places: &Places, route: &Route, packet: &DryRun, kernel: &Handling) -> Handling {
+    let chosen = match kernel {
+        Handling::Decided { server, .. } if packet.direction == Direction::Egress => *server,
+        _ => packet.destination,
+    };
+    let same = route.targets.iter().find(|(host, port)| chosen == (host.address, *port).into());
+    let Some(target) = same.or(route.targets.first()) else { return Handling::Refused };
+    let question = places.question_at(engine, route, target, packet.direction);
+    let (decision, audited) = question.map_or((Decision::NotIsolated, None), |asked| decide(engine, &asked));
+    Handling::decided((target.0.address, target.1).into(), decision, audited)
+}
+
+impl Handling {
+    fn decided(server: SocketAddr, decision: Decision, audited: Option<Decision>) -> Self {
+        Self::Decided {
+            server,
+            decision,
+            would_drop: decision.allows() && !audited.is_none_or(Decision::allows),
+        }
+    }
+
+    fn of(VerdictEvent { connection, dropped, .. }: &VerdictEvent) -> Self {
+        match dropped {
+            None | Some(DropReason::PolicyEgress | DropReason::PolicyIngress) => {
+                Self::decided(connection.server, connection.decision, connection.audited)
+            }
+            Some(DropReason::NoBackend | DropReason::NoLocalBackend | DropReason::SourceRange) => {
+                Self::Refused
+            }
+            Some(other) => Self::Dropped(*other),
+        }
+    }
+
+    fn describe(&self, engine: &Engine, asked: SocketAddr) -> String {
+        let (server, decision, would_drop) = match *self {
+            Self::Decided { server, decision, would_drop } => (server, decision, would_drop),
+            Self::Refused => return "refused by the Service".into(),
+            Self::Dropped(reason) => return format!("dropped as {}", reason.label()),
+        };
+        let verdict = match decision {
+            Decision::NotIsolated => "allow".into(),
+            Decision::Marked(rule) => format!("allow by {}", rule_label(engine, rule)),
+            Decision::Denied => "deny".into(),
+            Decision::DeniedBy(rule) => format!("deny by {}", rule_label(engine, rule)),
+        };
+        let backend = if server == asked { String::new() } else { format!("to {server}, ") };
+        format!("{backend}{verdict}{}", if would_drop { ", would drop" } else { "" })
+    }
+}

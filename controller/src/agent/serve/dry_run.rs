@@ -1,0 +1,76 @@
+//! Runs a question's first packet through the loaded programs.
+
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use tidegate_api::answer::{self, KernelCheck};
+use tidegate_api::question::Question;
+use tidegate_core::model::Direction;
+use tidegate_datapath::bpf::DryRun;
+use tidegate_datapath::host::Role;
+use tidegate_explain::dry_run::compare;
+use tidegate_explain::{Places, Route};
+
+use crate::agent::devices::Devices;
+use crate::agent::enforcement::NO_VETH;
+use crate::agent::sync::Syncer;
+
+/// At the client's veth and at each server's, as far as they are on this node.
+pub fn check(syncer: &mut Syncer, places: &Places, question: &Question) -> Result<KernelCheck> {
+    let (engine, devices) = (syncer.index.engine(), &mut syncer.devices);
+    let route = places.route(engine, question)?;
+    let asked = SocketAddr::new(route.destination, question.port.number);
+    // A packet for the pod's own address never reaches its veth, and a dry run cannot show the hook that one came back.
+    let others = route.targets.iter().filter(|(host, _)| host.pod != route.source.pod);
+    let client =
+        (route.source.address != route.destination).then_some((&route.source, asked, Direction::Egress));
+    let servers = others.map(|(host, port)| (host, SocketAddr::new(host.address, *port), Direction::Ingress));
+
+    let (mut runs, mut is_whole) = (unhooked_frontends(devices, &route), true);
+    for (host, destination, direction) in client.into_iter().chain(servers) {
+        let Some(pod) = &host.pod else { continue };
+        let Some(veth) = engine.veth_of(pod) else {
+            let Some(local) = engine.pod(pod).filter(|it| it.uid.is_some()) else { continue };
+            is_whole = false;
+            if engine.is_selected(pod, local) || direction == Direction::Egress && route.service.is_some() {
+                runs.push(unhooked(direction.as_str(), pod.to_string(), NO_VETH.into()));
+            }
+            continue;
+        };
+        let from_node = direction == Direction::Ingress && places.is_node_of(&route.source, pod);
+        let (source, protocol) = (route.source.address, route.protocol);
+        let packet = DryRun { veth, direction, source, destination, protocol, from_node };
+        let seen = devices.programs().dry_run(&packet)?;
+        let mut run = compare(engine, (places, &route), pod, &packet, &seen);
+        if let Some(fault) = devices.hook_fault(veth) {
+            (run.agrees, run.kernel) = (false, fault);
+        }
+        runs.push(run);
+    }
+    let agrees = runs.iter().all(|run| run.agrees);
+    Ok(KernelCheck { agrees: (!agrees || is_whole && !runs.is_empty()).then_some(agrees), runs })
+}
+
+/// A client that is no pod has its Service translated at a device where no test packet is run. Which one is not known.
+fn unhooked_frontends(devices: &Devices, route: &Route) -> Vec<answer::DryRun> {
+    let is_from_node = devices.topology().node_addresses.contains(&route.source.address);
+    let is_needed = route.service.is_some() && route.source.pod.is_none();
+    let ways_in = devices.topology().devices.iter().filter(|(_, device)| match device.role {
+        Role::Pod => false,
+        Role::Loopback => is_needed && is_from_node,
+        Role::Uplink | Role::Tunnel => is_needed && !is_from_node,
+    });
+    let faults =
+        ways_in.filter_map(|(&index, device)| Some((device.name.clone(), devices.hook_fault(index)?)));
+    faults.map(|(device, fault)| unhooked("frontend", device, fault)).collect()
+}
+
+fn unhooked(direction: &str, at: String, fault: String) -> answer::DryRun {
+    answer::DryRun {
+        direction: direction.into(),
+        pod: at,
+        agrees: false,
+        kernel: fault,
+        model: "hooked".into(),
+    }
+}

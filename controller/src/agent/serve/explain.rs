@@ -1,0 +1,92 @@
+//! Answers `explain` and `plan` from an excerpt of the engine, and changes nothing.
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use tidegate_api::answer::Answer;
+use tidegate_api::command::Attempt;
+use tidegate_api::plan::{Change, Forecast};
+use tidegate_api::question::Question;
+use tidegate_api::server::Reply;
+use tidegate_datapath::bpf::{FlowTable, return_freed_memory};
+use tidegate_explain::{Inquiry, Places, Proposal};
+use tidegate_kube::{Placement, cluster};
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+
+use super::dry_run;
+use crate::agent::engine_reader::EngineReader;
+use crate::agent::index::narrow;
+use crate::agent::sync::Syncer;
+use crate::config::Options;
+
+/// One question at a time, which bounds the memory that they take.
+static TURN: Semaphore = Semaphore::const_new(1);
+
+/// The local verdicts and the dry runs must be of one moment, so they are worked out on the sync loop.
+pub fn explain(syncer: &mut Syncer, question: Question, reply: Reply<Attempt<Answer>>) {
+    attempt(syncer, reply, |syncer, places| {
+        let kernel = dry_run::check(syncer, &places, &question);
+        let inquiry = Inquiry::begin(syncer.index.engine(), places, question);
+        move || Ok(Answer { kernel: Some(kernel?), ..inquiry?.finish()? })
+    });
+}
+
+pub fn plan(syncer: &mut Syncer, reader: EngineReader, change: Change, reply: Reply<Attempt<Forecast>>) {
+    attempt(syncer, reply, |syncer, places| {
+        let options = syncer.options.clone();
+        move || forecast(&reader, places, &change, &options)
+    });
+}
+
+/// `begin` runs on the sync loop, and the work that it returns on another thread.
+fn attempt<T: Serialize + 'static, Work: FnOnce() -> Result<T> + Send + 'static>(
+    syncer: &mut Syncer,
+    reply: Reply<Attempt<T>>,
+    begin: impl FnOnce(&mut Syncer, Places) -> Work,
+) {
+    if !syncer.index.has_listed() {
+        let reason = "the agent has not yet listed every resource; see `tidegate status`";
+        return reply.send(&Attempt::Failed(reason.into()));
+    }
+    // Between two parts of a sync, the engine knows Services that the maps do not have yet.
+    let (false, Ok(turn)) = (syncer.writer.is_running(), TURN.try_acquire()) else {
+        return reply.send(&Attempt::Busy);
+    };
+    let places = places(syncer);
+    let work = begin(syncer, places);
+    tokio::task::spawn_blocking(move || {
+        reply.send(&work().into());
+        return_freed_memory();
+        drop(turn);
+    });
+}
+
+fn places(syncer: &Syncer) -> Places {
+    let here = Placement {
+        node_addresses: syncer.devices.topology().node_addresses.iter().copied().collect(),
+        ..Placement::default()
+    };
+    let pods = syncer.index.engine().local_pods().map(|(_, name, _)| (name.clone(), here.clone()));
+    Places { pods: pods.collect(), is_live: true, ..Places::default() }
+}
+
+fn forecast(reader: &EngineReader, places: Places, change: &Change, options: &Options) -> Result<Forecast> {
+    let proposal = Proposal::new(change, &options.proxy.node_name, || {
+        let mut flows = Vec::new();
+        FlowTable::open(&options.folders.pin_dir)?.visit(|flow| flows.extend(flow.pod.map(|_| flow)))?;
+        Ok(flows)
+    })?;
+    let pod_ranges = options.proxy.cluster_cidrs.clone();
+    let mut plan = reader.read(move |engine| proposal.excerpt(engine, places, &pod_ranges))??;
+    plan.events().iter_mut().for_each(|event| narrow(options, event));
+    // The agent watches other nodes only while a policy names some.
+    let mut nodes = Vec::new();
+    if plan.events().iter().any(cluster::has_node_peer)
+        && let Some(servers) = Handle::current().block_on(options.api_servers())?
+    {
+        nodes = Handle::current()
+            .block_on(cluster::list_peer_nodes(servers))
+            .context("the change has a node peer")?;
+    }
+    plan.finish(nodes, options.policy.keep_connections)
+}

@@ -1,0 +1,63 @@
+//! Answers the control API. A handler runs on the sync loop, so it hands slow work to another thread.
+
+mod admit;
+mod dry_run;
+mod explain;
+mod policies;
+mod services;
+mod status;
+mod verdicts;
+
+use std::path::Path;
+
+use anyhow::Result;
+use tidegate_api::command::Call;
+use tidegate_api::flows::{BATCH, Thing};
+use tidegate_common::{InterfaceIndex, RuleId};
+use tidegate_core::Engine;
+use tidegate_core::model::{Name, Protocol};
+use tidegate_datapath::bpf::Counters;
+
+use self::verdicts::VerdictStream;
+use super::engine_reader::EngineReader;
+use super::sync::Syncer;
+
+pub struct Handlers {
+    counters: Counters,
+    verdicts: VerdictStream,
+    reader: EngineReader,
+}
+
+impl Handlers {
+    pub fn open(pin_dir: &Path, reader: EngineReader) -> Result<Self> {
+        Ok(Self { counters: Counters::open(pin_dir)?, verdicts: VerdictStream::open(pin_dir)?, reader })
+    }
+
+    pub fn answer(&self, call: Call, syncer: &mut Syncer) {
+        let engine = syncer.index.engine();
+        match call {
+            Call::Admit(sandbox, reply) => reply.send(&admit::answer(syncer, &sandbox)),
+            Call::Status(_, reply) => reply.send(&status::answer(syncer)),
+            Call::Services(_, reply) => reply.send(&services::answer(engine)),
+            Call::Policies(_, reply) => reply.send(&policies::answer(engine, &self.counters)),
+            Call::Names(names, reply) => {
+                reply.send(&names.of.iter().take(BATCH).map(|it| name(engine, it)).collect())
+            }
+            Call::Verdicts(poll, reply) => self.verdicts.answer(poll, reply),
+            Call::Explain(request, reply) => explain::explain(syncer, request.question, reply),
+            Call::Plan(request, reply) => explain::plan(syncer, self.reader.clone(), request.change, reply),
+        }
+    }
+}
+
+fn name(engine: &Engine, thing: &Thing) -> Option<String> {
+    match thing {
+        &Thing::PodAt(address) => engine.pod_at(address).map(Name::to_string),
+        &Thing::PodBehind(id) => engine.pod_behind(InterfaceIndex { id }).map(Name::to_string),
+        Thing::Service(address, protocol) => {
+            let protocol = Protocol::ALL.into_iter().find(|known| known.as_str() == protocol)?;
+            engine.service_at(*address, protocol).map(Name::to_string)
+        }
+        &Thing::Rule(id) => engine.rule(RuleId { id }).map(|rule| rule.to_string()),
+    }
+}

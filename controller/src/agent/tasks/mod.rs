@@ -1,0 +1,5 @@
+//! Work that runs beside the sync loop.
+
+pub mod flow_sweep;
+pub mod next_hops;
+pub mod taint;

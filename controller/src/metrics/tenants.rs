@@ -1,0 +1,34 @@
+//! How many objects lack something on this node. No label holds a tenant's text.
+
+use anyhow::Result;
+use prometheus::{IntGauge, IntGaugeVec, Opts, Registry};
+use tidegate_core::Refused;
+
+use super::registered;
+
+pub struct TenantMetrics {
+    refused: IntGaugeVec,
+    failed: IntGauge,
+}
+
+impl TenantMetrics {
+    pub(super) fn new(registry: &Registry) -> Result<Self> {
+        let refused = Opts::new("tidegate_refused_objects", "Objects that are left out to keep to a quota.");
+        let failed =
+            IntGauge::new("tidegate_failed_services", "Services whose map writes are being retried.");
+        let metrics = Self {
+            refused: registered(registry, IntGaugeVec::new(refused, &["kind"]))?,
+            failed: registered(registry, failed)?,
+        };
+        Refused::ALL.iter().for_each(|&what| metrics.set_refused(what, 0));
+        Ok(metrics)
+    }
+
+    pub fn set_refused(&self, what: Refused, objects: usize) {
+        self.refused.with_label_values(&[what.as_str()]).set(objects as i64);
+    }
+
+    pub fn set_failed(&self, services: usize) {
+        self.failed.set(services as i64);
+    }
+}
