@@ -4,47 +4,18 @@ mod excerpt;
 
 use std::net::IpAddr;
 
-use ipnet::IpNet;
 use tidegate_common::{FrontendKey, InterfaceIndex, RuleId};
 
 use crate::host::Host;
-use crate::model::{
-    Direction, EndpointSlice, Event, Family, Name, Node, Pod, PolicyKind, Selector, Text, Tier,
-};
+use crate::model::{Direction, EndpointSlice, Event, Family, Name, Node, Pod, PolicyKind, Tier};
 use crate::policy::Policy;
 use crate::service::Services;
 use crate::trie::host_key;
 use crate::{
-    HealthCheck, Isolation, MapStore, Op, Oversized, Plan, PolicyView, Question, Quotas, Refusal, Refused,
-    RuleName, RuleView, ServiceView, StoreError, SyncReport, Tables, Traffic, Written, repair,
+    Config, HealthCheck, Isolation, LocalDetection, MapStore, Op, Oversized, Plan, PolicyView, Question,
+    Quotas, Refusal, Refused, RuleName, RuleView, ServiceView, StoreError, SyncReport, Tables, Traffic,
+    Written, repair,
 };
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Config {
-    pub node_name: Text,
-    /// The ranges that pods get their addresses from.
-    pub cluster_cidrs: Vec<IpNet>,
-    pub masquerade_all: bool,
-    /// For the frontends other than ClusterIPs, unless their Service says otherwise.
-    pub maglev: bool,
-    pub local_detection: LocalDetection,
-    /// Every policy counts as audited.
-    pub audit: bool,
-    /// The pods that may send from any address: those in the namespace that match the selector.
-    pub any_source: Vec<(Text, Selector)>,
-}
-
-/// How to tell a pod from an outside client, which is masqueraded on its way to a ClusterIP.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum LocalDetection {
-    /// By [`Config::cluster_cidrs`].
-    #[default]
-    ClusterCidr,
-    /// By the pod ranges of this node's object.
-    NodeCidr,
-    /// By whether the packet came from a pod's veth.
-    PodInterface,
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ObjectCounts {

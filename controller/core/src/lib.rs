@@ -4,6 +4,7 @@
 //! [`MapStore`], keeping its [`Tables`] equal to the store.
 
 mod backoff;
+mod config;
 mod engine;
 mod groups;
 mod host;
@@ -22,7 +23,8 @@ pub mod text;
 mod trie;
 
 pub use backoff::Backoff;
-pub use engine::{Config, Engine, LocalDetection, ObjectCounts};
+pub use config::{Config, LocalDetection};
+pub use engine::{Engine, ObjectCounts};
 pub use lookup::Decision;
 pub use maps::{Entries, MapId, Op, Table, Tables};
 pub use plan::Plan;

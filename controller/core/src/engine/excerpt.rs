@@ -1,8 +1,8 @@
 //! Small engines that answer a question as the whole one would, so that nobody need copy it.
 
-use super::{Engine, LocalDetection};
-use crate::Tables;
+use super::Engine;
 use crate::model::{Event, Name, Node};
+use crate::{LocalDetection, Tables};
 
 impl Engine {
     /// Holds these pods and the policies that select them. None of them is local, and nothing is compiled yet.

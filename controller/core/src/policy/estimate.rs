@@ -10,8 +10,6 @@ use std::ops::Range;
 use tidegate_common::NetworkKey;
 
 use super::policies::Stored;
-use super::ports::prefixes;
-use super::rule::port_names;
 use crate::model::{Direction, Name, Peer, Rule};
 use crate::trie::{Prefix, network_key};
 
@@ -21,39 +19,6 @@ const FOREIGN_PODS: usize = 1000;
 const OWN_PODS: usize = 100;
 /// Trying a selector on a pod is cheap, and in a large namespace it mostly fails.
 const PODS_PER_STEP: usize = 4;
-
-/// What a policy's rules for one direction list.
-#[derive(Clone, Debug, Default)]
-pub struct Bulk {
-    /// For each rule, the entries that its ports take.
-    ports: Vec<u32>,
-    /// Ports and blocks.
-    items: usize,
-    own_selectors: usize,
-    foreign_selectors: usize,
-}
-
-impl Bulk {
-    pub fn of<'a>(rules: impl Iterator<Item = &'a Rule>, direction: Direction) -> Self {
-        let mut bulk = Self::default();
-        for rule in rules {
-            let numbered = rule.ports.as_ref().map_or(1, |ports| prefixes(ports, &[]).count());
-            bulk.ports.push((numbered + port_names(rule).count()) as u32);
-            bulk.items += rule.ports.as_ref().map_or(0, Vec::len);
-            let looks_at_every_pod =
-                rule.peers.is_none() && direction == Direction::Egress && port_names(rule).next().is_some();
-            bulk.foreign_selectors += usize::from(looks_at_every_pod);
-            for peer in rule.peers.iter().flatten() {
-                match peer {
-                    Peer::Block { except, .. } => bulk.items += 1 + except.len(),
-                    Peer::Pods { namespaces: None, .. } => bulk.own_selectors += 1,
-                    _ => bulk.foreign_selectors += 1,
-                }
-            }
-        }
-        bulk
-    }
-}
 
 /// A policy's rules for one direction, and how many local pods and classes of them are under those.
 pub struct Use<'a> {

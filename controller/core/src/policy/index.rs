@@ -11,7 +11,7 @@ use tidegate_common::{Address, Family, InterfaceIndex, NetworkKey};
 use super::nodes::{Nodes, node_addresses};
 use super::pods::{Claim, Pods, addresses};
 use super::policies::{Policies, Spec, Stored};
-use super::quota::Tenants;
+use super::tenants::Tenants;
 use crate::groups::Groups;
 use crate::model::{Direction, Labels, Name, Namespace, PeerNode, Pod, PolicyKind, Text};
 use crate::trie::host_key;

@@ -1,5 +1,6 @@
 //! Plans the policy maps: objects → classes → entries → stage, commit, delete.
 
+mod admission;
 mod charges;
 mod classes;
 mod estimate;
@@ -10,10 +11,10 @@ mod nodes;
 mod pods;
 mod policies;
 mod ports;
-mod quota;
 mod rule;
 mod staging;
 mod subject;
+mod tenants;
 mod verdicts;
 mod view;
 mod wanted;
@@ -28,10 +29,10 @@ use in_force::RulesInForce;
 use index::Index;
 pub use miss::{Isolation, Miss, Question};
 use policies::Spec;
-pub use quota::Oversized;
 pub use rule::RuleName;
 use rule::selects;
 use staging::{Action, Change, Schedule, Wish, changes};
+pub use tenants::Oversized;
 use verdicts::{Pair, all_protocols};
 pub use view::{PolicyView, RuleView};
 use wanted::{Marks, Wanted};

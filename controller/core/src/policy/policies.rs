@@ -2,15 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::estimate::Bulk;
-use super::rule::{PolicySerial, RuleName, selects};
+use super::ports::prefixes;
+use super::rule::{PolicySerial, Rank, RuleName, port_names, selects};
 use crate::model::{
-    Action, ClusterPolicy, Direction, Labels, Name, NetworkPolicy, OrderedRule, PolicyKind, Rule, Selector,
-    Text, Tier,
+    Action, ClusterPolicy, Direction, Labels, Name, NetworkPolicy, OrderedRule, Peer, PolicyKind, Rule,
+    Selector, Text, Tier,
 };
-
-/// A cluster policy's tier and priority. A NetworkPolicy has neither.
-pub type Rank = Option<(Tier, i32)>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Spec {
@@ -59,6 +56,39 @@ impl Spec {
 
     pub fn tier(&self) -> Option<Tier> {
         self.rank.map(|(tier, _)| tier)
+    }
+}
+
+/// What a policy's rules for one direction list.
+#[derive(Clone, Debug, Default)]
+pub struct Bulk {
+    /// For each rule, the entries that its ports take.
+    pub ports: Vec<u32>,
+    /// Ports and blocks.
+    pub items: usize,
+    pub own_selectors: usize,
+    pub foreign_selectors: usize,
+}
+
+impl Bulk {
+    fn of<'a>(rules: impl Iterator<Item = &'a Rule>, direction: Direction) -> Self {
+        let mut bulk = Self::default();
+        for rule in rules {
+            let numbered = rule.ports.as_ref().map_or(1, |ports| prefixes(ports, &[]).count());
+            bulk.ports.push((numbered + port_names(rule).count()) as u32);
+            bulk.items += rule.ports.as_ref().map_or(0, Vec::len);
+            let looks_at_every_pod =
+                rule.peers.is_none() && direction == Direction::Egress && port_names(rule).next().is_some();
+            bulk.foreign_selectors += usize::from(looks_at_every_pod);
+            for peer in rule.peers.iter().flatten() {
+                match peer {
+                    Peer::Block { except, .. } => bulk.items += 1 + except.len(),
+                    Peer::Pods { namespaces: None, .. } => bulk.own_selectors += 1,
+                    _ => bulk.foreign_selectors += 1,
+                }
+            }
+        }
+        bulk
     }
 }
 

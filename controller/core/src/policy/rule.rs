@@ -5,11 +5,10 @@ use std::fmt;
 use ipnet::{Ipv4Net, Ipv6Net};
 use tidegate_common::{NetworkKey, RuleId};
 
-use super::policies::Rank;
 use super::ports::prefixes;
 use crate::model::{
     Action, Direction, Labels, Name, Operator, Peer, Pod, PolicyKind, Protocol, Rule, RulePort, Selector,
-    Text,
+    Text, Tier,
 };
 use crate::trie::network_key;
 
@@ -49,6 +48,9 @@ impl fmt::Display for RuleName {
         write!(f, "{} {}[{}]", self.policy, self.direction.as_str(), self.index)
     }
 }
+
+/// A cluster policy's tier and priority. A NetworkPolicy has neither.
+pub type Rank = Option<(Tier, i32)>;
 
 /// Stands for a policy's name from its creation to its deletion. Never 0.
 pub type PolicySerial = u64;

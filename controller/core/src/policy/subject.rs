@@ -6,8 +6,7 @@ use tidegate_common::{InterfaceIndex, LocalPod, SubjectId};
 
 use super::classes::{Match, Signature};
 use super::index::Index;
-use super::policies::Rank;
-use super::rule::{RuleName, RuleRef, resolve_port_names};
+use super::rule::{Rank, RuleName, RuleRef, resolve_port_names};
 use crate::model::{Direction, OrderedRule, Tier};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
