@@ -24,9 +24,9 @@ impl Host {
     /// What is installed goes, unless an event asks for it before the first plan.
     pub fn new(config: &Config, tables: &Tables) -> Self {
         let mut host = Self {
-            interfaces: unwanted(&tables.interfaces),
-            addresses: unwanted(&tables.node_addresses),
-            pod_ranges: unwanted(&tables.pod_ranges),
+            interfaces: all_deleted(&tables.interfaces),
+            addresses: all_deleted(&tables.node_addresses),
+            pod_ranges: all_deleted(&tables.pod_ranges),
         };
         host.replace_pod_ranges(&[], &config.cluster_cidrs);
         host
@@ -64,7 +64,7 @@ impl Host {
     }
 }
 
-fn unwanted<K: Copy + Ord, V>(installed: &BTreeMap<K, V>) -> Pending<K, V> {
+fn all_deleted<K: Copy + Ord, V>(installed: &BTreeMap<K, V>) -> Pending<K, V> {
     installed.keys().map(|&key| (key, None)).collect()
 }
 
@@ -73,6 +73,6 @@ fn differences<K: Copy + Ord, V: Copy + Eq>(
     installed: &BTreeMap<K, V>,
     op: fn(K, Option<V>) -> Op,
 ) -> impl Iterator<Item = Op> {
-    let differing = pending.iter().filter(|(key, wish)| installed.get(key) != wish.as_ref());
-    differing.map(move |(&key, &wish)| op(key, wish))
+    let differing = pending.iter().filter(|(key, desired)| installed.get(key) != desired.as_ref());
+    differing.map(move |(&key, &desired)| op(key, desired))
 }

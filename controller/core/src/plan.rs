@@ -56,7 +56,7 @@ impl Step {
     }
 
     /// Puts only entries that the same plan goes on to delete.
-    pub fn on_the_way_out(self) -> Self {
+    pub fn before_deletion(self) -> Self {
         Self { counts_as_written: false, ..self }
     }
 

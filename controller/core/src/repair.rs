@@ -57,14 +57,14 @@ impl<S: MapStore> MapStore for Noting<'_, S> {
 }
 
 /// The operations that make `found` equal to `wanted` again.
-pub(crate) fn plan(wanted: &Tables, found: &Tables, written: &Written) -> Vec<Op> {
-    let mut ops = wanted.differences(found, |map, key| written.keys[map as usize].contains(key));
+pub(crate) fn plan(desired: &Tables, found: &Tables, written: &Written) -> Vec<Op> {
+    let mut ops = desired.differences(found, |map, key| written.keys[map as usize].contains(key));
     // Deletions first, to make room.
     ops.sort_by_key(|op| !op.is_delete());
     // Connections that began under the damaged policy must be decided again.
     let touches_policy = ops.iter().any(|op| op.map().and_then(MapId::table) == Some(Table::Filter));
-    if touches_policy || (found.epoch != wanted.epoch && !written.committed) {
-        ops.push(Op::Commit(found.epoch.max(wanted.epoch).wrapping_add(1)));
+    if touches_policy || (found.epoch != desired.epoch && !written.committed) {
+        ops.push(Op::Commit(found.epoch.max(desired.epoch).wrapping_add(1)));
     }
     ops
 }

@@ -7,10 +7,10 @@ use std::mem;
 
 use tidegate_common::InterfaceIndex;
 
-use super::estimate::{Sizes, Use, glance, measure, total};
+use super::desired::DesiredClasses;
+use super::estimate::{Sizes, Use, measure, measure_work, total};
 use super::index::Index;
 use super::tenants::{Oversized, Shape, Tenant};
-use super::wanted::Wanted;
 use crate::MapId;
 use crate::model::{Direction, Name, PolicyKind, Text};
 use crate::quota::Cause;
@@ -21,12 +21,12 @@ const PRODUCT_FACTOR: usize = 4;
 impl Index {
     /// Judges the namespaces that have changed, before any class is made for them, and returns them.
     pub(super) fn admit(&mut self) -> BTreeSet<Text> {
-        for interface in self.stale_interfaces.clone() {
+        for interface in self.dirty_veths.clone() {
             self.tenants.set_pod(interface, self.shape(interface));
         }
         let due = mem::take(&mut self.tenants.due);
         for namespace in &due {
-            self.judge(namespace);
+            self.admit_namespace(namespace);
         }
         let room = self.tenants.quotas.room(MapId::PolicyPeers);
         while !due.is_empty()
@@ -49,7 +49,7 @@ impl Index {
         Some((name.namespace.clone(), shape))
     }
 
-    fn judge(&mut self, namespace: &Text) {
+    fn admit_namespace(&mut self, namespace: &Text) {
         let Some(tenant) = self.tenants.tenants.get_mut(namespace) else { return };
         if tenant.shapes.is_empty() {
             self.tenants.tenants.remove(namespace);
@@ -58,7 +58,7 @@ impl Index {
         (tenant.wait, tenant.peer_entries) = (None, 0);
         let were_refused = Vec::from_iter(mem::take(&mut tenant.refused).into_keys());
         loop {
-            let mut sizes = self.estimate(namespace, glance);
+            let mut sizes = self.estimate(namespace, measure_work);
             if self.excess(&sizes).is_none() {
                 sizes = self.estimate(namespace, measure);
             }
@@ -73,7 +73,7 @@ impl Index {
             }
         }
         if !self.tenant(namespace).refused.keys().eq(&were_refused) {
-            self.mark_pods_of(namespace);
+            self.invalidate_pods_of(namespace);
         }
     }
 
@@ -144,7 +144,7 @@ impl Index {
     /// For a cause that others may take away.
     fn refuse_for_now(&mut self, namespace: &Text, sizes: Sizes, cause: &Cause) {
         self.refuse(namespace, sizes, cause);
-        self.mark_pods_of(namespace);
+        self.invalidate_pods_of(namespace);
         let peer_entries = total(&self.estimate(namespace, measure)).peer_entries;
         let tenant = self.tenant(namespace);
         tenant.peer_entries = peer_entries;
@@ -154,17 +154,17 @@ impl Index {
     /// Judges by the classes, before any entry is made. Returns whether it has refused a policy.
     pub(super) fn refuse_by_classes(
         &mut self,
-        wanted: &Wanted,
+        desired: &DesiredClasses,
         newcomers: impl Fn() -> BTreeSet<Text>,
     ) -> bool {
         let quota = self.tenants.quotas.namespace_policy_entries;
         let room = self.tenants.quotas.room(MapId::PolicyRules);
-        let entries = wanted.entries_by_namespace();
+        let entries = desired.entries_by_namespace();
         if entries.values().all(|&entries| entries <= quota) && entries.values().sum::<usize>() <= room {
             return false;
         }
 
-        let mut charges = wanted.charges(&newcomers());
+        let mut charges = desired.charges(&newcomers());
         // The cluster's policies are never refused, nor do they leave the namespaces with nothing.
         let cluster = charges.remove("").map_or(0, |charge| charge.entries);
         let is_crowded = charges.values().map(|charge| charge.entries).sum::<usize>()
@@ -182,8 +182,8 @@ impl Index {
         self.tenants.tenants.entry(namespace.clone()).or_default()
     }
 
-    fn mark_pods_of(&mut self, namespace: &Text) {
+    fn invalidate_pods_of(&mut self, namespace: &Text) {
         let pods = self.tenants.pods.iter().filter(|(_, (its, _))| its == namespace);
-        self.stale_interfaces.extend(pods.map(|(&interface, _)| interface));
+        self.dirty_veths.extend(pods.map(|(&interface, _)| interface));
     }
 }

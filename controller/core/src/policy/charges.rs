@@ -8,9 +8,9 @@ use std::hash::{BuildHasher, RandomState};
 
 use tidegate_common::Staged;
 
+use super::desired::DesiredClasses;
 use super::estimate::Sizes;
 use super::rule::RuleRef;
-use super::wanted::Wanted;
 use crate::Tables;
 use crate::model::{Name, Text};
 
@@ -37,9 +37,9 @@ struct Cost<'a> {
 
 /// A class as one namespace sees it: a hash of that namespace's rules in it. What numbers a port name has is
 /// up to the peers, so the classes that differ only in those are products.
-type Sight<'a> = (&'a Text, u64);
+type Projection<'a> = (&'a Text, u64);
 
-impl Wanted {
+impl DesiredClasses {
     fn costs(&self) -> impl Iterator<Item = (RuleRef, Cost<'_>)> {
         self.rules.all().map(|(key, rule)| {
             let (subjects, (numbered, named)) = (self.subjects.holders(key).len(), rule.port_prefixes());
@@ -86,25 +86,25 @@ impl Wanted {
         costs.values().for_each(|cost| charge_own(cost.policy, cost.fixed));
 
         // For each class, who sees it, and what their rules take there beyond their own.
-        let mut classes: Vec<Vec<(Sight, usize)>> = Vec::new();
-        let mut lookalikes: BTreeMap<Sight, usize> = BTreeMap::new();
+        let mut classes: Vec<Vec<(Projection, usize)>> = Vec::new();
+        let mut lookalikes: BTreeMap<Projection, usize> = BTreeMap::new();
         for signature in self.peers.signatures() {
             let mut matches: BTreeMap<&Text, Vec<_>> = BTreeMap::new();
             for found in signature.matches.iter() {
                 matches.entry(&costs[&found.rule].policy.namespace).or_default().push(found.rule);
             }
-            let sights = matches.into_iter().map(|(namespace, matches)| {
-                let sight = (namespace, hasher.hash_one(&matches));
+            let projections = matches.into_iter().map(|(namespace, matches)| {
+                let projection = (namespace, hasher.hash_one(&matches));
                 let costs = matches.iter().map(|rule| &costs[rule]);
-                let count = lookalikes.entry(sight).or_default();
+                let count = lookalikes.entry(projection).or_default();
                 *count += 1;
                 if *count == 1 {
                     costs.for_each(|cost| charge_own(cost.policy, cost.per_class));
-                    return (sight, 0);
+                    return (projection, 0);
                 }
-                (sight, costs.map(|cost| cost.per_class).sum())
+                (projection, costs.map(|cost| cost.per_class).sum())
             });
-            classes.push(sights.collect());
+            classes.push(projections.collect());
         }
 
         let mut ways: BTreeMap<&Text, usize> = BTreeMap::new();
@@ -115,14 +115,17 @@ impl Wanted {
             _ if newcomers.contains(namespace) => NEWCOMER_WEIGHT,
             _ => 1,
         };
-        for sights in classes {
+        for projections in classes {
             // The class exists for the sake of the namespace to which it looks like the fewest others.
-            let rarest = sights.iter().map(|(sight, _)| sight).min_by_key(|sight| lookalikes[sight]);
+            let rarest = projections
+                .iter()
+                .map(|(projection, _)| projection)
+                .min_by_key(|projection| lookalikes[projection]);
             let Some(&(splitter, _)) = rarest else { continue };
-            for &((namespace, _), entries) in &sights {
+            for &((namespace, _), entries) in &projections {
                 let is_splitters = weight(splitter) * ways[splitter] > weight(namespace) * entries;
-                let payer = if is_splitters { splitter } else { namespace };
-                charges.entry(payer.clone()).or_default().entries += entries;
+                let quota_owner = if is_splitters { splitter } else { namespace };
+                charges.entry(quota_owner.clone()).or_default().entries += entries;
             }
         }
         charges

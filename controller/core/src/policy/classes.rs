@@ -92,13 +92,13 @@ impl<M: Copy + Ord> Classes<M> {
     /// Ids that it makes up are added to `fresh`.
     pub fn reassign(
         &mut self,
-        wishes: impl Iterator<Item = (M, Option<Signature>)>,
+        signatures: impl Iterator<Item = (M, Option<Signature>)>,
         installed: impl Fn(&M) -> u32,
         fresh: &mut BTreeSet<u32>,
     ) -> Vec<(u32, Signature)> {
         let mut left = Vec::new();
         let mut newcomers: BTreeMap<Signature, Vec<M>> = BTreeMap::new();
-        for (member, signature) in wishes {
+        for (member, signature) in signatures {
             if let Some(old) = self.members.remove(&member) {
                 self.class_mut(old).size -= 1;
                 left.push(old);

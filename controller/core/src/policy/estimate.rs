@@ -59,7 +59,7 @@ pub fn total(sizes: &Sizes) -> Size {
 }
 
 /// The work that is known without looking at a rule.
-pub fn glance(uses: &[Use], pods_in_namespace: usize) -> Sizes {
+pub fn measure_work(uses: &[Use], pods_in_namespace: usize) -> Sizes {
     let mut sizes = Sizes::new();
     for Use { policy, direction, pods, .. } in uses {
         let bulk = policy.bulk(*direction);
@@ -74,7 +74,7 @@ pub fn glance(uses: &[Use], pods_in_namespace: usize) -> Sizes {
 pub fn measure(uses: &[Use], pods_in_namespace: usize) -> Sizes {
     let rules = Vec::from_iter(uses.iter().flat_map(Use::rules));
     let mut reaches = sweep(rules.into_iter()).into_iter();
-    let mut sizes = glance(uses, pods_in_namespace);
+    let mut sizes = measure_work(uses, pods_in_namespace);
     for it in uses {
         let size = sizes.entry(it.policy.name.clone()).or_default();
         for ((rule, &ports), reach) in it.rules().zip(&it.policy.bulk(it.direction).ports).zip(&mut reaches) {

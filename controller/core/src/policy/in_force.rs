@@ -78,24 +78,24 @@ impl RulesInForce {
     }
 
     /// Adds the addresses and prefixes that the rules changed since the last call match, or used to.
-    pub fn mark_changed_peers(&mut self, index: &Index, stale: &mut BTreeSet<NetworkKey>) {
+    pub fn invalidate_changed_peers(&mut self, index: &Index, dirty: &mut BTreeSet<NetworkKey>) {
         let changed = mem::take(&mut self.changed);
 
         let prefixes: BTreeSet<_> =
             changed.iter().flat_map(|(key, rule)| rule.block_edges(*key)).map(|edge| edge.0).collect();
         let mut outermost: Option<NetworkKey> = None;
         for prefix in prefixes {
-            stale.insert(prefix);
+            dirty.insert(prefix);
             if !outermost.is_some_and(|outer| outer.covers(&prefix)) {
-                stale.extend(within(self.blocks.as_map(), prefix).chain(index.pods.addresses_within(prefix)));
-                stale.extend(index.nodes.addresses_within(prefix));
+                dirty.extend(within(self.blocks.as_map(), prefix).chain(index.pods.addresses_within(prefix)));
+                dirty.extend(index.nodes.addresses_within(prefix));
                 outermost = Some(prefix);
             }
         }
 
         for selector in changed.iter().flat_map(|(_, rule)| rule.node_selectors()) {
             let selected = index.nodes.all().filter(|node| selects(selector, &node.labels));
-            stale.extend(selected.flat_map(node_addresses));
+            dirty.extend(selected.flat_map(node_addresses));
         }
 
         let mut by_reach: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -106,9 +106,9 @@ impl RulesInForce {
                 let selectors: Vec<_> =
                     rules.iter().flat_map(|rule| rule.pod_selectors(namespace, &labels)).collect();
                 for pod in index.pods.in_namespace(namespace).take_while(|_| !selectors.is_empty()) {
-                    let is_marked = addresses(pod).all(|address| stale.contains(&address));
-                    if !is_marked && selectors.iter().any(|selector| selects(selector, &pod.labels)) {
-                        stale.extend(addresses(pod));
+                    let is_dirty = addresses(pod).all(|address| dirty.contains(&address));
+                    if !is_dirty && selectors.iter().any(|selector| selects(selector, &pod.labels)) {
+                        dirty.extend(addresses(pod));
                     }
                 }
             }

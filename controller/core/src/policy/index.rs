@@ -27,9 +27,9 @@ pub struct Index {
     behind: Groups<InterfaceIndex, NetworkKey>,
     last_pods: BTreeMap<InterfaceIndex, (Name, Pod)>,
     /// Addresses and prefixes whose peer class must be worked out again.
-    pub(super) stale_peers: BTreeSet<NetworkKey>,
+    pub(super) dirty_peers: BTreeSet<NetworkKey>,
     /// Veths whose pod and subject classes must be.
-    pub(super) stale_interfaces: BTreeSet<InterfaceIndex>,
+    pub(super) dirty_veths: BTreeSet<InterfaceIndex>,
 }
 
 impl Index {
@@ -39,12 +39,12 @@ impl Index {
             return;
         }
         for address in old.into_iter().chain(&pod).flat_map(addresses) {
-            self.stale_peers.insert(address);
+            self.dirty_peers.insert(address);
             // A rival that wins or loses the address may have its veth by way of its other address.
             let rivals = self.pods.claims(&address).iter().filter_map(|claim| self.pods.get(&claim.pod));
             let veths =
                 rivals.flat_map(addresses).chain([address]).filter_map(|other| self.routes.get(&other));
-            self.stale_interfaces.extend(veths);
+            self.dirty_veths.extend(veths);
         }
         self.pods.set(name, pod);
     }
@@ -56,24 +56,24 @@ impl Index {
             None => self.namespaces.remove(&name),
         };
         if *self.namespace_labels(&name) != old_labels {
-            self.stale_peers.extend(self.pods.in_namespace(&name).flat_map(addresses));
-            self.mark_local_pods(|_, pod_name, _| pod_name.namespace == name);
+            self.dirty_peers.extend(self.pods.in_namespace(&name).flat_map(addresses));
+            self.invalidate_local_pods(|_, pod_name, _| pod_name.namespace == name);
         }
     }
 
     pub fn set_node(&mut self, name: Text, node: Option<PeerNode>) {
         let old = self.nodes.get(&name);
         if old != node.as_ref() {
-            self.stale_peers.extend(old.into_iter().chain(&node).flat_map(node_addresses));
+            self.dirty_peers.extend(old.into_iter().chain(&node).flat_map(node_addresses));
             self.nodes.set(name, node);
         }
     }
 
     pub fn set_policy(&mut self, kind: PolicyKind, name: Name, spec: Option<Spec>) {
         if self.policies.get(kind, &name).map(|old| &old.spec) != spec.as_ref() {
-            self.mark_selected(kind, &name);
+            self.invalidate_selected(kind, &name);
             self.policies.set(kind, name.clone(), spec);
-            self.mark_selected(kind, &name);
+            self.invalidate_selected(kind, &name);
             self.tenants.note_edit(&name.namespace);
         }
     }
@@ -82,8 +82,8 @@ impl Index {
         self.tenants.refuses(&policy.name)
     }
 
-    fn mark_selected(&mut self, kind: PolicyKind, name: &Name) {
-        self.mark_local_pods(|index, pod_name, pod| {
+    fn invalidate_selected(&mut self, kind: PolicyKind, name: &Name) {
+        self.invalidate_local_pods(|index, pod_name, pod| {
             (kind != PolicyKind::NetworkPolicy || pod_name.namespace == name.namespace)
                 && index.policies.get(kind, name).is_some_and(|policy| {
                     policy.spec.selects(&index.namespace_labels(&pod_name.namespace), &pod.labels)
@@ -91,22 +91,22 @@ impl Index {
         });
     }
 
-    fn mark_local_pods(&mut self, is_touched: impl Fn(&Self, &Name, &Pod) -> bool) {
+    fn invalidate_local_pods(&mut self, is_touched: impl Fn(&Self, &Name, &Pod) -> bool) {
         let touched = self.local_pods().filter(|(_, name, pod)| is_touched(self, name, pod));
         let veths: Vec<_> = touched.map(|(interface, ..)| interface).collect();
-        self.stale_interfaces.extend(veths);
+        self.dirty_veths.extend(veths);
     }
 
     pub fn set_route(&mut self, address: IpAddr, interface: Option<InterfaceIndex>) {
         let address = host_key(address);
         if let Some(old) = self.routes.remove(&address) {
             self.behind.remove(&old, &address);
-            self.stale_interfaces.insert(old);
+            self.dirty_veths.insert(old);
         }
         if let Some(interface) = interface {
             self.routes.insert(address, interface);
             self.behind.insert(interface, address);
-            self.stale_interfaces.insert(interface);
+            self.dirty_veths.insert(interface);
         }
     }
 
@@ -115,11 +115,11 @@ impl Index {
             Some(pod) => self.last_pods.insert(interface, pod),
             None => self.last_pods.remove(&interface),
         };
-        self.stale_interfaces.insert(interface);
+        self.dirty_veths.insert(interface);
     }
 
     pub fn dirty_veths(&self) -> impl Iterator<Item = InterfaceIndex> {
-        self.stale_interfaces.iter().copied()
+        self.dirty_veths.iter().copied()
     }
 
     pub fn namespace_count(&self) -> usize {

@@ -3,6 +3,7 @@
 mod admission;
 mod charges;
 mod classes;
+mod desired;
 mod estimate;
 mod in_force;
 mod index;
@@ -17,7 +18,6 @@ mod subject;
 mod tenants;
 mod verdicts;
 mod view;
-mod wanted;
 mod wording;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,17 +25,17 @@ use std::mem;
 
 use tidegate_common::{ClassId, InterfaceIndex, LocalPod, NetworkKey, RuleKey, Verdict};
 
+use desired::{DesiredClasses, DirtyKeys};
 use in_force::RulesInForce;
 use index::Index;
 pub use miss::{Isolation, Miss, Question};
 use policies::Spec;
 pub use rule::RuleName;
 use rule::selects;
-use staging::{Action, Change, Schedule, Wish, changes};
+use staging::{Action, Change, Desired, Schedule, changes};
 pub use tenants::Oversized;
 use verdicts::{Pair, all_protocols};
 pub use view::{PolicyView, RuleView};
-use wanted::{Marks, Wanted};
 
 use crate::model::{Name, PolicyKind, Selector, Text};
 use crate::plan::Work;
@@ -45,8 +45,8 @@ use crate::{Config, Op, Plan, Tables};
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub index: Index,
-    wanted: Wanted,
-    marks: Marks,
+    desired: DesiredClasses,
+    dirty: DirtyKeys,
     has_planned: bool,
     audit: bool,
     any_source: Vec<(Text, Selector)>,
@@ -60,17 +60,17 @@ struct Changes {
 
 impl Policy {
     pub fn new(config: &Config, tables: &Tables) -> Self {
-        let marks = Marks {
+        let dirty = DirtyKeys {
             pods: tables.policy_pods.keys().copied().collect(),
             peers: tables.policy_peers.keys().copied().collect(),
             pairs: tables.policy_rules.keys().map(pair_of).collect(),
-            ..Marks::default()
+            ..DirtyKeys::default()
         };
         let (audit, any_source) = (config.audit, config.any_source.clone());
         Self {
             index: Index::default(),
-            wanted: Wanted::new(tables),
-            marks,
+            desired: DesiredClasses::new(tables),
+            dirty,
             has_planned: false,
             audit,
             any_source,
@@ -84,32 +84,32 @@ impl Policy {
     }
 
     pub fn rules(&self) -> &RulesInForce {
-        &self.wanted.rules
+        &self.desired.rules
     }
 
     pub(crate) fn plan(&mut self, tables: &Tables, plan: &mut Plan) {
         let is_first = !mem::replace(&mut self.has_planned, true);
-        let judged = self.index.admit();
-        self.wanted.refresh(&mut self.index, tables, &mut self.marks);
-        while !(self.marks.pairs.is_empty() && self.marks.newborn.is_empty())
-            && self.index.refuse_by_classes(&self.wanted, || {
-                self.wanted.newcomers(&judged, is_first.then_some(tables))
+        let checked = self.index.admit();
+        self.desired.refresh(&mut self.index, tables, &mut self.dirty);
+        while !(self.dirty.pairs.is_empty() && self.dirty.fresh_classes.is_empty())
+            && self.index.refuse_by_classes(&self.desired, || {
+                self.desired.newcomers(&checked, is_first.then_some(tables))
             })
         {
-            self.wanted.refresh(&mut self.index, tables, &mut self.marks);
+            self.desired.refresh(&mut self.index, tables, &mut self.dirty);
         }
-        self.wanted.mark_newborn(&mut self.marks);
+        self.desired.invalidate_fresh_classes(&mut self.dirty);
         let changes = Changes {
             pods: self.pod_changes(tables),
             peers: self.peer_changes(tables),
             rules: self.rule_changes(tables),
         };
         // Marks must not pile up while writes keep failing.
-        self.marks = Marks {
+        self.dirty = DirtyKeys {
             pods: changes.pods.iter().map(|change| change.key).collect(),
             peers: changes.peers.iter().map(|change| change.key).collect(),
             pairs: changes.rules.iter().map(|change| pair_of(&change.key)).collect(),
-            ..Marks::default()
+            ..DirtyKeys::default()
         };
 
         let mut schedule = Schedule::new(tables.epoch, self.only_admits_new_peers(&changes));
@@ -123,14 +123,14 @@ impl Policy {
 
     pub(crate) fn settle(&mut self, unfinished: &BTreeSet<Work>) {
         if !unfinished.contains(&Work::Policy) {
-            self.marks = Marks::default();
+            self.dirty = DirtyKeys::default();
         }
     }
 
     pub fn is_settled(&self) -> bool {
-        let Marks { pods, peers, pairs, .. } = &self.marks;
+        let DirtyKeys { pods, peers, pairs, .. } = &self.dirty;
         let is_written = pods.is_empty() && peers.is_empty() && pairs.is_empty();
-        is_written && self.index.stale_interfaces.is_empty() && self.index.stale_peers.is_empty()
+        is_written && self.index.dirty_veths.is_empty() && self.index.dirty_peers.is_empty()
     }
 
     fn pod(&self, interface: InterfaceIndex) -> Option<LocalPod> {
@@ -139,54 +139,54 @@ impl Policy {
             .any(|(namespace, pods)| *namespace == name.namespace && selects(pods, &pod.labels));
         let flag = |is_set, flag| if is_set { flag } else { 0 };
         let flags = flag(is_exempt, LocalPod::ANY_SOURCE) | flag(self.audit, LocalPod::SOURCE_AUDITED);
-        Some(LocalPod { flags, ..self.wanted.pod(&self.index, interface)? })
+        Some(LocalPod { flags, ..self.desired.pod(&self.index, interface)? })
     }
 
     fn pod_changes(&self, tables: &Tables) -> Vec<Change<InterfaceIndex, LocalPod>> {
-        let wish = |key| self.pod(key).map_or(Wish::Covered(LocalPod::default()), Wish::Entry);
+        let entry = |key| self.pod(key).map_or(Desired::Covered(LocalPod::default()), Desired::Entry);
         changes(
             &tables.policy_pods,
             tables.epoch,
             |_| None,
-            self.marks.pods.iter().map(|&key| (key, wish(key))),
+            self.dirty.pods.iter().map(|&key| (key, entry(key))),
         )
     }
 
     fn peer_changes(&self, tables: &Tables) -> Vec<Change<NetworkKey, ClassId>> {
-        let wanted = self.wanted.peers.members();
-        let wish = |key| match wanted.get(&key) {
-            Some(&id) => Wish::Entry(ClassId { id }),
-            None if self.wanted.subjects.members().is_empty() => Wish::Unreachable,
-            None => Wish::Covered(longest_match(wanted, key).map_or(ClassId::NONE, |&id| ClassId { id })),
+        let desired = self.desired.peers.members();
+        let entry = |key| match desired.get(&key) {
+            Some(&id) => Desired::Entry(ClassId { id }),
+            None if self.desired.subjects.members().is_empty() => Desired::Unreachable,
+            None => Desired::Covered(longest_match(desired, key).map_or(ClassId::NONE, |&id| ClassId { id })),
         };
         let around = |key: NetworkKey| longest_match(&tables.policy_peers, key.parent()?);
         changes(
             &tables.policy_peers,
             tables.epoch,
             around,
-            self.marks.peers.iter().map(|&key| (key, wish(key))),
+            self.dirty.peers.iter().map(|&key| (key, entry(key))),
         )
     }
 
     fn rule_changes(&self, tables: &Tables) -> Vec<Change<RuleKey, Verdict>> {
-        let wishes = self.marks.pairs.iter().flat_map(|&pair| {
+        let entries = self.dirty.pairs.iter().flat_map(|&pair| {
             let installed = within(&tables.policy_rules, all_protocols(pair));
-            let Some(wanted) = self.wanted.entries(pair) else {
-                return installed.map(|key| (key, Wish::Unreachable)).collect::<Vec<_>>();
+            let Some(desired) = self.desired.entries(pair) else {
+                return installed.map(|key| (key, Desired::Unreachable)).collect::<Vec<_>>();
             };
             let covered =
-                |key| (key, Wish::Covered(longest_match(&wanted, key).copied().unwrap_or_default()));
-            let leaving = installed.filter(|key| !wanted.contains_key(key)).map(covered);
-            leaving.chain(wanted.iter().map(|(&key, &verdict)| (key, Wish::Entry(verdict)))).collect()
+                |key| (key, Desired::Covered(longest_match(&desired, key).copied().unwrap_or_default()));
+            let leaving = installed.filter(|key| !desired.contains_key(key)).map(covered);
+            leaving.chain(desired.iter().map(|(&key, &verdict)| (key, Desired::Entry(verdict)))).collect()
         });
         let around = |key: RuleKey| longest_match(&tables.policy_rules, key.parent()?);
-        changes(&tables.policy_rules, tables.epoch, around, wishes)
+        changes(&tables.policy_rules, tables.epoch, around, entries)
     }
 
     /// Whether every write either cannot be seen yet or lets one new key do more than it could. No open
     /// connection can then lose its verdict, so there is nothing for a commit to do.
     fn only_admits_new_peers(&self, changes: &Changes) -> bool {
-        let classes = &self.wanted.peers;
+        let classes = &self.desired.peers;
         let mut arrivals: BTreeMap<ClassId, usize> = BTreeMap::new();
         changes.peers.iter().for_each(|change| *arrivals.entry(change.after).or_default() += 1);
         let is_unused =
@@ -200,7 +200,7 @@ impl Policy {
                 .all(|change| change.action == Action::Add && is_unused(change.key.data.peer))
             && BTreeSet::from_iter(changes.peers.iter().map(|change| (change.before, change.after)))
                 .into_iter()
-                .all(|(before, after)| self.wanted.only_gains(before, after))
+                .all(|(before, after)| self.desired.only_gains(before, after))
     }
 }
 

@@ -180,7 +180,7 @@ pub fn port_names(rule: &Rule) -> impl Iterator<Item = (Protocol, &Text)> {
 /// The numbers that the rule's port names have at a destination, sorted.
 pub fn resolve_port_names(rule: &Rule, destination: &Pod) -> Box<[(Protocol, u16)]> {
     let mut ports: Vec<_> = (destination.ports.iter())
-        .filter(|port| port_names(rule).any(|wanted| wanted == (port.protocol, &port.name)))
+        .filter(|port| port_names(rule).any(|named| named == (port.protocol, &port.name)))
         .map(|port| (port.protocol, port.port))
         .collect();
     ports.sort_unstable();

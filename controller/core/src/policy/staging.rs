@@ -8,7 +8,7 @@ use tidegate_common::{Epoch, Staged};
 use crate::plan::{Step, Work};
 use crate::{Op, Owner, Plan};
 
-pub enum Wish<V> {
+pub enum Desired<V> {
     Entry(V),
     /// No entry, with this value from the wanted prefix around the key: zero if there is none.
     Covered(V),
@@ -43,25 +43,25 @@ pub fn changes<'a, K: Copy + Ord, S: Staged>(
     installed: &'a BTreeMap<K, S>,
     epoch: Epoch,
     around: impl Fn(K) -> Option<&'a S>,
-    wishes: impl Iterator<Item = (K, Wish<S::Value>)>,
+    entries: impl Iterator<Item = (K, Desired<S::Value>)>,
 ) -> Vec<Change<K, S::Value>> {
-    let change = |(key, wish)| {
+    let change = |(key, desired)| {
         let inherited = || around(key).map_or_else(Zeroable::zeroed, |entry| *entry.at(epoch));
         let Some(entry) = installed.get(&key) else {
-            let Wish::Entry(after) = wish else { return None };
+            let Desired::Entry(after) = desired else { return None };
             return Some(Change { key, action: Action::Add, before: inherited(), after, is_staged: false });
         };
         let (before, next) = (*entry.at(epoch), *entry.at(epoch + 1));
-        let (action, after) = match wish {
-            Wish::Entry(after) if before == after && next == after => return None,
-            Wish::Entry(after) => (Action::Update, after),
+        let (action, after) = match desired {
+            Desired::Entry(after) if before == after && next == after => return None,
+            Desired::Entry(after) => (Action::Update, after),
             _ if before == inherited() => (Action::Sweep, before),
-            Wish::Covered(after) => (Action::Retire, after),
-            Wish::Unreachable => (Action::Discard, before),
+            Desired::Covered(after) => (Action::Retire, after),
+            Desired::Unreachable => (Action::Discard, before),
         };
         Some(Change { key, action, before, after, is_staged: next == after })
     };
-    wishes.filter_map(change).collect()
+    entries.filter_map(change).collect()
 }
 
 /// The operations on all the policy tables, by when they must run.
@@ -72,7 +72,7 @@ pub struct Schedule {
     is_direct: bool,
     sweeps: Vec<Op>,
     puts: Vec<Op>,
-    parting_puts: Vec<Op>,
+    retiring_puts: Vec<Op>,
     needs_commit: bool,
     deletes: Vec<Op>,
 }
@@ -94,7 +94,7 @@ impl Schedule {
             match action {
                 Action::Add | Action::Update => self.puts.extend(put),
                 Action::Retire => {
-                    self.parting_puts.extend(put);
+                    self.retiring_puts.extend(put);
                     self.deletes.push(op(key, None));
                 }
                 Action::Discard => self.deletes.push(op(key, None)),
@@ -107,9 +107,9 @@ impl Schedule {
     pub fn append_to(self, plan: &mut Plan) {
         let step = |ops| Step::new(Owner::Policy, Work::Policy, ops);
         let commit = Vec::from_iter(self.needs_commit.then_some(Op::Commit(self.epoch + 1)));
-        let parting_puts = step(self.parting_puts).on_the_way_out();
+        let retiring_puts = step(self.retiring_puts).before_deletion();
         let mut previous = None;
-        for step in [step(self.sweeps), step(self.puts), parting_puts, step(commit), step(self.deletes)] {
+        for step in [step(self.sweeps), step(self.puts), retiring_puts, step(commit), step(self.deletes)] {
             previous = plan.push(step.after(previous)).or(previous);
         }
     }

@@ -29,14 +29,14 @@ pub fn all_protocols((subject, peer): Pair) -> RuleKey {
 /// Resolves the tiers. Where no rule decides there is no entry, or a zero one inside a wider prefix.
 pub fn entries<'a>(pair: Pair, grants: impl Iterator<Item = Grant<'a>>) -> Verdicts {
     let (mut ordered, unordered): (Vec<_>, Vec<_>) = grants.partition(|grant| grant.rule.rank.is_some());
-    let marks = union(pair, &unordered);
+    let allowed = union(pair, &unordered);
     if ordered.is_empty() {
-        return marks;
+        return allowed;
     }
     ordered.sort_by_key(|grant| (grant.rule.rank, &grant.rule.name));
     let (admin, baseline) =
         ordered.split_at(ordered.partition_point(|grant| matches!(grant.rule.rank, Some((Tier::Admin, _)))));
-    let tiers = [first_match(pair, admin), marks, first_match(pair, baseline)];
+    let tiers = [first_match(pair, admin), allowed, first_match(pair, baseline)];
 
     let mut entries = Verdicts::new();
     for &key in tiers.iter().flat_map(Verdicts::keys).collect::<BTreeSet<_>>() {

@@ -47,7 +47,7 @@ impl RuleView {
 
 impl Policy {
     pub fn rule_view(&self, id: RuleId) -> Option<RuleView> {
-        let found = self.wanted.rules.with_id(id)?;
+        let found = self.desired.rules.with_id(id)?;
         Some(RuleView::new(found.name.clone(), &found.title, found.action, &found.rule))
     }
 

@@ -29,13 +29,13 @@ pub struct Index {
     zone: Option<Text>,
     pub ledger: Ledger,
     /// The Services whose slices have changed since the ledger heard of them.
-    unweighed: BTreeSet<Name>,
+    dirty_demands: BTreeSet<Name>,
     /// Those that a plan has refused or let in, until someone takes note.
     pub turned: BTreeSet<Name>,
     /// The Services whose sets may differ from the tables.
-    pub(super) marked_services: BTreeSet<Name>,
+    pub(super) dirty_services: BTreeSet<Name>,
     /// The frontends that may differ, each with whom to name if its deletion fails.
-    pub(super) marked_frontends: BTreeMap<FrontendKey, Owner>,
+    pub(super) dirty_frontends: BTreeMap<FrontendKey, Owner>,
 }
 
 impl Index {
@@ -48,10 +48,10 @@ impl Index {
             Some(service) => self.services.insert(name.clone(), Box::new(service)),
             None => self.services.remove(&name),
         };
-        self.weigh(&name, config);
+        self.update_demand(&name, config);
         self.turned.remove(&name);
         self.enter(&name, self.ledger.serves(&name));
-        self.marked_services.insert(name);
+        self.dirty_services.insert(name);
     }
 
     fn enter(&mut self, name: &Name, is_served: bool) {
@@ -73,8 +73,8 @@ impl Index {
             for (&key, claims) in
                 self.claims.as_map().range(first..).take_while(|(key, _)| key.address == address)
             {
-                self.marked_frontends.insert(key, Owner::Service(claims[0].service.clone()));
-                self.marked_services.insert(claims[0].service.clone());
+                self.dirty_frontends.insert(key, Owner::Service(claims[0].service.clone()));
+                self.dirty_services.insert(claims[0].service.clone());
             }
         }
     }
@@ -85,38 +85,38 @@ impl Index {
             if !are_made {
                 self.claims.remove(&key, &claim);
             }
-            self.mark_frontend(key, name);
+            self.invalidate_frontend(key, name);
             if are_made {
                 self.claims.insert(key, claim);
             }
         }
     }
 
-    fn weigh(&mut self, name: &Name, config: &Config) {
-        let wish = self.service(name).map(|service| {
+    fn update_demand(&mut self, name: &Name, config: &Config) {
+        let account = self.service(name).map(|service| {
             let (demand, steps) = Demand::of(service, self.slices_of(name), config);
             (Account { created: service.created, demand }, steps)
         });
-        self.ledger.set(name, wish);
+        self.ledger.set(name, account);
     }
 
     pub fn set_quotas(&mut self, quotas: Quotas) {
         self.ledger.set_quotas(quotas);
-        self.unweighed.extend(self.services.keys().cloned());
+        self.dirty_demands.extend(self.services.keys().cloned());
     }
 
     /// Decides which Services are served. Only those claim frontends, and so have sets.
     pub(super) fn admit(&mut self, config: &Config) {
         let standing = |ledger: &Ledger, name: &Name| (ledger.serves(name), ledger.hashes(name));
         let mut before = BTreeMap::new();
-        for name in mem::take(&mut self.unweighed) {
+        for name in mem::take(&mut self.dirty_demands) {
             let old = standing(&self.ledger, &name);
-            self.weigh(&name, config);
+            self.update_demand(&name, config);
             if standing(&self.ledger, &name) != old {
                 before.insert(name, old);
             }
         }
-        for (name, old) in self.ledger.judge() {
+        for (name, old) in self.ledger.rebalance() {
             before.entry(name).or_insert(old);
         }
         for (name, old @ (was_served, _)) in before {
@@ -127,16 +127,16 @@ impl Index {
                 if was_served != is_served && !self.turned.remove(&name) {
                     self.turned.insert(name.clone());
                 }
-                self.marked_services.insert(name);
+                self.dirty_services.insert(name);
             }
         }
     }
 
     /// Also marks the best rival, which may gain or lose the frontend and with it the need for a set.
-    fn mark_frontend(&mut self, key: FrontendKey, claimant: &Name) {
-        self.marked_frontends.insert(key, Owner::Service(claimant.clone()));
+    fn invalidate_frontend(&mut self, key: FrontendKey, claimant: &Name) {
+        self.dirty_frontends.insert(key, Owner::Service(claimant.clone()));
         if let Some(rival) = self.claims.get(&key).iter().find(|claim| claim.service != *claimant) {
-            self.marked_services.insert(rival.service.clone());
+            self.dirty_services.insert(rival.service.clone());
         }
     }
 
@@ -148,30 +148,30 @@ impl Index {
             |slice: &EndpointSlice| Name { namespace: name.namespace.clone(), name: slice.service.clone() };
         if let Some(old) = self.slices.remove(&name) {
             self.slices_of.remove(&service_of(&old), &name.name);
-            self.mark_endpoints(service_of(&old));
+            self.invalidate_endpoints(service_of(&old));
         }
         if let Some(slice) = slice {
             self.slices_of.insert(service_of(&slice), name.name.clone());
-            self.mark_endpoints(service_of(&slice));
+            self.invalidate_endpoints(service_of(&slice));
             self.slices.insert(name, Box::new(slice));
         }
     }
 
-    fn mark_endpoints(&mut self, service: Name) {
-        self.unweighed.insert(service.clone());
-        self.marked_services.insert(service);
+    fn invalidate_endpoints(&mut self, service: Name) {
+        self.dirty_demands.insert(service.clone());
+        self.dirty_services.insert(service);
     }
 
     pub fn set_zone(&mut self, zone: Option<Text>) {
         if self.zone != zone {
             self.zone = zone;
-            self.marked_services.extend(self.services.keys().cloned());
+            self.dirty_services.extend(self.services.keys().cloned());
         }
     }
 
-    pub(super) fn mark_all_frontends(&mut self) {
+    pub(super) fn invalidate_all_frontends(&mut self) {
         for (&key, claims) in self.claims.as_map() {
-            self.marked_frontends.insert(key, Owner::Service(claims[0].service.clone()));
+            self.dirty_frontends.insert(key, Owner::Service(claims[0].service.clone()));
         }
     }
 

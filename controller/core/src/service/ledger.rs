@@ -66,9 +66,9 @@ impl Ledger {
     }
 
     /// Takes note of what a Service asks for, and the steps to plan it. If that may be too much, the Service is
-    /// not served before the next [`Self::judge`].
-    pub fn set(&mut self, name: &Name, wish: Option<(Account, usize)>) {
-        let new = self.within_own_quota(name, wish);
+    /// not served before the next [`Self::rebalance`].
+    pub fn set(&mut self, name: &Name, request: Option<(Account, usize)>) {
+        let new = self.within_own_quota(name, request);
         let tenant = self.tenants.entry(name.namespace.clone()).or_default();
         let old = match new {
             Some(account) => tenant.accounts.insert(name.name.clone(), account),
@@ -108,10 +108,10 @@ impl Ledger {
         }
     }
 
-    fn within_own_quota(&mut self, name: &Name, wish: Option<(Account, usize)>) -> Option<Account> {
+    fn within_own_quota(&mut self, name: &Name, request: Option<(Account, usize)>) -> Option<Account> {
         self.too_large.remove(name);
         self.too_many_tables.remove(name);
-        let (mut account, steps) = wish?;
+        let (mut account, steps) = request?;
         let (needed, quota) = (account.demand.entries(), self.quotas.service_entries);
         let (with_tables, work) =
             (needed + account.demand.in_map(MapId::MaglevRows), quota.saturating_mul(STEPS_PER_ENTRY));
@@ -142,7 +142,7 @@ impl Ledger {
 
     /// Shares the maps out anew, if that is due. Returns the Services that may fare otherwise, each with whether
     /// it was served and whether it was hashed.
-    pub fn judge(&mut self) -> BTreeMap<Name, (bool, bool)> {
+    pub fn rebalance(&mut self) -> BTreeMap<Name, (bool, bool)> {
         if !mem::take(&mut self.is_due) {
             return BTreeMap::new();
         }

@@ -79,8 +79,8 @@ impl Part<'_> {
         self.fills.extend(removed.or(added).map(|last| (set, last)));
     }
 
-    fn would_empty(&self, set: SetId, wanted: &Selection) -> bool {
-        wanted.set.count == 0 && self.tables.backend_sets.get(&set).is_some_and(|old| old.count > 0)
+    fn would_empty(&self, set: SetId, desired: &Selection) -> bool {
+        desired.set.count == 0 && self.tables.backend_sets.get(&set).is_some_and(|old| old.count > 0)
     }
 }
 
@@ -101,7 +101,7 @@ impl Services {
     /// A frontend masquerades outsiders only if its family has a pod range.
     pub fn set_pod_ranges(&mut self, ranges: Vec<IpNet>) {
         self.config.cluster_cidrs = ranges;
-        self.index.mark_all_frontends();
+        self.index.invalidate_all_frontends();
     }
 
     /// Goes on with the round, until the plan has looked at `room` entries or more.
@@ -114,11 +114,11 @@ impl Services {
             self.start_over();
         }
         let part = &mut Part { tables, plan, room, fills: BTreeMap::new(), departures: BTreeMap::new() };
-        while let Some(name) = part.take(|| self.index.marked_services.pop_first()) {
+        while let Some(name) = part.take(|| self.index.dirty_services.pop_first()) {
             self.fill_sets(name, part);
         }
         // A Service that moves has its new frontend before it loses the old one.
-        while let Some((key, last_owner)) = part.take(|| self.index.marked_frontends.pop_first()) {
+        while let Some((key, last_owner)) = part.take(|| self.index.dirty_frontends.pop_first()) {
             if self.index.winner(&key).is_some() {
                 self.round.vacated.remove(&key);
                 self.change_frontend(key, last_owner, part);
@@ -144,8 +144,8 @@ impl Services {
         for name in self.round.settle(unfinished) {
             self.locality.update(&name, &self.index, &self.config.node_name);
         }
-        let has_ended = self.index.marked_services.is_empty()
-            && self.index.marked_frontends.is_empty()
+        let has_ended = self.index.dirty_services.is_empty()
+            && self.index.dirty_frontends.is_empty()
             && self.round.vacated.is_empty()
             && self.round.emptied.is_empty()
             && self.ids.retired.is_empty();
@@ -158,11 +158,11 @@ impl Services {
     /// Marks again all that is not known to be done.
     pub fn start_over(&mut self) {
         let Round { planned, failed, unhashed, vacated, emptied } = mem::take(&mut self.round);
-        self.index.marked_services.extend(emptied.into_iter().chain(unhashed));
-        self.index.marked_frontends.extend(vacated);
+        self.index.dirty_services.extend(emptied.into_iter().chain(unhashed));
+        self.index.dirty_frontends.extend(vacated);
         for batch in [failed, planned] {
-            self.index.marked_services.extend(batch.services);
-            self.index.marked_frontends.extend(batch.frontends);
+            self.index.dirty_services.extend(batch.services);
+            self.index.dirty_frontends.extend(batch.frontends);
             self.ids.retired.extend(batch.retired);
         }
     }
@@ -174,7 +174,7 @@ impl Services {
         for &key in
             tables.frontends.keys().chain(tables.source_ranges.keys().map(|range| &range.data.frontend))
         {
-            self.index.marked_frontends.entry(key).or_insert(Owner::FormerService);
+            self.index.dirty_frontends.entry(key).or_insert(Owner::FormerService);
         }
     }
 
@@ -182,13 +182,13 @@ impl Services {
         self.ids.assign(&name, self.index.needed_sets(&name), part.tables);
         let hashed = self.index.hashed_sets(&name, &self.config);
         for &(ref key, set) in self.ids.of(&name) {
-            let wanted = self.index.select(&name, key, &self.config.node_name);
-            part.spend(wanted.members.len());
-            if part.would_empty(set, &wanted) {
+            let desired = self.index.select(&name, key, &self.config.node_name);
+            part.spend(desired.members.len());
+            if part.would_empty(set, &desired) {
                 self.round.emptied.insert(name.clone());
                 continue;
             }
-            part.fill(&name, set, slots::update(part.tables, set, &wanted, hashed.contains(key)));
+            part.fill(&name, set, slots::update(part.tables, set, &desired, hashed.contains(key)));
         }
         self.round.failed.services.remove(&name);
         self.round.planned.services.insert(name);
@@ -196,9 +196,9 @@ impl Services {
 
     fn empty_sets(&mut self, name: Name, part: &mut Part) {
         for &(ref key, set) in self.ids.of(&name) {
-            let wanted = self.index.select(&name, key, &self.config.node_name);
-            if part.would_empty(set, &wanted) {
-                let ops = slots::update(part.tables, set, &wanted, false).into_ops();
+            let desired = self.index.select(&name, key, &self.config.node_name);
+            if part.would_empty(set, &desired) {
+                let ops = slots::update(part.tables, set, &desired, false).into_ops();
                 let step = Step::new(Owner::Service(name.clone()), Work::SetsOf(name.clone()), ops);
                 self.tear_down(set, step, part);
             }
@@ -214,7 +214,7 @@ impl Services {
 
     fn change_frontend(&mut self, key: FrontendKey, last_owner: Owner, part: &mut Part) {
         let tables = part.tables;
-        let (owner, wanted, ranges) = match self.wanted_frontend(&key) {
+        let (owner, desired, ranges) = match self.desired_frontend(&key) {
             Some((owner, frontend, ranges)) => (owner, Some(frontend), ranges),
             None => (last_owner.clone(), None, BTreeSet::new()),
         };
@@ -223,9 +223,9 @@ impl Services {
 
         let new_ranges = ranges.iter().filter(|range| !tables.source_ranges.contains_key(range));
         let ops = (new_ranges.map(|&range| Op::SourceRange(range, Some(Present::default()))))
-            .chain((installed != wanted).then_some(Op::Frontend(key, wanted)));
-        let its_fills = sets_of(wanted).filter_map(|set| part.fills.get(&set).copied());
-        let is_unfilled = wanted.is_some()
+            .chain((installed != desired).then_some(Op::Frontend(key, desired)));
+        let its_fills = sets_of(desired).filter_map(|set| part.fills.get(&set).copied());
+        let is_unfilled = desired.is_some()
             && matches!(&owner, Owner::Service(name) if self.round.failed.services.contains(name));
         let step = Step::new(owner.clone(), Work::Frontend(key), ops).after(its_fills);
         let write = part.plan.push(step.held_back(is_unfilled));
@@ -235,7 +235,7 @@ impl Services {
         let ops = old_ranges.map(|range| Op::SourceRange(range, None));
         part.plan.push(Step::new(owner, Work::Frontend(key), ops).after(write));
 
-        let mut new_sets = sets_of(wanted);
+        let mut new_sets = sets_of(desired);
         for old_set in sets_of(installed).filter(|&old_set| new_sets.next() != Some(old_set)) {
             part.departures.entry(old_set).or_default().extend(write);
             self.round.planned.departures.entry(old_set).or_default().push(key);
@@ -243,7 +243,7 @@ impl Services {
         self.round.planned.frontends.insert(key, last_owner);
     }
 
-    fn wanted_frontend(&self, key: &FrontendKey) -> Option<(Owner, Frontend, BTreeSet<SourceRangeKey>)> {
+    fn desired_frontend(&self, key: &FrontendKey) -> Option<(Owner, Frontend, BTreeSet<SourceRangeKey>)> {
         let (claim, service) = self.index.holder(key)?;
         let sets = (claim.sets(service)).map(|set| {
             self.ids.get(&claim.service, &set).expect("a Service is marked when it wins a frontend")

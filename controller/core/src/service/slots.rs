@@ -28,20 +28,20 @@ impl Update {
     }
 }
 
-pub fn update(tables: &Tables, set: SetId, wanted: &Selection, is_hashed: bool) -> Update {
+pub fn update(tables: &Tables, set: SetId, desired: &Selection, is_hashed: bool) -> Update {
     let member_puts = |draining| {
-        (wanted.members.iter())
+        (desired.members.iter())
             .map(move |(&backend, &member)| (MemberKey { set, backend }, member))
             .filter(move |(key, member)| {
                 member.draining == draining && tables.backend_members.get(key) != Some(member)
             })
             .map(|(key, member)| Op::BackendMember(key, Some(member)))
     };
-    let count_put =
-        (tables.backend_sets.get(&set) != Some(&wanted.set)).then_some(Op::BackendSet(set, Some(wanted.set)));
-    let departed = members(tables, set).filter(|key| !wanted.members.contains_key(&key.backend));
+    let count_put = (tables.backend_sets.get(&set) != Some(&desired.set))
+        .then_some(Op::BackendSet(set, Some(desired.set)));
+    let departed = members(tables, set).filter(|key| !desired.members.contains_key(&key.backend));
 
-    let slots = place(tables, set, wanted);
+    let slots = place(tables, set, desired);
     let slot_puts = ((0..).zip(&slots).map(|(slot, backend)| (SlotKey { set, slot }, backend)))
         .filter(|(key, backend)| tables.backend_slots.get(key) != Some(backend))
         .map(|(key, &backend)| Op::BackendSlot(key, Some(backend)));
@@ -49,7 +49,7 @@ pub fn update(tables: &Tables, set: SetId, wanted: &Selection, is_hashed: bool) 
         additions: member_puts(0).chain(slot_puts).collect(),
         table: maglev::update(tables, set, if is_hashed { &slots } else { &[] }),
         removals: (count_put.into_iter())
-            .chain(slot_deletes(tables, set, wanted.set.count))
+            .chain(slot_deletes(tables, set, desired.set.count))
             .chain(member_puts(1))
             .chain(departed.map(|key| Op::BackendMember(key, None)))
             .collect(),
@@ -63,11 +63,11 @@ pub fn remove(tables: &Tables, set: SetId) -> impl Iterator<Item = Op> {
 }
 
 /// A backend keeps its slot if that is below the new count. The others fill the holes.
-fn place(tables: &Tables, set: SetId, wanted: &Selection) -> Vec<Backend> {
-    let active = wanted.members.iter().filter(|(_, member)| **member == Member { draining: 0 });
+fn place(tables: &Tables, set: SetId, desired: &Selection) -> Vec<Backend> {
+    let active = desired.members.iter().filter(|(_, member)| **member == Member { draining: 0 });
     let mut unplaced: BTreeSet<Backend> = active.map(|(backend, _)| *backend).collect();
     let kept = Vec::from_iter(
-        (0..wanted.set.count).map(|slot| unplaced.take(tables.backend_slots.get(&SlotKey { set, slot })?)),
+        (0..desired.set.count).map(|slot| unplaced.take(tables.backend_slots.get(&SlotKey { set, slot })?)),
     );
     kept.into_iter().filter_map(|backend| backend.or_else(|| unplaced.pop_first())).collect()
 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use tidegate_common::{Frontend, InterfaceIndex};
 use tidegate_core::model::*;
-use tidegate_core::{Config, Decision, Engine, MemoryStore, SyncReport, Tables};
+use tidegate_core::{Config, Engine, MemoryStore, SyncReport, Tables, Verdict};
 
 pub const VETH: InterfaceIndex = InterfaceIndex { id: 7 };
 
@@ -53,7 +53,7 @@ impl Rig {
         hosts
     }
 
-    pub fn decide(&self, direction: Direction, peer: &str, port: u16) -> Decision {
+    pub fn decide(&self, direction: Direction, peer: &str, port: u16) -> Verdict {
         self.engine.tables().verdict(VETH, direction, ip(peer), Protocol::Tcp as u8, port)
     }
 

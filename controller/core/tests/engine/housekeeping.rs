@@ -76,7 +76,7 @@ fn contents(rig: &Rig) -> String {
 }
 
 #[test]
-fn c5_a_hundred_thousand_services_and_policies_leave_nothing_behind() {
+fn a_hundred_thousand_services_and_policies_leave_nothing_behind() {
     const AT_ONCE: u32 = 10;
     let objects = |number: u32| {
         let (id, [_, a, b, c]) = (format!("object{number}"), number.to_be_bytes());

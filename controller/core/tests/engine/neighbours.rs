@@ -97,7 +97,7 @@ fn of_two_like_factors_the_newcomer_is_refused_also_after_a_restart() {
 }
 
 #[test]
-fn a_namespace_that_multiplies_a_cluster_policy_pays_however_small_its_factor() {
+fn a_namespace_that_multiplies_a_cluster_policy_is_charged_however_small_its_factor() {
     let mut rig = with_server(apps("greedy", 20, 100));
     tighten(&mut rig);
     let mut admin =

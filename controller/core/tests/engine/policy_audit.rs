@@ -1,7 +1,7 @@
 //! Audit mode, and the pods' flags.
 
 use tidegate_common::{LocalPod, Staged};
-use tidegate_core::Decision;
+use tidegate_core::Verdict;
 use tidegate_core::model::*;
 
 use crate::fixtures::*;
@@ -12,7 +12,7 @@ fn would_let_out(rig: &Rig, port: u16) -> Option<bool> {
     let tables = rig.engine.tables();
     tables
         .audited_verdict(VETH, Direction::Egress, ip(STRANGER), Protocol::Tcp as u8, port)
-        .map(Decision::allows)
+        .map(Verdict::allows)
 }
 
 fn flags(rig: &Rig) -> u32 {
@@ -23,7 +23,7 @@ fn flags(rig: &Rig) -> u32 {
 fn an_audited_policy_drops_nothing_until_it_is_enforced() {
     let policy = egress("out", &[rule(&[], &[tcp(80)])]);
     let mut rig = with_server([audited(policy.clone())]);
-    assert_eq!(rig.decide(Direction::Egress, STRANGER, 81), Decision::NotIsolated);
+    assert_eq!(rig.decide(Direction::Egress, STRANGER, 81), Verdict::NotIsolated);
     assert_eq!([80, 81].map(|port| would_let_out(&rig, port)), [Some(true), Some(false)]);
 
     // The audited subject becomes the enforced one, entries and all.
@@ -57,7 +57,6 @@ fn a_node_in_audit_mode_enforces_nothing() {
     }
 }
 
-/// P18.
 #[test]
 fn any_source_needs_both_the_namespace_and_the_labels() {
     let mut rig = with_server([]);

@@ -2,7 +2,7 @@
 
 use tidegate_common::protocol::{ICMP, UDP};
 use tidegate_core::model::*;
-use tidegate_core::{Decision, RuleName};
+use tidegate_core::{RuleName, Verdict};
 
 use crate::fixtures::*;
 
@@ -18,7 +18,7 @@ fn policies_add_up_and_the_verdict_names_its_rule() {
         ingress("port", &[rule(&[], &[tcp(80)])]),
     ]);
     assert!(rig.lets_in(STRANGER, 80) && !rig.lets_in(STRANGER, 81));
-    assert_eq!(rig.decide(Direction::Egress, STRANGER, 81), Decision::NotIsolated);
+    assert_eq!(rig.decide(Direction::Egress, STRANGER, 81), Verdict::NotIsolated);
     assert_eq!(rig.engine.isolating_policies(VETH, Direction::Ingress), ["deny", "peer", "port"].map(name));
 
     let deciding = RuleName {
@@ -27,7 +27,7 @@ fn policies_add_up_and_the_verdict_names_its_rule() {
         direction: Direction::Ingress,
         index: 1,
     };
-    assert_eq!(rig.decide(Direction::Ingress, CLIENT, 81), Decision::Marked(deciding.id()));
+    assert_eq!(rig.decide(Direction::Ingress, CLIENT, 81), Verdict::Marked(deciding.id()));
     assert_eq!(rig.engine.rule(deciding.id()), Some(deciding));
 }
 
@@ -66,7 +66,7 @@ fn only_a_rule_without_ports_allows_other_protocols() {
     let rules = [rule(&[], &[every_udp_port]), rule(&[block("10.0.0.0/8", &[])], &[])];
     let rig = with_server([ingress("in", &rules)]);
     let allows = |peer, protocol| {
-        rig.engine.tables().verdict(VETH, Direction::Ingress, ip(peer), protocol, 0) != Decision::Denied
+        rig.engine.tables().verdict(VETH, Direction::Ingress, ip(peer), protocol, 0) != Verdict::Denied
     };
     assert!(allows(STRANGER, UDP) && !allows(STRANGER, ICMP) && !rig.lets_in(STRANGER, 53));
     assert!(allows(CLIENT, ICMP));
@@ -91,7 +91,6 @@ fn a_namespace_selector_follows_the_labels_and_matches_only_pods() {
     assert!(!rig.lets_in(CLIENT, 80));
 }
 
-/// P14.
 #[test]
 fn a_reused_address_belongs_to_the_live_pod_in_either_order() {
     let old = pod("old", Pod { terminating: true, created: 9, ..app_pod("client", CLIENT) });
@@ -105,7 +104,7 @@ fn a_reused_address_belongs_to_the_live_pod_in_either_order() {
     }
 }
 
-/// P14, where the old pod is never seen terminating.
+/// The old pod is never seen terminating.
 #[test]
 fn a_deletion_and_the_next_holder_of_its_address_arrive_in_either_order() {
     for (old_app, new_app) in [("client", "intruder"), ("intruder", "client")] {

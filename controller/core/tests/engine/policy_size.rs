@@ -17,7 +17,6 @@ pub fn even_ports() -> Vec<RulePort> {
     (1..=500).map(|n| tcp(2 * n)).collect()
 }
 
-/// C6.
 #[test]
 fn blocks_and_ports_add_and_do_not_multiply() {
     let rig = with_server([ingress("large", &[rule(&blocks(5000), &even_ports())])]);

@@ -3,7 +3,7 @@
 use tidegate_core::model::Action::{Allow, Deny, Pass};
 use tidegate_core::model::Tier::{Admin, Baseline};
 use tidegate_core::model::*;
-use tidegate_core::{Decision, MapId};
+use tidegate_core::{MapId, Verdict};
 
 use crate::fixtures::*;
 
@@ -14,10 +14,10 @@ fn to_db(ports: &[RulePort]) -> Rule {
     rule(&[anywhere("db")], ports)
 }
 
-fn ruling(rig: &Rig, peer: &str, port: u16) -> String {
+fn verdict(rig: &Rig, peer: &str, port: u16) -> String {
     match rig.decide(Direction::Egress, peer, port) {
-        Decision::Marked(id) => format!("allowed by {}", rig.engine.rule(id).unwrap()),
-        Decision::DeniedBy(id) => format!("denied by {}", rig.engine.rule(id).unwrap()),
+        Verdict::Marked(id) => format!("allowed by {}", rig.engine.rule(id).unwrap()),
+        Verdict::DeniedBy(id) => format!("denied by {}", rig.engine.rule(id).unwrap()),
         other => format!("{other:?}"),
     }
 }
@@ -30,16 +30,16 @@ fn admin_decides_first_and_baseline_only_without_isolation() {
         tiered("admin", Admin, 5, &admin),
         tiered("base", Baseline, 1, &[(Pass, to_db(&[tcp(4)])), (Deny, to_db(&[]))]),
     ]);
-    assert_eq!(ruling(&rig, DB, 1), "allowed by ClusterNetworkPolicy admin egress[0]");
-    assert_eq!(ruling(&rig, DB, 2), "denied by ClusterNetworkPolicy base egress[1]");
-    assert_eq!(ruling(&rig, DB, 5), "denied by ClusterNetworkPolicy admin egress[2]");
-    assert_eq!([ruling(&rig, DB, 4), ruling(&rig, STRANGER, 2)], ["NotIsolated"; 2]);
+    assert_eq!(verdict(&rig, DB, 1), "allowed by ClusterNetworkPolicy admin egress[0]");
+    assert_eq!(verdict(&rig, DB, 2), "denied by ClusterNetworkPolicy base egress[1]");
+    assert_eq!(verdict(&rig, DB, 5), "denied by ClusterNetworkPolicy admin egress[2]");
+    assert_eq!([verdict(&rig, DB, 4), verdict(&rig, STRANGER, 2)], ["NotIsolated"; 2]);
 
     rig.sync([egress("own", &[rule(&[], &[tcp(2), tcp(5)])])]);
-    assert_eq!(ruling(&rig, DB, 1), "allowed by ClusterNetworkPolicy admin egress[0]");
-    assert_eq!(ruling(&rig, DB, 2), "allowed by default/own egress[0]");
-    assert_eq!(ruling(&rig, DB, 5), "denied by ClusterNetworkPolicy admin egress[2]");
-    assert_eq!([ruling(&rig, DB, 3), ruling(&rig, DB, 4)], ["Denied"; 2]);
+    assert_eq!(verdict(&rig, DB, 1), "allowed by ClusterNetworkPolicy admin egress[0]");
+    assert_eq!(verdict(&rig, DB, 2), "allowed by default/own egress[0]");
+    assert_eq!(verdict(&rig, DB, 5), "denied by ClusterNetworkPolicy admin egress[2]");
+    assert_eq!([verdict(&rig, DB, 3), verdict(&rig, DB, 4)], ["Denied"; 2]);
 }
 
 #[test]
@@ -91,5 +91,5 @@ fn a_cluster_policy_costs_nothing_until_it_selects_a_local_pod() {
 
     let labels = [(Namespace::NAME_LABEL, "default"), ("app", "tenant")].into_iter().collect();
     rig.sync([Event::Namespace("default".into(), Some(Namespace { labels }))]);
-    assert_eq!(ruling(&rig, STRANGER, 80), "denied by AdminNetworkPolicy a egress[0]");
+    assert_eq!(verdict(&rig, STRANGER, 80), "denied by AdminNetworkPolicy a egress[0]");
 }

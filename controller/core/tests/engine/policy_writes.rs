@@ -75,7 +75,7 @@ fn entries_that_nothing_can_reach_are_deleted_without_staging() {
 }
 
 #[test]
-fn an_interrupted_plan_is_all_or_nothing_and_gives_way_to_the_next_wish() {
+fn an_interrupted_plan_is_all_or_nothing_and_gives_way_to_the_next_change() {
     let version = |network, except, port| ingress("in", &[rule(&[block(network, except)], &[tcp(port)])]);
     let old = version("10.0.0.0/8", &["10.1.0.0/16"], 80);
     let interrupted = version("10.1.0.0/16", &["10.1.2.0/24"], 81);

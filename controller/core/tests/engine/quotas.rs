@@ -66,7 +66,7 @@ fn web() -> [Event; 2] {
 }
 
 #[test]
-fn e7_a_service_over_its_quota_is_refused_and_gives_back_what_it_had() {
+fn a_service_over_its_quota_is_refused_and_gives_back_what_it_had() {
     let mut rig = Rig::new(web());
     let alone = rig.engine.tables().clone();
     assert_eq!(rig.sync(sized(GREEDY, 1, 1000, 1100)).operations(), 0);
@@ -132,7 +132,7 @@ fn what_a_map_holds_at_the_start_stays_though_it_leaves_no_reserve() {
 }
 
 #[test]
-fn e8_a_service_without_room_for_its_table_is_served_at_random() {
+fn a_service_without_room_for_its_table_is_served_at_random() {
     let hashed = |namespace, number| {
         sized(namespace, number, 1, 2).map(|mut event| {
             if let Event::Service(_, Some(service)) = &mut event {
@@ -226,7 +226,7 @@ fn is_isolated(rig: &Rig) -> bool {
 }
 
 #[test]
-fn e9_a_namespace_over_its_quota_allows_nothing_and_another_is_enforced() {
+fn a_namespace_over_its_quota_allows_nothing_and_another_is_enforced() {
     let mut rig = with_server([ingress("own", &[rule(&[block("11.0.0.0/8", &[])], &[tcp(80)])])]);
     rig.sync(greedy((0..5).map(|number| wide(&format!("wide-{number}"), 500)).chain([narrow(1000)])));
     assert_eq!(refused(&rig, Refused::NetworkPolicy).len(), 6);
@@ -281,7 +281,7 @@ fn classes_that_pods_make_count_too() {
 }
 
 #[test]
-fn a_namespace_that_multiplies_anothers_rules_pays_and_is_retried_ever_less_often() {
+fn a_namespace_that_multiplies_anothers_rules_is_charged_and_is_retried_ever_less_often() {
     let mut rig = with_server([wide("wide", 20)]);
     rig.engine.set_quotas(quotas(|it| it.namespace_policy_entries = 2000));
     rig.sync(greedy([narrow(500)]));

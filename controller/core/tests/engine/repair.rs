@@ -24,8 +24,8 @@ fn a_moved_policy_entry_is_put_back_and_connections_are_decided_again() {
     rig.store.put(MapId::PolicyPods, bytes_of(&elsewhere), bytes_of(&pod)).unwrap();
 
     let found = Tables::read(&rig.store).unwrap();
-    let wanted = [Op::PolicyPod(elsewhere, None), Op::PolicyPod(VETH, Some(pod)), Op::Commit(epoch + 1)];
-    assert_eq!(repair(&mut rig, &found, &Written::default()), wanted);
+    let expected = [Op::PolicyPod(elsewhere, None), Op::PolicyPod(VETH, Some(pod)), Op::Commit(epoch + 1)];
+    assert_eq!(repair(&mut rig, &found, &Written::default()), expected);
 }
 
 #[test]

@@ -25,7 +25,8 @@ impl Index {
     /// The local pods, each policy that selects one before or after the change, and the peers of those policies.
     pub fn copy_for_change(&self, change: &[Event], to: &mut Self) {
         let (mut policies, mut new_specs) = (Chosen::new(), Vec::new());
-        let (mut changed_addresses, mut pods, mut stirred) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+        let (mut changed_addresses, mut pods, mut namespaces) =
+            (Vec::new(), BTreeSet::new(), BTreeSet::new());
         for event in change {
             match event {
                 Event::Pod(name, new) => {
@@ -35,7 +36,7 @@ impl Index {
                 Event::PodAddress(address, _) => changed_addresses.push(host_key(*address)),
                 Event::Namespace(name, _) => {
                     changed_addresses.extend(self.pods.in_namespace(name).flat_map(addresses));
-                    stirred.insert(name.clone());
+                    namespaces.insert(name.clone());
                 }
                 Event::NetworkPolicy(name, new) => {
                     policies.extend(self.policies.get(PolicyKind::NetworkPolicy, name).map(chosen));
@@ -50,17 +51,18 @@ impl Index {
         }
         pods.extend(self.with_rivals(changed_addresses));
         // Any policy that reaches these namespaces may come to select a local pod.
-        stirred.extend(pods.iter().map(|pod| pod.namespace.clone()));
-        policies.extend(stirred.iter().flat_map(|namespace| self.policies.reaching(namespace)).map(chosen));
-        stirred.iter().for_each(|namespace| self.copy_namespace(namespace, to));
+        namespaces.extend(pods.iter().map(|pod| pod.namespace.clone()));
+        policies
+            .extend(namespaces.iter().flat_map(|namespace| self.policies.reaching(namespace)).map(chosen));
+        namespaces.iter().for_each(|namespace| self.copy_namespace(namespace, to));
         let local = self.with_rivals(self.routes.keys().copied());
         policies.extend(local.iter().flat_map(|name| self.selecting(name)).map(chosen));
 
         let specs = policies.iter().map(|((_, name), spec)| (&name.namespace, *spec));
-        let mut wanted =
+        let mut desired =
             self.peers_of(specs.chain(new_specs.iter().map(|(namespace, spec)| (namespace, spec))));
-        wanted.extend(pods.iter().filter_map(|name| self.pods.get(name)).flat_map(addresses));
-        pods.extend(self.with_rivals(wanted).into_iter().chain(local));
+        desired.extend(pods.iter().filter_map(|name| self.pods.get(name)).flat_map(addresses));
+        pods.extend(self.with_rivals(desired).into_iter().chain(local));
         self.copy(&pods, policies, to);
         self.copy_nodes(to);
         for (address, &veth) in &self.routes {

@@ -16,33 +16,33 @@ use crate::model::{Action, Direction};
 
 /// The keys at which the tables may differ from what is wanted.
 #[derive(Clone, Debug, Default)]
-pub struct Marks {
+pub struct DirtyKeys {
     pub pods: BTreeSet<InterfaceIndex>,
     pub peers: BTreeSet<NetworkKey>,
     pub pairs: BTreeSet<Pair>,
     /// Peer classes whose ids the tables have never had. Their pairs can be very many, and are marked only once
     /// the quotas have let them stay.
-    pub newborn: BTreeSet<u32>,
+    pub fresh_classes: BTreeSet<u32>,
 }
 
-impl Marks {
-    fn mark_pairs(&mut self, subjects: &[u32], classes: &[u32]) {
+impl DirtyKeys {
+    fn add_pairs(&mut self, subjects: &[u32], classes: &[u32]) {
         for &subject in subjects {
-            let known = classes.iter().filter(|class| !self.newborn.contains(class));
+            let known = classes.iter().filter(|class| !self.fresh_classes.contains(class));
             self.pairs.extend(known.map(|&class| (SubjectId { id: subject }, ClassId { id: class })));
         }
     }
 }
 
 #[derive(Clone, Debug)]
-pub struct Wanted {
+pub struct DesiredClasses {
     pub rules: RulesInForce,
     /// A pod that no policy selects in a direction is no member.
     pub subjects: Classes<Subject>,
     pub peers: Classes<NetworkKey>,
 }
 
-impl Wanted {
+impl DesiredClasses {
     pub fn new(tables: &Tables) -> Self {
         let pods = tables.policy_pods.values().flat_map(|pod| [pod.before, pod.after]);
         let pairs = || tables.policy_rules.keys().map(|key| key.data);
@@ -58,15 +58,15 @@ impl Wanted {
     }
 
     /// Works through what is stale in the index, and marks the keys that this may have changed.
-    pub fn refresh(&mut self, index: &mut Index, tables: &Tables, marks: &mut Marks) {
-        let interfaces = mem::take(&mut index.stale_interfaces);
-        self.refresh_subjects(&interfaces, index, tables, marks);
-        marks.pods.extend(interfaces);
+    pub fn refresh(&mut self, index: &mut Index, tables: &Tables, dirty: &mut DirtyKeys) {
+        let interfaces = mem::take(&mut index.dirty_veths);
+        self.refresh_subjects(&interfaces, index, tables, dirty);
+        dirty.pods.extend(interfaces);
 
-        let mut peers = mem::take(&mut index.stale_peers);
-        self.rules.mark_changed_peers(index, &mut peers);
-        self.refresh_peers(&peers, index, tables, marks);
-        marks.peers.extend(peers);
+        let mut peers = mem::take(&mut index.dirty_peers);
+        self.rules.invalidate_changed_peers(index, &mut peers);
+        self.refresh_peers(&peers, index, tables, dirty);
+        dirty.peers.extend(peers);
     }
 
     fn refresh_subjects(
@@ -74,13 +74,13 @@ impl Wanted {
         interfaces: &BTreeSet<InterfaceIndex>,
         index: &Index,
         tables: &Tables,
-        marks: &mut Marks,
+        dirty: &mut DirtyKeys,
     ) {
         let mut rules = BTreeMap::new();
         let subjects = interfaces.iter().copied().flat_map(Subject::all_at);
-        let wishes = subjects.map(|subject| (subject, subject.classify(index, &mut rules)));
+        let signatures = subjects.map(|subject| (subject, subject.classify(index, &mut rules)));
         let touched = self.subjects.reassign(
-            wishes,
+            signatures,
             |subject| {
                 let pod = tables.policy_pods.get(&subject.interface()).map(|pod| *pod.at(tables.epoch));
                 subject.field(&mut pod.unwrap_or_default()).id
@@ -88,18 +88,18 @@ impl Wanted {
             &mut BTreeSet::new(),
         );
 
-        let mut mark = |subjects: &[u32], rule| {
-            marks.mark_pairs(subjects, self.peers.holders(rule));
-            marks.mark_pairs(subjects, &[ClassId::NONE.id]);
+        let mut invalidate = |subjects: &[u32], rule| {
+            dirty.add_pairs(subjects, self.peers.holders(rule));
+            dirty.add_pairs(subjects, &[ClassId::NONE.id]);
         };
         for (key, (name, rank, rule)) in rules {
             if self.rules.set(key, name, rank, rule) {
-                mark(self.subjects.holders(key), key);
+                invalidate(self.subjects.holders(key), key);
             }
         }
         for (subject, signature) in touched {
             for rule in signature.rules() {
-                mark(&[subject], rule);
+                invalidate(&[subject], rule);
                 if self.subjects.holders(rule).is_empty() {
                     self.rules.remove(rule);
                 }
@@ -112,27 +112,30 @@ impl Wanted {
         keys: &BTreeSet<NetworkKey>,
         index: &Index,
         tables: &Tables,
-        marks: &mut Marks,
+        dirty: &mut DirtyKeys,
     ) {
         let mut classifier = PeerClassifier::new(&self.rules, index);
-        let wishes = keys.iter().map(|&key| (key, classifier.classify(key)));
+        let signatures = keys.iter().map(|&key| (key, classifier.classify(key)));
         let installed =
             |key: &NetworkKey| tables.policy_peers.get(key).map_or(0, |class| class.at(tables.epoch).id);
-        for (class, signature) in self.peers.reassign(wishes, installed, &mut marks.newborn) {
-            if !marks.newborn.contains(&class) {
-                self.mark_class(class, &signature, marks);
+        for (class, signature) in self.peers.reassign(signatures, installed, &mut dirty.fresh_classes) {
+            if !dirty.fresh_classes.contains(&class) {
+                self.invalidate_class(class, &signature, dirty);
             }
         }
     }
 
-    fn mark_class(&self, class: u32, signature: &Signature, marks: &mut Marks) {
+    fn invalidate_class(&self, class: u32, signature: &Signature, dirty: &mut DirtyKeys) {
         let subjects: BTreeSet<_> = signature.rules().flat_map(|rule| self.subjects.holders(rule)).collect();
-        subjects.into_iter().for_each(|&subject| marks.mark_pairs(&[subject], &[class]));
+        subjects.into_iter().for_each(|&subject| dirty.add_pairs(&[subject], &[class]));
     }
 
-    pub fn mark_newborn(&self, marks: &mut Marks) {
-        for id in mem::take(&mut marks.newborn) {
-            self.peers.get(id).into_iter().for_each(|class| self.mark_class(id, &class.signature, marks));
+    pub fn invalidate_fresh_classes(&self, dirty: &mut DirtyKeys) {
+        for id in mem::take(&mut dirty.fresh_classes) {
+            self.peers
+                .get(id)
+                .into_iter()
+                .for_each(|class| self.invalidate_class(id, &class.signature, dirty));
         }
     }
 
