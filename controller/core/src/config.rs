@@ -10,7 +10,7 @@ pub struct Config {
     /// The ranges that pods get their addresses from.
     pub cluster_cidrs: Vec<IpNet>,
     pub masquerade_all: bool,
-    /// For the frontends other than ClusterIPs, unless their Service says otherwise.
+    /// Use Maglev for every frontend but ClusterIPs, unless the Service says otherwise.
     pub maglev: bool,
     pub local_detection: LocalDetection,
     /// Every policy counts as audited.

@@ -35,13 +35,13 @@ pub struct Engine {
     policy: Policy,
     host: Host,
     services: Services,
-    /// Goes up with everything that puts a plan out of date.
+    /// Raised by everything that makes an existing plan out of date.
     revision: u64,
 }
 
 impl Engine {
-    /// Adopts `tables`. The first plan removes whatever in them no event has asked for, so every source
-    /// must have listed by then.
+    /// Adopts `tables`. The first plan deletes every entry that no event has asked for, so all sources must have been
+    /// listed before it.
     pub fn new(mut config: Config, tables: Tables) -> Self {
         if config.local_detection != LocalDetection::ClusterCidr {
             config.cluster_cidrs.clear();
@@ -52,7 +52,7 @@ impl Engine {
         engine
     }
 
-    /// In place of the default ones.
+    /// Replaces the default quotas.
     pub fn set_quotas(&mut self, quotas: Quotas) {
         self.revision += 1;
         let quotas = quotas.beside(&self.tables);
@@ -94,7 +94,7 @@ impl Engine {
         self.services.index.set_zone(node.and_then(|node| node.zone));
     }
 
-    /// Work stays marked until it is applied, so a plan can be looked at and dropped.
+    /// Work stays dirty until it is applied, so a plan can be inspected and dropped.
     pub fn plan(&mut self) -> Plan {
         let mut plan = Plan::new(self.revision);
         self.policy.plan(&self.tables, &mut plan);
@@ -104,7 +104,7 @@ impl Engine {
         plan
     }
 
-    /// A plan that an event or another `apply` has overtaken is made again.
+    /// If an event or another `apply` came after the plan was made, it plans again first.
     pub fn apply(&mut self, plan: Plan, store: &mut (impl MapStore + ?Sized)) -> SyncReport {
         let plan = if plan.revision == self.revision { plan } else { self.plan() };
         self.revision += 1;
@@ -120,7 +120,7 @@ impl Engine {
         self.apply(plan, store)
     }
 
-    /// The share of [`Self::sync`] that is not about Services: policy, and the node.
+    /// Like [`Self::sync`], for the policy and node maps only.
     pub fn sync_policy(&mut self, store: &mut (impl MapStore + ?Sized)) -> SyncReport {
         self.revision += 1;
         let mut plan = Plan::new(self.revision);
@@ -132,8 +132,8 @@ impl Engine {
         report
     }
 
-    /// The next part of the rest: whole Services, until it has looked at `entries`. Also returns whether
-    /// that was the last part. What failed is tried again only after the last.
+    /// Syncs the next dirty Services, each as a whole, until it has looked at `entries` entries. Also returns whether
+    /// that was the last part. Failed writes are retried only after the last part.
     pub fn sync_services(
         &mut self,
         store: &mut (impl MapStore + ?Sized),
@@ -146,8 +146,8 @@ impl Engine {
         (report, self.services.settle(&unfinished))
     }
 
-    /// From now on [`Self::sync_services`] leaves what failed alone, until its Service changes or
-    /// [`Self::retry_failures`] is called.
+    /// From now on [`Self::sync_services`] retries a failed write only when its Service changes, or after
+    /// [`Self::retry_failures`].
     pub fn hold_failures(&mut self) {
         self.services.holds_failures = true;
     }
@@ -157,8 +157,8 @@ impl Engine {
         self.services.start_over();
     }
 
-    /// Puts back what was `found` changed, apart from what has been `written` since that reading began.
-    /// Returns the operations, each with its outcome.
+    /// Restores the entries that differ in `found`, except those `written` since it began to be read. Returns each
+    /// operation with its result.
     pub fn repair(
         &mut self,
         found: &Tables,
@@ -166,7 +166,7 @@ impl Engine {
         store: &mut impl MapStore,
     ) -> Vec<(Op, Result<(), StoreError>)> {
         let mut ops = repair::plan(&self.tables, found, written);
-        // If a policy change is half written, a commit would put it in force. Its own commit will do.
+        // A commit here would put a half-written policy change in force. That change commits later anyway.
         ops.retain(|op| op.map().is_some() || self.policy.is_settled());
         self.revision += 1;
         let run = |op: Op| (op, op.write_to(store).map(|()| self.tables.apply(&op)));
@@ -186,12 +186,12 @@ impl Engine {
         self.services.index.service(name)
     }
 
-    /// As [`Self::service`], unless it is refused.
+    /// Like [`Self::service`], but `None` if a quota refuses the Service.
     pub fn served(&self, name: &Name) -> Option<&crate::model::Service> {
         self.services.index.served(name)
     }
 
-    /// The Services that plans have refused or let in again, since the last call or their last event.
+    /// The Services that plans have refused or admitted again since the last call, or since their last event.
     pub fn take_turned_services(&mut self) -> Vec<Name> {
         std::mem::take(&mut self.services.index.turned).into_iter().collect()
     }
@@ -200,7 +200,7 @@ impl Engine {
         self.services.index.slice(name)
     }
 
-    /// Those that syncs have changed since the last call. `None` closes one.
+    /// The health checks that syncs have changed since the last call. `None` means that one is gone.
     pub fn take_changed_health_checks(&mut self) -> Vec<(Name, Option<HealthCheck>)> {
         self.services.locality.take_changed_checks()
     }
@@ -214,12 +214,12 @@ impl Engine {
         self.services.index.winner(frontend).map(|claim| &claim.service)
     }
 
-    /// Knows the rules that were in force at the last plan.
+    /// Finds a rule among those in force at the last plan.
     pub fn rule(&self, id: RuleId) -> Option<RuleName> {
         self.policy.rules().with_id(id).map(|rule| rule.name.clone())
     }
 
-    /// Knows the same rules as [`Self::rule`].
+    /// Like [`Self::rule`], with the rule's peers and ports.
     pub fn rule_view(&self, id: RuleId) -> Option<RuleView> {
         self.policy.rule_view(id)
     }
@@ -234,7 +234,7 @@ impl Engine {
         self.policy.rules().revision
     }
 
-    /// Those that select a local pod, in the order in which they are tried.
+    /// The policies that select a local pod, in the order in which they are tried.
     pub fn policies(&self) -> Vec<PolicyView> {
         self.policy.views()
     }
@@ -244,7 +244,7 @@ impl Engine {
         self.policy.index.tenants.refused().map(|(oversized, _)| oversized)
     }
 
-    /// What the last plan left out of one kind, to keep to the quotas.
+    /// The objects of one kind that the last plan refused because of a quota.
     pub fn refusals(&self, what: Refused) -> impl Iterator<Item = Refusal<'_>> {
         let (ledger, tenants) = (&self.services.index.ledger, &self.policy.index.tenants);
         let causes: Box<dyn Iterator<Item = _>> = match what {
@@ -255,8 +255,8 @@ impl Engine {
         causes.map(move |(object, cause)| Refusal { what, object, cause })
     }
 
-    /// Has the next plan try again what was refused because of others, since the cluster may have shrunk.
-    /// Policies that keep failing sit out more and more calls. An edit is tried by itself.
+    /// Makes the next plan retry what was refused because of other objects, since the cluster may have shrunk. Policies
+    /// that keep failing skip more and more calls. An edited object is retried without this.
     pub fn retry_oversized(&mut self) {
         self.revision += 1;
         self.policy.index.tenants.retry();
@@ -273,7 +273,7 @@ impl Engine {
         self.policy.index.passing_rule(question, tier)
     }
 
-    /// The enforced ones, in order of name.
+    /// The enforced NetworkPolicies that isolate the pod, in order of name.
     pub fn isolating_policies(&self, interface: InterfaceIndex, direction: Direction) -> Vec<Name> {
         self.policy.index.isolating_policies(interface, direction)
     }
@@ -287,18 +287,18 @@ impl Engine {
         self.policy.index.pod_on(veth).map(|(name, _)| name)
     }
 
-    /// As [`Self::pod_behind`]. A [last pod](Self::set_last_pod) need not be among the engine's pods.
+    /// Like [`Self::pod_behind`], with the Pod: [`Self::pod`] may not know a [last pod](Self::set_last_pod).
     pub fn pod_on(&self, veth: InterfaceIndex) -> Option<(&Name, &Pod)> {
         self.policy.index.pod_on(veth)
     }
 
-    /// The pod whose policy holds on the veth while no Pod has an address behind it.
+    /// Sets the pod whose policy applies to the veth while no Pod has an address behind it.
     pub fn set_last_pod(&mut self, veth: InterfaceIndex, pod: Option<(Name, Pod)>) {
         self.revision += 1;
         self.policy.index.set_last_pod(veth, pod);
     }
 
-    /// Those whose pod or policy may have changed since the last plan.
+    /// The veths whose pod or policy may have changed since the last plan.
     pub fn dirty_veths(&self) -> impl Iterator<Item = InterfaceIndex> {
         self.policy.index.dirty_veths()
     }

@@ -10,7 +10,7 @@ use crate::plan::{Step, Work};
 use crate::trie::network_key;
 use crate::{Config, Op, Owner, Plan, Tables};
 
-/// Wishes that may not be in the maps yet. `None` wants the key gone.
+/// Desired entries that are not written yet. `None` deletes the key.
 type Pending<K, V> = BTreeMap<K, Option<V>>;
 
 #[derive(Clone, Debug, Default)]
@@ -21,7 +21,7 @@ pub struct Host {
 }
 
 impl Host {
-    /// What is installed goes, unless an event asks for it before the first plan.
+    /// Installed entries are deleted, unless an event asks for them before the first plan.
     pub fn new(config: &Config, tables: &Tables) -> Self {
         let mut host = Self {
             interfaces: all_deleted(&tables.interfaces),
@@ -50,7 +50,7 @@ impl Host {
             .chain(differences(&self.addresses, &tables.node_addresses, Op::NodeAddress))
             .chain(differences(&self.pod_ranges, &tables.pod_ranges, Op::PodRange))
             .collect();
-        // A range that replaces another is there before the other goes.
+        // Puts come first, so that a new range is in place before the one it replaces is deleted.
         ops.sort_by_key(Op::is_delete);
         for op in ops {
             plan.push(Step::new(Owner::Node, Work::Host, [op]));

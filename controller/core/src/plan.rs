@@ -1,4 +1,4 @@
-//! A plan: map operations in a safe order, in steps that say what a failure holds back.
+//! A plan: map operations in a safe order, grouped in steps so that a failure blocks only what depends on it.
 
 use std::collections::BTreeSet;
 
@@ -7,10 +7,10 @@ use tidegate_common::{FrontendKey, SetId};
 use crate::model::Name;
 use crate::{Failure, MapStore, Op, Owner, SyncReport, Tables};
 
-/// A longer one saves no more time, and takes memory.
+/// A longer batch is no faster, and takes more memory.
 const LONGEST_BATCH: usize = 256;
 
-/// What stays marked when a step does not finish.
+/// What stays dirty when a step does not finish.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Work {
     Policy,
@@ -46,7 +46,7 @@ impl Step {
         Self { prerequisites: steps.into_iter().collect(), ..self }
     }
 
-    /// If something that it needs failed in an earlier part of the plan, it does not run.
+    /// Skips the step if `is_held_back`: something that it needs failed in an earlier part of the plan.
     pub fn held_back(self, is_held_back: bool) -> Self {
         Self { is_held_back, ..self }
     }
@@ -55,7 +55,7 @@ impl Step {
         self.ops.len()
     }
 
-    /// Puts only entries that the same plan goes on to delete.
+    /// For a step that stages entries which the same plan then deletes. They do not count as written.
     pub fn before_deletion(self) -> Self {
         Self { counts_as_written: false, ..self }
     }

@@ -1,4 +1,4 @@
-//! How much of a node one tenant may take, and what is said of one that asks for more.
+//! Limits on what one tenant may take of a node, and the messages for objects that exceed them.
 
 use std::fmt;
 
@@ -16,7 +16,7 @@ pub struct Quotas {
     pub namespace_service_entries: usize,
     /// Map entries for the NetworkPolicies of one namespace.
     pub namespace_policy_entries: usize,
-    /// Steps to compile them.
+    /// Steps to compile the NetworkPolicies of one namespace.
     pub namespace_policy_work: usize,
     capacities: [usize; MapId::ALL.len()],
     /// The entries that the maps held when the quotas were set.
@@ -41,7 +41,7 @@ impl Quotas {
         self.capacities[map as usize]
     }
 
-    /// Namespaces share what a map holds.
+    /// Sets the size of a map, which all namespaces share.
     pub fn set_capacity(&mut self, map: MapId, entries: usize) {
         self.capacities[map as usize] = entries;
     }
@@ -50,14 +50,14 @@ impl Quotas {
         Self { found: MapId::ALL.map(|map| tables.len(map)), ..self }
     }
 
-    /// What tenants may fill. The rest is kept free, because a change is written before what it replaces is
-    /// deleted. An agent that starts with less of a reserve puts nothing out to gain it.
+    /// How many entries tenants may fill. The rest is a reserve, because a change is written before what it replaces is
+    /// deleted. If the map is already fuller at the start, nothing is evicted to regain the reserve.
     pub(crate) fn room(&self, map: MapId) -> usize {
         let (capacity, found) = (self.capacity(map), self.found[map as usize]);
         match map {
             // One commit may replace every rule, and pods are peers too.
             MapId::PolicyRules | MapId::PolicyPeers => found.clamp(capacity / 2, capacity),
-            // A Service can wait for its table.
+            // No reserve is needed: a Service is served at random until its table is written.
             MapId::MaglevRows => capacity,
             _ if found > capacity - capacity / 8 => capacity,
             _ => capacity - capacity / 8,
@@ -81,15 +81,15 @@ fn default_capacity(map: MapId) -> usize {
     }
 }
 
-/// What a tenant does not get.
+/// The kind of thing that a quota refuses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Refused {
-    /// It has no frontend on this node.
+    /// The Service has no frontend on this node.
     Service,
     /// The Service is served at random.
     MaglevTable,
-    /// It isolates its pods, and allows nothing.
+    /// The policy isolates its pods, and allows nothing.
     NetworkPolicy,
 }
 
@@ -105,7 +105,7 @@ impl Refused {
     }
 }
 
-/// Reads as a sentence, which ends with the flag that raises the limit.
+/// A refused object. It displays as a sentence that ends with the flag that raises the limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Refusal<'a> {
@@ -135,7 +135,7 @@ pub(crate) enum Cause {
         needed: usize,
         quota: usize,
     },
-    /// The namespace's rules tell so many peers apart that the rules of others multiply.
+    /// The namespace's rules split peers into so many classes that other namespaces' entries multiply.
     SplitPeers {
         entries: usize,
         limit: usize,

@@ -56,7 +56,7 @@ impl<S: MapStore> MapStore for Noting<'_, S> {
     }
 }
 
-/// The operations that make `found` equal to `wanted` again.
+/// The operations that make `found` equal to `desired` again.
 pub(crate) fn plan(desired: &Tables, found: &Tables, written: &Written) -> Vec<Op> {
     let mut ops = desired.differences(found, |map, key| written.keys[map as usize].contains(key));
     // Deletions first, to make room.

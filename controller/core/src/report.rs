@@ -40,7 +40,7 @@ pub struct SyncReport {
     /// The entries of `written` that are IPv6, as [`crate::Tables::len_by_family`] counts them.
     pub written_ipv6: MapCounts,
     pub committed: bool,
-    /// Their work stays marked, and the next sync tries it again.
+    /// Failed work stays dirty, and the next sync retries it.
     pub failures: Vec<Failure>,
 }
 
@@ -50,7 +50,7 @@ impl SyncReport {
         self.puts.total() + self.deleted.total() + usize::from(self.committed)
     }
 
-    /// Counts in a further part of the same sync.
+    /// Adds the report of another part of the same sync.
     pub fn add(&mut self, part: Self) {
         self.written.add(part.written);
         self.deleted.add(part.deleted);
@@ -77,7 +77,7 @@ impl SyncReport {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Owner {
     Service(Name),
-    /// A Service that went while no agent was running.
+    /// A Service that was deleted while no agent was running.
     FormerService,
     Policy,
     Node,

@@ -14,7 +14,7 @@ const LENGTH_BYTES: usize = size_of::<u32>();
 
 /// A length in bits, then the data. Bits past the length are zero, and keys sort by data, then length.
 pub trait Prefix: Pod + Ord {
-    /// The leading bits that every key spells out.
+    /// The number of leading bits that are part of every prefix.
     const HEAD_BITS: u32;
 
     fn length(&self) -> u32 {
@@ -71,7 +71,7 @@ pub fn covering<K: Prefix, V>(map: &BTreeMap<K, V>, key: K) -> impl Iterator<Ite
                 next = nearest.parent();
                 return Some((nearest, value));
             }
-            // Whatever covers the key sorts before its neighbour, and so covers that too.
+            // Any prefix that covers the key sorts before `nearest`, and so covers that too.
             next = (shared >= K::HEAD_BITS).then(|| key.truncated(shared));
         }
     })

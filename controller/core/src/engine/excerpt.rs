@@ -1,19 +1,19 @@
-//! Small engines that answer a question as the whole one would, so that nobody need copy it.
+//! Partial copies of an engine, which answer one question without the cost of a full copy.
 
 use super::Engine;
 use crate::model::{Event, Name, Node};
 use crate::{LocalDetection, Tables};
 
 impl Engine {
-    /// Holds these pods and the policies that select them. None of them is local, and nothing is compiled yet.
+    /// An engine with these pods and the policies that select them. No pod is local, and nothing is compiled yet.
     pub fn excerpt_for_pods<'a>(&self, pods: impl IntoIterator<Item = &'a Name>) -> Self {
         let mut excerpt = self.blank(Tables::default());
         self.policy.index.copy_pods(pods, &mut excerpt.policy.index);
         excerpt
     }
 
-    /// Holds all that `change` can touch. Once it is synced, the change writes there what it would write here.
-    /// If the change bears on policy, it also holds `peers` as [`Self::excerpt_for_pods`] does.
+    /// An engine with all that `change` can affect. Once that is synced, the change causes the same writes there as
+    /// here. If the change affects policy, it also has `peers`, as in [`Self::excerpt_for_pods`].
     pub fn excerpt_for_change<'a>(
         &self,
         change: &[Event],
@@ -45,7 +45,7 @@ impl Engine {
         excerpt
     }
 
-    /// The same settings and Node, and no other object.
+    /// An engine with the same settings and Node, and no other object.
     fn blank(&self, tables: Tables) -> Self {
         let config = self.services.config();
         let mut blank = Self::new(config.clone(), tables);

@@ -15,11 +15,11 @@ use crate::MapId;
 use crate::model::{Direction, Name, PolicyKind, Text};
 use crate::quota::Cause;
 
-/// A namespace may cause this many times its quota, together with the rules of others.
+/// The entries charged to a namespace, with those that it causes in others' rules, may be this many times its quota.
 const PRODUCT_FACTOR: usize = 4;
 
 impl Index {
-    /// Judges the namespaces that have changed, before any class is made for them, and returns them.
+    /// Checks the changed namespaces against their quotas, before any class is made for them, and returns them.
     pub(super) fn admit(&mut self) -> BTreeSet<Text> {
         for interface in self.dirty_veths.clone() {
             self.tenants.set_pod(interface, self.shape(interface));
@@ -77,7 +77,7 @@ impl Index {
         }
     }
 
-    /// Of the policies that have not been refused.
+    /// The sizes of the namespace's policies that have not been refused.
     fn estimate(&self, namespace: &Text, how: fn(&[Use], usize) -> Sizes) -> Sizes {
         let tenant = &self.tenants.tenants[namespace];
         let mut uses = Vec::new();
@@ -118,8 +118,8 @@ impl Index {
         }
     }
 
-    /// Refuses the audited policies, so that trying one out cuts nothing off. With none, it refuses the largest
-    /// if the rest are within quota, and otherwise all.
+    /// Refuses audited policies first, so that trying one out never blocks traffic. If there are none, it refuses the
+    /// largest policy if the rest then fit the quota, and otherwise all of them.
     fn refuse(&mut self, namespace: &Text, mut sizes: Sizes, cause: &Cause) {
         let is_audited = |name: &Name| {
             self.policies.get(PolicyKind::NetworkPolicy, name).is_some_and(|it| it.spec.audited)
@@ -141,7 +141,7 @@ impl Index {
         }));
     }
 
-    /// For a cause that others may take away.
+    /// Refuses for a cause that can end when other objects change, so the namespace is retried later.
     fn refuse_for_now(&mut self, namespace: &Text, sizes: Sizes, cause: &Cause) {
         self.refuse(namespace, sizes, cause);
         self.invalidate_pods_of(namespace);
@@ -151,7 +151,7 @@ impl Index {
         tenant.back_off();
     }
 
-    /// Judges by the classes, before any entry is made. Returns whether it has refused a policy.
+    /// Checks the quotas against the computed classes, before any entry is made. Returns whether it refused a policy.
     pub(super) fn refuse_by_classes(
         &mut self,
         desired: &DesiredClasses,
@@ -165,7 +165,7 @@ impl Index {
         }
 
         let mut charges = desired.charges(&newcomers());
-        // The cluster's policies are never refused, nor do they leave the namespaces with nothing.
+        // Cluster policies are never refused, but the namespaces always keep a quarter of the room.
         let cluster = charges.remove("").map_or(0, |charge| charge.entries);
         let is_crowded = charges.values().map(|charge| charge.entries).sum::<usize>()
             > room.saturating_sub(cluster).max(room / 4);

@@ -1,7 +1,7 @@
-//! Which namespace the entries of `policy_rules` are due to, once the classes are known.
+//! Charges each entry of `policy_rules` to a namespace, its quota owner, once the classes are known.
 //!
-//! All namespaces share the peer classes. So one that tells many peers apart multiplies another's rule that holds
-//! them all. The larger factor pays for the product, and that of a namespace that has just changed counts more.
+//! All namespaces share the peer classes. One that splits peers into many classes therefore multiplies the entries of
+//! another's rule that matches them all. The product is charged to the namespace with the larger factor.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
@@ -14,17 +14,17 @@ use super::rule::RuleRef;
 use crate::Tables;
 use crate::model::{Name, Text};
 
-/// How many times the factor of a namespace that has just changed counts.
+/// Multiplies the factor of a namespace that has just changed, so that it is refused before an established one.
 const NEWCOMER_WEIGHT: usize = 4;
 
-/// By namespace. The cluster's policies have the empty one.
+/// By namespace. Cluster policies are under the empty name.
 pub type Charges = BTreeMap<Text, Charge>;
 
 #[derive(Default)]
 pub struct Charge {
-    /// What its policies would take if there were no others.
+    /// What the namespace's policies would take if there were no others.
     pub own: Sizes,
-    /// What it pays for, with its products.
+    /// All entries charged to the namespace, products included.
     pub entries: usize,
 }
 
@@ -35,8 +35,8 @@ struct Cost<'a> {
     per_class: usize,
 }
 
-/// A class as one namespace sees it: a hash of that namespace's rules in it. What numbers a port name has is
-/// up to the peers, so the classes that differ only in those are products.
+/// A namespace, and a hash of its rules in one class. Port names are left out: the peers choose their numbers, so
+/// classes that differ only in those count as products.
 type Projection<'a> = (&'a Text, u64);
 
 impl DesiredClasses {
@@ -62,8 +62,8 @@ impl DesiredClasses {
         entries
     }
 
-    /// Of the namespaces that have `changed`. At a start all have, so those with a rule in the `adopted` tables
-    /// are left out.
+    /// The `changed` namespaces that count as new. At a start all have changed, so those that already have a rule in
+    /// the `adopted` tables are left out.
     pub fn newcomers(&self, changed: &BTreeSet<Text>, adopted: Option<&Tables>) -> BTreeSet<Text> {
         let verdicts =
             adopted.into_iter().flat_map(|it| it.policy_rules.values().map(|rule| rule.at(it.epoch)));
@@ -85,7 +85,8 @@ impl DesiredClasses {
         };
         costs.values().for_each(|cost| charge_own(cost.policy, cost.fixed));
 
-        // For each class, who sees it, and what their rules take there beyond their own.
+        // For each class: the namespaces with rules in it, and the entries that those rules take only because the class
+        // was split from another.
         let mut classes: Vec<Vec<(Projection, usize)>> = Vec::new();
         let mut lookalikes: BTreeMap<Projection, usize> = BTreeMap::new();
         for signature in self.peers.signatures() {
@@ -110,13 +111,13 @@ impl DesiredClasses {
         let mut ways: BTreeMap<&Text, usize> = BTreeMap::new();
         lookalikes.keys().for_each(|(namespace, _)| *ways.entry(namespace).or_default() += 1);
         let weight = |namespace: &Text| match namespace.as_str() {
-            // The cluster's policies cannot be refused, so a namespace must pay.
+            // Cluster policies cannot be refused, so a namespace must be the quota owner.
             "" => 0,
             _ if newcomers.contains(namespace) => NEWCOMER_WEIGHT,
             _ => 1,
         };
         for projections in classes {
-            // The class exists for the sake of the namespace to which it looks like the fewest others.
+            // The split is attributed to the namespace whose projection of this class is the rarest.
             let rarest = projections
                 .iter()
                 .map(|(projection, _)| projection)

@@ -1,4 +1,4 @@
-//! Groups members that match the same rules under one id. Serves subjects and peers alike.
+//! Groups members that match the same rules under one id. Used for both subjects and peers.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,7 +27,7 @@ impl Match {
 pub struct Signature {
     /// Sorted by rule.
     pub matches: Arc<[Match]>,
-    /// A subject that no NetworkPolicy isolates: what no rule decides passes.
+    /// Whether this is a subject that no NetworkPolicy isolates, so that traffic passes unless a rule denies it.
     pub is_open: bool,
 }
 
@@ -87,9 +87,8 @@ impl<M: Copy + Ord> Classes<M> {
         self.holders.get(&rule)
     }
 
-    /// Moves each member to the class with its signature, or with `None` to no class. `installed` gives the
-    /// id that a member has in the maps, or 0. Returns the classes that ended, and those that began.
-    /// Ids that it makes up are added to `fresh`.
+    /// Moves each member to the class with its signature, or with `None` to no class. `installed` gives a member's id
+    /// in the maps, or 0. Newly allocated ids are added to `fresh`. Returns the classes that were removed or created.
     pub fn reassign(
         &mut self,
         signatures: impl Iterator<Item = (M, Option<Signature>)>,

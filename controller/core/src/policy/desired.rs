@@ -1,4 +1,4 @@
-//! The classes that the cluster calls for, kept up to date one change at a time.
+//! The desired subject and peer classes, updated one change at a time.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -14,14 +14,14 @@ use super::verdicts::{self, Grant, Pair, Verdicts, all_protocols};
 use crate::Tables;
 use crate::model::{Action, Direction};
 
-/// The keys at which the tables may differ from what is wanted.
+/// The keys at which the tables may differ from the desired state.
 #[derive(Clone, Debug, Default)]
 pub struct DirtyKeys {
     pub pods: BTreeSet<InterfaceIndex>,
     pub peers: BTreeSet<NetworkKey>,
     pub pairs: BTreeSet<Pair>,
-    /// Peer classes whose ids the tables have never had. Their pairs can be very many, and are marked only once
-    /// the quotas have let them stay.
+    /// Peer classes whose ids were never in the tables. They can have very many pairs, so those become dirty only after
+    /// the quotas have admitted the classes.
     pub fresh_classes: BTreeSet<u32>,
 }
 
@@ -57,7 +57,7 @@ impl DesiredClasses {
         }
     }
 
-    /// Works through what is stale in the index, and marks the keys that this may have changed.
+    /// Classifies the index's dirty veths and peers again, and adds the keys that may have changed to `dirty`.
     pub fn refresh(&mut self, index: &mut Index, tables: &Tables, dirty: &mut DirtyKeys) {
         let interfaces = mem::take(&mut index.dirty_veths);
         self.refresh_subjects(&interfaces, index, tables, dirty);
@@ -139,7 +139,7 @@ impl DesiredClasses {
         }
     }
 
-    /// Without its flags.
+    /// The veth's `policy_pods` entry, without its flags.
     pub fn pod(&self, index: &Index, interface: InterfaceIndex) -> Option<LocalPod> {
         let [ipv4, ipv6] = index.source_addresses(interface)?;
         let mut entry = LocalPod { ipv4, ipv6, ..LocalPod::default() };
@@ -149,7 +149,7 @@ impl DesiredClasses {
         Some(entry)
     }
 
-    /// `None` if the subject or the class is no more, so that no lookup can reach the pair.
+    /// `None` if the subject or the class no longer exists, so that no lookup can reach the pair.
     pub fn entries(&self, pair @ (subject, class): Pair) -> Option<Verdicts> {
         let subject = &self.subjects.get(subject.id)?.signature;
         let grant = |key: RuleRef, named_ports| Grant { id: key.id, rule: self.rules.get(key), named_ports };
@@ -173,7 +173,7 @@ impl DesiredClasses {
         Some(verdicts::entries(pair, grants))
     }
 
-    /// Whether an address that moves from the class of the block around it to another loses nothing.
+    /// Whether an address keeps every permission when it moves from its enclosing block's class to another.
     pub fn only_gains(&self, from: ClassId, to: ClassId) -> bool {
         let signature = |class: ClassId| match class {
             ClassId::NONE => Some(Signature::default()),

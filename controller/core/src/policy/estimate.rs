@@ -1,7 +1,7 @@
 //! What the NetworkPolicies of one namespace would take, counted from the objects alone.
 //!
-//! Blocks make their classes whatever else is in the cluster, so those are counted here. A rule's selectors count
-//! as one class, until [`super::charges`] has seen the pods.
+//! The classes of `ipBlock`s do not depend on the cluster, so they are counted here. A rule's selectors count as one
+//! class here, and [`super::charges`] counts them exactly.
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
@@ -13,14 +13,15 @@ use super::policies::Stored;
 use crate::model::{Direction, Name, Peer, Rule};
 use crate::trie::{Prefix, network_key};
 
-/// The pods that a peer counts as tried on, if it reaches beyond its namespace. Their real number is up to others.
+/// The assumed number of pods for a peer that reaches beyond its namespace. The real number depends on other tenants,
+/// so it is not used.
 const FOREIGN_PODS: usize = 1000;
-/// The fewest that it counts as tried on otherwise, since pods may come later.
+/// The least number of pods assumed for a peer within the namespace, since pods may come later.
 const OWN_PODS: usize = 100;
 /// Trying a selector on a pod is cheap, and in a large namespace it mostly fails.
 const PODS_PER_STEP: usize = 4;
 
-/// A policy's rules for one direction, and how many local pods and classes of them are under those.
+/// A policy's rules for one direction, and how many local pods and subject classes they apply to.
 pub struct Use<'a> {
     pub policy: &'a Stored,
     pub direction: Direction,
@@ -58,7 +59,7 @@ pub fn total(sizes: &Sizes) -> Size {
     })
 }
 
-/// The work that is known without looking at a rule.
+/// A lower bound on the work, from each policy's totals alone.
 pub fn measure_work(uses: &[Use], pods_in_namespace: usize) -> Sizes {
     let mut sizes = Sizes::new();
     for Use { policy, direction, pods, .. } in uses {
@@ -92,11 +93,11 @@ pub fn measure(uses: &[Use], pods_in_namespace: usize) -> Sizes {
 #[derive(Clone, Copy, Default)]
 struct Reach {
     classes: usize,
-    /// For each prefix that it is the first to list, the blocks and exceptions around that.
+    /// The number of blocks and exceptions around each of the `new_prefixes`, summed.
     edges: usize,
-    /// Those prefixes.
+    /// The prefixes that this rule is the first to list.
     new_prefixes: usize,
-    /// Whether it holds the prefix that most rules hold. Each pod there is matched with them all.
+    /// Whether the rule matches the prefix that most rules match. Each pod there is tested against all those rules.
     is_in_deepest: bool,
 }
 
@@ -109,12 +110,14 @@ struct Edge {
     is_except: bool,
 }
 
-/// Visits the prefixes from the outside in, and keeps track of the rules that hold the current one.
+/// Visits the prefixes from the outside in, and tracks the holders: the rules that match the current prefix.
 struct Sweep {
     reaches: Vec<Reach>,
-    /// For each block, the exceptions around the prefix less the block itself: at -1 the block holds it.
+    /// For each block: 1 for each of its exceptions around the prefix, and -1 if the block itself is. The block matches
+    /// the prefix if the sum is negative.
     blocks: Vec<isize>,
-    /// For each rule, how many of its blocks hold the prefix, and the counts below when the first came to.
+    /// For each rule: how many of its blocks match the prefix, and the counts of `classes` and `prefixes` when it began
+    /// to match.
     rules: Vec<(usize, usize, usize)>,
     holders: usize,
     /// A sum of hashes stands for the set of holders, which would take too long to list each time.
@@ -182,7 +185,7 @@ fn sweep<'a>(rules: impl ExactSizeIterator<Item = &'a Rule>) -> Vec<Reach> {
 }
 
 impl Sweep {
-    /// Goes into an edge with 1, and out of it with -1.
+    /// Enters an edge if `way` is 1, and leaves it if `way` is -1.
     fn cross(&mut self, edge: Edge, way: isize) {
         let block = &mut self.blocks[edge.block];
         let held = *block < 0;

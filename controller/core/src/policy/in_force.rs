@@ -17,13 +17,13 @@ use crate::trie::{Prefix, covering, within};
 #[derive(Clone, Debug, Default)]
 pub struct RulesInForce {
     rules: BTreeMap<RuleRef, NamedRule>,
-    /// Under the one namespace whose pods they can match, or under `None` if there may be more.
+    /// Keyed by the one namespace whose pods a rule can match, or by `None` if there may be several.
     by_reach: Groups<Option<Text>, RuleRef>,
     blocks: Groups<NetworkKey, BlockEdge>,
     with_nodes: BTreeSet<RuleRef>,
     /// Goes up when a rule comes or goes.
     pub revision: u64,
-    /// Versions of rules that have come or gone, and whose peers have not been marked yet.
+    /// Rule versions that were added or removed, and whose peers are not dirty yet.
     changed: Vec<(RuleRef, NamedRule)>,
 }
 
@@ -77,7 +77,7 @@ impl RulesInForce {
         }
     }
 
-    /// Adds the addresses and prefixes that the rules changed since the last call match, or used to.
+    /// Adds to `dirty` the addresses and prefixes that the rules changed since the last call match, or used to match.
     pub fn invalidate_changed_peers(&mut self, index: &Index, dirty: &mut BTreeSet<NetworkKey>) {
         let changed = mem::take(&mut self.changed);
 
@@ -115,7 +115,7 @@ impl RulesInForce {
         }
     }
 
-    /// The rules with a block that takes in the whole of a prefix.
+    /// The rules with a block that covers the whole prefix.
     fn matching_blocks(&self, prefix: NetworkKey) -> BTreeSet<RuleRef> {
         let edges: BTreeSet<_> =
             covering(self.blocks.as_map(), prefix).flat_map(|(_, edges)| edges).collect();

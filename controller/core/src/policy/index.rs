@@ -26,9 +26,9 @@ pub struct Index {
     routes: BTreeMap<NetworkKey, InterfaceIndex>,
     behind: Groups<InterfaceIndex, NetworkKey>,
     last_pods: BTreeMap<InterfaceIndex, (Name, Pod)>,
-    /// Addresses and prefixes whose peer class must be worked out again.
+    /// Addresses and prefixes whose peer class must be computed again.
     pub(super) dirty_peers: BTreeSet<NetworkKey>,
-    /// Veths whose pod and subject classes must be.
+    /// Veths whose pod and subject classes must be computed again.
     pub(super) dirty_veths: BTreeSet<InterfaceIndex>,
 }
 
@@ -40,7 +40,7 @@ impl Index {
         }
         for address in old.into_iter().chain(&pod).flat_map(addresses) {
             self.dirty_peers.insert(address);
-            // A rival that wins or loses the address may have its veth by way of its other address.
+            // Another pod that wins or loses this address may be tied to its veth by its other address.
             let rivals = self.pods.claims(&address).iter().filter_map(|claim| self.pods.get(&claim.pod));
             let veths =
                 rivals.flat_map(addresses).chain([address]).filter_map(|other| self.routes.get(&other));
@@ -150,8 +150,8 @@ impl Index {
         self.claimant(interface).or_else(|| self.last_pods.get(&interface).map(|(name, pod)| (name, pod)))
     }
 
-    /// The pod with the best claim to any address behind the veth. A pod may be able to put another's address there,
-    /// so the veth's last pod comes first, and one of this node does not give way to one of another.
+    /// The pod with the best claim to any address behind the veth. A pod may be able to put another pod's address
+    /// there. So the veth's last pod is preferred, and a pod of this node is never replaced by one of another node.
     fn claimant(&self, interface: InterfaceIndex) -> Option<(&Name, &Pod)> {
         let last = self.last_pods.get(&interface);
         let is_last = |name: &Name| last.is_some_and(|(last, _)| last == name);
@@ -164,15 +164,15 @@ impl Index {
         Some((&claim.pod, pod))
     }
 
-    /// Behind a veth, a pod of this node counts for more than a newer one of another.
+    /// For an address behind a veth, a pod of this node beats a newer pod of another node.
     fn best_claim_here(&self, address: &NetworkKey) -> Option<&Claim> {
         let claims = self.pods.claims(address);
         let is_local = |claim: &&Claim| self.pods.get(&claim.pod).is_some_and(|pod| pod.uid.is_some());
         claims.iter().find(is_local).or(claims.first())
     }
 
-    /// A pod may not send from an address that it has lost to another. A last pod has lost them all, and with none it
-    /// could send from any.
+    /// The addresses that the pod may send from: its own, except any that another pod has won. A last pod keeps all of
+    /// its own, because an entry with no address would allow any source.
     pub(super) fn source_addresses(&self, interface: InterfaceIndex) -> Option<[Address; 2]> {
         let claimant = self.claimant(interface);
         let (name, pod) = claimant.or_else(|| self.pod_on(interface))?;
@@ -186,7 +186,7 @@ impl Index {
         }))
     }
 
-    /// By a policy that is enforced.
+    /// Whether an enforced policy selects the pod.
     pub fn is_selected(&self, name: &Name, pod: &Pod) -> bool {
         let namespace = self.namespace_labels(&name.namespace);
         (self.policies.reaching(&name.namespace))
@@ -196,7 +196,7 @@ impl Index {
             .any(|policy| !policy.spec.audited && policy.spec.selects(&namespace, &pod.labels))
     }
 
-    /// The policies that select the pod behind a veth, and have a say in a direction.
+    /// The policies that select the pod behind a veth, and apply to the direction.
     pub(super) fn policies_on(&self, interface: InterfaceIndex, direction: Direction) -> Vec<&Stored> {
         let Some((name, pod)) = self.pod_on(interface) else { return Vec::new() };
         let namespace = self.namespace_labels(&name.namespace);

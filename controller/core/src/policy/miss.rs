@@ -34,7 +34,7 @@ pub struct Isolation {
     pub miss: Option<Miss>,
 }
 
-/// The nearest comes first.
+/// Why a rule does not match. The nearest miss sorts first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Miss {
     NoSuchPortName(Text),

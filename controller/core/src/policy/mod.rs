@@ -104,7 +104,7 @@ impl Policy {
             peers: self.peer_changes(tables),
             rules: self.rule_changes(tables),
         };
-        // Marks must not pile up while writes keep failing.
+        // Keep only the keys that really differ, so that dirty keys do not pile up while writes keep failing.
         self.dirty = DirtyKeys {
             pods: changes.pods.iter().map(|change| change.key).collect(),
             peers: changes.peers.iter().map(|change| change.key).collect(),
@@ -183,8 +183,8 @@ impl Policy {
         changes(&tables.policy_rules, tables.epoch, around, entries)
     }
 
-    /// Whether every write either cannot be seen yet or lets one new key do more than it could. No open
-    /// connection can then lose its verdict, so there is nothing for a commit to do.
+    /// Whether every write is either unreachable so far, or only allows more for one new address. No open connection
+    /// can then lose its verdict, so no commit is needed.
     fn only_admits_new_peers(&self, changes: &Changes) -> bool {
         let classes = &self.desired.peers;
         let mut arrivals: BTreeMap<ClassId, usize> = BTreeMap::new();

@@ -41,7 +41,7 @@ impl Nodes {
         }
     }
 
-    /// Of each node that lists the address. Several can share one, behind a NAT.
+    /// The labels of each node that lists the address. Nodes behind a NAT can share one.
     pub fn labels_at(&self, address: &NetworkKey) -> impl Iterator<Item = &Labels> {
         self.by_address.get(address).iter().map(|name| &self.by_name[name].labels)
     }

@@ -9,7 +9,7 @@ use crate::groups::Groups;
 use crate::model::{Name, Pod, Text, Timestamp};
 use crate::trie::{host_key, within};
 
-/// A pod's bid for an address. The least wins, so the order of events does not matter.
+/// A pod's claim to an address. The one that sorts first wins, so the order of events does not matter.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Claim {
     terminating: bool,
@@ -27,7 +27,7 @@ impl Claim {
 pub struct Pods {
     by_namespace: BTreeMap<Text, BTreeMap<Text, Box<Pod>>>,
     claims: Groups<NetworkKey, Claim>,
-    /// Those on this node.
+    /// The pods on this node.
     scheduled: BTreeSet<Name>,
     count: usize,
 }
@@ -84,7 +84,7 @@ impl Pods {
         within(self.claims.as_map(), prefix)
     }
 
-    /// Those that have a pod.
+    /// The namespaces that have a pod.
     pub fn namespaces(&self) -> impl Iterator<Item = &Text> {
         self.by_namespace.keys()
     }

@@ -15,7 +15,7 @@ pub struct Spec {
     pub audited: bool,
     namespaces: Selector,
     pods: Selector,
-    /// `None` if the policy has no say in the direction.
+    /// `None` if the policy does not apply to the direction.
     ingress: Option<Vec<OrderedRule>>,
     egress: Option<Vec<OrderedRule>>,
 }
@@ -45,7 +45,7 @@ impl Spec {
         }
     }
 
-    /// For a pod within the policy's namespace, if it has one.
+    /// Tests the labels only. The caller checks that the pod is in a NetworkPolicy's namespace.
     pub fn selects(&self, namespace: &Labels, pod: &Labels) -> bool {
         selects(&self.namespaces, namespace) && selects(&self.pods, pod)
     }
@@ -59,7 +59,7 @@ impl Spec {
     }
 }
 
-/// What a policy's rules for one direction list.
+/// The totals of a policy's rules for one direction, cached for the quota estimate.
 #[derive(Clone, Debug, Default)]
 pub struct Bulk {
     /// For each rule, the entries that its ports take.

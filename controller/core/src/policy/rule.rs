@@ -52,7 +52,7 @@ impl fmt::Display for RuleName {
 /// A cluster policy's tier and priority. A NetworkPolicy has neither.
 pub type Rank = Option<(Tier, i32)>;
 
-/// Stands for a policy's name from its creation to its deletion. Never 0.
+/// A number that identifies a policy from its creation to its deletion. Never 0.
 pub type PolicySerial = u64;
 
 /// A [`RuleName`] that is cheap to compare. Unlike the id alone it cannot collide, so no verdict
@@ -88,7 +88,7 @@ pub struct BlockEdge {
 #[derive(Clone, Debug)]
 pub struct NamedRule {
     pub name: RuleName,
-    /// What the rule calls itself.
+    /// The `name` field of a cluster policy's rule, or empty.
     pub title: Text,
     pub rank: Rank,
     pub action: Action,
@@ -98,8 +98,8 @@ pub struct NamedRule {
 static EVERY_POD: Selector = Selector(Vec::new());
 
 impl NamedRule {
-    /// Whether it goes into the any-peer entries. An ordered rule never does, since those entries are read
-    /// last: without peers, it has the two blocks that hold every address.
+    /// Whether the rule goes into the any-peer entries. An ordered rule never does, since those entries are read last.
+    /// If it has no peers, it gets the blocks `0.0.0.0/0` and `::/0`.
     pub fn is_for_any_peer(&self) -> bool {
         self.rule.peers.is_none() && self.rank.is_none()
     }
@@ -110,7 +110,7 @@ impl NamedRule {
         (numbered, port_names(&self.rule).count())
     }
 
-    /// Whether the two sort addresses into the same peer classes.
+    /// Whether both rules put addresses into the same peer classes.
     pub fn classifies_like(&self, other: &Self) -> bool {
         self.rule.peers == other.rule.peers && self.peer_port_names().eq(other.peer_port_names())
     }
@@ -160,7 +160,7 @@ impl NamedRule {
         self.rule.peers.iter().flatten()
     }
 
-    /// A port name means something at the destination, which for egress is the peer.
+    /// The port names that are resolved at the peer. Only egress has any, as names are resolved at the destination.
     fn peer_port_names(&self) -> impl Iterator<Item = (Protocol, &Text)> {
         port_names(&self.rule).filter(|_| self.name.direction == Direction::Egress)
     }

@@ -10,7 +10,7 @@ use crate::{Op, Owner, Plan};
 
 pub enum Desired<V> {
     Entry(V),
-    /// No entry, with this value from the wanted prefix around the key: zero if there is none.
+    /// No entry. Lookups get this value from the desired prefix around the key, or zero if there is none.
     Covered(V),
     /// No entry, at a key that no lookup reaches after the commit.
     Unreachable,
@@ -37,8 +37,8 @@ pub struct Change<K, V> {
     is_staged: bool,
 }
 
-/// Leaves out the keys that are as wished both now and past a commit. `around` finds the installed entry
-/// that would answer for a key if it had none of its own.
+/// Leaves out the keys that have the desired value both now and after a commit. `around` finds the installed entry that
+/// a lookup would reach if the key had none of its own.
 pub fn changes<'a, K: Copy + Ord, S: Staged>(
     installed: &'a BTreeMap<K, S>,
     epoch: Epoch,
@@ -68,7 +68,7 @@ pub fn changes<'a, K: Copy + Ord, S: Staged>(
 #[derive(Default)]
 pub struct Schedule {
     epoch: Epoch,
-    /// Values take effect as they are written, in the order in which they were added.
+    /// Whether values take effect without a commit, as they are written and in the order in which they were added.
     is_direct: bool,
     sweeps: Vec<Op>,
     puts: Vec<Op>,

@@ -1,4 +1,4 @@
-//! Which rules a local pod is under.
+//! Which rules apply to a local pod.
 
 use std::collections::BTreeMap;
 
@@ -39,7 +39,7 @@ impl Subject {
         }
     }
 
-    /// `None` if no policy calls for the subject. Its rules are added to `rules`.
+    /// `None` if no policy needs this subject. Adds the subject's rules to `rules`.
     pub fn classify<'a>(self, index: &'a Index, rules: &mut ListedRules<'a>) -> Option<Signature> {
         let Self { interface, direction, with_audited } = self;
         let (_, pod) = index.pod_on(interface)?;

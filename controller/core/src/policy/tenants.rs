@@ -7,7 +7,7 @@ use tidegate_common::InterfaceIndex;
 use crate::model::{Name, Text};
 use crate::quota::{Cause, Quotas};
 
-/// The most calls of [`Tenants::retry`] that a namespace sits out.
+/// The most calls of [`Tenants::retry`] that a namespace skips.
 const LONGEST_WAIT: u32 = 31;
 
 /// A NetworkPolicy whose rules are left out. It still isolates its pods.
@@ -26,11 +26,11 @@ pub type Shape = [Vec<Text>; 2];
 
 #[derive(Clone, Debug, Default)]
 pub struct Tenant {
-    /// How many local pods have each.
+    /// The number of local pods with each shape.
     pub shapes: BTreeMap<Shape, usize>,
     pub refused: BTreeMap<Text, (Oversized, Cause)>,
     pub peer_entries: usize,
-    /// If it was refused for more than its policies: the retries left to sit out.
+    /// The retries left to skip. `None` unless a refusal can end without an edit of the namespace's policies.
     pub wait: Option<u32>,
     last_wait: u32,
 }
@@ -47,10 +47,10 @@ impl Tenant {
 #[derive(Clone, Debug, Default)]
 pub struct Tenants {
     pub quotas: Quotas,
-    /// Only those with a selected local pod.
+    /// Only the namespaces in which a NetworkPolicy selects a local pod.
     pub tenants: BTreeMap<Text, Tenant>,
     pub pods: BTreeMap<InterfaceIndex, (Text, Shape)>,
-    /// The namespaces to measure again. No other is, however large.
+    /// The namespaces to measure again at the next plan. The others cost a plan nothing.
     pub due: BTreeSet<Text>,
 }
 
@@ -74,7 +74,8 @@ impl Tenants {
         self.due.extend(self.tenants.keys().cloned());
     }
 
-    /// A namespace whose policies alone are too large stays so until they change. The others wait longer each time.
+    /// Retries refused namespaces, with exponential backoff. One whose own policies need too many entries is not
+    /// retried: only an edit can help it.
     pub fn retry(&mut self) {
         for (namespace, tenant) in &mut self.tenants {
             match &mut tenant.wait {

@@ -14,7 +14,7 @@ pub type Verdicts = BTreeMap<RuleKey, Verdict>;
 /// A subject class and a peer class, or any peer.
 pub type Pair = (SubjectId, ClassId);
 
-/// A rule that joins a pair, with the numbers of its port names at the destination.
+/// A rule that matches both sides of a pair, with the numbers of its port names at the destination.
 pub struct Grant<'a> {
     pub id: RuleId,
     pub rule: &'a NamedRule,
@@ -57,8 +57,8 @@ fn deciding(layers: &[Verdicts], key: RuleKey) -> Verdict {
         .unwrap_or_default()
 }
 
-/// Whether the second class is let through wherever the first is, given the entries of a subject for each of
-/// them and for any peer.
+/// Whether the second class is allowed wherever the first is. The arguments are one subject's entries for any peer and
+/// for each class.
 pub fn allows_no_less(any: &Verdicts, first: &Verdicts, second: &Verdicts) -> bool {
     let without_ids = |entries: &Verdicts| -> Verdicts {
         let blank = |data| RuleMatch { subject: SubjectId::NONE, peer: ClassId::NONE, ..data };
@@ -76,7 +76,7 @@ pub fn allows_no_less(any: &Verdicts, first: &Verdicts, second: &Verdicts) -> bo
         .all(|&key| !allows(&first, key) || allows(&second, key))
 }
 
-/// With no prefix added inside an earlier one, the longest match is the first. `Pass` leaves a zero verdict.
+/// Skips prefixes inside an earlier rule's, so that the longest match is the first rule. `Pass` leaves a zero verdict.
 fn first_match(pair: Pair, grants: &[Grant]) -> Verdicts {
     let mut entries = Verdicts::new();
     for grant in grants {
@@ -89,7 +89,7 @@ fn first_match(pair: Pair, grants: &[Grant]) -> Verdicts {
     entries
 }
 
-/// No entry covers another. The widest prefix names its rule, and of equal ones the first.
+/// Keeps only the widest prefixes. If several rules have the same one, the verdict names the first.
 fn union(pair: Pair, grants: &[Grant]) -> Verdicts {
     let mut entries = Verdicts::new();
     for grant in grants {

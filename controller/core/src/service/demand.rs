@@ -5,14 +5,14 @@ use std::ops::{AddAssign, SubAssign};
 use crate::model::{EndpointSlice, Family, Service, TrafficPolicy};
 use crate::{Config, MapId};
 
-/// The maps that a Service cannot do without.
+/// The maps that a Service needs in order to be served. A Maglev table is optional.
 pub const MAPS: [MapId; 5] =
     [MapId::Frontends, MapId::BackendSets, MapId::BackendSlots, MapId::BackendMembers, MapId::SourceRanges];
 
-/// Sorting an endpoint into a set is this many times dearer than comparing two port names.
+/// Selecting an endpoint for a set costs this many steps. Comparing two port names costs one.
 const STEPS_PER_ENDPOINT: usize = 50;
 
-/// Upper bounds.
+/// Upper bounds on the entries of a Service, or of several.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Demand {
     frontends: usize,
@@ -86,7 +86,7 @@ impl Demand {
         }
     }
 
-    /// Without Maglev tables.
+    /// The entries in all maps, without Maglev tables.
     pub fn entries(&self) -> usize {
         MAPS.iter().map(|&map| self.in_map(map)).sum()
     }

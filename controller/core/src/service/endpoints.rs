@@ -59,7 +59,8 @@ fn is_last_resort(endpoint: &Endpoint) -> bool {
     endpoint.serving && endpoint.terminating
 }
 
-/// Of two copies the one not terminating wins, then the healthier, then the local one, then the first.
+/// If slices list an endpoint twice, prefers the copy that is not terminating, then the healthier, then the local one,
+/// then the first.
 fn distinct_endpoints<'a>(
     slices: impl Iterator<Item = &'a EndpointSlice>,
     key: &SetKey,

@@ -70,7 +70,7 @@ pub struct SetKey {
     pub scope: TrafficPolicy,
 }
 
-/// A Service's bid for a frontend. The least wins: a ClusterIP, then the oldest, then the first by name.
+/// A Service's claim to a frontend. The one that sorts first wins: a ClusterIP, then the oldest, then by name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Claim {
     pub is_external: bool,
@@ -90,7 +90,7 @@ pub fn claims(name: &Name, service: &Service) -> impl Iterator<Item = Claim> {
         let addresses = listed
             .into_iter()
             .flat_map(move |(kind, ips)| ips.iter().map(move |ip| (kind, ip.to_canonical(), port.port)))
-            // An unspecified address would pass for a NodePort.
+            // An unspecified address would be mistaken for a NodePort.
             .filter(|&(_, ip, _)| service.families.contains(&Family::of(ip)) && !ip.is_unspecified());
         let node_ports = (service.families.iter())
             .filter_map(|&family| Some((FrontendKind::NodePort, Address::any(family).ip(), port.node_port?)));

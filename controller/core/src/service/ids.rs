@@ -13,7 +13,7 @@ use crate::{Owner, Tables};
 #[derive(Clone, Debug, Default)]
 pub struct SetIds {
     assigned: Groups<Name, (SetKey, SetId)>,
-    /// Sets that no Service needs, until they are out of the tables.
+    /// Sets that no Service needs, and that are not deleted from the tables yet.
     pub retired: BTreeMap<SetId, Owner>,
     /// Ids only count up, because flows and affinity entries remember them.
     last: u32,
@@ -40,7 +40,8 @@ impl SetIds {
         let mut ids = Self { last: installed.last().map_or(0, |set| set.id), ..Self::default() };
         for id in installed {
             let heirs = heirs.get(&id);
-            // If the frontends have parted ways, refilling the set would send some to another's backends.
+            // If the set's frontends now belong to different Service ports, reusing it would send some to the wrong
+            // backends.
             let heir = heirs.first().filter(|(service, set)| {
                 heirs.iter().all(|(other, its)| other == service && its.port_name == set.port_name)
                     && ids.get(service, set).is_none()

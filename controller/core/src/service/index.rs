@@ -28,13 +28,13 @@ pub struct Index {
     reserved: Groups<Address, Name>,
     zone: Option<Text>,
     pub ledger: Ledger,
-    /// The Services whose slices have changed since the ledger heard of them.
+    /// The Services whose demand the ledger must compute again.
     dirty_demands: BTreeSet<Name>,
-    /// Those that a plan has refused or let in, until someone takes note.
+    /// The Services that a plan has refused or admitted again, until the engine's caller takes them.
     pub turned: BTreeSet<Name>,
     /// The Services whose sets may differ from the tables.
     pub(super) dirty_services: BTreeSet<Name>,
-    /// The frontends that may differ, each with whom to name if its deletion fails.
+    /// The frontends that may differ from the tables, each with the owner to report if its deletion fails.
     pub(super) dirty_frontends: BTreeMap<FrontendKey, Owner>,
 }
 
@@ -132,7 +132,7 @@ impl Index {
         }
     }
 
-    /// Also marks the best rival, which may gain or lose the frontend and with it the need for a set.
+    /// Also makes the best rival Service dirty: it may gain or lose the frontend, and with it the need for a set.
     fn invalidate_frontend(&mut self, key: FrontendKey, claimant: &Name) {
         self.dirty_frontends.insert(key, Owner::Service(claimant.clone()));
         if let Some(rival) = self.claims.get(&key).iter().find(|claim| claim.service != *claimant) {
@@ -197,7 +197,7 @@ impl Index {
         self.services.iter().map(|(name, service)| (name, service.as_ref()))
     }
 
-    /// Only the sets behind frontends that the Service holds: no other could get its id back after a restart.
+    /// The sets behind the frontends that the Service holds. No other set could get its id back after a restart.
     pub(super) fn needed_sets(&self, name: &Name) -> BTreeSet<SetKey> {
         self.held(name).flat_map(|(claim, service)| claim.sets(service)).collect()
     }
@@ -229,7 +229,7 @@ impl Index {
         self.slices.get(name).map(Box::as_ref)
     }
 
-    /// `None` also if it is refused.
+    /// `None` if the Service does not exist, or a quota refuses it.
     pub fn served(&self, name: &Name) -> Option<&Service> {
         self.service(name).filter(|_| self.ledger.serves(name))
     }

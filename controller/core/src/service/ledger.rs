@@ -1,6 +1,6 @@
 //! Which Services get room in the maps, and which get Maglev tables.
 //!
-//! Where there is too little, the namespace that takes the most gives way, and in it the youngest Service.
+//! When a map is short of room, the namespace that takes the most loses its newest Service first.
 
 use std::collections::{BTreeMap, BinaryHeap};
 use std::mem;
@@ -10,7 +10,7 @@ use crate::MapId;
 use crate::model::{Name, Text, Timestamp};
 use crate::quota::{Cause, Quotas};
 
-/// Comparing two port names is about this much cheaper than writing an entry.
+/// The steps that a Service may take for each entry of its quota. A step is one comparison of port names.
 const STEPS_PER_ENTRY: usize = 100;
 
 pub type Refusals = BTreeMap<Name, Cause>;
@@ -23,7 +23,7 @@ pub struct Account {
 
 #[derive(Clone, Debug, Default)]
 struct Tenant {
-    /// Of the Services that are within their own quota.
+    /// Only the Services that are within their own quota.
     accounts: BTreeMap<Text, Account>,
     total: Demand,
 }
@@ -32,12 +32,12 @@ struct Tenant {
 pub struct Ledger {
     quotas: Quotas,
     tenants: BTreeMap<Text, Tenant>,
-    /// The sum of what has not been refused.
+    /// The total demand that has not been refused.
     granted: Demand,
     /// Services that are over their own quota, and those whose Maglev tables would take them over it.
     too_large: Refusals,
     too_many_tables: Refusals,
-    /// Services that have given way to others, wholly or with their tables.
+    /// Services that lost their room to others, and those that lost only their Maglev tables.
     displaced: Refusals,
     unhashed: Refusals,
     is_due: bool,
@@ -65,8 +65,8 @@ impl Ledger {
         self.too_many_tables.iter().chain(&self.unhashed)
     }
 
-    /// Takes note of what a Service asks for, and the steps to plan it. If that may be too much, the Service is
-    /// not served before the next [`Self::rebalance`].
+    /// Records a Service's demand, and the steps to plan it. If it may not fit, the Service is not served before the
+    /// next [`Self::rebalance`].
     pub fn set(&mut self, name: &Name, request: Option<(Account, usize)>) {
         let new = self.within_own_quota(name, request);
         let tenant = self.tenants.entry(name.namespace.clone()).or_default();
@@ -135,13 +135,14 @@ impl Ledger {
         if self.displaced.contains_key(name) { Demand::default() } else { demand }
     }
 
-    /// Room that another namespace has given back is handed out only after this, so that its changes stay cheap.
+    /// Makes a rebalance due if anything is displaced. Room that another namespace frees is handed out only after this
+    /// call, so that each of its changes stays cheap.
     pub fn reconsider(&mut self) {
         self.is_due |= !self.displaced.is_empty() || !self.unhashed.is_empty();
     }
 
-    /// Shares the maps out anew, if that is due. Returns the Services that may fare otherwise, each with whether
-    /// it was served and whether it was hashed.
+    /// Divides the maps among the Services again, if that is due. Returns the Services whose admission may have
+    /// changed, each with whether it was served and whether it could have Maglev tables.
     pub fn rebalance(&mut self) -> BTreeMap<Name, (bool, bool)> {
         if !mem::take(&mut self.is_due) {
             return BTreeMap::new();
@@ -176,7 +177,7 @@ fn differences<'a>(one: &'a Refusals, other: &'a Refusals) -> impl Iterator<Item
     only(one, other).chain(only(other, one))
 }
 
-/// Starts with every Service in, and puts some out.
+/// One rebalance. It starts with every Service admitted, and displaces some until the rest fit.
 struct Sharing<'a> {
     tenants: &'a BTreeMap<Text, Tenant>,
     totals: BTreeMap<&'a Text, Demand>,
@@ -184,7 +185,7 @@ struct Sharing<'a> {
 }
 
 impl Sharing<'_> {
-    /// Those still in that ask for some of what `amount` counts. The youngest is on top.
+    /// The namespace's admitted Services whose `amount` is not zero, with the newest on top.
     fn queue(&self, namespace: &Text, amount: impl Fn(&Demand) -> usize) -> BinaryHeap<(Timestamp, Name)> {
         (self.tenants[namespace].accounts.iter())
             .filter(|(_, account)| amount(&account.demand) > 0)
@@ -210,7 +211,8 @@ impl Sharing<'_> {
         }
     }
 
-    /// Returns the losers. Each gives up the `loss` of its demand.
+    /// Picks Services until `map` fits in `room`, and returns them. `loss` gives the part of its demand that each gives
+    /// up.
     fn make_fit(&mut self, map: MapId, room: usize, loss: impl Fn(Demand) -> Demand) -> Refusals {
         let mut takers: BinaryHeap<_> =
             self.totals.iter().map(|(&namespace, total)| (total.in_map(map), namespace)).collect();

@@ -15,7 +15,7 @@ pub struct HealthCheck {
 }
 
 impl HealthCheck {
-    /// A probe over a family that the Service lacks is told about the one that it has.
+    /// A probe over a family that the Service lacks gets the count of its other family.
     pub fn local_endpoints(&self, probe: Family) -> usize {
         let own = self.local_endpoints.iter().find(|(family, _)| *family == probe);
         own.or(self.local_endpoints.first()).map_or(0, |(_, count)| *count)

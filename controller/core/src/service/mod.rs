@@ -1,6 +1,6 @@
 //! Plans the Service maps, in three phases: fill sets, change frontends, empty and remove sets.
 //!
-//! A plan can come in parts. They keep that order, so each prefix is as safe as that of a whole plan.
+//! A plan can be made in parts. The parts keep that order, so every prefix is as safe as in a whole plan.
 
 mod demand;
 mod endpoints;
@@ -42,15 +42,15 @@ pub struct Services {
     ids: SetIds,
     round: Round,
     has_adopted: bool,
-    /// Whether what failed waits for [`Self::start_over`], and not only for the next round.
+    /// Whether failed work is retried only after [`Self::start_over`], rather than in the next round.
     pub holds_failures: bool,
 }
 
-/// A plan in the making.
+/// The part of a plan that is being made.
 struct Part<'a> {
     tables: &'a Tables,
     plan: &'a mut Plan,
-    /// How much more it may take on, in entries looked at.
+    /// How many more entries this part may look at.
     room: usize,
     fills: BTreeMap<SetId, StepId>,
     /// For each set, the steps that take a frontend away from it.
@@ -104,7 +104,7 @@ impl Services {
         self.index.invalidate_all_frontends();
     }
 
-    /// Goes on with the round, until the plan has looked at `room` entries or more.
+    /// Continues the round, until the plan has looked at `room` entries or more.
     pub fn plan(&mut self, tables: &Tables, plan: &mut Plan, room: usize) {
         self.index.admit(&self.config);
         if !self.has_adopted {
@@ -155,7 +155,7 @@ impl Services {
         has_ended
     }
 
-    /// Marks again all that is not known to be done.
+    /// Makes all work dirty again that is not known to be done.
     pub fn start_over(&mut self) {
         let Round { planned, failed, unhashed, vacated, emptied } = mem::take(&mut self.round);
         self.index.dirty_services.extend(emptied.into_iter().chain(unhashed));
@@ -167,7 +167,7 @@ impl Services {
         }
     }
 
-    /// Waits for the first plan, because only then is it known whose the installed frontends are.
+    /// Runs at the first plan, because only then is it known which Services own the installed frontends.
     fn adopt(&mut self, tables: &Tables) {
         self.has_adopted = true;
         self.ids = SetIds::recover(&self.index, tables);

@@ -1,4 +1,4 @@
-//! What a Service plan that is made and applied in parts remembers between them.
+//! The state that is kept between the parts of a Service plan.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -9,22 +9,22 @@ use crate::Owner;
 use crate::model::Name;
 use crate::plan::Work;
 
-/// A round ends when all marked work has been tried once.
+/// A round ends when all dirty work has been tried once.
 #[derive(Clone, Debug, Default)]
 pub struct Round {
-    /// In the last plan, which may never be applied.
+    /// The work in the last plan, which may never be applied.
     pub planned: Batch,
-    /// For the next round.
+    /// The work to retry in the next round.
     pub failed: Batch,
     /// Services whose Maglev tables are left for the next round. They are served meanwhile.
     pub unhashed: BTreeSet<Name>,
-    /// Frontends that go, once all that stay are written.
+    /// Frontends to delete, after all the others are written.
     pub vacated: BTreeMap<FrontendKey, Owner>,
     /// Services with a set that loses its last backend, once frontends have moved away.
     pub emptied: BTreeSet<Name>,
 }
 
-/// Work that has been taken from the marks.
+/// Work that has been taken out of the dirty sets.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
     pub services: BTreeSet<Name>,

@@ -1,4 +1,4 @@
-//! The operations that take one backend set from what is installed to what is wanted.
+//! The operations that bring one backend set from its installed state to the desired one.
 
 use std::collections::BTreeSet;
 
@@ -9,8 +9,8 @@ use super::endpoints::Selection;
 use super::maglev;
 use crate::{Op, Tables};
 
-/// In this order, at every step the counted slots are filled, each with a member, and no backend that stays
-/// is missing.
+/// Applied in the order of the fields, every slot below the count always holds a member, and no backend that stays is
+/// ever missing.
 pub struct Update {
     pub additions: Vec<Op>,
     /// The Maglev table changes while a backend that moves is in both its slots, so that it keeps its flows.

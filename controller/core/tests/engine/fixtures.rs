@@ -11,7 +11,7 @@ pub const VETH: InterfaceIndex = InterfaceIndex { id: 7 };
 pub struct Rig {
     pub engine: Engine,
     pub store: MemoryStore,
-    /// For the next restart.
+    /// The settings that the next restart uses.
     pub config: Config,
     history: Vec<Event>,
 }

@@ -78,7 +78,7 @@ fn nodes_agree_whatever_their_history_and_a_restart_writes_nothing() {
     assert_eq!(old.sync([]).operations(), 0);
 }
 
-/// A rollout has nodes of two releases.
+/// During a rollout, nodes of two releases must pick the same backend.
 #[test]
 fn the_hash_and_the_table_never_change() {
     let cells = ["198.51.100.7", "2001:db8::7"].map(|client| cell(&ip(client).into(), 40_000.into()));

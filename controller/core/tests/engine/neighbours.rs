@@ -73,7 +73,7 @@ fn svc(ns: &str, number: u32, service: Service) -> Event {
     Event::Service(Name::new(ns, &format!("s{number}")), Some(service))
 }
 
-/// A product of 8,000 entries is too much.
+/// Lowers the quota, so that a namespace may cause at most 8,000 entries together with others.
 fn tighten(rig: &mut Rig) {
     let mut quotas = Quotas::default();
     quotas.namespace_policy_entries = 2000;

@@ -43,7 +43,7 @@ fn limit(rig: &mut Rig, quotas: Quotas) {
     rig.engine.set_quotas(quotas);
 }
 
-/// The Service `s<number>`, which is the younger the higher that is, and its slice.
+/// The Service `s<number>` and its slice. A higher number is a newer Service.
 fn sized(namespace: &str, number: u32, ports: u16, endpoints: u32) -> [Event; 2] {
     let (name, port_name) = (format!("s{number}"), |port| Text::from(format!("p{port}").as_str()));
     let port = |port| ServicePort { name: port_name(port), protocol: Protocol::Tcp, port, node_port: None };

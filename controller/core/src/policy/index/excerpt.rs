@@ -14,7 +14,7 @@ use crate::trie::host_key;
 type Chosen<'a> = BTreeMap<(PolicyKind, &'a Name), &'a Spec>;
 
 impl Index {
-    /// With the policies that select them, but not those policies' other peers.
+    /// Copies the pods and the policies that select them, but not those policies' other peers.
     pub fn copy_pods<'a>(&self, names: impl IntoIterator<Item = &'a Name>, to: &mut Self) {
         let pods =
             self.with_rivals(names.into_iter().filter_map(|name| self.pods.get(name)).flat_map(addresses));
@@ -22,7 +22,7 @@ impl Index {
         self.copy(&pods, policies, to);
     }
 
-    /// The local pods, each policy that selects one before or after the change, and the peers of those policies.
+    /// Copies the local pods, each policy that selects one before or after the change, and those policies' peers.
     pub fn copy_for_change(&self, change: &[Event], to: &mut Self) {
         let (mut policies, mut new_specs) = (Chosen::new(), Vec::new());
         let (mut changed_addresses, mut pods, mut namespaces) =
@@ -99,7 +99,7 @@ impl Index {
         to.set_namespace(name.clone(), self.namespaces.get(name).cloned());
     }
 
-    /// The pods that claim these addresses, and those that claim their others.
+    /// The pods that claim these addresses and, transitively, the pods that claim those pods' other addresses.
     fn with_rivals(&self, start: impl IntoIterator<Item = NetworkKey>) -> BTreeSet<Name> {
         let (mut pending, mut found) = (Vec::from_iter(start), BTreeSet::new());
         while let Some(address) = pending.pop() {
@@ -119,7 +119,7 @@ impl Index {
         self.policies.reaching(&name.namespace).filter(|it| it.spec.selects(&labels, &pod.labels)).collect()
     }
 
-    /// The addresses of the pods that a rule can tell from the block around them.
+    /// The addresses of the pods that a rule matches by a selector or a port name.
     fn peers_of<'a>(&self, specs: impl Iterator<Item = (&'a Text, &'a Spec)>) -> Vec<NetworkKey> {
         let (mut at_home, mut across, mut naming) =
             (BTreeMap::<_, Vec<&Selector>>::new(), Vec::new(), Vec::new());

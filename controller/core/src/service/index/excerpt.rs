@@ -14,7 +14,8 @@ impl Index {
         self.zone.as_ref()
     }
 
-    /// With every rival for one of their frontends. A name may have only slices.
+    /// The Services that the change touches, with every rival for one of their frontends. A name may belong to slices
+    /// whose Service does not exist.
     pub fn touched_by(&self, change: &[Event], takes_all: bool) -> BTreeSet<Name> {
         let rivals = |name: &Name, service| {
             let bids = claims(name, service).flat_map(|claim| self.claims.get(&claim.frontend.key()));
@@ -65,7 +66,7 @@ impl Index {
                 copy.apply(&Op::SourceRange(range, tables.source_ranges.get(&range).copied()));
             }
         }
-        // A set's removal names each of its entries.
+        // The operations that would remove a set list all of its keys.
         for removal in sets.into_iter().flat_map(|set| slots::remove(tables, set)) {
             copy.apply(&match removal {
                 Op::BackendSet(key, _) => Op::BackendSet(key, tables.backend_sets.get(&key).copied()),
