@@ -10,7 +10,7 @@ use tidegate_common::Staged;
 
 use super::desired::DesiredClasses;
 use super::estimate::Sizes;
-use super::rule::RuleRef;
+use super::rule::{RuleRef, port_entries};
 use crate::Tables;
 use crate::model::{Name, Text};
 
@@ -42,7 +42,7 @@ type Projection<'a> = (&'a Text, u64);
 impl DesiredClasses {
     fn costs(&self) -> impl Iterator<Item = (RuleRef, Cost<'_>)> {
         self.rules.all().map(|(key, rule)| {
-            let (subjects, (numbered, named)) = (self.subjects.holders(key).len(), rule.port_prefixes());
+            let (subjects, (numbered, named)) = (self.subjects.holders(key).len(), port_entries(&rule.rule));
             let (fixed, per_class) =
                 if rule.is_for_any_peer() { (numbered + named, named) } else { (0, numbered + named) };
             (

@@ -29,12 +29,6 @@ pub struct Use<'a> {
     pub subjects: usize,
 }
 
-impl Use<'_> {
-    fn rules(&self) -> impl Iterator<Item = &Rule> {
-        self.policy.spec.rules(self.direction).unwrap_or_default().iter().map(|listed| &listed.rule)
-    }
-}
-
 /// Upper bounds: each rule counts as if no other covered its ports.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Size {
@@ -73,12 +67,13 @@ pub fn measure_work(uses: &[Use], pods_in_namespace: usize) -> Sizes {
 }
 
 pub fn measure(uses: &[Use], pods_in_namespace: usize) -> Sizes {
-    let rules = Vec::from_iter(uses.iter().flat_map(Use::rules));
-    let mut reaches = sweep(rules.into_iter()).into_iter();
+    let rules = Vec::from_iter(uses.iter().flat_map(|it| it.policy.spec.matchers(it.direction)));
+    let mut reaches = sweep(&rules).into_iter();
     let mut sizes = measure_work(uses, pods_in_namespace);
     for it in uses {
         let size = sizes.entry(it.policy.name.clone()).or_default();
-        for ((rule, &ports), reach) in it.rules().zip(&it.policy.bulk(it.direction).ports).zip(&mut reaches) {
+        let rules = it.policy.spec.matchers(it.direction);
+        for ((rule, &ports), reach) in rules.zip(&it.policy.bulk(it.direction).ports).zip(&mut reaches) {
             let is_block = |peer: &Peer| matches!(peer, Peer::Block { .. });
             let has_others = !rule.peers.as_ref().is_some_and(|peers| peers.iter().all(is_block));
             size.rule_entries += it.subjects * (reach.classes + usize::from(has_others)) * ports as usize;
@@ -131,9 +126,9 @@ struct Sweep {
     spans: Vec<(usize, Range<usize>)>,
 }
 
-fn sweep<'a>(rules: impl ExactSizeIterator<Item = &'a Rule>) -> Vec<Reach> {
+fn sweep(rules: &[&Rule]) -> Vec<Reach> {
     let (count, mut edges, mut blocks) = (rules.len(), Vec::new(), 0);
-    for (rule, listed) in rules.enumerate() {
+    for (rule, listed) in rules.iter().enumerate() {
         for peer in listed.peers.iter().flatten() {
             if let Peer::Block { network, except } = peer {
                 let edge = |network, is_except| Edge {

@@ -94,8 +94,8 @@ impl RulesInForce {
         }
 
         for selector in changed.iter().flat_map(|(_, rule)| rule.node_selectors()) {
-            let selected = index.nodes.all().filter(|node| selects(selector, &node.labels));
-            dirty.extend(selected.flat_map(node_addresses));
+            let selected = index.nodes.all().filter(|(_, node)| selects(selector, &node.labels));
+            dirty.extend(selected.flat_map(|(_, node)| node_addresses(node)));
         }
 
         let mut by_reach: BTreeMap<_, Vec<_>> = BTreeMap::new();

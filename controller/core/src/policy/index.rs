@@ -130,8 +130,7 @@ impl Index {
         let mut interfaces = Vec::from_iter(self.behind.as_map().keys().chain(self.last_pods.keys()));
         interfaces.sort();
         interfaces.dedup();
-        let interfaces = interfaces.into_iter();
-        interfaces.filter_map(|&interface| self.pod_on(interface).map(|(name, pod)| (interface, name, pod)))
+        interfaces.into_iter().filter_map(|&veth| self.pod_on(veth).map(|(name, pod)| (veth, name, pod)))
     }
 
     pub fn veth_of(&self, name: &Name) -> Option<InterfaceIndex> {
@@ -188,21 +187,26 @@ impl Index {
 
     /// Whether an enforced policy selects the pod.
     pub fn is_selected(&self, name: &Name, pod: &Pod) -> bool {
-        let namespace = self.namespace_labels(&name.namespace);
-        (self.policies.reaching(&name.namespace))
-            .filter(|policy| {
-                Direction::ALL.into_iter().any(|direction| policy.spec.rules(direction).is_some())
-            })
-            .any(|policy| !policy.spec.audited && policy.spec.selects(&namespace, &pod.labels))
+        let is_enforced =
+            |spec: &Spec| !spec.audited && Direction::ALL.iter().any(|&it| spec.rules(it).is_some());
+        self.selecting(name, pod, is_enforced).next().is_some()
     }
 
     /// The policies that select the pod behind a veth, and apply to the direction.
     pub(super) fn policies_on(&self, interface: InterfaceIndex, direction: Direction) -> Vec<&Stored> {
         let Some((name, pod)) = self.pod_on(interface) else { return Vec::new() };
+        self.selecting(name, pod, |spec| spec.rules(direction).is_some()).collect()
+    }
+
+    /// The policies that pass `filter` and select the pod.
+    fn selecting(
+        &self,
+        name: &Name,
+        pod: &Pod,
+        filter: impl Fn(&Spec) -> bool,
+    ) -> impl Iterator<Item = &Stored> {
         let namespace = self.namespace_labels(&name.namespace);
-        (self.policies.reaching(&name.namespace))
-            .filter(|policy| policy.spec.rules(direction).is_some())
-            .filter(|policy| policy.spec.selects(&namespace, &pod.labels))
-            .collect()
+        let reaching = self.policies.reaching(&name.namespace);
+        reaching.filter(move |it| filter(&it.spec) && it.spec.selects(&namespace, &pod.labels))
     }
 }

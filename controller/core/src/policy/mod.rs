@@ -67,14 +67,8 @@ impl Policy {
             ..DirtyKeys::default()
         };
         let (audit, any_source) = (config.audit, config.any_source.clone());
-        Self {
-            index: Index::default(),
-            desired: DesiredClasses::new(tables),
-            dirty,
-            has_planned: false,
-            audit,
-            any_source,
-        }
+        let desired = DesiredClasses::new(tables);
+        Self { index: Index::default(), desired, dirty, has_planned: false, audit, any_source }
     }
 
     pub fn set(&mut self, kind: PolicyKind, name: Name, policy: Option<impl Into<Spec>>) {
@@ -144,12 +138,8 @@ impl Policy {
 
     fn pod_changes(&self, tables: &Tables) -> Vec<Change<InterfaceIndex, LocalPod>> {
         let entry = |key| self.pod(key).map_or(Desired::Covered(LocalPod::default()), Desired::Entry);
-        changes(
-            &tables.policy_pods,
-            tables.epoch,
-            |_| None,
-            self.dirty.pods.iter().map(|&key| (key, entry(key))),
-        )
+        let entries = self.dirty.pods.iter().map(|&key| (key, entry(key)));
+        changes(&tables.policy_pods, tables.epoch, |_| None, entries)
     }
 
     fn peer_changes(&self, tables: &Tables) -> Vec<Change<NetworkKey, ClassId>> {
@@ -160,12 +150,8 @@ impl Policy {
             None => Desired::Covered(longest_match(desired, key).map_or(ClassId::NONE, |&id| ClassId { id })),
         };
         let around = |key: NetworkKey| longest_match(&tables.policy_peers, key.parent()?);
-        changes(
-            &tables.policy_peers,
-            tables.epoch,
-            around,
-            self.dirty.peers.iter().map(|&key| (key, entry(key))),
-        )
+        let entries = self.dirty.peers.iter().map(|&key| (key, entry(key)));
+        changes(&tables.policy_peers, tables.epoch, around, entries)
     }
 
     fn rule_changes(&self, tables: &Tables) -> Vec<Change<RuleKey, Verdict>> {

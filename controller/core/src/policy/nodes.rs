@@ -23,11 +23,7 @@ impl Nodes {
         self.by_name.get(name)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &PeerNode> {
-        self.by_name.values()
-    }
-
-    pub fn named(&self) -> impl Iterator<Item = (&Text, &PeerNode)> {
+    pub fn all(&self) -> impl Iterator<Item = (&Text, &PeerNode)> {
         self.by_name.iter()
     }
 

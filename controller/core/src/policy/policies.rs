@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::ports::prefixes;
-use super::rule::{PolicySerial, Rank, RuleName, port_names, selects};
+use super::rule::{PolicySerial, Rank, RuleName, port_entries, selects};
 use crate::model::{
     Action, ClusterPolicy, Direction, Labels, Name, NetworkPolicy, OrderedRule, Peer, PolicyKind, Rule,
     Selector, Text, Tier,
@@ -45,6 +44,11 @@ impl Spec {
         }
     }
 
+    /// The peers and ports of each rule.
+    pub fn matchers(&self, direction: Direction) -> impl Iterator<Item = &Rule> {
+        self.rules(direction).unwrap_or_default().iter().map(|listed| &listed.rule)
+    }
+
     /// Tests the labels only. The caller checks that the pod is in a NetworkPolicy's namespace.
     pub fn selects(&self, namespace: &Labels, pod: &Labels) -> bool {
         selects(&self.namespaces, namespace) && selects(&self.pods, pod)
@@ -71,14 +75,13 @@ pub struct Bulk {
 }
 
 impl Bulk {
-    fn of<'a>(rules: impl Iterator<Item = &'a Rule>, direction: Direction) -> Self {
+    fn of(spec: &Spec, direction: Direction) -> Self {
         let mut bulk = Self::default();
-        for rule in rules {
-            let numbered = rule.ports.as_ref().map_or(1, |ports| prefixes(ports, &[]).count());
-            bulk.ports.push((numbered + port_names(rule).count()) as u32);
+        for rule in spec.matchers(direction) {
+            let (numbered, named) = port_entries(rule);
+            bulk.ports.push((numbered + named) as u32);
             bulk.items += rule.ports.as_ref().map_or(0, Vec::len);
-            let looks_at_every_pod =
-                rule.peers.is_none() && direction == Direction::Egress && port_names(rule).next().is_some();
+            let looks_at_every_pod = rule.peers.is_none() && direction == Direction::Egress && named > 0;
             bulk.foreign_selectors += usize::from(looks_at_every_pod);
             for peer in rule.peers.iter().flatten() {
                 match peer {
@@ -146,9 +149,7 @@ impl Policies {
         if let Some(spec) = spec {
             let serial = old.map_or(self.last_serial + 1, |old| old.serial);
             self.last_serial = self.last_serial.max(serial);
-            let bulk = [Direction::Ingress, Direction::Egress].map(|direction| {
-                Bulk::of(spec.rules(direction).unwrap_or_default().iter().map(|it| &it.rule), direction)
-            });
+            let bulk = Direction::ALL.map(|direction| Bulk::of(&spec, direction));
             self.stored.insert(key, Box::new(Stored { kind, name, serial, spec, bulk }));
         }
     }

@@ -104,12 +104,6 @@ impl NamedRule {
         self.rule.peers.is_none() && self.rank.is_none()
     }
 
-    /// How many entries its numbered ports take, and how many its port names do.
-    pub fn port_prefixes(&self) -> (usize, usize) {
-        let numbered = self.rule.ports.as_ref().map_or(1, |ports| prefixes(ports, &[]).count());
-        (numbered, port_names(&self.rule).count())
-    }
-
     /// Whether both rules put addresses into the same peer classes.
     pub fn classifies_like(&self, other: &Self) -> bool {
         self.rule.peers == other.rule.peers && self.peer_port_names().eq(other.peer_port_names())
@@ -168,6 +162,11 @@ impl NamedRule {
     fn looks_at_every_pod(&self) -> bool {
         self.is_for_any_peer() && self.peer_port_names().next().is_some()
     }
+}
+
+/// How many entries the rule's numbered ports take, and how many its port names do.
+pub fn port_entries(rule: &Rule) -> (usize, usize) {
+    (rule.ports.as_ref().map_or(1, |ports| prefixes(ports, &[]).count()), port_names(rule).count())
 }
 
 pub fn port_names(rule: &Rule) -> impl Iterator<Item = (Protocol, &Text)> {

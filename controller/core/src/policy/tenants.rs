@@ -50,7 +50,7 @@ pub struct Tenants {
     /// Only the namespaces in which a NetworkPolicy selects a local pod.
     pub tenants: BTreeMap<Text, Tenant>,
     pub pods: BTreeMap<InterfaceIndex, (Text, Shape)>,
-    /// The namespaces to measure again at the next plan. The others cost a plan nothing.
+    /// The namespaces to measure again at the next plan. Measuring is costly, so the others are skipped.
     pub due: BTreeSet<Text>,
 }
 

@@ -1,6 +1,6 @@
 //! A node to feed with events, and short ways to write them.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use tidegate_common::{Frontend, InterfaceIndex};
 use tidegate_core::model::*;
@@ -78,6 +78,10 @@ pub fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
 }
 
+pub fn at(base: u32, host: u32) -> String {
+    Ipv4Addr::from_bits(base + host).to_string()
+}
+
 pub fn name(name: &str) -> Name {
     Name::new("default", name)
 }
@@ -120,6 +124,33 @@ pub fn slice(slice_name: &str, endpoints: impl IntoIterator<Item = Endpoint>) ->
         trigger: None,
     };
     Event::EndpointSlice(name(slice_name), Some(slice))
+}
+
+/// Ports 1 to `ports`. A higher `number` is a newer Service.
+pub fn numbered_spec(number: u32, ports: u16) -> Service {
+    let port = |port| ServicePort { name: port_name(port), protocol: Protocol::Tcp, port, node_port: None };
+    let ports = (1..=ports).map(port).collect();
+    Service { created: number.into(), ports, ..cluster_ip(&at(0x0a61_0000, number)) }
+}
+
+pub fn numbered_service(namespace: &str, number: u32, spec: Service) -> Event {
+    Event::Service(Name::new(namespace, &format!("s{number}")), Some(spec))
+}
+
+pub fn numbered_slice(namespace: &str, number: u32, ports: u16, endpoints: u32) -> Event {
+    let name = Name::new(namespace, &format!("s{number}"));
+    let one = |host| Endpoint { address: Ipv4Addr::from_bits(0x0a4d_0000 + host).into(), ..endpoint(0) };
+    let slice = EndpointSlice {
+        service: name.name.clone(),
+        ports: (1..=ports).map(|port| NamedPort { name: port_name(port), ..http(port) }).collect(),
+        endpoints: (0..endpoints).map(one).collect(),
+        trigger: None,
+    };
+    Event::EndpointSlice(name, Some(slice))
+}
+
+fn port_name(port: u16) -> Text {
+    format!("p{port}").into()
 }
 
 pub fn app_pod(app: &str, address: &str) -> Pod {

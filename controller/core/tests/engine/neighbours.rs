@@ -1,7 +1,6 @@
 //! What namespaces can do to each other by way of the classes and addresses that they share.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
 
 use fastrand::Rng;
 use tidegate_common::InterfaceIndex;
@@ -12,27 +11,30 @@ use crate::fixtures::*;
 use crate::policy_size::blocks;
 use crate::quotas::{first_reason, refused};
 
-fn at(base: u32, host: u32) -> String {
-    Ipv4Addr::from_bits(base + host).to_string()
-}
 fn ports(count: u16) -> Vec<RulePort> {
     (1..=count).map(|n| tcp(2 * n)).collect()
 }
+
 fn far(ns: &str, app: &str, host: u32) -> Event {
     Event::Pod(Name::new(ns, &format!("p{host}")), Some(app_pod(app, &at(0x0af4_0000, host))))
 }
+
 fn local(ns: &str, app: &str, host: u32) -> [Event; 2] {
     [far(ns, app, host), Event::PodAddress(ip(&at(0x0af4_0000, host)), Some(InterfaceIndex { id: host }))]
 }
+
 fn np(ns: &str, name: &str, pods: Selector, ingress: Option<Vec<Rule>>, egress: Option<Vec<Rule>>) -> Event {
     Event::NetworkPolicy(Name::new(ns, name), Some(NetworkPolicy { pods, ingress, egress, audited: false }))
 }
+
 fn all_in(ns: &str, name: &str, rules: Vec<Rule>) -> Event {
     np(ns, name, Selector::default(), Some(rules), None)
 }
+
 fn narrow(count: u32) -> Vec<Rule> {
     blocks(count).into_iter().map(|it| rule(&[it], &[tcp(443)])).collect()
 }
+
 /// Local pods that each have a policy of their own.
 fn apps(ns: &str, count: u32, first: u32) -> Vec<Event> {
     (0..count)
@@ -42,35 +44,6 @@ fn apps(ns: &str, count: u32, first: u32) -> Vec<Event> {
             local(ns, &name, first + n).into_iter().chain([own])
         })
         .collect()
-}
-fn spec(number: u32, ports: u16) -> Service {
-    let port = |port| ServicePort {
-        name: format!("p{port}").into(),
-        protocol: Protocol::Tcp,
-        port,
-        node_port: None,
-    };
-    Service {
-        created: number.into(),
-        ports: (1..=ports).map(port).collect(),
-        ..cluster_ip(&at(0x0a61_0000, number))
-    }
-}
-fn ends(ns: &str, number: u32, part: u32, ports: u16, count: u32) -> Event {
-    let one = |host: u32| Endpoint {
-        address: Ipv4Addr::from_bits(0x0a4d_0000 + part * 1000 + host).into(),
-        ..endpoint(0)
-    };
-    let slice = EndpointSlice {
-        service: format!("s{number}").into(),
-        ports: (1..=ports).map(|port| NamedPort { name: format!("p{port}").into(), ..http(port) }).collect(),
-        endpoints: (0..count).map(one).collect(),
-        trigger: None,
-    };
-    Event::EndpointSlice(Name::new(ns, &format!("s{number}-{part}")), Some(slice))
-}
-fn svc(ns: &str, number: u32, service: Service) -> Event {
-    Event::Service(Name::new(ns, &format!("s{number}")), Some(service))
 }
 
 /// Lowers the quota, so that a namespace may cause at most 8,000 entries together with others.
@@ -138,21 +111,26 @@ fn a_namespace_refused_for_its_pods_comes_back_when_they_go() {
 
 #[test]
 fn endpoints_that_a_local_policy_leaves_out_count_as_work() {
-    let service = svc("greedy", 1, Service { internal_policy: TrafficPolicy::Local, ..spec(1, 1000) });
-    let rig = Rig::new([service, ends("greedy", 1, 0, 1000, 1000)]);
+    let service = numbered_service(
+        "greedy",
+        1,
+        Service { internal_policy: TrafficPolicy::Local, ..numbered_spec(1, 1000) },
+    );
+    let rig = Rig::new([service, numbered_slice("greedy", 1, 1000, 1000)]);
     assert!(first_reason(&rig, Refused::Service).contains("steps"));
 }
 
 #[test]
 fn a_refused_service_keeps_its_cluster_ip_from_others() {
-    let rival = Service { external_ips: vec![ip("10.97.0.1")], ..spec(2, 1) };
-    let mut rig = Rig::new([svc("owner", 1, spec(1, 70)), svc("greedy", 2, rival)]);
+    let rival = Service { external_ips: vec![ip("10.97.0.1")], ..numbered_spec(2, 1) };
+    let mut rig =
+        Rig::new([numbered_service("owner", 1, numbered_spec(1, 70)), numbered_service("greedy", 2, rival)]);
     let holder = |rig: &Rig| {
         let (key, _) = rig.engine.tables().frontend(ip("10.97.0.1"), 1, Protocol::Tcp)?;
         Some(rig.engine.service_of(&key).map_or(String::new(), ToString::to_string))
     };
     assert_eq!(holder(&rig).as_deref(), Some("owner/s1"));
-    rig.sync([ends("owner", 1, 0, 70, 1000)]);
+    rig.sync([numbered_slice("owner", 1, 70, 1000)]);
     assert_eq!(holder(&rig), None);
     rig.sync([Event::Service(Name::new("owner", "s1"), None)]);
     assert_eq!(holder(&rig).as_deref(), Some("greedy/s2"));
@@ -248,12 +226,12 @@ fn a_random_history_under_tight_quotas_opens_nothing_and_ends_as_a_fresh_start()
                 }
                 6 => vec![Event::NetworkPolicy(Name::new(ns, &format!("n{}", n % 4)), None)],
                 7..=9 => {
-                    let mut service = spec(n, rng.u16(1..4));
+                    let mut service = numbered_spec(n, rng.u16(1..4));
                     service.maglev = Some(rng.u8(..6) == 0);
                     service.external_ips.extend(rng.bool().then(|| ip(&at(0x0a61_0000, rng.u32(1..5)))));
-                    vec![svc(home, n, service)]
+                    vec![numbered_service(home, n, service)]
                 }
-                10 | 11 => vec![ends(home, n, 0, 3, rng.u32(..10))],
+                10 | 11 => vec![numbered_slice(home, n, 3, rng.u32(..10))],
                 _ => vec![Event::Service(Name::new(home, &format!("s{n}")), None)],
             };
             let mut note = |name: &Name, old: Option<&Service>, new: Option<&Service>| {

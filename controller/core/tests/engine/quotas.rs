@@ -1,7 +1,5 @@
 //! One tenant asks for too much, and the others notice nothing.
 
-use std::net::Ipv4Addr;
-
 use fastrand::Rng;
 use tidegate_common::{Frontend, InterfaceIndex};
 use tidegate_core::model::*;
@@ -45,20 +43,8 @@ fn limit(rig: &mut Rig, quotas: Quotas) {
 
 /// The Service `s<number>` and its slice. A higher number is a newer Service.
 fn sized(namespace: &str, number: u32, ports: u16, endpoints: u32) -> [Event; 2] {
-    let (name, port_name) = (format!("s{number}"), |port| Text::from(format!("p{port}").as_str()));
-    let port = |port| ServicePort { name: port_name(port), protocol: Protocol::Tcp, port, node_port: None };
-    let address = Ipv4Addr::from_bits(0x0a61_0000 + number).to_string();
-    let spec =
-        Service { created: number.into(), ports: (1..=ports).map(port).collect(), ..cluster_ip(&address) };
-    let at = |host| Endpoint { address: Ipv4Addr::from_bits(0x0a4d_0000 + host).into(), ..endpoint(0) };
-    let slice = EndpointSlice {
-        service: name.as_str().into(),
-        ports: (1..=ports).map(|port| NamedPort { name: port_name(port), ..http(port) }).collect(),
-        endpoints: (0..endpoints).map(at).collect(),
-        trigger: None,
-    };
-    let name = Name::new(namespace, &name);
-    [Event::Service(name.clone(), Some(spec)), Event::EndpointSlice(name, Some(slice))]
+    let service = numbered_service(namespace, number, numbered_spec(number, ports));
+    [service, numbered_slice(namespace, number, ports, endpoints)]
 }
 
 fn web() -> [Event; 2] {

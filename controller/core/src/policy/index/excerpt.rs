@@ -18,7 +18,7 @@ impl Index {
     pub fn copy_pods<'a>(&self, names: impl IntoIterator<Item = &'a Name>, to: &mut Self) {
         let pods =
             self.with_rivals(names.into_iter().filter_map(|name| self.pods.get(name)).flat_map(addresses));
-        let policies = pods.iter().flat_map(|name| self.selecting(name)).map(chosen).collect();
+        let policies = pods.iter().flat_map(|name| self.policies_of(name)).map(chosen).collect();
         self.copy(&pods, policies, to);
     }
 
@@ -56,13 +56,13 @@ impl Index {
             .extend(namespaces.iter().flat_map(|namespace| self.policies.reaching(namespace)).map(chosen));
         namespaces.iter().for_each(|namespace| self.copy_namespace(namespace, to));
         let local = self.with_rivals(self.routes.keys().copied());
-        policies.extend(local.iter().flat_map(|name| self.selecting(name)).map(chosen));
+        policies.extend(local.iter().flat_map(|name| self.policies_of(name)).map(chosen));
 
         let specs = policies.iter().map(|((_, name), spec)| (&name.namespace, *spec));
-        let mut desired =
+        let mut peers =
             self.peers_of(specs.chain(new_specs.iter().map(|(namespace, spec)| (namespace, spec))));
-        desired.extend(pods.iter().filter_map(|name| self.pods.get(name)).flat_map(addresses));
-        pods.extend(self.with_rivals(desired).into_iter().chain(local));
+        peers.extend(pods.iter().filter_map(|name| self.pods.get(name)).flat_map(addresses));
+        pods.extend(self.with_rivals(peers).into_iter().chain(local));
         self.copy(&pods, policies, to);
         self.copy_nodes(to);
         for (address, &veth) in &self.routes {
@@ -92,7 +92,7 @@ impl Index {
     }
 
     fn copy_nodes(&self, to: &mut Self) {
-        self.nodes.named().for_each(|(name, node)| to.set_node(name.clone(), Some(node.clone())));
+        self.nodes.all().for_each(|(name, node)| to.set_node(name.clone(), Some(node.clone())));
     }
 
     fn copy_namespace(&self, name: &Text, to: &mut Self) {
@@ -112,11 +112,8 @@ impl Index {
         found
     }
 
-    fn selecting(&self, name: &Name) -> Vec<&Stored> {
-        let (Some(pod), labels) = (self.pods.get(name), self.namespace_labels(&name.namespace)) else {
-            return Vec::new();
-        };
-        self.policies.reaching(&name.namespace).filter(|it| it.spec.selects(&labels, &pod.labels)).collect()
+    fn policies_of(&self, name: &Name) -> impl Iterator<Item = &Stored> {
+        self.pods.get(name).into_iter().flat_map(|pod| self.selecting(name, pod, |_| true))
     }
 
     /// The addresses of the pods that a rule matches by a selector or a port name.
@@ -158,7 +155,7 @@ fn chosen(policy: &Stored) -> ((PolicyKind, &Name), &Spec) {
 }
 
 fn rules(spec: &Spec) -> impl Iterator<Item = (Direction, &Rule)> {
-    let of =
-        move |direction| spec.rules(direction).into_iter().flatten().map(move |it| (direction, &it.rule));
-    Direction::ALL.into_iter().flat_map(of)
+    Direction::ALL
+        .into_iter()
+        .flat_map(|direction| spec.matchers(direction).map(move |rule| (direction, rule)))
 }
