@@ -14,7 +14,7 @@ use crate::{Config, Op, Owner, Plan, Tables};
 type Pending<K, V> = BTreeMap<K, Option<V>>;
 
 #[derive(Clone, Debug, Default)]
-pub struct Host {
+pub(crate) struct Host {
     interfaces: Pending<InterfaceIndex, Interface>,
     addresses: Pending<Address, Present>,
     pod_ranges: Pending<NetworkKey, Present>,
@@ -22,7 +22,7 @@ pub struct Host {
 
 impl Host {
     /// Installed entries are deleted, unless an event asks for them before the first plan.
-    pub fn new(config: &Config, tables: &Tables) -> Self {
+    pub(crate) fn new(config: &Config, tables: &Tables) -> Self {
         let mut host = Self {
             interfaces: all_deleted(&tables.interfaces),
             addresses: all_deleted(&tables.node_addresses),
@@ -32,20 +32,20 @@ impl Host {
         host
     }
 
-    pub fn replace_pod_ranges(&mut self, old: &[IpNet], new: &[IpNet]) {
+    pub(crate) fn replace_pod_ranges(&mut self, old: &[IpNet], new: &[IpNet]) {
         self.pod_ranges.extend(old.iter().map(|&range| (network_key(range), None)));
         self.pod_ranges.extend(new.iter().map(|&range| (network_key(range), Some(Present::default()))));
     }
 
-    pub fn set_interface(&mut self, index: InterfaceIndex, interface: Option<Interface>) {
+    pub(crate) fn set_interface(&mut self, index: InterfaceIndex, interface: Option<Interface>) {
         self.interfaces.insert(index, interface);
     }
 
-    pub fn set_address(&mut self, address: IpAddr, has_node_ports: bool) {
+    pub(crate) fn set_address(&mut self, address: IpAddr, has_node_ports: bool) {
         self.addresses.insert(address.into(), has_node_ports.then(Present::default));
     }
 
-    pub fn plan(&self, tables: &Tables, plan: &mut Plan) {
+    pub(crate) fn plan(&self, tables: &Tables, plan: &mut Plan) {
         let mut ops: Vec<_> = differences(&self.interfaces, &tables.interfaces, Op::Interface)
             .chain(differences(&self.addresses, &tables.node_addresses, Op::NodeAddress))
             .chain(differences(&self.pod_ranges, &tables.pod_ranges, Op::PodRange))
@@ -57,7 +57,7 @@ impl Host {
         }
     }
 
-    pub fn settle(&mut self, unfinished: &BTreeSet<Work>) {
+    pub(crate) fn settle(&mut self, unfinished: &BTreeSet<Work>) {
         if !unfinished.contains(&Work::Host) {
             *self = Self::default();
         }

@@ -3,6 +3,8 @@
 //! An [`Engine`] observes [`model::Event`]s, makes a [`Plan`] for what they touched, and applies it to a
 //! [`MapStore`], keeping its [`Tables`] equal to the store.
 
+#![warn(unreachable_pub)]
+
 mod backoff;
 mod config;
 mod engine;

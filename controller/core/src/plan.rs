@@ -36,27 +36,27 @@ pub(crate) struct Step {
 }
 
 impl Step {
-    pub fn new(owner: Owner, work: Work, ops: impl IntoIterator<Item = Op>) -> Self {
+    pub(crate) fn new(owner: Owner, work: Work, ops: impl IntoIterator<Item = Op>) -> Self {
         let ops = ops.into_iter().collect();
         Self { owner, work, ops, prerequisites: Vec::new(), is_held_back: false, counts_as_written: true }
     }
 
     /// Runs only if all of these finished.
-    pub fn after(self, steps: impl IntoIterator<Item = StepId>) -> Self {
+    pub(crate) fn after(self, steps: impl IntoIterator<Item = StepId>) -> Self {
         Self { prerequisites: steps.into_iter().collect(), ..self }
     }
 
     /// Skips the step if `is_held_back`: something that it needs failed in an earlier part of the plan.
-    pub fn held_back(self, is_held_back: bool) -> Self {
+    pub(crate) fn held_back(self, is_held_back: bool) -> Self {
         Self { is_held_back, ..self }
     }
 
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.ops.len()
     }
 
     /// For a step that stages entries which the same plan then deletes. They do not count as written.
-    pub fn before_deletion(self) -> Self {
+    pub(crate) fn before_deletion(self) -> Self {
         Self { counts_as_written: false, ..self }
     }
 

@@ -109,7 +109,7 @@ impl Refused {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Refusal<'a> {
-    pub what: Refused,
+    pub(crate) what: Refused,
     pub object: &'a Name,
     pub(crate) cause: &'a Cause,
 }

@@ -13,7 +13,7 @@ use tidegate_common::{
 const LENGTH_BYTES: usize = size_of::<u32>();
 
 /// A length in bits, then the data. Bits past the length are zero, and keys sort by data, then length.
-pub trait Prefix: Pod + Ord {
+pub(crate) trait Prefix: Pod + Ord {
     /// The number of leading bits that are part of every prefix.
     const HEAD_BITS: u32;
 
@@ -60,7 +60,7 @@ impl Prefix for SourceRangeKey {
 }
 
 /// The entries that cover `key`, its own included, longest first.
-pub fn covering<K: Prefix, V>(map: &BTreeMap<K, V>, key: K) -> impl Iterator<Item = (&K, &V)> {
+pub(crate) fn covering<K: Prefix, V>(map: &BTreeMap<K, V>, key: K) -> impl Iterator<Item = (&K, &V)> {
     let mut next = Some(key);
     iter::from_fn(move || {
         loop {
@@ -77,26 +77,26 @@ pub fn covering<K: Prefix, V>(map: &BTreeMap<K, V>, key: K) -> impl Iterator<Ite
     })
 }
 
-pub fn longest_match<K: Prefix, V>(map: &BTreeMap<K, V>, key: K) -> Option<&V> {
+pub(crate) fn longest_match<K: Prefix, V>(map: &BTreeMap<K, V>, key: K) -> Option<&V> {
     covering(map, key).next().map(|(_, value)| value)
 }
 
 /// The keys that `key` covers, itself included.
-pub fn within<K: Prefix, V>(map: &BTreeMap<K, V>, key: K) -> impl Iterator<Item = K> {
+pub(crate) fn within<K: Prefix, V>(map: &BTreeMap<K, V>, key: K) -> impl Iterator<Item = K> {
     map.range(key..).map(|(inner, _)| *inner).take_while(move |inner| key.covers(inner))
 }
 
-pub fn host_key(address: IpAddr) -> NetworkKey {
+pub(crate) fn host_key(address: IpAddr) -> NetworkKey {
     NetworkKey { prefix_len: Network::BITS, data: Network::of(&address.into()) }
 }
 
 /// `::ffff:10.0.0.0/104` gets the key of `10.0.0.0/8`, which is how Kubernetes reads it.
-pub fn network_key(network: IpNet) -> NetworkKey {
+pub(crate) fn network_key(network: IpNet) -> NetworkKey {
     let host_bits = network.max_prefix_len() - network.prefix_len();
     host_key(network.network()).truncated(Network::BITS - u32::from(host_bits))
 }
 
-pub fn source_range_key(frontend: FrontendKey, range: NetworkKey) -> SourceRangeKey {
+pub(crate) fn source_range_key(frontend: FrontendKey, range: NetworkKey) -> SourceRangeKey {
     SourceRangeKey {
         prefix_len: FrontendClient::HEAD_BITS + (range.prefix_len - Network::HEAD_BITS),
         data: FrontendClient { frontend, client: range.data.address },
@@ -104,7 +104,7 @@ pub fn source_range_key(frontend: FrontendKey, range: NetworkKey) -> SourceRange
 }
 
 /// Covers every source range of a frontend.
-pub fn all_source_ranges(frontend: FrontendKey) -> SourceRangeKey {
+pub(crate) fn all_source_ranges(frontend: FrontendKey) -> SourceRangeKey {
     let data = FrontendClient { frontend, client: Address::NONE };
     SourceRangeKey { prefix_len: FrontendClient::HEAD_BITS, data }
 }

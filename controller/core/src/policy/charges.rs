@@ -18,10 +18,10 @@ use crate::model::{Name, Text};
 const NEWCOMER_WEIGHT: usize = 4;
 
 /// By namespace. Cluster policies are under the empty name.
-pub type Charges = BTreeMap<Text, Charge>;
+pub(super) type Charges = BTreeMap<Text, Charge>;
 
 #[derive(Default)]
-pub struct Charge {
+pub(super) struct Charge {
     /// What the namespace's policies would take if there were no others.
     pub own: Sizes,
     /// All entries charged to the namespace, products included.
@@ -53,7 +53,7 @@ impl DesiredClasses {
     }
 
     /// What each namespace's rules take, each counted as if no other covered its ports.
-    pub fn entries_by_namespace(&self) -> BTreeMap<&Text, usize> {
+    pub(super) fn entries_by_namespace(&self) -> BTreeMap<&Text, usize> {
         let mut entries = BTreeMap::new();
         for (key, cost) in self.costs() {
             *entries.entry(&cost.policy.namespace).or_default() +=
@@ -64,7 +64,7 @@ impl DesiredClasses {
 
     /// The `changed` namespaces that count as new. At a start all have changed, so those that already have a rule in
     /// the `adopted` tables are left out.
-    pub fn newcomers(&self, changed: &BTreeSet<Text>, adopted: Option<&Tables>) -> BTreeSet<Text> {
+    pub(super) fn newcomers(&self, changed: &BTreeSet<Text>, adopted: Option<&Tables>) -> BTreeSet<Text> {
         let verdicts =
             adopted.into_iter().flat_map(|it| it.policy_rules.values().map(|rule| rule.at(it.epoch)));
         let ids: BTreeSet<_> = verdicts.map(|verdict| verdict.rule).collect();
@@ -75,7 +75,7 @@ impl DesiredClasses {
         newcomers
     }
 
-    pub fn charges(&self, newcomers: &BTreeSet<Text>) -> Charges {
+    pub(super) fn charges(&self, newcomers: &BTreeSet<Text>) -> Charges {
         let (costs, hasher) = (BTreeMap::from_iter(self.costs()), RandomState::new());
         let mut charges = Charges::new();
         let mut charge_own = |policy: &Name, entries| {

@@ -10,21 +10,21 @@ use crate::model::Protocol;
 
 /// A rule that applies to a member.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Match {
+pub(super) struct Match {
     pub rule: RuleRef,
     /// The numbers of the rule's port names, if the member is the destination.
     pub named_ports: Box<[(Protocol, u16)]>,
 }
 
 impl Match {
-    pub fn plain(rule: RuleRef) -> Self {
+    pub(super) fn plain(rule: RuleRef) -> Self {
         Self { rule, named_ports: Box::default() }
     }
 }
 
 /// What the members of a class have in common.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Signature {
+pub(super) struct Signature {
     /// Sorted by rule.
     pub matches: Arc<[Match]>,
     /// Whether this is a subject that no NetworkPolicy isolates, so that traffic passes unless a rule denies it.
@@ -32,25 +32,25 @@ pub struct Signature {
 }
 
 impl Signature {
-    pub fn find(&self, rule: RuleRef) -> Option<&Match> {
+    pub(super) fn find(&self, rule: RuleRef) -> Option<&Match> {
         let position = self.matches.binary_search_by_key(&rule, |found| found.rule).ok()?;
         Some(&self.matches[position])
     }
 
-    pub fn rules(&self) -> impl Iterator<Item = RuleRef> {
+    pub(super) fn rules(&self) -> impl Iterator<Item = RuleRef> {
         self.matches.iter().map(|found| found.rule)
     }
 }
 
 #[derive(Clone, Debug)]
-pub struct Class {
+pub(super) struct Class {
     pub signature: Signature,
     pub size: usize,
 }
 
 /// Ids are never 0.
 #[derive(Clone, Debug)]
-pub struct Classes<M> {
+pub(super) struct Classes<M> {
     members: BTreeMap<M, u32>,
     classes: BTreeMap<u32, Class>,
     ids: BTreeMap<Signature, u32>,
@@ -60,7 +60,7 @@ pub struct Classes<M> {
 
 impl<M: Copy + Ord> Classes<M> {
     /// Fresh ids start above `last_id`.
-    pub fn new(last_id: u32) -> Self {
+    pub(super) fn new(last_id: u32) -> Self {
         Self {
             members: BTreeMap::new(),
             classes: BTreeMap::new(),
@@ -70,26 +70,26 @@ impl<M: Copy + Ord> Classes<M> {
         }
     }
 
-    pub fn members(&self) -> &BTreeMap<M, u32> {
+    pub(super) fn members(&self) -> &BTreeMap<M, u32> {
         &self.members
     }
 
-    pub fn get(&self, id: u32) -> Option<&Class> {
+    pub(super) fn get(&self, id: u32) -> Option<&Class> {
         self.classes.get(&id)
     }
 
-    pub fn signatures(&self) -> impl Iterator<Item = &Signature> {
+    pub(super) fn signatures(&self) -> impl Iterator<Item = &Signature> {
         self.ids.keys()
     }
 
     /// The classes that match a rule.
-    pub fn holders(&self, rule: RuleRef) -> &[u32] {
+    pub(super) fn holders(&self, rule: RuleRef) -> &[u32] {
         self.holders.get(&rule)
     }
 
     /// Moves each member to the class with its signature, or with `None` to no class. `installed` gives a member's id
     /// in the maps, or 0. Newly allocated ids are added to `fresh`. Returns the classes that were removed or created.
-    pub fn reassign(
+    pub(super) fn reassign(
         &mut self,
         signatures: impl Iterator<Item = (M, Option<Signature>)>,
         installed: impl Fn(&M) -> u32,

@@ -16,7 +16,7 @@ use crate::model::{Action, Direction};
 
 /// The keys at which the tables may differ from the desired state.
 #[derive(Clone, Debug, Default)]
-pub struct DirtyKeys {
+pub(super) struct DirtyKeys {
     pub pods: BTreeSet<InterfaceIndex>,
     pub peers: BTreeSet<NetworkKey>,
     pub pairs: BTreeSet<Pair>,
@@ -35,7 +35,7 @@ impl DirtyKeys {
 }
 
 #[derive(Clone, Debug)]
-pub struct DesiredClasses {
+pub(super) struct DesiredClasses {
     pub rules: RulesInForce,
     /// A pod that no policy selects in a direction is no member.
     pub subjects: Classes<Subject>,
@@ -43,7 +43,7 @@ pub struct DesiredClasses {
 }
 
 impl DesiredClasses {
-    pub fn new(tables: &Tables) -> Self {
+    pub(super) fn new(tables: &Tables) -> Self {
         let pods = tables.policy_pods.values().flat_map(|pod| [pod.before, pod.after]);
         let pairs = || tables.policy_rules.keys().map(|key| key.data);
         let subjects = pods
@@ -58,7 +58,7 @@ impl DesiredClasses {
     }
 
     /// Classifies the index's dirty veths and peers again, and adds the keys that may have changed to `dirty`.
-    pub fn refresh(&mut self, index: &mut Index, tables: &Tables, dirty: &mut DirtyKeys) {
+    pub(super) fn refresh(&mut self, index: &mut Index, tables: &Tables, dirty: &mut DirtyKeys) {
         let interfaces = mem::take(&mut index.dirty_veths);
         self.refresh_subjects(&interfaces, index, tables, dirty);
         dirty.pods.extend(interfaces);
@@ -130,7 +130,7 @@ impl DesiredClasses {
         subjects.into_iter().for_each(|&subject| dirty.add_pairs(&[subject], &[class]));
     }
 
-    pub fn invalidate_fresh_classes(&self, dirty: &mut DirtyKeys) {
+    pub(super) fn invalidate_fresh_classes(&self, dirty: &mut DirtyKeys) {
         for id in mem::take(&mut dirty.fresh_classes) {
             self.peers
                 .get(id)
@@ -140,7 +140,7 @@ impl DesiredClasses {
     }
 
     /// The veth's `policy_pods` entry, without its flags.
-    pub fn pod(&self, index: &Index, interface: InterfaceIndex) -> Option<LocalPod> {
+    pub(super) fn pod(&self, index: &Index, interface: InterfaceIndex) -> Option<LocalPod> {
         let [ipv4, ipv6] = index.source_addresses(interface)?;
         let mut entry = LocalPod { ipv4, ipv6, ..LocalPod::default() };
         for subject in Subject::all_at(interface) {
@@ -150,7 +150,7 @@ impl DesiredClasses {
     }
 
     /// `None` if the subject or the class no longer exists, so that no lookup can reach the pair.
-    pub fn entries(&self, pair @ (subject, class): Pair) -> Option<Verdicts> {
+    pub(super) fn entries(&self, pair @ (subject, class): Pair) -> Option<Verdicts> {
         let subject = &self.subjects.get(subject.id)?.signature;
         let grant = |key: RuleRef, named_ports| Grant { id: key.id, rule: self.rules.get(key), named_ports };
         if class == ClassId::NONE {
@@ -174,7 +174,7 @@ impl DesiredClasses {
     }
 
     /// Whether an address keeps every permission when it moves from its enclosing block's class to another.
-    pub fn only_gains(&self, from: ClassId, to: ClassId) -> bool {
+    pub(super) fn only_gains(&self, from: ClassId, to: ClassId) -> bool {
         let signature = |class: ClassId| match class {
             ClassId::NONE => Some(Signature::default()),
             _ => self.peers.get(class.id).map(|class| class.signature.clone()),

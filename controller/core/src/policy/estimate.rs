@@ -22,7 +22,7 @@ const OWN_PODS: usize = 100;
 const PODS_PER_STEP: usize = 4;
 
 /// A policy's rules for one direction, and how many local pods and subject classes they apply to.
-pub struct Use<'a> {
+pub(super) struct Use<'a> {
     pub policy: &'a Stored,
     pub direction: Direction,
     pub pods: usize,
@@ -31,21 +31,21 @@ pub struct Use<'a> {
 
 /// Upper bounds: each rule counts as if no other covered its ports.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Size {
+pub(super) struct Size {
     pub rule_entries: usize,
     pub peer_entries: usize,
     pub work: usize,
 }
 
 impl Size {
-    pub fn entries(&self) -> usize {
+    pub(super) fn entries(&self) -> usize {
         self.rule_entries + self.peer_entries
     }
 }
 
-pub type Sizes = BTreeMap<Name, Size>;
+pub(super) type Sizes = BTreeMap<Name, Size>;
 
-pub fn total(sizes: &Sizes) -> Size {
+pub(super) fn total(sizes: &Sizes) -> Size {
     sizes.values().fold(Size::default(), |sum, size| Size {
         rule_entries: sum.rule_entries + size.rule_entries,
         peer_entries: sum.peer_entries + size.peer_entries,
@@ -54,7 +54,7 @@ pub fn total(sizes: &Sizes) -> Size {
 }
 
 /// A lower bound on the work, from each policy's totals alone.
-pub fn measure_work(uses: &[Use], pods_in_namespace: usize) -> Sizes {
+pub(super) fn measure_work(uses: &[Use], pods_in_namespace: usize) -> Sizes {
     let mut sizes = Sizes::new();
     for Use { policy, direction, pods, .. } in uses {
         let bulk = policy.bulk(*direction);
@@ -66,7 +66,7 @@ pub fn measure_work(uses: &[Use], pods_in_namespace: usize) -> Sizes {
     sizes
 }
 
-pub fn measure(uses: &[Use], pods_in_namespace: usize) -> Sizes {
+pub(super) fn measure(uses: &[Use], pods_in_namespace: usize) -> Sizes {
     let rules = Vec::from_iter(uses.iter().flat_map(|it| it.policy.spec.matchers(it.direction)));
     let mut reaches = sweep(&rules).into_iter();
     let mut sizes = measure_work(uses, pods_in_namespace);

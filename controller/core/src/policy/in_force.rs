@@ -15,7 +15,7 @@ use crate::model::{Direction, OrderedRule, Selector, Text};
 use crate::trie::{Prefix, covering, within};
 
 #[derive(Clone, Debug, Default)]
-pub struct RulesInForce {
+pub(crate) struct RulesInForce {
     rules: BTreeMap<RuleRef, NamedRule>,
     /// Keyed by the one namespace whose pods a rule can match, or by `None` if there may be several.
     by_reach: Groups<Option<Text>, RuleRef>,
@@ -32,21 +32,21 @@ fn reach(rule: &NamedRule) -> Option<Text> {
 }
 
 impl RulesInForce {
-    pub fn get(&self, rule: RuleRef) -> &NamedRule {
+    pub(crate) fn get(&self, rule: RuleRef) -> &NamedRule {
         &self.rules[&rule]
     }
 
-    pub fn with_id(&self, id: RuleId) -> Option<&NamedRule> {
+    pub(crate) fn with_id(&self, id: RuleId) -> Option<&NamedRule> {
         let namesakes = self.rules.range(RuleRef::before_all(id)..).take_while(|(rule, _)| rule.id == id);
         namesakes.map(|(_, rule)| rule).min_by_key(|rule| &rule.name)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = (RuleRef, &NamedRule)> {
+    pub(crate) fn all(&self) -> impl Iterator<Item = (RuleRef, &NamedRule)> {
         self.rules.iter().map(|(key, rule)| (*key, rule))
     }
 
     /// Returns whether anything changed.
-    pub fn set(&mut self, key: RuleRef, name: RuleName, rank: Rank, listed: &OrderedRule) -> bool {
+    pub(crate) fn set(&mut self, key: RuleRef, name: RuleName, rank: Rank, listed: &OrderedRule) -> bool {
         let OrderedRule { name: title, action, rule } = listed;
         let old = self.rules.get(&key);
         if old
@@ -67,7 +67,7 @@ impl RulesInForce {
         true
     }
 
-    pub fn remove(&mut self, key: RuleRef) {
+    pub(super) fn remove(&mut self, key: RuleRef) {
         if let Some(old) = self.rules.remove(&key) {
             self.by_reach.remove(&reach(&old), &key);
             old.block_edges(key).iter().for_each(|(prefix, edge)| self.blocks.remove(prefix, edge));
@@ -78,7 +78,7 @@ impl RulesInForce {
     }
 
     /// Adds to `dirty` the addresses and prefixes that the rules changed since the last call match, or used to match.
-    pub fn invalidate_changed_peers(&mut self, index: &Index, dirty: &mut BTreeSet<NetworkKey>) {
+    pub(super) fn invalidate_changed_peers(&mut self, index: &Index, dirty: &mut BTreeSet<NetworkKey>) {
         let changed = mem::take(&mut self.changed);
 
         let prefixes: BTreeSet<_> =
@@ -135,7 +135,7 @@ impl RulesInForce {
 }
 
 /// Works out peer classes, matching each namespace against the rules only once.
-pub struct PeerClassifier<'a> {
+pub(super) struct PeerClassifier<'a> {
     rules: &'a RulesInForce,
     index: &'a Index,
     selectors: BTreeMap<&'a Text, Vec<(RuleRef, &'a Selector)>>,
@@ -144,7 +144,7 @@ pub struct PeerClassifier<'a> {
 }
 
 impl<'a> PeerClassifier<'a> {
-    pub fn new(rules: &'a RulesInForce, index: &'a Index) -> Self {
+    pub(super) fn new(rules: &'a RulesInForce, index: &'a Index) -> Self {
         Self { rules, index, selectors: BTreeMap::new(), block: None }
     }
 
@@ -157,7 +157,7 @@ impl<'a> PeerClassifier<'a> {
     }
 
     /// `None` if the key needs no entry, because the prefix around it has the same class.
-    pub fn classify(&mut self, key: NetworkKey) -> Option<Signature> {
+    pub(super) fn classify(&mut self, key: NetworkKey) -> Option<Signature> {
         let Self { rules, index, .. } = *self;
         let mut matching = self.matching_blocks(key);
         for labels in index.nodes.labels_at(&key) {

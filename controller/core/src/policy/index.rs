@@ -17,7 +17,7 @@ use crate::model::{Direction, Labels, Name, Namespace, PeerNode, Pod, PolicyKind
 use crate::trie::host_key;
 
 #[derive(Clone, Debug, Default)]
-pub struct Index {
+pub(crate) struct Index {
     pub pods: Pods,
     pub(super) nodes: Nodes,
     pub policies: Policies,
@@ -33,7 +33,7 @@ pub struct Index {
 }
 
 impl Index {
-    pub fn set_pod(&mut self, name: Name, pod: Option<Pod>) {
+    pub(crate) fn set_pod(&mut self, name: Name, pod: Option<Pod>) {
         let old = self.pods.get(&name);
         if old == pod.as_ref() {
             return;
@@ -49,7 +49,7 @@ impl Index {
         self.pods.set(name, pod);
     }
 
-    pub fn set_namespace(&mut self, name: Text, namespace: Option<Namespace>) {
+    pub(crate) fn set_namespace(&mut self, name: Text, namespace: Option<Namespace>) {
         let old_labels = self.namespace_labels(&name).into_owned();
         match namespace {
             Some(namespace) => self.namespaces.insert(name.clone(), namespace),
@@ -61,7 +61,7 @@ impl Index {
         }
     }
 
-    pub fn set_node(&mut self, name: Text, node: Option<PeerNode>) {
+    pub(crate) fn set_node(&mut self, name: Text, node: Option<PeerNode>) {
         let old = self.nodes.get(&name);
         if old != node.as_ref() {
             self.dirty_peers.extend(old.into_iter().chain(&node).flat_map(node_addresses));
@@ -69,7 +69,7 @@ impl Index {
         }
     }
 
-    pub fn set_policy(&mut self, kind: PolicyKind, name: Name, spec: Option<Spec>) {
+    pub(super) fn set_policy(&mut self, kind: PolicyKind, name: Name, spec: Option<Spec>) {
         if self.policies.get(kind, &name).map(|old| &old.spec) != spec.as_ref() {
             self.invalidate_selected(kind, &name);
             self.policies.set(kind, name.clone(), spec);
@@ -97,7 +97,7 @@ impl Index {
         self.dirty_veths.extend(veths);
     }
 
-    pub fn set_route(&mut self, address: IpAddr, interface: Option<InterfaceIndex>) {
+    pub(crate) fn set_route(&mut self, address: IpAddr, interface: Option<InterfaceIndex>) {
         let address = host_key(address);
         if let Some(old) = self.routes.remove(&address) {
             self.behind.remove(&old, &address);
@@ -110,7 +110,7 @@ impl Index {
         }
     }
 
-    pub fn set_last_pod(&mut self, interface: InterfaceIndex, pod: Option<(Name, Pod)>) {
+    pub(crate) fn set_last_pod(&mut self, interface: InterfaceIndex, pod: Option<(Name, Pod)>) {
         match pod {
             Some(pod) => self.last_pods.insert(interface, pod),
             None => self.last_pods.remove(&interface),
@@ -118,22 +118,22 @@ impl Index {
         self.dirty_veths.insert(interface);
     }
 
-    pub fn dirty_veths(&self) -> impl Iterator<Item = InterfaceIndex> {
+    pub(crate) fn dirty_veths(&self) -> impl Iterator<Item = InterfaceIndex> {
         self.dirty_veths.iter().copied()
     }
 
-    pub fn namespace_count(&self) -> usize {
+    pub(crate) fn namespace_count(&self) -> usize {
         self.namespaces.len()
     }
 
-    pub fn local_pods(&self) -> impl Iterator<Item = (InterfaceIndex, &Name, &Pod)> {
+    pub(crate) fn local_pods(&self) -> impl Iterator<Item = (InterfaceIndex, &Name, &Pod)> {
         let mut interfaces = Vec::from_iter(self.behind.as_map().keys().chain(self.last_pods.keys()));
         interfaces.sort();
         interfaces.dedup();
         interfaces.into_iter().filter_map(|&veth| self.pod_on(veth).map(|(name, pod)| (veth, name, pod)))
     }
 
-    pub fn veth_of(&self, name: &Name) -> Option<InterfaceIndex> {
+    pub(crate) fn veth_of(&self, name: &Name) -> Option<InterfaceIndex> {
         let mut veths = addresses(self.pods.get(name)?).filter_map(|address| self.routes.get(&address));
         veths.find(|&&veth| self.pod_on(veth).is_some_and(|(found, _)| found == name)).copied()
     }
@@ -145,7 +145,7 @@ impl Index {
         }
     }
 
-    pub fn pod_on(&self, interface: InterfaceIndex) -> Option<(&Name, &Pod)> {
+    pub(crate) fn pod_on(&self, interface: InterfaceIndex) -> Option<(&Name, &Pod)> {
         self.claimant(interface).or_else(|| self.last_pods.get(&interface).map(|(name, pod)| (name, pod)))
     }
 
@@ -186,7 +186,7 @@ impl Index {
     }
 
     /// Whether an enforced policy selects the pod.
-    pub fn is_selected(&self, name: &Name, pod: &Pod) -> bool {
+    pub(crate) fn is_selected(&self, name: &Name, pod: &Pod) -> bool {
         let is_enforced =
             |spec: &Spec| !spec.audited && Direction::ALL.iter().any(|&it| spec.rules(it).is_some());
         self.selecting(name, pod, is_enforced).next().is_some()

@@ -75,12 +75,12 @@ impl fmt::Display for Miss {
 }
 
 impl Index {
-    pub fn isolating_policies(&self, interface: InterfaceIndex, direction: Direction) -> Vec<Name> {
+    pub(crate) fn isolating_policies(&self, interface: InterfaceIndex, direction: Direction) -> Vec<Name> {
         let policies = self.policies_on(interface, direction).into_iter();
         policies.filter(|it| it.spec.isolates() && !it.spec.audited).map(|it| it.name.clone()).collect()
     }
 
-    pub fn isolation(&self, question: &Question) -> Vec<Isolation> {
+    pub(crate) fn isolation(&self, question: &Question) -> Vec<Isolation> {
         let policies = self.policies_on(question.interface, question.direction);
         let isolation = |policy: &Stored| {
             let misses = policy.rules(question.direction);
@@ -92,7 +92,7 @@ impl Index {
         policies.into_iter().filter(|policy| policy.spec.isolates()).map(isolation).collect()
     }
 
-    pub fn passing_rule(&self, question: &Question, tier: Tier) -> Option<RuleName> {
+    pub(crate) fn passing_rule(&self, question: &Question, tier: Tier) -> Option<RuleName> {
         let mut policies = self.policies_on(question.interface, question.direction);
         policies.retain(|policy| policy.spec.tier() == Some(tier) && !policy.spec.audited);
         policies.sort_by_key(|policy| policy.precedence());

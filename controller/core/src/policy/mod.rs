@@ -43,7 +43,7 @@ use crate::trie::{Prefix, longest_match, within};
 use crate::{Config, Op, Plan, Tables};
 
 #[derive(Clone, Debug)]
-pub struct Policy {
+pub(crate) struct Policy {
     pub index: Index,
     desired: DesiredClasses,
     dirty: DirtyKeys,
@@ -59,7 +59,7 @@ struct Changes {
 }
 
 impl Policy {
-    pub fn new(config: &Config, tables: &Tables) -> Self {
+    pub(crate) fn new(config: &Config, tables: &Tables) -> Self {
         let dirty = DirtyKeys {
             pods: tables.policy_pods.keys().copied().collect(),
             peers: tables.policy_peers.keys().copied().collect(),
@@ -71,13 +71,13 @@ impl Policy {
         Self { index: Index::default(), desired, dirty, has_planned: false, audit, any_source }
     }
 
-    pub fn set(&mut self, kind: PolicyKind, name: Name, policy: Option<impl Into<Spec>>) {
+    pub(crate) fn set(&mut self, kind: PolicyKind, name: Name, policy: Option<impl Into<Spec>>) {
         let mut spec = policy.map(Into::into);
         spec.iter_mut().for_each(|spec| spec.audited |= self.audit);
         self.index.set_policy(kind, name, spec);
     }
 
-    pub fn rules(&self) -> &RulesInForce {
+    pub(crate) fn rules(&self) -> &RulesInForce {
         &self.desired.rules
     }
 
@@ -121,7 +121,7 @@ impl Policy {
         }
     }
 
-    pub fn is_settled(&self) -> bool {
+    pub(crate) fn is_settled(&self) -> bool {
         let DirtyKeys { pods, peers, pairs, .. } = &self.dirty;
         let is_written = pods.is_empty() && peers.is_empty() && pairs.is_empty();
         is_written && self.index.dirty_veths.is_empty() && self.index.dirty_peers.is_empty()

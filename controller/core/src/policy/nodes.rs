@@ -9,25 +9,25 @@ use crate::model::{Labels, PeerNode, Text};
 use crate::trie::{host_key, within};
 
 #[derive(Clone, Debug, Default)]
-pub struct Nodes {
+pub(super) struct Nodes {
     by_name: BTreeMap<Text, PeerNode>,
     by_address: Groups<NetworkKey, Text>,
 }
 
-pub fn node_addresses(node: &PeerNode) -> impl Iterator<Item = NetworkKey> {
+pub(super) fn node_addresses(node: &PeerNode) -> impl Iterator<Item = NetworkKey> {
     node.addresses.iter().copied().map(host_key)
 }
 
 impl Nodes {
-    pub fn get(&self, name: &Text) -> Option<&PeerNode> {
+    pub(super) fn get(&self, name: &Text) -> Option<&PeerNode> {
         self.by_name.get(name)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = (&Text, &PeerNode)> {
+    pub(super) fn all(&self) -> impl Iterator<Item = (&Text, &PeerNode)> {
         self.by_name.iter()
     }
 
-    pub fn set(&mut self, name: Text, node: Option<PeerNode>) {
+    pub(super) fn set(&mut self, name: Text, node: Option<PeerNode>) {
         if let Some(old) = self.by_name.remove(&name) {
             node_addresses(&old).for_each(|address| self.by_address.remove(&address, &name));
         }
@@ -38,11 +38,11 @@ impl Nodes {
     }
 
     /// The labels of each node that lists the address. Nodes behind a NAT can share one.
-    pub fn labels_at(&self, address: &NetworkKey) -> impl Iterator<Item = &Labels> {
+    pub(super) fn labels_at(&self, address: &NetworkKey) -> impl Iterator<Item = &Labels> {
         self.by_address.get(address).iter().map(|name| &self.by_name[name].labels)
     }
 
-    pub fn addresses_within(&self, prefix: NetworkKey) -> impl Iterator<Item = NetworkKey> {
+    pub(super) fn addresses_within(&self, prefix: NetworkKey) -> impl Iterator<Item = NetworkKey> {
         within(self.by_address.as_map(), prefix)
     }
 }

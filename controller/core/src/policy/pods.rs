@@ -11,7 +11,7 @@ use crate::trie::{host_key, within};
 
 /// A pod's claim to an address. The one that sorts first wins, so the order of events does not matter.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Claim {
+pub(super) struct Claim {
     terminating: bool,
     created: Reverse<Timestamp>,
     pub pod: Name,
@@ -24,7 +24,7 @@ impl Claim {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Pods {
+pub(crate) struct Pods {
     by_namespace: BTreeMap<Text, BTreeMap<Text, Box<Pod>>>,
     claims: Groups<NetworkKey, Claim>,
     /// The pods on this node.
@@ -32,24 +32,24 @@ pub struct Pods {
     count: usize,
 }
 
-pub fn addresses(pod: &Pod) -> impl Iterator<Item = NetworkKey> {
+pub(super) fn addresses(pod: &Pod) -> impl Iterator<Item = NetworkKey> {
     pod.addresses.iter().copied().map(host_key)
 }
 
 impl Pods {
-    pub fn get(&self, name: &Name) -> Option<&Pod> {
+    pub(crate) fn get(&self, name: &Name) -> Option<&Pod> {
         self.by_namespace.get(&name.namespace)?.get(&name.name).map(Box::as_ref)
     }
 
-    pub fn count(&self) -> usize {
+    pub(crate) fn count(&self) -> usize {
         self.count
     }
 
-    pub fn count_in(&self, namespace: &Text) -> usize {
+    pub(super) fn count_in(&self, namespace: &Text) -> usize {
         self.by_namespace.get(namespace).map_or(0, BTreeMap::len)
     }
 
-    pub fn set(&mut self, name: Name, pod: Option<Pod>) {
+    pub(crate) fn set(&mut self, name: Name, pod: Option<Pod>) {
         let neighbours = self.by_namespace.entry(name.namespace.clone()).or_default();
         if let Some(old) = neighbours.remove(&name.name) {
             addresses(&old).for_each(|address| self.claims.remove(&address, &Claim::of(&name, &old)));
@@ -67,29 +67,29 @@ impl Pods {
         }
     }
 
-    pub fn scheduled(&self) -> impl Iterator<Item = (&Name, &Pod)> {
+    pub(crate) fn scheduled(&self) -> impl Iterator<Item = (&Name, &Pod)> {
         self.scheduled.iter().filter_map(|name| Some((name, self.get(name)?)))
     }
 
     /// Best first.
-    pub fn claims(&self, address: &NetworkKey) -> &[Claim] {
+    pub(super) fn claims(&self, address: &NetworkKey) -> &[Claim] {
         self.claims.get(address)
     }
 
-    pub fn owner(&self, address: &NetworkKey) -> Option<&Name> {
+    pub(crate) fn owner(&self, address: &NetworkKey) -> Option<&Name> {
         self.claims(address).first().map(|claim| &claim.pod)
     }
 
-    pub fn addresses_within(&self, prefix: NetworkKey) -> impl Iterator<Item = NetworkKey> {
+    pub(super) fn addresses_within(&self, prefix: NetworkKey) -> impl Iterator<Item = NetworkKey> {
         within(self.claims.as_map(), prefix)
     }
 
     /// The namespaces that have a pod.
-    pub fn namespaces(&self) -> impl Iterator<Item = &Text> {
+    pub(super) fn namespaces(&self) -> impl Iterator<Item = &Text> {
         self.by_namespace.keys()
     }
 
-    pub fn in_namespace(&self, namespace: &Text) -> impl Iterator<Item = &Pod> + use<'_> {
+    pub(super) fn in_namespace(&self, namespace: &Text) -> impl Iterator<Item = &Pod> + use<'_> {
         self.by_namespace.get(namespace).into_iter().flat_map(BTreeMap::values).map(Box::as_ref)
     }
 }

@@ -9,7 +9,7 @@ use crate::model::{
 };
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Spec {
+pub(crate) struct Spec {
     pub rank: Rank,
     pub audited: bool,
     namespaces: Selector,
@@ -37,7 +37,7 @@ impl From<ClusterPolicy> for Spec {
 }
 
 impl Spec {
-    pub fn rules(&self, direction: Direction) -> Option<&[OrderedRule]> {
+    pub(super) fn rules(&self, direction: Direction) -> Option<&[OrderedRule]> {
         match direction {
             Direction::Ingress => self.ingress.as_deref(),
             Direction::Egress => self.egress.as_deref(),
@@ -45,27 +45,27 @@ impl Spec {
     }
 
     /// The peers and ports of each rule.
-    pub fn matchers(&self, direction: Direction) -> impl Iterator<Item = &Rule> {
+    pub(super) fn matchers(&self, direction: Direction) -> impl Iterator<Item = &Rule> {
         self.rules(direction).unwrap_or_default().iter().map(|listed| &listed.rule)
     }
 
     /// Tests the labels only. The caller checks that the pod is in a NetworkPolicy's namespace.
-    pub fn selects(&self, namespace: &Labels, pod: &Labels) -> bool {
+    pub(super) fn selects(&self, namespace: &Labels, pod: &Labels) -> bool {
         selects(&self.namespaces, namespace) && selects(&self.pods, pod)
     }
 
-    pub fn isolates(&self) -> bool {
+    pub(super) fn isolates(&self) -> bool {
         self.rank.is_none()
     }
 
-    pub fn tier(&self) -> Option<Tier> {
+    pub(super) fn tier(&self) -> Option<Tier> {
         self.rank.map(|(tier, _)| tier)
     }
 }
 
 /// The totals of a policy's rules for one direction, cached for the quota estimate.
 #[derive(Clone, Debug, Default)]
-pub struct Bulk {
+pub(super) struct Bulk {
     /// For each rule, the entries that its ports take.
     pub ports: Vec<u32>,
     /// Ports and blocks.
@@ -96,7 +96,7 @@ impl Bulk {
 }
 
 #[derive(Clone, Debug)]
-pub struct Stored {
+pub(super) struct Stored {
     pub kind: PolicyKind,
     pub name: Name,
     pub serial: PolicySerial,
@@ -105,17 +105,17 @@ pub struct Stored {
 }
 
 impl Stored {
-    pub fn bulk(&self, direction: Direction) -> &Bulk {
+    pub(super) fn bulk(&self, direction: Direction) -> &Bulk {
         &self.bulk[usize::from(direction == Direction::Egress)]
     }
 
-    pub fn rules(&self, direction: Direction) -> impl Iterator<Item = (RuleName, &OrderedRule)> {
+    pub(super) fn rules(&self, direction: Direction) -> impl Iterator<Item = (RuleName, &OrderedRule)> {
         let name = move |index| RuleName { kind: self.kind, policy: self.name.clone(), direction, index };
         (0..).map(name).zip(self.spec.rules(direction).unwrap_or_default())
     }
 
     /// Sorts policies in the order in which they are tried.
-    pub fn precedence(&self) -> impl Ord + use<> {
+    pub(super) fn precedence(&self) -> impl Ord + use<> {
         let stage = match self.spec.tier() {
             Some(Tier::Admin) => 0,
             None => 1,
@@ -133,17 +133,17 @@ fn key(kind: PolicyKind, name: &Name) -> Key {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Policies {
+pub(crate) struct Policies {
     stored: BTreeMap<Key, Box<Stored>>,
     last_serial: PolicySerial,
 }
 
 impl Policies {
-    pub fn get(&self, kind: PolicyKind, name: &Name) -> Option<&Stored> {
+    pub(super) fn get(&self, kind: PolicyKind, name: &Name) -> Option<&Stored> {
         self.stored.get(&key(kind, name)).map(Box::as_ref)
     }
 
-    pub fn set(&mut self, kind: PolicyKind, name: Name, spec: Option<Spec>) {
+    pub(crate) fn set(&mut self, kind: PolicyKind, name: Name, spec: Option<Spec>) {
         let key = key(kind, &name);
         let old = self.stored.remove(&key);
         if let Some(spec) = spec {
@@ -154,16 +154,16 @@ impl Policies {
         }
     }
 
-    pub fn cluster_count(&self) -> usize {
+    pub(crate) fn cluster_count(&self) -> usize {
         self.within(None).count()
     }
 
-    pub fn namespaced_count(&self) -> usize {
+    pub(crate) fn namespaced_count(&self) -> usize {
         self.stored.len() - self.cluster_count()
     }
 
     /// The cluster's policies, then those of the namespace by name.
-    pub fn reaching(&self, namespace: &Text) -> impl Iterator<Item = &Stored> + use<'_> {
+    pub(super) fn reaching(&self, namespace: &Text) -> impl Iterator<Item = &Stored> + use<'_> {
         self.within(None).chain(self.within(Some(namespace.clone())))
     }
 

@@ -8,7 +8,7 @@ use crate::model::{Protocol, RulePort};
 type Span = (Protocol, u32, u32);
 
 /// The fewest prefixes that hold the listed ranges and the single ports, as [`aligned_blocks`] gives them.
-pub fn prefixes(
+pub(super) fn prefixes(
     listed: &[RulePort],
     singles: &[(Protocol, u16)],
 ) -> impl Iterator<Item = (Protocol, u16, u32)> {

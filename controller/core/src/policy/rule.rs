@@ -50,15 +50,15 @@ impl fmt::Display for RuleName {
 }
 
 /// A cluster policy's tier and priority. A NetworkPolicy has neither.
-pub type Rank = Option<(Tier, i32)>;
+pub(super) type Rank = Option<(Tier, i32)>;
 
 /// A number that identifies a policy from its creation to its deletion. Never 0.
-pub type PolicySerial = u64;
+pub(super) type PolicySerial = u64;
 
 /// A [`RuleName`] that is cheap to compare. Unlike the id alone it cannot collide, so no verdict
 /// depends on a hash. Of two rules that allow the same ports, the lesser is named in the verdict.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RuleRef {
+pub(crate) struct RuleRef {
     pub id: RuleId,
     policy: PolicySerial,
     pub direction: Direction,
@@ -66,19 +66,19 @@ pub struct RuleRef {
 }
 
 impl RuleRef {
-    pub fn new(name: &RuleName, policy: PolicySerial) -> Self {
+    pub(super) fn new(name: &RuleName, policy: PolicySerial) -> Self {
         Self { id: name.id(), policy, direction: name.direction, index: name.index as u32 }
     }
 
     /// Sorts just before every rule with this id.
-    pub fn before_all(id: RuleId) -> Self {
+    pub(super) fn before_all(id: RuleId) -> Self {
         Self { id, policy: 0, direction: Direction::Ingress, index: 0 }
     }
 }
 
 /// A prefix that one `ipBlock` takes in or leaves out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct BlockEdge {
+pub(super) struct BlockEdge {
     pub rule: RuleRef,
     /// Which of the rule's peers: an `except` narrows its own block alone.
     pub peer: usize,
@@ -86,7 +86,7 @@ pub struct BlockEdge {
 }
 
 #[derive(Clone, Debug)]
-pub struct NamedRule {
+pub(crate) struct NamedRule {
     pub name: RuleName,
     /// The `name` field of a cluster policy's rule, or empty.
     pub title: Text,
@@ -100,23 +100,23 @@ static EVERY_POD: Selector = Selector(Vec::new());
 impl NamedRule {
     /// Whether the rule goes into the any-peer entries. An ordered rule never does, since those entries are read last.
     /// If it has no peers, it gets the blocks `0.0.0.0/0` and `::/0`.
-    pub fn is_for_any_peer(&self) -> bool {
+    pub(super) fn is_for_any_peer(&self) -> bool {
         self.rule.peers.is_none() && self.rank.is_none()
     }
 
     /// Whether both rules put addresses into the same peer classes.
-    pub fn classifies_like(&self, other: &Self) -> bool {
+    pub(super) fn classifies_like(&self, other: &Self) -> bool {
         self.rule.peers == other.rule.peers && self.peer_port_names().eq(other.peer_port_names())
     }
 
     /// Whether pods outside the policy's namespace can be its peers.
-    pub fn crosses_namespaces(&self) -> bool {
+    pub(super) fn crosses_namespaces(&self) -> bool {
         self.looks_at_every_pod()
             || self.peers().any(|peer| matches!(peer, Peer::Pods { namespaces: Some(_), .. }))
     }
 
     /// The selectors that pick the rule's peers in one namespace.
-    pub fn pod_selectors(&self, namespace: &Text, labels: &Labels) -> impl Iterator<Item = &Selector> {
+    pub(super) fn pod_selectors(&self, namespace: &Text, labels: &Labels) -> impl Iterator<Item = &Selector> {
         let listed = self.peers().filter_map(move |peer| match peer {
             Peer::Pods { namespaces: None, pods } if *namespace == self.name.policy.namespace => Some(pods),
             Peer::Pods { namespaces: Some(namespaces), pods } if selects(namespaces, labels) => Some(pods),
@@ -125,14 +125,14 @@ impl NamedRule {
         listed.chain(self.looks_at_every_pod().then_some(&EVERY_POD))
     }
 
-    pub fn node_selectors(&self) -> impl Iterator<Item = &Selector> {
+    pub(super) fn node_selectors(&self) -> impl Iterator<Item = &Selector> {
         self.peers().filter_map(|peer| match peer {
             Peer::Nodes(selector) => Some(selector),
             _ => None,
         })
     }
 
-    pub fn block_edges(&self, rule: RuleRef) -> Vec<(NetworkKey, BlockEdge)> {
+    pub(super) fn block_edges(&self, rule: RuleRef) -> Vec<(NetworkKey, BlockEdge)> {
         if self.rule.peers.is_none() && !self.is_for_any_peer() {
             let everything = [Ipv4Net::default().into(), Ipv6Net::default().into()];
             return everything
@@ -165,11 +165,11 @@ impl NamedRule {
 }
 
 /// How many entries the rule's numbered ports take, and how many its port names do.
-pub fn port_entries(rule: &Rule) -> (usize, usize) {
+pub(super) fn port_entries(rule: &Rule) -> (usize, usize) {
     (rule.ports.as_ref().map_or(1, |ports| prefixes(ports, &[]).count()), port_names(rule).count())
 }
 
-pub fn port_names(rule: &Rule) -> impl Iterator<Item = (Protocol, &Text)> {
+pub(super) fn port_names(rule: &Rule) -> impl Iterator<Item = (Protocol, &Text)> {
     rule.ports.iter().flatten().filter_map(|port| match port {
         RulePort::Named(protocol, name) => Some((*protocol, name)),
         RulePort::Range(..) => None,
@@ -177,7 +177,7 @@ pub fn port_names(rule: &Rule) -> impl Iterator<Item = (Protocol, &Text)> {
 }
 
 /// The numbers that the rule's port names have at a destination, sorted.
-pub fn resolve_port_names(rule: &Rule, destination: &Pod) -> Box<[(Protocol, u16)]> {
+pub(super) fn resolve_port_names(rule: &Rule, destination: &Pod) -> Box<[(Protocol, u16)]> {
     let mut ports: Vec<_> = (destination.ports.iter())
         .filter(|port| port_names(rule).any(|named| named == (port.protocol, &port.name)))
         .map(|port| (port.protocol, port.port))
@@ -187,7 +187,7 @@ pub fn resolve_port_names(rule: &Rule, destination: &Pod) -> Box<[(Protocol, u16
     ports.into()
 }
 
-pub fn selects(selector: &Selector, labels: &Labels) -> bool {
+pub(super) fn selects(selector: &Selector, labels: &Labels) -> bool {
     selector.0.iter().all(|requirement| {
         let value = labels.get(&requirement.key);
         match &requirement.operator {

@@ -8,7 +8,7 @@ use tidegate_common::{Epoch, Staged};
 use crate::plan::{Step, Work};
 use crate::{Op, Owner, Plan};
 
-pub enum Desired<V> {
+pub(super) enum Desired<V> {
     Entry(V),
     /// No entry. Lookups get this value from the desired prefix around the key, or zero if there is none.
     Covered(V),
@@ -17,7 +17,7 @@ pub enum Desired<V> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Action {
+pub(super) enum Action {
     Add,
     Update,
     /// Stage, and delete after the commit.
@@ -28,7 +28,7 @@ pub enum Action {
     Sweep,
 }
 
-pub struct Change<K, V> {
+pub(super) struct Change<K, V> {
     pub key: K,
     pub action: Action,
     pub before: V,
@@ -39,7 +39,7 @@ pub struct Change<K, V> {
 
 /// Leaves out the keys that have the desired value both now and after a commit. `around` finds the installed entry that
 /// a lookup would reach if the key had none of its own.
-pub fn changes<'a, K: Copy + Ord, S: Staged>(
+pub(super) fn changes<'a, K: Copy + Ord, S: Staged>(
     installed: &'a BTreeMap<K, S>,
     epoch: Epoch,
     around: impl Fn(K) -> Option<&'a S>,
@@ -66,7 +66,7 @@ pub fn changes<'a, K: Copy + Ord, S: Staged>(
 
 /// The operations on all the policy tables, by when they must run.
 #[derive(Default)]
-pub struct Schedule {
+pub(super) struct Schedule {
     epoch: Epoch,
     /// Whether values take effect without a commit, as they are written and in the order in which they were added.
     is_direct: bool,
@@ -78,11 +78,11 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(epoch: Epoch, is_direct: bool) -> Self {
+    pub(super) fn new(epoch: Epoch, is_direct: bool) -> Self {
         Self { epoch, is_direct, ..Self::default() }
     }
 
-    pub fn add<'a, K: Copy + 'a, S: Staged>(
+    pub(super) fn add<'a, K: Copy + 'a, S: Staged>(
         &mut self,
         op: fn(K, Option<S>) -> Op,
         changes: impl IntoIterator<Item = &'a Change<K, S::Value>>,
@@ -104,7 +104,7 @@ impl Schedule {
     }
 
     /// Nothing runs after a failure.
-    pub fn append_to(self, plan: &mut Plan) {
+    pub(super) fn append_to(self, plan: &mut Plan) {
         let step = |ops| Step::new(Owner::Policy, Work::Policy, ops);
         let commit = Vec::from_iter(self.needs_commit.then_some(Op::Commit(self.epoch + 1)));
         let retiring_puts = step(self.retiring_puts).before_deletion();

@@ -10,27 +10,27 @@ use super::rule::{Rank, RuleName, RuleRef, resolve_port_names};
 use crate::model::{Direction, OrderedRule, Tier};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Subject {
+pub(super) struct Subject {
     interface: InterfaceIndex,
     direction: Direction,
     /// Whether audited policies count as enforced.
     with_audited: bool,
 }
 
-pub type ListedRules<'a> = BTreeMap<RuleRef, (RuleName, Rank, &'a OrderedRule)>;
+pub(super) type ListedRules<'a> = BTreeMap<RuleRef, (RuleName, Rank, &'a OrderedRule)>;
 
 impl Subject {
-    pub fn all_at(interface: InterfaceIndex) -> impl Iterator<Item = Self> {
+    pub(super) fn all_at(interface: InterfaceIndex) -> impl Iterator<Item = Self> {
         let both =
             move |with_audited| Direction::ALL.map(|direction| Self { interface, direction, with_audited });
         [false, true].into_iter().flat_map(both)
     }
 
-    pub fn interface(self) -> InterfaceIndex {
+    pub(super) fn interface(self) -> InterfaceIndex {
         self.interface
     }
 
-    pub fn field(self, pod: &mut LocalPod) -> &mut SubjectId {
+    pub(super) fn field(self, pod: &mut LocalPod) -> &mut SubjectId {
         match (self.direction, self.with_audited) {
             (Direction::Ingress, false) => &mut pod.ingress,
             (Direction::Egress, false) => &mut pod.egress,
@@ -40,7 +40,7 @@ impl Subject {
     }
 
     /// `None` if no policy needs this subject. Adds the subject's rules to `rules`.
-    pub fn classify<'a>(self, index: &'a Index, rules: &mut ListedRules<'a>) -> Option<Signature> {
+    pub(super) fn classify<'a>(self, index: &'a Index, rules: &mut ListedRules<'a>) -> Option<Signature> {
         let Self { interface, direction, with_audited } = self;
         let (_, pod) = index.pod_on(interface)?;
         let mut policies = index.policies_on(interface, direction);

@@ -22,10 +22,10 @@ pub struct Oversized {
 }
 
 /// The NetworkPolicies that select a local pod, for each direction.
-pub type Shape = [Vec<Text>; 2];
+pub(super) type Shape = [Vec<Text>; 2];
 
 #[derive(Clone, Debug, Default)]
-pub struct Tenant {
+pub(super) struct Tenant {
     /// The number of local pods with each shape.
     pub shapes: BTreeMap<Shape, usize>,
     pub refused: BTreeMap<Text, (Oversized, Cause)>,
@@ -36,7 +36,7 @@ pub struct Tenant {
 }
 
 impl Tenant {
-    pub fn back_off(&mut self) {
+    pub(super) fn back_off(&mut self) {
         if self.wait.is_none() {
             self.wait = Some(self.last_wait);
             self.last_wait = LONGEST_WAIT.min(2 * self.last_wait + 1);
@@ -45,38 +45,38 @@ impl Tenant {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Tenants {
+pub(crate) struct Tenants {
     pub quotas: Quotas,
     /// Only the namespaces in which a NetworkPolicy selects a local pod.
-    pub tenants: BTreeMap<Text, Tenant>,
-    pub pods: BTreeMap<InterfaceIndex, (Text, Shape)>,
+    pub(super) tenants: BTreeMap<Text, Tenant>,
+    pub(super) pods: BTreeMap<InterfaceIndex, (Text, Shape)>,
     /// The namespaces to measure again at the next plan. Measuring is costly, so the others are skipped.
-    pub due: BTreeSet<Text>,
+    pub(super) due: BTreeSet<Text>,
 }
 
 impl Tenants {
-    pub fn refuses(&self, policy: &Name) -> bool {
+    pub(super) fn refuses(&self, policy: &Name) -> bool {
         self.tenants.get(&policy.namespace).is_some_and(|tenant| tenant.refused.contains_key(&policy.name))
     }
 
-    pub fn refused(&self) -> impl Iterator<Item = &(Oversized, Cause)> {
+    pub(crate) fn refused(&self) -> impl Iterator<Item = &(Oversized, Cause)> {
         self.tenants.values().flat_map(|tenant| tenant.refused.values())
     }
 
-    pub fn note_edit(&mut self, namespace: &Text) {
+    pub(super) fn note_edit(&mut self, namespace: &Text) {
         if self.tenants.contains_key(namespace) {
             self.due.insert(namespace.clone());
         }
     }
 
-    pub fn set_quotas(&mut self, quotas: Quotas) {
+    pub(crate) fn set_quotas(&mut self, quotas: Quotas) {
         self.quotas = quotas;
         self.due.extend(self.tenants.keys().cloned());
     }
 
     /// Retries refused namespaces, with exponential backoff. One whose own policies need too many entries is not
     /// retried: only an edit can help it.
-    pub fn retry(&mut self) {
+    pub(crate) fn retry(&mut self) {
         for (namespace, tenant) in &mut self.tenants {
             match &mut tenant.wait {
                 Some(0) => _ = self.due.insert(namespace.clone()),
@@ -86,7 +86,7 @@ impl Tenants {
         }
     }
 
-    pub fn set_pod(&mut self, interface: InterfaceIndex, new: Option<(Text, Shape)>) {
+    pub(crate) fn set_pod(&mut self, interface: InterfaceIndex, new: Option<(Text, Shape)>) {
         if self.pods.get(&interface) == new.as_ref() {
             return;
         }

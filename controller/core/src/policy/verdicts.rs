@@ -9,25 +9,25 @@ use super::rule::NamedRule;
 use crate::model::{Action, Direction, Protocol, Tier};
 use crate::trie::{Prefix, longest_match};
 
-pub type Verdicts = BTreeMap<RuleKey, Verdict>;
+pub(super) type Verdicts = BTreeMap<RuleKey, Verdict>;
 
 /// A subject class and a peer class, or any peer.
-pub type Pair = (SubjectId, ClassId);
+pub(super) type Pair = (SubjectId, ClassId);
 
 /// A rule that matches both sides of a pair, with the numbers of its port names at the destination.
-pub struct Grant<'a> {
+pub(super) struct Grant<'a> {
     pub id: RuleId,
     pub rule: &'a NamedRule,
     pub named_ports: &'a [(Protocol, u16)],
 }
 
 /// Covers every entry of the pair.
-pub fn all_protocols((subject, peer): Pair) -> RuleKey {
+pub(super) fn all_protocols((subject, peer): Pair) -> RuleKey {
     RuleKey { prefix_len: RuleMatch::PEER_BITS, data: RuleMatch::new(subject, peer, 0, 0) }
 }
 
 /// Resolves the tiers. Where no rule decides there is no entry, or a zero one inside a wider prefix.
-pub fn entries<'a>(pair: Pair, grants: impl Iterator<Item = Grant<'a>>) -> Verdicts {
+pub(super) fn entries<'a>(pair: Pair, grants: impl Iterator<Item = Grant<'a>>) -> Verdicts {
     let (mut ordered, unordered): (Vec<_>, Vec<_>) = grants.partition(|grant| grant.rule.rank.is_some());
     let allowed = union(pair, &unordered);
     if ordered.is_empty() {
@@ -59,7 +59,7 @@ fn deciding(layers: &[Verdicts], key: RuleKey) -> Verdict {
 
 /// Whether the second class is allowed wherever the first is. The arguments are one subject's entries for any peer and
 /// for each class.
-pub fn allows_no_less(any: &Verdicts, first: &Verdicts, second: &Verdicts) -> bool {
+pub(super) fn allows_no_less(any: &Verdicts, first: &Verdicts, second: &Verdicts) -> bool {
     let without_ids = |entries: &Verdicts| -> Verdicts {
         let blank = |data| RuleMatch { subject: SubjectId::NONE, peer: ClassId::NONE, ..data };
         entries.iter().map(|(key, &verdict)| (RuleKey { data: blank(key.data), ..*key }, verdict)).collect()

@@ -46,12 +46,12 @@ impl RuleView {
 }
 
 impl Policy {
-    pub fn rule_view(&self, id: RuleId) -> Option<RuleView> {
+    pub(crate) fn rule_view(&self, id: RuleId) -> Option<RuleView> {
         let found = self.desired.rules.with_id(id)?;
         Some(RuleView::new(found.name.clone(), &found.title, found.action, &found.rule))
     }
 
-    pub fn views(&self) -> Vec<PolicyView> {
+    pub(crate) fn views(&self) -> Vec<PolicyView> {
         let mut selecting = BTreeMap::new();
         for (veth, pod, _) in self.index.local_pods() {
             for policy in

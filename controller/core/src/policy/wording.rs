@@ -5,11 +5,11 @@ use crate::model::{Operator, Peer, Requirement, Rule, RulePort, Selector};
 /// Longer lists are cut short.
 const SHOWN: usize = 4;
 
-pub fn peers(rule: &Rule) -> String {
+pub(super) fn peers(rule: &Rule) -> String {
     rule.peers.as_ref().map_or("any".into(), |peers| list(peers, "; ", peer))
 }
 
-pub fn ports(rule: &Rule) -> String {
+pub(super) fn ports(rule: &Rule) -> String {
     rule.ports.as_ref().map_or("any".into(), |ports| list(ports, ", ", port))
 }
 

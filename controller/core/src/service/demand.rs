@@ -6,7 +6,7 @@ use crate::model::{EndpointSlice, Family, Service, TrafficPolicy};
 use crate::{Config, MapId};
 
 /// The maps that a Service needs in order to be served. A Maglev table is optional.
-pub const MAPS: [MapId; 5] =
+pub(super) const MAPS: [MapId; 5] =
     [MapId::Frontends, MapId::BackendSets, MapId::BackendSlots, MapId::BackendMembers, MapId::SourceRanges];
 
 /// Selecting an endpoint for a set costs this many steps. Comparing two port names costs one.
@@ -14,7 +14,7 @@ const STEPS_PER_ENDPOINT: usize = 50;
 
 /// Upper bounds on the entries of a Service, or of several.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Demand {
+pub(super) struct Demand {
     frontends: usize,
     sets: usize,
     backends: usize,
@@ -24,7 +24,7 @@ pub struct Demand {
 
 impl Demand {
     /// Also returns the steps that it takes to find each set's endpoints.
-    pub fn of<'a>(
+    pub(super) fn of<'a>(
         service: &Service,
         slices: impl Iterator<Item = &'a EndpointSlice>,
         config: &Config,
@@ -75,7 +75,7 @@ impl Demand {
         (demand, demand.sets * slice_ports + STEPS_PER_ENDPOINT * looked_at + passed_over)
     }
 
-    pub fn in_map(&self, map: MapId) -> usize {
+    pub(super) fn in_map(&self, map: MapId) -> usize {
         match map {
             MapId::Frontends => self.frontends,
             MapId::BackendSets => self.sets,
@@ -87,7 +87,7 @@ impl Demand {
     }
 
     /// The entries in all maps, without Maglev tables.
-    pub fn entries(&self) -> usize {
+    pub(super) fn entries(&self) -> usize {
         MAPS.iter().map(|&map| self.in_map(map)).sum()
     }
 

@@ -9,18 +9,18 @@ use crate::model::{Endpoint, EndpointSlice, Hints, Text, TrafficPolicy};
 
 /// Where this node is.
 #[derive(Clone, Copy)]
-pub struct Location<'a> {
+pub(super) struct Location<'a> {
     pub node: &'a Text,
     pub zone: Option<&'a Text>,
 }
 
 /// What a set should hold. The members that are not draining get the slots.
-pub struct Selection {
+pub(super) struct Selection {
     pub set: BackendSet,
     pub members: BTreeMap<Backend, Member>,
 }
 
-pub fn select<'a>(
+pub(super) fn select<'a>(
     slices: impl Iterator<Item = &'a EndpointSlice>,
     key: &SetKey,
     here: Location,

@@ -63,7 +63,7 @@ impl fmt::Display for FrontendAddress {
 
 /// Tells the backend sets of one Service apart.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct SetKey {
+pub(super) struct SetKey {
     pub port_name: Text,
     pub protocol: Protocol,
     pub family: Family,
@@ -72,7 +72,7 @@ pub struct SetKey {
 
 /// A Service's claim to a frontend. The one that sorts first wins: a ClusterIP, then the oldest, then by name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Claim {
+pub(crate) struct Claim {
     pub is_external: bool,
     created: Timestamp,
     pub service: Name,
@@ -80,7 +80,7 @@ pub struct Claim {
     port_name: Text,
 }
 
-pub fn claims(name: &Name, service: &Service) -> impl Iterator<Item = Claim> {
+pub(super) fn claims(name: &Name, service: &Service) -> impl Iterator<Item = Claim> {
     service.ports.iter().flat_map(move |port| {
         let listed = [
             (FrontendKind::ClusterIp, &service.cluster_ips),
@@ -106,7 +106,7 @@ pub fn claims(name: &Name, service: &Service) -> impl Iterator<Item = Claim> {
 
 impl Claim {
     /// The sets for clients inside the cluster, and for those outside it.
-    pub fn sets(&self, service: &Service) -> [SetKey; 2] {
+    pub(super) fn sets(&self, service: &Service) -> [SetKey; 2] {
         let scopes = match self.is_external {
             true => [TrafficPolicy::Cluster, service.external_policy],
             false => [service.internal_policy; 2],
@@ -116,7 +116,7 @@ impl Claim {
     }
 
     /// As in kube-proxy, a family for which the Service lists no range is open to all.
-    pub fn source_ranges(&self, service: &Service) -> BTreeSet<SourceRangeKey> {
+    pub(super) fn source_ranges(&self, service: &Service) -> BTreeSet<SourceRangeKey> {
         if self.frontend.kind != FrontendKind::LoadBalancer {
             return BTreeSet::new();
         }
@@ -126,11 +126,11 @@ impl Claim {
             .collect()
     }
 
-    pub fn uses_maglev(&self, service: &Service, config: &Config) -> bool {
+    pub(super) fn uses_maglev(&self, service: &Service, config: &Config) -> bool {
         service.maglev.unwrap_or(config.maglev && self.is_external)
     }
 
-    pub fn entry(
+    pub(super) fn entry(
         &self,
         service: &Service,
         config: &Config,

@@ -11,7 +11,7 @@ use crate::model::Name;
 use crate::{Owner, Tables};
 
 #[derive(Clone, Debug, Default)]
-pub struct SetIds {
+pub(super) struct SetIds {
     assigned: Groups<Name, (SetKey, SetId)>,
     /// Sets that no Service needs, and that are not deleted from the tables yet.
     pub retired: BTreeMap<SetId, Owner>,
@@ -21,7 +21,7 @@ pub struct SetIds {
 
 impl SetIds {
     /// Gives each installed set to the Service port that its frontends now belong to, and retires the rest.
-    pub fn recover(index: &Index, tables: &Tables) -> Self {
+    pub(super) fn recover(index: &Index, tables: &Tables) -> Self {
         let mut installed: BTreeSet<SetId> = tables.backend_sets.keys().copied().collect();
         installed.extend(tables.backend_slots.keys().map(|key| key.set));
         installed.extend(tables.backend_members.keys().map(|key| key.set));
@@ -54,17 +54,17 @@ impl SetIds {
         ids
     }
 
-    pub fn of(&self, service: &Name) -> &[(SetKey, SetId)] {
+    pub(super) fn of(&self, service: &Name) -> &[(SetKey, SetId)] {
         self.assigned.get(service)
     }
 
-    pub fn get(&self, service: &Name, set: &SetKey) -> Option<SetId> {
+    pub(super) fn get(&self, service: &Name, set: &SetKey) -> Option<SetId> {
         let sets = self.of(service);
         sets.binary_search_by(|(other, _)| other.cmp(set)).ok().map(|found| sets[found].1)
     }
 
     /// Leaves the Service with an id for each of `needed`, and no others.
-    pub fn assign(&mut self, service: &Name, mut needed: BTreeSet<SetKey>, tables: &Tables) {
+    pub(super) fn assign(&mut self, service: &Name, mut needed: BTreeSet<SetKey>, tables: &Tables) {
         for entry in self.of(service).to_vec() {
             if !needed.remove(&entry.0) {
                 self.assigned.remove(service, &entry);

@@ -17,7 +17,7 @@ use crate::model::{EndpointSlice, Name, Service, Text};
 use crate::{Config, Owner, Quotas};
 
 #[derive(Clone, Debug, Default)]
-pub struct Index {
+pub(crate) struct Index {
     // Boxed, because a B-tree keeps about as many empty places as full ones.
     services: BTreeMap<Name, Box<Service>>,
     slices: BTreeMap<Name, Box<EndpointSlice>>,
@@ -39,7 +39,7 @@ pub struct Index {
 }
 
 impl Index {
-    pub fn set_service(&mut self, name: Name, service: Option<Service>, config: &Config) {
+    pub(crate) fn set_service(&mut self, name: Name, service: Option<Service>, config: &Config) {
         if self.service(&name) == service.as_ref() {
             return;
         }
@@ -100,7 +100,7 @@ impl Index {
         self.ledger.set(name, account);
     }
 
-    pub fn set_quotas(&mut self, quotas: Quotas) {
+    pub(crate) fn set_quotas(&mut self, quotas: Quotas) {
         self.ledger.set_quotas(quotas);
         self.dirty_demands.extend(self.services.keys().cloned());
     }
@@ -140,7 +140,7 @@ impl Index {
         }
     }
 
-    pub fn set_slice(&mut self, name: Name, slice: Option<EndpointSlice>) {
+    pub(crate) fn set_slice(&mut self, name: Name, slice: Option<EndpointSlice>) {
         if self.slice(&name) == slice.as_ref() {
             return;
         }
@@ -162,7 +162,7 @@ impl Index {
         self.dirty_services.insert(service);
     }
 
-    pub fn set_zone(&mut self, zone: Option<Text>) {
+    pub(crate) fn set_zone(&mut self, zone: Option<Text>) {
         if self.zone != zone {
             self.zone = zone;
             self.dirty_services.extend(self.services.keys().cloned());
@@ -175,15 +175,15 @@ impl Index {
         }
     }
 
-    pub fn service_count(&self) -> usize {
+    pub(crate) fn service_count(&self) -> usize {
         self.services.len()
     }
 
-    pub fn slice_count(&self) -> usize {
+    pub(crate) fn slice_count(&self) -> usize {
         self.slices.len()
     }
 
-    pub fn winner(&self, key: &FrontendKey) -> Option<&Claim> {
+    pub(crate) fn winner(&self, key: &FrontendKey) -> Option<&Claim> {
         let is_free = |claim: &&Claim| !claim.is_external || self.reserved.get(&key.address).is_empty();
         self.claims.get(key).first().filter(is_free)
     }
@@ -225,16 +225,16 @@ impl Index {
         self.slices_of.get(service).iter().map(slice)
     }
 
-    pub fn slice(&self, name: &Name) -> Option<&EndpointSlice> {
+    pub(crate) fn slice(&self, name: &Name) -> Option<&EndpointSlice> {
         self.slices.get(name).map(Box::as_ref)
     }
 
     /// `None` if the Service does not exist, or a quota refuses it.
-    pub fn served(&self, name: &Name) -> Option<&Service> {
+    pub(crate) fn served(&self, name: &Name) -> Option<&Service> {
         self.service(name).filter(|_| self.ledger.serves(name))
     }
 
-    pub fn service(&self, name: &Name) -> Option<&Service> {
+    pub(crate) fn service(&self, name: &Name) -> Option<&Service> {
         self.services.get(name).map(Box::as_ref)
     }
 }

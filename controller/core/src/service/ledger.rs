@@ -13,10 +13,10 @@ use crate::quota::{Cause, Quotas};
 /// The steps that a Service may take for each entry of its quota. A step is one comparison of port names.
 const STEPS_PER_ENTRY: usize = 100;
 
-pub type Refusals = BTreeMap<Name, Cause>;
+pub(super) type Refusals = BTreeMap<Name, Cause>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Account {
+pub(super) struct Account {
     pub created: Timestamp,
     pub demand: Demand,
 }
@@ -29,7 +29,7 @@ struct Tenant {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Ledger {
+pub(crate) struct Ledger {
     quotas: Quotas,
     tenants: BTreeMap<Text, Tenant>,
     /// The total demand that has not been refused.
@@ -45,29 +45,29 @@ pub struct Ledger {
 
 impl Ledger {
     /// Each Service must then be [set](Self::set) again.
-    pub fn set_quotas(&mut self, quotas: Quotas) {
+    pub(super) fn set_quotas(&mut self, quotas: Quotas) {
         (self.quotas, self.is_due) = (quotas, true);
     }
 
-    pub fn serves(&self, name: &Name) -> bool {
+    pub(super) fn serves(&self, name: &Name) -> bool {
         !self.too_large.contains_key(name) && !self.displaced.contains_key(name)
     }
 
-    pub fn hashes(&self, name: &Name) -> bool {
+    pub(super) fn hashes(&self, name: &Name) -> bool {
         !self.too_many_tables.contains_key(name) && !self.unhashed.contains_key(name)
     }
 
-    pub fn refused_services(&self) -> impl Iterator<Item = (&Name, &Cause)> {
+    pub(crate) fn refused_services(&self) -> impl Iterator<Item = (&Name, &Cause)> {
         self.too_large.iter().chain(&self.displaced)
     }
 
-    pub fn refused_tables(&self) -> impl Iterator<Item = (&Name, &Cause)> {
+    pub(crate) fn refused_tables(&self) -> impl Iterator<Item = (&Name, &Cause)> {
         self.too_many_tables.iter().chain(&self.unhashed)
     }
 
     /// Records a Service's demand, and the steps to plan it. If it may not fit, the Service is not served before the
     /// next [`Self::rebalance`].
-    pub fn set(&mut self, name: &Name, request: Option<(Account, usize)>) {
+    pub(super) fn set(&mut self, name: &Name, request: Option<(Account, usize)>) {
         let new = self.within_own_quota(name, request);
         let tenant = self.tenants.entry(name.namespace.clone()).or_default();
         let old = match new {
@@ -137,13 +137,13 @@ impl Ledger {
 
     /// Makes a rebalance due if anything is displaced. Room that another namespace frees is handed out only after this
     /// call, so that each of its changes stays cheap.
-    pub fn reconsider(&mut self) {
+    pub(crate) fn reconsider(&mut self) {
         self.is_due |= !self.displaced.is_empty() || !self.unhashed.is_empty();
     }
 
     /// Divides the maps among the Services again, if that is due. Returns the Services whose admission may have
     /// changed, each with whether it was served and whether it could have Maglev tables.
-    pub fn rebalance(&mut self) -> BTreeMap<Name, (bool, bool)> {
+    pub(super) fn rebalance(&mut self) -> BTreeMap<Name, (bool, bool)> {
         if !mem::take(&mut self.is_due) {
             return BTreeMap::new();
         }

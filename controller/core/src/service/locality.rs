@@ -29,7 +29,7 @@ pub enum Traffic {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Locality {
+pub(crate) struct Locality {
     /// An entry for each Service port that drops traffic because all its endpoints are on other nodes.
     starved: BTreeMap<Name, Vec<(Traffic, Family)>>,
     starved_totals: [usize; 4],
@@ -38,7 +38,7 @@ pub struct Locality {
 }
 
 impl Locality {
-    pub fn update(&mut self, name: &Name, index: &Index, node: &Text) {
+    pub(super) fn update(&mut self, name: &Name, index: &Index, node: &Text) {
         let service = index.served(name);
 
         for kind in self.starved.remove(name).unwrap_or_default() {
@@ -59,11 +59,11 @@ impl Locality {
         }
     }
 
-    pub fn starved_ports(&self, traffic: Traffic, family: Family) -> usize {
+    pub(crate) fn starved_ports(&self, traffic: Traffic, family: Family) -> usize {
         self.starved_totals[position((traffic, family))]
     }
 
-    pub fn take_changed_checks(&mut self) -> Vec<(Name, Option<HealthCheck>)> {
+    pub(crate) fn take_changed_checks(&mut self) -> Vec<(Name, Option<HealthCheck>)> {
         let with_check = |name: Name| {
             let check = self.checks.get(&name).cloned();
             (name, check)

@@ -5,11 +5,11 @@ use tidegate_common::{Backend, SetId};
 
 use crate::{Op, Tables};
 
-pub const ROWS: usize = CELLS.div_ceil(CELLS_IN_ROW) as usize;
+pub(super) const ROWS: usize = CELLS.div_ceil(CELLS_IN_ROW) as usize;
 const FREE: u16 = u16::MAX;
 
 /// The operations that give `set` the table for the backends in these slots.
-pub fn update(tables: &Tables, set: SetId, slots: &[Backend]) -> Vec<Op> {
+pub(super) fn update(tables: &Tables, set: SetId, slots: &[Backend]) -> Vec<Op> {
     // One backend needs no table, and too many do not fit in one.
     if !(2..=CELLS as usize).contains(&slots.len()) {
         return remove(tables, set).collect();
@@ -20,7 +20,7 @@ pub fn update(tables: &Tables, set: SetId, slots: &[Backend]) -> Vec<Op> {
     changed.map(|(key, row)| Op::MaglevRow(key, Some(row))).collect()
 }
 
-pub fn remove(tables: &Tables, set: SetId) -> impl Iterator<Item = Op> {
+pub(super) fn remove(tables: &Tables, set: SetId) -> impl Iterator<Item = Op> {
     let rows = tables.maglev_rows.range(RowKey { set, row: 0 }..=RowKey { set, row: u32::MAX });
     rows.map(|(&key, _)| Op::MaglevRow(key, None))
 }

@@ -35,7 +35,7 @@ use crate::trie::{all_source_ranges, within};
 use crate::{Config, Op, Owner, Plan, Tables};
 
 #[derive(Clone, Debug)]
-pub struct Services {
+pub(crate) struct Services {
     pub index: Index,
     pub locality: Locality,
     config: Config,
@@ -85,27 +85,27 @@ impl Part<'_> {
 }
 
 impl Services {
-    pub fn new(config: Config) -> Self {
+    pub(crate) fn new(config: Config) -> Self {
         let (index, locality, ids, round) = Default::default();
         Self { index, locality, config, ids, round, has_adopted: false, holds_failures: false }
     }
 
-    pub fn config(&self) -> &Config {
+    pub(crate) fn config(&self) -> &Config {
         &self.config
     }
 
-    pub fn set_service(&mut self, name: Name, service: Option<Service>) {
+    pub(crate) fn set_service(&mut self, name: Name, service: Option<Service>) {
         self.index.set_service(name, service, &self.config);
     }
 
     /// A frontend masquerades outsiders only if its family has a pod range.
-    pub fn set_pod_ranges(&mut self, ranges: Vec<IpNet>) {
+    pub(crate) fn set_pod_ranges(&mut self, ranges: Vec<IpNet>) {
         self.config.cluster_cidrs = ranges;
         self.index.invalidate_all_frontends();
     }
 
     /// Continues the round, until the plan has looked at `room` entries or more.
-    pub fn plan(&mut self, tables: &Tables, plan: &mut Plan, room: usize) {
+    pub(crate) fn plan(&mut self, tables: &Tables, plan: &mut Plan, room: usize) {
         self.index.admit(&self.config);
         if !self.has_adopted {
             self.adopt(tables);
@@ -140,7 +140,7 @@ impl Services {
     }
 
     /// Returns whether the round has ended.
-    pub fn settle(&mut self, unfinished: &BTreeSet<Work>) -> bool {
+    pub(crate) fn settle(&mut self, unfinished: &BTreeSet<Work>) -> bool {
         for name in self.round.settle(unfinished) {
             self.locality.update(&name, &self.index, &self.config.node_name);
         }
@@ -156,7 +156,7 @@ impl Services {
     }
 
     /// Makes all work dirty again that is not known to be done.
-    pub fn start_over(&mut self) {
+    pub(crate) fn start_over(&mut self) {
         let Round { planned, failed, unhashed, vacated, emptied } = mem::take(&mut self.round);
         self.index.dirty_services.extend(emptied.into_iter().chain(unhashed));
         self.index.dirty_frontends.extend(vacated);

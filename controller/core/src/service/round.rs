@@ -11,7 +11,7 @@ use crate::plan::Work;
 
 /// A round ends when all dirty work has been tried once.
 #[derive(Clone, Debug, Default)]
-pub struct Round {
+pub(super) struct Round {
     /// The work in the last plan, which may never be applied.
     pub planned: Batch,
     /// The work to retry in the next round.
@@ -26,7 +26,7 @@ pub struct Round {
 
 /// Work that has been taken out of the dirty sets.
 #[derive(Clone, Debug, Default)]
-pub struct Batch {
+pub(super) struct Batch {
     pub services: BTreeSet<Name>,
     pub frontends: BTreeMap<FrontendKey, Owner>,
     pub retired: BTreeMap<SetId, Owner>,
@@ -35,14 +35,14 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.services.is_empty() && self.frontends.is_empty() && self.retired.is_empty()
     }
 }
 
 impl Round {
     /// Keeps what the last plan left `unfinished`, and returns the Services that are done.
-    pub fn settle(&mut self, unfinished: &BTreeSet<Work>) -> BTreeSet<Name> {
+    pub(super) fn settle(&mut self, unfinished: &BTreeSet<Work>) -> BTreeSet<Name> {
         let Batch { mut services, frontends, retired, departures } = mem::take(&mut self.planned);
         let failed = &mut self.failed;
         if !unfinished.is_empty() {

@@ -11,7 +11,7 @@ use crate::{Op, Tables};
 
 /// Applied in the order of the fields, every slot below the count always holds a member, and no backend that stays is
 /// ever missing.
-pub struct Update {
+pub(super) struct Update {
     pub additions: Vec<Op>,
     /// The Maglev table changes while a backend that moves is in both its slots, so that it keeps its flows.
     pub table: Vec<Op>,
@@ -19,16 +19,16 @@ pub struct Update {
 }
 
 impl Update {
-    pub fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.additions.len() + self.table.len() + self.removals.len()
     }
 
-    pub fn into_ops(self) -> impl Iterator<Item = Op> {
+    pub(super) fn into_ops(self) -> impl Iterator<Item = Op> {
         [self.additions, self.table, self.removals].into_iter().flatten()
     }
 }
 
-pub fn update(tables: &Tables, set: SetId, desired: &Selection, is_hashed: bool) -> Update {
+pub(super) fn update(tables: &Tables, set: SetId, desired: &Selection, is_hashed: bool) -> Update {
     let member_puts = |draining| {
         (desired.members.iter())
             .map(move |(&backend, &member)| (MemberKey { set, backend }, member))
@@ -56,7 +56,7 @@ pub fn update(tables: &Tables, set: SetId, desired: &Selection, is_hashed: bool)
     }
 }
 
-pub fn remove(tables: &Tables, set: SetId) -> impl Iterator<Item = Op> {
+pub(super) fn remove(tables: &Tables, set: SetId) -> impl Iterator<Item = Op> {
     let count_delete = tables.backend_sets.contains_key(&set).then_some(Op::BackendSet(set, None));
     let member_deletes = members(tables, set).map(|key| Op::BackendMember(key, None));
     maglev::remove(tables, set).chain(count_delete).chain(slot_deletes(tables, set, 0)).chain(member_deletes)

@@ -37,7 +37,7 @@ pub struct LostFrontend<'a> {
 }
 
 impl Index {
-    pub fn views<'a>(&'a self, tables: &'a Tables) -> impl Iterator<Item = ServiceView<'a>> {
+    pub(crate) fn views<'a>(&'a self, tables: &'a Tables) -> impl Iterator<Item = ServiceView<'a>> {
         self.services().map(move |(name, service)| {
             let mut view = ServiceView { name, service, frontends: Vec::new(), lost: Vec::new() };
             let mut claims: Vec<Claim> =

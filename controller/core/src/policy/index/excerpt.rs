@@ -15,7 +15,7 @@ type Chosen<'a> = BTreeMap<(PolicyKind, &'a Name), &'a Spec>;
 
 impl Index {
     /// Copies the pods and the policies that select them, but not those policies' other peers.
-    pub fn copy_pods<'a>(&self, names: impl IntoIterator<Item = &'a Name>, to: &mut Self) {
+    pub(crate) fn copy_pods<'a>(&self, names: impl IntoIterator<Item = &'a Name>, to: &mut Self) {
         let pods =
             self.with_rivals(names.into_iter().filter_map(|name| self.pods.get(name)).flat_map(addresses));
         let policies = pods.iter().flat_map(|name| self.policies_of(name)).map(chosen).collect();
@@ -23,7 +23,7 @@ impl Index {
     }
 
     /// Copies the local pods, each policy that selects one before or after the change, and those policies' peers.
-    pub fn copy_for_change(&self, change: &[Event], to: &mut Self) {
+    pub(crate) fn copy_for_change(&self, change: &[Event], to: &mut Self) {
         let (mut policies, mut new_specs) = (Chosen::new(), Vec::new());
         let (mut changed_addresses, mut pods, mut namespaces) =
             (Vec::new(), BTreeSet::new(), BTreeSet::new());

@@ -10,13 +10,13 @@ use crate::trie::{all_source_ranges, within};
 use crate::{Op, Tables};
 
 impl Index {
-    pub fn zone(&self) -> Option<&Text> {
+    pub(crate) fn zone(&self) -> Option<&Text> {
         self.zone.as_ref()
     }
 
     /// The Services that the change touches, with every rival for one of their frontends. A name may belong to slices
     /// whose Service does not exist.
-    pub fn touched_by(&self, change: &[Event], takes_all: bool) -> BTreeSet<Name> {
+    pub(crate) fn touched_by(&self, change: &[Event], takes_all: bool) -> BTreeSet<Name> {
         let rivals = |name: &Name, service| {
             let bids = claims(name, service).flat_map(|claim| self.claims.get(&claim.frontend.key()));
             BTreeSet::from_iter(bids.map(|claim| &claim.service)).into_iter().cloned()
@@ -46,7 +46,7 @@ impl Index {
         touched
     }
 
-    pub fn events_of<'a>(&'a self, names: &'a BTreeSet<Name>) -> impl Iterator<Item = Event> {
+    pub(crate) fn events_of<'a>(&'a self, names: &'a BTreeSet<Name>) -> impl Iterator<Item = Event> {
         names.iter().flat_map(|name| {
             let slices = self.slices_of.get(name).iter().map(|slice| {
                 let slice = Name::new(&name.namespace, slice);
@@ -56,7 +56,7 @@ impl Index {
         })
     }
 
-    pub fn entries_of(&self, names: &BTreeSet<Name>, tables: &Tables) -> Tables {
+    pub(crate) fn entries_of(&self, names: &BTreeSet<Name>, tables: &Tables) -> Tables {
         let (mut copy, mut sets) = (Tables::default(), BTreeSet::new());
         for key in names.iter().flat_map(|name| self.held(name)).map(|(claim, _)| claim.frontend.key()) {
             let Some(&frontend) = tables.frontends.get(&key) else { continue };
