@@ -114,32 +114,15 @@ pub struct Refusal<'a> {
     pub(crate) cause: &'a Cause,
 }
 
+/// The limit that an object exceeds. [`Refusal`]'s message explains each.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
-    ServiceEntries {
-        needed: usize,
-        quota: usize,
-    },
-    ServiceWork {
-        needed: usize,
-        quota: usize,
-    },
-    NamespaceServices {
-        quota: usize,
-    },
-    PolicyEntries {
-        needed: usize,
-        quota: usize,
-    },
-    PolicyWork {
-        needed: usize,
-        quota: usize,
-    },
-    /// The namespace's rules split peers into so many classes that other namespaces' entries multiply.
-    SplitPeers {
-        entries: usize,
-        limit: usize,
-    },
+    ServiceEntries { needed: usize, quota: usize },
+    ServiceWork { needed: usize, quota: usize },
+    NamespaceServices { quota: usize },
+    PolicyEntries { needed: usize, quota: usize },
+    PolicyWork { needed: usize, quota: usize },
+    SplitPeers { entries: usize, limit: usize },
     NoRoom(MapId),
 }
 

@@ -96,12 +96,8 @@ impl Index {
             }
             uses.extend(counts.into_iter().filter_map(|(name, (pods, subjects))| {
                 let name = Name { namespace: namespace.clone(), name: name.clone() };
-                Some(Use {
-                    policy: self.policies.get(PolicyKind::NetworkPolicy, &name)?,
-                    direction,
-                    pods,
-                    subjects,
-                })
+                let policy = self.policies.get(PolicyKind::NetworkPolicy, &name)?;
+                Some(Use { policy, direction, pods, subjects })
             }));
         }
         how(&uses, self.pods.count_in(namespace))

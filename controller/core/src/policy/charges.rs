@@ -45,10 +45,8 @@ impl DesiredClasses {
             let (subjects, (numbered, named)) = (self.subjects.holders(key).len(), port_entries(&rule.rule));
             let (fixed, per_class) =
                 if rule.is_for_any_peer() { (numbered + named, named) } else { (0, numbered + named) };
-            (
-                key,
-                Cost { policy: &rule.name.policy, fixed: subjects * fixed, per_class: subjects * per_class },
-            )
+            let (fixed, per_class) = (subjects * fixed, subjects * per_class);
+            (key, Cost { policy: &rule.name.policy, fixed, per_class })
         })
     }
 

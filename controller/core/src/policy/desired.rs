@@ -59,25 +59,15 @@ impl DesiredClasses {
 
     /// Classifies the index's dirty veths and peers again, and adds the keys that may have changed to `dirty`.
     pub(super) fn refresh(&mut self, index: &mut Index, tables: &Tables, dirty: &mut DirtyKeys) {
-        let interfaces = mem::take(&mut index.dirty_veths);
-        self.refresh_subjects(&interfaces, index, tables, dirty);
-        dirty.pods.extend(interfaces);
-
-        let mut peers = mem::take(&mut index.dirty_peers);
-        self.rules.invalidate_changed_peers(index, &mut peers);
-        self.refresh_peers(&peers, index, tables, dirty);
-        dirty.peers.extend(peers);
+        self.refresh_subjects(index, tables, dirty);
+        self.refresh_peers(index, tables, dirty);
     }
 
-    fn refresh_subjects(
-        &mut self,
-        interfaces: &BTreeSet<InterfaceIndex>,
-        index: &Index,
-        tables: &Tables,
-        dirty: &mut DirtyKeys,
-    ) {
+    fn refresh_subjects(&mut self, index: &mut Index, tables: &Tables, dirty: &mut DirtyKeys) {
+        let veths = mem::take(&mut index.dirty_veths);
+        dirty.pods.extend(&veths);
         let mut rules = BTreeMap::new();
-        let subjects = interfaces.iter().copied().flat_map(Subject::all_at);
+        let subjects = veths.into_iter().flat_map(Subject::all_at);
         let signatures = subjects.map(|subject| (subject, subject.classify(index, &mut rules)));
         let touched = self.subjects.reassign(
             signatures,
@@ -107,13 +97,9 @@ impl DesiredClasses {
         }
     }
 
-    fn refresh_peers(
-        &mut self,
-        keys: &BTreeSet<NetworkKey>,
-        index: &Index,
-        tables: &Tables,
-        dirty: &mut DirtyKeys,
-    ) {
+    fn refresh_peers(&mut self, index: &mut Index, tables: &Tables, dirty: &mut DirtyKeys) {
+        let mut keys = mem::take(&mut index.dirty_peers);
+        self.rules.invalidate_changed_peers(index, &mut keys);
         let mut classifier = PeerClassifier::new(&self.rules, index);
         let signatures = keys.iter().map(|&key| (key, classifier.classify(key)));
         let installed =
@@ -123,6 +109,7 @@ impl DesiredClasses {
                 self.invalidate_class(class, &signature, dirty);
             }
         }
+        dirty.peers.extend(keys);
     }
 
     fn invalidate_class(&self, class: u32, signature: &Signature, dirty: &mut DirtyKeys) {

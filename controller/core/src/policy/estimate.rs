@@ -106,6 +106,7 @@ struct Edge {
 }
 
 /// Visits the prefixes from the outside in, and tracks the holders: the rules that match the current prefix.
+#[derive(Default)]
 struct Sweep {
     reaches: Vec<Reach>,
     /// For each block: 1 for each of its exceptions around the prefix, and -1 if the block itself is. The block matches
@@ -131,14 +132,9 @@ fn sweep(rules: &[&Rule]) -> Vec<Reach> {
     for (rule, listed) in rules.iter().enumerate() {
         for peer in listed.peers.iter().flatten() {
             if let Peer::Block { network, except } = peer {
-                let edge = |network, is_except| Edge {
-                    prefix: network_key(network),
-                    rule,
-                    block: blocks,
-                    is_except,
-                };
-                edges.push(edge(*network, false));
-                edges.extend(except.iter().map(|&network| edge(network, true)));
+                let edge = |prefix, is_except| Edge { prefix, rule, block: blocks, is_except };
+                edges.push(edge(network_key(*network), false));
+                edges.extend(except.iter().map(|&network| edge(network_key(network), true)));
                 blocks += 1;
             }
         }
@@ -151,13 +147,10 @@ fn sweep(rules: &[&Rule]) -> Vec<Reach> {
         reaches: vec![Reach::default(); count],
         blocks: vec![0; blocks],
         rules: vec![(0, 0, 0); count],
-        holders: 0,
         hashes: (0..count).map(|rule| hasher.hash_one(rule)).collect(),
-        hash: 0,
         classes: HashSet::with_capacity(edges.len()),
-        prefixes: 0,
-        deepest: (0, 0),
         spans: Vec::with_capacity(blocks),
+        ..Sweep::default()
     };
     let mut around: Vec<Edge> = Vec::new();
     for here in edges.chunk_by(|one, next| one.prefix == next.prefix) {

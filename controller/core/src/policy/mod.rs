@@ -160,8 +160,7 @@ impl Policy {
             let Some(desired) = self.desired.entries(pair) else {
                 return installed.map(|key| (key, Desired::Unreachable)).collect::<Vec<_>>();
             };
-            let covered =
-                |key| (key, Desired::Covered(longest_match(&desired, key).copied().unwrap_or_default()));
+            let covered = |key| (key, Desired::Covered(verdicts::lookup(&desired, key)));
             let leaving = installed.filter(|key| !desired.contains_key(key)).map(covered);
             leaving.chain(desired.iter().map(|(&key, &verdict)| (key, Desired::Entry(verdict)))).collect()
         });

@@ -41,7 +41,7 @@ pub(super) fn entries<'a>(pair: Pair, grants: impl Iterator<Item = Grant<'a>>) -
     let mut entries = Verdicts::new();
     for &key in tiers.iter().flat_map(Verdicts::keys).collect::<BTreeSet<_>>() {
         let verdict = deciding(&tiers, key);
-        if verdict != longest_match(&entries, key).copied().unwrap_or_default() {
+        if verdict != lookup(&entries, key) {
             entries.insert(key, verdict);
         }
     }
@@ -50,11 +50,12 @@ pub(super) fn entries<'a>(pair: Pair, grants: impl Iterator<Item = Grant<'a>>) -
 
 /// The verdict of the first layer that decides for a prefix, or zero.
 fn deciding(layers: &[Verdicts], key: RuleKey) -> Verdict {
-    layers
-        .iter()
-        .filter_map(|layer| longest_match(layer, key).copied())
-        .find(Verdict::decides)
-        .unwrap_or_default()
+    layers.iter().map(|layer| lookup(layer, key)).find(Verdict::decides).unwrap_or_default()
+}
+
+/// The verdict of the longest prefix that covers the key, or zero.
+pub(super) fn lookup(entries: &Verdicts, key: RuleKey) -> Verdict {
+    longest_match(entries, key).copied().unwrap_or_default()
 }
 
 /// Whether the second class is allowed wherever the first is. The arguments are one subject's entries for any peer and

@@ -43,23 +43,20 @@ impl Index {
         if self.service(&name) == service.as_ref() {
             return;
         }
-        self.withdraw(&name, self.ledger.serves(&name));
+        self.set_holdings(&name, self.ledger.serves(&name), false);
         match service {
             Some(service) => self.services.insert(name.clone(), Box::new(service)),
             None => self.services.remove(&name),
         };
         self.update_demand(&name, config);
         self.turned.remove(&name);
-        self.enter(&name, self.ledger.serves(&name));
+        self.set_holdings(&name, self.ledger.serves(&name), true);
         self.dirty_services.insert(name);
     }
 
-    fn enter(&mut self, name: &Name, is_served: bool) {
-        if is_served { self.set_claims(name, true) } else { self.set_reserved(name, true) }
-    }
-
-    fn withdraw(&mut self, name: &Name, was_served: bool) {
-        if was_served { self.set_claims(name, false) } else { self.set_reserved(name, false) }
+    /// Adds or removes what a Service holds: its claims if it is served, and otherwise its reserved ClusterIPs.
+    fn set_holdings(&mut self, name: &Name, is_served: bool, are_held: bool) {
+        if is_served { self.set_claims(name, are_held) } else { self.set_reserved(name, are_held) }
     }
 
     fn set_reserved(&mut self, name: &Name, are_reserved: bool) {
@@ -122,8 +119,8 @@ impl Index {
         for (name, old @ (was_served, _)) in before {
             let new @ (is_served, _) = standing(&self.ledger, &name);
             if new != old && (was_served || is_served) {
-                self.withdraw(&name, was_served);
-                self.enter(&name, is_served);
+                self.set_holdings(&name, was_served, false);
+                self.set_holdings(&name, is_served, true);
                 if was_served != is_served && !self.turned.remove(&name) {
                     self.turned.insert(name.clone());
                 }
