@@ -32,7 +32,7 @@ fn reach(rule: &NamedRule) -> Option<Text> {
 }
 
 impl RulesInForce {
-    pub(crate) fn get(&self, rule: RuleRef) -> &NamedRule {
+    pub(super) fn get(&self, rule: RuleRef) -> &NamedRule {
         &self.rules[&rule]
     }
 
@@ -46,7 +46,7 @@ impl RulesInForce {
     }
 
     /// Returns whether anything changed.
-    pub(crate) fn set(&mut self, key: RuleRef, name: RuleName, rank: Rank, listed: &OrderedRule) -> bool {
+    pub(super) fn set(&mut self, key: RuleRef, name: RuleName, rank: Rank, listed: &OrderedRule) -> bool {
         let OrderedRule { name: title, action, rule } = listed;
         let old = self.rules.get(&key);
         if old

@@ -49,7 +49,7 @@ impl Pods {
         self.by_namespace.get(namespace).map_or(0, BTreeMap::len)
     }
 
-    pub(crate) fn set(&mut self, name: Name, pod: Option<Pod>) {
+    pub(super) fn set(&mut self, name: Name, pod: Option<Pod>) {
         let neighbours = self.by_namespace.entry(name.namespace.clone()).or_default();
         if let Some(old) = neighbours.remove(&name.name) {
             addresses(&old).for_each(|address| self.claims.remove(&address, &Claim::of(&name, &old)));

@@ -143,7 +143,7 @@ impl Policies {
         self.stored.get(&key(kind, name)).map(Box::as_ref)
     }
 
-    pub(crate) fn set(&mut self, kind: PolicyKind, name: Name, spec: Option<Spec>) {
+    pub(super) fn set(&mut self, kind: PolicyKind, name: Name, spec: Option<Spec>) {
         let key = key(kind, &name);
         let old = self.stored.remove(&key);
         if let Some(spec) = spec {

@@ -86,7 +86,7 @@ impl Tenants {
         }
     }
 
-    pub(crate) fn set_pod(&mut self, interface: InterfaceIndex, new: Option<(Text, Shape)>) {
+    pub(super) fn set_pod(&mut self, interface: InterfaceIndex, new: Option<(Text, Shape)>) {
         if self.pods.get(&interface) == new.as_ref() {
             return;
         }

@@ -39,7 +39,7 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    pub(crate) fn set_service(&mut self, name: Name, service: Option<Service>, config: &Config) {
+    pub(super) fn set_service(&mut self, name: Name, service: Option<Service>, config: &Config) {
         if self.service(&name) == service.as_ref() {
             return;
         }
