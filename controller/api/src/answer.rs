@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
-use tidegate_core::Verdict;
+use tidegate_core::connection::Verdict;
 
 #[derive(Serialize, Deserialize)]
 pub struct Answer {

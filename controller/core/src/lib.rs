@@ -3,7 +3,10 @@
 //! An [`Engine`] observes [`model::Event`]s, makes a [`Plan`] for what they touched, and applies it to a
 //! [`MapStore`], keeping its [`Tables`] equal to the store.
 
+#![warn(unreachable_pub)]
+
 mod backoff;
+mod config;
 pub mod connection;
 mod engine;
 mod groups;
@@ -16,6 +19,7 @@ mod policy;
 mod problems;
 pub mod queue;
 mod quota;
+mod released;
 mod repair;
 mod report;
 mod service;
@@ -24,8 +28,8 @@ pub mod text;
 mod trie;
 
 pub use backoff::Backoff;
-pub use connection::Verdict;
-pub use engine::{Config, Engine, LocalDetection, ObjectCounts};
+pub use config::{Config, LocalDetection};
+pub use engine::{Engine, ObjectCounts};
 pub use lookup::Decision;
 pub use maps::{Entries, MapId, Op, Table, Tables};
 pub use plan::Plan;

@@ -1,4 +1,4 @@
-//! A plan: map operations in a safe order, in steps that say what a failure holds back.
+//! A plan: map operations in a safe order, grouped in steps so that a failure blocks only what depends on it.
 
 use std::collections::BTreeSet;
 
@@ -7,10 +7,10 @@ use tidegate_common::{FrontendKey, SetId};
 use crate::model::Name;
 use crate::{Failure, MapStore, Op, Owner, SyncReport, Tables};
 
-/// A longer one saves no more time, and takes memory.
+/// A longer batch is no faster, and takes more memory.
 const LONGEST_BATCH: usize = 256;
 
-/// What stays marked when a step does not finish.
+/// What stays dirty when a step does not finish.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Work {
     Policy,
@@ -36,27 +36,27 @@ pub(crate) struct Step {
 }
 
 impl Step {
-    pub fn new(owner: Owner, work: Work, ops: impl IntoIterator<Item = Op>) -> Self {
+    pub(crate) fn new(owner: Owner, work: Work, ops: impl IntoIterator<Item = Op>) -> Self {
         let ops = ops.into_iter().collect();
         Self { owner, work, ops, prerequisites: Vec::new(), is_held_back: false, counts_as_written: true }
     }
 
     /// Runs only if all of these finished.
-    pub fn after(self, steps: impl IntoIterator<Item = StepId>) -> Self {
+    pub(crate) fn after(self, steps: impl IntoIterator<Item = StepId>) -> Self {
         Self { prerequisites: steps.into_iter().collect(), ..self }
     }
 
-    /// If something that it needs failed in an earlier part of the plan, it does not run.
-    pub fn held_back(self, is_held_back: bool) -> Self {
+    /// Skips the step if `is_held_back`: something that it needs failed in an earlier part of the plan.
+    pub(crate) fn held_back(self, is_held_back: bool) -> Self {
         Self { is_held_back, ..self }
     }
 
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.ops.len()
     }
 
-    /// Puts only entries that the same plan goes on to delete.
-    pub fn on_the_way_out(self) -> Self {
+    /// For a step that stages entries which the same plan then deletes. They do not count as written.
+    pub(crate) fn before_deletion(self) -> Self {
         Self { counts_as_written: false, ..self }
     }
 

@@ -2,8 +2,9 @@
 
 use tidegate_api::answer::{Explanation, Miss};
 use tidegate_common::RuleId;
+use tidegate_core::connection::Verdict;
 use tidegate_core::model::{Direction, Name, PolicyKind, Tier};
-use tidegate_core::{Decision, Engine, PolicyView, Question, RuleName, Verdict};
+use tidegate_core::{Decision, Engine, PolicyView, Question, RuleName};
 
 use crate::route::{Host, Places, Route};
 

@@ -2,7 +2,8 @@
 
 use tidegate_api::answer::{Answer, Connection};
 use tidegate_api::plan::{Affected, Effect, Forecast, MapCost};
-use tidegate_core::{MapId, SyncReport, Verdict};
+use tidegate_core::connection::Verdict;
+use tidegate_core::{MapId, SyncReport};
 
 use crate::explainer::objection;
 

@@ -4,8 +4,9 @@ use anyhow::Result;
 use tidegate_api::answer::{Answer, Connection, Explanation, Party};
 use tidegate_api::question::Question;
 use tidegate_common::InterfaceIndex;
+use tidegate_core::connection::Verdict;
 use tidegate_core::model::{Direction, Event, Name};
-use tidegate_core::{Config, Engine, MemoryStore, SyncReport, Tables, Verdict};
+use tidegate_core::{Config, Engine, MemoryStore, SyncReport, Tables};
 
 use crate::explainer::{Explainer, decide, verdict};
 use crate::refusals::refusals;

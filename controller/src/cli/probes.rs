@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::cli::output::{self, Format};
 use tidegate_api::question::{Port, Question};
-use tidegate_core::Verdict;
+use tidegate_core::connection::Verdict;
 use tidegate_core::text::printable;
 use tidegate_kube::manifests::{LARGEST_FILE, decode_text};
 

@@ -1,30 +1,30 @@
-//! Which namespace the entries of `policy_rules` are due to, once the classes are known.
+//! Charges each entry of `policy_rules` to a namespace, its quota owner, once the classes are known.
 //!
-//! All namespaces share the peer classes. So one that tells many peers apart multiplies another's rule that holds
-//! them all. The larger factor pays for the product, and that of a namespace that has just changed counts more.
+//! All namespaces share the peer classes. One that splits peers into many classes therefore multiplies the entries of
+//! another's rule that matches them all. The product is charged to the namespace with the larger factor.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 
 use tidegate_common::Staged;
 
+use super::desired::DesiredClasses;
 use super::estimate::Sizes;
-use super::rule::RuleRef;
-use super::wanted::Wanted;
+use super::rule::{RuleRef, port_entries};
 use crate::Tables;
 use crate::model::{Name, Text};
 
-/// How many times the factor of a namespace that has just changed counts.
+/// Multiplies the factor of a namespace that has just changed, so that it is refused before an established one.
 const NEWCOMER_WEIGHT: usize = 4;
 
-/// By namespace. The cluster's policies have the empty one.
-pub type Charges = BTreeMap<Text, Charge>;
+/// By namespace. Cluster policies are under the empty name.
+pub(super) type Charges = BTreeMap<Text, Charge>;
 
 #[derive(Default)]
-pub struct Charge {
-    /// What its policies would take if there were no others.
+pub(super) struct Charge {
+    /// What the namespace's policies would take if there were no others.
     pub own: Sizes,
-    /// What it pays for, with its products.
+    /// All entries charged to the namespace, products included.
     pub entries: usize,
 }
 
@@ -35,25 +35,23 @@ struct Cost<'a> {
     per_class: usize,
 }
 
-/// A class as one namespace sees it: a hash of that namespace's rules in it. What numbers a port name has is
-/// up to the peers, so the classes that differ only in those are products.
-type Sight<'a> = (&'a Text, u64);
+/// A namespace, and a hash of its rules in one class. Port names are left out: the peers choose their numbers, so
+/// classes that differ only in those count as products.
+type Projection<'a> = (&'a Text, u64);
 
-impl Wanted {
+impl DesiredClasses {
     fn costs(&self) -> impl Iterator<Item = (RuleRef, Cost<'_>)> {
         self.rules.all().map(|(key, rule)| {
-            let (subjects, (numbered, named)) = (self.subjects.holders(key).len(), rule.port_prefixes());
+            let (subjects, (numbered, named)) = (self.subjects.holders(key).len(), port_entries(&rule.rule));
             let (fixed, per_class) =
                 if rule.is_for_any_peer() { (numbered + named, named) } else { (0, numbered + named) };
-            (
-                key,
-                Cost { policy: &rule.name.policy, fixed: subjects * fixed, per_class: subjects * per_class },
-            )
+            let (fixed, per_class) = (subjects * fixed, subjects * per_class);
+            (key, Cost { policy: &rule.name.policy, fixed, per_class })
         })
     }
 
     /// What each namespace's rules take, each counted as if no other covered its ports.
-    pub fn entries_by_namespace(&self) -> BTreeMap<&Text, usize> {
+    pub(super) fn entries_by_namespace(&self) -> BTreeMap<&Text, usize> {
         let mut entries = BTreeMap::new();
         for (key, cost) in self.costs() {
             *entries.entry(&cost.policy.namespace).or_default() +=
@@ -62,9 +60,9 @@ impl Wanted {
         entries
     }
 
-    /// Of the namespaces that have `changed`. At a start all have, so those with a rule in the `adopted` tables
-    /// are left out.
-    pub fn newcomers(&self, changed: &BTreeSet<Text>, adopted: Option<&Tables>) -> BTreeSet<Text> {
+    /// The `changed` namespaces that count as new. At a start all have changed, so those that already have a rule in
+    /// the `adopted` tables are left out.
+    pub(super) fn newcomers(&self, changed: &BTreeSet<Text>, adopted: Option<&Tables>) -> BTreeSet<Text> {
         let verdicts =
             adopted.into_iter().flat_map(|it| it.policy_rules.values().map(|rule| rule.at(it.epoch)));
         let ids: BTreeSet<_> = verdicts.map(|verdict| verdict.rule).collect();
@@ -75,7 +73,7 @@ impl Wanted {
         newcomers
     }
 
-    pub fn charges(&self, newcomers: &BTreeSet<Text>) -> Charges {
+    pub(super) fn charges(&self, newcomers: &BTreeSet<Text>) -> Charges {
         let (costs, hasher) = (BTreeMap::from_iter(self.costs()), RandomState::new());
         let mut charges = Charges::new();
         let mut charge_own = |policy: &Name, entries| {
@@ -85,44 +83,48 @@ impl Wanted {
         };
         costs.values().for_each(|cost| charge_own(cost.policy, cost.fixed));
 
-        // For each class, who sees it, and what their rules take there beyond their own.
-        let mut classes: Vec<Vec<(Sight, usize)>> = Vec::new();
-        let mut lookalikes: BTreeMap<Sight, usize> = BTreeMap::new();
+        // For each class: the namespaces with rules in it, and the entries that those rules take only because the class
+        // was split from another.
+        let mut classes: Vec<Vec<(Projection, usize)>> = Vec::new();
+        let mut lookalikes: BTreeMap<Projection, usize> = BTreeMap::new();
         for signature in self.peers.signatures() {
             let mut matches: BTreeMap<&Text, Vec<_>> = BTreeMap::new();
             for found in signature.matches.iter() {
                 matches.entry(&costs[&found.rule].policy.namespace).or_default().push(found.rule);
             }
-            let sights = matches.into_iter().map(|(namespace, matches)| {
-                let sight = (namespace, hasher.hash_one(&matches));
+            let projections = matches.into_iter().map(|(namespace, matches)| {
+                let projection = (namespace, hasher.hash_one(&matches));
                 let costs = matches.iter().map(|rule| &costs[rule]);
-                let count = lookalikes.entry(sight).or_default();
+                let count = lookalikes.entry(projection).or_default();
                 *count += 1;
                 if *count == 1 {
                     costs.for_each(|cost| charge_own(cost.policy, cost.per_class));
-                    return (sight, 0);
+                    return (projection, 0);
                 }
-                (sight, costs.map(|cost| cost.per_class).sum())
+                (projection, costs.map(|cost| cost.per_class).sum())
             });
-            classes.push(sights.collect());
+            classes.push(projections.collect());
         }
 
         let mut ways: BTreeMap<&Text, usize> = BTreeMap::new();
         lookalikes.keys().for_each(|(namespace, _)| *ways.entry(namespace).or_default() += 1);
         let weight = |namespace: &Text| match namespace.as_str() {
-            // The cluster's policies cannot be refused, so a namespace must pay.
+            // Cluster policies cannot be refused, so a namespace must be the quota owner.
             "" => 0,
             _ if newcomers.contains(namespace) => NEWCOMER_WEIGHT,
             _ => 1,
         };
-        for sights in classes {
-            // The class exists for the sake of the namespace to which it looks like the fewest others.
-            let rarest = sights.iter().map(|(sight, _)| sight).min_by_key(|sight| lookalikes[sight]);
+        for projections in classes {
+            // The split is attributed to the namespace whose projection of this class is the rarest.
+            let rarest = projections
+                .iter()
+                .map(|(projection, _)| projection)
+                .min_by_key(|projection| lookalikes[projection]);
             let Some(&(splitter, _)) = rarest else { continue };
-            for &((namespace, _), entries) in &sights {
+            for &((namespace, _), entries) in &projections {
                 let is_splitters = weight(splitter) * ways[splitter] > weight(namespace) * entries;
-                let payer = if is_splitters { splitter } else { namespace };
-                charges.entry(payer.clone()).or_default().entries += entries;
+                let quota_owner = if is_splitters { splitter } else { namespace };
+                charges.entry(quota_owner.clone()).or_default().entries += entries;
             }
         }
         charges

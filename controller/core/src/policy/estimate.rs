@@ -1,7 +1,7 @@
 //! What the NetworkPolicies of one namespace would take, counted from the objects alone.
 //!
-//! Blocks make their classes whatever else is in the cluster, so those are counted here. A rule's selectors count
-//! as one class, until [`super::charges`] has seen the pods.
+//! The classes of `ipBlock`s do not depend on the cluster, so they are counted here. A rule's selectors count as one
+//! class here, and [`super::charges`] counts them exactly.
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
@@ -10,82 +10,42 @@ use std::ops::Range;
 use tidegate_common::NetworkKey;
 
 use super::policies::Stored;
-use super::ports::prefixes;
-use super::rule::port_names;
 use crate::model::{Direction, Name, Peer, Rule};
 use crate::trie::{Prefix, network_key};
 
-/// The pods that a peer counts as tried on, if it reaches beyond its namespace. Their real number is up to others.
+/// The assumed number of pods for a peer that reaches beyond its namespace. The real number depends on other tenants,
+/// so it is not used.
 const FOREIGN_PODS: usize = 1000;
-/// The fewest that it counts as tried on otherwise, since pods may come later.
+/// The least number of pods assumed for a peer within the namespace, since pods may come later.
 const OWN_PODS: usize = 100;
 /// Trying a selector on a pod is cheap, and in a large namespace it mostly fails.
 const PODS_PER_STEP: usize = 4;
 
-/// What a policy's rules for one direction list.
-#[derive(Clone, Debug, Default)]
-pub struct Bulk {
-    /// For each rule, the entries that its ports take.
-    ports: Vec<u32>,
-    /// Ports and blocks.
-    items: usize,
-    own_selectors: usize,
-    foreign_selectors: usize,
-}
-
-impl Bulk {
-    pub fn of<'a>(rules: impl Iterator<Item = &'a Rule>, direction: Direction) -> Self {
-        let mut bulk = Self::default();
-        for rule in rules {
-            let numbered = rule.ports.as_ref().map_or(1, |ports| prefixes(ports, &[]).count());
-            bulk.ports.push((numbered + port_names(rule).count()) as u32);
-            bulk.items += rule.ports.as_ref().map_or(0, Vec::len);
-            let looks_at_every_pod =
-                rule.peers.is_none() && direction == Direction::Egress && port_names(rule).next().is_some();
-            bulk.foreign_selectors += usize::from(looks_at_every_pod);
-            for peer in rule.peers.iter().flatten() {
-                match peer {
-                    Peer::Block { except, .. } => bulk.items += 1 + except.len(),
-                    Peer::Pods { namespaces: None, .. } => bulk.own_selectors += 1,
-                    _ => bulk.foreign_selectors += 1,
-                }
-            }
-        }
-        bulk
-    }
-}
-
-/// A policy's rules for one direction, and how many local pods and classes of them are under those.
-pub struct Use<'a> {
+/// A policy's rules for one direction, and how many local pods and subject classes they apply to.
+pub(super) struct Use<'a> {
     pub policy: &'a Stored,
     pub direction: Direction,
     pub pods: usize,
     pub subjects: usize,
 }
 
-impl Use<'_> {
-    fn rules(&self) -> impl Iterator<Item = &Rule> {
-        self.policy.spec.rules(self.direction).unwrap_or_default().iter().map(|listed| &listed.rule)
-    }
-}
-
 /// Upper bounds: each rule counts as if no other covered its ports.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Size {
+pub(super) struct Size {
     pub rule_entries: usize,
     pub peer_entries: usize,
     pub work: usize,
 }
 
 impl Size {
-    pub fn entries(&self) -> usize {
+    pub(super) fn entries(&self) -> usize {
         self.rule_entries + self.peer_entries
     }
 }
 
-pub type Sizes = BTreeMap<Name, Size>;
+pub(super) type Sizes = BTreeMap<Name, Size>;
 
-pub fn total(sizes: &Sizes) -> Size {
+pub(super) fn total(sizes: &Sizes) -> Size {
     sizes.values().fold(Size::default(), |sum, size| Size {
         rule_entries: sum.rule_entries + size.rule_entries,
         peer_entries: sum.peer_entries + size.peer_entries,
@@ -93,8 +53,8 @@ pub fn total(sizes: &Sizes) -> Size {
     })
 }
 
-/// The work that is known without looking at a rule.
-pub fn glance(uses: &[Use], pods_in_namespace: usize) -> Sizes {
+/// A lower bound on the work, from each policy's totals alone.
+pub(super) fn measure_work(uses: &[Use], pods_in_namespace: usize) -> Sizes {
     let mut sizes = Sizes::new();
     for Use { policy, direction, pods, .. } in uses {
         let bulk = policy.bulk(*direction);
@@ -106,13 +66,14 @@ pub fn glance(uses: &[Use], pods_in_namespace: usize) -> Sizes {
     sizes
 }
 
-pub fn measure(uses: &[Use], pods_in_namespace: usize) -> Sizes {
-    let rules = Vec::from_iter(uses.iter().flat_map(Use::rules));
-    let mut reaches = sweep(rules.into_iter()).into_iter();
-    let mut sizes = glance(uses, pods_in_namespace);
+pub(super) fn measure(uses: &[Use], pods_in_namespace: usize) -> Sizes {
+    let rules = Vec::from_iter(uses.iter().flat_map(|it| it.policy.spec.matchers(it.direction)));
+    let mut reaches = sweep(&rules).into_iter();
+    let mut sizes = measure_work(uses, pods_in_namespace);
     for it in uses {
         let size = sizes.entry(it.policy.name.clone()).or_default();
-        for ((rule, &ports), reach) in it.rules().zip(&it.policy.bulk(it.direction).ports).zip(&mut reaches) {
+        let rules = it.policy.spec.matchers(it.direction);
+        for ((rule, &ports), reach) in rules.zip(&it.policy.bulk(it.direction).ports).zip(&mut reaches) {
             let is_block = |peer: &Peer| matches!(peer, Peer::Block { .. });
             let has_others = !rule.peers.as_ref().is_some_and(|peers| peers.iter().all(is_block));
             size.rule_entries += it.subjects * (reach.classes + usize::from(has_others)) * ports as usize;
@@ -127,11 +88,11 @@ pub fn measure(uses: &[Use], pods_in_namespace: usize) -> Sizes {
 #[derive(Clone, Copy, Default)]
 struct Reach {
     classes: usize,
-    /// For each prefix that it is the first to list, the blocks and exceptions around that.
+    /// The number of blocks and exceptions around each of the `new_prefixes`, summed.
     edges: usize,
-    /// Those prefixes.
+    /// The prefixes that this rule is the first to list.
     new_prefixes: usize,
-    /// Whether it holds the prefix that most rules hold. Each pod there is matched with them all.
+    /// Whether the rule matches the prefix that most rules match. Each pod there is tested against all those rules.
     is_in_deepest: bool,
 }
 
@@ -144,12 +105,15 @@ struct Edge {
     is_except: bool,
 }
 
-/// Visits the prefixes from the outside in, and keeps track of the rules that hold the current one.
+/// Visits the prefixes from the outside in, and tracks the holders: the rules that match the current prefix.
+#[derive(Default)]
 struct Sweep {
     reaches: Vec<Reach>,
-    /// For each block, the exceptions around the prefix less the block itself: at -1 the block holds it.
+    /// For each block: 1 for each of its exceptions around the prefix, and -1 if the block itself is. The block matches
+    /// the prefix if the sum is negative.
     blocks: Vec<isize>,
-    /// For each rule, how many of its blocks hold the prefix, and the counts below when the first came to.
+    /// For each rule: how many of its blocks match the prefix, and the counts of `classes` and `prefixes` when it began
+    /// to match.
     rules: Vec<(usize, usize, usize)>,
     holders: usize,
     /// A sum of hashes stands for the set of holders, which would take too long to list each time.
@@ -163,19 +127,14 @@ struct Sweep {
     spans: Vec<(usize, Range<usize>)>,
 }
 
-fn sweep<'a>(rules: impl ExactSizeIterator<Item = &'a Rule>) -> Vec<Reach> {
+fn sweep(rules: &[&Rule]) -> Vec<Reach> {
     let (count, mut edges, mut blocks) = (rules.len(), Vec::new(), 0);
-    for (rule, listed) in rules.enumerate() {
+    for (rule, listed) in rules.iter().enumerate() {
         for peer in listed.peers.iter().flatten() {
             if let Peer::Block { network, except } = peer {
-                let edge = |network, is_except| Edge {
-                    prefix: network_key(network),
-                    rule,
-                    block: blocks,
-                    is_except,
-                };
-                edges.push(edge(*network, false));
-                edges.extend(except.iter().map(|&network| edge(network, true)));
+                let edge = |prefix, is_except| Edge { prefix, rule, block: blocks, is_except };
+                edges.push(edge(network_key(*network), false));
+                edges.extend(except.iter().map(|&network| edge(network_key(network), true)));
                 blocks += 1;
             }
         }
@@ -188,13 +147,10 @@ fn sweep<'a>(rules: impl ExactSizeIterator<Item = &'a Rule>) -> Vec<Reach> {
         reaches: vec![Reach::default(); count],
         blocks: vec![0; blocks],
         rules: vec![(0, 0, 0); count],
-        holders: 0,
         hashes: (0..count).map(|rule| hasher.hash_one(rule)).collect(),
-        hash: 0,
         classes: HashSet::with_capacity(edges.len()),
-        prefixes: 0,
-        deepest: (0, 0),
         spans: Vec::with_capacity(blocks),
+        ..Sweep::default()
     };
     let mut around: Vec<Edge> = Vec::new();
     for here in edges.chunk_by(|one, next| one.prefix == next.prefix) {
@@ -217,7 +173,7 @@ fn sweep<'a>(rules: impl ExactSizeIterator<Item = &'a Rule>) -> Vec<Reach> {
 }
 
 impl Sweep {
-    /// Goes into an edge with 1, and out of it with -1.
+    /// Enters an edge if `way` is 1, and leaves it if `way` is -1.
     fn cross(&mut self, edge: Edge, way: isize) {
         let block = &mut self.blocks[edge.block];
         let held = *block < 0;

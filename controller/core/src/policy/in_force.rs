@@ -9,22 +9,21 @@ use super::classes::{Match, Signature};
 use super::index::Index;
 use super::nodes::node_addresses;
 use super::pods::addresses;
-use super::policies::Rank;
-use super::rule::{BlockEdge, NamedRule, RuleName, RuleRef, resolve_port_names, selects};
+use super::rule::{BlockEdge, NamedRule, Rank, RuleName, RuleRef, resolve_port_names, selects};
 use crate::groups::Groups;
 use crate::model::{Direction, OrderedRule, Selector, Text};
 use crate::trie::{Prefix, covering, within};
 
 #[derive(Clone, Debug, Default)]
-pub struct RulesInForce {
+pub(crate) struct RulesInForce {
     rules: BTreeMap<RuleRef, NamedRule>,
-    /// Under the one namespace whose pods they can match, or under `None` if there may be more.
+    /// Keyed by the one namespace whose pods a rule can match, or by `None` if there may be several.
     by_reach: Groups<Option<Text>, RuleRef>,
     blocks: Groups<NetworkKey, BlockEdge>,
     with_nodes: BTreeSet<RuleRef>,
     /// Goes up when a rule comes or goes.
     pub revision: u64,
-    /// Versions of rules that have come or gone, and whose peers have not been marked yet.
+    /// Rule versions that were added or removed, and whose peers are not dirty yet.
     changed: Vec<(RuleRef, NamedRule)>,
 }
 
@@ -33,21 +32,21 @@ fn reach(rule: &NamedRule) -> Option<Text> {
 }
 
 impl RulesInForce {
-    pub fn get(&self, rule: RuleRef) -> &NamedRule {
+    pub(super) fn get(&self, rule: RuleRef) -> &NamedRule {
         &self.rules[&rule]
     }
 
-    pub fn with_id(&self, id: RuleId) -> Option<&NamedRule> {
+    pub(crate) fn with_id(&self, id: RuleId) -> Option<&NamedRule> {
         let namesakes = self.rules.range(RuleRef::before_all(id)..).take_while(|(rule, _)| rule.id == id);
         namesakes.map(|(_, rule)| rule).min_by_key(|rule| &rule.name)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = (RuleRef, &NamedRule)> {
+    pub(crate) fn all(&self) -> impl Iterator<Item = (RuleRef, &NamedRule)> {
         self.rules.iter().map(|(key, rule)| (*key, rule))
     }
 
     /// Returns whether anything changed.
-    pub fn set(&mut self, key: RuleRef, name: RuleName, rank: Rank, listed: &OrderedRule) -> bool {
+    pub(super) fn set(&mut self, key: RuleRef, name: RuleName, rank: Rank, listed: &OrderedRule) -> bool {
         let OrderedRule { name: title, action, rule } = listed;
         let old = self.rules.get(&key);
         if old
@@ -68,7 +67,7 @@ impl RulesInForce {
         true
     }
 
-    pub fn remove(&mut self, key: RuleRef) {
+    pub(super) fn remove(&mut self, key: RuleRef) {
         if let Some(old) = self.rules.remove(&key) {
             self.by_reach.remove(&reach(&old), &key);
             old.block_edges(key).iter().for_each(|(prefix, edge)| self.blocks.remove(prefix, edge));
@@ -78,25 +77,25 @@ impl RulesInForce {
         }
     }
 
-    /// Adds the addresses and prefixes that the rules changed since the last call match, or used to.
-    pub fn mark_changed_peers(&mut self, index: &Index, stale: &mut BTreeSet<NetworkKey>) {
+    /// Adds to `dirty` the addresses and prefixes that the rules changed since the last call match, or used to match.
+    pub(super) fn invalidate_changed_peers(&mut self, index: &Index, dirty: &mut BTreeSet<NetworkKey>) {
         let changed = mem::take(&mut self.changed);
 
         let prefixes: BTreeSet<_> =
             changed.iter().flat_map(|(key, rule)| rule.block_edges(*key)).map(|edge| edge.0).collect();
         let mut outermost: Option<NetworkKey> = None;
         for prefix in prefixes {
-            stale.insert(prefix);
+            dirty.insert(prefix);
             if !outermost.is_some_and(|outer| outer.covers(&prefix)) {
-                stale.extend(within(self.blocks.as_map(), prefix).chain(index.pods.addresses_within(prefix)));
-                stale.extend(index.nodes.addresses_within(prefix));
+                dirty.extend(within(self.blocks.as_map(), prefix).chain(index.pods.addresses_within(prefix)));
+                dirty.extend(index.nodes.addresses_within(prefix));
                 outermost = Some(prefix);
             }
         }
 
         for selector in changed.iter().flat_map(|(_, rule)| rule.node_selectors()) {
-            let selected = index.nodes.all().filter(|node| selects(selector, &node.labels));
-            stale.extend(selected.flat_map(node_addresses));
+            let selected = index.nodes.all().filter(|(_, node)| selects(selector, &node.labels));
+            dirty.extend(selected.flat_map(|(_, node)| node_addresses(node)));
         }
 
         let mut by_reach: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -107,16 +106,16 @@ impl RulesInForce {
                 let selectors: Vec<_> =
                     rules.iter().flat_map(|rule| rule.pod_selectors(namespace, &labels)).collect();
                 for pod in index.pods.in_namespace(namespace).take_while(|_| !selectors.is_empty()) {
-                    let is_marked = addresses(pod).all(|address| stale.contains(&address));
-                    if !is_marked && selectors.iter().any(|selector| selects(selector, &pod.labels)) {
-                        stale.extend(addresses(pod));
+                    let is_dirty = addresses(pod).all(|address| dirty.contains(&address));
+                    if !is_dirty && selectors.iter().any(|selector| selects(selector, &pod.labels)) {
+                        dirty.extend(addresses(pod));
                     }
                 }
             }
         }
     }
 
-    /// The rules with a block that takes in the whole of a prefix.
+    /// The rules with a block that covers the whole prefix.
     fn matching_blocks(&self, prefix: NetworkKey) -> BTreeSet<RuleRef> {
         let edges: BTreeSet<_> =
             covering(self.blocks.as_map(), prefix).flat_map(|(_, edges)| edges).collect();
@@ -136,7 +135,7 @@ impl RulesInForce {
 }
 
 /// Works out peer classes, matching each namespace against the rules only once.
-pub struct PeerClassifier<'a> {
+pub(super) struct PeerClassifier<'a> {
     rules: &'a RulesInForce,
     index: &'a Index,
     selectors: BTreeMap<&'a Text, Vec<(RuleRef, &'a Selector)>>,
@@ -145,7 +144,7 @@ pub struct PeerClassifier<'a> {
 }
 
 impl<'a> PeerClassifier<'a> {
-    pub fn new(rules: &'a RulesInForce, index: &'a Index) -> Self {
+    pub(super) fn new(rules: &'a RulesInForce, index: &'a Index) -> Self {
         Self { rules, index, selectors: BTreeMap::new(), block: None }
     }
 
@@ -158,7 +157,7 @@ impl<'a> PeerClassifier<'a> {
     }
 
     /// `None` if the key needs no entry, because the prefix around it has the same class.
-    pub fn classify(&mut self, key: NetworkKey) -> Option<Signature> {
+    pub(super) fn classify(&mut self, key: NetworkKey) -> Option<Signature> {
         let Self { rules, index, .. } = *self;
         let mut matching = self.matching_blocks(key);
         for labels in index.nodes.labels_at(&key) {

@@ -2,23 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use super::estimate::Bulk;
-use super::rule::{PolicySerial, RuleName, selects};
+use super::rule::{PolicySerial, Rank, RuleName, port_entries, selects};
 use crate::model::{
-    Action, ClusterPolicy, Direction, Labels, Name, NetworkPolicy, OrderedRule, PolicyKind, Rule, Selector,
-    Text, Tier,
+    Action, ClusterPolicy, Direction, Labels, Name, NetworkPolicy, OrderedRule, Peer, PolicyKind, Rule,
+    Selector, Text, Tier,
 };
 
-/// A cluster policy's tier and priority. A NetworkPolicy has neither.
-pub type Rank = Option<(Tier, i32)>;
-
 #[derive(Clone, Debug, PartialEq)]
-pub struct Spec {
+pub(crate) struct Spec {
     pub rank: Rank,
     pub audited: bool,
     namespaces: Selector,
     pods: Selector,
-    /// `None` if the policy has no say in the direction.
+    /// `None` if the policy does not apply to the direction.
     ingress: Option<Vec<OrderedRule>>,
     egress: Option<Vec<OrderedRule>>,
 }
@@ -41,29 +37,66 @@ impl From<ClusterPolicy> for Spec {
 }
 
 impl Spec {
-    pub fn rules(&self, direction: Direction) -> Option<&[OrderedRule]> {
+    pub(super) fn rules(&self, direction: Direction) -> Option<&[OrderedRule]> {
         match direction {
             Direction::Ingress => self.ingress.as_deref(),
             Direction::Egress => self.egress.as_deref(),
         }
     }
 
-    /// For a pod within the policy's namespace, if it has one.
-    pub fn selects(&self, namespace: &Labels, pod: &Labels) -> bool {
+    /// The peers and ports of each rule.
+    pub(super) fn matchers(&self, direction: Direction) -> impl Iterator<Item = &Rule> {
+        self.rules(direction).unwrap_or_default().iter().map(|listed| &listed.rule)
+    }
+
+    /// Tests the labels only. The caller checks that the pod is in a NetworkPolicy's namespace.
+    pub(super) fn selects(&self, namespace: &Labels, pod: &Labels) -> bool {
         selects(&self.namespaces, namespace) && selects(&self.pods, pod)
     }
 
-    pub fn isolates(&self) -> bool {
+    pub(super) fn isolates(&self) -> bool {
         self.rank.is_none()
     }
 
-    pub fn tier(&self) -> Option<Tier> {
+    pub(super) fn tier(&self) -> Option<Tier> {
         self.rank.map(|(tier, _)| tier)
     }
 }
 
+/// The totals of a policy's rules for one direction, cached for the quota estimate.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Bulk {
+    /// For each rule, the entries that its ports take.
+    pub ports: Vec<u32>,
+    /// Ports and blocks.
+    pub items: usize,
+    pub own_selectors: usize,
+    pub foreign_selectors: usize,
+}
+
+impl Bulk {
+    fn of(spec: &Spec, direction: Direction) -> Self {
+        let mut bulk = Self::default();
+        for rule in spec.matchers(direction) {
+            let (numbered, named) = port_entries(rule);
+            bulk.ports.push((numbered + named) as u32);
+            bulk.items += rule.ports.as_ref().map_or(0, Vec::len);
+            let looks_at_every_pod = rule.peers.is_none() && direction == Direction::Egress && named > 0;
+            bulk.foreign_selectors += usize::from(looks_at_every_pod);
+            for peer in rule.peers.iter().flatten() {
+                match peer {
+                    Peer::Block { except, .. } => bulk.items += 1 + except.len(),
+                    Peer::Pods { namespaces: None, .. } => bulk.own_selectors += 1,
+                    _ => bulk.foreign_selectors += 1,
+                }
+            }
+        }
+        bulk
+    }
+}
+
 #[derive(Clone, Debug)]
-pub struct Stored {
+pub(super) struct Stored {
     pub kind: PolicyKind,
     pub name: Name,
     pub serial: PolicySerial,
@@ -72,17 +105,17 @@ pub struct Stored {
 }
 
 impl Stored {
-    pub fn bulk(&self, direction: Direction) -> &Bulk {
+    pub(super) fn bulk(&self, direction: Direction) -> &Bulk {
         &self.bulk[usize::from(direction == Direction::Egress)]
     }
 
-    pub fn rules(&self, direction: Direction) -> impl Iterator<Item = (RuleName, &OrderedRule)> {
+    pub(super) fn rules(&self, direction: Direction) -> impl Iterator<Item = (RuleName, &OrderedRule)> {
         let name = move |index| RuleName { kind: self.kind, policy: self.name.clone(), direction, index };
         (0..).map(name).zip(self.spec.rules(direction).unwrap_or_default())
     }
 
     /// Sorts policies in the order in which they are tried.
-    pub fn precedence(&self) -> impl Ord + use<> {
+    pub(super) fn precedence(&self) -> impl Ord + use<> {
         let stage = match self.spec.tier() {
             Some(Tier::Admin) => 0,
             None => 1,
@@ -100,39 +133,37 @@ fn key(kind: PolicyKind, name: &Name) -> Key {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Policies {
+pub(crate) struct Policies {
     stored: BTreeMap<Key, Box<Stored>>,
     last_serial: PolicySerial,
 }
 
 impl Policies {
-    pub fn get(&self, kind: PolicyKind, name: &Name) -> Option<&Stored> {
+    pub(super) fn get(&self, kind: PolicyKind, name: &Name) -> Option<&Stored> {
         self.stored.get(&key(kind, name)).map(Box::as_ref)
     }
 
-    pub fn set(&mut self, kind: PolicyKind, name: Name, spec: Option<Spec>) {
+    pub(super) fn set(&mut self, kind: PolicyKind, name: Name, spec: Option<Spec>) {
         let key = key(kind, &name);
         let old = self.stored.remove(&key);
         if let Some(spec) = spec {
             let serial = old.map_or(self.last_serial + 1, |old| old.serial);
             self.last_serial = self.last_serial.max(serial);
-            let bulk = [Direction::Ingress, Direction::Egress].map(|direction| {
-                Bulk::of(spec.rules(direction).unwrap_or_default().iter().map(|it| &it.rule), direction)
-            });
+            let bulk = Direction::ALL.map(|direction| Bulk::of(&spec, direction));
             self.stored.insert(key, Box::new(Stored { kind, name, serial, spec, bulk }));
         }
     }
 
-    pub fn cluster_count(&self) -> usize {
+    pub(crate) fn cluster_count(&self) -> usize {
         self.within(None).count()
     }
 
-    pub fn namespaced_count(&self) -> usize {
+    pub(crate) fn namespaced_count(&self) -> usize {
         self.stored.len() - self.cluster_count()
     }
 
     /// The cluster's policies, then those of the namespace by name.
-    pub fn reaching(&self, namespace: &Text) -> impl Iterator<Item = &Stored> + use<'_> {
+    pub(super) fn reaching(&self, namespace: &Text) -> impl Iterator<Item = &Stored> + use<'_> {
         self.within(None).chain(self.within(Some(namespace.clone())))
     }
 

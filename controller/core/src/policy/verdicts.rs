@@ -9,39 +9,39 @@ use super::rule::NamedRule;
 use crate::model::{Action, Direction, Protocol, Tier};
 use crate::trie::{Prefix, longest_match};
 
-pub type Verdicts = BTreeMap<RuleKey, Verdict>;
+pub(super) type Verdicts = BTreeMap<RuleKey, Verdict>;
 
 /// A subject class and a peer class, or any peer.
-pub type Pair = (SubjectId, ClassId);
+pub(super) type Pair = (SubjectId, ClassId);
 
-/// A rule that joins a pair, with the numbers of its port names at the destination.
-pub struct Grant<'a> {
+/// A rule that matches both sides of a pair, with the numbers of its port names at the destination.
+pub(super) struct Grant<'a> {
     pub id: RuleId,
     pub rule: &'a NamedRule,
     pub named_ports: &'a [(Protocol, u16)],
 }
 
 /// Covers every entry of the pair.
-pub fn all_protocols((subject, peer): Pair) -> RuleKey {
+pub(super) fn all_protocols((subject, peer): Pair) -> RuleKey {
     RuleKey { prefix_len: RuleMatch::PEER_BITS, data: RuleMatch::new(subject, peer, 0, 0) }
 }
 
 /// Resolves the tiers. Where no rule decides there is no entry, or a zero one inside a wider prefix.
-pub fn entries<'a>(pair: Pair, grants: impl Iterator<Item = Grant<'a>>) -> Verdicts {
+pub(super) fn entries<'a>(pair: Pair, grants: impl Iterator<Item = Grant<'a>>) -> Verdicts {
     let (mut ordered, unordered): (Vec<_>, Vec<_>) = grants.partition(|grant| grant.rule.rank.is_some());
-    let marks = union(pair, &unordered);
+    let allowed = union(pair, &unordered);
     if ordered.is_empty() {
-        return marks;
+        return allowed;
     }
     ordered.sort_by_key(|grant| (grant.rule.rank, &grant.rule.name));
     let (admin, baseline) =
         ordered.split_at(ordered.partition_point(|grant| matches!(grant.rule.rank, Some((Tier::Admin, _)))));
-    let tiers = [first_match(pair, admin), marks, first_match(pair, baseline)];
+    let tiers = [first_match(pair, admin), allowed, first_match(pair, baseline)];
 
     let mut entries = Verdicts::new();
     for &key in tiers.iter().flat_map(Verdicts::keys).collect::<BTreeSet<_>>() {
         let verdict = deciding(&tiers, key);
-        if verdict != longest_match(&entries, key).copied().unwrap_or_default() {
+        if verdict != lookup(&entries, key) {
             entries.insert(key, verdict);
         }
     }
@@ -50,16 +50,17 @@ pub fn entries<'a>(pair: Pair, grants: impl Iterator<Item = Grant<'a>>) -> Verdi
 
 /// The verdict of the first layer that decides for a prefix, or zero.
 fn deciding(layers: &[Verdicts], key: RuleKey) -> Verdict {
-    layers
-        .iter()
-        .filter_map(|layer| longest_match(layer, key).copied())
-        .find(Verdict::decides)
-        .unwrap_or_default()
+    layers.iter().map(|layer| lookup(layer, key)).find(Verdict::decides).unwrap_or_default()
 }
 
-/// Whether the second class is let through wherever the first is, given the entries of a subject for each of
-/// them and for any peer.
-pub fn allows_no_less(any: &Verdicts, first: &Verdicts, second: &Verdicts) -> bool {
+/// The verdict of the longest prefix that covers the key, or zero.
+pub(super) fn lookup(entries: &Verdicts, key: RuleKey) -> Verdict {
+    longest_match(entries, key).copied().unwrap_or_default()
+}
+
+/// Whether the second class is allowed wherever the first is. The arguments are one subject's entries for any peer and
+/// for each class.
+pub(super) fn allows_no_less(any: &Verdicts, first: &Verdicts, second: &Verdicts) -> bool {
     let without_ids = |entries: &Verdicts| -> Verdicts {
         let blank = |data| RuleMatch { subject: SubjectId::NONE, peer: ClassId::NONE, ..data };
         entries.iter().map(|(key, &verdict)| (RuleKey { data: blank(key.data), ..*key }, verdict)).collect()
@@ -76,7 +77,7 @@ pub fn allows_no_less(any: &Verdicts, first: &Verdicts, second: &Verdicts) -> bo
         .all(|&key| !allows(&first, key) || allows(&second, key))
 }
 
-/// With no prefix added inside an earlier one, the longest match is the first. `Pass` leaves a zero verdict.
+/// Skips prefixes inside an earlier rule's, so that the longest match is the first rule. `Pass` leaves a zero verdict.
 fn first_match(pair: Pair, grants: &[Grant]) -> Verdicts {
     let mut entries = Verdicts::new();
     for grant in grants {
@@ -89,7 +90,7 @@ fn first_match(pair: Pair, grants: &[Grant]) -> Verdicts {
     entries
 }
 
-/// No entry covers another. The widest prefix names its rule, and of equal ones the first.
+/// Keeps only the widest prefixes. If several rules have the same one, the verdict names the first.
 fn union(pair: Pair, grants: &[Grant]) -> Verdicts {
     let mut entries = Verdicts::new();
     for grant in grants {

@@ -5,16 +5,16 @@ use std::ops::{AddAssign, SubAssign};
 use crate::model::{EndpointSlice, Family, Service, TrafficPolicy};
 use crate::{Config, MapId};
 
-/// The maps that a Service cannot do without.
-pub const MAPS: [MapId; 5] =
+/// The maps that a Service needs in order to be served. A Maglev table is optional.
+pub(super) const MAPS: [MapId; 5] =
     [MapId::Frontends, MapId::BackendSets, MapId::BackendSlots, MapId::BackendMembers, MapId::SourceRanges];
 
-/// Sorting an endpoint into a set is this many times dearer than comparing two port names.
+/// Selecting an endpoint for a set costs this many steps. Comparing two port names costs one.
 const STEPS_PER_ENDPOINT: usize = 50;
 
-/// Upper bounds.
+/// Upper bounds on the entries of a Service, or of several.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Demand {
+pub(super) struct Demand {
     frontends: usize,
     sets: usize,
     backends: usize,
@@ -24,7 +24,7 @@ pub struct Demand {
 
 impl Demand {
     /// Also returns the steps that it takes to find each set's endpoints.
-    pub fn of<'a>(
+    pub(super) fn of<'a>(
         service: &Service,
         slices: impl Iterator<Item = &'a EndpointSlice>,
         config: &Config,
@@ -75,7 +75,7 @@ impl Demand {
         (demand, demand.sets * slice_ports + STEPS_PER_ENDPOINT * looked_at + passed_over)
     }
 
-    pub fn in_map(&self, map: MapId) -> usize {
+    pub(super) fn in_map(&self, map: MapId) -> usize {
         match map {
             MapId::Frontends => self.frontends,
             MapId::BackendSets => self.sets,
@@ -86,8 +86,8 @@ impl Demand {
         }
     }
 
-    /// Without Maglev tables.
-    pub fn entries(&self) -> usize {
+    /// The entries in all maps, without Maglev tables.
+    pub(super) fn entries(&self) -> usize {
         MAPS.iter().map(|&map| self.in_map(map)).sum()
     }
 

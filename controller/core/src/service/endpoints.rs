@@ -9,18 +9,18 @@ use crate::model::{Endpoint, EndpointSlice, Hints, Text, TrafficPolicy};
 
 /// Where this node is.
 #[derive(Clone, Copy)]
-pub struct Location<'a> {
+pub(super) struct Location<'a> {
     pub node: &'a Text,
     pub zone: Option<&'a Text>,
 }
 
 /// What a set should hold. The members that are not draining get the slots.
-pub struct Selection {
+pub(super) struct Selection {
     pub set: BackendSet,
     pub members: BTreeMap<Backend, Member>,
 }
 
-pub fn select<'a>(
+pub(super) fn select<'a>(
     slices: impl Iterator<Item = &'a EndpointSlice>,
     key: &SetKey,
     here: Location,
@@ -59,7 +59,8 @@ fn is_last_resort(endpoint: &Endpoint) -> bool {
     endpoint.serving && endpoint.terminating
 }
 
-/// Of two copies the one not terminating wins, then the healthier, then the local one, then the first.
+/// If slices list an endpoint twice, prefers the copy that is not terminating, then the healthier, then the local one,
+/// then the first.
 fn distinct_endpoints<'a>(
     slices: impl Iterator<Item = &'a EndpointSlice>,
     key: &SetKey,

@@ -17,7 +17,7 @@ use crate::model::{EndpointSlice, Name, Service, Text};
 use crate::{Config, Owner, Quotas};
 
 #[derive(Clone, Debug, Default)]
-pub struct Index {
+pub(crate) struct Index {
     // Boxed, because a B-tree keeps about as many empty places as full ones.
     services: BTreeMap<Name, Box<Service>>,
     slices: BTreeMap<Name, Box<EndpointSlice>>,
@@ -28,38 +28,35 @@ pub struct Index {
     reserved: Groups<Address, Name>,
     zone: Option<Text>,
     pub ledger: Ledger,
-    /// The Services whose slices have changed since the ledger heard of them.
-    unweighed: BTreeSet<Name>,
-    /// Those that a plan has refused or let in, until someone takes note.
+    /// The Services whose demand the ledger must compute again.
+    dirty_demands: BTreeSet<Name>,
+    /// The Services that a plan has refused or admitted again, until the engine's caller takes them.
     pub turned: BTreeSet<Name>,
     /// The Services whose sets may differ from the tables.
-    pub(super) marked_services: BTreeSet<Name>,
-    /// The frontends that may differ, each with whom to name if its deletion fails.
-    pub(super) marked_frontends: BTreeMap<FrontendKey, Owner>,
+    pub(super) dirty_services: BTreeSet<Name>,
+    /// The frontends that may differ from the tables, each with the owner to report if its deletion fails.
+    pub(super) dirty_frontends: BTreeMap<FrontendKey, Owner>,
 }
 
 impl Index {
-    pub fn set_service(&mut self, name: Name, service: Option<Service>, config: &Config) {
+    pub(super) fn set_service(&mut self, name: Name, service: Option<Service>, config: &Config) {
         if self.service(&name) == service.as_ref() {
             return;
         }
-        self.withdraw(&name, self.ledger.serves(&name));
+        self.set_holdings(&name, self.ledger.serves(&name), false);
         match service {
             Some(service) => self.services.insert(name.clone(), Box::new(service)),
             None => self.services.remove(&name),
         };
-        self.weigh(&name, config);
+        self.update_demand(&name, config);
         self.turned.remove(&name);
-        self.enter(&name, self.ledger.serves(&name));
-        self.marked_services.insert(name);
+        self.set_holdings(&name, self.ledger.serves(&name), true);
+        self.dirty_services.insert(name);
     }
 
-    fn enter(&mut self, name: &Name, is_served: bool) {
-        if is_served { self.set_claims(name, true) } else { self.set_reserved(name, true) }
-    }
-
-    fn withdraw(&mut self, name: &Name, was_served: bool) {
-        if was_served { self.set_claims(name, false) } else { self.set_reserved(name, false) }
+    /// Adds or removes what a Service holds: its claims if it is served, and otherwise its reserved ClusterIPs.
+    fn set_holdings(&mut self, name: &Name, is_served: bool, are_held: bool) {
+        if is_served { self.set_claims(name, are_held) } else { self.set_reserved(name, are_held) }
     }
 
     fn set_reserved(&mut self, name: &Name, are_reserved: bool) {
@@ -73,8 +70,8 @@ impl Index {
             for (&key, claims) in
                 self.claims.as_map().range(first..).take_while(|(key, _)| key.address == address)
             {
-                self.marked_frontends.insert(key, Owner::Service(claims[0].service.clone()));
-                self.marked_services.insert(claims[0].service.clone());
+                self.dirty_frontends.insert(key, Owner::Service(claims[0].service.clone()));
+                self.dirty_services.insert(claims[0].service.clone());
             }
         }
     }
@@ -85,62 +82,62 @@ impl Index {
             if !are_made {
                 self.claims.remove(&key, &claim);
             }
-            self.mark_frontend(key, name);
+            self.invalidate_frontend(key, name);
             if are_made {
                 self.claims.insert(key, claim);
             }
         }
     }
 
-    fn weigh(&mut self, name: &Name, config: &Config) {
-        let wish = self.service(name).map(|service| {
+    fn update_demand(&mut self, name: &Name, config: &Config) {
+        let account = self.service(name).map(|service| {
             let (demand, steps) = Demand::of(service, self.slices_of(name), config);
             (Account { created: service.created, demand }, steps)
         });
-        self.ledger.set(name, wish);
+        self.ledger.set(name, account);
     }
 
-    pub fn set_quotas(&mut self, quotas: Quotas) {
+    pub(crate) fn set_quotas(&mut self, quotas: Quotas) {
         self.ledger.set_quotas(quotas);
-        self.unweighed.extend(self.services.keys().cloned());
+        self.dirty_demands.extend(self.services.keys().cloned());
     }
 
     /// Decides which Services are served. Only those claim frontends, and so have sets.
     pub(super) fn admit(&mut self, config: &Config) {
         let standing = |ledger: &Ledger, name: &Name| (ledger.serves(name), ledger.hashes(name));
         let mut before = BTreeMap::new();
-        for name in mem::take(&mut self.unweighed) {
+        for name in mem::take(&mut self.dirty_demands) {
             let old = standing(&self.ledger, &name);
-            self.weigh(&name, config);
+            self.update_demand(&name, config);
             if standing(&self.ledger, &name) != old {
                 before.insert(name, old);
             }
         }
-        for (name, old) in self.ledger.judge() {
+        for (name, old) in self.ledger.rebalance() {
             before.entry(name).or_insert(old);
         }
         for (name, old @ (was_served, _)) in before {
             let new @ (is_served, _) = standing(&self.ledger, &name);
             if new != old && (was_served || is_served) {
-                self.withdraw(&name, was_served);
-                self.enter(&name, is_served);
+                self.set_holdings(&name, was_served, false);
+                self.set_holdings(&name, is_served, true);
                 if was_served != is_served && !self.turned.remove(&name) {
                     self.turned.insert(name.clone());
                 }
-                self.marked_services.insert(name);
+                self.dirty_services.insert(name);
             }
         }
     }
 
-    /// Also marks the best rival, which may gain or lose the frontend and with it the need for a set.
-    fn mark_frontend(&mut self, key: FrontendKey, claimant: &Name) {
-        self.marked_frontends.insert(key, Owner::Service(claimant.clone()));
+    /// Also makes the best rival Service dirty: it may gain or lose the frontend, and with it the need for a set.
+    fn invalidate_frontend(&mut self, key: FrontendKey, claimant: &Name) {
+        self.dirty_frontends.insert(key, Owner::Service(claimant.clone()));
         if let Some(rival) = self.claims.get(&key).iter().find(|claim| claim.service != *claimant) {
-            self.marked_services.insert(rival.service.clone());
+            self.dirty_services.insert(rival.service.clone());
         }
     }
 
-    pub fn set_slice(&mut self, name: Name, slice: Option<EndpointSlice>) {
+    pub(crate) fn set_slice(&mut self, name: Name, slice: Option<EndpointSlice>) {
         if self.slice(&name) == slice.as_ref() {
             return;
         }
@@ -148,42 +145,42 @@ impl Index {
             |slice: &EndpointSlice| Name { namespace: name.namespace.clone(), name: slice.service.clone() };
         if let Some(old) = self.slices.remove(&name) {
             self.slices_of.remove(&service_of(&old), &name.name);
-            self.mark_endpoints(service_of(&old));
+            self.invalidate_endpoints(service_of(&old));
         }
         if let Some(slice) = slice {
             self.slices_of.insert(service_of(&slice), name.name.clone());
-            self.mark_endpoints(service_of(&slice));
+            self.invalidate_endpoints(service_of(&slice));
             self.slices.insert(name, Box::new(slice));
         }
     }
 
-    fn mark_endpoints(&mut self, service: Name) {
-        self.unweighed.insert(service.clone());
-        self.marked_services.insert(service);
+    fn invalidate_endpoints(&mut self, service: Name) {
+        self.dirty_demands.insert(service.clone());
+        self.dirty_services.insert(service);
     }
 
-    pub fn set_zone(&mut self, zone: Option<Text>) {
+    pub(crate) fn set_zone(&mut self, zone: Option<Text>) {
         if self.zone != zone {
             self.zone = zone;
-            self.marked_services.extend(self.services.keys().cloned());
+            self.dirty_services.extend(self.services.keys().cloned());
         }
     }
 
-    pub(super) fn mark_all_frontends(&mut self) {
+    pub(super) fn invalidate_all_frontends(&mut self) {
         for (&key, claims) in self.claims.as_map() {
-            self.marked_frontends.insert(key, Owner::Service(claims[0].service.clone()));
+            self.dirty_frontends.insert(key, Owner::Service(claims[0].service.clone()));
         }
     }
 
-    pub fn service_count(&self) -> usize {
+    pub(crate) fn service_count(&self) -> usize {
         self.services.len()
     }
 
-    pub fn slice_count(&self) -> usize {
+    pub(crate) fn slice_count(&self) -> usize {
         self.slices.len()
     }
 
-    pub fn winner(&self, key: &FrontendKey) -> Option<&Claim> {
+    pub(crate) fn winner(&self, key: &FrontendKey) -> Option<&Claim> {
         let is_free = |claim: &&Claim| !claim.is_external || self.reserved.get(&key.address).is_empty();
         self.claims.get(key).first().filter(is_free)
     }
@@ -197,7 +194,7 @@ impl Index {
         self.services.iter().map(|(name, service)| (name, service.as_ref()))
     }
 
-    /// Only the sets behind frontends that the Service holds: no other could get its id back after a restart.
+    /// The sets behind the frontends that the Service holds. No other set could get its id back after a restart.
     pub(super) fn needed_sets(&self, name: &Name) -> BTreeSet<SetKey> {
         self.held(name).flat_map(|(claim, service)| claim.sets(service)).collect()
     }
@@ -225,16 +222,16 @@ impl Index {
         self.slices_of.get(service).iter().map(slice)
     }
 
-    pub fn slice(&self, name: &Name) -> Option<&EndpointSlice> {
+    pub(crate) fn slice(&self, name: &Name) -> Option<&EndpointSlice> {
         self.slices.get(name).map(Box::as_ref)
     }
 
-    /// `None` also if it is refused.
-    pub fn served(&self, name: &Name) -> Option<&Service> {
+    /// `None` if the Service does not exist, or a quota refuses it.
+    pub(crate) fn served(&self, name: &Name) -> Option<&Service> {
         self.service(name).filter(|_| self.ledger.serves(name))
     }
 
-    pub fn service(&self, name: &Name) -> Option<&Service> {
+    pub(crate) fn service(&self, name: &Name) -> Option<&Service> {
         self.services.get(name).map(Box::as_ref)
     }
 }

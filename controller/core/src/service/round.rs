@@ -1,4 +1,4 @@
-//! What a Service plan that is made and applied in parts remembers between them.
+//! The state that is kept between the parts of a Service plan.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -9,24 +9,24 @@ use crate::Owner;
 use crate::model::Name;
 use crate::plan::Work;
 
-/// A round ends when all marked work has been tried once.
+/// A round ends when all dirty work has been tried once.
 #[derive(Clone, Debug, Default)]
-pub struct Round {
-    /// In the last plan, which may never be applied.
+pub(super) struct Round {
+    /// The work in the last plan, which may never be applied.
     pub planned: Batch,
-    /// For the next round.
+    /// The work to retry in the next round.
     pub failed: Batch,
     /// Services whose Maglev tables are left for the next round. They are served meanwhile.
     pub unhashed: BTreeSet<Name>,
-    /// Frontends that go, once all that stay are written.
+    /// Frontends to delete, after all the others are written.
     pub vacated: BTreeMap<FrontendKey, Owner>,
     /// Services with a set that loses its last backend, once frontends have moved away.
     pub emptied: BTreeSet<Name>,
 }
 
-/// Work that has been taken from the marks.
+/// Work that has been taken out of the dirty sets.
 #[derive(Clone, Debug, Default)]
-pub struct Batch {
+pub(super) struct Batch {
     pub services: BTreeSet<Name>,
     pub frontends: BTreeMap<FrontendKey, Owner>,
     pub retired: BTreeMap<SetId, Owner>,
@@ -35,14 +35,14 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.services.is_empty() && self.frontends.is_empty() && self.retired.is_empty()
     }
 }
 
 impl Round {
     /// Keeps what the last plan left `unfinished`, and returns the Services that are done.
-    pub fn settle(&mut self, unfinished: &BTreeSet<Work>) -> BTreeSet<Name> {
+    pub(super) fn settle(&mut self, unfinished: &BTreeSet<Work>) -> BTreeSet<Name> {
         let Batch { mut services, frontends, retired, departures } = mem::take(&mut self.planned);
         let failed = &mut self.failed;
         if !unfinished.is_empty() {

@@ -1,4 +1,4 @@
-//! The operations that take one backend set from what is installed to what is wanted.
+//! The operations that bring one backend set from its installed state to the desired one.
 
 use std::collections::BTreeSet;
 
@@ -9,9 +9,9 @@ use super::endpoints::Selection;
 use super::maglev;
 use crate::{Op, Tables};
 
-/// In this order, at every step the counted slots are filled, each with a member, and no backend that stays
-/// is missing.
-pub struct Update {
+/// Applied in the order of the fields, every slot below the count always holds a member, and no backend that stays is
+/// ever missing.
+pub(super) struct Update {
     pub additions: Vec<Op>,
     /// The Maglev table changes while a backend that moves is in both its slots, so that it keeps its flows.
     pub table: Vec<Op>,
@@ -19,29 +19,29 @@ pub struct Update {
 }
 
 impl Update {
-    pub fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.additions.len() + self.table.len() + self.removals.len()
     }
 
-    pub fn into_ops(self) -> impl Iterator<Item = Op> {
+    pub(super) fn into_ops(self) -> impl Iterator<Item = Op> {
         [self.additions, self.table, self.removals].into_iter().flatten()
     }
 }
 
-pub fn update(tables: &Tables, set: SetId, wanted: &Selection, is_hashed: bool) -> Update {
+pub(super) fn update(tables: &Tables, set: SetId, desired: &Selection, is_hashed: bool) -> Update {
     let member_puts = |draining| {
-        (wanted.members.iter())
+        (desired.members.iter())
             .map(move |(&backend, &member)| (MemberKey { set, backend }, member))
             .filter(move |(key, member)| {
                 member.draining == draining && tables.backend_members.get(key) != Some(member)
             })
             .map(|(key, member)| Op::BackendMember(key, Some(member)))
     };
-    let count_put =
-        (tables.backend_sets.get(&set) != Some(&wanted.set)).then_some(Op::BackendSet(set, Some(wanted.set)));
-    let departed = members(tables, set).filter(|key| !wanted.members.contains_key(&key.backend));
+    let count_put = (tables.backend_sets.get(&set) != Some(&desired.set))
+        .then_some(Op::BackendSet(set, Some(desired.set)));
+    let departed = members(tables, set).filter(|key| !desired.members.contains_key(&key.backend));
 
-    let slots = place(tables, set, wanted);
+    let slots = place(tables, set, desired);
     let slot_puts = ((0..).zip(&slots).map(|(slot, backend)| (SlotKey { set, slot }, backend)))
         .filter(|(key, backend)| tables.backend_slots.get(key) != Some(backend))
         .map(|(key, &backend)| Op::BackendSlot(key, Some(backend)));
@@ -49,25 +49,25 @@ pub fn update(tables: &Tables, set: SetId, wanted: &Selection, is_hashed: bool) 
         additions: member_puts(0).chain(slot_puts).collect(),
         table: maglev::update(tables, set, if is_hashed { &slots } else { &[] }),
         removals: (count_put.into_iter())
-            .chain(slot_deletes(tables, set, wanted.set.count))
+            .chain(slot_deletes(tables, set, desired.set.count))
             .chain(member_puts(1))
             .chain(departed.map(|key| Op::BackendMember(key, None)))
             .collect(),
     }
 }
 
-pub fn remove(tables: &Tables, set: SetId) -> impl Iterator<Item = Op> {
+pub(super) fn remove(tables: &Tables, set: SetId) -> impl Iterator<Item = Op> {
     let count_delete = tables.backend_sets.contains_key(&set).then_some(Op::BackendSet(set, None));
     let member_deletes = members(tables, set).map(|key| Op::BackendMember(key, None));
     maglev::remove(tables, set).chain(count_delete).chain(slot_deletes(tables, set, 0)).chain(member_deletes)
 }
 
 /// A backend keeps its slot if that is below the new count. The others fill the holes.
-fn place(tables: &Tables, set: SetId, wanted: &Selection) -> Vec<Backend> {
-    let active = wanted.members.iter().filter(|(_, member)| **member == Member { draining: 0 });
+fn place(tables: &Tables, set: SetId, desired: &Selection) -> Vec<Backend> {
+    let active = desired.members.iter().filter(|(_, member)| **member == Member { draining: 0 });
     let mut unplaced: BTreeSet<Backend> = active.map(|(backend, _)| *backend).collect();
     let kept = Vec::from_iter(
-        (0..wanted.set.count).map(|slot| unplaced.take(tables.backend_slots.get(&SlotKey { set, slot })?)),
+        (0..desired.set.count).map(|slot| unplaced.take(tables.backend_slots.get(&SlotKey { set, slot })?)),
     );
     kept.into_iter().filter_map(|backend| backend.or_else(|| unplaced.pop_first())).collect()
 }

@@ -57,7 +57,6 @@ fn a_node_in_audit_mode_enforces_nothing() {
     }
 }
 
-/// P18.
 #[test]
 fn any_source_needs_both_the_namespace_and_the_labels() {
     let mut rig = with_server([]);

@@ -91,7 +91,6 @@ fn a_namespace_selector_follows_the_labels_and_matches_only_pods() {
     assert!(!rig.lets_in(CLIENT, 80));
 }
 
-/// P14.
 #[test]
 fn a_reused_address_belongs_to_the_live_pod_in_either_order() {
     let old = pod("old", Pod { terminating: true, created: 9, ..app_pod("client", CLIENT) });
@@ -105,7 +104,7 @@ fn a_reused_address_belongs_to_the_live_pod_in_either_order() {
     }
 }
 
-/// P14, where the old pod is never seen terminating.
+/// The old pod is never seen terminating.
 #[test]
 fn a_deletion_and_the_next_holder_of_its_address_arrive_in_either_order() {
     for (old_app, new_app) in [("client", "intruder"), ("intruder", "client")] {

@@ -4,7 +4,7 @@ use ipnet::IpNet;
 use tidegate_common::protocol;
 
 use tidegate_api::flows::{End, Named, Row, protocol_name};
-use tidegate_core::Verdict;
+use tidegate_core::connection::Verdict;
 use tidegate_kube::{parse_address, parse_network};
 
 /// A row must match every flag that is given, in any of its values.

@@ -1,7 +1,7 @@
 //! A row of `tidegate flows` as text.
 
 use tidegate_api::flows::{End, Named, Row};
-use tidegate_core::Verdict;
+use tidegate_core::connection::Verdict;
 use tidegate_core::text::printable;
 
 pub const HEADER: [&str; 9] =

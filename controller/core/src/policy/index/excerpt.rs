@@ -14,18 +14,19 @@ use crate::trie::host_key;
 type Chosen<'a> = BTreeMap<(PolicyKind, &'a Name), &'a Spec>;
 
 impl Index {
-    /// With the policies that select them, but not those policies' other peers.
-    pub fn copy_pods<'a>(&self, names: impl IntoIterator<Item = &'a Name>, to: &mut Self) {
+    /// Copies the pods and the policies that select them, but not those policies' other peers.
+    pub(crate) fn copy_pods<'a>(&self, names: impl IntoIterator<Item = &'a Name>, to: &mut Self) {
         let pods =
             self.with_rivals(names.into_iter().filter_map(|name| self.pods.get(name)).flat_map(addresses));
-        let policies = pods.iter().flat_map(|name| self.selecting(name)).map(chosen).collect();
+        let policies = pods.iter().flat_map(|name| self.policies_of(name)).map(chosen).collect();
         self.copy(&pods, policies, to);
     }
 
-    /// The local pods, each policy that selects one before or after the change, and the peers of those policies.
-    pub fn copy_for_change(&self, change: &[Event], to: &mut Self) {
+    /// Copies the local pods, each policy that selects one before or after the change, and those policies' peers.
+    pub(crate) fn copy_for_change(&self, change: &[Event], to: &mut Self) {
         let (mut policies, mut new_specs) = (Chosen::new(), Vec::new());
-        let (mut changed_addresses, mut pods, mut stirred) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+        let (mut changed_addresses, mut pods, mut namespaces) =
+            (Vec::new(), BTreeSet::new(), BTreeSet::new());
         for event in change {
             match event {
                 Event::Pod(name, new) => {
@@ -35,7 +36,7 @@ impl Index {
                 Event::PodAddress(address, _) => changed_addresses.push(host_key(*address)),
                 Event::Namespace(name, _) => {
                     changed_addresses.extend(self.pods.in_namespace(name).flat_map(addresses));
-                    stirred.insert(name.clone());
+                    namespaces.insert(name.clone());
                 }
                 Event::NetworkPolicy(name, new) => {
                     policies.extend(self.policies.get(PolicyKind::NetworkPolicy, name).map(chosen));
@@ -50,17 +51,18 @@ impl Index {
         }
         pods.extend(self.with_rivals(changed_addresses));
         // Any policy that reaches these namespaces may come to select a local pod.
-        stirred.extend(pods.iter().map(|pod| pod.namespace.clone()));
-        policies.extend(stirred.iter().flat_map(|namespace| self.policies.reaching(namespace)).map(chosen));
-        stirred.iter().for_each(|namespace| self.copy_namespace(namespace, to));
+        namespaces.extend(pods.iter().map(|pod| pod.namespace.clone()));
+        policies
+            .extend(namespaces.iter().flat_map(|namespace| self.policies.reaching(namespace)).map(chosen));
+        namespaces.iter().for_each(|namespace| self.copy_namespace(namespace, to));
         let local = self.with_rivals(self.routes.keys().copied());
-        policies.extend(local.iter().flat_map(|name| self.selecting(name)).map(chosen));
+        policies.extend(local.iter().flat_map(|name| self.policies_of(name)).map(chosen));
 
         let specs = policies.iter().map(|((_, name), spec)| (&name.namespace, *spec));
-        let mut wanted =
+        let mut peers =
             self.peers_of(specs.chain(new_specs.iter().map(|(namespace, spec)| (namespace, spec))));
-        wanted.extend(pods.iter().filter_map(|name| self.pods.get(name)).flat_map(addresses));
-        pods.extend(self.with_rivals(wanted).into_iter().chain(local));
+        peers.extend(pods.iter().filter_map(|name| self.pods.get(name)).flat_map(addresses));
+        pods.extend(self.with_rivals(peers).into_iter().chain(local));
         self.copy(&pods, policies, to);
         self.copy_nodes(to);
         for (address, &veth) in &self.routes {
@@ -90,14 +92,14 @@ impl Index {
     }
 
     fn copy_nodes(&self, to: &mut Self) {
-        self.nodes.named().for_each(|(name, node)| to.set_node(name.clone(), Some(node.clone())));
+        self.nodes.all().for_each(|(name, node)| to.set_node(name.clone(), Some(node.clone())));
     }
 
     fn copy_namespace(&self, name: &Text, to: &mut Self) {
         to.set_namespace(name.clone(), self.namespaces.get(name).cloned());
     }
 
-    /// The pods that claim these addresses, and those that claim their others.
+    /// The pods that claim these addresses and, transitively, the pods that claim those pods' other addresses.
     fn with_rivals(&self, start: impl IntoIterator<Item = NetworkKey>) -> BTreeSet<Name> {
         let (mut pending, mut found) = (Vec::from_iter(start), BTreeSet::new());
         while let Some(address) = pending.pop() {
@@ -110,14 +112,11 @@ impl Index {
         found
     }
 
-    fn selecting(&self, name: &Name) -> Vec<&Stored> {
-        let (Some(pod), labels) = (self.pods.get(name), self.namespace_labels(&name.namespace)) else {
-            return Vec::new();
-        };
-        self.policies.reaching(&name.namespace).filter(|it| it.spec.selects(&labels, &pod.labels)).collect()
+    fn policies_of(&self, name: &Name) -> impl Iterator<Item = &Stored> {
+        self.pods.get(name).into_iter().flat_map(|pod| self.selecting(name, pod, |_| true))
     }
 
-    /// The addresses of the pods that a rule can tell from the block around them.
+    /// The addresses of the pods that a rule matches by a selector or a port name.
     fn peers_of<'a>(&self, specs: impl Iterator<Item = (&'a Text, &'a Spec)>) -> Vec<NetworkKey> {
         let (mut at_home, mut across, mut naming) =
             (BTreeMap::<_, Vec<&Selector>>::new(), Vec::new(), Vec::new());
@@ -156,7 +155,7 @@ fn chosen(policy: &Stored) -> ((PolicyKind, &Name), &Spec) {
 }
 
 fn rules(spec: &Spec) -> impl Iterator<Item = (Direction, &Rule)> {
-    let of =
-        move |direction| spec.rules(direction).into_iter().flatten().map(move |it| (direction, &it.rule));
-    Direction::ALL.into_iter().flat_map(of)
+    Direction::ALL
+        .into_iter()
+        .flat_map(|direction| spec.matchers(direction).map(move |rule| (direction, rule)))
 }

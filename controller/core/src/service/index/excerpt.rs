@@ -10,12 +10,13 @@ use crate::trie::{all_source_ranges, within};
 use crate::{Op, Tables};
 
 impl Index {
-    pub fn zone(&self) -> Option<&Text> {
+    pub(crate) fn zone(&self) -> Option<&Text> {
         self.zone.as_ref()
     }
 
-    /// With every rival for one of their frontends. A name may have only slices.
-    pub fn touched_by(&self, change: &[Event], takes_all: bool) -> BTreeSet<Name> {
+    /// The Services that the change touches, with every rival for one of their frontends. A name may belong to slices
+    /// whose Service does not exist.
+    pub(crate) fn touched_by(&self, change: &[Event], takes_all: bool) -> BTreeSet<Name> {
         let rivals = |name: &Name, service| {
             let bids = claims(name, service).flat_map(|claim| self.claims.get(&claim.frontend.key()));
             BTreeSet::from_iter(bids.map(|claim| &claim.service)).into_iter().cloned()
@@ -45,7 +46,7 @@ impl Index {
         touched
     }
 
-    pub fn events_of<'a>(&'a self, names: &'a BTreeSet<Name>) -> impl Iterator<Item = Event> {
+    pub(crate) fn events_of<'a>(&'a self, names: &'a BTreeSet<Name>) -> impl Iterator<Item = Event> {
         names.iter().flat_map(|name| {
             let slices = self.slices_of.get(name).iter().map(|slice| {
                 let slice = Name::new(&name.namespace, slice);
@@ -55,7 +56,7 @@ impl Index {
         })
     }
 
-    pub fn entries_of(&self, names: &BTreeSet<Name>, tables: &Tables) -> Tables {
+    pub(crate) fn entries_of(&self, names: &BTreeSet<Name>, tables: &Tables) -> Tables {
         let (mut copy, mut sets) = (Tables::default(), BTreeSet::new());
         for key in names.iter().flat_map(|name| self.held(name)).map(|(claim, _)| claim.frontend.key()) {
             let Some(&frontend) = tables.frontends.get(&key) else { continue };
@@ -65,7 +66,7 @@ impl Index {
                 copy.apply(&Op::SourceRange(range, tables.source_ranges.get(&range).copied()));
             }
         }
-        // A set's removal names each of its entries.
+        // The operations that would remove a set list all of its keys.
         for removal in sets.into_iter().flat_map(|set| slots::remove(tables, set)) {
             copy.apply(&match removal {
                 Op::BackendSet(key, _) => Op::BackendSet(key, tables.backend_sets.get(&key).copied()),

@@ -7,128 +7,26 @@ use std::mem;
 
 use tidegate_common::InterfaceIndex;
 
-use super::estimate::{Sizes, Use, glance, measure, total};
+use super::desired::DesiredClasses;
+use super::estimate::{Sizes, Use, measure, measure_work, total};
 use super::index::Index;
-use super::wanted::Wanted;
+use super::tenants::{Oversized, Shape, Tenant};
 use crate::MapId;
 use crate::model::{Direction, Name, PolicyKind, Text};
-use crate::quota::{Cause, Quotas};
+use crate::quota::Cause;
 
-/// A namespace may cause this many times its quota, together with the rules of others.
+/// The entries charged to a namespace, with those that it causes in others' rules, may be this many times its quota.
 const PRODUCT_FACTOR: usize = 4;
-/// The most calls of [`Tenants::retry`] that a namespace sits out.
-const LONGEST_WAIT: u32 = 31;
-
-/// A NetworkPolicy whose rules are left out. It still isolates its pods.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error(
-    "NetworkPolicy {policy} allows nothing on this node: its rules need up to {entries} entries of \
-     policy_rules, and its namespace is over quota; list fewer ports or peers, or select fewer pods"
-)]
-pub struct Oversized {
-    pub policy: Name,
-    pub entries: usize,
-}
-
-/// The NetworkPolicies that select a local pod, for each direction.
-type Shape = [Vec<Text>; 2];
-
-#[derive(Clone, Debug, Default)]
-struct Tenant {
-    /// How many local pods have each.
-    shapes: BTreeMap<Shape, usize>,
-    refused: BTreeMap<Text, (Oversized, Cause)>,
-    peer_entries: usize,
-    /// If it was refused for more than its policies: the retries left to sit out.
-    wait: Option<u32>,
-    last_wait: u32,
-}
-
-impl Tenant {
-    fn back_off(&mut self) {
-        if self.wait.is_none() {
-            self.wait = Some(self.last_wait);
-            self.last_wait = LONGEST_WAIT.min(2 * self.last_wait + 1);
-        }
-    }
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Tenants {
-    pub quotas: Quotas,
-    /// Only those with a selected local pod.
-    tenants: BTreeMap<Text, Tenant>,
-    pods: BTreeMap<InterfaceIndex, (Text, Shape)>,
-    /// The namespaces to measure again. No other is, however large.
-    due: BTreeSet<Text>,
-}
-
-impl Tenants {
-    pub fn refuses(&self, policy: &Name) -> bool {
-        self.tenants.get(&policy.namespace).is_some_and(|tenant| tenant.refused.contains_key(&policy.name))
-    }
-
-    pub fn refused(&self) -> impl Iterator<Item = &(Oversized, Cause)> {
-        self.tenants.values().flat_map(|tenant| tenant.refused.values())
-    }
-
-    pub fn note_edit(&mut self, namespace: &Text) {
-        if self.tenants.contains_key(namespace) {
-            self.due.insert(namespace.clone());
-        }
-    }
-
-    pub fn set_quotas(&mut self, quotas: Quotas) {
-        self.quotas = quotas;
-        self.due.extend(self.tenants.keys().cloned());
-    }
-
-    /// A namespace whose policies alone are too large stays so until they change. The others wait longer each time.
-    pub fn retry(&mut self) {
-        for (namespace, tenant) in &mut self.tenants {
-            match &mut tenant.wait {
-                Some(0) => _ = self.due.insert(namespace.clone()),
-                Some(wait) => *wait -= 1,
-                None => tenant.last_wait = 0,
-            }
-        }
-    }
-
-    fn set_pod(&mut self, interface: InterfaceIndex, new: Option<(Text, Shape)>) {
-        if self.pods.get(&interface) == new.as_ref() {
-            return;
-        }
-        if let Some((namespace, shape)) = self.pods.remove(&interface)
-            && let Some(tenant) = self.tenants.get_mut(&namespace)
-            && let Some(pods) = tenant.shapes.get_mut(&shape)
-        {
-            *pods -= 1;
-            if *pods == 0 {
-                tenant.shapes.remove(&shape);
-                self.due.insert(namespace);
-            }
-        }
-        if let Some((namespace, shape)) = new {
-            let pods =
-                self.tenants.entry(namespace.clone()).or_default().shapes.entry(shape.clone()).or_default();
-            *pods += 1;
-            if *pods == 1 {
-                self.due.insert(namespace.clone());
-            }
-            self.pods.insert(interface, (namespace, shape));
-        }
-    }
-}
 
 impl Index {
-    /// Judges the namespaces that have changed, before any class is made for them, and returns them.
+    /// Checks the changed namespaces against their quotas, before any class is made for them, and returns them.
     pub(super) fn admit(&mut self) -> BTreeSet<Text> {
-        for interface in self.stale_interfaces.clone() {
+        for interface in self.dirty_veths.clone() {
             self.tenants.set_pod(interface, self.shape(interface));
         }
         let due = mem::take(&mut self.tenants.due);
         for namespace in &due {
-            self.judge(namespace);
+            self.admit_namespace(namespace);
         }
         let room = self.tenants.quotas.room(MapId::PolicyPeers);
         while !due.is_empty()
@@ -151,7 +49,7 @@ impl Index {
         Some((name.namespace.clone(), shape))
     }
 
-    fn judge(&mut self, namespace: &Text) {
+    fn admit_namespace(&mut self, namespace: &Text) {
         let Some(tenant) = self.tenants.tenants.get_mut(namespace) else { return };
         if tenant.shapes.is_empty() {
             self.tenants.tenants.remove(namespace);
@@ -160,7 +58,7 @@ impl Index {
         (tenant.wait, tenant.peer_entries) = (None, 0);
         let were_refused = Vec::from_iter(mem::take(&mut tenant.refused).into_keys());
         loop {
-            let mut sizes = self.estimate(namespace, glance);
+            let mut sizes = self.estimate(namespace, measure_work);
             if self.excess(&sizes).is_none() {
                 sizes = self.estimate(namespace, measure);
             }
@@ -175,11 +73,11 @@ impl Index {
             }
         }
         if !self.tenant(namespace).refused.keys().eq(&were_refused) {
-            self.mark_pods_of(namespace);
+            self.invalidate_pods_of(namespace);
         }
     }
 
-    /// Of the policies that have not been refused.
+    /// The sizes of the namespace's policies that have not been refused.
     fn estimate(&self, namespace: &Text, how: fn(&[Use], usize) -> Sizes) -> Sizes {
         let tenant = &self.tenants.tenants[namespace];
         let mut uses = Vec::new();
@@ -198,12 +96,8 @@ impl Index {
             }
             uses.extend(counts.into_iter().filter_map(|(name, (pods, subjects))| {
                 let name = Name { namespace: namespace.clone(), name: name.clone() };
-                Some(Use {
-                    policy: self.policies.get(PolicyKind::NetworkPolicy, &name)?,
-                    direction,
-                    pods,
-                    subjects,
-                })
+                let policy = self.policies.get(PolicyKind::NetworkPolicy, &name)?;
+                Some(Use { policy, direction, pods, subjects })
             }));
         }
         how(&uses, self.pods.count_in(namespace))
@@ -220,8 +114,8 @@ impl Index {
         }
     }
 
-    /// Refuses the audited policies, so that trying one out cuts nothing off. With none, it refuses the largest
-    /// if the rest are within quota, and otherwise all.
+    /// Refuses audited policies first, so that trying one out never blocks traffic. If there are none, it refuses the
+    /// largest policy if the rest then fit the quota, and otherwise all of them.
     fn refuse(&mut self, namespace: &Text, mut sizes: Sizes, cause: &Cause) {
         let is_audited = |name: &Name| {
             self.policies.get(PolicyKind::NetworkPolicy, name).is_some_and(|it| it.spec.audited)
@@ -243,31 +137,31 @@ impl Index {
         }));
     }
 
-    /// For a cause that others may take away.
+    /// Refuses for a cause that can end when other objects change, so the namespace is retried later.
     fn refuse_for_now(&mut self, namespace: &Text, sizes: Sizes, cause: &Cause) {
         self.refuse(namespace, sizes, cause);
-        self.mark_pods_of(namespace);
+        self.invalidate_pods_of(namespace);
         let peer_entries = total(&self.estimate(namespace, measure)).peer_entries;
         let tenant = self.tenant(namespace);
         tenant.peer_entries = peer_entries;
         tenant.back_off();
     }
 
-    /// Judges by the classes, before any entry is made. Returns whether it has refused a policy.
+    /// Checks the quotas against the computed classes, before any entry is made. Returns whether it refused a policy.
     pub(super) fn refuse_by_classes(
         &mut self,
-        wanted: &Wanted,
+        desired: &DesiredClasses,
         newcomers: impl Fn() -> BTreeSet<Text>,
     ) -> bool {
         let quota = self.tenants.quotas.namespace_policy_entries;
         let room = self.tenants.quotas.room(MapId::PolicyRules);
-        let entries = wanted.entries_by_namespace();
+        let entries = desired.entries_by_namespace();
         if entries.values().all(|&entries| entries <= quota) && entries.values().sum::<usize>() <= room {
             return false;
         }
 
-        let mut charges = wanted.charges(&newcomers());
-        // The cluster's policies are never refused, nor do they leave the namespaces with nothing.
+        let mut charges = desired.charges(&newcomers());
+        // Cluster policies are never refused, but the namespaces always keep a quarter of the room.
         let cluster = charges.remove("").map_or(0, |charge| charge.entries);
         let is_crowded = charges.values().map(|charge| charge.entries).sum::<usize>()
             > room.saturating_sub(cluster).max(room / 4);
@@ -284,8 +178,8 @@ impl Index {
         self.tenants.tenants.entry(namespace.clone()).or_default()
     }
 
-    fn mark_pods_of(&mut self, namespace: &Text) {
+    fn invalidate_pods_of(&mut self, namespace: &Text) {
         let pods = self.tenants.pods.iter().filter(|(_, (its, _))| its == namespace);
-        self.stale_interfaces.extend(pods.map(|(&interface, _)| interface));
+        self.dirty_veths.extend(pods.map(|(&interface, _)| interface));
     }
 }
