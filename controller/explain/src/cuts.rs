@@ -87,7 +87,7 @@ fn group_of(flow: &Connection) -> (IpAddr, IpAddr, u8, u16) {
     (flow.client.ip(), flow.server.ip(), flow.protocol, port_of(flow, flow.server))
 }
 
-/// Datagrams need no answer to be in use.
+/// A UDP flow counts as open before it is answered, and a TCP attempt does not.
 fn is_open(flow: &Connection) -> bool {
     let is_attempt = flow.state == State::New && flow.protocol == protocol::TCP && !flow.is_picked_up;
     let is_judged = !flow.is_exempt || flow.client.ip() == flow.server.ip();

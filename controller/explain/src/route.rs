@@ -11,13 +11,13 @@ use tidegate_core::model::{Direction, Family, Name, Protocol};
 
 use tidegate_kube::{Key, Kind, Placement};
 
-/// What is known of pods beside the engine's model.
+/// Where pods run, which the engine's model does not say.
 #[derive(Clone, Default)]
 pub struct Places {
     pub pods: BTreeMap<Name, Placement>,
     /// Those whose addresses are made up.
     pub stand_ins: BTreeSet<Name>,
-    /// They come from a running agent, which knows only its own node's.
+    /// Whether `pods` come from a running agent, which knows only those of its own node.
     pub is_live: bool,
 }
 

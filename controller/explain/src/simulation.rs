@@ -69,7 +69,7 @@ impl Simulation {
         Ok(route)
     }
 
-    /// That of [`Self::answer`], without the cost of its reasons.
+    /// The verdict of [`Self::answer`], without the cost of working out its reasons.
     pub fn verdict(&mut self, question: &Question) -> Result<Verdict> {
         let route = self.prepare(question)?;
         let allows = |target, direction| {

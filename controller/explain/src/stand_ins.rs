@@ -137,8 +137,8 @@ impl StandIns {
         Ok(places)
     }
 
-    /// One for each pod, since a port's name may have another number in each. Between a real Service and a real
-    /// pod, a missing slice is a fact.
+    /// One for each pod, since a port's name may have another number in each. None is made up
+    /// if both the Service and the pod have real addresses: then the cluster really has no slice.
     fn slices(
         &self,
         loaded: &Loaded,

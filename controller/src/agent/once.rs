@@ -29,7 +29,7 @@ pub enum Applied {
         report: Box<SyncReport>,
         bad_objects: usize,
     },
-    /// With the reason.
+    /// Why nothing was written.
     Nothing(&'static str),
 }
 

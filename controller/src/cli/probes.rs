@@ -1,4 +1,6 @@
 //! The `--probes` file, and its answers.
+//!
+//! It is tab-separated. Release 0.1.0 also read what spreadsheets export: other separators, a title, or no header.
 
 use std::fmt::Write;
 use std::io::Read;
@@ -55,7 +57,7 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<Probe>> {
     rows[skipped..].iter().map(read).collect()
 }
 
-/// No pod or address lacks these.
+/// Whether the cell could be a pod or an address.
 fn is_end(cell: &str) -> bool {
     cell.contains(['/', '.', ':']) && !cell.contains(' ')
 }

@@ -119,7 +119,7 @@ impl Options {
         }
     }
 
-    /// Returns the problems. Where kube-proxy stays, its own settings hold.
+    /// Returns the problems. Under `--only policy` the limits are left to kube-proxy.
     pub(crate) fn set_conntrack_limits(&self) -> Vec<String> {
         if self.only == Some(Duty::Policy) { Vec::new() } else { self.proxy.conntrack.apply() }
     }
@@ -145,7 +145,7 @@ impl Options {
         }
     }
 
-    /// They must be installed, under the writer's lock, before they are attached.
+    /// The programs must be installed, under the writer's lock, before they are attached.
     pub fn prepare_programs(&self) -> anyhow::Result<Programs> {
         let recipe = Recipe {
             pin_dir: self.folders.pin_dir.clone(),

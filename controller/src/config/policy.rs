@@ -131,7 +131,7 @@ mod tests {
     }
 
     #[test]
-    fn a_slip_exempts_nobody() {
+    fn a_mistyped_selector_exempts_no_pod() {
         for text in [
             "",
             "*",

@@ -51,7 +51,7 @@ impl QuotaOptions {
         changed.map(|(flag, quota, _)| format!("{flag}{quota}")).collect()
     }
 
-    /// A flag that was given counts for more.
+    /// A flag that was given wins over the snapshot.
     pub fn restore(&mut self, saved: &[String]) {
         for (flag, quota, default) in self.of_services() {
             let found = saved.iter().find_map(|line| line.strip_prefix(flag)?.parse().ok());

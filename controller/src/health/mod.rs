@@ -99,7 +99,7 @@ impl Health {
         self.facts().can_take_over
     }
 
-    /// Unlike `/livez` it holds while a write keeps failing, which no restart would mend.
+    /// Unlike `/livez`, this stays true while a write keeps failing, since a restart would not help.
     pub fn loop_turns(&self) -> bool {
         self.facts().last_turn.is_none_or(|turn| turn.elapsed() < self.timeout)
     }

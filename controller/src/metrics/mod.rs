@@ -67,7 +67,7 @@ pub struct Metrics {
     flow_quota_reached: IntCounter,
 }
 
-/// Every sync sets them, and finding them by their labels would take as long as its writes.
+/// One map's series. Looking them up by label in every sync would take as long as its writes.
 struct MapSeries {
     entries: IntGauge,
     last_written: IntGauge,

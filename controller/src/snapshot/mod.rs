@@ -32,7 +32,7 @@ struct Changes {
 }
 
 pub struct Recorder {
-    /// Those that wait for their sync.
+    /// The changes that are not in the maps yet.
     changes: Changes,
     pods_moved: bool,
     writer: Writer,

@@ -1,4 +1,4 @@
-//! What of a snapshot can still be believed.
+//! Reads the snapshot, and leaves out what may no longer be true.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -37,8 +37,8 @@ pub fn read(options: &mut Options, max_age: Duration) -> Option<Snapshot> {
     }
 }
 
-/// This node hands its pods' addresses out anew, so an endpoint here stays only if it is the node itself,
-/// or provably the same pod and in no need of the policy that a snapshot lacks. Returns how many went.
+/// After a reboot, a pod's address may belong to another pod. So an endpoint on this node stays only if it is the node
+/// itself, or is provably the same pod and needs no policy, which a snapshot lacks. Returns how many were dropped.
 pub fn drop_doubtful_endpoints(snapshot: &mut Snapshot, network: &Network, uplinks: &[String]) -> usize {
     let Snapshot { header, events } = snapshot;
     let node =

@@ -80,6 +80,6 @@ pub(super) fn restore(
     fill(&mut proxy.node_port_addresses, default.node_port_addresses, node_ports);
     fill(&mut proxy.primary_address, default.primary_address, saved.primary_address);
     maps.quotas.restore(&saved.capacities);
-    // One may be for a map that only a later release has. Of two for one map, the last counts.
+    // One may be for a map that only a later release has. The flags come last, so they win.
     maps.capacities.splice(..0, saved.capacities.iter().filter_map(|capacity| capacity.parse().ok()));
 }

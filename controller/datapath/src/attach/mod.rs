@@ -16,7 +16,7 @@ use crate::bpf::{self, Hook, Hooks, Programs, Standing, XdpProgram};
 use crate::host::{Card, Device, Role, accept_local_sources, identity_of};
 
 pub struct Attached {
-    /// As it was then.
+    /// As it was when it was hooked.
     device: Device,
     share: Share,
     /// Only an uplink has one.
@@ -38,7 +38,7 @@ impl Attached {
         matches!(self.xdp, Some(Choice::Forward | Choice::Keep(_)))
     }
 
-    /// For an uplink, why it does not.
+    /// Why an uplink does not forward in XDP.
     pub fn without_xdp(&self) -> Option<&String> {
         if let Some(Choice::Idle(reason) | Choice::Detach(reason)) = &self.xdp { Some(reason) } else { None }
     }
@@ -127,7 +127,7 @@ impl Attacher {
         found == [Some(Standing::Absent); 2]
     }
 
-    /// For when any device may have been replaced unseen.
+    /// For when notifications were lost, and any device may have been replaced.
     pub fn forget_lost_hooks(&mut self) {
         for index in Vec::from_iter(self.attached.keys().copied()) {
             self.has_lost_hooks(index);
@@ -184,8 +184,8 @@ impl Attacher {
         Ok(failures)
     }
 
-    /// Takes off the hooks that are not wanted, and returns what failed. One that has moved from a bridge to its ports
-    /// goes only once they all have it.
+    /// Detaches the hooks that are not desired, and returns what failed. A hook that moves from a bridge to its ports
+    /// leaves the bridge only once all ports have it.
     fn sweep(
         &mut self,
         devices: &BTreeMap<InterfaceIndex, Device>,
@@ -213,7 +213,7 @@ impl Attacher {
         Ok(failures)
     }
 
-    /// Waits until another program has changed some devices' qdiscs or filters. It can be cancelled.
+    /// Waits until another program has changed some devices' qdiscs or filters. It is cancel safe.
     pub async fn disturbed(&mut self) -> BTreeSet<InterfaceIndex> {
         match &mut self.changes {
             Some(changes) => changes.next().await,
@@ -326,8 +326,8 @@ impl Attacher {
     }
 }
 
-/// Whether a pod's veth has gone or changed, and the news is on its way. A hook on its successor would pass that off as
-/// the same device.
+/// Whether a pod's veth has gone or changed, and netlink has yet to say so. A hook on a new device with its index
+/// would make that pass for the old one.
 fn is_outdated(index: InterfaceIndex, device: &Device) -> bool {
     device.role == Role::Pod
         && identity_of(index)

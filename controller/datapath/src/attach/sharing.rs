@@ -14,7 +14,7 @@ pub struct Obstacle {
     pub remedy: &'static str,
 }
 
-/// What a device can have.
+/// The tc programs that a device can have, and what stands in the way of others.
 pub struct Share {
     pub programs: &'static [Program],
     pub obstacles: Vec<Obstacle>,

@@ -137,7 +137,7 @@ impl<'a> Devices<'a> {
         Ok(())
     }
 
-    /// Notes which pod is behind each veth. It is due before each plan. Returns whether that will look at any veth.
+    /// Notes which pod is behind each veth. Call it before each plan. Returns whether any veth is dirty.
     pub fn note_pods(&mut self, index: &mut Index) -> bool {
         let has_dirty_veths = self.veths.note_pods(index.engine_mut());
         if has_dirty_veths {

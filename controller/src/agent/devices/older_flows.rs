@@ -44,8 +44,8 @@ enum Stage {
 }
 
 impl OlderFlows {
-    /// On a node that has hooks, netfilter's connections are those that the programs have translated. Those of layout 1
-    /// kept no record of the ports that the CNI's masquerade has taken, so those are listed.
+    /// On a node that has hooks already, the programs know netfilter's connections, so none is listed. The exception
+    /// is an upgrade from layout 1, which did not record the source ports of the CNI's masquerade.
     pub fn adopt(pin_dir: &Path) -> Result<Self> {
         let note = pin_dir.join(UNFINISHED);
         if Hooks::new(pin_dir).list()?.is_empty() {
@@ -68,7 +68,7 @@ impl OlderFlows {
         self.stage == Stage::WaitingForSync
     }
 
-    /// Adds the connections that opened in between.
+    /// Adds the connections that opened while the hooks were attached.
     pub fn after_hooks(&mut self, pods: &Pods) -> Result<()> {
         if self.stage != Stage::Due {
             return Ok(());
@@ -126,7 +126,7 @@ pub async fn keep_sweeping(pin_dir: PathBuf, period: Duration) -> Result<()> {
         if let Err(error) = tokio::task::spawn_blocking(move || sweep(&pin_dir)).await? {
             tracing::warn!("cannot sweep older_flows: {error:#}");
         }
-        // One old connection may last for months, beside millions of netfilter's others.
+        // A sweep reads all of netfilter's table, and one old connection can keep that going for months.
         tokio::time::sleep(period.min(LONGEST_PERIOD).max(started.elapsed() * REST_PER_WORK)).await;
     }
 }
@@ -164,7 +164,7 @@ pub fn remove_note(pin_dir: &Path) -> io::Result<()> {
     }
 }
 
-/// One for the hooks ahead of netfilter and, if it translates, one for those behind it.
+/// One entry for the hooks ahead of netfilter and, if it translates, one for those behind it.
 fn entries_of(connection: &Tracked) -> impl Iterator<Item = (Key, Tuple)> + use<> {
     let Tracked { protocol, original, translated, .. } = *connection;
     let ends = Tuple { source: original.source, source_port: original.source_port, ..translated };
@@ -172,7 +172,7 @@ fn entries_of(connection: &Tracked) -> impl Iterator<Item = (Key, Tuple)> + use<
     tuples.map(move |tuple| (key(protocol, tuple), ends))
 }
 
-/// Which connections get room first. The fields count in their order.
+/// Which connections get room first. An earlier field outweighs the later ones.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     is_translated_or_of_pod: bool,

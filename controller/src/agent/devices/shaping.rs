@@ -13,7 +13,7 @@ use tidegate_datapath::bpf::tc::filter::{self, Filter, Side};
 use tidegate_datapath::host::{Past, Role, Topology};
 use tidegate_kube::awaits_shaping;
 
-/// For a veth of which nothing more is heard.
+/// For a veth whose pod never becomes known, and which the plugin never changes.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -26,7 +26,7 @@ impl Shaping {
         !self.deadlines.is_empty()
     }
 
-    /// The veths that get no hooks yet. Which of the new ones is that of a pod with a limit cannot be told.
+    /// The veths that get no hooks yet. All new ones wait, since nothing tells which belongs to the pod with a limit.
     pub fn deferred(
         &mut self,
         [before, topology]: [&Topology; 2],

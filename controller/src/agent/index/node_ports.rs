@@ -29,7 +29,7 @@ impl NodePortFilter {
         Self { follows_primary, primary_override, primary, ranges, present: BTreeSet::new() }
     }
 
-    /// As in kube-proxy's iptables mode: in IPv4 alone, and if the ranges allow.
+    /// Whether NodePorts answer on 127.0.0.1. As in kube-proxy's iptables mode, the ranges must allow it.
     pub fn localhost(settings: &ProxySettings) -> Event {
         let (filter, address) = (Self::new(settings), Ipv4Addr::LOCALHOST.into());
         let is_named = filter.ranges.iter().any(|range| range.contains(&address));

@@ -21,7 +21,7 @@ struct Work {
     /// With whether programs may hand packets to the stack.
     node: Option<(Origin, bool)>,
     is_check_due: bool,
-    /// Dropped once this has been tried.
+    /// The thread drops it once it has tried this work.
     waiter: Option<Sender<()>>,
 }
 

@@ -15,7 +15,7 @@ use crate::agent::devices::Devices;
 use crate::agent::enforcement::NO_VETH;
 use crate::agent::sync::Syncer;
 
-/// At the client's veth and at each server's, as far as they are on this node.
+/// Runs it at the client's veth and at each server's, as far as they are on this node.
 pub fn check(syncer: &mut Syncer, places: &Places, question: &Question) -> Result<KernelCheck> {
     let (engine, devices) = (syncer.index.engine(), &mut syncer.devices);
     let route = places.route(engine, question)?;
@@ -51,7 +51,7 @@ pub fn check(syncer: &mut Syncer, places: &Places, question: &Question) -> Resul
     Ok(KernelCheck { agrees: (!agrees || is_whole && !runs.is_empty()).then_some(agrees), runs })
 }
 
-/// A client that is no pod has its Service translated at a device where no test packet is run. Which one is not known.
+/// For a client that is no pod, the DNAT happens at a device that is not known, so each candidate's hooks are checked.
 fn unhooked_frontends(devices: &Devices, route: &Route) -> Vec<answer::DryRun> {
     let is_from_node = devices.topology().node_addresses.contains(&route.source.address);
     let is_needed = route.service.is_some() && route.source.pod.is_none();

@@ -1,4 +1,4 @@
-//! Keeps the MAC addresses that XDP sends to true. The kernel trusts an answer for up to 45 s.
+//! Has the kernel check the MAC addresses that XDP sends to. By itself it trusts an answer for up to 45 s.
 
 use std::time::Duration;
 

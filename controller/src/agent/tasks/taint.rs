@@ -19,7 +19,7 @@ const READY_POLL: Duration = Duration::from_millis(100);
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Ends when the Node has no taint with this key. Until then, what stands in the way is a problem.
+/// Ends when the Node has no taint with this key. Until then, `status` shows why it cannot be removed.
 pub async fn remove_when_ready(
     servers: Servers,
     node: String,
@@ -44,7 +44,7 @@ pub async fn remove_when_ready(
             Ok(Err(error)) => Some(anyhow!(error).root_cause().to_string()),
             Err(_) => Some("the API server does not answer".into()),
         };
-        // A busy Node is no reason to wait ever longer.
+        // A conflict is retried soon.
         if cause.is_some() {
             backoff.advance();
         } else {

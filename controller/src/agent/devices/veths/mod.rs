@@ -1,5 +1,5 @@
-//! Which pod is behind which veth. That outlives the agent, the pod's routes and addresses, and its Pod object. It
-//! ends only when that very device goes.
+//! Remembers which pod is behind which veth, until that device is deleted. So a pod keeps its policy through a restart
+//! of the agent, and after it has lost its routes, its addresses or its Pod object.
 
 mod notes;
 mod pod;
@@ -26,7 +26,7 @@ use tidegate_datapath::host::{Identity, Network, Past, Role, Topology};
 struct Veth {
     identity: Identity,
     addresses: Vec<IpAddr>,
-    /// The last that was behind it.
+    /// The last pod that was behind it.
     pod: Option<NotedPod>,
     /// Whether it is sure to lead to a pod of this node.
     is_certain: bool,
@@ -39,9 +39,9 @@ pub(super) struct Veths {
     known: BTreeMap<InterfaceIndex, Veth>,
     notes: Notes,
     unsaved: BTreeSet<InterfaceIndex>,
-    /// As of the last review.
+    /// How often netlink had lost notifications, at the last review.
     overruns: Option<u64>,
-    /// The adopted maps knew no pod, and policy has not been written since.
+    /// The adopted maps held no pod, and policy has not been written since.
     is_blank: bool,
     problems: Problems,
 }
@@ -79,8 +79,8 @@ impl Veths {
         })
     }
 
-    /// Tells which devices are still those of `before`, or of the notes. Where one looks different, our hook is the
-    /// witness: it goes with its device, and stays through any other change.
+    /// Finds the indexes of `before`, or of the notes, that have passed to another device. A device that looks different
+    /// is a new one only if our hook is gone: a hook is deleted with its device, and survives any other change.
     pub fn review(&mut self, network: &Network, before: &Topology, attacher: &mut Attacher) -> Past {
         let overruns = self.overruns.replace(network.overruns);
         if overruns != Some(network.overruns) {
@@ -103,7 +103,7 @@ impl Veths {
         past
     }
 
-    /// It is due before a new device gets hooks, which would vouch for the note of the old one.
+    /// Call it before a new device gets hooks. They would make it pass for the old device with that index.
     pub fn note_devices(&mut self, topology: &Topology, past: &Past, engine: &mut Engine) {
         let is_pods =
             |index: &InterfaceIndex| topology.devices.get(index).is_some_and(|it| it.role == Role::Pod);
@@ -129,8 +129,8 @@ impl Veths {
         self.save();
     }
 
-    /// The veths that keep an earlier agent's programs for now. If the map of pods has lost its pin, those still have
-    /// the old one, and ours would have an empty one.
+    /// The veths that keep an earlier agent's programs for now. If `policy_pods` has lost its pin, those programs
+    /// still use the old map, while ours would use a new and empty one.
     pub fn held(&mut self, topology: &Topology, attacher: &Attacher) -> BTreeSet<InterfaceIndex> {
         let pods = topology.devices.iter().filter(|(_, device)| self.is_blank && device.role == Role::Pod);
         let hooked =
@@ -145,7 +145,7 @@ impl Veths {
         self.is_blank && engine.policy_is_settled() && mem::take(&mut self.is_blank)
     }
 
-    /// It is due before each plan. Returns whether that will look at any veth.
+    /// Call it before each plan. Returns whether any veth is dirty.
     pub fn note_pods(&mut self, engine: &mut Engine) -> bool {
         let dirty = Vec::from_iter(engine.dirty_veths());
         for &index in &dirty {

@@ -5,8 +5,8 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-const SHOP: &str = include_str!("shop.yaml");
-const DRAFTS: &str = include_str!("drafts.yaml");
+const SHOP: &str = include_str!("../shop.yaml");
+const DRAFTS: &str = include_str!("../drafts.yaml");
 const PROBES: &str =
     "from to protocol port\nshop/report shop/service/web TCP 80\nshop/web shop/report TCP 80\n";
 

@@ -5,8 +5,8 @@ use std::process::{Command, Output};
 
 use serde_json::{Value, json};
 
-const SHOP: &str = include_str!("shop.yaml");
-const DRAFTS: &str = include_str!("drafts.yaml");
+const SHOP: &str = include_str!("../shop.yaml");
+const DRAFTS: &str = include_str!("../drafts.yaml");
 const QUESTION: &str = "--from shop/client --to shop/web-1 --port 8080/TCP";
 
 fn explain_with(manifests: &str, probes: &str, arguments: &str, prepare: impl Fn(&mut Command)) -> Output {

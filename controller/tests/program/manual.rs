@@ -2,14 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::CommandFactory;
 use tidegate::cli::Cli;
 
-fn checkout() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
-}
+use crate::checkout;
 
 fn pages() -> BTreeMap<PathBuf, String> {
     let docs = fs::read_dir(checkout().join("docs")).unwrap().map(|entry| entry.unwrap().path());

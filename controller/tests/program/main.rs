@@ -1,0 +1,13 @@
+//! The program and its source, with no root and no kernel.
+
+mod explain;
+mod imports;
+mod manual;
+mod plan;
+mod released;
+
+use std::path::Path;
+
+fn checkout() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
