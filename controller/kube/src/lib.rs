@@ -6,6 +6,7 @@ pub mod manifests;
 mod object;
 mod problem;
 pub mod snapshot;
+mod syntax;
 
 pub use object::awaits_shaping;
 pub use object::{Key, Kind, Placement, Scope, Target, Wiring, check_label, parse_address, parse_network};

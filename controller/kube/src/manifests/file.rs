@@ -8,9 +8,9 @@ use serde_json::Value;
 use tidegate_core::model::Event;
 
 use super::LARGEST_FILE;
-use super::document::{self, Document, SyntaxError};
 use crate::Problem;
 use crate::object::{self, Aside, Key, Kind, Origin, Rejected, Scope};
+use crate::syntax::{self, Document, SyntaxError};
 
 /// More problems than this in one file are only counted.
 const MOST_PROBLEMS: usize = 100;
@@ -45,7 +45,7 @@ impl Contents {
         }
         let mut reader =
             Reader { label, scope, contents: Self::default(), problem_count: 0, is_muted: false };
-        document::for_each(&document::decode_text(bytes), |document| match document {
+        syntax::for_each(&syntax::decode_text(bytes), |document| match document {
             Ok(document) => reader.document(&document),
             Err(SyntaxError { line, reason }) => reader.nameless(&format!("line {line}"), reason),
         });

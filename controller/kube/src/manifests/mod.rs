@@ -1,7 +1,6 @@
 //! Reads and follows a file or a folder of Kubernetes YAML or JSON.
 
 mod catalog;
-mod document;
 mod file;
 mod follower;
 mod listing;
@@ -9,14 +8,12 @@ mod memory;
 #[cfg(test)]
 mod tests;
 mod watcher;
-mod yaml;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use catalog::Catalog;
-pub use document::decode_text;
 use file::Contents;
 use listing::State;
 use memory::Memory;
@@ -25,6 +22,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::object::Wiring;
 use super::{Placement, Problem, Scope, Update};
+pub use crate::syntax::{decode_text, documents};
 
 /// A larger file is refused unread.
 pub const LARGEST_FILE: u64 = 128 << 20;
@@ -53,14 +51,6 @@ pub fn parse_all<'a>(files: impl IntoIterator<Item = (&'a str, &'a [u8])>, scope
         catalog.replace(Path::new(label), Contents::parse(label, bytes, scope));
     }
     catalog.into_loaded()
-}
-
-/// The documents of a YAML or JSON file of any kind. Fails at the first syntax error.
-pub fn documents(bytes: &[u8]) -> anyhow::Result<Vec<serde_json::Value>> {
-    let mut roots = Vec::new();
-    document::for_each(&decode_text(bytes), |read| roots.push(read.map(|document| document.root)));
-    let roots: Result<_, document::SyntaxError> = roots.into_iter().collect();
-    roots.map_err(|error| anyhow::anyhow!("line {}: {}", error.line, error.reason))
 }
 
 /// Reads a file or a folder once. Fails only if `path` itself cannot be read.

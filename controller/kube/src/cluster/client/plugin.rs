@@ -43,7 +43,7 @@ pub fn run(plugin: &ExecConfig) -> Result<Issued> {
     let complaint = tidegate_core::text::printable(String::from_utf8_lossy(&output.stderr).trim());
     ensure!(output.status.success(), "{program} ended with {}: {complaint}", output.status);
     // It may answer in YAML. A parser's error could quote a secret.
-    let answer = crate::manifests::documents(&output.stdout).ok().and_then(|all| all.into_iter().next());
+    let answer = crate::syntax::documents(&output.stdout).ok().and_then(|all| all.into_iter().next());
     let issued = answer.and_then(|answer| Issued::deserialize(answer.get("status")?).ok());
     (issued.filter(|it| !it.token.is_empty() || !it.client_certificate_data.is_empty()))
         .with_context(|| format!("{program} printed no ExecCredential with a token or a certificate"))

@@ -1,6 +1,8 @@
 use std::fs;
 
-use super::super::{LARGEST_FILE, load, parse};
+use serde_json::json;
+
+use super::super::{LARGEST_FILE, documents, load, parse};
 use super::{service, summary};
 use crate::Scope;
 
@@ -41,6 +43,8 @@ items:
     let encoded = [
         marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        yaml.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        yaml.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         [b"# caf\xe9\n", yaml.as_bytes()].concat(),
     ];
     for bytes in texts.map(String::into_bytes).into_iter().chain(encoded) {
@@ -58,6 +62,7 @@ fn a_broken_document_names_its_line_and_spares_the_others() {
             "kind:\u{a0}Service\nspec: {}\n",
             "f.yaml, line 11: bad YAML: mapping values are not allowed in this context; line 10 has a no-break",
         ),
+        ("a: 1\nb: {{ .Values.b }}\n", "f.yaml, line 11: bad YAML: a key must be plain text"),
         ("// note\n{}\n", "f.yaml, line 10: neither JSON nor YAML has comments"),
         ("kind: Service\n", "f.yaml, line 10: Service: metadata.name: is required"),
         ("kind: Service.\n", "f.yaml, line 10: kind: \"Service.\" is not"),
@@ -99,6 +104,21 @@ fn alias_bombs_and_deep_nesting_are_refused() {
     for deep in ["[".repeat(100_000), "- ".repeat(100_000), "{\"a\":".repeat(100_000)] {
         assert_eq!(read(deep).1.len(), 1);
     }
+}
+
+#[test]
+fn the_documents_of_a_file_share_one_alias_allowance() {
+    let document = format!("kind: A\na: &a {}\nb: [{}]\n---\n", "x".repeat(10_000), "*a,".repeat(600));
+    assert_eq!(read(&document).1, [""; 0]);
+    let (events, problems) = read(document.repeat(3) + &service("a", 1));
+    assert_eq!((events.as_str(), problems.len()), ("a:1", 2));
+}
+
+#[test]
+fn scalars_are_read_as_kubectl_reads_them() {
+    let text = "{a: [010, 0x10, 1_000, 1e3, 12e3456, .inf, no, True, ~, '1', !!str 1], 80: x, b: 1, c: {d: 1, d: 2}}";
+    let list = json!([8, 16, 1000, 1e3, "12e3456", ".inf", "no", true, null, "1", "1"]);
+    assert_eq!(documents(text.as_bytes()).unwrap(), [json!({"a": list, "80": "x", "b": 1, "c": {"d": 2}})]);
 }
 
 #[test]
