@@ -5,7 +5,7 @@
 
 use super::api::Api;
 use super::failure::Failure;
-use super::page::identify;
+use super::item::Item;
 use crate::Key;
 
 /// The newest change that a watch knows of. A restore that undoes any of its changes undoes this one.
@@ -61,7 +61,7 @@ pub async fn check(api: &mut Api, version: &str, witness: Option<&Witness>) -> R
     let Ok(reached) = version.parse::<u128>() else { return Ok(History::Intact) };
     let (mut page, mut found) = (api.sample(witness.map(|witness| &witness.key)).await?, None);
     while let Some(text) = page.next().await? {
-        found = identify(&text).and_then(|(_, metadata)| metadata.resource_version.parse().ok());
+        found = Item::new(&text).and_then(|item| item.metadata.resource_version.parse().ok());
     }
     let current = page.finish()?.resource_version.parse().unwrap_or(reached);
     if current < reached {

@@ -7,6 +7,7 @@ mod discovery;
 mod failure;
 mod flow_control;
 mod history;
+mod item;
 mod page;
 mod pause;
 mod peer_nodes;

@@ -10,7 +10,6 @@ use serde_json::{Deserializer, Error};
 
 use super::api::in_time;
 use super::failure::Failure;
-use crate::object::RawObject;
 
 const PIECE: usize = 1 << 16;
 
@@ -19,20 +18,6 @@ const PIECE: usize = 1 << 16;
 pub struct ListMetadata {
     pub resource_version: String,
     pub r#continue: String,
-}
-
-/// What is read of every object, however bad the rest is.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Metadata {
-    pub name: String,
-    pub namespace: String,
-    pub resource_version: String,
-}
-
-pub fn identify(text: &str) -> Option<(RawObject<'_>, Metadata)> {
-    let object = RawObject::new(text).ok()?;
-    Some((object, serde_json::from_str(object.metadata()).ok()?))
 }
 
 pub struct Page<R> {
@@ -67,7 +52,7 @@ impl<R: AsyncRead + Unpin> Page<R> {
             self.skip(b',').await?;
             if self.is_among_items {
                 if !self.skip(b']').await? {
-                    return Ok(Some(text(self.value().await?)));
+                    return Ok(Some(String::from_utf8_lossy(self.value().await?)));
                 }
                 self.is_among_items = false;
             } else if self.skip(b'}').await? {
@@ -155,11 +140,6 @@ impl<R: AsyncRead + Unpin> Page<R> {
 /// serde_json takes a number that is cut after one of these for a bad one.
 fn may_end_in_a_number(bytes: &[u8]) -> bool {
     matches!(bytes, [.., b'-'] | [.., b'0'..=b'9', b'.' | b'e' | b'E'] | [.., b'e' | b'E', b'+'])
-}
-
-/// Checking is several times faster than mending.
-pub fn text(bytes: &[u8]) -> Cow<'_, str> {
-    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
 }
 
 #[cfg(test)]

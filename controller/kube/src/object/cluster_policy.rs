@@ -7,10 +7,11 @@ use tidegate_core::model::{
     Action, ClusterPolicy, OrderedRule, Peer, PolicyKind, Rule, RulePort, Selector, Tier,
 };
 
+use super::cluster_ports;
 use super::decode::{Fault, Unknown, check_fields, decode};
 use super::field::{Network, choose};
+use super::scope::Origin;
 use super::selector::LabelSelector;
-use super::{Origin, cluster_ports};
 
 const LAST_PRIORITY: i64 = 1_000;
 const POD_PEERS: &[&str] = &["namespaces", "pods"];

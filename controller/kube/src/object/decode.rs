@@ -6,7 +6,7 @@
 use std::fmt;
 
 use serde::de::value::{MapDeserializer, SeqDeserializer};
-use serde::de::{Deserialize, DeserializeOwned, Deserializer, Error as _, IntoDeserializer, Visitor};
+use serde::de::{Deserialize, Deserializer, Error as _, IntoDeserializer, Visitor};
 use serde_json::{Error, Value};
 
 /// What is wrong with which field.
@@ -39,16 +39,9 @@ pub enum Unknown {
     Refuse,
 }
 
-/// An object whose top-level fields can be decoded one by one. What the struct lacks is ignored.
-pub trait Parts {
-    /// An empty `field` is the whole object.
-    fn part<T: DeserializeOwned>(&self, field: &str) -> Result<T, Fault>;
-}
-
-impl Parts for Value {
-    fn part<T: DeserializeOwned>(&self, field: &str) -> Result<T, Fault> {
-        decode(field, if field.is_empty() { self } else { &self[field] }, Unknown::Ignore)
-    }
+/// Decodes one field of an object, and ignores what the struct lacks.
+pub fn part<'a, T: Deserialize<'a>>(object: &'a Value, field: &str) -> Result<T, Fault> {
+    decode(field, &object[field], Unknown::Ignore)
 }
 
 /// `field` is where `value` lies in its object, or empty for the whole object.

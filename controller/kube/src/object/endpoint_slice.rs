@@ -4,11 +4,13 @@ use std::collections::HashSet;
 
 use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
+use serde_json::Value;
 use tidegate_core::model::{Endpoint, EndpointSlice, Family, Hints, NamedPort, Text, Trigger};
 
-use super::decode::{Fault, Parts};
+use super::decode::{Fault, Unknown, decode};
 use super::field::{self, PortProtocol, choose};
-use super::{HEADLESS_LABEL, Metadata, Origin, PROXY_NAME_LABEL};
+use super::metadata::{HEADLESS_LABEL, Metadata, PROXY_NAME_LABEL};
+use super::scope::Origin;
 
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
@@ -57,17 +59,13 @@ struct Named {
     name: String,
 }
 
-pub fn convert(
-    metadata: &Metadata,
-    object: &impl Parts,
-    origin: Origin,
-) -> Result<Option<EndpointSlice>, Fault> {
+pub fn convert(metadata: &Metadata, object: &Value, origin: Origin) -> Result<Option<EndpointSlice>, Fault> {
     let labels = &metadata.labels;
     let ours = !labels.contains_key(PROXY_NAME_LABEL) && !labels.contains_key(HEADLESS_LABEL);
     let Some(service) = labels.get(SERVICE_LABEL).filter(|service| ours && !service.is_empty()) else {
         return Ok(None);
     };
-    let slice: Slice = object.part("")?;
+    let slice: Slice = decode("", object, Unknown::Ignore)?;
     if slice.address_type.is_empty() {
         return Err(Fault::new("addressType", "is required: IPv4, IPv6 or FQDN"));
     }

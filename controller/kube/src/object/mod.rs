@@ -6,66 +6,33 @@ mod decode;
 mod endpoint_slice;
 mod field;
 mod kind;
+mod metadata;
 mod network_policy;
 mod node;
 mod pod;
-mod raw;
+mod scope;
 mod selector;
 mod service;
 #[cfg(test)]
 mod tests;
+mod wiring;
 mod workload;
 
-use std::collections::BTreeMap;
 use std::fmt;
 
-use decode::{Fault, Parts, Unknown};
-use field::{Time, is_dns_name};
+pub use decode::Fault;
+use decode::part;
+use field::is_dns_name;
 pub use field::{network as parse_network, parse_address};
 pub use kind::{Key, Kind};
-pub use pod::Placement;
-pub use pod::awaits_shaping;
-pub use raw::RawObject;
+pub use metadata::{HEADLESS_LABEL, PROXY_NAME_LABEL};
+use metadata::{Metadata, is_audited};
+pub use pod::{Placement, awaits_shaping};
+pub use scope::{Origin, Scope};
 pub use selector::check_spelling as check_label;
-use serde::Deserialize;
 use serde_json::Value;
-pub use service::{Target, Wiring};
 use tidegate_core::model::{ClusterPolicy, Event, Name, Namespace, NetworkPolicy, Selector};
-
-/// A Service or slice with this label belongs to another proxy.
-pub const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
-pub const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
-const AUDIT_ANNOTATION: &str = "tidegate.io/audit";
-
-/// For whom objects are read.
-#[derive(Clone, Copy, Debug)]
-pub struct Scope<'a> {
-    pub node_name: &'a str,
-    /// Also reads what only a cluster would bring to life: workloads, and pods and Services with no address.
-    pub drafts: bool,
-}
-
-impl<'a> Scope<'a> {
-    pub fn agent(node_name: &'a str) -> Self {
-        Self { node_name, drafts: false }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
-    /// Already checked, by a server that may be newer than we are.
-    Server,
-    /// From a server, in a version of the API that we do not know: an unknown field may mean anything.
-    OtherVersion,
-    /// Checked by nobody: an unknown field in a policy is a typing mistake.
-    Manifest,
-}
-
-impl Origin {
-    fn unknown_policy_fields(self) -> Unknown {
-        if self == Self::Server { Unknown::Ignore } else { Unknown::Refuse }
-    }
-}
+pub use wiring::{Target, Wiring};
 
 /// What `explain` needs of an object, and the model does not.
 #[derive(Clone, Debug)]
@@ -101,64 +68,6 @@ impl Rejected {
     }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Metadata {
-    uid: String,
-    labels: BTreeMap<String, String>,
-    annotations: Annotations,
-    creation_timestamp: Time,
-    deletion_timestamp: Option<Time>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Annotations {
-    #[serde(rename = "service.beta.kubernetes.io/load-balancer-source-ranges")]
-    source_ranges: String,
-    #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")]
-    trigger_time: String,
-    #[serde(rename = "kubernetes.io/config.mirror")]
-    mirror_of: String,
-    #[serde(rename = "kubernetes.io/egress-bandwidth")]
-    egress_bandwidth: Value,
-    #[serde(rename = "tidegate.io/maglev")]
-    maglev: Value,
-}
-
-/// [`convert`] for an object from a server, with a short cut for the kinds that a cluster has most of.
-pub fn convert_text(
-    key: &Key,
-    object: &RawObject,
-    origin: Origin,
-    node_name: &str,
-) -> Result<Accepted, Rejected> {
-    let (name, scope, metadata) = (key.name.clone(), Scope::agent(node_name), || object.part("metadata"));
-    let (event, warning) = match key.kind {
-        Kind::EndpointSlice => {
-            (Event::EndpointSlice(name, endpoint_slice::convert(&metadata()?, object, origin)?), None)
-        }
-        Kind::Pod => match pod::convert(metadata()?, object, scope) {
-            Ok((pod, _)) => (Event::Pod(name, pod), None),
-            Err(fault) => {
-                let salvage = pod::without_bad_ports(metadata()?, object.tree()?, scope);
-                return Err(Rejected {
-                    fault,
-                    salvage: salvage.map(|pod| Event::Pod(name, Some(pod)).into()),
-                });
-            }
-        },
-        Kind::Service => {
-            let metadata = metadata()?;
-            let service = service::convert(&metadata, object)?;
-            let warning = service.as_ref().and_then(|service| service::warning(&metadata, service));
-            (Event::Service(name, service), warning)
-        }
-        _ => return convert(key, &object.tree()?, origin, scope),
-    };
-    Ok(Accepted { event, aside: None, warning })
-}
-
 pub fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -> Result<Accepted, Rejected> {
     if origin == Origin::Manifest {
         check_name(key)?;
@@ -166,7 +75,7 @@ pub fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -> Resul
     if key.kind.is_policy() {
         return convert_policy(key, object, origin);
     }
-    let metadata = || object.part::<Metadata>("metadata");
+    let metadata = || part::<Metadata>(object, "metadata");
     let name = key.name_in_model();
     let (mut aside, mut warning) = (None, None);
     let event = match key.kind {
@@ -184,7 +93,7 @@ pub fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -> Resul
             let metadata = metadata()?;
             let service = service::convert(&metadata, object)?;
             if scope.drafts && service.is_some() {
-                aside = Some(Aside::Service(service::wiring(object)?));
+                aside = Some(Aside::Service(wiring::convert(object)?));
             } else {
                 warning = service.as_ref().and_then(|service| service::warning(&metadata, service));
             }
@@ -192,7 +101,11 @@ pub fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -> Resul
         }
         _ => {
             let (pod, placement) = match key.kind {
-                Kind::Pod => pod::convert(metadata()?, object, scope)?,
+                Kind::Pod => pod::convert(metadata()?, object, scope).map_err(|fault| {
+                    let pod = (origin != Origin::Manifest).then(|| pod::without_bad_ports(object, scope));
+                    let salvage = pod.flatten().map(|pod| Event::Pod(name.clone(), Some(pod)).into());
+                    Rejected { fault, salvage }
+                })?,
                 _ => workload::convert(key, object, scope)?,
             };
             aside = Some(Aside::Pod(placement));
@@ -228,23 +141,6 @@ pub fn isolate_all(key: &Key) -> Event {
     let (ingress, egress) = (Some(Vec::new()), Some(Vec::new()));
     let policy = NetworkPolicy { pods: Selector::default(), ingress, egress, audited: false };
     Event::NetworkPolicy(key.name.clone(), Some(policy))
-}
-
-fn is_audited(policy: &Value) -> Result<bool, Fault> {
-    let value = &policy["metadata"]["annotations"][AUDIT_ANNOTATION];
-    Ok(switch(AUDIT_ANNOTATION, value, "the policy is enforced")? == Some(true))
-}
-
-/// An annotation that turns something on or off. `otherwise` says what comes of a bad one.
-fn switch(annotation: &str, value: &Value, otherwise: &str) -> Result<Option<bool>, Fault> {
-    match value {
-        Value::Null => Ok(None),
-        value if value == "true" || value == "false" => Ok(Some(value == "true")),
-        value => Err(Fault::new(
-            format!("metadata.annotations[{annotation}]"),
-            format!(r#"{value} is neither "true" nor "false", in quotes; {otherwise}"#),
-        )),
-    }
 }
 
 fn check_name(key: &Key) -> Result<(), Fault> {

@@ -5,9 +5,9 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use tidegate_core::model::{Direction, NetworkPolicy, Peer, Rule, RulePort};
 
-use super::Origin;
 use super::decode::{Fault, Unknown, decode};
 use super::field::{self, Network, Port, PortProtocol, is_dns_name};
+use super::scope::Origin;
 use super::selector::LabelSelector;
 
 /// Only the names of the fields: one that is misspelt or wrongly indented would widen the policy.

@@ -4,9 +4,9 @@ use serde::Deserialize;
 use serde_json::Value;
 use tidegate_core::model::{Node, PeerNode, Text};
 
-use super::Metadata;
-use super::decode::{Fault, Unknown, decode};
+use super::decode::{Fault, part};
 use super::field::{self, Network, parse_address};
+use super::metadata::Metadata;
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
@@ -41,7 +41,7 @@ struct NodeAddress {
 }
 
 pub fn convert_peer(metadata: Metadata, object: &Value) -> Result<PeerNode, Fault> {
-    let status: Status = decode("status", &object["status"], Unknown::Ignore)?;
+    let status: Status = part(object, "status")?;
     Ok(PeerNode {
         labels: metadata.labels.into_iter().collect(),
         addresses: status.addresses.iter().filter_map(|entry| parse_address(&entry.address)).collect(),
@@ -49,8 +49,8 @@ pub fn convert_peer(metadata: Metadata, object: &Value) -> Result<PeerNode, Faul
 }
 
 pub fn convert(metadata: &Metadata, object: &Value) -> Result<Node, Fault> {
-    let spec: Spec = decode("spec", &object["spec"], Unknown::Ignore)?;
-    let status: Status = decode("status", &object["status"], Unknown::Ignore)?;
+    let spec: Spec = part(object, "spec")?;
+    let status: Status = part(object, "status")?;
     let mut pod_ranges: Vec<_> = spec.pod_ranges.iter().map(|range| range.0).collect();
     if !spec.pod_range.is_empty() {
         let single = field::network(&spec.pod_range).map_err(|reason| Fault::new("spec.podCIDR", reason))?;

@@ -6,9 +6,10 @@ use serde::Deserialize;
 use serde_json::Value;
 use tidegate_core::model::{NamedPort, Pod, Text};
 
-use super::decode::{Fault, Parts};
+use super::decode::{Fault, Unknown, decode, part};
 use super::field::{self, Address, OptionalAddress, Port, PortProtocol};
-use super::{Metadata, Scope};
+use super::metadata::Metadata;
+use super::scope::Scope;
 
 /// Marks a starting pod that has a limit on its egress. With its space it is no key that a selector can name.
 const SHAPED: &str = "egress bandwidth";
@@ -73,13 +74,9 @@ struct Entry {
     ip: Address,
 }
 
-pub fn convert(
-    metadata: Metadata,
-    object: &impl Parts,
-    scope: Scope,
-) -> Result<(Option<Pod>, Placement), Fault> {
-    let spec: Spec = object.part("spec")?;
-    let status: Status = object.part("status")?;
+pub fn convert(metadata: Metadata, object: &Value, scope: Scope) -> Result<(Option<Pod>, Placement), Fault> {
+    let spec: Spec = part(object, "spec")?;
+    let status: Status = part(object, "status")?;
     let addresses = merge(status.pod_ip, &status.pod_ips);
     field::one_of_each_family(&addresses).map_err(|reason| Fault::new("status.podIPs", reason))?;
 
@@ -125,15 +122,16 @@ pub fn convert(
 }
 
 /// A newer server may know a protocol that we do not. A pod that was left out for that would have no policy.
-pub fn without_bad_ports(metadata: Metadata, mut object: Value, scope: Scope) -> Option<Pod> {
+pub fn without_bad_ports(object: &Value, scope: Scope) -> Option<Pod> {
+    let mut object = object.clone();
     for list in ["/spec/containers", "/spec/initContainers"] {
         for container in object.pointer_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
             if let Some(ports) = container.get_mut("ports").and_then(Value::as_array_mut) {
-                ports.retain(|port| port.part::<ContainerPort>("").is_ok());
+                ports.retain(|port| decode::<ContainerPort>("", port, Unknown::Ignore).is_ok());
             }
         }
     }
-    convert(metadata, &object, scope).ok()?.0
+    convert(part(&object, "metadata").ok()?, &object, scope).ok()?.0
 }
 
 /// Where the two fields disagree, the API server believes the older, single one.

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use tidegate_core::model::{Operator, Requirement, Selector, Text};
 
-use super::Origin;
 use super::decode::Fault;
 use super::field::is_dns_name;
+use super::scope::Origin;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

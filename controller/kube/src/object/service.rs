@@ -1,16 +1,16 @@
 //! Service.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::Value;
-use tidegate_core::model::{Family, Service, ServicePort, Text, TrafficPolicy};
+use tidegate_core::model::{Family, Service, ServicePort, TrafficPolicy};
 
-use super::decode::{Fault, Parts, Unknown, decode};
+use super::decode::{Fault, part};
 use super::field::{self, OptionalAddress, OptionalPort, Port, PortProtocol, RoutableAddress, choose};
-use super::{Metadata, PROXY_NAME_LABEL, switch};
+use super::metadata::{Metadata, PROXY_NAME_LABEL};
 
 const DEFAULT_AFFINITY_SECONDS: i64 = 10_800;
 const LONGEST_AFFINITY_SECONDS: i64 = 86_400;
@@ -95,11 +95,11 @@ struct Ingress {
     ip_mode: String,
 }
 
-pub fn convert(metadata: &Metadata, object: &impl Parts) -> Result<Option<Service>, Fault> {
+pub fn convert(metadata: &Metadata, object: &Value) -> Result<Option<Service>, Fault> {
     if metadata.labels.contains_key(PROXY_NAME_LABEL) {
         return Ok(None);
     }
-    let spec: Spec = object.part("spec")?;
+    let spec: Spec = part(object, "spec")?;
     let r#type = choose(&spec.r#type, &TYPES).map_err(|reason| Fault::new("spec.type", reason))?;
     let headless = spec.cluster_ips.first().unwrap_or(&spec.cluster_ip) == "None";
     if headless && matches!(r#type, Type::NodePort | Type::LoadBalancer) {
@@ -116,7 +116,7 @@ pub fn convert(metadata: &Metadata, object: &impl Parts) -> Result<Option<Servic
         families: Vec::new(),
         cluster_ips: cluster_ips(&spec)?,
         external_ips: spec.external_ips.iter().map(|address| address.0).collect(),
-        load_balancer_ips: if balanced { load_balancer_ips(&object.part("status")?)? } else { Vec::new() },
+        load_balancer_ips: if balanced { load_balancer_ips(&part(object, "status")?)? } else { Vec::new() },
         source_ranges: source_ranges(metadata, &spec, r#type)?,
         ports: ports(&spec, r#type)?,
         internal_policy: traffic_policy("spec.internalTrafficPolicy", &spec.internal_traffic_policy)?,
@@ -124,19 +124,15 @@ pub fn convert(metadata: &Metadata, object: &impl Parts) -> Result<Option<Servic
         affinity_seconds: affinity_seconds(&spec)?,
         health_check_node_port: (spec.health_check_node_port.0)
             .filter(|_| balanced && external_policy == TrafficPolicy::Local),
-        maglev: maglev(metadata).unwrap_or(None),
+        maglev: metadata.annotations.maglev().unwrap_or(None),
     };
     service.families = families(&spec, &service)?;
     Ok(Some(service))
 }
 
-fn maglev(metadata: &Metadata) -> Result<Option<bool>, Fault> {
-    switch("tidegate.io/maglev", &metadata.annotations.maglev, "the Service is balanced as without it")
-}
-
 /// What is amiss with a Service that is served all the same.
 pub fn warning(metadata: &Metadata, service: &Service) -> Option<Fault> {
-    nothing_to_serve(service).or_else(|| maglev(metadata).err())
+    nothing_to_serve(service).or_else(|| metadata.annotations.maglev().err())
 }
 
 /// With no API server, nothing allocates the addresses and ports that a manifest leaves out.
@@ -147,39 +143,6 @@ fn nothing_to_serve(service: &Service) -> Option<Fault> {
         || service.ports.iter().any(|port| port.node_port.is_some());
     let advice = "the Service has nothing to serve; give it a clusterIP, a nodePort or externalIPs";
     (!reachable).then(|| Fault::new("spec.clusterIP", advice))
-}
-
-/// What a cluster would make the Service's slices and allocations from.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Wiring {
-    pub selector: BTreeMap<String, String>,
-    /// One for each port. `None` is the port's own number.
-    pub targets: Vec<Option<Target>>,
-    pub has_node_ports: bool,
-    pub is_balanced: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Target {
-    Number(u16),
-    Name(Text),
-}
-
-pub fn wiring(object: &Value) -> Result<Wiring, Fault> {
-    let spec = &object["spec"];
-    let target = |(index, port): (usize, &Value)| match &port["targetPort"] {
-        Value::Null => Ok(None),
-        Value::String(name) => Ok((!name.is_empty()).then(|| Target::Name(name.into()))),
-        number => decode(&format!("spec.ports[{index}].targetPort"), number, Unknown::Ignore)
-            .map(|OptionalPort(number)| number.map(Target::Number)),
-    };
-    let ports = spec["ports"].as_array().into_iter().flatten();
-    Ok(Wiring {
-        has_node_ports: spec["type"] == "NodePort" || spec["type"] == "LoadBalancer",
-        is_balanced: spec["type"] == "LoadBalancer",
-        selector: decode("spec.selector", &spec["selector"], Unknown::Ignore)?,
-        targets: ports.enumerate().map(target).collect::<Result<_, _>>()?,
-    })
 }
 
 fn traffic_policy(field: &str, text: &str) -> Result<TrafficPolicy, Fault> {

@@ -4,7 +4,10 @@ use serde_json::Value;
 use tidegate_core::model::Pod;
 
 use super::decode::{Fault, Unknown, decode};
-use super::{Key, Kind, Metadata, Placement, Scope, pod};
+use super::kind::{Key, Kind};
+use super::metadata::Metadata;
+use super::pod::{self, Placement};
+use super::scope::Scope;
 
 pub fn convert(key: &Key, object: &Value, scope: Scope) -> Result<(Option<Pod>, Placement), Fault> {
     let field = if key.kind == Kind::CronJob { "spec.jobTemplate.spec.template" } else { "spec.template" };

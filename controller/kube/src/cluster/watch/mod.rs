@@ -17,10 +17,11 @@ use tokio::time::Instant;
 use super::api::{Api, Part};
 use super::failure::Failure;
 use super::history::{self, Deletion, History, Witness};
-use super::page::{ListMetadata, Metadata, identify, text};
+use super::item::{Item, Metadata};
+use super::page::ListMetadata;
 use super::pause::Pause;
 use super::peer_nodes::{Demand, has_node_peer};
-use crate::object::{self, Key, Kind, Origin, RawObject, Rejected};
+use crate::object::{self, Fault, Key, Kind, Origin, Rejected, Scope};
 use crate::problem::Standing;
 use crate::{Problem, Update};
 
@@ -251,13 +252,13 @@ impl<'a> Watch<'a> {
     async fn page(&mut self, part: Part, listing: &mut Listing) -> Result<ListMetadata, Failure> {
         let mut page = self.api.page(part).await?;
         while let Some(text) = page.next().await? {
-            let found = identify(&text).filter(|(_, metadata)| !metadata.name.is_empty());
+            let found = Item::new(&text).filter(|item| !item.metadata.name.is_empty());
             listing.has_nameless |= found.is_none();
-            if let Some((object, metadata)) = found
-                && let Some(key) = self.key(&metadata)
+            if let Some(item) = found
+                && let Some(key) = self.key(&item.metadata)
             {
-                Witness::update(&mut listing.witness, &key, &metadata.resource_version, false);
-                listing.events.extend(self.read(&key, &object).await);
+                Witness::update(&mut listing.witness, &key, &item.metadata.resource_version, false);
+                listing.events.extend(self.read(&key, &item).await);
                 listing.keys.insert(key);
             }
             let_others_read().await;
@@ -353,7 +354,7 @@ impl<'a> Watch<'a> {
         let outcome = async {
             while let Some(line) = lines.next().await? {
                 if !line.trim_ascii().is_empty() {
-                    self.handle(&text(&line)).await?;
+                    self.handle(&String::from_utf8_lossy(&line)).await?;
                     has_heard = true;
                     self.confirm();
                     let_others_read().await;
@@ -382,12 +383,13 @@ impl<'a> Watch<'a> {
             let Status { code, message } = serde_json::from_str(object.get()).unwrap_or_default();
             return Err(Failure::Status { code, message, retry_after: None });
         }
-        let is_named = |(_, metadata): &(_, Metadata)| !metadata.name.is_empty() || r#type == "BOOKMARK";
-        let (object, metadata) = identify(object.get()).filter(is_named).ok_or_else(nameless)?;
-        match (r#type.as_str(), self.key(&metadata)) {
+        let is_named = |item: &Item| !item.metadata.name.is_empty() || r#type == "BOOKMARK";
+        let item = Item::new(object.get()).filter(is_named).ok_or_else(nameless)?;
+        let metadata = &item.metadata;
+        match (r#type.as_str(), self.key(metadata)) {
             ("ADDED" | "MODIFIED", Some(key)) => {
                 Witness::update(&mut self.witness, &key, &metadata.resource_version, false);
-                let event = self.read(&key, &object).await;
+                let event = self.read(&key, &item).await;
                 self.publish(event.into_iter().collect()).await;
             }
             ("DELETED", Some(key)) => {
@@ -405,7 +407,7 @@ impl<'a> Watch<'a> {
         }
         self.note_progress().await;
         if !metadata.resource_version.is_empty() {
-            self.version = Some(metadata.resource_version);
+            self.version = Some(item.metadata.resource_version);
         }
         Ok(())
     }
@@ -419,11 +421,13 @@ impl<'a> Watch<'a> {
     /// No event leaves the last good version in force. What can be read of a policy replaces it, though:
     /// the cluster has accepted the new version, which may have taken permissions away. Not so in a version of
     /// the API that we do not know, where what cannot be read may be the rules.
-    async fn read(&mut self, key: &Key, object: &RawObject<'_>) -> Option<Event> {
+    async fn read(&mut self, key: &Key, item: &Item<'_>) -> Option<Event> {
         let origin = if self.api.is_version_known() { Origin::Server } else { Origin::OtherVersion };
         let has_last_version = self.known.contains(key) && !self.unread.contains(key);
+        let tree = item.tree().map_err(|error| Fault::new("the object", error).into());
+        let scope = Scope::agent(self.common.node_name);
         let (event, is_read, mut fault) =
-            match object::convert_text(key, object, origin, self.common.node_name) {
+            match tree.and_then(|tree| object::convert(key, &tree, origin, scope)) {
                 Ok(accepted) => (Some(accepted.event), true, accepted.warning),
                 Err(Rejected { fault, salvage: Some(event) }) if origin == Origin::Server => {
                     (Some(*event), true, Some(fault))

@@ -298,7 +298,7 @@ fn a_peer_from_a_newer_server_matches_nothing() {
 }
 
 #[test]
-fn text_reads_as_its_tree_does() {
+fn a_servers_object_may_hold_nulls_but_no_wrong_types() {
     let slice = r#""metadata": {"labels": {"kubernetes.io/service-name": "a"}}, "addressType": "IPv4""#;
     let service = r#""spec": {"type": "LoadBalancer", "clusterIP": "10.0.0.1", "ports": [{"port": 80}]}"#;
     for (kind, fields, is_good) in [
@@ -319,12 +319,8 @@ fn text_reads_as_its_tree_does() {
         ),
         (Kind::Pod, r#""status": {"podIPs": [{"ip": "x"}]}"#.into(), false),
     ] {
-        let (key, text) = (Key::new(kind, "", "a"), format!("{{{fields}}}"));
-        let [direct, by_tree] = [
-            convert_text(&key, &RawObject::new(&text).unwrap(), Origin::Server, "a"),
-            convert(&key, &serde_json::from_str(&text).unwrap(), Origin::Server, Scope::agent("a")),
-        ]
-        .map(|read| read.map(|good| (good.event, good.warning)).map_err(|bad| bad.fault));
-        assert_eq!((&direct, direct.is_ok()), (&by_tree, is_good), "{text}");
+        let (key, object) =
+            (Key::new(kind, "", "a"), serde_json::from_str(&format!("{{{fields}}}")).unwrap());
+        assert_eq!(convert(&key, &object, Origin::Server, Scope::agent("a")).is_ok(), is_good, "{object}");
     }
 }

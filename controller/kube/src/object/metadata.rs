@@ -1,0 +1,64 @@
+//! An object's `metadata`, with the labels and annotations that Tidegate reads.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::decode::Fault;
+use super::field::Time;
+
+/// A Service or slice with this label belongs to another proxy.
+pub const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+pub const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
+const AUDIT_ANNOTATION: &str = "tidegate.io/audit";
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct Metadata {
+    pub uid: String,
+    pub labels: BTreeMap<String, String>,
+    pub annotations: Annotations,
+    pub creation_timestamp: Time,
+    pub deletion_timestamp: Option<Time>,
+}
+
+/// Those that are read. A `Value` cannot fail to decode, so a bad one does not reject its object.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Annotations {
+    #[serde(rename = "service.beta.kubernetes.io/load-balancer-source-ranges")]
+    pub source_ranges: String,
+    #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")]
+    pub trigger_time: String,
+    #[serde(rename = "kubernetes.io/config.mirror")]
+    pub mirror_of: String,
+    #[serde(rename = "kubernetes.io/egress-bandwidth")]
+    pub egress_bandwidth: Value,
+    #[serde(rename = "tidegate.io/maglev")]
+    maglev: Value,
+}
+
+impl Annotations {
+    pub(super) fn maglev(&self) -> Result<Option<bool>, Fault> {
+        switch("tidegate.io/maglev", &self.maglev, "the Service is balanced as without it")
+    }
+}
+
+/// Reads the tree, so that a policy is enforced however bad the rest of its metadata is.
+pub(super) fn is_audited(policy: &Value) -> Result<bool, Fault> {
+    let value = &policy["metadata"]["annotations"][AUDIT_ANNOTATION];
+    Ok(switch(AUDIT_ANNOTATION, value, "the policy is enforced")? == Some(true))
+}
+
+/// An annotation that turns something on or off. `otherwise` says what comes of a bad one.
+fn switch(annotation: &str, value: &Value, otherwise: &str) -> Result<Option<bool>, Fault> {
+    match value {
+        Value::Null => Ok(None),
+        value if value == "true" || value == "false" => Ok(Some(value == "true")),
+        value => Err(Fault::new(
+            format!("metadata.annotations[{annotation}]"),
+            format!(r#"{value} is neither "true" nor "false", in quotes; {otherwise}"#),
+        )),
+    }
+}

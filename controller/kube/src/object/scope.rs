@@ -1,0 +1,33 @@
+//! Who reads an object, and where it comes from. Both decide how strictly it is read.
+
+use super::decode::Unknown;
+
+/// For whom objects are read.
+#[derive(Clone, Copy, Debug)]
+pub struct Scope<'a> {
+    pub node_name: &'a str,
+    /// Also reads what only a cluster would bring to life: workloads, and pods and Services with no address.
+    pub drafts: bool,
+}
+
+impl<'a> Scope<'a> {
+    pub fn agent(node_name: &'a str) -> Self {
+        Self { node_name, drafts: false }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// Already checked, by a server that may be newer than we are.
+    Server,
+    /// From a server, in a version of the API that we do not know: an unknown field may mean anything.
+    OtherVersion,
+    /// Checked by nobody: an unknown field in a policy is a typing mistake.
+    Manifest,
+}
+
+impl Origin {
+    pub(super) fn unknown_policy_fields(self) -> Unknown {
+        if self == Self::Server { Unknown::Ignore } else { Unknown::Refuse }
+    }
+}
