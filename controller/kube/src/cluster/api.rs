@@ -12,7 +12,7 @@ use kube::api::{ListParams, WatchParams};
 use kube::core::{Request, Status};
 use serde::de::DeserializeOwned;
 
-use super::failure::Failure;
+use super::failure::{Failure, with_timeout};
 use super::page::Page;
 use super::servers::{Servers, Turn};
 use crate::object::{HEADLESS_LABEL, Key, Kind, PROXY_NAME_LABEL};
@@ -91,7 +91,7 @@ impl Api {
         let request = hyper::Request::get(path).body(Vec::new());
         let request = request.map_err(|error| Failure::Garbled(serde::de::Error::custom(error)))?;
         let (body, mut text) = (self.send(request).await?, Vec::new());
-        in_time(self.servers.longest_silence, body.take(LONGEST_ANSWER).read_to_end(&mut text)).await?;
+        with_timeout(self.servers.longest_silence, body.take(LONGEST_ANSWER).read_to_end(&mut text)).await?;
         serde_json::from_slice(&text).map_err(Failure::Garbled)
     }
 
@@ -146,7 +146,7 @@ impl Api {
             ..WatchParams::default()
         };
         let request = self.request("").watch(&parameters, version).map_err(kube::Error::BuildRequest)?;
-        Ok(Lines { body: self.send(request).await?, longest_silence: self.servers.longest_silence })
+        Ok(Lines { body: self.send(request).await?, timeout: self.servers.longest_silence })
     }
 
     /// kube's own calls keep the answer's headers to themselves.
@@ -156,11 +156,11 @@ impl Api {
     ) -> Result<impl AsyncBufRead + Unpin + use<>, Failure> {
         self.turn = self.servers.turn();
         let is_for_resource = request.uri().path().ends_with(self.kind.resource());
-        let (client, limit) = (self.servers.client_at(self.turn), self.servers.longest_silence);
-        let (head, body) = in_time(limit, client.send(request.map(Into::into))).await?.into_parts();
+        let (client, timeout) = (self.servers.client_at(self.turn), self.servers.longest_silence);
+        let (head, body) = with_timeout(timeout, client.send(request.map(Into::into))).await?.into_parts();
         // Discovery may fall under another flow schema than the resource does.
         if is_for_resource {
-            self.servers.contact.classes.note(self.kind, &head.headers);
+            self.servers.contact.classes.record(self.kind, &head.headers);
         }
         let body = Box::pin(body.into_data_stream().map_err(std::io::Error::other)).into_async_read();
         let body = if head.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding == "gzip") {
@@ -175,7 +175,7 @@ impl Api {
             return Ok(body);
         }
         let mut text = Vec::new();
-        in_time(limit, body.take(LONGEST_REFUSAL).read_to_end(&mut text)).await?;
+        with_timeout(timeout, body.take(LONGEST_REFUSAL).read_to_end(&mut text)).await?;
         let message = serde_json::from_slice(&text)
             .map_or_else(|_| String::from_utf8_lossy(&text).trim().into(), |status: Status| status.message);
         let seconds = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
@@ -189,24 +189,14 @@ impl Api {
 
 pub struct Lines<R> {
     body: R,
-    longest_silence: Duration,
+    timeout: Duration,
 }
 
 impl<R: AsyncBufRead + Unpin> Lines<R> {
     /// A line that the end of the stream cuts short is dropped: the next watch sends it again.
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>, Failure> {
         let mut line = Vec::new();
-        in_time(self.longest_silence, self.body.read_until(b'\n', &mut line)).await?;
+        with_timeout(self.timeout, self.body.read_until(b'\n', &mut line)).await?;
         Ok(line.ends_with(b"\n").then_some(line))
-    }
-}
-
-pub async fn in_time<T, E: Into<Failure>>(
-    limit: Duration,
-    step: impl Future<Output = Result<T, E>>,
-) -> Result<T, Failure> {
-    match tokio::time::timeout(limit, step).await {
-        Ok(result) => result.map_err(Into::into),
-        Err(_) => Err(Failure::Connection(format!("silent or overloaded for {} s", limit.as_secs()))),
     }
 }

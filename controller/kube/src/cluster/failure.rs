@@ -91,3 +91,13 @@ impl Failure {
         format!("cannot watch {resource}: {cause}")
     }
 }
+
+pub async fn with_timeout<T, E: Into<Failure>>(
+    timeout: Duration,
+    step: impl Future<Output = Result<T, E>>,
+) -> Result<T, Failure> {
+    match tokio::time::timeout(timeout, step).await {
+        Ok(result) => result.map_err(Into::into),
+        Err(_) => Err(Failure::Connection(format!("silent or overloaded for {} s", timeout.as_secs()))),
+    }
+}

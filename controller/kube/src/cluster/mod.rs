@@ -1,6 +1,7 @@
 //! Follows an API server.
 
 mod api;
+mod class_names;
 mod client;
 mod contact;
 mod discovery;
@@ -8,8 +9,8 @@ mod failure;
 mod flow_control;
 mod history;
 mod item;
+mod jitter;
 mod page;
-mod pause;
 mod peer_nodes;
 mod servers;
 #[cfg(test)]
@@ -85,7 +86,7 @@ pub async fn follow_noting(
         // Unlike `join_all`, it polls only the watch that has something to read.
         () = FuturesUnordered::from_iter(watches).collect::<()>() => {}
         () = watch(Kind::PeerNode).run_on_demand() => {}
-        () = flow_control::keep_named(&servers) => {}
+        () = class_names::keep_current(&servers) => {}
         () = updates.closed() => {}
     }
     Ok(())

@@ -8,8 +8,7 @@ use serde::Deserialize;
 use serde::de::{Error as _, IgnoredAny};
 use serde_json::{Deserializer, Error};
 
-use super::api::in_time;
-use super::failure::Failure;
+use super::failure::{Failure, with_timeout};
 
 const PIECE: usize = 1 << 16;
 
@@ -22,7 +21,7 @@ pub struct ListMetadata {
 
 pub struct Page<R> {
     body: R,
-    longest_silence: Duration,
+    timeout: Duration,
     buffer: Vec<u8>,
     /// How much of the buffer has been dealt with.
     taken: usize,
@@ -32,10 +31,10 @@ pub struct Page<R> {
 }
 
 impl<R: AsyncRead + Unpin> Page<R> {
-    pub async fn new(body: R, longest_silence: Duration) -> Result<Self, Failure> {
+    pub async fn new(body: R, timeout: Duration) -> Result<Self, Failure> {
         let mut page = Self {
             body,
-            longest_silence,
+            timeout,
             buffer: Vec::new(),
             taken: 0,
             is_among_items: false,
@@ -130,7 +129,7 @@ impl<R: AsyncRead + Unpin> Page<R> {
         self.buffer.drain(..std::mem::take(&mut self.taken));
         // The unfinished value is scanned again after each piece, so pieces grow with it.
         let mut piece = (&mut self.body).take(self.buffer.len().max(PIECE) as u64);
-        match in_time(self.longest_silence, piece.read_to_end(&mut self.buffer)).await? {
+        match with_timeout(self.timeout, piece.read_to_end(&mut self.buffer)).await? {
             0 => Err(Failure::Garbled(Error::custom("the list ends too soon"))),
             _ => Ok(()),
         }

@@ -43,7 +43,7 @@ impl Watch<'_> {
     /// Returns whether the kind now counts as empty.
     async fn settle_unserved(&mut self) -> Result<bool, Failure> {
         self.version = None;
-        self.pause.limit(LONGEST_ABSENCE);
+        self.backoff.shorten(LONGEST_ABSENCE);
         if self.is_awaited || !self.known.is_empty() {
             let advice = match self.api.definition().await? {
                 Definition::Present => Some("its CRD serves no version; serve one, or delete the CRD"),
@@ -75,7 +75,7 @@ impl Watch<'_> {
         } else {
             self.is_absent = true;
             self.confirm();
-            self.pause.limit(LONGEST_ABSENCE);
+            self.backoff.shorten(LONGEST_ABSENCE);
             self.back_off(None).await;
         }
         Ok(())

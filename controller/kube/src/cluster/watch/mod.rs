@@ -18,14 +18,14 @@ use super::api::{Api, Part};
 use super::failure::Failure;
 use super::history::{self, Deletion, History, Witness};
 use super::item::{Item, Metadata};
+use super::jitter::JitteredBackoff;
 use super::page::ListMetadata;
-use super::pause::Pause;
 use super::peer_nodes::{Demand, has_node_peer};
 use crate::object::{self, Fault, Key, Kind, Origin, Rejected, Scope};
 use crate::problem::Standing;
 use crate::{Problem, Update};
 
-/// Only a watch that lasts this long, or as long as was asked, resets the pause. A server may accept
+/// Only a watch that lasts this long, or as long as was asked, resets the backoff. A server may accept
 /// requests and then drop them.
 const HEALTHY_WATCH: Duration = Duration::from_secs(10);
 /// How often a page is asked for before the pages so far are given up.
@@ -96,7 +96,7 @@ pub struct Watch<'a> {
     /// The kind's CRD is not installed.
     is_absent: bool,
     problems: Standing,
-    pause: Pause,
+    backoff: JitteredBackoff,
 }
 
 impl<'a> Watch<'a> {
@@ -113,7 +113,7 @@ impl<'a> Watch<'a> {
             may_have_missed_restore: false,
             is_absent: false,
             problems: Standing::default(),
-            pause: Pause::default(),
+            backoff: JitteredBackoff::default(),
         }
     }
 
@@ -125,7 +125,7 @@ impl<'a> Watch<'a> {
                 () = self.run() => {}
                 () = demand.until_unwanted() => {}
             }
-            (self.version, self.pause) = (None, Pause::default());
+            (self.version, self.backoff) = (None, JitteredBackoff::default());
             self.api.servers.contact.forget(self.api.kind);
             self.replace_all(Vec::new(), HashSet::new()).await;
             for update in self.problems.replace(Vec::new()) {
@@ -153,7 +153,7 @@ impl<'a> Watch<'a> {
 
     async fn back_off(&mut self, retry_after: Option<Duration>) {
         let to_relist = if self.version.is_none() { self.known.len() } else { 0 };
-        tokio::time::sleep(self.pause.next(retry_after, to_relist)).await;
+        tokio::time::sleep(self.backoff.next(retry_after, to_relist)).await;
     }
 
     async fn recover(&mut self, failure: &Failure) {
@@ -236,12 +236,12 @@ impl<'a> Watch<'a> {
 
     /// Starting a long list over would add to the load of a server that is throttling, and might never end.
     async fn later_page(&mut self, token: String, listing: &mut Listing) -> Result<ListMetadata, Failure> {
-        let mut pause = Pause::default();
+        let mut backoff = JitteredBackoff::default();
         for _ in 1..PAGE_ATTEMPTS {
             match self.page(Part::Next(token.clone()), listing).await {
                 Err(failure) if failure.allows_resuming() => {
                     self.complain(&failure).await;
-                    tokio::time::sleep(pause.next(failure.retry_after(), 0)).await;
+                    tokio::time::sleep(backoff.next(failure.retry_after(), 0)).await;
                 }
                 outcome => return outcome,
             }
@@ -366,7 +366,7 @@ impl<'a> Watch<'a> {
         let ran_its_course = outcome.is_ok() && started.elapsed() >= length;
         self.may_have_missed_restore = !(ran_its_course && has_heard) || self.due.is_some();
         if ran_its_course || accepted.elapsed() >= HEALTHY_WATCH {
-            self.pause = Pause::default();
+            self.backoff = JitteredBackoff::default();
         }
         if ran_its_course {
             self.confirm();
