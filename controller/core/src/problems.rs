@@ -16,14 +16,32 @@ impl Problems {
         let mut messages: Vec<String> = messages.into_iter().collect();
         messages.sort();
         messages.dedup();
-        let old = self.set_logged(key, messages.clone());
+        let old = self.replace(key, messages.clone());
         for message in messages.iter().filter(|message| old.binary_search(message).is_err()) {
             tracing::warn!("{message}");
         }
     }
 
-    /// For messages that are in the log already. Returns those that stood before.
-    pub fn set_logged(&self, key: &str, messages: Vec<String>) -> Vec<String> {
+    /// Makes `message` the one problem under `key`. If it is new, logs it and returns true.
+    pub fn raise(&self, key: &str, message: &str) -> bool {
+        let is_new = self.replace(key, vec![message.into()]) != [message];
+        if is_new {
+            tracing::warn!("{message}");
+        }
+        is_new
+    }
+
+    /// If there is a problem under `key`, removes it, logs that and returns true.
+    pub fn clear(&self, key: &str) -> bool {
+        let was_set = !self.replace(key, Vec::new()).is_empty();
+        if was_set {
+            tracing::info!("{key}: the problem is gone");
+        }
+        was_set
+    }
+
+    /// Returns the previous messages.
+    fn replace(&self, key: &str, messages: Vec<String>) -> Vec<String> {
         let mut by_key = self.by_key();
         if messages.is_empty() { by_key.remove(key) } else { by_key.insert(key.into(), messages) }
             .unwrap_or_default()

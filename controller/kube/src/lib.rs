@@ -5,15 +5,15 @@ pub mod in_force;
 pub mod manifests;
 mod object;
 mod problem;
+mod released;
 pub mod snapshot;
 mod syntax;
 
-pub use object::awaits_shaping;
-pub use object::{Key, Kind, Placement, Scope, Target, Wiring, check_label, parse_address, parse_network};
+pub use object::{
+    Key, Kind, Placement, Scope, Target, Wiring, awaits_shaping, check_label, parse_address, parse_network,
+};
 pub use problem::Problem;
-
-pub use tidegate_core::text::printable;
-
+pub use released::printable;
 use tidegate_core::model::Event;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +22,7 @@ pub enum Update {
     Changes(Vec<Event>),
     /// Every resource has listed once. Sent once.
     Listed,
-    /// Sets a standing complaint, or clears it with `None`. The message is complete without the key.
+    /// A problem was raised, or cleared with `None`. The message is complete without the key. A receiver that
+    /// gave the source its `Problems` can ignore this.
     Problem { key: String, message: Option<String> },
 }

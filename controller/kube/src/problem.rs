@@ -1,9 +1,9 @@
-//! Standing complaints.
+//! A problem with the input. It lasts until its cause is fixed.
 
-use std::collections::BTreeMap;
-
-use super::Update;
+use tidegate_core::Problems;
 use tidegate_core::text::printable;
+
+use crate::Update;
 
 const LONGEST_MESSAGE: usize = 1_000;
 
@@ -22,43 +22,22 @@ impl Problem {
         };
         Self { key: printable(key), message }
     }
+
+    /// Returns the update to send, unless the problem was known.
+    pub(crate) fn raise(self, problems: &Problems) -> Option<Update> {
+        let Self { key, message } = self;
+        problems.raise(&key, &message).then_some(Update::Problem { key, message: Some(message) })
+    }
+
+    /// Returns the update to send, if there was such a problem.
+    pub(crate) fn clear(key: &str, problems: &Problems) -> Option<Update> {
+        let key = printable(key);
+        problems.clear(&key).then_some(Update::Problem { key, message: None })
+    }
 }
 
 impl std::fmt::Display for Problem {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.message)
-    }
-}
-
-/// The problems already reported, so that each is sent and logged once.
-#[derive(Default)]
-pub(super) struct Standing(BTreeMap<String, String>);
-
-impl Standing {
-    pub fn raise(&mut self, problem: Problem) -> Option<Update> {
-        let Problem { key, message } = problem;
-        if self.0.get(&key) == Some(&message) {
-            return None;
-        }
-        tracing::warn!("{message}");
-        self.0.insert(key.clone(), message.clone());
-        Some(Update::Problem { key, message: Some(message) })
-    }
-
-    pub fn clear(&mut self, key: &str) -> Option<Update> {
-        let (key, _) = self.0.remove_entry(&printable(key))?;
-        tracing::info!("{key}: the problem is gone");
-        Some(Update::Problem { key, message: None })
-    }
-
-    /// Raises these and clears all others.
-    pub fn replace(&mut self, problems: Vec<Problem>) -> Vec<Update> {
-        let mut gone = self.0.clone();
-        for problem in &problems {
-            gone.remove(&problem.key);
-        }
-        let mut updates: Vec<_> = gone.keys().filter_map(|key| self.clear(key)).collect();
-        updates.extend(problems.into_iter().filter_map(|problem| self.raise(problem)));
-        updates
     }
 }

@@ -23,18 +23,19 @@ pub use flow_control::Class;
 use futures::stream::{FuturesUnordered, StreamExt};
 pub use peer_nodes::has_node_peer;
 pub use servers::{ApiOptions, Servers};
+use tidegate_core::Problems;
 use tidegate_core::model::Event;
 use tokio::sync::mpsc::{self, Sender};
 
-use super::Update;
-use super::object::Kind;
+pub use crate::released::{follow_cluster as follow, follow_kinds};
+use crate::{Kind, Update};
 
 /// Every Node, once.
 pub async fn list_peer_nodes(servers: Servers) -> anyhow::Result<Vec<Event>> {
     let (updates, mut received) = mpsc::channel(1);
     let list = async move {
-        let common = watch::Common::new("", None, &updates, &[Kind::PeerNode]);
-        watch::Watch::new(api::Api::new(servers, Kind::PeerNode, ""), &common).list_or_give_up().await
+        let shared = watch::Shared::new("", None, Problems::default(), &updates, &[Kind::PeerNode]);
+        watch::Watch::new(api::Api::new(servers, Kind::PeerNode, ""), &shared).list_or_give_up().await
     };
     let collect = async {
         let mut events = Vec::new();
@@ -57,30 +58,18 @@ pub async fn try_listing(servers: Servers) -> anyhow::Result<()> {
     outcome.map_err(|failure| anyhow::anyhow!(api.advice(&failure)))
 }
 
-/// Runs until `updates` is closed. Failures are reported there as problems, and retried.
-pub async fn follow(servers: Servers, node_name: String, updates: Sender<Update>) -> anyhow::Result<()> {
-    follow_kinds(servers, node_name, &Kind::FOLLOWED, updates).await
-}
-
-pub async fn follow_kinds(
-    servers: Servers,
-    node_name: String,
-    kinds: &[Kind],
-    updates: Sender<Update>,
-) -> anyhow::Result<()> {
-    follow_noting(servers, node_name, kinds, None, updates).await
-}
-
-/// Also keeps the [notes](super::in_force) in `state_dir`, and goes by those of the last agent.
+/// Runs until `updates` is closed. Failures go to `problems`, and are retried. In `state_dir` it records which
+/// cluster policies are in force, and reads what the last agent recorded.
 pub async fn follow_noting(
     servers: Servers,
     node_name: String,
     kinds: &[Kind],
     state_dir: Option<PathBuf>,
+    problems: Problems,
     updates: Sender<Update>,
 ) -> anyhow::Result<()> {
-    let common = watch::Common::new(&node_name, state_dir.as_deref(), &updates, kinds);
-    let watch = |kind| watch::Watch::new(api::Api::new(servers.clone(), kind, &node_name), &common);
+    let shared = watch::Shared::new(&node_name, state_dir.as_deref(), problems, &updates, kinds);
+    let watch = |kind| watch::Watch::new(api::Api::new(servers.clone(), kind, &node_name), &shared);
     let watches = kinds.iter().copied().map(|kind| async move { watch(kind).run().await });
     tokio::select! {
         // Unlike `join_all`, it polls only the watch that has something to read.

@@ -260,9 +260,9 @@ async fn with_notes(
     let servers = client_of(axum::Router::new().fallback(answer)).await;
     let kind = Kind::called(resource).unwrap();
     let state_dir = state_dir.map(Path::to_owned);
-    tokio::spawn(
-        async move { super::follow_noting(servers, "node".into(), &[kind], state_dir, sender).await },
-    );
+    tokio::spawn(async move {
+        super::follow_noting(servers, "node".into(), &[kind], state_dir, Default::default(), sender).await
+    });
     let (mut seen, end) = (Vec::new(), Update::Changes(vec![Key::new(kind, "", "end").removal()]));
     loop {
         match tokio::time::timeout(Duration::from_secs(30), updates.recv()).await.unwrap().unwrap() {
@@ -444,4 +444,25 @@ async fn a_proxy_that_answers_404_to_everything_deletes_no_policy() {
         assert!(matches!(changes[..], [] | [Event::ClusterPolicy(_, _, Some(_))]), "{changes:?}");
     }
     assert_eq!(changes.len(), 1);
+}
+
+#[tokio::test]
+async fn the_watch_of_all_nodes_leaves_this_nodes_problem_alone() {
+    let answer = |uri: Uri| async move {
+        if uri.query().unwrap_or_default().contains("watch=true") {
+            return std::future::pending().await;
+        }
+        let egress = json!([{"action": "Allow", "to": [{"nodes": {}}]}]);
+        let spec = match uri.path().ends_with("/nodes") {
+            true => json!({"podCIDR": "bad"}),
+            false => json!({"priority": 1, "subject": {"namespaces": {}}, "egress": egress}),
+        };
+        page("1", "", &[with_spec(spec)])
+    };
+    let servers = client_of(axum::Router::new().fallback(answer)).await;
+    let ((sender, mut updates), problems) = (mpsc::channel(16), tidegate_core::Problems::default());
+    let kinds = &[Kind::Node, Kind::AdminNetworkPolicy];
+    tokio::spawn(super::follow_noting(servers, "p".into(), kinds, None, problems.clone(), sender));
+    while updates.recv().await.unwrap() != Update::Listed {}
+    assert!(matches!(&problems.list()[..], [only] if only.starts_with("Node p: spec.podCIDR")));
 }

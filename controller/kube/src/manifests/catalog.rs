@@ -4,13 +4,24 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
-use tidegate_core::model::Event;
+use tidegate_core::model::{Event, Name};
 
-use super::Loaded;
 use super::file::{Contents, Version};
 use crate::Problem;
 use crate::in_force::ByFile;
-use crate::object::{Aside, Key, Kind};
+use crate::object::{Aside, Key, Kind, Placement, Wiring};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Loaded {
+    pub events: Vec<Event>,
+    pub problems: Vec<Problem>,
+    /// Every readable pod, also those that give no event.
+    pub placements: BTreeMap<Name, Placement>,
+    /// Only where drafts are read.
+    pub wirings: BTreeMap<Name, Wiring>,
+    /// A removal for each good object that gives no event, such as a headless Service.
+    pub skipped: Vec<Event>,
+}
 
 #[derive(Default)]
 pub struct Catalog {

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::Value;
 use tidegate_core::model::Event;
 
-use super::LARGEST_FILE;
+use super::listing::{self, LARGEST_FILE, State};
 use crate::Problem;
 use crate::object::{self, Aside, Key, Kind, Origin, Rejected, Scope};
 use crate::syntax::{self, Document, SyntaxError};
@@ -34,14 +35,28 @@ pub struct Contents {
 }
 
 impl Contents {
-    pub fn unreadable(label: &str, reason: impl Display) -> Self {
+    pub fn read(path: &Path, state: &State, scope: Scope) -> Self {
+        let label = path.to_string_lossy();
+        match state {
+            State::Ready(_) => match listing::read_bytes(path) {
+                Ok(bytes) => Self::parse(&label, &bytes, scope),
+                Err(error) => Self::unreadable(&label, error),
+            },
+            State::BeingWritten => {
+                Self::unreadable(&label, "is open for writing; it will be read once it is closed")
+            }
+            State::Unreadable(reason) => Self::unreadable(&label, reason),
+        }
+    }
+
+    fn unreadable(label: &str, reason: impl Display) -> Self {
         let problem = Problem::new(label, &format!("{label}: {reason}"));
         Self { objects: BTreeMap::new(), problems: vec![problem], incomplete: true }
     }
 
     pub fn parse(label: &str, bytes: &[u8], scope: Scope) -> Self {
         if bytes.len() as u64 > LARGEST_FILE {
-            return Self::unreadable(label, super::listing::too_large());
+            return Self::unreadable(label, listing::too_large());
         }
         let mut reader =
             Reader { label, scope, contents: Self::default(), problem_count: 0, is_muted: false };

@@ -1,9 +1,10 @@
 //! Waits for a save to finish, and turns it into one change.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use tidegate_core::Problems;
 use tokio::sync::mpsc::Sender;
 
 use super::catalog::Catalog;
@@ -11,8 +12,7 @@ use super::file::Contents;
 use super::listing::{self, Listing, State};
 use super::memory::Memory;
 use super::watcher::Watcher;
-use crate::problem::Standing;
-use crate::{Scope, Update};
+use crate::{Problem, Scope, Update};
 
 /// How long a file must stay the same before it is read.
 const SETTLE: Duration = Duration::from_millis(30);
@@ -35,7 +35,9 @@ pub struct Follower {
     catalog: Catalog,
     memory: Memory,
     has_listed: bool,
-    problems: Standing,
+    problems: Problems,
+    /// The keys of those that this follower has raised.
+    raised: BTreeSet<String>,
 }
 
 impl Follower {
@@ -43,6 +45,7 @@ impl Follower {
         root: PathBuf,
         node_name: String,
         state_dir: Option<&Path>,
+        problems: Problems,
         updates: Sender<Update>,
     ) -> anyhow::Result<Self> {
         let (mut memory, mut catalog) = (Memory::new(&root, state_dir), Catalog::default());
@@ -57,7 +60,8 @@ impl Follower {
             catalog,
             memory,
             has_listed: false,
-            problems: Standing::default(),
+            problems,
+            raised: BTreeSet::new(),
         })
     }
 
@@ -77,12 +81,9 @@ impl Follower {
 
     fn publish(&mut self, saved: bool) {
         let events = self.catalog.commit();
-        let is_whole = self.catalog.awaited().is_none() && !self.memory.is_in_doubt(&self.catalog);
+        let is_whole = self.memory.is_accounted_for(&self.catalog);
         let is_listed_now = is_whole && !self.has_listed;
-        let problems = self.catalog.problems().into_iter().chain(self.memory.problem());
-        for update in self.problems.replace(problems.collect()) {
-            self.send(update);
-        }
+        self.report();
         if saved || !events.is_empty() {
             self.send(Update::Changes(events));
         }
@@ -94,6 +95,15 @@ impl Follower {
             self.has_listed = true;
             self.send(Update::Listed);
         }
+    }
+
+    fn report(&mut self) {
+        let found = Vec::from_iter(self.catalog.problems().into_iter().chain(self.memory.problem()));
+        let keys = found.iter().map(|problem| problem.key.clone()).collect();
+        let earlier = std::mem::replace(&mut self.raised, keys);
+        let cleared = earlier.difference(&self.raised).filter_map(|key| Problem::clear(key, &self.problems));
+        let raised = found.into_iter().filter_map(|problem| problem.raise(&self.problems));
+        cleared.chain(raised).for_each(|update| self.send(update));
     }
 
     fn send(&self, update: Update) {
@@ -172,9 +182,9 @@ impl Follower {
     }
 
     fn read(&self, path: &Path, state: &Option<State>) -> Contents {
-        state
-            .as_ref()
-            .map_or_else(Contents::default, |state| super::read(path, state, Scope::agent(&self.node_name)))
+        state.as_ref().map_or_else(Contents::default, |state| {
+            Contents::read(path, state, Scope::agent(&self.node_name))
+        })
     }
 }
 

@@ -6,7 +6,8 @@ use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::LARGEST_FILE;
+/// A larger file is refused unread.
+pub const LARGEST_FILE: u64 = 128 << 20;
 
 pub type Listing = BTreeMap<PathBuf, State>;
 

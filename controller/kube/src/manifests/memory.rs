@@ -39,9 +39,10 @@ impl Memory {
         files.into_iter().map(recall).collect()
     }
 
-    /// Without the note, any mistake may hide a policy.
-    pub fn is_in_doubt(&self, catalog: &Catalog) -> bool {
-        self.is_lost && !catalog.problems().is_empty()
+    /// Whether all that the last agent had in force is readable or deleted. If its note cannot be read, any
+    /// problem may hide a policy.
+    pub fn is_accounted_for(&self, catalog: &Catalog) -> bool {
+        catalog.awaited().is_none() && (!self.is_lost || catalog.problems().is_empty())
     }
 
     pub fn keep(&mut self, catalog: &Catalog) {

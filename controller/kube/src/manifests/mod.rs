@@ -9,35 +9,22 @@ mod memory;
 mod tests;
 mod watcher;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use catalog::Catalog;
+pub use catalog::Loaded;
 use file::Contents;
+pub use listing::LARGEST_FILE;
 use listing::State;
 use memory::Memory;
-use tidegate_core::model::{Event, Name};
+use tidegate_core::Problems;
+use tidegate_core::text::printable;
 use tokio::sync::{mpsc, oneshot};
 
-use super::object::Wiring;
-use super::{Placement, Problem, Scope, Update};
+pub use crate::released::follow_manifests as follow;
 pub use crate::syntax::{decode_text, documents};
-
-/// A larger file is refused unread.
-pub const LARGEST_FILE: u64 = 128 << 20;
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Loaded {
-    pub events: Vec<Event>,
-    pub problems: Vec<Problem>,
-    /// Every readable pod, also those that give no event.
-    pub placements: BTreeMap<Name, Placement>,
-    /// Only where drafts are read.
-    pub wirings: BTreeMap<Name, Wiring>,
-    /// A removal for each good object that gives no event, such as a headless Service.
-    pub skipped: Vec<Event>,
-}
+use crate::{Problem, Scope, Update};
 
 /// Reads one file's bytes. `file_label` stands for the file in problems.
 pub fn parse(file_label: &str, bytes: &[u8], node_name: &str) -> Loaded {
@@ -58,7 +45,7 @@ pub fn load(path: &Path, scope: Scope) -> anyhow::Result<Loaded> {
     check_readable(path)?;
     let mut catalog = Catalog::default();
     for (file, state) in listing::list(path, &mut listing::Unwatched) {
-        catalog.replace(&file, read(&file, &state, scope));
+        catalog.replace(&file, Contents::read(&file, &state, scope));
     }
     Ok(catalog.into_loaded())
 }
@@ -74,10 +61,10 @@ pub fn load_noting(path: &Path, scope: Scope, state_dir: &Path) -> anyhow::Resul
         }
     }
     for (file, state) in listing {
-        catalog.replace(&file, read(&file, &state, scope));
+        catalog.replace(&file, Contents::read(&file, &state, scope));
     }
     let events = catalog.commit();
-    let is_whole = catalog.awaited().is_none() && !memory.is_in_doubt(&catalog);
+    let is_whole = memory.is_accounted_for(&catalog);
     if is_whole {
         memory.keep(&catalog);
     }
@@ -90,7 +77,7 @@ pub fn load_noting(path: &Path, scope: Scope, state_dir: &Path) -> anyhow::Resul
 pub fn read_texts(path: &Path) -> anyhow::Result<Vec<(String, String)>> {
     check_readable(path)?;
     let read = |(file, state): (PathBuf, State)| {
-        let label = super::printable(&file.to_string_lossy());
+        let label = printable(&file.to_string_lossy());
         if let State::Unreadable(reason) = state {
             anyhow::bail!("cannot read {label}: {reason}");
         }
@@ -100,16 +87,14 @@ pub fn read_texts(path: &Path) -> anyhow::Result<Vec<(String, String)>> {
     listing::list(path, &mut listing::Unwatched).into_iter().map(read).collect()
 }
 
-/// Sends what is there now, then `Listed`, then one `Changes` for each save, until `updates` is closed.
-pub async fn follow(path: PathBuf, node_name: String, updates: mpsc::Sender<Update>) -> anyhow::Result<()> {
-    follow_noting(path, node_name, None, updates).await
-}
-
-/// Also keeps a note in `state_dir`. `Listed` waits while an object of the last agent's note cannot be read.
+/// Sends what is there now, then `Listed`, then one `Changes` for each save, until `updates` is closed. In
+/// `state_dir` it records which objects are in force. `Listed` waits while one that the last agent recorded
+/// cannot be read.
 pub async fn follow_noting(
     path: PathBuf,
     node_name: String,
     state_dir: Option<PathBuf>,
+    problems: Problems,
     updates: mpsc::Sender<Update>,
 ) -> anyhow::Result<()> {
     check_readable(&path)?;
@@ -118,7 +103,7 @@ pub async fn follow_noting(
         "cannot follow {}: it is a pipe or a device; save the manifests to a file",
         path.display()
     );
-    let follower = follower::Follower::new(path, node_name, state_dir.as_deref(), updates.clone())?;
+    let follower = follower::Follower::new(path, node_name, state_dir.as_deref(), problems, updates.clone())?;
     // Parsing blocks, and the runtime's own blocking pool would wait for this loop at exit.
     let (alive, ended) = oneshot::channel::<()>();
     let thread = std::thread::Builder::new().name("manifests".into());
@@ -140,21 +125,7 @@ fn check_readable(path: &Path) -> anyhow::Result<()> {
         std::fs::metadata(path).map(drop)
     };
     opened.with_context(|| {
-        let path = super::printable(&path.to_string_lossy());
+        let path = printable(&path.to_string_lossy());
         format!("cannot read the manifests at {path}; give a YAML or JSON file, or a folder of them")
     })
-}
-
-fn read(path: &Path, state: &State, scope: Scope) -> Contents {
-    let label = path.to_string_lossy();
-    match state {
-        State::Ready(_) => match listing::read_bytes(path) {
-            Ok(bytes) => Contents::parse(&label, &bytes, scope),
-            Err(error) => Contents::unreadable(&label, error),
-        },
-        State::BeingWritten => {
-            Contents::unreadable(&label, "is open for writing; it will be read once it is closed")
-        }
-        State::Unreadable(reason) => Contents::unreadable(&label, reason),
-    }
 }

@@ -17,7 +17,7 @@ impl Watch<'_> {
     pub(super) async fn recover_from_not_found(&mut self, failure: &Failure) {
         let outcome = match self.api.served_version().await {
             // Discovery lags, or the 404 is a proxy's.
-            Ok(Some(version)) if version == self.api.version => return self.complain(failure).await,
+            Ok(Some(version)) if version == self.api.version => return self.report_failure(failure).await,
             Ok(Some(version)) => return self.follow_version(version).await,
             Ok(None) => self.settle_unserved().await,
             Err(Failure::Status { code: 403, .. }) => self.settle_unserved().await.map(|_| false),
@@ -26,9 +26,9 @@ impl Watch<'_> {
         match outcome {
             Ok(is_absent) => {
                 self.is_absent = is_absent;
-                self.report(&self.connection_key(), None).await;
+                self.shared.report(&self.connection_key(), None).await;
             }
-            Err(failure) => self.complain(&failure).await,
+            Err(failure) => self.report_failure(&failure).await,
         }
     }
 
@@ -44,7 +44,7 @@ impl Watch<'_> {
     async fn settle_unserved(&mut self) -> Result<bool, Failure> {
         self.version = None;
         self.backoff.shorten(LONGEST_ABSENCE);
-        if self.is_awaited || !self.known.is_empty() {
+        if self.is_awaited || !self.objects.known().is_empty() {
             let advice = match self.api.definition().await? {
                 Definition::Present => Some("its CRD serves no version; serve one, or delete the CRD"),
                 Definition::Unknown if self.had_objects() => Some(
@@ -57,7 +57,7 @@ impl Watch<'_> {
                 let resource = self.api.kind.resource();
                 let message = format!("cannot watch {resource}: {advice}. {}", self.effect_of_doubt());
                 self.api.servers.contact.doubt(self.api.kind);
-                self.report(&self.version_key(), Some(message)).await;
+                self.shared.report(&self.version_key(), Some(message)).await;
                 return Ok(false);
             }
             self.replace_all(Vec::new(), HashSet::new()).await;
@@ -106,7 +106,11 @@ impl Watch<'_> {
                 kind.api_version()
             )
         });
-        self.report(&self.version_key(), message).await;
+        self.shared.report(&self.version_key(), message).await;
+    }
+
+    fn effect_of_doubt(&self) -> &'static str {
+        if self.is_awaited { "Until then the agent writes nothing" } else { "The last ones stay in force" }
     }
 
     fn version_key(&self) -> String {
@@ -115,11 +119,11 @@ impl Watch<'_> {
 
     fn note(&self) -> Option<Note> {
         self.api.kind.cluster_policy()?;
-        Some(Note::of_kind(self.common.state_dir?, self.api.kind))
+        Some(Note::of_kind(self.shared.state_dir?, self.api.kind))
     }
 
     fn had_objects(&self) -> bool {
-        !self.known.is_empty() || self.note().is_some_and(|note| note.may_exist())
+        !self.objects.known().is_empty() || self.note().is_some_and(|note| note.may_exist())
     }
 
     /// Whether the maps may hold a version of this policy, which cannot be read. One that never was in force must
@@ -135,15 +139,15 @@ impl Watch<'_> {
     pub(super) async fn update_note(&mut self) {
         let Some(note) = self.note() else { return };
         let in_force =
-            |key: &&Key| !self.unread.contains(key) || self.is_awaited && self.may_be_in_force(key);
-        let mut keys = Vec::from_iter(self.known.iter().filter(in_force).cloned());
+            |key: &&Key| !self.objects.unread().contains(key) || self.is_awaited && self.may_be_in_force(key);
+        let mut keys = Vec::from_iter(self.objects.known().iter().filter(in_force).cloned());
         keys.sort_by(|one, other| one.name.cmp(&other.name));
-        let wanted = (!self.known.is_empty()).then(|| ByFile::from([(String::new(), keys)]));
+        let wanted = (!self.objects.known().is_empty()).then(|| ByFile::from([(String::new(), keys)]));
         if note.read().ok().as_ref() != Some(wanted.as_ref().unwrap_or(&ByFile::new()))
             || note.may_exist() != wanted.is_some()
         {
             let failure = note.write(wanted.as_ref()).err();
-            self.report(&note.problem_key(), failure.map(|problem| problem.message)).await;
+            self.shared.report(&note.problem_key(), failure.map(|problem| problem.message)).await;
         }
     }
 }

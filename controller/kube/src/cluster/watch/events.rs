@@ -1,0 +1,106 @@
+//! Reads the events of one watch request.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use tokio::time::Instant;
+
+use super::{Watch, nameless, yield_to_other_watches};
+use crate::cluster::failure::Failure;
+use crate::cluster::history::Witness;
+use crate::cluster::item::Item;
+use crate::cluster::jitter::JitteredBackoff;
+
+/// A server may accept requests and then drop them. So only a watch that lasts this long, or as long as was
+/// requested, resets the backoff.
+const HEALTHY_WATCH: Duration = Duration::from_secs(10);
+
+#[derive(Deserialize)]
+struct WatchEvent<'a> {
+    r#type: String,
+    #[serde(borrow)]
+    object: &'a RawValue,
+}
+
+/// The object of an `ERROR` event.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    code: u16,
+    message: String,
+}
+
+impl Watch<'_> {
+    pub(super) async fn watch(&mut self, version: &str) -> Result<(), Failure> {
+        let (started, length) = (Instant::now(), self.api.watch_length());
+        let mut lines = self.api.watch(version, length).await?;
+        let accepted = Instant::now();
+        self.api.servers.contact.watching(self.api.kind);
+        self.shared.report(&self.connection_key(), None).await;
+        let mut has_events = false;
+        let outcome = async {
+            while let Some(line) = lines.next().await? {
+                if !line.trim_ascii().is_empty() {
+                    self.handle(&String::from_utf8_lossy(&line)).await?;
+                    has_events = true;
+                    self.confirm();
+                    yield_to_other_watches().await;
+                }
+            }
+            Ok(())
+        };
+        let outcome = outcome.await;
+        let is_complete = outcome.is_ok() && started.elapsed() >= length;
+        self.may_have_missed_restore = !(is_complete && has_events) || self.expected_deletion.is_some();
+        if is_complete || accepted.elapsed() >= HEALTHY_WATCH {
+            self.backoff = JitteredBackoff::default();
+        }
+        if is_complete {
+            self.confirm();
+        } else if outcome.is_ok() {
+            // A server that shuts down ends the watches of all nodes at once.
+            self.back_off(None).await;
+        }
+        outcome
+    }
+
+    async fn handle(&mut self, line: &str) -> Result<(), Failure> {
+        let WatchEvent { r#type, object } = serde_json::from_str(line).map_err(Failure::Garbled)?;
+        if r#type == "ERROR" {
+            let Status { code, message } = serde_json::from_str(object.get()).unwrap_or_default();
+            return Err(Failure::Status { code, message, retry_after: None });
+        }
+        let is_named = |item: &Item| !item.metadata.name.is_empty() || r#type == "BOOKMARK";
+        let item = Item::new(object.get()).filter(is_named).ok_or_else(nameless)?;
+        let metadata = &item.metadata;
+        match (r#type.as_str(), self.key(metadata)) {
+            ("ADDED" | "MODIFIED", Some(key)) => {
+                Witness::update(&mut self.witness, &key, &metadata.resource_version, false);
+                let event = self.read(&key, &item).await;
+                self.shared.publish(self.api.kind, event.into_iter().collect()).await;
+            }
+            ("DELETED", Some(key)) => {
+                Witness::update(&mut self.witness, &key, &metadata.resource_version, true);
+                self.expected_deletion.take_if(|deletion| deletion.key == key);
+                let event = self.remove(&key).await;
+                self.shared.publish(self.api.kind, vec![event]).await;
+                self.objects.remove(&key);
+            }
+            _ => {}
+        }
+        if self
+            .expected_deletion
+            .as_ref()
+            .is_some_and(|deletion| deletion.is_overdue_at(&metadata.resource_version))
+        {
+            self.forget_history();
+            return Err(Failure::Status { code: 410, message: String::new(), retry_after: None });
+        }
+        self.record_progress().await;
+        if !metadata.resource_version.is_empty() {
+            self.version = Some(item.metadata.resource_version);
+        }
+        Ok(())
+    }
+}

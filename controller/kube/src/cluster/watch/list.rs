@@ -1,0 +1,109 @@
+//! Lists a kind, page by page.
+
+use std::collections::HashSet;
+
+use tidegate_core::model::Event;
+
+use super::{Watch, nameless, yield_to_other_watches};
+use crate::cluster::api::Part;
+use crate::cluster::failure::Failure;
+use crate::cluster::history::Witness;
+use crate::cluster::item::Item;
+use crate::cluster::jitter::JitteredBackoff;
+use crate::cluster::page::ListMetadata;
+use crate::{Key, Kind};
+
+/// How often a page is requested before the list starts over.
+const PAGE_ATTEMPTS: usize = 8;
+
+/// A list so far.
+#[derive(Default)]
+struct Listing {
+    events: Vec<Event>,
+    keys: HashSet<Key>,
+    witness: Option<Witness>,
+    /// Some item did not say which object it is.
+    has_nameless: bool,
+}
+
+impl Watch<'_> {
+    /// For a command that waits: it tries each address, and one of them twice.
+    pub async fn list_or_give_up(&mut self) -> anyhow::Result<()> {
+        let mut retries = self.api.servers.count();
+        while let Err(failure) = self.list().await {
+            anyhow::ensure!(retries > 0, self.api.advice(&failure));
+            retries -= 1;
+            self.api.failed(&failure);
+            self.back_off(failure.retry_after()).await;
+        }
+        Ok(())
+    }
+
+    /// Starting a long list over would add to the load of a server that is throttling, and might never end.
+    async fn later_page(&mut self, token: String, listing: &mut Listing) -> Result<ListMetadata, Failure> {
+        let mut backoff = JitteredBackoff::default();
+        for _ in 1..PAGE_ATTEMPTS {
+            match self.page(Part::Next(token.clone()), listing).await {
+                Err(failure) if failure.allows_resuming() => {
+                    self.report_failure(&failure).await;
+                    tokio::time::sleep(backoff.next(failure.retry_after(), 0)).await;
+                }
+                outcome => return outcome,
+            }
+        }
+        self.page(Part::Next(token), listing).await
+    }
+
+    async fn page(&mut self, part: Part, listing: &mut Listing) -> Result<ListMetadata, Failure> {
+        let mut page = self.api.page(part).await?;
+        while let Some(text) = page.next().await? {
+            let found = Item::new(&text).filter(|item| !item.metadata.name.is_empty());
+            listing.has_nameless |= found.is_none();
+            if let Some(item) = found
+                && let Some(key) = self.key(&item.metadata)
+            {
+                Witness::update(&mut listing.witness, &key, &item.metadata.resource_version, false);
+                listing.events.extend(self.read(&key, &item).await);
+                listing.keys.insert(key);
+            }
+            yield_to_other_watches().await;
+        }
+        page.finish()
+    }
+
+    /// A list is one change, however many pages it has: half of one may be a state that never existed.
+    pub(super) async fn list(&mut self) -> Result<(), Failure> {
+        let mut listing = Listing::default();
+        let may_lag = self.is_awaited && self.api.servers.first_lists_may_lag;
+        let mut last =
+            self.page(if may_lag { Part::WholeFromCache } else { Part::First }, &mut listing).await?;
+        while !last.r#continue.is_empty() {
+            last = match self.later_page(last.r#continue, &mut listing).await {
+                // Paging outlasted etcd's history, and would do so again.
+                Err(expired @ Failure::Status { code: 410, .. }) => {
+                    self.api.failed(&expired);
+                    listing = Listing::default();
+                    self.page(Part::Whole, &mut listing).await?
+                }
+                outcome => outcome?,
+            };
+        }
+        if listing.has_nameless {
+            // It may be an object that the list seems to lack, or one that a policy rests on.
+            let bears_on_policy = !matches!(self.api.kind, Kind::Service | Kind::EndpointSlice | Kind::Node);
+            if bears_on_policy || !self.objects.known().is_subset(&listing.keys) {
+                return Err(nameless());
+            }
+            tracing::warn!("skipped one of the {} whose name cannot be read", self.api.kind.resource());
+        }
+        self.report_version().await;
+        self.replace_all(listing.events, listing.keys).await;
+        (self.version, self.witness) = (Some(last.resource_version), listing.witness);
+        (self.may_have_missed_restore, self.expected_deletion) = (false, None);
+        self.confirm();
+        if self.api.kind == Kind::PeerNode {
+            self.shared.peer_nodes.set_listed();
+        }
+        Ok(())
+    }
+}
