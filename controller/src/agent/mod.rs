@@ -143,7 +143,7 @@ fn start_source(
     let (sender, receiver) = mpsc::channel(BACKLOG);
     let (node_name, state_dir) = (options.proxy.node_name.clone(), Some(options.folders.state_dir.clone()));
     if let Some(path) = &options.manifests {
-        tasks.spawn(manifests::follow_noting(path.clone(), node_name, state_dir, sender));
+        tasks.spawn(manifests::follow_noting(path.clone(), node_name, state_dir, problems.clone(), sender));
     } else if let Some(api) = api {
         if let Some(key) = options.startup_taint.clone() {
             let (health, problems) = (health.clone(), problems.clone());
@@ -154,6 +154,7 @@ fn start_source(
             node_name,
             options.followed_kinds(),
             state_dir,
+            problems.clone(),
             sender,
         ));
     }

@@ -222,9 +222,8 @@ impl<'a> Syncer<'a> {
                 }
             }
             Update::Listed => self.has_listed = true,
-            Update::Problem { key, message } => {
-                drop(self.shared.problems.set_logged(&key, message.into_iter().collect()))
-            }
+            // The source has written it to the registry.
+            Update::Problem { .. } => {}
         }
     }
 
