@@ -18,9 +18,9 @@ use super::servers::{Servers, Turn};
 use crate::object::{HEADLESS_LABEL, Key, Kind, PROXY_NAME_LABEL};
 
 const PAGE_SIZE: u32 = 250;
-/// How much of a refusal is read.
+/// How much of an error response is read.
 const LONGEST_REFUSAL: u64 = 1 << 16;
-/// And of an answer that is read whole. No object is larger.
+/// How much of a response that is not streamed is read. No object is larger.
 const LONGEST_ANSWER: u64 = 4 << 20;
 
 /// How much of a list to ask for.
@@ -29,19 +29,19 @@ pub enum Part {
     /// With the last page's token.
     Next(String),
     Whole,
-    /// It may lag, and costs the server far less.
+    /// From the server's watch cache, which may lag but costs it far less.
     WholeFromCache,
 }
 
 pub struct Api {
     pub servers: Servers,
-    /// Where the last request went.
+    /// The address that the last request went to.
     turn: Turn,
     pub kind: Kind,
     /// The `apiVersion` that is followed.
     pub version: String,
     labels: Option<String>,
-    /// It only saves traffic: what it would leave out is skipped on arrival too.
+    /// The field selector. It only saves traffic: the objects that it excludes are also skipped on arrival.
     pub fields: Option<String>,
 }
 
@@ -61,11 +61,11 @@ impl Api {
         self.version == self.kind.api_version()
     }
 
-    /// Counts the failure of the last request, and leaves its address if another may do better.
+    /// Counts the failure of the last request, and fails over if another address may work.
     pub fn failed(&self, failure: &Failure) {
         self.servers.contact.failed(self.kind, failure);
-        if failure.is_the_servers_fault() {
-            self.servers.leave(self.turn);
+        if failure.calls_for_failover() {
+            self.servers.fail_over(self.turn);
         }
     }
 
@@ -73,8 +73,8 @@ impl Api {
         failure.advice(self.kind.resource(), self.servers.address_at(self.turn))
     }
 
-    /// The server is asked to end each watch before the longest silence, which so means a dead connection.
-    /// Watches that began together drift apart.
+    /// The server is asked to end each watch before the timeout, so a timeout means a dead connection. The
+    /// length is random, so that watches do not restart together.
     pub fn watch_length(&self) -> Duration {
         let seconds = self.servers.longest_silence.as_secs();
         Duration::from_secs(fastrand::u64(seconds * 6 / 10..=seconds * 9 / 10))
@@ -95,7 +95,7 @@ impl Api {
         serde_json::from_slice(&text).map_err(Failure::Garbled)
     }
 
-    /// The newest list of one object: that with this key, or else any.
+    /// An up-to-date list of at most one object: the one with this key, or else any.
     pub async fn sample(
         &mut self,
         key: Option<&Key>,
@@ -129,7 +129,7 @@ impl Api {
             }
         };
         let mut request = self.request("").list(&parameters).map_err(kube::Error::BuildRequest)?;
-        // It spares the server more in writes and encryption than it costs.
+        // Compressing costs the server less than writing and encrypting the full text.
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         Page::new(self.send(request).await?, self.servers.longest_silence).await
     }
@@ -149,7 +149,7 @@ impl Api {
         Ok(Lines { body: self.send(request).await?, timeout: self.servers.longest_silence })
     }
 
-    /// kube's own calls keep the answer's headers to themselves.
+    /// kube's own calls do not return the response's headers.
     async fn send(
         &mut self,
         request: hyper::Request<Vec<u8>>,
@@ -165,7 +165,7 @@ impl Api {
         let body = Box::pin(body.into_data_stream().map_err(std::io::Error::other)).into_async_read();
         let body = if head.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding == "gzip") {
             let mut decoder = GzipDecoder::new(body);
-            // So that it reads to the end, which frees the connection for the next request.
+            // This makes it read to the end, which frees the connection for the next request.
             decoder.multiple_members(true);
             Either::Left(BufReader::new(decoder))
         } else {

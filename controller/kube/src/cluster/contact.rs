@@ -1,4 +1,4 @@
-//! How the agent fares with the API server, for `status` and the metrics.
+//! The state of the connection to the API server, for `status` and the metrics.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -12,7 +12,7 @@ use super::failure::Failure;
 use super::flow_control::{Class, Classes};
 use crate::Kind;
 
-/// A server accepts a watch first, and only then says that it cannot resume it.
+/// A watch counts as working after this long: a server accepts it before it reports that it cannot resume.
 const PROBATION: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
@@ -29,7 +29,7 @@ struct Freshness {
     /// When the agent last knew that it had missed nothing, or else when it began to ask.
     confirmed: Instant,
     /// No request has failed since.
-    holds: bool,
+    is_current: bool,
     watching_since: Option<Instant>,
 }
 
@@ -39,7 +39,7 @@ impl Freshness {
     }
 
     fn staleness(&self) -> Option<Duration> {
-        (!self.holds && self.proven_watch().is_none()).then(|| self.confirmed.elapsed())
+        (!self.is_current && self.proven_watch().is_none()).then(|| self.confirmed.elapsed())
     }
 }
 
@@ -67,7 +67,7 @@ impl Contact {
         })
     }
 
-    /// Of the resource that is furthest behind.
+    /// The staleness of the resource that is furthest behind.
     pub fn staleness(&self) -> Duration {
         self.kinds().values().filter_map(Freshness::staleness).max().unwrap_or_default()
     }
@@ -85,7 +85,7 @@ impl Contact {
     /// The kind is stale until it is confirmed.
     pub(super) fn follow(&self, kind: Kind) {
         self.kinds()
-            .insert(kind, Freshness { confirmed: Instant::now(), holds: false, watching_since: None });
+            .insert(kind, Freshness { confirmed: Instant::now(), is_current: false, watching_since: None });
     }
 
     pub(super) fn forget(&self, kind: Kind) {
@@ -94,7 +94,7 @@ impl Contact {
     }
 
     pub(super) fn confirm(&self, kind: Kind) {
-        self.kinds().entry(kind).and_modify(|it| (it.confirmed, it.holds) = (Instant::now(), true));
+        self.kinds().entry(kind).and_modify(|it| (it.confirmed, it.is_current) = (Instant::now(), true));
     }
 
     pub(super) fn watching(&self, kind: Kind) {
@@ -103,13 +103,13 @@ impl Contact {
 
     pub(super) fn failed(&self, kind: Kind, failure: &Failure) {
         self.failures.with_label_values(&[failure.reason()]).inc();
-        self.doubt(kind);
+        self.set_stale(kind);
     }
 
-    pub(super) fn doubt(&self, kind: Kind) {
+    pub(super) fn set_stale(&self, kind: Kind) {
         self.kinds().entry(kind).and_modify(|it| {
             it.confirmed = it.confirmed.max(it.proven_watch().unwrap_or(it.confirmed));
-            (it.holds, it.watching_since) = (false, None);
+            (it.is_current, it.watching_since) = (false, None);
         });
     }
 

@@ -1,4 +1,4 @@
-//! Finds out what has become of a kind that comes from a CRD. A 404 alone does not say.
+//! Finds out whether a kind's CRD is installed, and which versions it serves. A 404 alone does not show that.
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -44,7 +44,7 @@ struct Definitions {
 pub enum Definition {
     Present,
     Absent,
-    /// The agent may not ask.
+    /// The agent has no permission to list CRDs.
     Unknown,
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 #[derive(Debug)]
 pub enum Failure {
-    /// The server said no.
+    /// The server answered with an error.
     Status {
         code: u16,
         message: String,
@@ -49,12 +49,12 @@ impl Failure {
         if let Self::Status { retry_after, .. } = self { *retry_after } else { None }
     }
 
-    /// Another address may do better. Not so after a 429: that would only move the load.
-    pub fn is_the_servers_fault(&self) -> bool {
+    /// Whether another address may work. After a 429, failing over would only move the load.
+    pub fn calls_for_failover(&self) -> bool {
         !matches!(self, Self::Status { code: code @ ..500, .. } if *code != 404)
     }
 
-    /// It says nothing against the version or page that was asked for.
+    /// Whether the same version or page can be requested again.
     pub fn allows_resuming(&self) -> bool {
         matches!(self, Self::Connection(_) | Self::Status { code: 401 | 403 | 429 | 502 | 503, .. })
     }

@@ -1,7 +1,7 @@
-//! Tells whether the server still has the history that a watch was following.
+//! Checks whether the server still has the history that a watch was following.
 //!
-//! After etcd is restored from a backup, a server accepts a watch from a version that it has not reached, and
-//! says nothing. Or it has counted up to that version again, with other changes.
+//! After etcd is restored from a backup, a server silently accepts a watch from a version that it has not
+//! reached. It may also have reached that version again, with other changes.
 
 use super::api::Api;
 use super::failure::Failure;
@@ -10,13 +10,13 @@ use crate::Key;
 
 /// The newest change that a watch knows of. A restore that undoes any of its changes undoes this one.
 #[derive(Clone)]
-pub struct Witness {
+pub struct LastChange {
     key: Key,
     version: u128,
     is_deleted: bool,
 }
 
-impl Witness {
+impl LastChange {
     pub fn update(newest: &mut Option<Self>, key: &Key, version: &str, is_deleted: bool) {
         if let Ok(version) = version.parse()
             && newest.as_ref().is_none_or(|newest| newest.version <= version)
@@ -26,7 +26,7 @@ impl Witness {
     }
 
     /// `found` is the object's version at `current`, and `reached` is where the watch would resume.
-    fn judge(&self, found: Option<u128>, reached: u128, current: u128) -> History {
+    fn compare(&self, found: Option<u128>, reached: u128, current: u128) -> History {
         match found {
             Some(found) if found > reached || (found == self.version && !self.is_deleted) => History::Intact,
             Some(_) => History::Lost,
@@ -39,11 +39,11 @@ impl Witness {
 pub enum History {
     Intact,
     Lost,
-    /// The witness is gone, as is common in a busy cluster. Only the watch can tell whether it was deleted.
+    /// The last changed object is gone, which is common. Only the watch can tell whether it was deleted.
     IntactIf(Deletion),
 }
 
-/// One that a resumed watch must tell of.
+/// A deletion that a resumed watch must report before it reaches the version `latest`.
 pub struct Deletion {
     pub key: Key,
     latest: u128,
@@ -56,10 +56,14 @@ impl Deletion {
 }
 
 /// Whether a watch can resume from `version`. It costs the server one object.
-pub async fn check(api: &mut Api, version: &str, witness: Option<&Witness>) -> Result<History, Failure> {
-    // Versions that are no numbers cannot be compared.
+pub async fn check(
+    api: &mut Api,
+    version: &str,
+    last_change: Option<&LastChange>,
+) -> Result<History, Failure> {
+    // Versions that are not numbers cannot be compared.
     let Ok(reached) = version.parse::<u128>() else { return Ok(History::Intact) };
-    let (mut page, mut found) = (api.sample(witness.map(|witness| &witness.key)).await?, None);
+    let (mut page, mut found) = (api.sample(last_change.map(|last_change| &last_change.key)).await?, None);
     while let Some(text) = page.next().await? {
         found = Item::new(&text).and_then(|item| item.metadata.resource_version.parse().ok());
     }
@@ -67,5 +71,5 @@ pub async fn check(api: &mut Api, version: &str, witness: Option<&Witness>) -> R
     if current < reached {
         return Ok(History::Lost);
     }
-    Ok(witness.map_or(History::Intact, |witness| witness.judge(found, reached, current)))
+    Ok(last_change.map_or(History::Intact, |last_change| last_change.compare(found, reached, current)))
 }

@@ -23,7 +23,7 @@ pub struct Page<R> {
     body: R,
     timeout: Duration,
     buffer: Vec<u8>,
-    /// How much of the buffer has been dealt with.
+    /// How much of the buffer has been consumed.
     taken: usize,
     is_among_items: bool,
     has_items: bool,
@@ -62,7 +62,7 @@ impl<R: AsyncRead + Unpin> Page<R> {
         }
     }
 
-    /// Once there is no next object.
+    /// Call it after [`Self::next`] has returned `None`.
     pub fn finish(self) -> Result<ListMetadata, Failure> {
         if !self.has_items {
             return Err(Failure::Garbled(Error::missing_field("items")));
@@ -124,7 +124,7 @@ impl<R: AsyncRead + Unpin> Page<R> {
         }
     }
 
-    /// The time limit is for each piece, so that a slow link is not taken for a dead one.
+    /// The timeout is for each piece, so that a slow link is not taken for a dead one.
     async fn read_more(&mut self) -> Result<(), Failure> {
         self.buffer.drain(..std::mem::take(&mut self.taken));
         // The unfinished value is scanned again after each piece, so pieces grow with it.

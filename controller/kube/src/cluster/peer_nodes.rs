@@ -1,4 +1,4 @@
-//! Every Node of a cluster is a lot to watch, so they are watched only while some policy has a node peer.
+//! Watching every Node is costly, so it is done only while some policy has a node peer.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -8,8 +8,8 @@ use tokio::sync::watch;
 
 use crate::Key;
 
-/// How long a running agent holds a policy back for the Nodes' sake.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a running agent delays a policy while it waits for the list of Nodes.
+const LIST_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn has_node_peer(event: &Event) -> bool {
     let Event::ClusterPolicy(_, _, Some(policy)) = event else { return false };
@@ -41,10 +41,14 @@ impl Demand {
     }
 
     /// A policy that came before its Nodes would cut connections that it allows. A starting agent writes
-    /// nothing yet, so it can wait for ever; a running one must get on with the policy's other rules.
+    /// nothing yet, so it can wait for ever; a running one must apply the policy's other rules.
     pub async fn until_listed(&self, is_starting: bool) {
         let listed = self.until(|state| state.listed);
-        if is_starting { listed.await } else { tokio::time::timeout(PATIENCE, listed).await.unwrap_or(()) }
+        if is_starting {
+            listed.await
+        } else {
+            tokio::time::timeout(LIST_TIMEOUT, listed).await.unwrap_or(())
+        }
     }
 
     pub async fn until_wanted(&self) {
@@ -58,7 +62,7 @@ impl Demand {
     }
 
     async fn until(&self, holds: impl FnMut(&State) -> bool) {
-        // It fails only without a sender, and this is one.
+        // It fails only when the sender is dropped, and `self` holds the sender.
         let _ = self.0.subscribe().wait_for(holds).await;
     }
 }

@@ -12,8 +12,8 @@ use kube::{Client, Config};
 use super::client::{self, kubeconfig};
 use super::contact::Contact;
 
-/// For TCP and TLS together. An address that swallows packets costs this much before the next is tried.
-const LONGEST_CONNECT: Duration = Duration::from_secs(10);
+/// For TCP and TLS together. After it, the next address is tried.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct ApiOptions {
@@ -33,9 +33,11 @@ pub struct Servers {
     all: Arc<[(String, Client)]>,
     /// Goes up with each failover.
     turn: Arc<AtomicUsize>,
+    /// The timeout of each read from the server.
     pub longest_silence: Duration,
     pub contact: Contact,
-    /// Only for a node with no maps: on any other, a lagging list would undo what is in force.
+    /// The first lists may come from the server's cache. Set it only on a node with no maps: on any other, a
+    /// lagging list would undo what is in force.
     pub first_lists_may_lag: bool,
 }
 
@@ -64,7 +66,7 @@ impl Servers {
         fastrand::shuffle(&mut urls);
 
         let longest_silence = Duration::from_secs(options.api_timeout.into());
-        config.connect_timeout = Some(LONGEST_CONNECT.min(longest_silence));
+        config.connect_timeout = Some(CONNECT_TIMEOUT.min(longest_silence));
         config.tls_server_name = options.api_tls_name.clone().or(config.tls_server_name);
         let with_client = |url: Uri| {
             let name = url.to_string().trim_end_matches('/').to_owned();
@@ -84,7 +86,7 @@ impl Servers {
         })
     }
 
-    /// That of the address in use now. It repeats no request by itself.
+    /// The client of the address in use now. It does not retry.
     pub fn client(&self) -> Client {
         self.client_at(self.turn()).clone()
     }
@@ -97,7 +99,7 @@ impl Servers {
         self.address_at(self.turn())
     }
 
-    /// One for each address, which it never leaves.
+    /// One for each address, without failover.
     pub fn each(&self) -> impl Iterator<Item = Self> {
         self.all.iter().map(|one| Self { all: [one.clone()].into(), ..self.clone() })
     }
@@ -119,7 +121,7 @@ impl Servers {
     }
 
     /// Moves on to the next address: once, however many requests fail together.
-    pub(super) fn leave(&self, failed: Turn) {
+    pub(super) fn fail_over(&self, failed: Turn) {
         let advance =
             || self.turn.compare_exchange(failed.0, failed.0 + 1, Ordering::Relaxed, Ordering::Relaxed);
         if self.count() > 1 && advance().is_ok() {
@@ -132,7 +134,7 @@ impl Servers {
 fn server_urls(masters: &str) -> Result<Vec<Uri>> {
     let urls = masters.split(',').map(str::trim).map(kubeconfig::server_url).collect::<Result<Vec<_>>>();
     let urls = urls.map_err(|error| anyhow!("--master {error}"))?;
-    // They share their credentials.
+    // All addresses get the same credentials.
     ensure!(
         urls.iter().all(|url| url.scheme() == urls[0].scheme()),
         "--master {masters:?} mixes http and https"

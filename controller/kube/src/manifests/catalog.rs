@@ -9,7 +9,7 @@ use tidegate_core::model::{Event, Name};
 use super::file::{Contents, Version};
 use crate::Problem;
 use crate::in_force::ByFile;
-use crate::object::{Aside, Key, Kind, Placement, Wiring};
+use crate::object::{Details, Key, Kind, Placement, Wiring};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Loaded {
@@ -29,7 +29,7 @@ pub struct Catalog {
     objects: HashMap<Key, Object>,
     touched: BTreeSet<Key>,
     duplicates: BTreeMap<Key, Problem>,
-    /// What the last agent had in force, and this one has found neither readable nor gone.
+    /// Objects that the last agent had in force, and that are not yet known to be readable or deleted.
     awaited: BTreeSet<Key>,
 }
 
@@ -43,12 +43,12 @@ struct File {
 struct Object {
     versions: Vec<(Arc<Path>, Version)>,
     in_force: Option<Arc<Event>>,
-    /// What is in force is more than the salvage of a bad version.
+    /// What is in force came from a good version, not from the salvage of a bad one.
     was_good: bool,
 }
 
 impl Catalog {
-    /// Takes it that the file held these when it was last read.
+    /// Records that the file held these objects when the last agent read it.
     pub fn recall(&mut self, path: &Path, keys: Vec<Key>) {
         self.awaited.extend(keys.iter().cloned());
         let objects = keys.into_iter().map(|key| (key, Version::Unseen)).collect();
@@ -64,7 +64,7 @@ impl Catalog {
         Some(Problem::new("manifests in force", &message))
     }
 
-    /// The good objects that the enforcement of policy rests on. `None` if there is no policy.
+    /// The good objects that policy enforcement depends on. `None` if there is no policy.
     pub fn in_force(&self, root: &Path) -> Option<ByFile> {
         let is_good = |key: &&Key| self.objects.get(key).is_some_and(|object| object.was_good);
         self.files.values().flat_map(|file| &file.keys).filter(|key| key.kind.is_policy()).find(is_good)?;
@@ -141,10 +141,12 @@ impl Catalog {
         let (events, problems) = (self.commit(), self.problems());
         let mut loaded = Loaded { events, problems, ..Loaded::default() };
         for (key, mut object) in self.objects.into_iter().collect::<BTreeMap<_, _>>() {
-            let Some((_, Version::Good(event, aside))) = object.versions.pop() else { continue };
-            match aside.map(|aside| *aside) {
-                Some(Aside::Pod(placement)) => drop(loaded.placements.insert(key.name_in_model(), placement)),
-                Some(Aside::Service(wiring)) => drop(loaded.wirings.insert(key.name.clone(), wiring)),
+            let Some((_, Version::Good(event, details))) = object.versions.pop() else { continue };
+            match details.map(|details| *details) {
+                Some(Details::Pod(placement)) => {
+                    drop(loaded.placements.insert(key.name_in_model(), placement))
+                }
+                Some(Details::Service(wiring)) => drop(loaded.wirings.insert(key.name.clone(), wiring)),
                 None => {}
             }
             if *event == key.removal() {

@@ -10,7 +10,7 @@ use tidegate_core::model::Event;
 
 use super::listing::{self, LARGEST_FILE, State};
 use crate::Problem;
-use crate::object::{self, Aside, Key, Kind, Origin, Rejected, Scope};
+use crate::object::{self, Details, Key, Kind, Origin, Rejected, Scope};
 use crate::syntax::{self, Document, SyntaxError};
 
 /// More problems than this in one file are only counted.
@@ -19,8 +19,8 @@ const MOST_PROBLEMS: usize = 100;
 /// What a file says of an object.
 #[derive(Clone)]
 pub enum Version {
-    Good(Arc<Event>, Option<Box<Aside>>),
-    /// With what is safe to enforce if there has been no good version.
+    Good(Arc<Event>, Option<Box<Details>>),
+    /// Holds what is safe to enforce if there has been no good version.
     Bad(Option<Arc<Event>>),
     /// It was there before, and may still be in a part that cannot be read.
     Unseen,
@@ -84,7 +84,7 @@ struct Reader<'a> {
 type Type<'a> = (&'a str, &'a str);
 
 impl Reader<'_> {
-    fn complain(&mut self, place: &str, reason: impl Display) {
+    fn report(&mut self, place: &str, reason: impl Display) {
         if self.is_muted {
             return;
         }
@@ -97,7 +97,7 @@ impl Reader<'_> {
 
     fn nameless(&mut self, place: &str, reason: impl Display) {
         self.contents.incomplete = true;
-        self.complain(place, reason);
+        self.report(place, reason);
     }
 
     fn document(&mut self, Document { line, root, items }: &Document) {
@@ -158,7 +158,7 @@ impl Reader<'_> {
                 let as_peer = Key { kind: Kind::PeerNode, ..key.clone() };
                 let problems_before = self.problem_count;
                 self.named(place, as_peer, object, (api_version, kind_name));
-                // One complaint about the object is enough.
+                // One problem for the object is enough.
                 self.is_muted = self.problem_count > problems_before;
                 if key.name.name == self.scope.node_name {
                     self.named(place, key, object, (api_version, kind_name));
@@ -183,16 +183,16 @@ impl Reader<'_> {
             });
         }
         let (version, fault) = match converted {
-            Ok(accepted) => (Version::Good(accepted.event.into(), accepted.aside), accepted.warning),
+            Ok(accepted) => (Version::Good(accepted.event.into(), accepted.details), accepted.warning),
             Err(rejected) => (Version::Bad(rejected.salvage.map(Arc::from)), Some(rejected.fault)),
         };
         if let Some(fault) = fault {
-            self.complain(place, format_args!("{key}: {fault}"));
+            self.report(place, format_args!("{key}: {fault}"));
         }
         let earlier = self.contents.objects.get(&key);
         let keep_earlier = matches!((earlier, &version), (Some(Version::Good(..)), Version::Bad(_)));
         if earlier.is_some() {
-            self.complain(
+            self.report(
                 place,
                 format_args!("{key}: is defined twice in this file; the last good one counts"),
             );
@@ -211,7 +211,8 @@ fn item_type(object: &Value) -> Option<Type<'_>> {
     (kind.is_empty() || kind_of(implied).is_some()).then_some(implied)
 }
 
-/// Other projects have a `Service` or a `NetworkPolicy` too. Anything nearer to ours is a mistake to report.
+/// Other projects have a `Service` or a `NetworkPolicy` too. A kind in a Kubernetes API group, or in
+/// none, is ours, so that a wrong case or version is reported.
 fn kind_of((api_version, name): Type) -> Option<Kind> {
     let kind = Kind::all().find(|kind| kind.name().eq_ignore_ascii_case(name))?;
     let group = api_version.split_once('/').map_or("", |(group, _)| group);

@@ -16,11 +16,11 @@ use crate::{Problem, Scope, Update};
 
 /// How long a file must stay the same before it is read.
 const SETTLE: Duration = Duration::from_millis(30);
-/// The same for one that is gone, empty or unreadable: many programs pass through that on the way to a save.
+/// The same for a file that is gone, empty or unreadable. Many programs leave it so in the middle of a save.
 const SETTLE_AFTER_LOSS: Duration = Duration::from_millis(500);
 /// After this long, files that have settled stop waiting for those that have not.
-const PATIENCE: Duration = Duration::from_secs(2);
-/// For what inotify misses: network file systems, and a swap of some folder above ours.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(2);
+/// Polling finds what inotify misses: network file systems, and a swap of some folder above ours.
 const POLL: Duration = Duration::from_secs(2);
 
 /// Files that differ from what was last read. `None` is a file that is gone.
@@ -49,7 +49,7 @@ impl Follower {
         updates: Sender<Update>,
     ) -> anyhow::Result<Self> {
         let (mut memory, mut catalog) = (Memory::new(&root, state_dir), Catalog::default());
-        // No finished file is in this state, so each will be read or found gone.
+        // No readable file has this state, so each of these is read again or found deleted.
         let known = memory.recall(&mut catalog).into_iter().map(|path| (path, State::BeingWritten)).collect();
         Ok(Self {
             root,
@@ -87,7 +87,7 @@ impl Follower {
         if saved || !events.is_empty() {
             self.send(Update::Changes(events));
         }
-        // Only now, so that no change waits for the disk.
+        // After sending, so that no change waits for the disk.
         if is_whole && (saved || is_listed_now) {
             self.memory.keep(&self.catalog);
         }
@@ -107,7 +107,7 @@ impl Follower {
     }
 
     fn send(&self, update: Update) {
-        // It fails only once the receiver is gone, and `follow` then cancels this thread.
+        // It fails only once the receiver is gone, and this thread is then cancelled.
         let _ = self.updates.blocking_send(update);
     }
 
@@ -117,15 +117,15 @@ impl Follower {
         let mut since: BTreeMap<_, _> =
             differences.keys().map(|path| (path.clone(), Instant::now())).collect();
         loop {
-            // Also when nothing differs: it bounds the cost of a busy neighbour in a watched folder.
+            // Sleeping even when nothing differs limits the cost of other busy files in a watched folder.
             std::thread::sleep(SETTLE);
             if differences.is_empty() {
                 return Round { saved: false, complete: true };
             }
-            let patient = started.elapsed() < PATIENCE;
+            let is_in_time = started.elapsed() < SETTLE_TIMEOUT;
             let mut settled = differences.clone();
             settled.retain(|path, state| since[path].elapsed() >= self.time_to_settle(path, state.as_ref()));
-            if patient && settled.len() < differences.len() {
+            if is_in_time && settled.len() < differences.len() {
                 settled.clear();
             }
             let mut read: Vec<_> =
@@ -135,7 +135,7 @@ impl Follower {
             let latest = self.differences();
             read.retain(|(path, state, _)| latest.get(*path) == Some(state));
             let complete = read.len() == latest.len();
-            if complete || (!patient && !read.is_empty()) || started.elapsed() > 2 * PATIENCE {
+            if complete || (!is_in_time && !read.is_empty()) || started.elapsed() > 2 * SETTLE_TIMEOUT {
                 let saved = read.iter().any(|(path, state, _)| self.is_save(path, state.as_ref()));
                 for (path, state, contents) in read {
                     self.catalog.replace(path, contents);
@@ -156,7 +156,7 @@ impl Follower {
     }
 
     fn differences(&mut self) -> Differences {
-        let mut listing = self.watcher.look(&self.root);
+        let mut listing = self.watcher.list(&self.root);
         let gone = self.known.keys().filter(|path| listing::is_gone(&mut listing, &self.root, path));
         let gone = Vec::from_iter(gone);
         let mut differences: Differences = gone
@@ -172,7 +172,7 @@ impl Follower {
     fn time_to_settle(&self, path: &Path, state: Option<&State>) -> Duration {
         match state {
             Some(State::Ready(stamp)) if stamp.size > 0 || !self.known.contains_key(path) => SETTLE,
-            Some(State::BeingWritten) => PATIENCE,
+            Some(State::BeingWritten) => SETTLE_TIMEOUT,
             _ => SETTLE_AFTER_LOSS,
         }
     }

@@ -33,7 +33,7 @@ impl Stamp {
     }
 }
 
-/// Told of each place before it is looked at, so that no change can fall between the look and the watch.
+/// Called for each path before it is read, so that a watch can start first and miss no change.
 pub trait Observer {
     fn folder(&mut self, _: &Path) {}
     /// A file or link that may lie, or lead, outside the folders.

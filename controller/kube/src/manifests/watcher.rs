@@ -17,11 +17,11 @@ const WATCHED: Flags =
 
 pub struct Watcher {
     inotify: Inotify,
-    /// By their paths without links, as are the files in `being_written`.
+    /// These paths, and those in `being_written`, are canonical.
     folders: HashMap<WatchDescriptor, PathBuf>,
     in_use: HashSet<WatchDescriptor>,
     being_written: HashSet<PathBuf>,
-    stirred: bool,
+    has_events: bool,
     warned: bool,
 }
 
@@ -34,13 +34,13 @@ impl Watcher {
             folders: HashMap::new(),
             in_use: HashSet::new(),
             being_written: HashSet::new(),
-            stirred: false,
+            has_events: false,
             warned: false,
         })
     }
 
-    pub fn look(&mut self, root: &Path) -> Listing {
-        self.stirred = false;
+    pub fn list(&mut self, root: &Path) -> Listing {
+        self.has_events = false;
         let mut listing = listing::list(root, self);
         self.drain();
         let in_use = std::mem::take(&mut self.in_use);
@@ -59,10 +59,10 @@ impl Watcher {
         listing
     }
 
-    /// Returns early if something has happened since the last look began.
+    /// Returns early if something has happened since the last listing began.
     pub fn wait(&mut self, longest: Duration) {
         let deadline = Instant::now() + longest;
-        while !self.stirred
+        while !self.has_events
             && let Some(left) = deadline.checked_duration_since(Instant::now())
         {
             let mut ready = [PollFd::new(self.inotify.as_fd(), PollFlags::POLLIN)];
@@ -76,7 +76,7 @@ impl Watcher {
     fn drain(&mut self) {
         while let Ok(events) = self.inotify.read_events() {
             for event in events {
-                self.stirred |= event.mask != Flags::IN_MODIFY;
+                self.has_events |= event.mask != Flags::IN_MODIFY;
                 if event.mask.contains(Flags::IN_Q_OVERFLOW) {
                     self.being_written.clear();
                 }

@@ -32,7 +32,7 @@ pub struct Read {
     pub unsupported: Option<Fault>,
 }
 
-/// Fails if there is no telling which pods the policy selects, or where it stands among the others.
+/// Fails if the subject, the tier or the priority cannot be read.
 pub fn convert(kind: PolicyKind, name: &str, object: &Value, origin: Origin) -> Result<Read, Fault> {
     let unknown = origin.unknown_policy_fields();
     let mut reader = Reader { kind, origin, unknown, fault: None, unsupported: None };
@@ -46,7 +46,7 @@ pub fn convert(kind: PolicyKind, name: &str, object: &Value, origin: Origin) -> 
     reader.fault = check_fields("", object, &["apiVersion", "kind", "metadata", "spec", "status"], unknown)
         .and_then(|()| check_fields("spec", spec, fields, unknown))
         .err();
-    // A stray field is most likely the one that is missing.
+    // An unknown field is probably the missing one, misspelt, so report that.
     let blame = |fault| reader.fault.clone().unwrap_or(fault);
     let (tier, priority) = rank(kind, spec).map_err(blame)?;
     let (namespaces, pods) = reader.subject(&spec["subject"]).map_err(blame)?;

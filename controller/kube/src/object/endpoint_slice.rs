@@ -80,7 +80,7 @@ pub fn convert(metadata: &Metadata, object: &Value, origin: Origin) -> Result<Op
         let fault = |reason| Fault::new(format!("endpoints[{index}].addresses"), reason);
         endpoints.push(endpoint(entry, family).map_err(fault)?);
     }
-    // The server does not check the annotation, and a bad one costs only a sample.
+    // The server does not check the annotation, and a bad one loses only one latency sample.
     let time = metadata.annotations.trigger_time.parse::<Timestamp>().ok();
     let trigger = time.map(|time| Trigger { family, time: time.into() });
     Ok(Some(EndpointSlice {

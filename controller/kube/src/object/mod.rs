@@ -36,7 +36,7 @@ pub use wiring::{Target, Wiring};
 
 /// What `explain` needs of an object, and the model does not.
 #[derive(Clone, Debug)]
-pub enum Aside {
+pub enum Details {
     Pod(Placement),
     Service(Wiring),
 }
@@ -44,7 +44,7 @@ pub enum Aside {
 #[derive(Debug)]
 pub struct Accepted {
     pub event: Event,
-    pub aside: Option<Box<Aside>>,
+    pub details: Option<Box<Details>>,
     /// The object is valid, but cannot be what its author meant.
     pub warning: Option<Fault>,
 }
@@ -77,7 +77,7 @@ pub fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -> Resul
     }
     let metadata = || part::<Metadata>(object, "metadata");
     let name = key.name_in_model();
-    let (mut aside, mut warning) = (None, None);
+    let (mut details, mut warning) = (None, None);
     let event = match key.kind {
         Kind::Namespace => {
             let mut labels = metadata()?.labels;
@@ -93,7 +93,7 @@ pub fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -> Resul
             let metadata = metadata()?;
             let service = service::convert(&metadata, object)?;
             if scope.drafts && service.is_some() {
-                aside = Some(Aside::Service(wiring::convert(object)?));
+                details = Some(Details::Service(wiring::convert(object)?));
             } else {
                 warning = service.as_ref().and_then(|service| service::warning(&metadata, service));
             }
@@ -108,11 +108,11 @@ pub fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -> Resul
                 })?,
                 _ => workload::convert(key, object, scope)?,
             };
-            aside = Some(Aside::Pod(placement));
+            details = Some(Details::Pod(placement));
             Event::Pod(name, pod)
         }
     };
-    Ok(Accepted { event, aside: aside.map(Box::new), warning })
+    Ok(Accepted { event, details: details.map(Box::new), warning })
 }
 
 fn convert_policy(key: &Key, object: &Value, origin: Origin) -> Result<Accepted, Rejected> {
@@ -132,11 +132,11 @@ fn convert_policy(key: &Key, object: &Value, origin: Origin) -> Result<Accepted,
     };
     match fault {
         Some(fault) => Err(Rejected { fault, salvage: Some(Box::new(event)) }),
-        None => Ok(Accepted { event, aside: None, warning: audit.err().or(unsupported) }),
+        None => Ok(Accepted { event, details: None, warning: audit.err().or(unsupported) }),
     }
 }
 
-/// Stands in for a NetworkPolicy of which there is no telling which pods it selects.
+/// Replaces a NetworkPolicy whose pod selector cannot be read.
 pub fn isolate_all(key: &Key) -> Event {
     let (ingress, egress) = (Some(Vec::new()), Some(Vec::new()));
     let policy = NetworkPolicy { pods: Selector::default(), ingress, egress, audited: false };

@@ -68,7 +68,7 @@ struct PolicyPort {
     end_port: Option<Port>,
 }
 
-/// Gives the policy and its first fault, or fails if there is no telling which pods it selects.
+/// Gives the policy and its first fault, or fails if its pod selector cannot be read.
 pub fn convert(object: &Value, origin: Origin) -> Result<(NetworkPolicy, Option<Fault>), Fault> {
     let unknown = origin.unknown_policy_fields();
     let spec = &object["spec"];
@@ -142,7 +142,7 @@ impl Reader {
         let mut peers = Vec::new();
         for (index, entry) in listed_peers.iter().enumerate() {
             match peer(&format!("{field}.{side}[{index}]"), entry, self.origin) {
-                // A newer server may know a kind of peer that we do not. The others still stand.
+                // A newer server may know a kind of peer that we do not. The other peers still count.
                 result if self.origin == Origin::Server => peers.extend(self.recover(result.map(Some), None)),
                 result => peers.push(result?),
             }

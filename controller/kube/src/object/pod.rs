@@ -11,7 +11,7 @@ use super::field::{self, Address, OptionalAddress, Port, PortProtocol};
 use super::metadata::Metadata;
 use super::scope::Scope;
 
-/// Marks a starting pod that has a limit on its egress. With its space it is no key that a selector can name.
+/// An internal label for a starting pod with an egress limit. No selector can name it, because of the space.
 const SHAPED: &str = "egress bandwidth";
 
 /// Whether the `bandwidth` plugin may have yet to limit the pod's egress.
@@ -134,7 +134,7 @@ pub fn without_bad_ports(object: &Value, scope: Scope) -> Option<Pod> {
     convert(part(&object, "metadata").ok()?, &object, scope).ok()?.0
 }
 
-/// Where the two fields disagree, the API server believes the older, single one.
+/// Where the two fields disagree, the API server uses the older, single one.
 fn merge(single: OptionalAddress, list: &[Entry]) -> Vec<IpAddr> {
     match single.0 {
         Some(address) if list.first().is_none_or(|first| first.ip.0 != address) => vec![address],

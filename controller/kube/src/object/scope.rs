@@ -2,11 +2,11 @@
 
 use super::decode::Unknown;
 
-/// For whom objects are read.
+/// Which node the objects are read for, and which of them count.
 #[derive(Clone, Copy, Debug)]
 pub struct Scope<'a> {
     pub node_name: &'a str,
-    /// Also reads what only a cluster would bring to life: workloads, and pods and Services with no address.
+    /// Also reads objects that need a cluster to take effect: workloads, and pods and Services with no address.
     pub drafts: bool,
 }
 
@@ -18,11 +18,11 @@ impl<'a> Scope<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
-    /// Already checked, by a server that may be newer than we are.
+    /// Validated by an API server, which may be newer than this release.
     Server,
     /// From a server, in a version of the API that we do not know: an unknown field may mean anything.
     OtherVersion,
-    /// Checked by nobody: an unknown field in a policy is a typing mistake.
+    /// Not validated: an unknown field in a policy is a typing mistake.
     Manifest,
 }
 

@@ -130,7 +130,7 @@ pub fn convert(metadata: &Metadata, object: &Value) -> Result<Option<Service>, F
     Ok(Some(service))
 }
 
-/// What is amiss with a Service that is served all the same.
+/// A mistake that does not stop the Service from being served.
 pub fn warning(metadata: &Metadata, service: &Service) -> Option<Fault> {
     nothing_to_serve(service).or_else(|| metadata.annotations.maglev().err())
 }

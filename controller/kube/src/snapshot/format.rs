@@ -19,7 +19,7 @@ pub struct Header {
     pub node: String,
     pub host_name: String,
     pub boot_id: String,
-    /// Those of the sysctls that Services need which were on.
+    /// The sysctls that Services need and that were on.
     pub sysctls: Vec<String>,
     pub settings: Settings,
     pub local_pods: Vec<LocalPod>,
@@ -70,7 +70,7 @@ pub struct LocalPod {
     pub address: IpAddr,
     pub veth: String,
     pub index: u32,
-    /// Some policy judged the connections to it.
+    /// A policy applied to the connections to it.
     pub guarded: bool,
 }
 

@@ -31,7 +31,7 @@ pub struct Snapshot {
     pub events: Vec<Event>,
 }
 
-/// Why a snapshot is of no use. Each reads on from the file's name.
+/// Why a snapshot cannot be used. Each message follows the file's name.
 #[derive(Debug, thiserror::Error)]
 pub enum Flaw {
     #[error("cannot be read: {0}")]
@@ -72,8 +72,8 @@ impl Snapshot {
             VERSION => {}
             other => return Err(Flaw::UnknownVersion(other)),
         }
-        let (body, last) = bytes.split_at(bytes.len().saturating_sub(seal(0).len()));
-        if last != seal(crc32fast::hash(body)).as_bytes() {
+        let (body, last) = bytes.split_at(bytes.len().saturating_sub(checksum_line(0).len()));
+        if last != checksum_line(crc32fast::hash(body)).as_bytes() {
             return Err(Flaw::Torn);
         }
 
@@ -86,11 +86,11 @@ impl Snapshot {
     /// Whether it may be used on the node `name` at `now`. Times are in seconds.
     pub fn check(&self, name: &str, now: u64, limit: u64) -> Result<(), Flaw> {
         let Header { node, host_name, written_at, .. } = &self.header;
-        // At boot, nothing may know the Node's name, and the host's name stands in for it.
+        // At boot the Node's name may be unknown, and the host name is used instead.
         if name != node && name != host_name {
             return Err(Flaw::Foreign { theirs: node.clone(), ours: name.into() });
         }
-        // A clock that has not been set yet is behind, which says nothing against the snapshot.
+        // A clock that has not been set yet is behind, and must not make the snapshot stale.
         let age = now.saturating_sub(*written_at);
         if age > limit { Err(Flaw::Stale { age, limit }) } else { Ok(()) }
     }
@@ -100,7 +100,7 @@ fn decode<T: serde::de::DeserializeOwned>((line, bytes): (usize, &[u8])) -> Resu
     serde_json::from_slice(bytes).map_err(|cause| Flaw::Malformed { line, cause })
 }
 
-fn seal(checksum: u32) -> String {
+fn checksum_line(checksum: u32) -> String {
     format!("crc32 {checksum:08x}\n")
 }
 
@@ -113,7 +113,7 @@ pub fn files(state_dir: &Path) -> [PathBuf; 3] {
     [FILE, DRAFT, SET_ASIDE].map(|name| state_dir.join(name))
 }
 
-/// Returns where it is now.
+/// Renames a rejected snapshot, and returns its new path.
 pub fn set_aside(state_dir: &Path) -> io::Result<PathBuf> {
     let aside = state_dir.join(SET_ASIDE);
     fs::rename(path(state_dir), &aside).map(|()| aside)
@@ -139,12 +139,12 @@ pub fn write<'a>(
         put(&format!("{MAGIC}{VERSION}"))?;
         put(&serde_json::to_string(header)?)?;
         records.into_iter().try_for_each(put)?;
-        output.write_all(seal(checksum.finalize()).as_bytes())?;
+        output.write_all(checksum_line(checksum.finalize()).as_bytes())?;
         output.flush()?;
         file.sync_all()?;
         fs::rename(&draft, path(state_dir))
     };
-    // On a full disk, half a draft would only take what room is left.
+    // On a full disk, a partial draft would use up the remaining space.
     fill().inspect_err(|_| drop(fs::remove_file(&draft)))?;
     File::open(state_dir)?.sync_all()?;
     Ok(file.metadata()?.len())

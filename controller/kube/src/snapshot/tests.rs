@@ -51,11 +51,11 @@ fn version_1() -> Snapshot {
 }
 
 fn body() -> &'static str {
-    &VERSION_1[..VERSION_1.len() - seal(0).len()]
+    &VERSION_1[..VERSION_1.len() - checksum_line(0).len()]
 }
 
 fn sealed(body: &[u8]) -> Vec<u8> {
-    [body, seal(crc32fast::hash(body)).as_bytes()].concat()
+    [body, checksum_line(crc32fast::hash(body)).as_bytes()].concat()
 }
 
 fn flaw(bytes: &[u8]) -> String {

@@ -1,4 +1,4 @@
-//! The certificates and the token, as their files or a plugin have them now.
+//! The certificates and the token, read afresh from their files or from a plugin.
 
 use std::fs;
 use std::path::Path;
@@ -31,7 +31,7 @@ impl Credentials {
             (None, _) => None,
         };
         let inline = user.token.as_ref().map(|token| token.expose_secret().to_owned());
-        // The file has the newer of the two.
+        // A token file is rotated, so it wins over an inline token.
         let mut token = match user.token_file.as_deref().map(token_in) {
             Some(Err(error)) if inline.is_none() => return Err(error.context("tokenFile")),
             from_file => from_file.and_then(Result::ok).or(inline),
@@ -45,7 +45,7 @@ impl Credentials {
             identity = Some(pems).filter(|[certificate, _]| !certificate.is_empty());
             token = Some(answer.token.trim().to_owned()).filter(|token| !token.is_empty());
         }
-        // kube would panic.
+        // kube panics on such a token.
         ensure!(!token.iter().any(|it| it.contains(char::is_control)), "token: it has a control character");
         let authorities = config.root_cert_file.as_deref().map(read).transpose();
         Ok(Self { authorities: authorities.context("certificate-authority")?, identity, token })

@@ -58,7 +58,7 @@ pub fn read(path: &Path, master: Option<&Uri>) -> Result<Config> {
     Ok(config)
 }
 
-/// Only a context that is named must exist.
+/// The current context's cluster and user. A kubeconfig without `current-context` needs neither.
 fn current(file: Kubeconfig) -> Result<(Cluster, AuthInfo)> {
     let name = file.current_context.unwrap_or_default();
     let context =

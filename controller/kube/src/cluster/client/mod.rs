@@ -1,5 +1,5 @@
-//! A client for one address of the API server. It takes the certificates, tokens and proxies that client-go takes,
-//! which kube's own does not.
+//! A client for one address of the API server. It accepts the same certificates, tokens and proxies as
+//! client-go. kube's own client accepts fewer.
 
 mod credentials;
 pub mod kubeconfig;
@@ -98,7 +98,7 @@ fn connect(config: &Config, proxy: Option<Proxy>, credentials: &Credentials) -> 
     let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
         .build::<_, Body>(connector);
-    // No retry layer: kube's would wait out a `Retry-After` with no jitter, 15 times, unseen and at the same address.
+    // No retry layer: kube's retries 15 times with no jitter, no report and no failover.
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)

@@ -23,7 +23,7 @@ pub fn settings(config: &Config, credentials: &Credentials) -> Result<ClientConf
     };
     let verifies = config.cluster_url.scheme_str() == Some("https") && !config.accept_invalid_certs;
 
-    // kube still sees to the system's authorities, which the image lacks.
+    // Given `None`, kube loads the system's authorities. The image has none, so it does that only if needed.
     let mut rest = config.clone();
     (rest.root_cert, rest.root_cert_file) = ((authorities.is_some() || !verifies).then(Vec::new), None);
     let user = &mut rest.auth_info;
@@ -49,7 +49,7 @@ fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     Ok(all)
 }
 
-/// The certificate is the server's to judge, and is not parsed.
+/// The certificate is not parsed: the server checks it.
 fn identity([certificate, key]: &[Vec<u8>; 2], provider: &CryptoProvider) -> Result<CertifiedKey> {
     let chain = certificates(certificate).context("client-certificate")?;
     let key = PrivateKeyDer::from_pem_slice(key).context("client-key: it holds no plain key in PEM")?;
@@ -79,7 +79,7 @@ impl Verifier {
     }
 }
 
-/// webpki finds these two only in a certificate whose dates are good.
+/// webpki returns these two errors only after it has checked the certificate's dates.
 fn lacks_only_an_issuer(error: &CertificateError) -> bool {
     match error {
         CertificateError::Other(other) => other.0.downcast_ref() == Some(&webpki::Error::CaUsedAsEndEntity),

@@ -10,8 +10,8 @@ use crate::cluster::discovery::Definition;
 use crate::cluster::failure::Failure;
 use crate::in_force::{ByFile, Note};
 
-/// Between two looks for a kind that is not served.
-const LONGEST_ABSENCE: Duration = Duration::from_secs(10);
+/// The longest delay between two checks for a kind that is not served.
+const DISCOVERY_INTERVAL: Duration = Duration::from_secs(10);
 
 impl Watch<'_> {
     pub(super) async fn recover_from_not_found(&mut self, failure: &Failure) {
@@ -19,8 +19,8 @@ impl Watch<'_> {
             // Discovery lags, or the 404 is a proxy's.
             Ok(Some(version)) if version == self.api.version => return self.report_failure(failure).await,
             Ok(Some(version)) => return self.follow_version(version).await,
-            Ok(None) => self.settle_unserved().await,
-            Err(Failure::Status { code: 403, .. }) => self.settle_unserved().await.map(|_| false),
+            Ok(None) => self.handle_unserved().await,
+            Err(Failure::Status { code: 403, .. }) => self.handle_unserved().await.map(|_| false),
             Err(failure) => Err(failure),
         };
         match outcome {
@@ -32,18 +32,18 @@ impl Watch<'_> {
         }
     }
 
-    /// A server checks permissions first, so a 403 says nothing of whether the CRD is there.
+    /// A server checks permissions first, so a 403 does not show whether the CRD is installed.
     pub(super) async fn recover_from_forbidden(&mut self) {
         if let Ok(None) = self.api.served_version().await {
-            // The refusal stands as the problem, and brings the next attempt.
-            let _ = self.settle_unserved().await;
+            // The 403 is already reported, and is retried.
+            let _ = self.handle_unserved().await;
         }
     }
 
     /// Returns whether the kind now counts as empty.
-    async fn settle_unserved(&mut self) -> Result<bool, Failure> {
+    async fn handle_unserved(&mut self) -> Result<bool, Failure> {
         self.version = None;
-        self.backoff.shorten(LONGEST_ABSENCE);
+        self.backoff.shorten(DISCOVERY_INTERVAL);
         if self.is_awaited || !self.objects.known().is_empty() {
             let advice = match self.api.definition().await? {
                 Definition::Present => Some("its CRD serves no version; serve one, or delete the CRD"),
@@ -55,8 +55,8 @@ impl Watch<'_> {
             };
             if let Some(advice) = advice {
                 let resource = self.api.kind.resource();
-                let message = format!("cannot watch {resource}: {advice}. {}", self.effect_of_doubt());
-                self.api.servers.contact.doubt(self.api.kind);
+                let message = format!("cannot watch {resource}: {advice}. {}", self.effect_while_unserved());
+                self.api.servers.contact.set_stale(self.api.kind);
                 self.shared.report(&self.version_key(), Some(message)).await;
                 return Ok(false);
             }
@@ -75,7 +75,7 @@ impl Watch<'_> {
         } else {
             self.is_absent = true;
             self.confirm();
-            self.backoff.shorten(LONGEST_ABSENCE);
+            self.backoff.shorten(DISCOVERY_INTERVAL);
             self.back_off(None).await;
         }
         Ok(())
@@ -109,7 +109,7 @@ impl Watch<'_> {
         self.shared.report(&self.version_key(), message).await;
     }
 
-    fn effect_of_doubt(&self) -> &'static str {
+    fn effect_while_unserved(&self) -> &'static str {
         if self.is_awaited { "Until then the agent writes nothing" } else { "The last ones stay in force" }
     }
 
@@ -135,7 +135,7 @@ impl Watch<'_> {
             && (!self.api.is_version_known() || self.note().is_none_or(is_noted))
     }
 
-    /// For the next agent, which may find the kind not served, or a policy unreadable.
+    /// Records the policies in force. The next agent may find the kind not served, or a policy unreadable.
     pub(super) async fn update_note(&mut self) {
         let Some(note) = self.note() else { return };
         let in_force =

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{Watch, nameless, yield_to_other_watches};
 use crate::cluster::failure::Failure;
-use crate::cluster::history::Witness;
+use crate::cluster::history::LastChange;
 use crate::cluster::item::Item;
 use crate::cluster::jitter::JitteredBackoff;
 
@@ -76,12 +76,12 @@ impl Watch<'_> {
         let metadata = &item.metadata;
         match (r#type.as_str(), self.key(metadata)) {
             ("ADDED" | "MODIFIED", Some(key)) => {
-                Witness::update(&mut self.witness, &key, &metadata.resource_version, false);
+                LastChange::update(&mut self.last_change, &key, &metadata.resource_version, false);
                 let event = self.read(&key, &item).await;
                 self.shared.publish(self.api.kind, event.into_iter().collect()).await;
             }
             ("DELETED", Some(key)) => {
-                Witness::update(&mut self.witness, &key, &metadata.resource_version, true);
+                LastChange::update(&mut self.last_change, &key, &metadata.resource_version, true);
                 self.expected_deletion.take_if(|deletion| deletion.key == key);
                 let event = self.remove(&key).await;
                 self.shared.publish(self.api.kind, vec![event]).await;

@@ -7,7 +7,7 @@ use tidegate_core::model::Event;
 use super::{Watch, nameless, yield_to_other_watches};
 use crate::cluster::api::Part;
 use crate::cluster::failure::Failure;
-use crate::cluster::history::Witness;
+use crate::cluster::history::LastChange;
 use crate::cluster::item::Item;
 use crate::cluster::jitter::JitteredBackoff;
 use crate::cluster::page::ListMetadata;
@@ -16,18 +16,18 @@ use crate::{Key, Kind};
 /// How often a page is requested before the list starts over.
 const PAGE_ATTEMPTS: usize = 8;
 
-/// A list so far.
+/// The pages that have been read.
 #[derive(Default)]
 struct Listing {
     events: Vec<Event>,
     keys: HashSet<Key>,
-    witness: Option<Witness>,
+    last_change: Option<LastChange>,
     /// Some item did not say which object it is.
     has_nameless: bool,
 }
 
 impl Watch<'_> {
-    /// For a command that waits: it tries each address, and one of them twice.
+    /// For a command, which cannot retry for ever: it tries each address, and one of them twice.
     pub async fn list_or_give_up(&mut self) -> anyhow::Result<()> {
         let mut retries = self.api.servers.count();
         while let Err(failure) = self.list().await {
@@ -62,7 +62,7 @@ impl Watch<'_> {
             if let Some(item) = found
                 && let Some(key) = self.key(&item.metadata)
             {
-                Witness::update(&mut listing.witness, &key, &item.metadata.resource_version, false);
+                LastChange::update(&mut listing.last_change, &key, &item.metadata.resource_version, false);
                 listing.events.extend(self.read(&key, &item).await);
                 listing.keys.insert(key);
             }
@@ -89,7 +89,7 @@ impl Watch<'_> {
             };
         }
         if listing.has_nameless {
-            // It may be an object that the list seems to lack, or one that a policy rests on.
+            // The nameless item may be a known object, which would count as deleted, or one that policy needs.
             let bears_on_policy = !matches!(self.api.kind, Kind::Service | Kind::EndpointSlice | Kind::Node);
             if bears_on_policy || !self.objects.known().is_subset(&listing.keys) {
                 return Err(nameless());
@@ -98,7 +98,7 @@ impl Watch<'_> {
         }
         self.report_version().await;
         self.replace_all(listing.events, listing.keys).await;
-        (self.version, self.witness) = (Some(last.resource_version), listing.witness);
+        (self.version, self.last_change) = (Some(last.resource_version), listing.last_change);
         (self.may_have_missed_restore, self.expected_deletion) = (false, None);
         self.confirm();
         if self.api.kind == Kind::PeerNode {

@@ -16,7 +16,7 @@ use tidegate_core::model::Event;
 
 use super::api::Api;
 use super::failure::Failure;
-use super::history::{self, Deletion, History, Witness};
+use super::history::{self, Deletion, History, LastChange};
 use super::item::{Item, Metadata};
 use super::jitter::JitteredBackoff;
 use crate::object::{Fault, Key, Kind, Origin, Scope};
@@ -31,7 +31,7 @@ pub struct Watch<'a> {
     objects: Objects,
     /// The objects that this watch has raised a problem for.
     faulty: HashSet<Key>,
-    witness: Option<Witness>,
+    last_change: Option<LastChange>,
     /// A deletion that the resumed watch must report. If it does not, the server has lost history.
     expected_deletion: Option<Deletion>,
     /// The connection has been broken since `version`, so etcd may have been restored meanwhile.
@@ -50,7 +50,7 @@ impl<'a> Watch<'a> {
             version: None,
             objects: Objects::default(),
             faulty: HashSet::new(),
-            witness: None,
+            last_change: None,
             expected_deletion: None,
             may_have_missed_restore: false,
             is_absent: false,
@@ -129,7 +129,7 @@ impl<'a> Watch<'a> {
     async fn check_history(&mut self, version: &str) -> Result<(), Failure> {
         let history = match self.expected_deletion {
             Some(_) => Ok(History::Lost),
-            None => history::check(&mut self.api, version, self.witness.as_ref()).await,
+            None => history::check(&mut self.api, version, self.last_change.as_ref()).await,
         };
         match history {
             Ok(History::Intact) => {}
@@ -154,7 +154,7 @@ impl<'a> Watch<'a> {
         let resource = self.api.kind.resource();
         tracing::info!("the API server may have lost changes to {resource}, as in a restore: listing anew");
         self.version = None;
-        self.api.servers.contact.doubt(self.api.kind);
+        self.api.servers.contact.set_stale(self.api.kind);
     }
 
     fn confirm(&self) {

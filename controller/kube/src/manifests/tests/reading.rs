@@ -39,10 +39,10 @@ items:
 - {metadata: {name: b}, <<: *a, spec: {<<: [*spec], ports: [port: 2.0]}}"
             .into(),
     ];
-    let marked = format!("\u{feff}{yaml}");
+    let with_bom = format!("\u{feff}{yaml}");
     let encoded = [
-        marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        with_bom.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        with_bom.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         yaml.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         yaml.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         [b"# caf\xe9\n", yaml.as_bytes()].concat(),
