@@ -1,6 +1,9 @@
 //! Where objects come from: an API server or manifests. Both give the same [`Update`]s.
 
+#![warn(unreachable_pub)]
+
 pub mod cluster;
+#[allow(unreachable_pub)]
 pub mod in_force;
 pub mod manifests;
 mod object;

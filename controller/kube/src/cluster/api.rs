@@ -24,7 +24,7 @@ const LONGEST_REFUSAL: u64 = 1 << 16;
 const LONGEST_ANSWER: u64 = 4 << 20;
 
 /// How much of a list to ask for.
-pub enum Part {
+pub(super) enum Part {
     First,
     /// With the last page's token.
     Next(String),
@@ -33,7 +33,7 @@ pub enum Part {
     WholeFromCache,
 }
 
-pub struct Api {
+pub(super) struct Api {
     pub servers: Servers,
     /// The address that the last request went to.
     turn: Turn,
@@ -46,7 +46,7 @@ pub struct Api {
 }
 
 impl Api {
-    pub fn new(servers: Servers, kind: Kind, node_name: &str) -> Self {
+    pub(super) fn new(servers: Servers, kind: Kind, node_name: &str) -> Self {
         let (labels, fields) = match kind {
             Kind::Node => (None, Some(format!("metadata.name={node_name}"))),
             Kind::Pod => (None, Some("status.phase!=Succeeded,status.phase!=Failed".into())),
@@ -57,25 +57,25 @@ impl Api {
         Self { turn: servers.turn(), servers, kind, version: kind.api_version().into(), labels, fields }
     }
 
-    pub fn is_version_known(&self) -> bool {
+    pub(super) fn is_version_known(&self) -> bool {
         self.version == self.kind.api_version()
     }
 
     /// Counts the failure of the last request, and fails over if another address may work.
-    pub fn failed(&self, failure: &Failure) {
+    pub(super) fn failed(&self, failure: &Failure) {
         self.servers.contact.failed(self.kind, failure);
         if failure.calls_for_failover() {
             self.servers.fail_over(self.turn);
         }
     }
 
-    pub fn advice(&self, failure: &Failure) -> String {
+    pub(super) fn advice(&self, failure: &Failure) -> String {
         failure.advice(self.kind.resource(), self.servers.address_at(self.turn))
     }
 
     /// The server is asked to end each watch before the timeout, so a timeout means a dead connection. The
     /// length is random, so that watches do not restart together.
-    pub fn watch_length(&self) -> Duration {
+    pub(super) fn watch_length(&self) -> Duration {
         let seconds = self.servers.longest_silence.as_secs();
         Duration::from_secs(fastrand::u64(seconds * 6 / 10..=seconds * 9 / 10))
     }
@@ -87,7 +87,7 @@ impl Api {
         Request::new(format!("/{root}/{}/{scope}{}", self.version, self.kind.resource()))
     }
 
-    pub async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, Failure> {
+    pub(super) async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, Failure> {
         let request = hyper::Request::get(path).body(Vec::new());
         let request = request.map_err(|error| Failure::Garbled(serde::de::Error::custom(error)))?;
         let (body, mut text) = (self.send(request).await?, Vec::new());
@@ -96,7 +96,7 @@ impl Api {
     }
 
     /// An up-to-date list of at most one object: the one with this key, or else any.
-    pub async fn sample(
+    pub(super) async fn sample(
         &mut self,
         key: Option<&Key>,
     ) -> Result<Page<impl AsyncBufRead + Unpin + use<>>, Failure> {
@@ -117,7 +117,10 @@ impl Api {
         Page::new(self.send(request).await?, self.servers.longest_silence).await
     }
 
-    pub async fn page(&mut self, part: Part) -> Result<Page<impl AsyncBufRead + Unpin + use<>>, Failure> {
+    pub(super) async fn page(
+        &mut self,
+        part: Part,
+    ) -> Result<Page<impl AsyncBufRead + Unpin + use<>>, Failure> {
         let parameters = ListParams {
             label_selector: self.labels.clone(),
             field_selector: self.fields.clone(),
@@ -134,7 +137,7 @@ impl Api {
         Page::new(self.send(request).await?, self.servers.longest_silence).await
     }
 
-    pub async fn watch(
+    pub(super) async fn watch(
         &mut self,
         version: &str,
         length: Duration,
@@ -187,14 +190,14 @@ impl Api {
     }
 }
 
-pub struct Lines<R> {
+pub(super) struct Lines<R> {
     body: R,
     timeout: Duration,
 }
 
 impl<R: AsyncBufRead + Unpin> Lines<R> {
     /// A line that the end of the stream cuts short is dropped: the next watch sends it again.
-    pub async fn next(&mut self) -> Result<Option<Vec<u8>>, Failure> {
+    pub(super) async fn next(&mut self) -> Result<Option<Vec<u8>>, Failure> {
         let mut line = Vec::new();
         with_timeout(self.timeout, self.body.read_until(b'\n', &mut line)).await?;
         Ok(line.ends_with(b"\n").then_some(line))

@@ -15,7 +15,7 @@ const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(3600);
 
 /// Asks for the names when a new UID appears, and again with backoff while one has no name.
-pub async fn keep_current(servers: &Servers) {
+pub(super) async fn keep_current(servers: &Servers) {
     let classes = &servers.contact.classes;
     let (mut asked_for, mut backoff) = (BTreeSet::new(), Backoff::new(FIRST_RETRY, LONGEST_RETRY));
     loop {

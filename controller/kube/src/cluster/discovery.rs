@@ -41,7 +41,7 @@ struct Definitions {
 
 /// Whether the CRD of a kind that is not served is still there, and its objects with it.
 #[derive(PartialEq)]
-pub enum Definition {
+pub(super) enum Definition {
     Present,
     Absent,
     /// The agent has no permission to list CRDs.
@@ -50,7 +50,7 @@ pub enum Definition {
 
 impl Api {
     /// The `apiVersion` to follow, which is the one that this release knows if that is served.
-    pub async fn served_version(&mut self) -> Result<Option<String>, Failure> {
+    pub(super) async fn served_version(&mut self) -> Result<Option<String>, Failure> {
         let group: Group = self.discover(Kind::POLICY_GROUP).await?;
         let qualified = |it: Version| format!("{}/{}", Kind::POLICY_GROUP, it.version);
         let mut versions = Vec::from_iter(group.versions.into_iter().map(qualified));
@@ -72,7 +72,7 @@ impl Api {
     }
 
     /// It asks for a list of one, since an empty list proves more than a 404, which any proxy can send.
-    pub async fn definition(&mut self) -> Result<Definition, Failure> {
+    pub(super) async fn definition(&mut self) -> Result<Definition, Failure> {
         let name = format!("{}.{}", self.kind.resource(), Kind::POLICY_GROUP);
         match self.get(&format!("{DEFINITIONS}?fieldSelector=metadata.name%3D{name}")).await {
             Ok(Definitions { items: Some(items), .. }) if !items.is_empty() => Ok(Definition::Present),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 #[derive(Debug)]
-pub enum Failure {
+pub(super) enum Failure {
     /// The server answered with an error.
     Status {
         code: u16,
@@ -32,10 +32,10 @@ impl From<std::io::Error> for Failure {
 }
 
 impl Failure {
-    pub const REASONS: [&str; 5] = ["unreachable", "throttled", "expired", "refused", "error"];
+    pub(super) const REASONS: [&str; 5] = ["unreachable", "throttled", "expired", "refused", "error"];
 
     /// One of [`Self::REASONS`].
-    pub fn reason(&self) -> &'static str {
+    pub(super) fn reason(&self) -> &'static str {
         match self {
             Self::Connection(_) => "unreachable",
             Self::Status { code: 429, .. } => "throttled",
@@ -45,21 +45,21 @@ impl Failure {
         }
     }
 
-    pub fn retry_after(&self) -> Option<Duration> {
+    pub(super) fn retry_after(&self) -> Option<Duration> {
         if let Self::Status { retry_after, .. } = self { *retry_after } else { None }
     }
 
     /// Whether another address may work. After a 429, failing over would only move the load.
-    pub fn calls_for_failover(&self) -> bool {
+    pub(super) fn calls_for_failover(&self) -> bool {
         !matches!(self, Self::Status { code: code @ ..500, .. } if *code != 404)
     }
 
     /// Whether the same version or page can be requested again.
-    pub fn allows_resuming(&self) -> bool {
+    pub(super) fn allows_resuming(&self) -> bool {
         matches!(self, Self::Connection(_) | Self::Status { code: 401 | 403 | 429 | 502 | 503, .. })
     }
 
-    pub fn advice(&self, resource: &str, address: &str) -> String {
+    pub(super) fn advice(&self, resource: &str, address: &str) -> String {
         let cause = match self {
             Self::Status { code: 401, .. } => {
                 "the API server refused the credentials; renew the token or certificate".into()
@@ -92,7 +92,7 @@ impl Failure {
     }
 }
 
-pub async fn with_timeout<T, E: Into<Failure>>(
+pub(super) async fn with_timeout<T, E: Into<Failure>>(
     timeout: Duration,
     step: impl Future<Output = Result<T, E>>,
 ) -> Result<T, Failure> {

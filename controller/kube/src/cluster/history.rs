@@ -10,14 +10,14 @@ use crate::Key;
 
 /// The newest change that a watch knows of. A restore that undoes any of its changes undoes this one.
 #[derive(Clone)]
-pub struct LastChange {
+pub(super) struct LastChange {
     key: Key,
     version: u128,
     is_deleted: bool,
 }
 
 impl LastChange {
-    pub fn update(newest: &mut Option<Self>, key: &Key, version: &str, is_deleted: bool) {
+    pub(super) fn update(newest: &mut Option<Self>, key: &Key, version: &str, is_deleted: bool) {
         if let Ok(version) = version.parse()
             && newest.as_ref().is_none_or(|newest| newest.version <= version)
         {
@@ -36,7 +36,7 @@ impl LastChange {
     }
 }
 
-pub enum History {
+pub(super) enum History {
     Intact,
     Lost,
     /// The last changed object is gone, which is common. Only the watch can tell whether it was deleted.
@@ -44,19 +44,19 @@ pub enum History {
 }
 
 /// A deletion that a resumed watch must report before it reaches the version `latest`.
-pub struct Deletion {
+pub(super) struct Deletion {
     pub key: Key,
     latest: u128,
 }
 
 impl Deletion {
-    pub fn is_overdue_at(&self, version: &str) -> bool {
+    pub(super) fn is_overdue_at(&self, version: &str) -> bool {
         version.parse().is_ok_and(|version: u128| version >= self.latest)
     }
 }
 
 /// Whether a watch can resume from `version`. It costs the server one object.
-pub async fn check(
+pub(super) async fn check(
     api: &mut Api,
     version: &str,
     last_change: Option<&LastChange>,

@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 /// What is read of every object, however bad the rest is.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Metadata<'a> {
+pub(super) struct Metadata<'a> {
     pub name: String,
     pub namespace: String,
     pub resource_version: String,
@@ -16,7 +16,7 @@ pub struct Metadata<'a> {
 }
 
 #[derive(Deserialize)]
-pub struct Item<'a> {
+pub(super) struct Item<'a> {
     #[serde(skip)]
     text: &'a str,
     #[serde(default, borrow)]
@@ -25,12 +25,12 @@ pub struct Item<'a> {
 
 impl<'a> Item<'a> {
     /// `None` if the metadata cannot be read.
-    pub fn new(text: &'a str) -> Option<Self> {
+    pub(super) fn new(text: &'a str) -> Option<Self> {
         Some(Self { text, ..serde_json::from_str(text).ok()? })
     }
 
     /// Leaves out `managedFields`: it is often half of the object, and its owner can nest it too deep to parse.
-    pub fn tree(&self) -> serde_json::Result<Value> {
+    pub(super) fn tree(&self) -> serde_json::Result<Value> {
         let Some(skipped) = self.metadata.managed_fields.map(RawValue::get) else {
             return serde_json::from_str(self.text);
         };

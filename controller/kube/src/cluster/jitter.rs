@@ -12,7 +12,7 @@ const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(120);
 const SPREAD_PER_OBJECT: Duration = Duration::from_millis(2);
 
 /// The backoff gives the window, and the delay is a random point in it.
-pub struct JitteredBackoff(Backoff);
+pub(super) struct JitteredBackoff(Backoff);
 
 impl Default for JitteredBackoff {
     fn default() -> Self {
@@ -21,12 +21,12 @@ impl Default for JitteredBackoff {
 }
 
 impl JitteredBackoff {
-    pub fn shorten(&mut self, longest: Duration) {
+    pub(super) fn shorten(&mut self, longest: Duration) {
         self.0.shorten(longest);
     }
 
     /// `to_relist` is the number of objects that the next request will fetch again.
-    pub fn next(&mut self, retry_after: Option<Duration>, to_relist: usize) -> Duration {
+    pub(super) fn next(&mut self, retry_after: Option<Duration>, to_relist: usize) -> Duration {
         let spread = SPREAD_PER_OBJECT.saturating_mul(to_relist.try_into().unwrap_or(u32::MAX));
         let asked = retry_after.unwrap_or_default().min(LONGEST_RETRY_AFTER);
         let window = self.0.advance().max(spread.min(LONGEST)).max(asked);

@@ -14,12 +14,12 @@ const PIECE: usize = 1 << 16;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct ListMetadata {
+pub(super) struct ListMetadata {
     pub resource_version: String,
     pub r#continue: String,
 }
 
-pub struct Page<R> {
+pub(super) struct Page<R> {
     body: R,
     timeout: Duration,
     buffer: Vec<u8>,
@@ -31,7 +31,7 @@ pub struct Page<R> {
 }
 
 impl<R: AsyncRead + Unpin> Page<R> {
-    pub async fn new(body: R, timeout: Duration) -> Result<Self, Failure> {
+    pub(super) async fn new(body: R, timeout: Duration) -> Result<Self, Failure> {
         let mut page = Self {
             body,
             timeout,
@@ -46,7 +46,7 @@ impl<R: AsyncRead + Unpin> Page<R> {
     }
 
     /// The text of the next object.
-    pub async fn next(&mut self) -> Result<Option<Cow<'_, str>>, Failure> {
+    pub(super) async fn next(&mut self) -> Result<Option<Cow<'_, str>>, Failure> {
         loop {
             self.skip(b',').await?;
             if self.is_among_items {
@@ -63,7 +63,7 @@ impl<R: AsyncRead + Unpin> Page<R> {
     }
 
     /// Call it after [`Self::next`] has returned `None`.
-    pub fn finish(self) -> Result<ListMetadata, Failure> {
+    pub(super) fn finish(self) -> Result<ListMetadata, Failure> {
         if !self.has_items {
             return Err(Failure::Garbled(Error::missing_field("items")));
         }

@@ -25,24 +25,24 @@ struct State {
 }
 
 #[derive(Default)]
-pub struct Demand(watch::Sender<State>);
+pub(super) struct Demand(watch::Sender<State>);
 
 impl Demand {
-    pub fn add(&self, policy: Key) {
+    pub(super) fn add(&self, policy: Key) {
         self.0.send_if_modified(|state| state.wanted_by.insert(policy));
     }
 
-    pub fn remove(&self, policy: &Key) {
+    pub(super) fn remove(&self, policy: &Key) {
         self.0.send_if_modified(|state| state.wanted_by.remove(policy));
     }
 
-    pub fn set_listed(&self) {
+    pub(super) fn set_listed(&self) {
         self.0.send_modify(|state| state.listed = true);
     }
 
     /// A policy that came before its Nodes would cut connections that it allows. A starting agent writes
     /// nothing yet, so it can wait for ever; a running one must apply the policy's other rules.
-    pub async fn until_listed(&self, is_starting: bool) {
+    pub(super) async fn until_listed(&self, is_starting: bool) {
         let listed = self.until(|state| state.listed);
         if is_starting {
             listed.await
@@ -51,12 +51,12 @@ impl Demand {
         }
     }
 
-    pub async fn until_wanted(&self) {
+    pub(super) async fn until_wanted(&self) {
         self.until(|state| !state.wanted_by.is_empty()).await;
     }
 
     /// The Nodes then count as not listed.
-    pub async fn until_unwanted(&self) {
+    pub(super) async fn until_unwanted(&self) {
         self.until(|state| state.wanted_by.is_empty()).await;
         self.0.send_modify(|state| state.listed = false);
     }

@@ -24,7 +24,7 @@ pub struct Loaded {
 }
 
 #[derive(Default)]
-pub struct Catalog {
+pub(super) struct Catalog {
     files: BTreeMap<Arc<Path>, File>,
     objects: HashMap<Key, Object>,
     touched: BTreeSet<Key>,
@@ -49,14 +49,14 @@ struct Object {
 
 impl Catalog {
     /// Records that the file held these objects when the last agent read it.
-    pub fn recall(&mut self, path: &Path, keys: Vec<Key>) {
+    pub(super) fn recall(&mut self, path: &Path, keys: Vec<Key>) {
         self.awaited.extend(keys.iter().cloned());
         let objects = keys.into_iter().map(|key| (key, Version::Unseen)).collect();
         self.replace(path, Contents { objects, ..Contents::default() });
     }
 
     /// Names an object that a sync would take out of force, though it is not deleted.
-    pub fn awaited(&self) -> Option<Problem> {
+    pub(super) fn awaited(&self) -> Option<Problem> {
         let key = self.awaited.first()?;
         let message = format!(
             "{key} was in force and cannot be read now: nothing is written until it is fixed or removed"
@@ -65,7 +65,7 @@ impl Catalog {
     }
 
     /// The good objects that policy enforcement depends on. `None` if there is no policy.
-    pub fn in_force(&self, root: &Path) -> Option<ByFile> {
+    pub(super) fn in_force(&self, root: &Path) -> Option<ByFile> {
         let is_good = |key: &&Key| self.objects.get(key).is_some_and(|object| object.was_good);
         self.files.values().flat_map(|file| &file.keys).filter(|key| key.kind.is_policy()).find(is_good)?;
         let bears_on_policy = |key: &&Key| {
@@ -82,7 +82,7 @@ impl Catalog {
     }
 
     /// Takes effect at the next [`Self::commit`], so an object can move between files unnoticed.
-    pub fn replace(&mut self, path: &Path, contents: Contents) {
+    pub(super) fn replace(&mut self, path: &Path, contents: Contents) {
         let Contents { mut objects, problems, incomplete } = contents;
         for key in self.files.remove(path).unwrap_or_default().keys {
             if let Some(object) = self.objects.get_mut(&key) {
@@ -107,7 +107,7 @@ impl Catalog {
     }
 
     /// The events for the objects whose version in force has changed.
-    pub fn commit(&mut self) -> Vec<Event> {
+    pub(super) fn commit(&mut self) -> Vec<Event> {
         let mut events = Vec::new();
         for key in std::mem::take(&mut self.touched) {
             let Some(object) = self.objects.get_mut(&key) else { continue };
@@ -132,12 +132,12 @@ impl Catalog {
         events
     }
 
-    pub fn problems(&self) -> Vec<Problem> {
+    pub(super) fn problems(&self) -> Vec<Problem> {
         let found = self.files.values().flat_map(|file| &file.problems).chain(self.duplicates.values());
         found.cloned().chain(self.awaited()).collect()
     }
 
-    pub fn into_loaded(mut self) -> Loaded {
+    pub(super) fn into_loaded(mut self) -> Loaded {
         let (events, problems) = (self.commit(), self.problems());
         let mut loaded = Loaded { events, problems, ..Loaded::default() };
         for (key, mut object) in self.objects.into_iter().collect::<BTreeMap<_, _>>() {

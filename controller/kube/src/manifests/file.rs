@@ -18,7 +18,7 @@ const MOST_PROBLEMS: usize = 100;
 
 /// What a file says of an object.
 #[derive(Clone)]
-pub enum Version {
+pub(super) enum Version {
     Good(Arc<Event>, Option<Box<Details>>),
     /// Holds what is safe to enforce if there has been no good version.
     Bad(Option<Arc<Event>>),
@@ -27,7 +27,7 @@ pub enum Version {
 }
 
 #[derive(Default)]
-pub struct Contents {
+pub(super) struct Contents {
     pub objects: BTreeMap<Key, Version>,
     pub problems: Vec<Problem>,
     /// Some part was too broken to say which object it holds.
@@ -35,7 +35,7 @@ pub struct Contents {
 }
 
 impl Contents {
-    pub fn read(path: &Path, state: &State, scope: Scope) -> Self {
+    pub(super) fn read(path: &Path, state: &State, scope: Scope) -> Self {
         let label = path.to_string_lossy();
         match state {
             State::Ready(_) => match listing::read_bytes(path) {
@@ -54,7 +54,7 @@ impl Contents {
         Self { objects: BTreeMap::new(), problems: vec![problem], incomplete: true }
     }
 
-    pub fn parse(label: &str, bytes: &[u8], scope: Scope) -> Self {
+    pub(super) fn parse(label: &str, bytes: &[u8], scope: Scope) -> Self {
         if bytes.len() as u64 > LARGEST_FILE {
             return Self::unreadable(label, listing::too_large());
         }

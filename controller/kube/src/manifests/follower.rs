@@ -26,7 +26,7 @@ const POLL: Duration = Duration::from_secs(2);
 /// Files that differ from what was last read. `None` is a file that is gone.
 type Differences = BTreeMap<PathBuf, Option<State>>;
 
-pub struct Follower {
+pub(super) struct Follower {
     root: PathBuf,
     node_name: String,
     updates: Sender<Update>,
@@ -41,7 +41,7 @@ pub struct Follower {
 }
 
 impl Follower {
-    pub fn new(
+    pub(super) fn new(
         root: PathBuf,
         node_name: String,
         state_dir: Option<&Path>,
@@ -65,7 +65,7 @@ impl Follower {
         })
     }
 
-    pub fn run(mut self, cancelled: impl Fn() -> bool) {
+    pub(super) fn run(mut self, cancelled: impl Fn() -> bool) {
         // A file that was left out of the first list would count as deleted.
         while !self.read_settled_files().complete && !cancelled() {}
         self.publish(true);

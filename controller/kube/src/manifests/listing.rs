@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 /// A larger file is refused unread.
 pub const LARGEST_FILE: u64 = 128 << 20;
 
-pub type Listing = BTreeMap<PathBuf, State>;
+pub(super) type Listing = BTreeMap<PathBuf, State>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum State {
+pub(super) enum State {
     Ready(Stamp),
     BeingWritten,
     /// A folder can be in this state too.
@@ -21,7 +21,7 @@ pub enum State {
 
 /// Differs after any save or touch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stamp {
+pub(super) struct Stamp {
     inode: (u64, u64),
     pub size: u64,
     changed: (i64, i64),
@@ -34,17 +34,17 @@ impl Stamp {
 }
 
 /// Called for each path before it is read, so that a watch can start first and miss no change.
-pub trait Observer {
+pub(super) trait Observer {
     fn folder(&mut self, _: &Path) {}
     /// A file or link that may lie, or lead, outside the folders.
     fn link(&mut self, _: &Path) {}
 }
 
-pub struct Unwatched;
+pub(super) struct Unwatched;
 
 impl Observer for Unwatched {}
 
-pub fn list(root: &Path, observer: &mut impl Observer) -> Listing {
+pub(super) fn list(root: &Path, observer: &mut impl Observer) -> Listing {
     let mut listing = Listing::new();
     let mut visited = HashSet::new();
     let mut pending = vec![root.to_owned()];
@@ -79,7 +79,7 @@ pub fn list(root: &Path, observer: &mut impl Observer) -> Listing {
 
 /// Whether a file that is not listed is gone. It is not if a folder above it cannot be read, or is a link that
 /// leads nowhere. Such a folder is added to the listing.
-pub fn is_gone(listing: &mut Listing, root: &Path, file: &Path) -> bool {
+pub(super) fn is_gone(listing: &mut Listing, root: &Path, file: &Path) -> bool {
     if listing.contains_key(file) {
         return false;
     }
@@ -116,7 +116,7 @@ fn has_manifest_extension(path: &Path) -> bool {
 }
 
 /// A pipe has no size to check, so one byte past the limit is read for the parser to refuse.
-pub fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
+pub(super) fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
     let file = File::open(path)?;
     let size = file.metadata()?.len();
     if size > LARGEST_FILE {
@@ -127,6 +127,6 @@ pub fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub fn too_large() -> String {
+pub(super) fn too_large() -> String {
     format!("is larger than {} MiB; split it into several files in a folder", LARGEST_FILE >> 20)
 }

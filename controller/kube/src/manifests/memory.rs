@@ -8,7 +8,7 @@ use super::catalog::Catalog;
 use crate::Problem;
 use crate::in_force::{ByFile, Note};
 
-pub struct Memory {
+pub(super) struct Memory {
     root: PathBuf,
     note: Option<Note>,
     /// A hash of what the note holds, if that is known.
@@ -19,13 +19,13 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(root: &Path, state_dir: Option<&Path>) -> Self {
+    pub(super) fn new(root: &Path, state_dir: Option<&Path>) -> Self {
         let note = state_dir.map(Note::of_manifests);
         Self { root: root.into(), note, noted: None, is_lost: false, problem: None }
     }
 
     /// Tells the catalog what the last agent had in force. Returns the files that held it.
-    pub fn recall(&mut self, catalog: &mut Catalog) -> Vec<PathBuf> {
+    pub(super) fn recall(&mut self, catalog: &mut Catalog) -> Vec<PathBuf> {
         let Some(note) = &self.note else { return Vec::new() };
         let files = note.read().unwrap_or_else(|error| {
             (self.is_lost, self.problem) = (true, Some(note.problem("read", &error)));
@@ -41,11 +41,11 @@ impl Memory {
 
     /// Whether all that the last agent had in force is readable or deleted. If its note cannot be read, any
     /// problem may hide a policy.
-    pub fn is_accounted_for(&self, catalog: &Catalog) -> bool {
+    pub(super) fn is_accounted_for(&self, catalog: &Catalog) -> bool {
         catalog.awaited().is_none() && (!self.is_lost || catalog.problems().is_empty())
     }
 
-    pub fn keep(&mut self, catalog: &Catalog) {
+    pub(super) fn keep(&mut self, catalog: &Catalog) {
         let Some(note) = &self.note else { return };
         let files = catalog.in_force(&self.root);
         let hash = Some(BuildHasherDefault::<DefaultHasher>::new().hash_one(&files));
@@ -55,7 +55,7 @@ impl Memory {
         }
     }
 
-    pub fn problem(&self) -> Option<Problem> {
+    pub(super) fn problem(&self) -> Option<Problem> {
         self.problem.clone()
     }
 }

@@ -15,7 +15,7 @@ use super::listing::{self, Listing, Observer, State};
 const WATCHED: Flags =
     Flags::IN_ALL_EVENTS.difference(Flags::IN_ACCESS.union(Flags::IN_OPEN).union(Flags::IN_CLOSE_NOWRITE));
 
-pub struct Watcher {
+pub(super) struct Watcher {
     inotify: Inotify,
     /// These paths, and those in `being_written`, are canonical.
     folders: HashMap<WatchDescriptor, PathBuf>,
@@ -26,7 +26,7 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    pub fn new() -> anyhow::Result<Self> {
+    pub(super) fn new() -> anyhow::Result<Self> {
         let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)
             .context("cannot watch the manifests; raise the sysctl fs.inotify.max_user_instances")?;
         Ok(Self {
@@ -39,7 +39,7 @@ impl Watcher {
         })
     }
 
-    pub fn list(&mut self, root: &Path) -> Listing {
+    pub(super) fn list(&mut self, root: &Path) -> Listing {
         self.has_events = false;
         let mut listing = listing::list(root, self);
         self.drain();
@@ -60,7 +60,7 @@ impl Watcher {
     }
 
     /// Returns early if something has happened since the last listing began.
-    pub fn wait(&mut self, longest: Duration) {
+    pub(super) fn wait(&mut self, longest: Duration) {
         let deadline = Instant::now() + longest;
         while !self.has_events
             && let Some(left) = deadline.checked_duration_since(Instant::now())

@@ -24,7 +24,7 @@ struct Pods {
     pod_selector: LabelSelector,
 }
 
-pub struct Read {
+pub(super) struct Read {
     pub policy: ClusterPolicy,
     /// The first mistake.
     pub fault: Option<Fault>,
@@ -33,7 +33,7 @@ pub struct Read {
 }
 
 /// Fails if the subject, the tier or the priority cannot be read.
-pub fn convert(kind: PolicyKind, name: &str, object: &Value, origin: Origin) -> Result<Read, Fault> {
+pub(super) fn convert(kind: PolicyKind, name: &str, object: &Value, origin: Origin) -> Result<Read, Fault> {
     let unknown = origin.unknown_policy_fields();
     let mut reader = Reader { kind, origin, unknown, fault: None, unsupported: None };
     let spec = &object["spec"];

@@ -58,7 +58,7 @@ struct PortRange {
 }
 
 /// One entry of a ClusterNetworkPolicy's `protocols`.
-pub fn protocol(field: &str, entry: &Value, unknown: Unknown) -> Result<Vec<RulePort>, Fault> {
+pub(super) fn protocol(field: &str, entry: &Value, unknown: Unknown) -> Result<Vec<RulePort>, Fault> {
     let ProtocolEntry { tcp, udp, sctp, destination_named_port } = decode(field, entry, unknown)?;
     let (protocol, transport) = match (tcp, udp, sctp, destination_named_port) {
         (Some(tcp), None, None, None) => (Protocol::Tcp, tcp),
@@ -78,7 +78,7 @@ pub fn protocol(field: &str, entry: &Value, unknown: Unknown) -> Result<Vec<Rule
 }
 
 /// One entry of the older kinds' `ports`.
-pub fn port(field: &str, entry: &Value, unknown: Unknown) -> Result<Vec<RulePort>, Fault> {
+pub(super) fn port(field: &str, entry: &Value, unknown: Unknown) -> Result<Vec<RulePort>, Fault> {
     let PortEntry { port_number, port_range, named_port } = decode(field, entry, unknown)?;
     match (port_number, port_range, named_port) {
         (Some(PortNumber { protocol, port }), None, None) => range(field, protocol.0, port, port),

@@ -12,40 +12,44 @@ use serde_json::{Error, Value};
 /// What is wrong with which field.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{field}: {reason}")]
-pub struct Fault {
+pub(crate) struct Fault {
     field: String,
     reason: String,
 }
 
 impl Fault {
-    pub fn new(field: impl Into<String>, reason: impl fmt::Display) -> Self {
+    pub(crate) fn new(field: impl Into<String>, reason: impl fmt::Display) -> Self {
         Self { field: field.into(), reason: reason.to_string() }
     }
 
     /// For a fault in a part of an object, which lies at `field`.
-    pub fn within(self, field: &str) -> Self {
+    pub(crate) fn within(self, field: &str) -> Self {
         Self { field: format!("{field}.{}", self.field), ..self }
     }
 
-    pub fn with_effect(self, effect: &str) -> Self {
+    pub(crate) fn with_effect(self, effect: &str) -> Self {
         Self { reason: format!("{}; {effect}", self.reason), ..self }
     }
 }
 
 /// What to do about a field that the struct does not have.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Unknown {
+pub(super) enum Unknown {
     Ignore,
     Refuse,
 }
 
 /// Decodes one field of an object, and ignores what the struct lacks.
-pub fn part<'a, T: Deserialize<'a>>(object: &'a Value, field: &str) -> Result<T, Fault> {
+pub(super) fn part<'a, T: Deserialize<'a>>(object: &'a Value, field: &str) -> Result<T, Fault> {
     decode(field, &object[field], Unknown::Ignore)
 }
 
 /// `field` is where `value` lies in its object, or empty for the whole object.
-pub fn decode<'a, T: Deserialize<'a>>(field: &str, value: &'a Value, unknown: Unknown) -> Result<T, Fault> {
+pub(super) fn decode<'a, T: Deserialize<'a>>(
+    field: &str,
+    value: &'a Value,
+    unknown: Unknown,
+) -> Result<T, Fault> {
     let reader = Reader { value, unknown };
     // Tracking the path allocates for every key, so only a failure pays for it.
     T::deserialize(reader).or_else(|_| serde_path_to_error::deserialize(reader)).map_err(|error| {
@@ -60,7 +64,12 @@ pub fn decode<'a, T: Deserialize<'a>>(field: &str, value: &'a Value, unknown: Un
 }
 
 /// For a mapping whose fields are read one by one.
-pub fn check_fields(field: &str, value: &Value, known: &[&str], unknown: Unknown) -> Result<(), Fault> {
+pub(super) fn check_fields(
+    field: &str,
+    value: &Value,
+    known: &[&str],
+    unknown: Unknown,
+) -> Result<(), Fault> {
     let mut names = value.as_object().into_iter().flat_map(|entries| entries.keys());
     match names.find(|name| unknown == Unknown::Refuse && !known.contains(&name.as_str())) {
         None => Ok(()),

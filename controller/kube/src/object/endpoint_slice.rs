@@ -59,7 +59,11 @@ struct Named {
     name: String,
 }
 
-pub fn convert(metadata: &Metadata, object: &Value, origin: Origin) -> Result<Option<EndpointSlice>, Fault> {
+pub(super) fn convert(
+    metadata: &Metadata,
+    object: &Value,
+    origin: Origin,
+) -> Result<Option<EndpointSlice>, Fault> {
     let labels = &metadata.labels;
     let ours = !labels.contains_key(PROXY_NAME_LABEL) && !labels.contains_key(HEADLESS_LABEL);
     let Some(service) = labels.get(SERVICE_LABEL).filter(|service| ours && !service.is_empty()) else {

@@ -22,12 +22,12 @@ fn parse_as_written(text: &str) -> Option<IpAddr> {
     })
 }
 
-pub fn address(text: &str) -> Result<IpAddr, String> {
+pub(super) fn address(text: &str) -> Result<IpAddr, String> {
     parse_address(text).ok_or_else(|| format!("{text:?} is not an IP address"))
 }
 
 /// An address that means the same on every node.
-pub fn routable_address(text: &str) -> Result<IpAddr, String> {
+pub(super) fn routable_address(text: &str) -> Result<IpAddr, String> {
     let address = address(text)?;
     let link_local = match address {
         IpAddr::V4(v4) => v4.is_link_local() || v4.octets()[..3] == [224, 0, 0],
@@ -51,7 +51,7 @@ pub fn network(text: &str) -> Result<IpNet, String> {
     parse().ok_or_else(|| format!("{text:?} is not a CIDR such as 10.0.0.0/8 or fd00::/64"))
 }
 
-pub fn one_of_each_family(addresses: &[IpAddr]) -> Result<(), &'static str> {
+pub(super) fn one_of_each_family(addresses: &[IpAddr]) -> Result<(), &'static str> {
     match addresses {
         [] | [_] => Ok(()),
         [first, second] if Family::of(*first) != Family::of(*second) => Ok(()),
@@ -59,13 +59,13 @@ pub fn one_of_each_family(addresses: &[IpAddr]) -> Result<(), &'static str> {
     }
 }
 
-pub fn port(number: i64) -> Result<u16, String> {
+pub(super) fn port(number: i64) -> Result<u16, String> {
     (u16::try_from(number).ok().filter(|port| *port != 0))
         .ok_or_else(|| format!("{number} is not a port from 1 to 65535"))
 }
 
 /// The first choice is the default.
-pub fn choose<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
+pub(super) fn choose<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
     let chosen = choices.iter().find(|(name, _)| text.is_empty() || *name == text);
     chosen.map(|(_, value)| *value).ok_or_else(|| {
         let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
@@ -73,7 +73,7 @@ pub fn choose<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
     })
 }
 
-pub fn is_dns_name(text: &str) -> bool {
+pub(super) fn is_dns_name(text: &str) -> bool {
     let is_label = |label: &str| {
         label.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
             && !label.is_empty()
@@ -87,7 +87,7 @@ macro_rules! checked {
     ($(#[$attribute:meta])? $name:ident($inner:ty) from $raw:ty, $check:expr) => {
         #[derive(Clone, Copy)]
         $(#[$attribute])?
-        pub struct $name(pub $inner);
+        pub(super) struct $name(pub $inner);
 
         impl<'a> Deserialize<'a> for $name {
             fn deserialize<D: serde::Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {

@@ -9,8 +9,8 @@ use super::decode::Fault;
 use super::field::Time;
 
 /// A Service or slice with this label belongs to another proxy.
-pub const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
-pub const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
+pub(crate) const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+pub(crate) const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
 const AUDIT_ANNOTATION: &str = "tidegate.io/audit";
 
 #[derive(Default, Deserialize)]

@@ -20,15 +20,16 @@ mod workload;
 
 use std::fmt;
 
-pub use decode::Fault;
+pub(crate) use decode::Fault;
 use decode::part;
 use field::is_dns_name;
 pub use field::{network as parse_network, parse_address};
 pub use kind::{Key, Kind};
-pub use metadata::{HEADLESS_LABEL, PROXY_NAME_LABEL};
+pub(crate) use metadata::{HEADLESS_LABEL, PROXY_NAME_LABEL};
 use metadata::{Metadata, is_audited};
 pub use pod::{Placement, awaits_shaping};
-pub use scope::{Origin, Scope};
+pub(crate) use scope::Origin;
+pub use scope::Scope;
 pub use selector::check_spelling as check_label;
 use serde_json::Value;
 use tidegate_core::model::{ClusterPolicy, Event, Name, Namespace, NetworkPolicy, Selector};
@@ -36,13 +37,13 @@ pub use wiring::{Target, Wiring};
 
 /// What `explain` needs of an object, and the model does not.
 #[derive(Clone, Debug)]
-pub enum Details {
+pub(crate) enum Details {
     Pod(Placement),
     Service(Wiring),
 }
 
 #[derive(Debug)]
-pub struct Accepted {
+pub(crate) struct Accepted {
     pub event: Event,
     pub details: Option<Box<Details>>,
     /// The object is valid, but cannot be what its author meant.
@@ -50,7 +51,7 @@ pub struct Accepted {
 }
 
 #[derive(Debug)]
-pub struct Rejected {
+pub(crate) struct Rejected {
     pub fault: Fault,
     /// What is safe to enforce of a bad policy or pod.
     pub salvage: Option<Box<Event>>,
@@ -63,12 +64,12 @@ impl From<Fault> for Rejected {
 }
 
 impl Rejected {
-    pub fn field(field: &str, reason: impl fmt::Display) -> Self {
+    pub(crate) fn field(field: &str, reason: impl fmt::Display) -> Self {
         Fault::new(field, reason).into()
     }
 }
 
-pub fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -> Result<Accepted, Rejected> {
+pub(crate) fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -> Result<Accepted, Rejected> {
     if origin == Origin::Manifest {
         check_name(key)?;
     }
@@ -137,7 +138,7 @@ fn convert_policy(key: &Key, object: &Value, origin: Origin) -> Result<Accepted,
 }
 
 /// Replaces a NetworkPolicy whose pod selector cannot be read.
-pub fn isolate_all(key: &Key) -> Event {
+pub(crate) fn isolate_all(key: &Key) -> Event {
     let (ingress, egress) = (Some(Vec::new()), Some(Vec::new()));
     let policy = NetworkPolicy { pods: Selector::default(), ingress, egress, audited: false };
     Event::NetworkPolicy(key.name.clone(), Some(policy))

@@ -69,7 +69,7 @@ struct PolicyPort {
 }
 
 /// Gives the policy and its first fault, or fails if its pod selector cannot be read.
-pub fn convert(object: &Value, origin: Origin) -> Result<(NetworkPolicy, Option<Fault>), Fault> {
+pub(super) fn convert(object: &Value, origin: Origin) -> Result<(NetworkPolicy, Option<Fault>), Fault> {
     let unknown = origin.unknown_policy_fields();
     let spec = &object["spec"];
     let mut reader = Reader { origin, unknown, fault: decode::<Outline>("", object, unknown).err() };

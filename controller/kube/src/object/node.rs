@@ -40,7 +40,7 @@ struct NodeAddress {
     address: String,
 }
 
-pub fn convert_peer(metadata: Metadata, object: &Value) -> Result<PeerNode, Fault> {
+pub(super) fn convert_peer(metadata: Metadata, object: &Value) -> Result<PeerNode, Fault> {
     let status: Status = part(object, "status")?;
     Ok(PeerNode {
         labels: metadata.labels.into_iter().collect(),
@@ -48,7 +48,7 @@ pub fn convert_peer(metadata: Metadata, object: &Value) -> Result<PeerNode, Faul
     })
 }
 
-pub fn convert(metadata: &Metadata, object: &Value) -> Result<Node, Fault> {
+pub(super) fn convert(metadata: &Metadata, object: &Value) -> Result<Node, Fault> {
     let spec: Spec = part(object, "spec")?;
     let status: Status = part(object, "status")?;
     let mut pod_ranges: Vec<_> = spec.pod_ranges.iter().map(|range| range.0).collect();

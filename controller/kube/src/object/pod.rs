@@ -74,7 +74,11 @@ struct Entry {
     ip: Address,
 }
 
-pub fn convert(metadata: Metadata, object: &Value, scope: Scope) -> Result<(Option<Pod>, Placement), Fault> {
+pub(super) fn convert(
+    metadata: Metadata,
+    object: &Value,
+    scope: Scope,
+) -> Result<(Option<Pod>, Placement), Fault> {
     let spec: Spec = part(object, "spec")?;
     let status: Status = part(object, "status")?;
     let addresses = merge(status.pod_ip, &status.pod_ips);
@@ -122,7 +126,7 @@ pub fn convert(metadata: Metadata, object: &Value, scope: Scope) -> Result<(Opti
 }
 
 /// A newer server may know a protocol that we do not. A pod that was left out for that would have no policy.
-pub fn without_bad_ports(object: &Value, scope: Scope) -> Option<Pod> {
+pub(super) fn without_bad_ports(object: &Value, scope: Scope) -> Option<Pod> {
     let mut object = object.clone();
     for list in ["/spec/containers", "/spec/initContainers"] {
         for container in object.pointer_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {

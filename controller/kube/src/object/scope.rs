@@ -17,7 +17,7 @@ impl<'a> Scope<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
+pub(crate) enum Origin {
     /// Validated by an API server, which may be newer than this release.
     Server,
     /// From a server, in a version of the API that we do not know: an unknown field may mean anything.

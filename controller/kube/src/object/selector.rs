@@ -11,7 +11,7 @@ use super::scope::Origin;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct LabelSelector {
+pub(super) struct LabelSelector {
     match_labels: BTreeMap<String, String>,
     match_expressions: Vec<Expression>,
 }
@@ -25,7 +25,7 @@ struct Expression {
 }
 
 impl LabelSelector {
-    pub fn convert(&self, field: &str, origin: Origin) -> Result<Selector, Fault> {
+    pub(super) fn convert(&self, field: &str, origin: Origin) -> Result<Selector, Fault> {
         // Servers still hold selectors from before they checked the spelling of labels.
         let check =
             |key, values| if origin == Origin::Manifest { check_spelling(key, values) } else { Ok(()) };

@@ -95,7 +95,7 @@ struct Ingress {
     ip_mode: String,
 }
 
-pub fn convert(metadata: &Metadata, object: &Value) -> Result<Option<Service>, Fault> {
+pub(super) fn convert(metadata: &Metadata, object: &Value) -> Result<Option<Service>, Fault> {
     if metadata.labels.contains_key(PROXY_NAME_LABEL) {
         return Ok(None);
     }
@@ -131,7 +131,7 @@ pub fn convert(metadata: &Metadata, object: &Value) -> Result<Option<Service>, F
 }
 
 /// A mistake that does not stop the Service from being served.
-pub fn warning(metadata: &Metadata, service: &Service) -> Option<Fault> {
+pub(super) fn warning(metadata: &Metadata, service: &Service) -> Option<Fault> {
     nothing_to_serve(service).or_else(|| metadata.annotations.maglev().err())
 }
 

@@ -24,7 +24,7 @@ pub enum Target {
     Name(Text),
 }
 
-pub fn convert(object: &Value) -> Result<Wiring, Fault> {
+pub(super) fn convert(object: &Value) -> Result<Wiring, Fault> {
     let spec = &object["spec"];
     let target = |(index, port): (usize, &Value)| match &port["targetPort"] {
         Value::Null => Ok(None),

@@ -9,7 +9,7 @@ use super::metadata::Metadata;
 use super::pod::{self, Placement};
 use super::scope::Scope;
 
-pub fn convert(key: &Key, object: &Value, scope: Scope) -> Result<(Option<Pod>, Placement), Fault> {
+pub(super) fn convert(key: &Key, object: &Value, scope: Scope) -> Result<(Option<Pod>, Placement), Fault> {
     let field = if key.kind == Kind::CronJob { "spec.jobTemplate.spec.template" } else { "spec.template" };
     let template = field.split('.').fold(object, |value, part| &value[part]);
     if !template.is_object() {

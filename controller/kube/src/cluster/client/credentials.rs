@@ -11,7 +11,7 @@ use secrecy::ExposeSecret;
 use super::plugin::{self, Issued};
 
 #[derive(PartialEq)]
-pub struct Credentials {
+pub(super) struct Credentials {
     /// In PEM, if they are in a file.
     pub authorities: Option<Vec<u8>>,
     /// The client's certificates and its key, in PEM.
@@ -21,7 +21,7 @@ pub struct Credentials {
 
 impl Credentials {
     /// `issued` keeps a plugin's last answer. The plugin is asked if there is none, or it has expired.
-    pub fn read(config: &Config, issued: &mut Option<Issued>) -> Result<Self> {
+    pub(super) fn read(config: &Config, issued: &mut Option<Issued>) -> Result<Self> {
         let user = &config.auth_info;
         let certificate = pem(user.client_certificate_data.as_deref(), user.client_certificate.as_deref());
         let key = pem(user.client_key_data.as_ref().map(|it| it.expose_secret()), user.client_key.as_deref());

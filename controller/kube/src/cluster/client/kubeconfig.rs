@@ -8,7 +8,7 @@ use kube::Config;
 use kube::config::{AuthInfo, Cluster, Context, Kubeconfig, NamedAuthInfo, NamedCluster, NamedContext};
 use secrecy::ExposeSecret;
 
-pub fn read(path: &Path, master: Option<&Uri>) -> Result<Config> {
+pub(crate) fn read(path: &Path, master: Option<&Uri>) -> Result<Config> {
     let (mut cluster, mut user) = current(Kubeconfig::read_from(path)?)?;
     // Paths are absolute by now, so an empty one has become the kubeconfig's folder.
     let is_unset = |text: &mut String| text.is_empty() || path.parent() == Some(text.as_ref());
@@ -72,7 +72,7 @@ fn current(file: Kubeconfig) -> Result<(Cluster, AuthInfo)> {
 }
 
 /// The scheme may be left out.
-pub fn server_url(text: &str) -> Result<Uri> {
+pub(crate) fn server_url(text: &str) -> Result<Uri> {
     let url = if text.contains("://") { text.into() } else { format!("https://{text}") };
     (url.parse().ok().filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https"))))
         .with_context(|| format!("{text:?} is not a URL such as https://192.0.2.1:6443"))

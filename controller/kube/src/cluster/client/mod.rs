@@ -2,7 +2,7 @@
 //! client-go. kube's own client accepts fewer.
 
 mod credentials;
-pub mod kubeconfig;
+pub(super) mod kubeconfig;
 mod plugin;
 mod proxy;
 mod tls;
@@ -23,7 +23,7 @@ use tokio::sync::Mutex;
 use tower::{BoxError, ServiceBuilder};
 
 /// `config.proxy_url` is the kubeconfig's own. Without one, the environment decides.
-pub fn new(config: Config) -> Result<Client> {
+pub(super) fn new(config: Config) -> Result<Client> {
     let (proxy, mut issued) = (Proxy::of(&config)?, None);
     let credentials = Credentials::read(&config, &mut issued)?;
     let client = connect(&config, proxy.clone(), &credentials)?;

@@ -12,7 +12,7 @@ use serde_json::json;
 /// The `status` of an ExecCredential.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Issued {
+pub(super) struct Issued {
     pub token: String,
     pub client_certificate_data: String,
     pub client_key_data: String,
@@ -20,12 +20,12 @@ pub struct Issued {
 }
 
 impl Issued {
-    pub fn has_expired(&self) -> bool {
+    pub(super) fn has_expired(&self) -> bool {
         self.expiration_timestamp.as_ref().is_some_and(|Time(end)| *end <= Timestamp::now())
     }
 }
 
-pub fn run(plugin: &ExecConfig) -> Result<Issued> {
+pub(super) fn run(plugin: &ExecConfig) -> Result<Issued> {
     let program = plugin.command.as_deref().context("command: there is none")?;
     let mut question =
         json!({"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": {"interactive": false}});

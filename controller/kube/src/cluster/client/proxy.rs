@@ -16,10 +16,10 @@ use tokio::net::TcpStream;
 use tower::{BoxError, ServiceExt};
 
 #[derive(Clone)]
-pub struct Proxy(Intercept);
+pub(super) struct Proxy(Intercept);
 
 impl Proxy {
-    pub fn of(config: &Config) -> Result<Option<Self>> {
+    pub(super) fn of(config: &Config) -> Result<Option<Self>> {
         let server = &config.cluster_url;
         let own = config.proxy_url.as_ref().map(|url| ("proxy-url", url.to_string()));
         let variable = |name: &str| std::env::var(name).ok();
@@ -88,7 +88,7 @@ fn with_port(url: &Uri) -> Result<Uri, BoxError> {
 }
 
 /// A proxy that speaks TLS must have one of the server's authorities, as in Go.
-pub async fn dial(
+pub(super) async fn dial(
     proxy: Option<Proxy>,
     tls: ClientConfig,
     server: Uri,

@@ -16,7 +16,7 @@ use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootC
 
 use super::Credentials;
 
-pub fn settings(config: &Config, credentials: &Credentials) -> Result<ClientConfig> {
+pub(super) fn settings(config: &Config, credentials: &Credentials) -> Result<ClientConfig> {
     let authorities = match &credentials.authorities {
         Some(pem) => Some(certificates(pem).context("certificate-authority")?),
         None => config.root_cert.clone().map(|all| all.into_iter().map(Into::into).collect()),

@@ -28,7 +28,7 @@ struct Listing {
 
 impl Watch<'_> {
     /// For a command, which cannot retry for ever: it tries each address, and one of them twice.
-    pub async fn list_or_give_up(&mut self) -> anyhow::Result<()> {
+    pub(crate) async fn list_or_give_up(&mut self) -> anyhow::Result<()> {
         let mut retries = self.api.servers.count();
         while let Err(failure) = self.list().await {
             anyhow::ensure!(retries > 0, self.api.advice(&failure));

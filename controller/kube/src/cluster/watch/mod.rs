@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use objects::Objects;
 use serde::de::Error as _;
-pub use shared::Shared;
+pub(super) use shared::Shared;
 use tidegate_core::model::Event;
 
 use super::api::Api;
@@ -21,7 +21,7 @@ use super::item::{Item, Metadata};
 use super::jitter::JitteredBackoff;
 use crate::object::{Fault, Key, Kind, Origin, Scope};
 
-pub struct Watch<'a> {
+pub(super) struct Watch<'a> {
     api: Api,
     shared: &'a Shared<'a>,
     /// `Listed` still waits for this kind.
@@ -42,7 +42,7 @@ pub struct Watch<'a> {
 }
 
 impl<'a> Watch<'a> {
-    pub fn new(api: Api, shared: &'a Shared<'a>) -> Self {
+    pub(super) fn new(api: Api, shared: &'a Shared<'a>) -> Self {
         Self {
             is_awaited: api.kind != Kind::PeerNode,
             api,
@@ -58,7 +58,7 @@ impl<'a> Watch<'a> {
         }
     }
 
-    pub async fn run_on_demand(mut self) {
+    pub(super) async fn run_on_demand(mut self) {
         let demand = &self.shared.peer_nodes;
         loop {
             demand.until_wanted().await;
@@ -73,7 +73,7 @@ impl<'a> Watch<'a> {
         }
     }
 
-    pub async fn run(&mut self) {
+    pub(super) async fn run(&mut self) {
         self.api.servers.contact.follow(self.api.kind);
         loop {
             self.prefer_known_version().await;

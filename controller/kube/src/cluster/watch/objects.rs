@@ -8,28 +8,28 @@ use crate::cluster::item::Item;
 use crate::object::{self, Fault, Key, Kind, Origin, Rejected, Scope};
 
 #[derive(Default)]
-pub struct Objects {
+pub(super) struct Objects {
     known: HashSet<Key>,
     unread: HashSet<Key>,
 }
 
 impl Objects {
     /// A list does not say what was deleted, so it is compared with these.
-    pub fn known(&self) -> &HashSet<Key> {
+    pub(super) fn known(&self) -> &HashSet<Key> {
         &self.known
     }
 
     /// The known objects that have never been readable.
-    pub fn unread(&self) -> &HashSet<Key> {
+    pub(super) fn unread(&self) -> &HashSet<Key> {
         &self.unread
     }
 
-    pub fn remove(&mut self, key: &Key) {
+    pub(super) fn remove(&mut self, key: &Key) {
         self.known.remove(key);
         self.unread.remove(key);
     }
 
-    pub fn keep_only(&mut self, listed: HashSet<Key>) {
+    pub(super) fn keep_only(&mut self, listed: HashSet<Key>) {
         self.unread.retain(|key| listed.contains(key));
         self.known = listed;
     }
@@ -37,7 +37,7 @@ impl Objects {
     /// Without an event, the last good version stays in force. The readable part of a policy replaces that
     /// version, because the cluster has accepted the new one, which may allow less. In an unknown API version it
     /// does not: there the unreadable part may be the rules.
-    pub fn read(
+    pub(super) fn read(
         &mut self,
         key: &Key,
         item: &Item,

@@ -10,7 +10,7 @@ use tokio::sync::mpsc::Sender;
 use crate::cluster::peer_nodes::{Demand, has_node_peer};
 use crate::{Key, Kind, Problem, Update};
 
-pub struct Shared<'a> {
+pub(crate) struct Shared<'a> {
     pub node_name: &'a str,
     pub state_dir: Option<&'a Path>,
     pub peer_nodes: Demand,
@@ -21,7 +21,7 @@ pub struct Shared<'a> {
 }
 
 impl<'a> Shared<'a> {
-    pub fn new(
+    pub(crate) fn new(
         node_name: &'a str,
         state_dir: Option<&'a Path>,
         problems: Problems,
@@ -33,14 +33,14 @@ impl<'a> Shared<'a> {
     }
 
     /// Sends `Listed` when the last kind has listed.
-    pub async fn count_listed(&self) {
+    pub(crate) async fn count_listed(&self) {
         if self.unlisted.fetch_sub(1, Ordering::Relaxed) == 1 {
             self.send(Update::Listed).await;
         }
     }
 
     /// Nodes are sent before the first policy that needs them, and withdrawn after the last.
-    pub async fn publish(&self, kind: Kind, events: Vec<Event>) {
+    pub(crate) async fn publish(&self, kind: Kind, events: Vec<Event>) {
         let (mut needs_nodes, mut released) = (false, Vec::new());
         for event in &events {
             let Event::ClusterPolicy(_, name, _) = event else { continue };
@@ -60,7 +60,7 @@ impl<'a> Shared<'a> {
     }
 
     /// Raises a problem, or clears it with `None`.
-    pub async fn report(&self, key: &str, message: Option<String>) {
+    pub(crate) async fn report(&self, key: &str, message: Option<String>) {
         let update = match message {
             Some(message) => Problem::new(key, &message).raise(&self.problems),
             None => Problem::clear(key, &self.problems),
