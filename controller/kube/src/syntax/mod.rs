@@ -31,7 +31,11 @@ pub fn documents(bytes: &[u8]) -> anyhow::Result<Vec<serde_json::Value>> {
     roots.map_err(|error| anyhow::anyhow!("line {}: {}", error.line, error.reason))
 }
 
-pub(crate) fn for_each<'a>(text: &'a str, mut visit: impl FnMut(Result<Document<'a>, SyntaxError>)) {
+pub(crate) fn for_each<'a>(text: &'a str, visit: impl FnMut(Result<Document<'a>, SyntaxError>)) {
+    stacker::maybe_grow(yaml::STACK, yaml::STACK, || parse_sections(text, visit));
+}
+
+fn parse_sections<'a>(text: &'a str, mut visit: impl FnMut(Result<Document<'a>, SyntaxError>)) {
     let yaml = yaml::Parser::for_file_of(text.len());
     for (line, section) in sections::split(text) {
         let start = section.trim_start();

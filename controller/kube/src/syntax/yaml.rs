@@ -11,6 +11,8 @@ use super::document::{Document, SyntaxError};
 use super::tree::Tree;
 
 const DEEPEST_NESTING: usize = 100;
+/// In a debug build, the deepest nesting takes more than the 2 MiB of a thread's stack.
+pub(super) const STACK: usize = 4 << 20;
 /// A value is at most a key, a start and an end.
 const EVENTS_PER_VALUE: usize = 3;
 /// Copied text counts as one event for this many bytes.
