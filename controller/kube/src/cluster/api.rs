@@ -12,41 +12,41 @@ use kube::api::{ListParams, WatchParams};
 use kube::core::{Request, Status};
 use serde::de::DeserializeOwned;
 
-use super::failure::Failure;
+use super::failure::{Failure, with_timeout};
 use super::page::Page;
 use super::servers::{Servers, Turn};
 use crate::object::{HEADLESS_LABEL, Key, Kind, PROXY_NAME_LABEL};
 
 const PAGE_SIZE: u32 = 250;
-/// How much of a refusal is read.
+/// How much of an error response is read.
 const LONGEST_REFUSAL: u64 = 1 << 16;
-/// And of an answer that is read whole. No object is larger.
+/// How much of a response that is not streamed is read. No object is larger.
 const LONGEST_ANSWER: u64 = 4 << 20;
 
 /// How much of a list to ask for.
-pub enum Part {
+pub(super) enum Part {
     First,
     /// With the last page's token.
     Next(String),
     Whole,
-    /// It may lag, and costs the server far less.
+    /// From the server's watch cache, which may lag but costs it far less.
     WholeFromCache,
 }
 
-pub struct Api {
+pub(super) struct Api {
     pub servers: Servers,
-    /// Where the last request went.
+    /// The address that the last request went to.
     turn: Turn,
     pub kind: Kind,
     /// The `apiVersion` that is followed.
     pub version: String,
     labels: Option<String>,
-    /// It only saves traffic: what it would leave out is skipped on arrival too.
+    /// The field selector. It only saves traffic: the objects that it excludes are also skipped on arrival.
     pub fields: Option<String>,
 }
 
 impl Api {
-    pub fn new(servers: Servers, kind: Kind, node_name: &str) -> Self {
+    pub(super) fn new(servers: Servers, kind: Kind, node_name: &str) -> Self {
         let (labels, fields) = match kind {
             Kind::Node => (None, Some(format!("metadata.name={node_name}"))),
             Kind::Pod => (None, Some("status.phase!=Succeeded,status.phase!=Failed".into())),
@@ -57,25 +57,25 @@ impl Api {
         Self { turn: servers.turn(), servers, kind, version: kind.api_version().into(), labels, fields }
     }
 
-    pub fn is_version_known(&self) -> bool {
+    pub(super) fn is_version_known(&self) -> bool {
         self.version == self.kind.api_version()
     }
 
-    /// Counts the failure of the last request, and leaves its address if another may do better.
-    pub fn failed(&self, failure: &Failure) {
+    /// Counts the failure of the last request, and fails over if another address may work.
+    pub(super) fn failed(&self, failure: &Failure) {
         self.servers.contact.failed(self.kind, failure);
-        if failure.is_the_servers_fault() {
-            self.servers.leave(self.turn);
+        if failure.calls_for_failover() {
+            self.servers.fail_over(self.turn);
         }
     }
 
-    pub fn advice(&self, failure: &Failure) -> String {
+    pub(super) fn advice(&self, failure: &Failure) -> String {
         failure.advice(self.kind.resource(), self.servers.address_at(self.turn))
     }
 
-    /// The server is asked to end each watch before the longest silence, which so means a dead connection.
-    /// Watches that began together drift apart.
-    pub fn watch_length(&self) -> Duration {
+    /// The server is asked to end each watch before the timeout, so a timeout means a dead connection. The
+    /// length is random, so that watches do not restart together.
+    pub(super) fn watch_length(&self) -> Duration {
         let seconds = self.servers.longest_silence.as_secs();
         Duration::from_secs(fastrand::u64(seconds * 6 / 10..=seconds * 9 / 10))
     }
@@ -87,16 +87,16 @@ impl Api {
         Request::new(format!("/{root}/{}/{scope}{}", self.version, self.kind.resource()))
     }
 
-    pub async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, Failure> {
+    pub(super) async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, Failure> {
         let request = hyper::Request::get(path).body(Vec::new());
         let request = request.map_err(|error| Failure::Garbled(serde::de::Error::custom(error)))?;
         let (body, mut text) = (self.send(request).await?, Vec::new());
-        in_time(self.servers.longest_silence, body.take(LONGEST_ANSWER).read_to_end(&mut text)).await?;
+        with_timeout(self.servers.longest_silence, body.take(LONGEST_ANSWER).read_to_end(&mut text)).await?;
         serde_json::from_slice(&text).map_err(Failure::Garbled)
     }
 
-    /// The newest list of one object: that with this key, or else any.
-    pub async fn sample(
+    /// An up-to-date list of at most one object: the one with this key, or else any.
+    pub(super) async fn sample(
         &mut self,
         key: Option<&Key>,
     ) -> Result<Page<impl AsyncBufRead + Unpin + use<>>, Failure> {
@@ -117,7 +117,10 @@ impl Api {
         Page::new(self.send(request).await?, self.servers.longest_silence).await
     }
 
-    pub async fn page(&mut self, part: Part) -> Result<Page<impl AsyncBufRead + Unpin + use<>>, Failure> {
+    pub(super) async fn page(
+        &mut self,
+        part: Part,
+    ) -> Result<Page<impl AsyncBufRead + Unpin + use<>>, Failure> {
         let parameters = ListParams {
             label_selector: self.labels.clone(),
             field_selector: self.fields.clone(),
@@ -129,12 +132,12 @@ impl Api {
             }
         };
         let mut request = self.request("").list(&parameters).map_err(kube::Error::BuildRequest)?;
-        // It spares the server more in writes and encryption than it costs.
+        // Compressing costs the server less than writing and encrypting the full text.
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         Page::new(self.send(request).await?, self.servers.longest_silence).await
     }
 
-    pub async fn watch(
+    pub(super) async fn watch(
         &mut self,
         version: &str,
         length: Duration,
@@ -146,26 +149,26 @@ impl Api {
             ..WatchParams::default()
         };
         let request = self.request("").watch(&parameters, version).map_err(kube::Error::BuildRequest)?;
-        Ok(Lines { body: self.send(request).await?, longest_silence: self.servers.longest_silence })
+        Ok(Lines { body: self.send(request).await?, timeout: self.servers.longest_silence })
     }
 
-    /// kube's own calls keep the answer's headers to themselves.
+    /// kube's own calls do not return the response's headers.
     async fn send(
         &mut self,
         request: hyper::Request<Vec<u8>>,
     ) -> Result<impl AsyncBufRead + Unpin + use<>, Failure> {
         self.turn = self.servers.turn();
         let is_for_resource = request.uri().path().ends_with(self.kind.resource());
-        let (client, limit) = (self.servers.client_at(self.turn), self.servers.longest_silence);
-        let (head, body) = in_time(limit, client.send(request.map(Into::into))).await?.into_parts();
+        let (client, timeout) = (self.servers.client_at(self.turn), self.servers.longest_silence);
+        let (head, body) = with_timeout(timeout, client.send(request.map(Into::into))).await?.into_parts();
         // Discovery may fall under another flow schema than the resource does.
         if is_for_resource {
-            self.servers.contact.classes.note(self.kind, &head.headers);
+            self.servers.contact.classes.record(self.kind, &head.headers);
         }
         let body = Box::pin(body.into_data_stream().map_err(std::io::Error::other)).into_async_read();
         let body = if head.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding == "gzip") {
             let mut decoder = GzipDecoder::new(body);
-            // So that it reads to the end, which frees the connection for the next request.
+            // This makes it read to the end, which frees the connection for the next request.
             decoder.multiple_members(true);
             Either::Left(BufReader::new(decoder))
         } else {
@@ -175,7 +178,7 @@ impl Api {
             return Ok(body);
         }
         let mut text = Vec::new();
-        in_time(limit, body.take(LONGEST_REFUSAL).read_to_end(&mut text)).await?;
+        with_timeout(timeout, body.take(LONGEST_REFUSAL).read_to_end(&mut text)).await?;
         let message = serde_json::from_slice(&text)
             .map_or_else(|_| String::from_utf8_lossy(&text).trim().into(), |status: Status| status.message);
         let seconds = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
@@ -187,26 +190,16 @@ impl Api {
     }
 }
 
-pub struct Lines<R> {
+pub(super) struct Lines<R> {
     body: R,
-    longest_silence: Duration,
+    timeout: Duration,
 }
 
 impl<R: AsyncBufRead + Unpin> Lines<R> {
     /// A line that the end of the stream cuts short is dropped: the next watch sends it again.
-    pub async fn next(&mut self) -> Result<Option<Vec<u8>>, Failure> {
+    pub(super) async fn next(&mut self) -> Result<Option<Vec<u8>>, Failure> {
         let mut line = Vec::new();
-        in_time(self.longest_silence, self.body.read_until(b'\n', &mut line)).await?;
+        with_timeout(self.timeout, self.body.read_until(b'\n', &mut line)).await?;
         Ok(line.ends_with(b"\n").then_some(line))
-    }
-}
-
-pub async fn in_time<T, E: Into<Failure>>(
-    limit: Duration,
-    step: impl Future<Output = Result<T, E>>,
-) -> Result<T, Failure> {
-    match tokio::time::timeout(limit, step).await {
-        Ok(result) => result.map_err(Into::into),
-        Err(_) => Err(Failure::Connection(format!("silent or overloaded for {} s", limit.as_secs()))),
     }
 }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 #[derive(Debug)]
-pub enum Failure {
-    /// The server said no.
+pub(super) enum Failure {
+    /// The server answered with an error.
     Status {
         code: u16,
         message: String,
@@ -32,10 +32,10 @@ impl From<std::io::Error> for Failure {
 }
 
 impl Failure {
-    pub const REASONS: [&str; 5] = ["unreachable", "throttled", "expired", "refused", "error"];
+    pub(super) const REASONS: [&str; 5] = ["unreachable", "throttled", "expired", "refused", "error"];
 
     /// One of [`Self::REASONS`].
-    pub fn reason(&self) -> &'static str {
+    pub(super) fn reason(&self) -> &'static str {
         match self {
             Self::Connection(_) => "unreachable",
             Self::Status { code: 429, .. } => "throttled",
@@ -45,21 +45,21 @@ impl Failure {
         }
     }
 
-    pub fn retry_after(&self) -> Option<Duration> {
+    pub(super) fn retry_after(&self) -> Option<Duration> {
         if let Self::Status { retry_after, .. } = self { *retry_after } else { None }
     }
 
-    /// Another address may do better. Not so after a 429: that would only move the load.
-    pub fn is_the_servers_fault(&self) -> bool {
+    /// Whether another address may work. After a 429, failing over would only move the load.
+    pub(super) fn calls_for_failover(&self) -> bool {
         !matches!(self, Self::Status { code: code @ ..500, .. } if *code != 404)
     }
 
-    /// It says nothing against the version or page that was asked for.
-    pub fn allows_resuming(&self) -> bool {
+    /// Whether the same version or page can be requested again.
+    pub(super) fn allows_resuming(&self) -> bool {
         matches!(self, Self::Connection(_) | Self::Status { code: 401 | 403 | 429 | 502 | 503, .. })
     }
 
-    pub fn advice(&self, resource: &str, address: &str) -> String {
+    pub(super) fn advice(&self, resource: &str, address: &str) -> String {
         let cause = match self {
             Self::Status { code: 401, .. } => {
                 "the API server refused the credentials; renew the token or certificate".into()
@@ -89,5 +89,15 @@ impl Failure {
             }
         };
         format!("cannot watch {resource}: {cause}")
+    }
+}
+
+pub(super) async fn with_timeout<T, E: Into<Failure>>(
+    timeout: Duration,
+    step: impl Future<Output = Result<T, E>>,
+) -> Result<T, Failure> {
+    match tokio::time::timeout(timeout, step).await {
+        Ok(result) => result.map_err(Into::into),
+        Err(_) => Err(Failure::Connection(format!("silent or overloaded for {} s", timeout.as_secs()))),
     }
 }

@@ -8,38 +8,22 @@ use serde::Deserialize;
 use serde::de::{Error as _, IgnoredAny};
 use serde_json::{Deserializer, Error};
 
-use super::api::in_time;
-use super::failure::Failure;
-use crate::object::RawObject;
+use super::failure::{Failure, with_timeout};
 
 const PIECE: usize = 1 << 16;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct ListMetadata {
+pub(super) struct ListMetadata {
     pub resource_version: String,
     pub r#continue: String,
 }
 
-/// What is read of every object, however bad the rest is.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Metadata {
-    pub name: String,
-    pub namespace: String,
-    pub resource_version: String,
-}
-
-pub fn identify(text: &str) -> Option<(RawObject<'_>, Metadata)> {
-    let object = RawObject::new(text).ok()?;
-    Some((object, serde_json::from_str(object.metadata()).ok()?))
-}
-
-pub struct Page<R> {
+pub(super) struct Page<R> {
     body: R,
-    longest_silence: Duration,
+    timeout: Duration,
     buffer: Vec<u8>,
-    /// How much of the buffer has been dealt with.
+    /// How much of the buffer has been consumed.
     taken: usize,
     is_among_items: bool,
     has_items: bool,
@@ -47,10 +31,10 @@ pub struct Page<R> {
 }
 
 impl<R: AsyncRead + Unpin> Page<R> {
-    pub async fn new(body: R, longest_silence: Duration) -> Result<Self, Failure> {
+    pub(super) async fn new(body: R, timeout: Duration) -> Result<Self, Failure> {
         let mut page = Self {
             body,
-            longest_silence,
+            timeout,
             buffer: Vec::new(),
             taken: 0,
             is_among_items: false,
@@ -62,12 +46,12 @@ impl<R: AsyncRead + Unpin> Page<R> {
     }
 
     /// The text of the next object.
-    pub async fn next(&mut self) -> Result<Option<Cow<'_, str>>, Failure> {
+    pub(super) async fn next(&mut self) -> Result<Option<Cow<'_, str>>, Failure> {
         loop {
             self.skip(b',').await?;
             if self.is_among_items {
                 if !self.skip(b']').await? {
-                    return Ok(Some(text(self.value().await?)));
+                    return Ok(Some(String::from_utf8_lossy(self.value().await?)));
                 }
                 self.is_among_items = false;
             } else if self.skip(b'}').await? {
@@ -78,8 +62,8 @@ impl<R: AsyncRead + Unpin> Page<R> {
         }
     }
 
-    /// Once there is no next object.
-    pub fn finish(self) -> Result<ListMetadata, Failure> {
+    /// Call it after [`Self::next`] has returned `None`.
+    pub(super) fn finish(self) -> Result<ListMetadata, Failure> {
         if !self.has_items {
             return Err(Failure::Garbled(Error::missing_field("items")));
         }
@@ -140,12 +124,12 @@ impl<R: AsyncRead + Unpin> Page<R> {
         }
     }
 
-    /// The time limit is for each piece, so that a slow link is not taken for a dead one.
+    /// The timeout is for each piece, so that a slow link is not taken for a dead one.
     async fn read_more(&mut self) -> Result<(), Failure> {
         self.buffer.drain(..std::mem::take(&mut self.taken));
         // The unfinished value is scanned again after each piece, so pieces grow with it.
         let mut piece = (&mut self.body).take(self.buffer.len().max(PIECE) as u64);
-        match in_time(self.longest_silence, piece.read_to_end(&mut self.buffer)).await? {
+        match with_timeout(self.timeout, piece.read_to_end(&mut self.buffer)).await? {
             0 => Err(Failure::Garbled(Error::custom("the list ends too soon"))),
             _ => Ok(()),
         }
@@ -155,11 +139,6 @@ impl<R: AsyncRead + Unpin> Page<R> {
 /// serde_json takes a number that is cut after one of these for a bad one.
 fn may_end_in_a_number(bytes: &[u8]) -> bool {
     matches!(bytes, [.., b'-'] | [.., b'0'..=b'9', b'.' | b'e' | b'E'] | [.., b'e' | b'E', b'+'])
-}
-
-/// Checking is several times faster than mending.
-pub fn text(bytes: &[u8]) -> Cow<'_, str> {
-    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
 }
 
 #[cfg(test)]

@@ -4,21 +4,32 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
-use tidegate_core::model::Event;
+use tidegate_core::model::{Event, Name};
 
-use super::Loaded;
 use super::file::{Contents, Version};
 use crate::Problem;
 use crate::in_force::ByFile;
-use crate::object::{Aside, Key, Kind};
+use crate::object::{Details, Key, Kind, Placement, Wiring};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Loaded {
+    pub events: Vec<Event>,
+    pub problems: Vec<Problem>,
+    /// Every readable pod, also those that give no event.
+    pub placements: BTreeMap<Name, Placement>,
+    /// Only where drafts are read.
+    pub wirings: BTreeMap<Name, Wiring>,
+    /// A removal for each good object that gives no event, such as a headless Service.
+    pub skipped: Vec<Event>,
+}
 
 #[derive(Default)]
-pub struct Catalog {
+pub(super) struct Catalog {
     files: BTreeMap<Arc<Path>, File>,
     objects: HashMap<Key, Object>,
     touched: BTreeSet<Key>,
     duplicates: BTreeMap<Key, Problem>,
-    /// What the last agent had in force, and this one has found neither readable nor gone.
+    /// Objects that the last agent had in force, and that are not yet known to be readable or deleted.
     awaited: BTreeSet<Key>,
 }
 
@@ -32,20 +43,20 @@ struct File {
 struct Object {
     versions: Vec<(Arc<Path>, Version)>,
     in_force: Option<Arc<Event>>,
-    /// What is in force is more than the salvage of a bad version.
+    /// What is in force came from a good version, not from the salvage of a bad one.
     was_good: bool,
 }
 
 impl Catalog {
-    /// Takes it that the file held these when it was last read.
-    pub fn recall(&mut self, path: &Path, keys: Vec<Key>) {
+    /// Records that the file held these objects when the last agent read it.
+    pub(super) fn recall(&mut self, path: &Path, keys: Vec<Key>) {
         self.awaited.extend(keys.iter().cloned());
         let objects = keys.into_iter().map(|key| (key, Version::Unseen)).collect();
         self.replace(path, Contents { objects, ..Contents::default() });
     }
 
     /// Names an object that a sync would take out of force, though it is not deleted.
-    pub fn awaited(&self) -> Option<Problem> {
+    pub(super) fn awaited(&self) -> Option<Problem> {
         let key = self.awaited.first()?;
         let message = format!(
             "{key} was in force and cannot be read now: nothing is written until it is fixed or removed"
@@ -53,8 +64,8 @@ impl Catalog {
         Some(Problem::new("manifests in force", &message))
     }
 
-    /// The good objects that the enforcement of policy rests on. `None` if there is no policy.
-    pub fn in_force(&self, root: &Path) -> Option<ByFile> {
+    /// The good objects that policy enforcement depends on. `None` if there is no policy.
+    pub(super) fn in_force(&self, root: &Path) -> Option<ByFile> {
         let is_good = |key: &&Key| self.objects.get(key).is_some_and(|object| object.was_good);
         self.files.values().flat_map(|file| &file.keys).filter(|key| key.kind.is_policy()).find(is_good)?;
         let bears_on_policy = |key: &&Key| {
@@ -71,7 +82,7 @@ impl Catalog {
     }
 
     /// Takes effect at the next [`Self::commit`], so an object can move between files unnoticed.
-    pub fn replace(&mut self, path: &Path, contents: Contents) {
+    pub(super) fn replace(&mut self, path: &Path, contents: Contents) {
         let Contents { mut objects, problems, incomplete } = contents;
         for key in self.files.remove(path).unwrap_or_default().keys {
             if let Some(object) = self.objects.get_mut(&key) {
@@ -96,7 +107,7 @@ impl Catalog {
     }
 
     /// The events for the objects whose version in force has changed.
-    pub fn commit(&mut self) -> Vec<Event> {
+    pub(super) fn commit(&mut self) -> Vec<Event> {
         let mut events = Vec::new();
         for key in std::mem::take(&mut self.touched) {
             let Some(object) = self.objects.get_mut(&key) else { continue };
@@ -121,19 +132,21 @@ impl Catalog {
         events
     }
 
-    pub fn problems(&self) -> Vec<Problem> {
+    pub(super) fn problems(&self) -> Vec<Problem> {
         let found = self.files.values().flat_map(|file| &file.problems).chain(self.duplicates.values());
         found.cloned().chain(self.awaited()).collect()
     }
 
-    pub fn into_loaded(mut self) -> Loaded {
+    pub(super) fn into_loaded(mut self) -> Loaded {
         let (events, problems) = (self.commit(), self.problems());
         let mut loaded = Loaded { events, problems, ..Loaded::default() };
         for (key, mut object) in self.objects.into_iter().collect::<BTreeMap<_, _>>() {
-            let Some((_, Version::Good(event, aside))) = object.versions.pop() else { continue };
-            match aside.map(|aside| *aside) {
-                Some(Aside::Pod(placement)) => drop(loaded.placements.insert(key.name_in_model(), placement)),
-                Some(Aside::Service(wiring)) => drop(loaded.wirings.insert(key.name.clone(), wiring)),
+            let Some((_, Version::Good(event, details))) = object.versions.pop() else { continue };
+            match details.map(|details| *details) {
+                Some(Details::Pod(placement)) => {
+                    drop(loaded.placements.insert(key.name_in_model(), placement))
+                }
+                Some(Details::Service(wiring)) => drop(loaded.wirings.insert(key.name.clone(), wiring)),
                 None => {}
             }
             if *event == key.removal() {

@@ -7,10 +7,11 @@ use tidegate_core::model::{
     Action, ClusterPolicy, OrderedRule, Peer, PolicyKind, Rule, RulePort, Selector, Tier,
 };
 
+use super::cluster_ports;
 use super::decode::{Fault, Unknown, check_fields, decode};
 use super::field::{Network, choose};
+use super::scope::Origin;
 use super::selector::LabelSelector;
-use super::{Origin, cluster_ports};
 
 const LAST_PRIORITY: i64 = 1_000;
 const POD_PEERS: &[&str] = &["namespaces", "pods"];
@@ -23,7 +24,7 @@ struct Pods {
     pod_selector: LabelSelector,
 }
 
-pub struct Read {
+pub(super) struct Read {
     pub policy: ClusterPolicy,
     /// The first mistake.
     pub fault: Option<Fault>,
@@ -31,8 +32,8 @@ pub struct Read {
     pub unsupported: Option<Fault>,
 }
 
-/// Fails if there is no telling which pods the policy selects, or where it stands among the others.
-pub fn convert(kind: PolicyKind, name: &str, object: &Value, origin: Origin) -> Result<Read, Fault> {
+/// Fails if the subject, the tier or the priority cannot be read.
+pub(super) fn convert(kind: PolicyKind, name: &str, object: &Value, origin: Origin) -> Result<Read, Fault> {
     let unknown = origin.unknown_policy_fields();
     let mut reader = Reader { kind, origin, unknown, fault: None, unsupported: None };
     let spec = &object["spec"];
@@ -45,7 +46,7 @@ pub fn convert(kind: PolicyKind, name: &str, object: &Value, origin: Origin) -> 
     reader.fault = check_fields("", object, &["apiVersion", "kind", "metadata", "spec", "status"], unknown)
         .and_then(|()| check_fields("spec", spec, fields, unknown))
         .err();
-    // A stray field is most likely the one that is missing.
+    // An unknown field is probably the missing one, misspelt, so report that.
     let blame = |fault| reader.fault.clone().unwrap_or(fault);
     let (tier, priority) = rank(kind, spec).map_err(blame)?;
     let (namespaces, pods) = reader.subject(&spec["subject"]).map_err(blame)?;

@@ -4,11 +4,13 @@ use std::collections::HashSet;
 
 use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
+use serde_json::Value;
 use tidegate_core::model::{Endpoint, EndpointSlice, Family, Hints, NamedPort, Text, Trigger};
 
-use super::decode::{Fault, Parts};
+use super::decode::{Fault, Unknown, decode};
 use super::field::{self, PortProtocol, choose};
-use super::{HEADLESS_LABEL, Metadata, Origin, PROXY_NAME_LABEL};
+use super::metadata::{HEADLESS_LABEL, Metadata, PROXY_NAME_LABEL};
+use super::scope::Origin;
 
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
@@ -57,9 +59,9 @@ struct Named {
     name: String,
 }
 
-pub fn convert(
+pub(super) fn convert(
     metadata: &Metadata,
-    object: &impl Parts,
+    object: &Value,
     origin: Origin,
 ) -> Result<Option<EndpointSlice>, Fault> {
     let labels = &metadata.labels;
@@ -67,7 +69,7 @@ pub fn convert(
     let Some(service) = labels.get(SERVICE_LABEL).filter(|service| ours && !service.is_empty()) else {
         return Ok(None);
     };
-    let slice: Slice = object.part("")?;
+    let slice: Slice = decode("", object, Unknown::Ignore)?;
     if slice.address_type.is_empty() {
         return Err(Fault::new("addressType", "is required: IPv4, IPv6 or FQDN"));
     }
@@ -82,7 +84,7 @@ pub fn convert(
         let fault = |reason| Fault::new(format!("endpoints[{index}].addresses"), reason);
         endpoints.push(endpoint(entry, family).map_err(fault)?);
     }
-    // The server does not check the annotation, and a bad one costs only a sample.
+    // The server does not check the annotation, and a bad one loses only one latency sample.
     let time = metadata.annotations.trigger_time.parse::<Timestamp>().ok();
     let trigger = time.map(|time| Trigger { family, time: time.into() });
     Ok(Some(EndpointSlice {

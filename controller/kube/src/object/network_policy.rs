@@ -5,9 +5,9 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use tidegate_core::model::{Direction, NetworkPolicy, Peer, Rule, RulePort};
 
-use super::Origin;
 use super::decode::{Fault, Unknown, decode};
 use super::field::{self, Network, Port, PortProtocol, is_dns_name};
+use super::scope::Origin;
 use super::selector::LabelSelector;
 
 /// Only the names of the fields: one that is misspelt or wrongly indented would widen the policy.
@@ -68,8 +68,8 @@ struct PolicyPort {
     end_port: Option<Port>,
 }
 
-/// Gives the policy and its first fault, or fails if there is no telling which pods it selects.
-pub fn convert(object: &Value, origin: Origin) -> Result<(NetworkPolicy, Option<Fault>), Fault> {
+/// Gives the policy and its first fault, or fails if its pod selector cannot be read.
+pub(super) fn convert(object: &Value, origin: Origin) -> Result<(NetworkPolicy, Option<Fault>), Fault> {
     let unknown = origin.unknown_policy_fields();
     let spec = &object["spec"];
     let mut reader = Reader { origin, unknown, fault: decode::<Outline>("", object, unknown).err() };
@@ -142,7 +142,7 @@ impl Reader {
         let mut peers = Vec::new();
         for (index, entry) in listed_peers.iter().enumerate() {
             match peer(&format!("{field}.{side}[{index}]"), entry, self.origin) {
-                // A newer server may know a kind of peer that we do not. The others still stand.
+                // A newer server may know a kind of peer that we do not. The other peers still count.
                 result if self.origin == Origin::Server => peers.extend(self.recover(result.map(Some), None)),
                 result => peers.push(result?),
             }

@@ -6,11 +6,12 @@ use serde::Deserialize;
 use serde_json::Value;
 use tidegate_core::model::{NamedPort, Pod, Text};
 
-use super::decode::{Fault, Parts};
+use super::decode::{Fault, Unknown, decode, part};
 use super::field::{self, Address, OptionalAddress, Port, PortProtocol};
-use super::{Metadata, Scope};
+use super::metadata::Metadata;
+use super::scope::Scope;
 
-/// Marks a starting pod that has a limit on its egress. With its space it is no key that a selector can name.
+/// An internal label for a starting pod with an egress limit. No selector can name it, because of the space.
 const SHAPED: &str = "egress bandwidth";
 
 /// Whether the `bandwidth` plugin may have yet to limit the pod's egress.
@@ -73,13 +74,13 @@ struct Entry {
     ip: Address,
 }
 
-pub fn convert(
+pub(super) fn convert(
     metadata: Metadata,
-    object: &impl Parts,
+    object: &Value,
     scope: Scope,
 ) -> Result<(Option<Pod>, Placement), Fault> {
-    let spec: Spec = object.part("spec")?;
-    let status: Status = object.part("status")?;
+    let spec: Spec = part(object, "spec")?;
+    let status: Status = part(object, "status")?;
     let addresses = merge(status.pod_ip, &status.pod_ips);
     field::one_of_each_family(&addresses).map_err(|reason| Fault::new("status.podIPs", reason))?;
 
@@ -125,18 +126,19 @@ pub fn convert(
 }
 
 /// A newer server may know a protocol that we do not. A pod that was left out for that would have no policy.
-pub fn without_bad_ports(metadata: Metadata, mut object: Value, scope: Scope) -> Option<Pod> {
+pub(super) fn without_bad_ports(object: &Value, scope: Scope) -> Option<Pod> {
+    let mut object = object.clone();
     for list in ["/spec/containers", "/spec/initContainers"] {
         for container in object.pointer_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
             if let Some(ports) = container.get_mut("ports").and_then(Value::as_array_mut) {
-                ports.retain(|port| port.part::<ContainerPort>("").is_ok());
+                ports.retain(|port| decode::<ContainerPort>("", port, Unknown::Ignore).is_ok());
             }
         }
     }
-    convert(metadata, &object, scope).ok()?.0
+    convert(part(&object, "metadata").ok()?, &object, scope).ok()?.0
 }
 
-/// Where the two fields disagree, the API server believes the older, single one.
+/// Where the two fields disagree, the API server uses the older, single one.
 fn merge(single: OptionalAddress, list: &[Entry]) -> Vec<IpAddr> {
     match single.0 {
         Some(address) if list.first().is_none_or(|first| first.ip.0 != address) => vec![address],

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use tidegate_core::model::{Operator, Requirement, Selector, Text};
 
-use super::Origin;
 use super::decode::Fault;
 use super::field::is_dns_name;
+use super::scope::Origin;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct LabelSelector {
+pub(super) struct LabelSelector {
     match_labels: BTreeMap<String, String>,
     match_expressions: Vec<Expression>,
 }
@@ -25,7 +25,7 @@ struct Expression {
 }
 
 impl LabelSelector {
-    pub fn convert(&self, field: &str, origin: Origin) -> Result<Selector, Fault> {
+    pub(super) fn convert(&self, field: &str, origin: Origin) -> Result<Selector, Fault> {
         // Servers still hold selectors from before they checked the spelling of labels.
         let check =
             |key, values| if origin == Origin::Manifest { check_spelling(key, values) } else { Ok(()) };

@@ -1,8 +1,8 @@
-//! A client for one address of the API server. It takes the certificates, tokens and proxies that client-go takes,
-//! which kube's own does not.
+//! A client for one address of the API server. It accepts the same certificates, tokens and proxies as
+//! client-go. kube's own client accepts fewer.
 
 mod credentials;
-pub mod kubeconfig;
+pub(super) mod kubeconfig;
 mod plugin;
 mod proxy;
 mod tls;
@@ -23,7 +23,7 @@ use tokio::sync::Mutex;
 use tower::{BoxError, ServiceBuilder};
 
 /// `config.proxy_url` is the kubeconfig's own. Without one, the environment decides.
-pub fn new(config: Config) -> Result<Client> {
+pub(super) fn new(config: Config) -> Result<Client> {
     let (proxy, mut issued) = (Proxy::of(&config)?, None);
     let credentials = Credentials::read(&config, &mut issued)?;
     let client = connect(&config, proxy.clone(), &credentials)?;
@@ -98,7 +98,7 @@ fn connect(config: &Config, proxy: Option<Proxy>, credentials: &Credentials) -> 
     let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
         .build::<_, Body>(connector);
-    // No retry layer: kube's would wait out a `Retry-After` with no jitter, 15 times, unseen and at the same address.
+    // No retry layer: kube's retries 15 times with no jitter, no report and no failover.
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)

@@ -12,7 +12,7 @@ use serde_json::json;
 /// The `status` of an ExecCredential.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Issued {
+pub(super) struct Issued {
     pub token: String,
     pub client_certificate_data: String,
     pub client_key_data: String,
@@ -20,12 +20,12 @@ pub struct Issued {
 }
 
 impl Issued {
-    pub fn has_expired(&self) -> bool {
+    pub(super) fn has_expired(&self) -> bool {
         self.expiration_timestamp.as_ref().is_some_and(|Time(end)| *end <= Timestamp::now())
     }
 }
 
-pub fn run(plugin: &ExecConfig) -> Result<Issued> {
+pub(super) fn run(plugin: &ExecConfig) -> Result<Issued> {
     let program = plugin.command.as_deref().context("command: there is none")?;
     let mut question =
         json!({"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": {"interactive": false}});
@@ -43,7 +43,7 @@ pub fn run(plugin: &ExecConfig) -> Result<Issued> {
     let complaint = tidegate_core::text::printable(String::from_utf8_lossy(&output.stderr).trim());
     ensure!(output.status.success(), "{program} ended with {}: {complaint}", output.status);
     // It may answer in YAML. A parser's error could quote a secret.
-    let answer = crate::manifests::documents(&output.stdout).ok().and_then(|all| all.into_iter().next());
+    let answer = crate::syntax::documents(&output.stdout).ok().and_then(|all| all.into_iter().next());
     let issued = answer.and_then(|answer| Issued::deserialize(answer.get("status")?).ok());
     (issued.filter(|it| !it.token.is_empty() || !it.client_certificate_data.is_empty()))
         .with_context(|| format!("{program} printed no ExecCredential with a token or a certificate"))

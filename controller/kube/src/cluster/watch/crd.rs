@@ -10,41 +10,41 @@ use crate::cluster::discovery::Definition;
 use crate::cluster::failure::Failure;
 use crate::in_force::{ByFile, Note};
 
-/// Between two looks for a kind that is not served.
-const LONGEST_ABSENCE: Duration = Duration::from_secs(10);
+/// The longest delay between two checks for a kind that is not served.
+const DISCOVERY_INTERVAL: Duration = Duration::from_secs(10);
 
 impl Watch<'_> {
     pub(super) async fn recover_from_not_found(&mut self, failure: &Failure) {
         let outcome = match self.api.served_version().await {
             // Discovery lags, or the 404 is a proxy's.
-            Ok(Some(version)) if version == self.api.version => return self.complain(failure).await,
+            Ok(Some(version)) if version == self.api.version => return self.report_failure(failure).await,
             Ok(Some(version)) => return self.follow_version(version).await,
-            Ok(None) => self.settle_unserved().await,
-            Err(Failure::Status { code: 403, .. }) => self.settle_unserved().await.map(|_| false),
+            Ok(None) => self.handle_unserved().await,
+            Err(Failure::Status { code: 403, .. }) => self.handle_unserved().await.map(|_| false),
             Err(failure) => Err(failure),
         };
         match outcome {
             Ok(is_absent) => {
                 self.is_absent = is_absent;
-                self.report(&self.connection_key(), None).await;
+                self.shared.report(&self.connection_key(), None).await;
             }
-            Err(failure) => self.complain(&failure).await,
+            Err(failure) => self.report_failure(&failure).await,
         }
     }
 
-    /// A server checks permissions first, so a 403 says nothing of whether the CRD is there.
+    /// A server checks permissions first, so a 403 does not show whether the CRD is installed.
     pub(super) async fn recover_from_forbidden(&mut self) {
         if let Ok(None) = self.api.served_version().await {
-            // The refusal stands as the problem, and brings the next attempt.
-            let _ = self.settle_unserved().await;
+            // The 403 is already reported, and is retried.
+            let _ = self.handle_unserved().await;
         }
     }
 
     /// Returns whether the kind now counts as empty.
-    async fn settle_unserved(&mut self) -> Result<bool, Failure> {
+    async fn handle_unserved(&mut self) -> Result<bool, Failure> {
         self.version = None;
-        self.pause.limit(LONGEST_ABSENCE);
-        if self.is_awaited || !self.known.is_empty() {
+        self.backoff.shorten(DISCOVERY_INTERVAL);
+        if self.is_awaited || !self.objects.known().is_empty() {
             let advice = match self.api.definition().await? {
                 Definition::Present => Some("its CRD serves no version; serve one, or delete the CRD"),
                 Definition::Unknown if self.had_objects() => Some(
@@ -55,9 +55,9 @@ impl Watch<'_> {
             };
             if let Some(advice) = advice {
                 let resource = self.api.kind.resource();
-                let message = format!("cannot watch {resource}: {advice}. {}", self.effect_of_doubt());
-                self.api.servers.contact.doubt(self.api.kind);
-                self.report(&self.version_key(), Some(message)).await;
+                let message = format!("cannot watch {resource}: {advice}. {}", self.effect_while_unserved());
+                self.api.servers.contact.set_stale(self.api.kind);
+                self.shared.report(&self.version_key(), Some(message)).await;
                 return Ok(false);
             }
             self.replace_all(Vec::new(), HashSet::new()).await;
@@ -75,7 +75,7 @@ impl Watch<'_> {
         } else {
             self.is_absent = true;
             self.confirm();
-            self.pause.limit(LONGEST_ABSENCE);
+            self.backoff.shorten(DISCOVERY_INTERVAL);
             self.back_off(None).await;
         }
         Ok(())
@@ -106,7 +106,11 @@ impl Watch<'_> {
                 kind.api_version()
             )
         });
-        self.report(&self.version_key(), message).await;
+        self.shared.report(&self.version_key(), message).await;
+    }
+
+    fn effect_while_unserved(&self) -> &'static str {
+        if self.is_awaited { "Until then the agent writes nothing" } else { "The last ones stay in force" }
     }
 
     fn version_key(&self) -> String {
@@ -115,11 +119,11 @@ impl Watch<'_> {
 
     fn note(&self) -> Option<Note> {
         self.api.kind.cluster_policy()?;
-        Some(Note::of_kind(self.common.state_dir?, self.api.kind))
+        Some(Note::of_kind(self.shared.state_dir?, self.api.kind))
     }
 
     fn had_objects(&self) -> bool {
-        !self.known.is_empty() || self.note().is_some_and(|note| note.may_exist())
+        !self.objects.known().is_empty() || self.note().is_some_and(|note| note.may_exist())
     }
 
     /// Whether the maps may hold a version of this policy, which cannot be read. One that never was in force must
@@ -131,19 +135,19 @@ impl Watch<'_> {
             && (!self.api.is_version_known() || self.note().is_none_or(is_noted))
     }
 
-    /// For the next agent, which may find the kind not served, or a policy unreadable.
+    /// Records the policies in force. The next agent may find the kind not served, or a policy unreadable.
     pub(super) async fn update_note(&mut self) {
         let Some(note) = self.note() else { return };
         let in_force =
-            |key: &&Key| !self.unread.contains(key) || self.is_awaited && self.may_be_in_force(key);
-        let mut keys = Vec::from_iter(self.known.iter().filter(in_force).cloned());
+            |key: &&Key| !self.objects.unread().contains(key) || self.is_awaited && self.may_be_in_force(key);
+        let mut keys = Vec::from_iter(self.objects.known().iter().filter(in_force).cloned());
         keys.sort_by(|one, other| one.name.cmp(&other.name));
-        let wanted = (!self.known.is_empty()).then(|| ByFile::from([(String::new(), keys)]));
+        let wanted = (!self.objects.known().is_empty()).then(|| ByFile::from([(String::new(), keys)]));
         if note.read().ok().as_ref() != Some(wanted.as_ref().unwrap_or(&ByFile::new()))
             || note.may_exist() != wanted.is_some()
         {
             let failure = note.write(wanted.as_ref()).err();
-            self.report(&note.problem_key(), failure.map(|problem| problem.message)).await;
+            self.shared.report(&note.problem_key(), failure.map(|problem| problem.message)).await;
         }
     }
 }
