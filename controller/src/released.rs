@@ -1,7 +1,15 @@
 //! The paths of release 0.1.0, for the code that was written against it. Tidegate itself uses none of them.
 
 pub use tidegate_datapath::bpf;
-pub use tidegate_kube as source;
+
+pub mod source {
+    pub use tidegate_kube::{
+        Key, Kind, Placement, Problem, Scope, Target, Update, Wiring, check_label, cluster, manifests, parse_address,
+        parse_network, printable,
+    };
+
+    pub use crate::snapshot::file as snapshot;
+}
 
 pub mod agent {
     pub use tidegate_api::flows::{News, Poll};

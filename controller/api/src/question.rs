@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tidegate_core::model::{Name, Protocol};
 
 use tidegate_core::text::printable;
-use tidegate_kube::parse_address;
+use tidegate_core::text::parse_address;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Question {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use tidegate_core::model::Role;
-use tidegate_kube::cluster::Class;
+use tidegate_core::model::FlowControlClass;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -43,7 +43,7 @@ pub struct ApiStatus {
     pub address: String,
     pub staleness_seconds: f64,
     pub stale_resources: BTreeSet<String>,
-    pub flow_control: BTreeSet<Class>,
+    pub flow_control: BTreeSet<FlowControlClass>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

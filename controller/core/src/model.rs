@@ -112,6 +112,14 @@ impl Role {
     }
 }
 
+/// How the API server's flow control classifies the agent's requests. Each field is a name, or a UID if the name is not known.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FlowControlClass {
+    pub flow_schema: String,
+    pub priority_level: String,
+}
+
 /// Seconds since 1970, or 0 if the object does not say.
 pub type Timestamp = i64;
 

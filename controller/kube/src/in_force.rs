@@ -1,5 +1,5 @@
-//! Notes in the state folder of which objects the enforcement rests on. An agent that starts and cannot read one
-//! of them knows by these that it is not deleted.
+//! Files in the state folder that list the objects behind the policy in force. If a starting agent cannot read such
+//! an object, it knows that the object was not deleted, and keeps the old enforcement.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::DirBuilderExt;
@@ -11,17 +11,17 @@ use super::{Key, Kind, Problem};
 const MANIFESTS: &str = "manifests";
 
 /// The objects of each file, by its path within the manifests.
-pub(super) type ByFile = BTreeMap<String, Vec<Key>>;
+pub(crate) type ByFile = BTreeMap<String, Vec<Key>>;
 
-pub(super) struct Note(PathBuf);
+pub(crate) struct Note(PathBuf);
 
 impl Note {
-    pub fn of_manifests(state_dir: &Path) -> Self {
+    pub(crate) fn of_manifests(state_dir: &Path) -> Self {
         Self::named(state_dir, MANIFESTS)
     }
 
     /// It exists while the kind has objects, and lists those in force as if they were one file.
-    pub fn of_kind(state_dir: &Path, kind: Kind) -> Self {
+    pub(crate) fn of_kind(state_dir: &Path, kind: Kind) -> Self {
         Self::named(state_dir, kind.resource())
     }
 
@@ -29,11 +29,11 @@ impl Note {
         Self(state_dir.join(format!("in-force-{name}")))
     }
 
-    pub fn may_exist(&self) -> bool {
+    pub(crate) fn may_exist(&self) -> bool {
         self.0.try_exists().unwrap_or(true)
     }
 
-    pub fn read(&self) -> io::Result<ByFile> {
+    pub(crate) fn read(&self) -> io::Result<ByFile> {
         let bytes = match fs::read(&self.0) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(ByFile::new()),
             bytes => bytes?,
@@ -47,7 +47,7 @@ impl Note {
     }
 
     /// `None` removes the note.
-    pub fn write(&self, files: Option<&ByFile>) -> Result<(), Problem> {
+    pub(crate) fn write(&self, files: Option<&ByFile>) -> Result<(), Problem> {
         let outcome = match files {
             Some(files) => self.replace(files),
             None if self.0.exists() => fs::remove_file(&self.0),
@@ -73,13 +73,13 @@ impl Note {
         self.0.with_extension("new")
     }
 
-    pub fn problem(&self, verb: &str, error: &io::Error) -> Problem {
+    pub(crate) fn problem(&self, verb: &str, error: &io::Error) -> Problem {
         let file = self.0.to_string_lossy();
         let purpose = "which tells a starting agent an unreadable policy from a deleted one";
         Problem::new(&file, &format!("cannot {verb} {file}, {purpose}: {error}"))
     }
 
-    pub fn problem_key(&self) -> String {
+    pub(crate) fn problem_key(&self) -> String {
         self.0.to_string_lossy().into()
     }
 }

@@ -3,13 +3,11 @@
 #![warn(unreachable_pub)]
 
 pub mod cluster;
-#[allow(unreachable_pub)]
 pub mod in_force;
 pub mod manifests;
 mod object;
 mod problem;
 mod released;
-pub mod snapshot;
 mod syntax;
 
 pub use object::{

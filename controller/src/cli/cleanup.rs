@@ -12,7 +12,8 @@ use tidegate_api::{Client, SOCKET, command};
 use tidegate_datapath::WriterLock;
 use tidegate_datapath::bpf::{self, Hooks};
 use tidegate_datapath::host::{Role, ServiceRoutes, Survey, Switch, untracked};
-use tidegate_kube::{in_force, snapshot};
+use tidegate_kube::in_force;
+use crate::snapshot;
 
 pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
     bpf::check_privileges()?;
@@ -90,7 +91,7 @@ fn restore_sysctls(pin_dir: &Path, survey: &Survey) -> Result<()> {
 
 /// Returns how many files there were.
 fn remove_state(state_dir: &Path) -> Result<usize> {
-    let files = snapshot::files(state_dir).into_iter().chain([state_dir.join(SOCKET)]);
+    let files = snapshot::file::files(state_dir).into_iter().chain([state_dir.join(SOCKET)]);
     let removed = files.chain(in_force::files(state_dir)).map(|file| remove(&file).map(usize::from)).sum();
     // It stays if it holds other files, or is a mount point.
     let _ = fs::remove_dir(state_dir);

@@ -1,5 +1,6 @@
 //! Keeps the snapshot up to date. The sync loop hands over the objects that changed, and a thread does the rest.
 
+pub mod file;
 mod restore;
 mod settings;
 mod writer;
@@ -18,7 +19,7 @@ use writer::Writer;
 use crate::config::Options;
 use tidegate_core::Problems;
 use tidegate_datapath::host::Topology;
-use tidegate_kube::snapshot::{Header, LocalPod};
+use crate::snapshot::file::{Header, LocalPod};
 
 /// Lines are much smaller than objects, so the first lists go to the thread in parts of this size.
 const PART: usize = 128;

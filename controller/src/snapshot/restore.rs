@@ -10,7 +10,7 @@ use super::{boot_id, now, settings};
 use crate::config::Options;
 use tidegate_core::text::printable;
 use tidegate_datapath::host::{Network, Topology};
-use tidegate_kube::snapshot::{self, LocalPod, Snapshot};
+use crate::snapshot::file::{self, LocalPod, Snapshot};
 
 /// Also gives `options` the snapshot's settings. One that cannot be used is named and set aside.
 pub fn read(options: &mut Options, max_age: Duration) -> Option<Snapshot> {
@@ -24,13 +24,13 @@ pub fn read(options: &mut Options, max_age: Duration) -> Option<Snapshot> {
             Some(snapshot)
         }
         Err(flaw) => {
-            let place = match snapshot::set_aside(state_dir) {
+            let place = match file::set_aside(state_dir) {
                 Ok(aside) => format!("it is set aside as {}", aside.display()),
                 Err(error) => format!("it cannot be set aside: {error}"),
             };
             tracing::warn!(
                 "{}",
-                printable(&format!("{} {flaw}; {place}", snapshot::path(state_dir).display()))
+                printable(&format!("{} {flaw}; {place}", file::path(state_dir).display()))
             );
             None
         }

@@ -5,7 +5,7 @@ use std::num::NonZeroU16;
 use crate::config::SOURCE_PORTS;
 use crate::config::proxy::{DetectLocal, NodePortAddresses, ProxySettings};
 use crate::config::{Options, XdpMode};
-use tidegate_kube::snapshot::{PodDetection, Settings, Xdp};
+use crate::snapshot::file::{PodDetection, Settings, Xdp};
 
 /// Version 1 has no field for these ranges. They go among the capacities, where a release passes over what it does not know.
 const BESIDE_PRIMARY: &str = "nodeport-addresses=";

@@ -7,7 +7,7 @@ use tidegate_core::model::{Endpoint, Node, Service};
 
 use super::*;
 use tidegate_datapath::host::Network;
-use tidegate_kube::snapshot::{self, Snapshot};
+use crate::snapshot::file::{self, Snapshot};
 
 fn options(state_dir: &Path, flags: &str) -> Options {
     #[derive(Parser)]
@@ -89,7 +89,7 @@ fn a_failed_write_is_a_problem_and_leaves_the_old_file() {
     let folder = tempfile::tempdir().unwrap();
     let options = options(folder.path(), "");
     assert_eq!(record(&options, &[&[service("a", true)]], &[]).count(), 0);
-    let [_, draft, _] = snapshot::files(folder.path());
+    let [_, draft, _] = file::files(folder.path());
     fs::create_dir(draft).unwrap();
     let problems = record(&options, &[&[service("b", true)]], &[]).list();
     assert!(problems.concat().starts_with("cannot write"), "{problems:?}");

@@ -12,7 +12,7 @@ use super::{Changes, now};
 use tidegate_core::Problems;
 use tidegate_core::model::{Event, Object};
 use tidegate_datapath::host;
-use tidegate_kube::snapshot::{self, Header, Record};
+use crate::snapshot::file::{self, Header, Record};
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 /// A larger file gets a longer pause, so that churn does not wear the disk.
@@ -149,10 +149,10 @@ impl Contents {
 
     fn write(&mut self) -> Result<u64> {
         self.header.written_at = now();
-        snapshot::write(&self.state_dir, &self.header, self.lines.values().map(AsRef::as_ref)).with_context(
+        file::write(&self.state_dir, &self.header, self.lines.values().map(AsRef::as_ref)).with_context(
             || {
-                let file = snapshot::path(&self.state_dir);
-                format!("cannot write {}, which restores Services after a reboot; retrying", file.display())
+                let path = file::path(&self.state_dir);
+                format!("cannot write {}, which restores Services after a reboot; retrying", path.display())
             },
         )
     }

@@ -3,19 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use hyper::HeaderMap;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+pub use tidegate_core::model::FlowControlClass as Class;
 use tidegate_core::text::printable;
 use tokio::sync::watch;
 
 use crate::Kind;
-
-/// Each is a name, or a UID if the name is not known.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Class {
-    pub flow_schema: String,
-    pub priority_level: String,
-}
 
 pub(super) type NamesByUid = BTreeMap<String, String>;
 

@@ -5,22 +5,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::Deserialize;
 use tidegate_core::model::{Family, Protocol, Timestamp};
-
-/// Reads an address as Kubernetes does: leading zeros are decimal, and `::ffff:a.b.c.d` is IPv4.
-pub fn parse_address(text: &str) -> Option<IpAddr> {
-    parse_as_written(text).map(|address| address.to_canonical())
-}
-
-fn parse_as_written(text: &str) -> Option<IpAddr> {
-    text.parse().ok().or_else(|| {
-        let without_zeros = text.split_inclusive(['.', ':']).map(|part| {
-            let digits = part.trim_end_matches(['.', ':']);
-            let zeros = digits.len() - digits.trim_start_matches('0').len();
-            &part[zeros.min(digits.len().saturating_sub(1))..]
-        });
-        without_zeros.collect::<String>().parse().ok()
-    })
-}
+pub use tidegate_core::text::parse_address;
+use tidegate_core::text::parse_address_as_written;
 
 pub(super) fn address(text: &str) -> Result<IpAddr, String> {
     parse_address(text).ok_or_else(|| format!("{text:?} is not an IP address"))
@@ -43,7 +29,7 @@ pub(super) fn routable_address(text: &str) -> Result<IpAddr, String> {
 pub fn network(text: &str) -> Result<IpNet, String> {
     let parse = || {
         let (address, length) = text.split_once('/').filter(|(_, length)| !length.starts_with('+'))?;
-        let written = IpNet::new(parse_as_written(address)?, length.parse().ok()?).ok()?.trunc();
+        let written = IpNet::new(parse_address_as_written(address)?, length.parse().ok()?).ok()?.trunc();
         let address = written.addr().to_canonical();
         let dropped_bits = if address == written.addr() { 0 } else { 96 };
         IpNet::new(address, written.prefix_len() - dropped_bits).ok()

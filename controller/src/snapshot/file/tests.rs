@@ -1,7 +1,7 @@
 use tidegate_core::{Config, Engine, MemoryStore, Tables};
 
 use super::*;
-use crate::manifests;
+use tidegate_kube::manifests;
 
 /// Never edit it: nodes have such files on their disks.
 const VERSION_1: &str = include_str!("version-1.txt");
