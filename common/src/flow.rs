@@ -13,6 +13,15 @@ pub struct Tuple {
     pub destination_port: Port,
 }
 
+impl Tuple {
+    /// Writes the tuple with its ends swapped. Returning it would cost the programs a copy on the stack.
+    #[inline(always)]
+    pub fn reverse_into(&self, to: &mut Self) {
+        (to.source, to.destination) = (self.destination, self.source);
+        (to.source_port, to.destination_port) = (self.destination_port, self.source_port);
+    }
+}
+
 /// Where on the node a packet is seen. A tuple enters once and leaves once.
 pub mod side {
     /// Entering, from a pod or an uplink.
@@ -70,14 +79,14 @@ impl Flow {
     /// The hook forwards the packet itself, past the node's stack.
     pub const DIRECT: u16 = 1 << 2;
     /// The hook where the connection leaves the node must masquerade it.
-    pub const MASQUERADE_ON_EXIT: u16 = 1 << 3;
+    pub const SNAT_ON_EXIT: u16 = 1 << 3;
     /// The client is the pod's own node, to which no policy applies, or the pod itself, which only a cluster policy
     /// can deny.
     pub const EXEMPT: u16 = 1 << 4;
     /// First seen in mid-stream.
     pub const PICKED_UP: u16 = 1 << 5;
     /// Translated on its way out, since the client passed no hook on its way in.
-    pub const DETOUR: u16 = 1 << 6;
+    pub const HOST_DNAT: u16 = 1 << 6;
     /// The exit of a detour. Replies go by `lo`, which undoes the detour's translation.
     pub const REPLY_BY_LOOPBACK: u16 = 1 << 7;
     /// Policy denied the connection at its last decision.
@@ -98,6 +107,12 @@ impl Flow {
     #[inline(always)]
     pub fn has(&self, flags: u16) -> bool {
         self.flags & flags != 0
+    }
+
+    /// Whether this hook chose a Service's backend for the flow.
+    #[inline(always)]
+    pub fn is_balanced(&self) -> bool {
+        self.set != SetId::NONE
     }
 
     /// For a Service's flow at an uplink, the device that its last request came in by. Otherwise none.

@@ -13,6 +13,7 @@ pub mod maglev;
 mod net;
 mod observe;
 mod policy;
+mod released;
 pub mod routing;
 mod service;
 pub mod share;

@@ -12,15 +12,15 @@ const BUCKET_BITS: u32 = 10;
 const BUCKETS_OF_A_NETWORK: u32 = 16;
 
 /// The key in `flow_usage` that an entry counts against: the paying pod's veth, or else a bucket of client
-/// addresses. A bucket is never stored in a flow, since earlier releases delete a flow whose payer is no veth.
+/// addresses. A bucket is never stored in a flow, since earlier releases delete a flow whose quota_owner is no veth.
 #[inline(always)]
 pub fn owner(key: &FlowKey, flow: &Flow) -> InterfaceIndex {
     owner_of(flow.payer, if flow.has(Flow::REPLY) { &flow.rewritten.destination } else { &key.tuple.source })
 }
 
 #[inline(always)]
-pub fn owner_of(payer: InterfaceIndex, client: &Address) -> InterfaceIndex {
-    if payer == InterfaceIndex::NONE { bucket(client) } else { payer }
+pub fn owner_of(quota_owner: InterfaceIndex, client: &Address) -> InterfaceIndex {
+    if quota_owner == InterfaceIndex::NONE { bucket(client) } else { quota_owner }
 }
 
 #[inline(always)]

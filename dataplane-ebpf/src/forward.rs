@@ -8,12 +8,12 @@ use bytemuck::Zeroable;
 use tidegate_common::routing::{UNTRACKED_MAC, hazard};
 use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, Tuple, protocol, side};
 
+use crate::action::Action;
 use crate::checksum::Sum;
-use crate::hook::Verdict;
 use crate::kernel::frame::{Frame, Skb, Xdp};
 use crate::kernel::maps::{INTERFACES, Table, count, hazards};
 use crate::kernel::stack::{Reach, Route};
-use crate::packet::{Packet, reverse};
+use crate::packet::Packet;
 use crate::wire::{Be16, Ipv4, Macs, ethernet};
 use crate::{nat, route, route_cache};
 
@@ -23,17 +23,17 @@ const UNEVEN_SEGMENTS: u32 = 0xffff;
 /// Makes a new flow direct if it is masqueraded and its backend lies behind an uplink.
 #[inline(always)]
 pub fn choose_path(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
-    if flow.has(Flow::MASQUERADE_ON_EXIT) { try_direct(frame, packet, flow) } else { Ok(()) }
+    if flow.has(Flow::SNAT_ON_EXIT) { try_direct(frame, packet, flow) } else { Ok(()) }
 }
 
 #[inline(never)]
 fn try_direct(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
     let exit = route_cache::direct_exit(packet, flow, |flow| match direct_exit(frame, packet, flow) {
         InterfaceIndex::NONE => Ok(InterfaceIndex::NONE),
-        exit => nat::masquerade(frame, packet, exit, flow).map(|()| exit),
+        exit => nat::snat(frame, packet, exit, flow).map(|()| exit),
     })?;
     if exit != InterfaceIndex::NONE {
-        flow.flags = flow.flags & !Flow::MASQUERADE_ON_EXIT | Flow::DIRECT;
+        flow.flags = flow.flags & !Flow::SNAT_ON_EXIT | Flow::DIRECT;
         flow.partner_side = side::IN;
     }
     Ok(())
@@ -66,7 +66,7 @@ fn direct_exit(frame: impl Frame, packet: &Packet, flow: &Flow) -> InterfaceInde
 #[inline(never)]
 fn has_even_mtu(frame: impl Frame, packet: &Packet, flow: &Flow, route: &mut Route) -> bool {
     let mut back = Tuple::zeroed();
-    reverse(&packet.key.tuple, &mut back);
+    packet.key.tuple.reverse_into(&mut back);
     let mut mtu = |tuple| {
         route.find(frame, packet, tuple, u16::MAX);
         route.mtu()
@@ -94,18 +94,18 @@ pub fn address_to_node(skb: Skb) -> Result<(), DropReason> {
 
 /// Forwards the packet, or leaves it untouched for tc, which can do what XDP cannot.
 #[inline(always)]
-pub fn in_xdp(frame: Xdp, packet: &mut Packet, flow: &Flow) -> Result<Verdict, DropReason> {
+pub fn in_xdp(frame: Xdp, packet: &mut Packet, flow: &Flow) -> Result<Action, DropReason> {
     let action = aim_frame(frame, packet, flow);
     if action == XDP_PASS {
-        return Ok(Verdict::Pass);
+        return Ok(Action::Pass);
     }
     nat::rewrite(frame, packet, &flow.rewritten, true)?;
     count(Event::ForwardedXdp);
-    Ok(Verdict::Sent(action as i32))
+    Ok(Action::Redirect(action as i32))
 }
 
 #[inline(always)]
-pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, DropReason> {
+pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Action, DropReason> {
     if packet.ttl <= 1 {
         return Err(DropReason::TtlExceeded);
     }
@@ -119,7 +119,7 @@ pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, Drop
         ensure_ethernet(skb, packet)?;
         count(Event::ForwardedTc);
     }
-    Ok(Verdict::Sent(TC_ACT_REDIRECT))
+    Ok(Action::Redirect(TC_ACT_REDIRECT))
 }
 
 /// Addresses the frame to its next hop, and returns the action that sends it there.
@@ -225,7 +225,7 @@ fn redirect(skb: Skb, route: &Route, reach: Reach) {
 /// Sends a reply that is leaving by another device to the one that its request came in by, if that has a route
 /// to the client. The reply stays as it is, for that device's hook to translate.
 #[inline(never)]
-pub fn turn_back(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<bool, DropReason> {
+pub fn return_by_arrival(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<bool, DropReason> {
     let mut route = Route::zeroed();
     let reach = find(skb, packet, flow, &mut route);
     let turns = reach.has_exit() && route.interface == flow.arrival();

@@ -1,4 +1,9 @@
-//! Tidegate's kernel programs. Start reading at `hook/`.
+//! Tidegate's kernel programs. Start reading at `hook/`. A module uses only those to its right, or below it:
+//!
+//! ```text
+//! hook > flow_cache > host_dnat > forward > conntrack, observe, reject > policy, nat > route, route_cache
+//!      > service > older, parse, crc > kernel > packet > action, checksum, wire
+//! ```
 //!
 //! The verifier of Linux 6.1 shapes this code. Frames share 512 bytes of stack, so large values are
 //! filled in through `&mut`. A function that is not inlined takes at most five arguments, and returns
@@ -10,16 +15,19 @@
 
 cfg_select! {
     target_arch = "bpf" => {
+        mod action;
         mod checksum;
         mod conntrack;
         mod crc;
-        mod detour;
+        mod flow_cache;
         mod forward;
         mod hook;
+        mod host_dnat;
         #[allow(unsafe_code)]
         mod kernel;
         mod nat;
         mod observe;
+        mod older;
         mod packet;
         mod parse;
         mod policy;

@@ -8,13 +8,13 @@ use tidegate_common::{Address, DropReason, Flow, Interface, InterfaceIndex, Tupl
 use crate::checksum::Sum;
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::{INTERFACES, Table};
-use crate::packet::{Kind, Packet, Part, reverse};
+use crate::packet::{Kind, Packet, Part};
 use crate::wire::{Icmp, Ipv4, Ipv6, Ports, Sctp, Tcp, Udp};
 use crate::{crc, route};
 
 /// Gives the flow the address of the interface that it leaves by, or else the node's.
 #[inline(always)]
-pub fn masquerade(
+pub fn snat(
     frame: impl Frame,
     packet: &Packet,
     exit: InterfaceIndex,
@@ -151,8 +151,8 @@ fn rewrite_error(
     is_hop: bool,
 ) -> Result<(), DropReason> {
     let (mut old, mut new) = (Tuple::zeroed(), Tuple::zeroed());
-    reverse(&packet.key.tuple, &mut old);
-    reverse(rewritten, &mut new);
+    packet.key.tuple.reverse_into(&mut old);
+    rewritten.reverse_into(&mut new);
     let icmp = u32::from(packet.transport);
     let quoted = error_change(packet, &old, &new);
     write_addresses(frame, packet.is_ipv6(), icmp + size_of::<Icmp>() as u32, &new, quoted)?;

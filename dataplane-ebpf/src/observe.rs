@@ -11,7 +11,6 @@ use crate::kernel::frame::{Frame, Skb};
 use crate::kernel::maps::{RULE_COUNTERS, Table, VERDICT_LEASES, count, send_record, verdict_budget};
 use crate::kernel::{nanoseconds, setting};
 use crate::packet::{Judged, Packet};
-use crate::policy;
 
 #[inline(never)]
 pub fn note(packet: &Packet, flow: &Flow) {
@@ -52,7 +51,7 @@ fn count_audited(packet: &Packet, flow: &Flow) {
     match flow.audit {
         _ if packet.is_dropped => {}
         audit::SPOOFED => count(Event::WouldDropSpoofed),
-        audit::DENIED if policy::is_egress(packet, flow) => count(Event::WouldDropEgress),
+        audit::DENIED if packet.is_egress(flow) => count(Event::WouldDropEgress),
         audit::DENIED => count(Event::WouldDropIngress),
         _ => {}
     }
@@ -89,12 +88,12 @@ fn outcome_of(packet: &Packet, flow: &Flow) -> u8 {
 
 #[inline(always)]
 fn ending(packet: &Packet, outcome: u8) -> Ending {
-    Ending { nanoseconds: nanoseconds(), outcome, reason: packet.fate as u8, _pad: [0; 6] }
+    Ending { nanoseconds: nanoseconds(), outcome, reason: packet.drop_reason as u8, _pad: [0; 6] }
 }
 
 /// Shows the flow's marks in the two bits of the packet's mark that the settings name, if they name any.
 #[inline(always)]
-pub fn copy_marks(skb: Skb, flow: &Flow) {
+pub fn export_marks(skb: Skb, flow: &Flow) {
     let (egress, ingress) = (setting(|all| &all.egress_mark), setting(|all| &all.ingress_mark));
     let both = egress | ingress;
     if both != 0 {

@@ -1,7 +1,9 @@
 //! What the parser found in a packet.
 
 use tidegate_common::table::Life;
-use tidegate_common::{Address, DropReason, Family, FlowKey, InterfaceIndex, Port, Tuple, protocol};
+use tidegate_common::{
+    Address, DropReason, Family, Flow, FlowKey, InterfaceIndex, Port, Tuple, protocol, side,
+};
 
 use crate::wire::{Tcp, ethernet};
 
@@ -44,7 +46,7 @@ pub struct Packet {
     pub ttl: u8,
     pub tcp_flags: u8,
     /// Why it is dropped. As an argument, each reason would be a separate walk for the verifier.
-    pub fate: DropReason,
+    pub drop_reason: DropReason,
     pub is_dropped: bool,
     pub judged: Judged,
     /// Its connection cannot go on, and its sender must be told.
@@ -114,7 +116,7 @@ impl Packet {
         family: Family::V4,
         ttl: 0,
         tcp_flags: 0,
-        fate: DropReason::Malformed,
+        drop_reason: DropReason::Malformed,
         is_dropped: false,
         judged: Judged::No,
         must_reset: false,
@@ -164,6 +166,19 @@ impl Packet {
             && !self.is_dry_run
     }
 
+    /// Whether the pod at this hook is the connection's client.
+    #[inline(always)]
+    pub fn is_egress(&self, flow: &Flow) -> bool {
+        (self.key.side == side::IN) != flow.has(Flow::REPLY)
+    }
+
+    /// How many sequence numbers a TCP segment takes.
+    #[inline(always)]
+    pub fn sequence_span(&self) -> u32 {
+        let data = self.length.wrapping_sub(self.payload.wrapping_sub(self.network).into());
+        data + u32::from(self.tcp_flags & Tcp::FIN) + u32::from(self.tcp_flags & Tcp::SYN) / 2
+    }
+
     /// Makes an ICMP error about no known flow an ICMP packet like any other.
     #[inline(always)]
     pub fn loosen(&mut self) {
@@ -183,15 +198,6 @@ impl Packet {
 #[inline(always)]
 pub fn is_loopback(address: &Address) -> bool {
     address.octets[12] == 127 && address.family() == Family::V4
-}
-
-/// Writes `from` with its ends swapped. Returning it would cost a copy on the stack.
-#[inline(always)]
-pub fn reverse(from: &Tuple, to: &mut Tuple) {
-    to.source = from.destination;
-    to.destination = from.source;
-    to.source_port = from.destination_port;
-    to.destination_port = from.source_port;
 }
 
 /// `a == b` without a loop over bytes, which costs the verifier dearly.

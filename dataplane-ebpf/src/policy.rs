@@ -6,9 +6,9 @@ use tidegate_common::{
     protocol, side,
 };
 
-use crate::conntrack::older;
 use crate::kernel::maps::{self, POLICY_PEERS, POLICY_PODS, POLICY_RULES, Table, count, longest_match};
 use crate::kernel::{in_order, is_set};
+use crate::older;
 use crate::packet::{Judged, Kind, Packet, Part};
 use crate::parse::Unparsed;
 
@@ -19,12 +19,6 @@ pub fn is_current(packet: &Packet, flow: &Flow) -> bool {
         && flow.received & progress::SEEN != 0
         && !(packet.kind == Kind::Opening && packet.has_ports());
     !flow.has(Flow::DENIED) && (is_kept || flow.epoch == maps::policy_epoch() as u32)
-}
-
-/// Whether the pod is the connection's client.
-#[inline(always)]
-pub fn is_egress(packet: &Packet, flow: &Flow) -> bool {
-    (packet.key.side == side::IN) != flow.has(Flow::REPLY)
 }
 
 /// Checks the source, and the connection against the pod's policy. Records the outcome in `flow`.
@@ -41,20 +35,20 @@ pub fn decide(packet: &mut Packet, flow: &mut Flow) -> Result<(), DropReason> {
         decide_at(packet, flow, newest);
     }
     packet.judged = Judged::Anew;
-    if flow.has(Flow::DENIED) { Err(packet.fate) } else { Ok(()) }
+    if flow.has(Flow::DENIED) { Err(packet.drop_reason) } else { Ok(()) }
 }
 
 #[inline(never)]
 fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
     flow.epoch = epoch as u32;
     flow.flags &= !Flow::DENIED;
-    flow.marks &= if is_egress(packet, flow) { !MARK_EGRESS } else { !MARK_INGRESS };
+    flow.marks &= if packet.is_egress(flow) { !MARK_EGRESS } else { !MARK_INGRESS };
     (flow.rule, flow.audited_rule, flow.audit) = (RuleId::NONE, RuleId::NONE, audit::NONE);
 
     let (mut subject, mut audited, mut source) = (SubjectId::NONE, SubjectId::NONE, Source::Fine);
     let known = POLICY_PODS.read_settled(&packet.pod, |pod| {
         let pod = pod.at(epoch);
-        (subject, audited) = subjects(pod, is_egress(packet, flow));
+        (subject, audited) = subjects(pod, packet.is_egress(flow));
         let tuple = &packet.key.tuple;
         source = check_source(
             pod,
@@ -88,7 +82,7 @@ fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
         false => &real.source,
     };
     // Any neighbour on the bridge may claim such an address, so no rule can tell who this is.
-    if subject != SubjectId::NONE && !is_egress(packet, flow) && stays_on_link(peer) {
+    if subject != SubjectId::NONE && !packet.is_egress(flow) && stays_on_link(peer) {
         return deny(packet, flow, DropReason::SpoofedSource);
     }
     let port = match flow.has(Flow::REPLY) {
@@ -128,14 +122,14 @@ fn allows(verdict: Verdict) -> bool {
 #[inline(always)]
 fn deny(packet: &mut Packet, flow: &mut Flow, reason: DropReason) {
     flow.flags |= Flow::DENIED;
-    packet.fate = reason;
+    packet.drop_reason = reason;
 }
 
 #[inline(always)]
 fn reason_for_denial(packet: &Packet, flow: &Flow) -> DropReason {
     if packet.kind == Kind::Loose && packet.part == Part::LaterFragment {
         DropReason::OrphanFragment
-    } else if is_egress(packet, flow) {
+    } else if packet.is_egress(flow) {
         DropReason::PolicyEgress
     } else {
         DropReason::PolicyIngress

@@ -22,13 +22,13 @@ pub fn answer(skb: Skb, packet: &Packet) -> bool {
     if packet.kind == Kind::Error || packet.part == Part::LaterFragment {
         return false;
     }
-    let refuses = match packet.fate {
+    let refuses = match packet.drop_reason {
         DropReason::PolicyEgress | DropReason::PolicyIngress => {
             is_set(Settings::REJECT_DENIED) && may_be_refused(skb, packet)
         }
         other => other == DropReason::NoBackend || packet.must_reset,
     };
-    let (kind, code) = match (packet.fate, packet.is_ipv6()) {
+    let (kind, code) = match (packet.drop_reason, packet.is_ipv6()) {
         _ if refuses && packet.key.protocol == protocol::TCP => return reset(skb, packet).is_ok(),
         (_, false) if refuses => (icmp4::UNREACHABLE, icmp4::CODE_PORT),
         (_, true) if refuses => (icmp6::UNREACHABLE, icmp6::CODE_PORT),

@@ -41,7 +41,10 @@ pub fn find(frame: impl Frame, packet: &Packet, flow: &Flow, length: u16, route:
 #[inline(always)]
 pub fn find_onward(frame: impl Frame, packet: &Packet, flow: &Flow, length: u16, route: &mut Route) -> Reach {
     let reach = find(frame, packet, flow, length, route);
-    if !strays(flow, route.interface) || reach == Reach::Encapsulated || !may_turn_back(flow, route, reach) {
+    if !is_off_return_path(flow, route.interface)
+        || reach == Reach::Encapsulated
+        || !may_return_by_arrival(flow, route, reach)
+    {
         return reach;
     }
     match route.find_by(frame, packet, &flow.rewritten, length, flow.arrival()) {
@@ -52,13 +55,13 @@ pub fn find_onward(frame: impl Frame, packet: &Packet, flow: &Flow, length: u16,
 
 /// Whether this is a Service's reply, and `exit` not the device that its request came in by.
 #[inline(always)]
-pub fn strays(flow: &Flow, exit: InterfaceIndex) -> bool {
+pub fn is_off_return_path(flow: &Flow, exit: InterfaceIndex) -> bool {
     flow.has(Flow::REPLY) && flow.arrival() != InterfaceIndex::NONE && flow.arrival() != exit
 }
 
 /// Another node may send its pods' packets bare, though the way back to them is a tunnel that only nodes know.
 #[inline(always)]
-fn may_turn_back(flow: &Flow, route: &Route, reach: Reach) -> bool {
+fn may_return_by_arrival(flow: &Flow, route: &Route, reach: Reach) -> bool {
     let is_by_tunnel = reach.has_exit() && has_flag(route.interface, Interface::TUNNEL);
     !is_by_tunnel && !service::is_in_pod_range(&flow.rewritten.destination)
 }

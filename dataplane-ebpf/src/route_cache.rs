@@ -6,24 +6,11 @@ use tidegate_common::table::{Table as _, absorb, hash_ends};
 use tidegate_common::{Address, Family, Flow, InterfaceIndex, protocol};
 
 use crate::kernel::frame::Frame;
-use crate::kernel::maps::{Entry, cached_route, hazards, write_turn};
+use crate::kernel::maps::{CachedRoute, Entry, cached_route, hazards, write_turn};
 use crate::kernel::table::CURRENT;
 use crate::kernel::{setting, ticks};
 use crate::packet::Packet;
 use crate::wire::Macs;
-
-/// All CPUs share it with no lock, so a reader may see parts of two.
-#[repr(C, align(8))]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct CachedRoute {
-    /// The [seal](Self::seal) of its question.
-    check: u64,
-    /// The timer tick of the lookup.
-    since: u32,
-    exit: InterfaceIndex,
-    /// A [`Hop`], or the address to masquerade with.
-    answer: [u32; 4],
-}
 
 impl CachedRoute {
     /// Turns the question into `check`, and back. An entry that is torn answers no question.

@@ -10,7 +10,6 @@ use tidegate_common::{
     FrontendClient, FrontendKey, InterfaceIndex, MemberKey, Network, Port, SetId, SlotKey, side,
 };
 
-use crate::conntrack::older;
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::{
     AFFINITY, BACKEND_MEMBERS, BACKEND_SETS, BACKEND_SLOTS, FRONTENDS, MAGLEV_ROWS, NODE_ADDRESSES,
@@ -18,6 +17,7 @@ use crate::kernel::maps::{
 };
 use crate::kernel::stack::{Reach, Route, Socket, socket_for};
 use crate::kernel::{random_below, repeat};
+use crate::older;
 use crate::packet::{Packet, is_loopback};
 
 /// A change under way can take away the set or the slot that was just read.
@@ -177,9 +177,9 @@ fn serve(packet: &Packet, key: &FrontendKey, frontend: &Frontend, flow: &mut Flo
         | if from_node { Frontend::MASQUERADE_NODE } else { 0 };
     if hairpin {
         // Only a pod's own veth proves who the client is.
-        flow.flags |= Flow::MASQUERADE_ON_EXIT | if from_pod { Flow::EXEMPT } else { 0 };
+        flow.flags |= Flow::SNAT_ON_EXIT | if from_pod { Flow::EXEMPT } else { 0 };
     } else if frontend.flags & masquerading_flags != 0 {
-        flow.flags |= Flow::MASQUERADE_ON_EXIT;
+        flow.flags |= Flow::SNAT_ON_EXIT;
     }
     Ok(())
 }
@@ -265,10 +265,4 @@ fn pick_sticky(packet: &Packet, seconds: u32, cell: u32, flow: &mut Flow) -> Res
         AFFINITY.put_recent(&key, &Affinity { backend, last_used: packet.now });
     }
     Ok(())
-}
-
-/// Whether [`balance`] found a Service.
-#[inline(always)]
-pub fn is_balanced(flow: &Flow) -> bool {
-    flow.set != SetId::NONE
 }

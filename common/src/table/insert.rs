@@ -14,7 +14,7 @@ const PROBES: u32 = 128;
 /// What a record is worth: the start of its class, less the seconds that it has been idle.
 const SPENT: u32 = 1 << 20;
 const LIVE: u32 = 2 << 20;
-const PRICELESS: u32 = u32::MAX;
+const UNEVICTABLE: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -43,7 +43,7 @@ pub struct Search {
 fn worth(life: Life, now: u32) -> u32 {
     match life.is_in_use(now) {
         false => 0,
-        true if life.is_kept() || life.phase == phase::CLAIMED => PRICELESS,
+        true if life.is_kept() || life.phase == phase::CLAIMED => UNEVICTABLE,
         true => (if life.is_spent(now) { SPENT } else { LIVE }) - life.idle(now),
     }
 }
@@ -60,13 +60,13 @@ fn good_enough(probe: u32) -> u32 {
 
 #[inline(never)]
 pub fn insert<T: Table>(table: T, new: &FlowRecord, now: u32, search: &mut Search) -> Inserted {
-    (search.hash, search.worth) = (hash_of(table, &new.request), PRICELESS);
+    (search.hash, search.worth) = (hash_of(table, &new.request), UNEVICTABLE);
     T::repeat(PROBES, |probe| {
         look(table, probe, now, search);
         if search.worth <= good_enough(probe) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
     search.crowded = 0;
-    let Some(record) = table.record(search.number).filter(|_| search.worth != PRICELESS) else {
+    let Some(record) = table.record(search.number).filter(|_| search.worth != UNEVICTABLE) else {
         return Inserted::Full;
     };
     let generation = search.life.generation.wrapping_add(1);

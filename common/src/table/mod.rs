@@ -135,5 +135,5 @@ pub struct Shape {
     /// As in [`State`].
     pub flows: u32,
     /// Where the source ports of a detour end: below those that the node's sockets pick.
-    pub last_detour_port: u32,
+    pub last_host_dnat_port: u32,
 }

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::Life;
-use crate::{Flow, FlowKey, InterfaceIndex, RuleId, SetId, Tuple};
+use crate::{Flow, FlowKey, InterfaceIndex, RuleId, SetId};
 
 /// Two cache lines. [`Flow`] describes the fields that the two share.
 #[repr(C)]
@@ -41,7 +41,7 @@ impl FlowRecord {
     #[inline(always)]
     pub fn read(&self, life: Life, is_reply: bool, flow: &mut Flow) {
         let other = self.key(!is_reply);
-        reverse(&other.tuple, &mut flow.rewritten);
+        other.tuple.reverse_into(&mut flow.rewritten);
         (flow.sent, flow.received) =
             if is_reply { (life.server, life.client) } else { (life.client, life.server) };
         (flow.interface, flow.epoch, flow.set, flow.payer) =
@@ -69,7 +69,7 @@ impl FlowRecord {
             false => (&mut self.request, &mut self.reply, [flow.sent, flow.received]),
         };
         *own = *key;
-        reverse(&flow.rewritten, &mut other.tuple);
+        flow.rewritten.reverse_into(&mut other.tuple);
         (other.protocol, other.side, other._pad) = (key.protocol, flow.partner_side, [0; 2]);
         self.life = Life::zeroed().after(key.protocol, progress, now);
         (self.interface, self.epoch, self.set, self.payer) =
@@ -89,10 +89,4 @@ impl FlowRecord {
             self.life = self.life.kept();
         }
     }
-}
-
-#[inline(always)]
-fn reverse(from: &Tuple, to: &mut Tuple) {
-    (to.source, to.destination) = (from.destination, from.source);
-    (to.source_port, to.destination_port) = (from.destination_port, from.source_port);
 }

@@ -7,7 +7,7 @@ use tidegate_common::progress::{SEQUENCED, TALKING};
 use tidegate_common::table::{FlowRecord, Inserted, State};
 use tidegate_common::{Flow, FlowKey, Settings, protocol};
 
-use super::state::Step;
+use super::step::Step;
 use crate::kernel::is_set;
 use crate::kernel::maps::{Entry, FLOWS, FLOWS_PENDING, Table};
 use crate::kernel::table::{Copied, Shared, copied, state};

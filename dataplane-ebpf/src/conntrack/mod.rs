@@ -1,17 +1,18 @@
 //! Connection tracking: finding a packet's flow, and keeping it up to date.
 
 mod layout1;
-pub mod older;
+
 mod open;
 mod ports;
 mod quota;
 mod related;
 mod state;
+mod step;
 mod store;
 mod tcp;
 
 pub use open::{begin, open};
-pub use quota::pace;
+pub use quota::limit_rate;
 pub use related::{
     Entered, could_clash, expects_reply, flags_at, has_moved, inherit, only_holds_port, was_sent_direct,
 };
@@ -19,7 +20,7 @@ use tidegate_common::progress::{FINISHED, REOPENING, SEEN};
 use tidegate_common::table::{self, Life, Words};
 use tidegate_common::{DropReason, Flow, InterfaceIndex, protocol, side};
 
-use self::state::Step;
+use self::step::Step;
 use crate::kernel::table::{CURRENT, Shared};
 use crate::packet::{Judged, Kind, Packet, Part};
 use crate::wire::Tcp;
@@ -72,7 +73,7 @@ fn copy(found: store::Found, flow: &mut Flow) -> Option<Shared> {
 #[inline(always)]
 fn follow(packet: &mut Packet, record: Shared, flow: &mut Flow) -> Result<Found, DropReason> {
     let at_pod = packet.pod != InterfaceIndex::NONE;
-    let owner = if flow.has(Flow::DETOUR) { InterfaceIndex::NONE } else { flow.interface };
+    let owner = if flow.has(Flow::HOST_DNAT) { InterfaceIndex::NONE } else { flow.interface };
     if owner != packet.pod {
         return Ok(if at_pod && !is_passing_through(packet, flow) {
             Found::Leftover
@@ -117,7 +118,7 @@ fn advance(packet: &Packet, flow: &Flow, record: Shared) {
 #[inline(always)]
 fn has_new_arrival(packet: &Packet, flow: &Flow) -> bool {
     let is_request = packet.key.side == side::IN && !flow.has(Flow::REPLY) && packet.kind != Kind::Error;
-    is_request && flow.arrival() != packet.device && service::is_balanced(flow)
+    is_request && flow.arrival() != packet.device && flow.is_balanced()
 }
 
 /// A pod that routes for others sends a tuple past several veths. They would take its flow from each other
@@ -206,7 +207,7 @@ fn is_superseded(packet: &Packet, flow: &Flow) -> bool {
     if flow.has(Flow::REPLY) || !packet.can_start_connection() {
         return false;
     }
-    if service::is_balanced(flow) {
+    if flow.is_balanced() {
         return !service::still_serves(flow);
     }
     // The Service may have come after the flow, or the socket that it yielded to may have gone.
@@ -218,7 +219,7 @@ fn is_superseded(packet: &Packet, flow: &Flow) -> bool {
 }
 
 /// What one look at the table tells of a plain TCP or UDP packet.
-pub enum Glance {
+pub enum Lookup {
     Unknown,
     /// `flow` is filled in.
     Known(Shared, Life),
@@ -226,14 +227,14 @@ pub enum Glance {
 }
 
 #[inline(always)]
-pub fn glance(packet: &Packet, flow: &mut Flow) -> Glance {
+pub fn lookup(packet: &Packet, flow: &mut Flow) -> Lookup {
     if store::is_in_two_places() {
-        return Glance::Unclear;
+        return Lookup::Unclear;
     }
     match table::candidate(CURRENT, &packet.key).and_then(|it| store::Found::at(it, &packet.key, packet.now))
     {
-        Some(found) => copy(found, flow).map_or(Glance::Unclear, |record| Glance::Known(record, found.life)),
-        None => Glance::Unknown,
+        Some(found) => copy(found, flow).map_or(Lookup::Unclear, |record| Lookup::Known(record, found.life)),
+        None => Lookup::Unknown,
     }
 }
 
@@ -253,7 +254,7 @@ pub fn holds(packet: &Packet, flow: &Flow, life: Life) -> bool {
             protocol::TCP if parse::may_have_timestamp(packet) => life.server & FINISHED == 0,
             protocol::TCP => packet.tcp_flags & Tcp::SYN == 0 || life.server & REOPENING == 0,
             _ if flow.has(Flow::REPLY) => true,
-            _ if service::is_balanced(flow) => service::still_serves(flow),
+            _ if flow.is_balanced() => service::still_serves(flow),
             _ => !service::may_be_frontend(packet),
         }
 }

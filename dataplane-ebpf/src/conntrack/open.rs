@@ -6,14 +6,14 @@ use bytemuck::Zeroable;
 use tidegate_common::table::{Inserted, Search, Words};
 use tidegate_common::{DropReason, Event, Flow, progress, protocol, side};
 
-use super::{older, ports, store, tcp};
+use super::{ports, store, tcp};
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::count;
 use crate::kernel::repeat;
 use crate::kernel::stack::{Socket, socket_for};
 use crate::kernel::table::{Draft, draft};
 use crate::packet::{Kind, Packet, same};
-use crate::service;
+use crate::{older, service};
 
 /// Values of [`Draft::failure`].
 const NONE: u32 = 0;
@@ -42,7 +42,7 @@ pub fn open(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), D
     }
     let draft = draft().ok_or(DropReason::FlowInsertFailed)?;
     // A detour could not be told from a connection that the same socket makes straight to the backend.
-    let must_move = flow.has(Flow::DETOUR) | !flow.rewritten.source.is(&packet.key.tuple.source);
+    let must_move = flow.has(Flow::HOST_DNAT) | !flow.rewritten.source.is(&packet.key.tuple.source);
     (draft.search, draft.must_move) = (Search::zeroed(), must_move.into());
     repeat(ports::ATTEMPTS, |attempt| attempt_to_open(frame, packet, flow, draft, attempt));
     match draft.failure {

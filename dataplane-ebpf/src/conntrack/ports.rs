@@ -30,12 +30,13 @@ pub fn range() -> (u16, u16) {
 #[inline(never)]
 pub fn pick(flow: &mut Flow, protocol: u8, attempt: u32) {
     let (first, last) = range();
-    let last = if flow.has(Flow::DETOUR) { shape(|shape| &shape.last_detour_port) } else { last.into() };
+    let last =
+        if flow.has(Flow::HOST_DNAT) { shape(|shape| &shape.last_host_dnat_port) } else { last.into() };
     let ports = last - u32::from(first) + 1;
     let [high, low]: [u64; 2] = bytemuck::cast(flow.rewritten.destination);
     let backend = [high, low, u64::from(protocol) << 16 | u64::from(flow.rewritten.destination_port.number)];
     let hash = backend.into_iter().fold(0, |hash, word| mix(hash ^ word, CURRENT.seed()));
-    let place = match port_cursor((hash >> 32) as u32 ^ u32::from(flow.flags & Flow::DETOUR)) {
+    let place = match port_cursor((hash >> 32) as u32 ^ u32::from(flow.flags & Flow::HOST_DNAT)) {
         Some(cursor) if attempt < IN_TURN => {
             // Two CPUs may read the same turn. One of them then tries again.
             let turn = cursor.read(|turn| *turn);
@@ -49,7 +50,7 @@ pub fn pick(flow: &mut Flow, protocol: u8, attempt: u32) {
 
 /// How many seconds an answered flow must have been silent to lose its port. Its client may yet go on.
 #[inline(always)]
-fn patience(attempt: u32) -> u32 {
+fn port_reuse_timeout(attempt: u32) -> u32 {
     match attempt {
         ..IN_TURN => 15,
         IN_TURN..16 => 5,
@@ -68,10 +69,10 @@ pub fn make_way(packet: &Packet, key: &FlowKey, attempt: u32) -> bool {
             attempt >= UNSAFE_ATTEMPT || record.view(|old| tcp::would_accept(old, packet))
         }
         phase::CLOSED | phase::RESET => true,
-        _ => life.is_spent(packet.now) && life.idle(packet.now) >= patience(attempt),
+        _ => life.is_spent(packet.now) && life.idle(packet.now) >= port_reuse_timeout(attempt),
     };
-    let is_in_vain = attempt >= EVICTING_ATTEMPT && is_quiet && !life.is_lasting();
-    let has_ended = (is_over || is_in_vain) && store::end(record, life);
+    let is_evictable = attempt >= EVICTING_ATTEMPT && is_quiet && !life.is_lasting();
+    let has_ended = (is_over || is_evictable) && store::end(record, life);
     if has_ended {
         CURRENT.count(if is_over { Eviction::Spent } else { Eviction::Live });
     }

@@ -14,16 +14,16 @@ use crate::packet::Packet;
 const PAIR: u32 = 2;
 
 #[inline(always)]
-fn usage(payer: &InterfaceIndex) -> Option<Entry<FlowUsage>> {
-    FLOW_USAGE.entry(payer).or_else(|| {
-        FLOW_USAGE.put_new(payer, &FlowUsage::zeroed());
-        FLOW_USAGE.entry(payer)
+fn usage(quota_owner: &InterfaceIndex) -> Option<Entry<FlowUsage>> {
+    FLOW_USAGE.entry(quota_owner).or_else(|| {
+        FLOW_USAGE.put_new(quota_owner, &FlowUsage::zeroed());
+        FLOW_USAGE.entry(quota_owner)
     })
 }
 
 /// A full table evicts the oldest flows that are not kept, whoever made them. So that room is shared by rate.
 #[inline(never)]
-pub fn pace(packet: &Packet) -> Result<(), DropReason> {
+pub fn limit_rate(packet: &Packet) -> Result<(), DropReason> {
     let Some(usage) = usage(&packet.pod) else { return Ok(()) };
     let (second, opened) = usage.read(|usage| (usage.second, usage.opened));
     let opened = if second == packet.now { opened } else { 0 };

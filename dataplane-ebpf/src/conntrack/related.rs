@@ -3,19 +3,19 @@
 use tidegate_common::table::Words;
 use tidegate_common::{Flow, FlowKey, Interface, InterfaceIndex, MARK_EGRESS, SetId, protocol, side};
 
-use super::{older, ports, store};
+use super::{ports, store};
 use crate::kernel::frame::{Frame, Skb};
 use crate::kernel::maps::{INTERFACES, NODE_ADDRESSES, Table};
 use crate::kernel::table::other_key;
-use crate::packet::{Kind, Packet, reverse};
-use crate::service;
+use crate::packet::{Kind, Packet};
+use crate::{older, service};
 
 /// The flow that the packet's reverse would find on `side`.
 #[inline(always)]
 fn of_reverse(side: u8, packet: &Packet) -> Option<store::Found> {
     let key = other_key(packet.is_dry_run)?;
     *key = FlowKey { side, ..packet.key };
-    reverse(&packet.key.tuple, &mut key.tuple);
+    packet.key.tuple.reverse_into(&mut key.tuple);
     store::find(key, packet.now)
 }
 
@@ -55,7 +55,7 @@ pub enum Entered {
     /// It is a pod's answer, and no new connection.
     AsReply,
     AsItIs,
-    ToMasquerade,
+    ToSnat,
 }
 
 /// For a connection that is leaving the node, takes over what was decided where it came in.
@@ -66,23 +66,24 @@ pub fn inherit(packet: &Packet, flow: &mut Flow) -> Entered {
     if packet.kind == Kind::Opening && found.life.is_closed() {
         return Entered::Unseen;
     }
-    let (flags, marks, payer) = found.record.view(|entered| (entered.flags, entered.marks, entered.payer));
+    let (flags, marks, quota_owner) =
+        found.record.view(|entered| (entered.flags, entered.marks, entered.payer));
     let from_pod = found.record.view(|entered| entered.interface != InterfaceIndex::NONE);
     if !found.is_reply {
-        return if from_pod && flags & Flow::DETOUR == 0 { Entered::AsReply } else { Entered::Unseen };
+        return if from_pod && flags & Flow::HOST_DNAT == 0 { Entered::AsReply } else { Entered::Unseen };
     }
-    if payer != InterfaceIndex::NONE {
-        flow.payer = payer;
+    if quota_owner != InterfaceIndex::NONE {
+        flow.payer = quota_owner;
     }
     flow.marks |= marks & MARK_EGRESS;
     flow.flags |= flags & Flow::EXEMPT;
-    if flags & Flow::DETOUR != 0 {
+    if flags & Flow::HOST_DNAT != 0 {
         flow.flags |= Flow::REPLY_BY_LOOPBACK;
     }
-    if flags & (Flow::TRANSLATED | Flow::DETOUR) == Flow::TRANSLATED && from_pod {
+    if flags & (Flow::TRANSLATED | Flow::HOST_DNAT) == Flow::TRANSLATED && from_pod {
         flow.flags |= Flow::REPLY_BY_NODE;
     }
-    if flags & Flow::MASQUERADE_ON_EXIT == 0 { Entered::AsItIs } else { Entered::ToMasquerade }
+    if flags & Flow::SNAT_ON_EXIT == 0 { Entered::AsItIs } else { Entered::ToSnat }
 }
 
 /// Whether a connection that is leaving needs a flow only so that its replies are not taken for another flow's, or
@@ -139,5 +140,5 @@ fn looks_like_request(packet: &Packet) -> bool {
 pub fn only_holds_port(packet: &Packet, flow: &Flow) -> bool {
     packet.key.side == side::OUT
         && packet.pod == InterfaceIndex::NONE
-        && !flow.has(Flow::REPLY | Flow::DETOUR | Flow::DIRECT | Flow::REPLY_BY_LOOPBACK)
+        && !flow.has(Flow::REPLY | Flow::HOST_DNAT | Flow::DIRECT | Flow::REPLY_BY_LOOPBACK)
 }

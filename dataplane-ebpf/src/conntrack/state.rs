@@ -4,9 +4,9 @@ use tidegate_common::progress::{CONFIRMED, REOPENING, SEEN, TALKING};
 use tidegate_common::table::{Life, Words};
 use tidegate_common::{Flow, protocol};
 
+use super::step::Step;
 use super::{layout1, quota, tcp};
 use crate::kernel::table::Shared;
-use crate::packet::{Kind, Packet};
 
 /// netfilter's: how long UDP must have gone on to be a stream.
 const STREAM_SECONDS: u32 = 2;
@@ -14,55 +14,6 @@ const STREAM_SECONDS: u32 = 2;
 const DNS: [u16; 3] = [53, 1053, 5353];
 /// Only the other direction competes.
 const ATTEMPTS: u32 = 3;
-
-/// All that progress depends on, so that the quick try need not put its packet into memory.
-pub struct Step {
-    pub sequence: u32,
-    pub acknowledgement: u32,
-    /// The sequence numbers that the segment takes.
-    pub span: u32,
-    pub timestamp: u32,
-    pub now: u32,
-    /// The flow's.
-    pub flags: u16,
-    pub protocol: u8,
-    pub tcp_flags: u8,
-    pub is_opening: bool,
-    /// The progress of the sender, and of the receiver.
-    pub sent: u8,
-    pub received: u8,
-}
-
-impl Step {
-    #[inline(always)]
-    pub fn of(packet: &Packet, flow: &Flow) -> Self {
-        let &Packet { sequence, acknowledgement, timestamp, now, tcp_flags, .. } = packet;
-        Self {
-            sequence,
-            acknowledgement,
-            span: tcp::span(packet),
-            timestamp,
-            now,
-            flags: flow.flags,
-            protocol: packet.key.protocol,
-            tcp_flags,
-            is_opening: packet.kind == Kind::Opening && packet.has_ports(),
-            sent: 0,
-            received: 0,
-        }
-    }
-
-    #[inline(always)]
-    pub fn has(&self, flags: u16) -> bool {
-        self.flags & flags != 0
-    }
-
-    /// Turns the client's and the server's progress into the sender's and the receiver's, and back.
-    #[inline(always)]
-    fn turn(&self, [first, second]: [u8; 2]) -> [u8; 2] {
-        if self.has(Flow::REPLY) { [second, first] } else { [first, second] }
-    }
-}
 
 /// `life` is the record's when it was found.
 #[inline(never)]

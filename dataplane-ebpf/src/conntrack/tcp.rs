@@ -5,7 +5,7 @@ use tidegate_common::Flow;
 use tidegate_common::progress::{CONFIRMED, FINISHED, REOPENING, RESET, SEEN, SEQUENCED, WAITING};
 use tidegate_common::table::{FlowRecord, Words};
 
-use super::state::Step;
+use super::step::Step;
 use crate::kernel::table::Shared;
 use crate::packet::Packet;
 use crate::wire::Tcp;
@@ -27,16 +27,9 @@ fn is_after(a: u32, b: u32) -> bool {
     a.wrapping_sub(b).wrapping_sub(1) < i32::MAX as u32
 }
 
-/// The sequence numbers that the segment takes.
-#[inline(always)]
-pub fn span(packet: &Packet) -> u32 {
-    let data = packet.length.wrapping_sub(packet.payload.wrapping_sub(packet.network).into());
-    data + u32::from(packet.tcp_flags & Tcp::FIN) + u32::from(packet.tcp_flags & Tcp::SYN) / 2
-}
-
 #[inline(always)]
 pub fn end_of(packet: &Packet) -> u32 {
-    packet.sequence.wrapping_add(span(packet))
+    packet.sequence.wrapping_add(packet.sequence_span())
 }
 
 /// The sender's place in `next`, and the receiver's.

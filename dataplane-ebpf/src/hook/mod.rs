@@ -1,7 +1,7 @@
 //! The entry points. Each runs one handler, and turns its result into a verdict and a count.
 
 mod pod;
-mod quick;
+
 mod uplink;
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
@@ -11,20 +11,12 @@ use aya_ebpf::programs::{TcContext, XdpContext};
 use aya_log_ebpf::debug;
 use tidegate_common::{DropReason, Event, Flow, InterfaceIndex, Settings, side};
 
+use crate::action::Action;
 use crate::kernel::frame::{Frame, Skb, Xdp};
 use crate::kernel::maps::{count, count_drop, with_workspace};
 use crate::kernel::{is_set, padded_label};
 use crate::packet::Packet;
-use crate::{detour, nat, observe, reject};
-
-pub enum Verdict {
-    /// On to the hook's other programs, and then the stack or the device.
-    Pass,
-    /// Redirected, with the number that the program must return.
-    Sent(i32),
-}
-
-type Outcome = Result<Verdict, DropReason>;
+use crate::{flow_cache, host_dnat, nat, observe, reject};
 
 /// The packet's mark on a refusal from `to_pod`, which enters the node as if the pod had sent it. No pod can
 /// forge it: a packet loses its mark when it leaves a network namespace.
@@ -51,7 +43,7 @@ pub fn uplink_xdp_idle(_: XdpContext) -> u32 {
 /// With two callers, its closures would become functions, for whose frames Linux 6.1 has no stack left.
 #[inline(always)]
 fn in_driver(frame: Xdp) -> u32 {
-    if let Some(action) = quick::in_xdp(frame) {
+    if let Some(action) = flow_cache::in_xdp(frame) {
         return action;
     }
     let action = with_workspace(
@@ -61,10 +53,10 @@ fn in_driver(frame: Xdp) -> u32 {
             (packet.key.side, packet.device) = (side::IN, frame.interface());
             match uplink::fast_path(frame, packet, flow) {
                 // Only tc can turn the packet into a refusal.
-                Ok(Verdict::Pass) | Err(DropReason::NoBackend) => XDP_PASS,
-                Ok(Verdict::Sent(action)) => action as u32,
+                Ok(Action::Pass) | Err(DropReason::NoBackend) => XDP_PASS,
+                Ok(Action::Redirect(action)) => action as u32,
                 Err(reason) => {
-                    packet.fate = reason;
+                    packet.drop_reason = reason;
                     report(packet);
                     XDP_DROP
                 }
@@ -100,21 +92,27 @@ pub fn to_pod(context: TcContext) -> i32 {
 }
 
 #[inline(always)]
-fn at_uplink<const SIDE: u8>(skb: Skb, handler: impl FnOnce(Skb, &mut Packet, &mut Flow) -> Outcome) -> i32 {
-    if let Some(action) = quick::in_tc::<SIDE, false>(skb) {
+fn at_uplink<const SIDE: u8>(
+    skb: Skb,
+    handler: impl FnOnce(Skb, &mut Packet, &mut Flow) -> Result<Action, DropReason>,
+) -> i32 {
+    if let Some(action) = flow_cache::in_tc::<SIDE, false>(skb) {
         return action;
     }
     let action = with_workspace(0, |packet, flow| {
         (packet.key.side, packet.device) = (SIDE, skb.interface());
-        let action = action_for(handler(skb, packet, flow), packet);
-        if packet.is_dropped { turn_away(skb, packet) } else { action }
+        let action = return_code(handler(skb, packet, flow), packet);
+        if packet.is_dropped { drop_packet(skb, packet) } else { action }
     });
     action.unwrap_or(TC_ACT_SHOT)
 }
 
 #[inline(always)]
-fn at_pod<const SIDE: u8>(skb: Skb, handler: impl FnOnce(Skb, &mut Packet, &mut Flow) -> Outcome) -> i32 {
-    if let Some(action) = quick::in_tc::<SIDE, true>(skb) {
+fn at_pod<const SIDE: u8>(
+    skb: Skb,
+    handler: impl FnOnce(Skb, &mut Packet, &mut Flow) -> Result<Action, DropReason>,
+) -> i32 {
+    if let Some(action) = flow_cache::in_tc::<SIDE, true>(skb) {
         return action;
     }
     // A pod's programs are never attached to `lo`. There it is a test run, which names the veth itself.
@@ -123,23 +121,23 @@ fn at_pod<const SIDE: u8>(skb: Skb, handler: impl FnOnce(Skb, &mut Packet, &mut 
         if packet.pod == InterfaceIndex::LOOPBACK {
             (packet.is_dry_run, packet.pod.id) = (true, skb.control_word());
         }
-        let action = action_for(handler(skb, packet, flow), packet);
+        let action = return_code(handler(skb, packet, flow), packet);
         if packet.is_dry_run {
             return observe::answer_dry_run(skb, packet, flow).map_or(TC_ACT_SHOT, |()| action);
         }
         observe::note(packet, flow);
-        if packet.is_dropped { turn_away(skb, packet) } else { action }
+        if packet.is_dropped { drop_packet(skb, packet) } else { action }
     });
     action.unwrap_or(TC_ACT_SHOT)
 }
 
 #[inline(always)]
-fn action_for(outcome: Outcome, packet: &mut Packet) -> i32 {
-    match outcome {
-        Ok(Verdict::Pass) => TC_ACT_UNSPEC,
-        Ok(Verdict::Sent(action)) => action,
+fn return_code(result: Result<Action, DropReason>, packet: &mut Packet) -> i32 {
+    match result {
+        Ok(Action::Pass) => TC_ACT_UNSPEC,
+        Ok(Action::Redirect(action)) => action,
         Err(reason) => {
-            (packet.fate, packet.is_dropped) = (reason, true);
+            (packet.drop_reason, packet.is_dropped) = (reason, true);
             TC_ACT_SHOT
         }
     }
@@ -148,7 +146,7 @@ fn action_for(outcome: Outcome, packet: &mut Packet) -> i32 {
 /// Counts a drop, and tells the sender if its reason calls for that. Nothing follows it in its caller, so
 /// the verifier walks it once.
 #[inline(never)]
-fn turn_away(skb: Skb, packet: &Packet) -> i32 {
+fn drop_packet(skb: Skb, packet: &Packet) -> i32 {
     report(packet);
     if !reject::answer(skb, packet) {
         return TC_ACT_SHOT;
@@ -165,7 +163,7 @@ fn turn_away(skb: Skb, packet: &Packet) -> i32 {
                 false if packet.is_handed_over => Flow::HANDED_OVER,
                 false => 0,
             };
-            if detour::return_to_client(skb, flags, InterfaceIndex::LOOPBACK).is_err() {
+            if host_dnat::return_to_client(skb, flags, InterfaceIndex::LOOPBACK).is_err() {
                 return TC_ACT_SHOT;
             }
         }
@@ -179,26 +177,26 @@ fn turn_away(skb: Skb, packet: &Packet) -> i32 {
 
 /// Rewrites the packet if its flow says so, and lets it go on.
 #[inline(always)]
-fn pass(skb: Skb, packet: &Packet, flow: &Flow) -> Outcome {
+fn pass(skb: Skb, packet: &Packet, flow: &Flow) -> Result<Action, DropReason> {
     if flow.has(Flow::TRANSLATED) {
         nat::rewrite(skb, packet, &flow.rewritten, false)?;
         count(Event::Translated);
     }
     if flow.has(Flow::REPLY) && flow.has(Flow::REPLY_BY_LOOPBACK) {
-        return detour::send_home(skb, packet);
+        return host_dnat::send_to_loopback(skb, packet);
     }
-    Ok(Verdict::Pass)
+    Ok(Action::Pass)
 }
 
 /// Unless debug events were asked for at load time, the verifier removes the logging.
 #[inline(never)]
 fn report(packet: &Packet) {
-    count_drop(packet.fate);
+    count_drop(packet.drop_reason);
     let tuple = &packet.key.tuple;
     debug!(
         (),
         "drop {} protocol {} [{:i}]:{} -> [{:i}]:{}",
-        padded_label(packet.fate),
+        padded_label(packet.drop_reason),
         packet.key.protocol,
         tuple.source.octets,
         tuple.source_port.number,

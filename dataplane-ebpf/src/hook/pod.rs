@@ -1,37 +1,38 @@
 //! The host side of a pod's veth.
 
 use aya_ebpf::bindings::TC_ACT_REDIRECT;
-use tidegate_common::{Address, Flow, Interface, side};
+use tidegate_common::{Address, DropReason, Flow, Interface, side};
 
-use super::{Outcome, Verdict, pass};
+use super::pass;
+use crate::action::Action;
 use crate::conntrack::{self, Entered, Found};
 use crate::kernel::frame::{Frame, Skb};
 use crate::kernel::maps::{FIRST_VETHS, POLICY_PODS, Table};
 use crate::packet::Packet;
 use crate::parse::parse;
-use crate::{forward, nat, observe, policy, route, service};
+use crate::{forward, nat, observe, older, policy, route, service};
 
 /// Source check, Service translation, egress policy.
 #[inline(always)]
-pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
+pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Result<Action, DropReason> {
     if let Err(why) = parse(skb, skb.ether_type(), packet) {
-        return policy::decide_unparsed(packet.pod, true, why).map(|()| Verdict::Pass);
+        return policy::decide_unparsed(packet.pod, true, why).map(|()| Action::Pass);
     }
     let found = conntrack::track(packet, flow)?;
     if found != Found::Known {
         conntrack::begin(packet, flow);
         match choose_lane(skb, packet) {
-            Lane::ByFirstVeth => return Ok(Verdict::Sent(TC_ACT_REDIRECT)),
+            Lane::ByFirstVeth => return Ok(Action::Redirect(TC_ACT_REDIRECT)),
             Lane::PodNetwork if found != Found::Foreign => {}
-            _ => return Ok(Verdict::Pass),
+            _ => return Ok(Action::Pass),
         }
         if packet.can_start_connection() {
             service::balance(skb, packet, flow)?;
         }
-        conntrack::older::suspect(packet, flow);
+        older::flag_candidate(packet, flow);
         policy::decide(packet, flow)?;
         if packet.is_trackable() {
-            conntrack::pace(packet)?;
+            conntrack::limit_rate(packet)?;
             conntrack::open(skb, packet, flow)?;
         }
     }
@@ -43,26 +44,26 @@ pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
 
 /// Ingress policy, masquerade, reverse translation.
 #[inline(always)]
-pub fn to(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
+pub fn to(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Result<Action, DropReason> {
     if let Err(why) = parse(skb, skb.ether_type(), packet) {
-        return policy::decide_unparsed(packet.pod, false, why).map(|()| Verdict::Pass);
+        return policy::decide_unparsed(packet.pod, false, why).map(|()| Action::Pass);
     }
     let found = conntrack::track(packet, flow)?;
     if found != Found::Known {
         conntrack::begin(packet, flow);
         if found == Found::Foreign || is_only_bridged(packet, &packet.key.tuple.destination) {
-            return Ok(Verdict::Pass);
+            return Ok(Action::Pass);
         }
         if skb.is_from_node() && !flow.has(Flow::REPLY) {
             flow.flags |= Flow::EXEMPT;
         }
         let entered = conntrack::inherit(packet, flow);
-        conntrack::older::suspect(packet, flow);
+        older::flag_candidate(packet, flow);
         policy::decide(packet, flow)?;
         if packet.is_trackable() {
             // A connection that began before the veth had hooks must keep the source that it has.
-            if entered == Entered::ToMasquerade && packet.can_start_connection() {
-                nat::masquerade(skb, packet, packet.pod, flow)?;
+            if entered == Entered::ToSnat && packet.can_start_connection() {
+                nat::snat(skb, packet, packet.pod, flow)?;
             }
             conntrack::open(skb, packet, flow)?;
         }
@@ -105,10 +106,10 @@ fn is_only_bridged(packet: &Packet, own: &Address) -> bool {
 }
 
 #[inline(always)]
-fn let_through(skb: Skb, packet: &Packet, flow: &Flow) -> Outcome {
+fn let_through(skb: Skb, packet: &Packet, flow: &Flow) -> Result<Action, DropReason> {
     if packet.is_dry_run {
-        return Ok(Verdict::Pass);
+        return Ok(Action::Pass);
     }
-    observe::copy_marks(skb, flow);
+    observe::export_marks(skb, flow);
     pass(skb, packet, flow)
 }

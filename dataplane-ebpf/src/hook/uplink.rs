@@ -5,46 +5,47 @@ use core::mem::offset_of;
 use aya_ebpf::bindings::TC_ACT_REDIRECT;
 use tidegate_common::{DropReason, Flow, Interface, InterfaceIndex, side};
 
-use super::{Outcome, Verdict, pass};
+use super::pass;
+use crate::action::Action;
 use crate::conntrack::{self, Entered, Found};
 use crate::kernel::frame::{Frame, Skb, Xdp};
 use crate::kernel::maps::{BRIDGE_PORTS, INTERFACES, Table};
 use crate::packet::{Kind, Packet};
 use crate::parse::parse;
 use crate::wire::{Be16, Macs, ethernet};
-use crate::{detour, forward, nat, route, service};
+use crate::{forward, host_dnat, nat, older, route, service};
 
 /// Forwards direct flows. Any other packet meets [`ingress`] next, which finds the backend chosen here.
 #[inline(always)]
-pub fn fast_path(frame: Xdp, packet: &mut Packet, flow: &mut Flow) -> Outcome {
-    let Ok(ether_type) = frame.load::<Be16>(ethernet::TYPE_OFFSET) else { return Ok(Verdict::Pass) };
+pub fn fast_path(frame: Xdp, packet: &mut Packet, flow: &mut Flow) -> Result<Action, DropReason> {
+    let Ok(ether_type) = frame.load::<Be16>(ethernet::TYPE_OFFSET) else { return Ok(Action::Pass) };
     if parse(frame, ether_type.get(), packet).is_err() {
-        return Ok(Verdict::Pass);
+        return Ok(Action::Pass);
     }
     match conntrack::track(packet, flow)? {
         // A repeated SYN may mean that the next hop's MAC address is stale. tc makes the kernel check it.
-        Found::Known if packet.kind == Kind::Opening => return Ok(Verdict::Pass),
+        Found::Known if packet.kind == Kind::Opening => return Ok(Action::Pass),
         Found::Known => {}
-        Found::Foreign => return Ok(Verdict::Pass),
-        _ if !has_own_mac(frame, offset_of!(Macs, destination)) => return Ok(Verdict::Pass),
+        Found::Foreign => return Ok(Action::Pass),
+        _ if !has_own_mac(frame, offset_of!(Macs, destination)) => return Ok(Action::Pass),
         // tc may hand it to `lo`.
-        _ if route::is_reply_encrypted(packet) => return Ok(Verdict::Pass),
+        _ if route::is_reply_encrypted(packet) => return Ok(Action::Pass),
         _ => admit(frame, packet, flow)?,
     }
-    if flow.has(Flow::DIRECT) { forward::in_xdp(frame, packet, flow) } else { Ok(Verdict::Pass) }
+    if flow.has(Flow::DIRECT) { forward::in_xdp(frame, packet, flow) } else { Ok(Action::Pass) }
 }
 
 #[inline(always)]
-pub fn ingress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
+pub fn ingress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Result<Action, DropReason> {
     if skb.has_vlan_tag() || !is_for_node(skb, packet) || !parses(skb, packet) {
-        return Ok(Verdict::Pass);
+        return Ok(Action::Pass);
     }
-    if detour::is_handed_over(skb, packet) {
-        return detour::send_home(skb, packet);
+    if host_dnat::is_handed_over(skb, packet) {
+        return host_dnat::send_to_loopback(skb, packet);
     }
     match conntrack::track(packet, flow)? {
         Found::Known => {}
-        Found::Foreign => return Ok(Verdict::Pass),
+        Found::Foreign => return Ok(Action::Pass),
         _ => admit(skb, packet, flow)?,
     }
     if flow.has(Flow::DIRECT) { forward::in_tc(skb, packet, flow) } else { pass(skb, packet, flow) }
@@ -52,10 +53,10 @@ pub fn ingress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
 
 /// Undoes the translation for local backends, masquerades, and serves the node's own processes.
 #[inline(always)]
-pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
+pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Result<Action, DropReason> {
     packet.device_flags = route::flags_of(skb.interface());
     if skb.has_vlan_tag() || !parses(skb, packet) {
-        return Ok(Verdict::Pass);
+        return Ok(Action::Pass);
     }
     // The node's own error about a direct flow, whose packet it was handed to encrypt.
     if is_on_loopback(skb)
@@ -65,9 +66,9 @@ pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
         packet.key.side = side::IN;
     }
     if is_passing_direct(skb, packet) {
-        return Ok(Verdict::Pass);
+        return Ok(Action::Pass);
     }
-    detour::note_origin(skb, packet);
+    host_dnat::note_origin(skb, packet);
     let found = conntrack::track(packet, flow)?;
     let is_ours = match found {
         // The entry of an uplink's hook, for a connection whose route has since been turned to `lo`.
@@ -75,26 +76,28 @@ pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Outcome {
         _ => found != Found::Foreign && packet.can_start_connection() && plan_exit(skb, packet, flow)?,
     };
     if !is_ours {
-        if !is_on_loopback(skb) && has_lost_its_node(skb, packet) {
+        if !is_on_loopback(skb) && is_orphaned_service_segment(skb, packet) {
             packet.must_reset = true;
             return Err(DropReason::NoRoute);
         }
-        let is_sent = is_on_loopback(skb) && detour::let_go(skb, packet)?;
-        return Ok(if is_sent { Verdict::Sent(TC_ACT_REDIRECT) } else { Verdict::Pass });
+        let is_sent = is_on_loopback(skb) && host_dnat::route_unserved(skb, packet)?;
+        return Ok(if is_sent { Action::Redirect(TC_ACT_REDIRECT) } else { Action::Pass });
     }
     if found != Found::Known {
         conntrack::open(skb, packet, flow)?;
     }
-    if flow.has(Flow::DETOUR) {
-        return detour::follow(skb, packet, flow);
+    if flow.has(Flow::HOST_DNAT) {
+        return host_dnat::follow(skb, packet, flow);
     }
     if flow.has(Flow::DIRECT) {
         return forward::in_tc(skb, packet, flow);
     }
-    if route::strays(flow, skb.interface()) && !is_on_loopback(skb) && forward::turn_back(skb, packet, flow)?
+    if route::is_off_return_path(flow, skb.interface())
+        && !is_on_loopback(skb)
+        && forward::return_by_arrival(skb, packet, flow)?
     {
         forward::ensure_ethernet(skb, packet)?;
-        return Ok(Verdict::Sent(TC_ACT_REDIRECT));
+        return Ok(Action::Redirect(TC_ACT_REDIRECT));
     }
     pass(skb, packet, flow)
 }
@@ -107,7 +110,7 @@ fn plan_exit(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<bool, DropRea
         return Ok(false);
     }
     match conntrack::inherit(packet, flow) {
-        Entered::ToMasquerade => nat::masquerade(skb, packet, skb.interface(), flow).map(|()| true),
+        Entered::ToSnat => nat::snat(skb, packet, skb.interface(), flow).map(|()| true),
         Entered::AsReply => Ok(false),
         Entered::AsItIs => Ok(flow.has(Flow::REPLY_BY_LOOPBACK)),
         Entered::Unseen if !packet.is_handed_over && route::has_flag(skb.came_from(), Interface::UPLINK) => {
@@ -123,8 +126,8 @@ fn plan_exit(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<bool, DropRea
                 return Ok(false);
             }
             service::balance(skb, packet, flow)?;
-            if service::is_balanced(flow) {
-                return detour::begin(skb, packet, flow).map(|()| true);
+            if flow.is_balanced() {
+                return host_dnat::begin(skb, packet, flow).map(|()| true);
             }
             if is_on_loopback(skb) {
                 // The reply leaves by `lo` too.
@@ -147,8 +150,8 @@ fn is_passing_direct(skb: Skb, packet: &Packet) -> bool {
 
 /// Whether the node is forwarding a segment for a Service that another node served, and no longer does.
 #[inline(never)]
-fn has_lost_its_node(skb: Skb, packet: &Packet) -> bool {
-    conntrack::older::is_orphan(packet, true)
+fn is_orphaned_service_segment(skb: Skb, packet: &Packet) -> bool {
+    older::is_orphan(packet, true)
         && service::is_frontend(packet)
         && route::has_flag(skb.came_from(), Interface::UPLINK)
         // A backend may have a frontend's address and port.
@@ -190,7 +193,7 @@ fn admit(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), Drop
     if packet.can_start_connection() {
         service::balance(frame, packet, flow)?;
     }
-    if service::is_balanced(flow) {
+    if flow.is_balanced() {
         flow.epoch = packet.device.id;
         forward::choose_path(frame, packet, flow)?;
         conntrack::open(frame, packet, flow)?;

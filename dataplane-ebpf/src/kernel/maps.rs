@@ -6,13 +6,12 @@ use aya_ebpf::bindings::{BPF_ANY, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use tidegate_common::routing::{Bridge, Covered, NextHop};
 use tidegate_common::*;
 
 use super::is_set;
 use crate::packet::Packet;
-use crate::route_cache::CachedRoute;
 
 /// Takes memory as it fills.
 type Hash<K, V, const CAPACITY: usize> = HashMap<K, V, CAPACITY, { BPF_F_NO_PREALLOC as usize }>;
@@ -128,8 +127,21 @@ static VERDICTS: RingBuf<Record, { capacity::VERDICTS }> = RingBuf::new();
 #[btf_map(name = "verdict_budgets")]
 static VERDICT_BUDGETS: PerCpuArray<[u32; 2], { outcome::COUNT }> = PerCpuArray::new();
 
-#[btf_map(name = "route_cache")]
+/// An entry of `route_cache`. All CPUs share it with no lock, so a reader may see parts of two.
+#[repr(C, align(8))]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct CachedRoute {
+    /// The hash of the lookup, less the other words, so that a torn entry matches no lookup.
+    pub check: u64,
+    /// The timer tick of the lookup.
+    pub since: u32,
+    pub exit: InterfaceIndex,
+    /// The next hop's MAC addresses and the longest packet that fits, or the SNAT address.
+    pub answer: [u32; 4],
+}
+
 /// The flag starts it on a page, so that each pair has one cache line.
+#[btf_map(name = "route_cache")]
 static ROUTE_CACHE: Array<[CachedRoute; 2], { capacity::ROUTE_CACHE }, { BPF_F_MMAPABLE as usize }> =
     Array::new();
 

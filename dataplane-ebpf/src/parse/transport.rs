@@ -7,7 +7,7 @@ use tidegate_common::{InterfaceIndex, protocol, side};
 use super::{Unparsed, holds, ip};
 use crate::kernel::frame::Frame;
 use crate::kernel::repeat;
-use crate::packet::{Kind, Packet, Part, reverse};
+use crate::packet::{Kind, Packet, Part};
 use crate::wire::{Icmp, Ports, Sctp, Tcp, Udp, icmp4, icmp6};
 
 /// An echo has its id as the client's port and this as the server's, so that the reply is its reverse.
@@ -179,7 +179,7 @@ fn follow_quote(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> 
     let genuine = outer.destination.is(&inner.source) && (!from_pod || outer.source.is(&inner.destination));
     if genuine && quoted.part != Part::LaterFragment && holds(packet, u32::from(quoted.transport) + 8) {
         packet.reporter = outer.source;
-        reverse(inner, &mut packet.key.tuple);
+        inner.reverse_into(&mut packet.key.tuple);
         packet.key.protocol = quoted.key.protocol;
         packet.payload = quoted.transport;
         packet.kind = Kind::Error;

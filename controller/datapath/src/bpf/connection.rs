@@ -78,7 +78,7 @@ impl Connection {
             if is_reply { (new_to, new_from, from) } else { (from, to, new_to) };
         let direction =
             if (key.side == side::IN) != is_reply { Direction::Egress } else { Direction::Ingress };
-        let at_pod = flow.interface != InterfaceIndex::NONE && !flow.has(Flow::DETOUR);
+        let at_pod = flow.interface != InterfaceIndex::NONE && !flow.has(Flow::HOST_DNAT);
         Self {
             protocol: key.protocol,
             client,

@@ -151,13 +151,13 @@ fn read_usage(map: &RawMap) -> Result<BTreeMap<InterfaceIndex, FlowUsage>> {
 /// Replaces the programs' running counts, so that no error in them outlives a sweep.
 fn correct_usage(map: &RawMap, shares: BTreeMap<InterfaceIndex, u32>) -> Result<()> {
     let known = read_usage(map)?;
-    for payer in known.keys().filter(|payer| !shares.contains_key(payer)) {
-        map.delete(bytes_of(payer))?;
+    for quota_owner in known.keys().filter(|quota_owner| !shares.contains_key(quota_owner)) {
+        map.delete(bytes_of(quota_owner))?;
     }
-    for (payer, entries) in shares {
-        let usage = known.get(&payer).copied().unwrap_or_default();
+    for (quota_owner, entries) in shares {
+        let usage = known.get(&quota_owner).copied().unwrap_or_default();
         if usage.entries != entries {
-            map.put(bytes_of(&payer), bytes_of(&FlowUsage { entries, ..usage }))?;
+            map.put(bytes_of(&quota_owner), bytes_of(&FlowUsage { entries, ..usage }))?;
         }
     }
     Ok(())

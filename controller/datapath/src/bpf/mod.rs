@@ -36,7 +36,9 @@ pub use layout::check_layout;
 pub use preflight::{
     Lack, check_kernel, check_kernel_version, check_pin_dir, check_privileges, prepare_pin_dir,
 };
-pub use programs::detour_ports;
+pub use programs::host_dnat_ports;
+// MERGE: the binary still says `detour_ports`.
+pub use programs::host_dnat_ports as detour_ports;
 pub use programs::{Program, Programs, Recipe, SHORTCUT_LIFE};
 pub use routing::{NextHops, RoutingTables};
 pub use store::KernelStore;

@@ -123,8 +123,8 @@ impl Programs {
         let mut shape = table.shape();
         let mut settings = recipe.settings(shape.flows)?;
         settings.flags |= table.flags();
-        shape.last_detour_port =
-            (*detour_ports(settings.first_source_port..=settings.last_source_port).end()).into();
+        shape.last_host_dnat_port =
+            (*host_dnat_ports(settings.first_source_port..=settings.last_source_port).end()).into();
 
         let log_level = if debug_events { Level::Debug as u8 } else { 0 };
         let verifier_log = match std::env::var_os("TIDEGATE_VERIFIER_LOG") {
@@ -245,7 +245,7 @@ impl Programs {
 
 /// The source ports for the node's own connections to Services. Once translated, one of those could not be told from
 /// a socket's that has its port, so they end below the kernel's ephemeral ports if that leaves enough.
-pub fn detour_ports(all: RangeInclusive<u16>) -> RangeInclusive<u16> {
+pub fn host_dnat_ports(all: RangeInclusive<u16>) -> RangeInclusive<u16> {
     const FEWEST: u16 = 1024;
     const FIRST_NODE_PORT: u16 = 30_000;
     let ephemeral = read_sysctl("net.ipv4.ip_local_port_range").ok();

@@ -5,14 +5,13 @@ use tidegate_common::{Backend, Flow, FlowKey, Tuple, older, protocol};
 
 use crate::kernel::maps::{Entry, NODE_ADDRESSES, OLDER_FLOWS, Table, has_older};
 use crate::kernel::table::other_key;
-use crate::packet::{Kind, Packet, reverse};
-use crate::{policy, service};
+use crate::packet::{Kind, Packet};
 
 /// For a packet with no flow, before policy judges it.
 #[inline(always)]
-pub fn suspect(packet: &Packet, flow: &mut Flow) {
+pub fn flag_candidate(packet: &Packet, flow: &mut Flow) {
     let may_be_listed = packet.key.protocol == protocol::TCP || has_older(older::DATAGRAMS);
-    if packet.kind == Kind::Ordinary && may_be_listed && !service::is_balanced(flow) {
+    if packet.kind == Kind::Ordinary && may_be_listed && !flow.is_balanced() {
         flow.flags |= Flow::OLDER;
     }
 }
@@ -22,7 +21,7 @@ fn ask(packet: &Packet, is_reply: bool) -> Option<Entry<Tuple>> {
     let key = other_key(packet.is_dry_run)?;
     *key = FlowKey { side: 0, ..packet.key };
     if is_reply {
-        reverse(&packet.key.tuple, &mut key.tuple);
+        packet.key.tuple.reverse_into(&mut key.tuple);
     }
     OLDER_FLOWS.entry(key)
 }
@@ -77,7 +76,7 @@ pub fn recall(packet: &mut Packet, flow: &mut Flow) {
         let is_nodes = real.read(|real| NODE_ADDRESSES.contains(&real.source));
         flow.flags = flow.flags & !Flow::EXEMPT | Flow::REPLY | if is_nodes { Flow::EXEMPT } else { 0 };
     }
-    let is_egress = policy::is_egress(packet, flow);
+    let is_egress = packet.is_egress(flow);
     real.read(|real| {
         packet.older_peer = if is_egress { real.destination } else { real.source };
         packet.older_port = real.destination_port;

@@ -12,27 +12,27 @@ use bytemuck::Zeroable;
 use tidegate_common::routing::hazard;
 use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, Port, Tuple, protocol, side};
 
+use crate::action::Action;
 use crate::forward::Way;
-use crate::hook::Verdict;
 use crate::kernel::frame::{Frame, Skb};
 use crate::kernel::maps::{INTERFACES, NODE_ADDRESSES, Table, count, hazards};
 use crate::kernel::stack::Route;
-use crate::packet::{Packet, is_loopback, reverse};
-use crate::{conntrack, forward, nat, route, service};
+use crate::packet::{Packet, is_loopback};
+use crate::{conntrack, forward, nat, older, route, service};
 
 const LEAST_IPV6_MTU: u16 = 1280;
 
 /// Makes a balanced flow a detour.
 #[inline(always)]
 pub fn begin(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
-    flow.flags |= Flow::DETOUR;
+    flow.flags |= Flow::HOST_DNAT;
     flow.partner_side = side::OUT;
     flow.interface = skb.interface();
     match plan(skb, packet, flow) {
         LATER => Ok(()),
         exit => {
-            flow.flags &= !Flow::MASQUERADE_ON_EXIT;
-            nat::masquerade(skb, packet, exit, flow)
+            flow.flags &= !Flow::SNAT_ON_EXIT;
+            nat::snat(skb, packet, exit, flow)
         }
     }
 }
@@ -60,17 +60,17 @@ fn plan(skb: Skb, packet: &Packet, flow: &mut Flow) -> InterfaceIndex {
     }
     if !route::find(skb, packet, flow, Route::ANY_LENGTH, &mut route).has_exit() {
         // The backend is the node itself. Its reply would go straight to a pod, and not by `lo`.
-        let must_hide = flow.has(Flow::MASQUERADE_ON_EXIT) || from_localhost || !skb.is_from_node();
+        let must_hide = flow.has(Flow::SNAT_ON_EXIT) || from_localhost || !skb.is_from_node();
         return if must_hide { InterfaceIndex::NONE } else { LATER };
     }
     // Not left to the exit: ARP asks from the packet's source, which a strict neighbour might not answer.
-    let is_due = flow.has(Flow::MASQUERADE_ON_EXIT)
-        && route::leaves_node(route.interface, &flow.rewritten.destination);
+    let is_due =
+        flow.has(Flow::SNAT_ON_EXIT) && route::leaves_node(route.interface, &flow.rewritten.destination);
     if is_due || from_localhost { route.interface } else { LATER }
 }
 
 #[inline(always)]
-pub fn follow(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, DropReason> {
+pub fn follow(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Action, DropReason> {
     let way = if flow.has(Flow::REPLY) {
         Some(Way::Aimed)
     } else {
@@ -97,7 +97,7 @@ pub fn follow(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Verdict, Dro
         Some(Way::ByStack) => forward::hand_to_stack(skb)?,
         None => return_to_client(skb, 0, InterfaceIndex::LOOPBACK)?,
     }
-    Ok(Verdict::Sent(TC_ACT_REDIRECT))
+    Ok(Action::Redirect(TC_ACT_REDIRECT))
 }
 
 /// Fails unless the stack may fragment a request that is too big for its way.
@@ -127,7 +127,7 @@ fn reverse_path(skb: Skb, packet: &mut Packet, flow: &Flow) -> InterfaceIndex {
         return InterfaceIndex::NONE;
     }
     let (mut route, mut request) = (Route::zeroed(), Tuple::zeroed());
-    reverse(reply, &mut request);
+    reply.reverse_into(&mut request);
     packet.device = InterfaceIndex::LOOPBACK;
     if packet.is_ipv6() || hazards() & hazard::FILTER_READS_PORTS == 0 {
         request.destination_port = Port::zeroed();
@@ -159,10 +159,10 @@ pub fn return_to_client(skb: Skb, flags: u16, interface: InterfaceIndex) -> Resu
 
 /// Sends a packet that has just entered the node on to the hook on `lo`.
 #[inline(always)]
-pub fn send_home(skb: Skb, packet: &Packet) -> Result<Verdict, DropReason> {
+pub fn send_to_loopback(skb: Skb, packet: &Packet) -> Result<Action, DropReason> {
     forward::ensure_ethernet(skb, packet)?;
     skb.leave_by(InterfaceIndex::LOOPBACK);
-    Ok(Verdict::Sent(TC_ACT_REDIRECT))
+    Ok(Action::Redirect(TC_ACT_REDIRECT))
 }
 
 /// Whether an uplink must leave this packet to `lo`. What goes the other way is encrypted before it meets an
@@ -176,7 +176,7 @@ pub fn is_handed_over(skb: Skb, packet: &mut Packet) -> bool {
             || route::is_reply_encrypted(packet) && !service::is_in_pod_range(&packet.key.tuple.source);
         is_behind_ipsec
             && conntrack::flags_at(side::IN, packet) & Flow::REPLY == 0
-            && (conntrack::flags_at(side::OUT, packet) & Flow::DETOUR != 0
+            && (conntrack::flags_at(side::OUT, packet) & Flow::HOST_DNAT != 0
                 || packet.can_start_connection() && service::is_frontend(packet))
     }
     route::has_ipsec() && is_ours(skb, packet)
@@ -184,14 +184,14 @@ pub fn is_handed_over(skb: Skb, packet: &mut Packet) -> bool {
 
 /// For a packet on `lo` that belongs to no Service, although one of the agent's routes may have brought it.
 #[inline(never)]
-pub fn let_go(skb: Skb, packet: &mut Packet) -> Result<bool, DropReason> {
+pub fn route_unserved(skb: Skb, packet: &mut Packet) -> Result<bool, DropReason> {
     let (mut route, tuple) = (Route::zeroed(), &packet.key.tuple);
     if is_loopback(&tuple.destination) {
         return Ok(false);
     }
     let reach = route.find(skb, packet, tuple, Route::ANY_LENGTH);
     if route.is_for_whole_address(reach) {
-        packet.must_reset = conntrack::older::is_orphan(packet, false);
+        packet.must_reset = older::is_orphan(packet, false);
         return Err(if packet.can_start_connection() { DropReason::NoBackend } else { DropReason::NoRoute });
     }
     if !route.is_for_one_port(reach) {

@@ -13,7 +13,7 @@ use tidegate_common::{
     DropReason, Event, Family, Flow, Interface, InterfaceIndex, RuleId, audit, protocol, side,
 };
 
-use crate::conntrack::{self, Glance};
+use crate::conntrack::{self, Lookup};
 use crate::kernel::frame::{Frame, Head, Skb, Xdp};
 use crate::kernel::maps::{count, count_drop};
 use crate::kernel::rarely;
@@ -22,7 +22,7 @@ use crate::wire::{Be16, Ipv4, Ipv6, Tcp, Udp, ethernet};
 use crate::{forward, nat, observe, parse, route, route_cache, service};
 
 /// What a function that is not inlined returns in place of `None`. No action has this number.
-const LONG_WAY: i32 = i32::MAX;
+const MISS: i32 = i32::MAX;
 
 /// The bytes of the shortest packet of each kind, which stand for that kind.
 const UDP4: u32 = ethernet::LENGTH + (size_of::<Ipv4>() + size_of::<Udp>()) as u32;
@@ -56,7 +56,7 @@ fn try_at<H: Hook>(head: Head<H::Frame, UDP4>, ether_type: Be16) -> Option<i32> 
     } else {
         return None;
     };
-    (action != LONG_WAY).then_some(action)
+    (action != MISS).then_some(action)
 }
 
 #[inline(never)]
@@ -71,7 +71,7 @@ fn try_as<H: Hook, const HEAD: u32>(frame: H::Frame) -> i32 {
     {
         return action;
     }
-    rarely::<LONG_WAY>()
+    rarely::<MISS>()
 }
 
 #[inline(always)]
@@ -91,12 +91,12 @@ impl Hook for InXdp {
         const PASS: i32 = XDP_PASS as i32;
         let mut flow = Flow::zeroed();
         // A SYN of a known flow is left to tc in any case.
-        let glance =
-            if packet.kind == Kind::Opening { Glance::Unknown } else { conntrack::glance(packet, &mut flow) };
-        let (record, life) = match glance {
-            Glance::Known(record, life) if flow.has(Flow::DIRECT) => (record, life),
-            Glance::Unknown if may_open(packet) => return None,
-            Glance::Unclear => return None,
+        let lookup =
+            if packet.kind == Kind::Opening { Lookup::Unknown } else { conntrack::lookup(packet, &mut flow) };
+        let (record, life) = match lookup {
+            Lookup::Known(record, life) if flow.has(Flow::DIRECT) => (record, life),
+            Lookup::Unknown if may_open(packet) => return None,
+            Lookup::Unclear => return None,
             _ => return Some(rarely::<PASS>()),
         };
         if packet.ttl <= 1 || !conntrack::holds(packet, &flow, life) {
@@ -148,22 +148,23 @@ impl<const SIDE: u8, const AT_POD: bool> Hook for InTc<SIDE, AT_POD> {
                 return None;
             }
         }
-        let (record, life) = match conntrack::glance(packet, &mut flow) {
-            Glance::Unknown if !AT_POD => {
+        let (record, life) = match conntrack::lookup(packet, &mut flow) {
+            Lookup::Unknown if !AT_POD => {
                 let is_ours = match SIDE {
                     side::IN => may_open(packet),
                     _ => packet.can_start_connection() || service::may_be_frontend(packet),
                 };
                 return (!is_ours).then(rarely::<TC_ACT_UNSPEC>);
             }
-            Glance::Known(record, life) => (record, life),
+            Lookup::Known(record, life) => (record, life),
             _ => return None,
         };
         let is_leaving = !AT_POD && SIDE == side::OUT;
-        let is_redirected = flow.has(Flow::DIRECT | Flow::DETOUR)
+        let is_redirected = flow.has(Flow::DIRECT | Flow::HOST_DNAT)
             || flow.has(Flow::REPLY) && flow.has(Flow::REPLY_BY_LOOPBACK)
             || is_leaving
-                && (packet.device == InterfaceIndex::LOOPBACK || route::strays(&flow, packet.device))
+                && (packet.device == InterfaceIndex::LOOPBACK
+                    || route::is_off_return_path(&flow, packet.device))
             || is_leaving && conntrack::has_moved(packet, &flow) && !skb.is_from_node();
         if is_redirected || flow.audit != audit::NONE || !conntrack::holds(packet, &flow, life) {
             return None;
@@ -173,7 +174,7 @@ impl<const SIDE: u8, const AT_POD: bool> Hook for InTc<SIDE, AT_POD> {
             if flow.rule != RuleId::NONE {
                 observe::count_for(flow.rule, packet.length);
             }
-            observe::copy_marks(skb, &flow);
+            observe::export_marks(skb, &flow);
         }
         let is_from_pod = AT_POD && SIDE == side::IN;
         Some(
