@@ -1,36 +1,18 @@
-//! The maps that the controller writes, listed once: their ids, their operations and its copy of them.
+//! The keys and values of the registry's planned maps: the operations on them, and the controller's copy.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::ops::Deref;
 
 use bytemuck::{Pod, bytes_of, try_pod_read_unaligned};
 use tidegate_common::maglev::{Row, RowKey};
+pub use tidegate_common::maps::{MapId, Table};
 use tidegate_common::{
     Address, Backend, BackendSet, Epoch, Family, Frontend, FrontendKey, Interface, InterfaceIndex, Member,
     MemberKey, NetworkKey, Present, RuleKey, SetId, SlotKey, SourceRangeKey, StagedClass, StagedPod,
     StagedVerdict,
 };
 
-use crate::{MapStore, StoreError};
-
-/// The iptables table whose job a map does, for kube-proxy's `table` label.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Table {
-    Nat,
-    Filter,
-}
-
-impl Table {
-    pub const ALL: [Self; 2] = [Self::Nat, Self::Filter];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Nat => "nat",
-            Self::Filter => "filter",
-        }
-    }
-}
+use crate::store::{MapStore, StoreError};
 
 /// The copy of one map. It reads as a `BTreeMap`, and changes only through [`Tables::apply`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -93,31 +75,7 @@ impl<K: Pod + Ord, V: Pod> Entries<K, V> {
 }
 
 macro_rules! maps {
-    ($($id:ident, $field:ident, $op:ident($key:ty, $value:ty), $table:expr, $is_ipv6:expr;)+) => {
-        /// A map whose entries the controller owns.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub enum MapId {
-            $($id,)+
-        }
-
-        impl MapId {
-            pub const ALL: [Self; [$(Self::$id,)+].len()] = [$(Self::$id,)+];
-
-            /// The file name of the map's pin.
-            pub fn name(self) -> &'static str {
-                match self {
-                    $(Self::$id => stringify!($field),)+
-                }
-            }
-
-            /// `None` for the maps that describe the node.
-            pub fn table(self) -> Option<Table> {
-                match self {
-                    $(Self::$id => $table,)+
-                }
-            }
-        }
-
+    ($($id:ident, $field:ident, $op:ident($key:ty, $value:ty), $is_ipv6:expr;)+) => {
         /// One map operation. A value of `None` deletes the key.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Op {
@@ -218,33 +176,22 @@ macro_rules! maps {
     };
 }
 
-const NAT: Option<Table> = Some(Table::Nat);
-const FILTER: Option<Table> = Some(Table::Filter);
-
 fn is_ipv6(address: &Address) -> bool {
     address.family() == Family::V6
 }
 
 maps! {
-    Frontends, frontends, Frontend(FrontendKey, Frontend), NAT, |key, _| is_ipv6(&key.address);
-    BackendSets, backend_sets, BackendSet(SetId, BackendSet), NAT, |_, set| set.family == Family::V6 as u8;
-    BackendSlots, backend_slots, BackendSlot(SlotKey, Backend), NAT, |_, backend| is_ipv6(&backend.address);
-    BackendMembers, backend_members, BackendMember(MemberKey, Member), NAT,
-        |key, _| is_ipv6(&key.backend.address);
-    SourceRanges, source_ranges, SourceRange(SourceRangeKey, Present), NAT,
+    Frontends, frontends, Frontend(FrontendKey, Frontend), |key, _| is_ipv6(&key.address);
+    BackendSets, backend_sets, BackendSet(SetId, BackendSet), |_, set| set.family == Family::V6 as u8;
+    BackendSlots, backend_slots, BackendSlot(SlotKey, Backend), |_, backend| is_ipv6(&backend.address);
+    BackendMembers, backend_members, BackendMember(MemberKey, Member), |key, _| is_ipv6(&key.backend.address);
+    SourceRanges, source_ranges, SourceRange(SourceRangeKey, Present),
         |key, _| is_ipv6(&key.data.frontend.address);
-    NodeAddresses, node_addresses, NodeAddress(Address, Present), None, |address, _| is_ipv6(address);
-    PodRanges, pod_ranges, PodRange(NetworkKey, Present), None, |key, _| is_ipv6(&key.data.address);
-    Interfaces, interfaces, Interface(InterfaceIndex, Interface), None, |_, _| false;
-    PolicyPods, policy_pods, PolicyPod(InterfaceIndex, StagedPod), FILTER, |_, _| false;
-    PolicyPeers, policy_peers, PolicyPeer(NetworkKey, StagedClass), FILTER,
-        |key, _| is_ipv6(&key.data.address);
-    PolicyRules, policy_rules, PolicyRule(RuleKey, StagedVerdict), FILTER, |_, _| false;
-    MaglevRows, maglev_rows, MaglevRow(RowKey, Row), NAT, |_, _| false;
-}
-
-impl fmt::Display for MapId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
+    NodeAddresses, node_addresses, NodeAddress(Address, Present), |address, _| is_ipv6(address);
+    PodRanges, pod_ranges, PodRange(NetworkKey, Present), |key, _| is_ipv6(&key.data.address);
+    Interfaces, interfaces, Interface(InterfaceIndex, Interface), |_, _| false;
+    PolicyPods, policy_pods, PolicyPod(InterfaceIndex, StagedPod), |_, _| false;
+    PolicyPeers, policy_peers, PolicyPeer(NetworkKey, StagedClass), |key, _| is_ipv6(&key.data.address);
+    PolicyRules, policy_rules, PolicyRule(RuleKey, StagedVerdict), |_, _| false;
+    MaglevRows, maglev_rows, MaglevRow(RowKey, Row), |_, _| false;
 }

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 
 use tidegate_common::Epoch;
-
-use crate::MapId;
+use tidegate_common::maps::MapId;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum StoreError {
@@ -18,7 +17,7 @@ pub enum StoreError {
 pub trait MapStore {
     fn put(&mut self, map: MapId, key: &[u8], value: &[u8]) -> Result<(), StoreError>;
 
-    /// A short cut that a store may offer: it puts the first so many entries, in order, and says how many.
+    /// An optional batch write. It puts some of the entries, in order from the first, and returns how many.
     fn put_many(&mut self, _map: MapId, _entries: &[(&[u8], &[u8])]) -> usize {
         0
     }

@@ -2,3 +2,5 @@
 
 pub mod bpf;
 pub mod host;
+#[allow(unsafe_code)]
+mod sys;

@@ -1,5 +1,6 @@
-//! The maps in the kernel programs are those that `layouts/` records for their version.
+//! The maps in the kernel programs are those of the registry, and those that `layouts/` records for their version.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::Path;
 use std::process::Command;
@@ -7,15 +8,17 @@ use std::process::Command;
 use aya::maps::MapType;
 use serde_json::Value;
 use tidegate_common::LAYOUT_VERSION;
+use tidegate_common::maps::{self, Handover, Kind};
 use tidegate_datapath::bpf::map_names;
+
+const OBJECT: &str = concat!(env!("OUT_DIR"), "/dataplane.o");
 
 /// The object's BTF, as bpftool prints it.
 struct Types(Vec<Value>);
 
 impl Types {
     fn read() -> Self {
-        let object = concat!(env!("OUT_DIR"), "/dataplane.o");
-        let dump = Command::new("bpftool").args(["--json", "btf", "dump", "file", object]).output();
+        let dump = Command::new("bpftool").args(["--json", "btf", "dump", "file", OBJECT]).output();
         let dump = dump.expect("bpftool is missing: run `cargo xtask setup`");
         let dump: Value = serde_json::from_slice(&dump.stdout).unwrap();
         Self(dump["types"].as_array().expect("the object has BTF").clone())
@@ -60,7 +63,7 @@ impl Types {
         write!(text, "{name}: type {}, flags {}", number("type"), number("map_flags")).unwrap();
         // An array's length is no capacity: the programs count on it. That of the flow table they are told.
         if [MapType::Array as u64, MapType::PerCpuArray as u64].contains(&number("type"))
-            && name != "flow_table"
+            && name != maps::FLOW_TABLE.name
         {
             write!(text, ", length {}", number("max_entries")).unwrap();
         }
@@ -74,6 +77,26 @@ fn describe_maps(names: Vec<&str>) -> String {
     let (types, mut built) = (Types::read(), String::new());
     names.into_iter().for_each(|name| types.describe_map(&mut built, name));
     built
+}
+
+#[test]
+fn the_registry_has_each_map_of_the_programs_with_its_capacity() {
+    let object = aya_obj::Object::parse(&std::fs::read(OBJECT).unwrap()).unwrap();
+    // The compiler and aya-log make maps of their own.
+    let is_ours = |name: &str| name == maps::HAZARDS.name || !(name.starts_with('.') || name == "AYA_LOGS");
+    let built = object.maps.iter().filter(|(name, _)| is_ours(name));
+    let built = BTreeMap::from_iter(built.map(|(name, map)| (name.clone(), map.max_entries() as usize)));
+
+    // The loader sizes the shares of layout 1 and the outgoing maps, if they are needed.
+    let mut registered = BTreeMap::new();
+    for map in maps::ALL {
+        let capacity = if map.kind == Kind::FlowShare { 1 } else { map.capacity };
+        assert_eq!(registered.insert(map.name.to_owned(), capacity), None, "{} has two rows", map.name);
+        if matches!(map.handover, Handover::Doubled(_)) || *map == maps::FLOW_TABLE {
+            registered.insert(format!("outgoing_{}", map.name), 1);
+        }
+    }
+    assert_eq!(built, registered, "the programs (left) differ from common/src/maps.rs (right)");
 }
 
 /// An upgrade and a rollback run these programs over that layout's pins.

@@ -1,4 +1,4 @@
-//! The maps, and safe ways to use them.
+//! The maps, and safe ways to use them. Each has a row in [`tidegate_common::maps`].
 
 use core::ptr::NonNull;
 
@@ -18,39 +18,39 @@ type Hash<K, V, const CAPACITY: usize> = HashMap<K, V, CAPACITY, { BPF_F_NO_PREA
 
 // Written by the controller.
 #[btf_map(name = "frontends")]
-pub static FRONTENDS: Hash<FrontendKey, Frontend, { capacity::FRONTENDS }> = Hash::new();
+pub static FRONTENDS: Hash<FrontendKey, Frontend, { maps::FRONTENDS.capacity }> = Hash::new();
 #[btf_map(name = "frontend_filter")]
-static FRONTEND_FILTER: Array<u64, { filter::WORDS }> = Array::new();
+static FRONTEND_FILTER: Array<u64, { maps::FRONTEND_FILTER.capacity }> = Array::new();
 #[btf_map(name = "backend_sets")]
-pub static BACKEND_SETS: Hash<SetId, BackendSet, { capacity::BACKEND_SETS }> = Hash::new();
+pub static BACKEND_SETS: Hash<SetId, BackendSet, { maps::BACKEND_SETS.capacity }> = Hash::new();
 #[btf_map(name = "backend_slots")]
-pub static BACKEND_SLOTS: Hash<SlotKey, Backend, { capacity::BACKENDS }> = Hash::new();
+pub static BACKEND_SLOTS: Hash<SlotKey, Backend, { maps::BACKEND_SLOTS.capacity }> = Hash::new();
 #[btf_map(name = "backend_members")]
-pub static BACKEND_MEMBERS: Hash<MemberKey, Member, { capacity::BACKENDS }> = Hash::new();
+pub static BACKEND_MEMBERS: Hash<MemberKey, Member, { maps::BACKEND_MEMBERS.capacity }> = Hash::new();
 #[btf_map(name = "maglev_rows")]
-pub static MAGLEV_ROWS: Hash<maglev::RowKey, maglev::Row, { capacity::MAGLEV_ROWS }> = Hash::new();
+pub static MAGLEV_ROWS: Hash<maglev::RowKey, maglev::Row, { maps::MAGLEV_ROWS.capacity }> = Hash::new();
 #[btf_map(name = "source_ranges")]
-pub static SOURCE_RANGES: LpmTrie<FrontendClient, Present, { capacity::SOURCE_RANGES }> = LpmTrie::new();
+pub static SOURCE_RANGES: LpmTrie<FrontendClient, Present, { maps::SOURCE_RANGES.capacity }> = LpmTrie::new();
 #[btf_map(name = "node_addresses")]
-pub static NODE_ADDRESSES: Hash<Address, Present, { capacity::NODE_ADDRESSES }> = Hash::new();
+pub static NODE_ADDRESSES: Hash<Address, Present, { maps::NODE_ADDRESSES.capacity }> = Hash::new();
 #[btf_map(name = "pod_ranges")]
-pub static POD_RANGES: LpmTrie<Network, Present, { capacity::POD_RANGES }> = LpmTrie::new();
+pub static POD_RANGES: LpmTrie<Network, Present, { maps::POD_RANGES.capacity }> = LpmTrie::new();
 #[btf_map(name = "interfaces")]
-pub static INTERFACES: Hash<InterfaceIndex, Interface, { capacity::INTERFACES }> = Hash::new();
+pub static INTERFACES: Hash<InterfaceIndex, Interface, { maps::INTERFACES.capacity }> = Hash::new();
 #[btf_map(name = "policy_pods")]
-pub static POLICY_PODS: Hash<InterfaceIndex, StagedPod, { capacity::POLICY_PODS }> = Hash::new();
+pub static POLICY_PODS: Hash<InterfaceIndex, StagedPod, { maps::POLICY_PODS.capacity }> = Hash::new();
 #[btf_map(name = "policy_peers")]
-pub static POLICY_PEERS: LpmTrie<Network, StagedClass, { capacity::POLICY_PEERS }> = LpmTrie::new();
+pub static POLICY_PEERS: LpmTrie<Network, StagedClass, { maps::POLICY_PEERS.capacity }> = LpmTrie::new();
 #[btf_map(name = "policy_rules")]
-pub static POLICY_RULES: LpmTrie<RuleMatch, StagedVerdict, { capacity::POLICY_RULES }> = LpmTrie::new();
+pub static POLICY_RULES: LpmTrie<RuleMatch, StagedVerdict, { maps::POLICY_RULES.capacity }> = LpmTrie::new();
 #[btf_map(name = "policy_epoch")]
 static POLICY_EPOCH: Array<Epoch, 1> = Array::new();
 #[btf_map(name = "write_turn")]
 static WRITE_TURN: Array<u64, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
 #[btf_map(name = "verdict_leases")]
-pub static VERDICT_LEASES: Array<Lease, { outcome::COUNT }> = Array::new();
+pub static VERDICT_LEASES: Array<Lease, { maps::VERDICT_LEASES.capacity }> = Array::new();
 #[btf_map(name = "older_flows")]
-pub static OLDER_FLOWS: Hash<FlowKey, Tuple, { capacity::OLDER_FLOWS }> = Hash::new();
+pub static OLDER_FLOWS: Hash<FlowKey, Tuple, { maps::OLDER_FLOWS.capacity }> = Hash::new();
 #[btf_map(name = "older_kinds")]
 static OLDER_KINDS: Array<u32, 1> = Array::new();
 
@@ -60,56 +60,43 @@ static OLDER_KINDS: Array<u32, 1> = Array::new();
 #[unsafe(no_mangle)]
 static mut ROUTING: u32 = 0;
 #[btf_map(name = "encrypted")]
-pub static ENCRYPTED: LpmTrie<Network, Covered, { capacity::ENCRYPTED }> = LpmTrie::new();
+pub static ENCRYPTED: LpmTrie<Network, Covered, { maps::ENCRYPTED.capacity }> = LpmTrie::new();
 #[btf_map(name = "source_addresses")]
-pub static SOURCE_ADDRESSES: LpmTrie<NextHop, Address, { capacity::SOURCE_ADDRESSES }> = LpmTrie::new();
+pub static SOURCE_ADDRESSES: LpmTrie<NextHop, Address, { maps::SOURCE_ADDRESSES.capacity }> = LpmTrie::new();
 #[btf_map(name = "bridge_ports")]
-pub static BRIDGE_PORTS: Hash<InterfaceIndex, Bridge, { capacity::INTERFACES }> = Hash::new();
+pub static BRIDGE_PORTS: Hash<InterfaceIndex, Bridge, { maps::BRIDGE_PORTS.capacity }> = Hash::new();
 #[btf_map(name = "first_veths")]
-pub static FIRST_VETHS: Hash<InterfaceIndex, Bridge, { capacity::INTERFACES }> = Hash::new();
+pub static FIRST_VETHS: Hash<InterfaceIndex, Bridge, { maps::FIRST_VETHS.capacity }> = Hash::new();
 #[btf_map(name = "bridged_pods")]
-pub static BRIDGED_PODS: Hash<Address, Present, { capacity::POLICY_PODS }> = Hash::new();
+pub static BRIDGED_PODS: Hash<Address, Present, { maps::BRIDGED_PODS.capacity }> = Hash::new();
 
 /// A map that evicts its oldest entries. While it is resized, hooks with old programs know only the outgoing map,
 /// so new programs write to both and read from either. Otherwise the verifier removes that code.
 macro_rules! recent {
-    ($name:ident, $pin:tt, $outgoing_pin:tt, $key:ty, $value:ty, $capacity:expr, $flag:expr) => {
-        pub const $name: Recent<$key, $value, { $capacity }> = {
+    ($name:ident, $pin:tt, $outgoing_pin:tt, $key:ty, $value:ty) => {
+        pub const $name: Recent<$key, $value, { maps::$name.capacity }> = {
             #[btf_map(name = $pin)]
-            static CURRENT: LruHashMap<$key, $value, { $capacity }> = LruHashMap::new();
+            static CURRENT: LruHashMap<$key, $value, { maps::$name.capacity }> = LruHashMap::new();
             #[btf_map(name = $outgoing_pin)]
             static OUTGOING: LruHashMap<$key, $value, 1> = LruHashMap::new();
-            Recent { current: &CURRENT, outgoing: &OUTGOING, flag: $flag }
+            let maps::Handover::Doubled(flag) = maps::$name.handover else {
+                panic!("its row is not doubled")
+            };
+            Recent { current: &CURRENT, outgoing: &OUTGOING, flag }
         };
     };
 }
 
 // Written by the programs.
 #[btf_map(name = "port_cursors")]
-static PORT_CURSORS: Array<u64, { capacity::PORT_CURSORS }> = Array::new();
+static PORT_CURSORS: Array<u64, { maps::PORT_CURSORS.capacity }> = Array::new();
 #[btf_map(name = "flow_usage")]
-pub static FLOW_USAGE: Hash<InterfaceIndex, FlowUsage, { capacity::INTERFACES }> = Hash::new();
-recent!(
-    FRAGMENTS,
-    "fragments",
-    "outgoing_fragments",
-    FragmentKey,
-    FragmentPorts,
-    capacity::FRAGMENTS,
-    Settings::OUTGOING_FRAGMENTS
-);
-recent!(
-    AFFINITY,
-    "affinity",
-    "outgoing_affinity",
-    AffinityKey,
-    Affinity,
-    capacity::AFFINITY,
-    Settings::OUTGOING_AFFINITY
-);
+pub static FLOW_USAGE: Hash<InterfaceIndex, FlowUsage, { maps::FLOW_USAGE.capacity }> = Hash::new();
+recent!(FRAGMENTS, "fragments", "outgoing_fragments", FragmentKey, FragmentPorts);
+recent!(AFFINITY, "affinity", "outgoing_affinity", AffinityKey, Affinity);
 /// The second in which XDP last left a packet for each to the kernel.
 #[btf_map(name = "next_hops")]
-pub static NEXT_HOPS: LruHashMap<NextHop, u32, { capacity::NEXT_HOPS }> = LruHashMap::new();
+pub static NEXT_HOPS: LruHashMap<NextHop, u32, { maps::NEXT_HOPS.capacity }> = LruHashMap::new();
 #[btf_map(name = "drops")]
 static DROPS: PerCpuArray<u64, COUNTER_SLOTS> = PerCpuArray::new();
 #[btf_map(name = "events")]
@@ -118,14 +105,14 @@ static EVENTS: PerCpuArray<u64, COUNTER_SLOTS> = PerCpuArray::new();
 pub static RULE_COUNTERS: PerCpuHashMap<
     RuleId,
     RuleTraffic,
-    { capacity::RULE_COUNTERS },
+    { maps::RULE_COUNTERS.capacity },
     { BPF_F_NO_PREALLOC as usize },
 > = PerCpuHashMap::new();
 #[btf_map(name = "verdicts")]
-static VERDICTS: RingBuf<Record, { capacity::VERDICTS }> = RingBuf::new();
+static VERDICTS: RingBuf<Record, { maps::VERDICTS.capacity }> = RingBuf::new();
 /// For each outcome, a second and the records sent in it.
 #[btf_map(name = "verdict_budgets")]
-static VERDICT_BUDGETS: PerCpuArray<[u32; 2], { outcome::COUNT }> = PerCpuArray::new();
+static VERDICT_BUDGETS: PerCpuArray<[u32; 2], { maps::VERDICT_BUDGETS.capacity }> = PerCpuArray::new();
 
 /// An entry of `route_cache`. All CPUs share it with no lock, so a reader may see parts of two.
 #[repr(C, align(8))]
@@ -142,7 +129,7 @@ pub struct CachedRoute {
 
 /// The flag starts it on a page, so that each pair has one cache line.
 #[btf_map(name = "route_cache")]
-static ROUTE_CACHE: Array<[CachedRoute; 2], { capacity::ROUTE_CACHE }, { BPF_F_MMAPABLE as usize }> =
+static ROUTE_CACHE: Array<[CachedRoute; 2], { maps::ROUTE_CACHE.capacity }, { BPF_F_MMAPABLE as usize }> =
     Array::new();
 
 // Layout 1's flow table. The loader gives them room if they are needed.
@@ -153,13 +140,13 @@ pub static FLOWS_PENDING: LruHashMap<FlowKey, Flow, 1> = LruHashMap::new();
 
 #[inline(always)]
 pub fn cached_route(hash: u64) -> Option<Entry<[CachedRoute; 2]>> {
-    let slot = hash >> (u64::BITS - capacity::ROUTE_CACHE.ilog2());
+    let slot = hash >> (u64::BITS - maps::ROUTE_CACHE.capacity.ilog2());
     ROUTE_CACHE.get_ptr_mut(slot as u32).and_then(NonNull::new).map(Entry)
 }
 
 #[inline(always)]
 pub fn port_cursor(hash: u32) -> Option<Entry<u64>> {
-    PORT_CURSORS.get_ptr_mut(hash % capacity::PORT_CURSORS as u32).and_then(NonNull::new).map(Entry)
+    PORT_CURSORS.get_ptr_mut(hash % maps::PORT_CURSORS.capacity as u32).and_then(NonNull::new).map(Entry)
 }
 
 #[inline(always)]

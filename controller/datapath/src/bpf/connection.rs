@@ -49,7 +49,7 @@ pub enum State {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 #[repr(u8)]
-pub enum Outcome {
+pub enum Verdict {
     Allow = outcome::ALLOW,
     Deny = outcome::DENY,
     /// Passes, but would not if audited policies were enforced
@@ -58,7 +58,7 @@ pub enum Outcome {
 
 /// What a pod's hook did with one packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Judgement {
+pub struct VerdictEvent {
     pub connection: Connection,
     /// For a reason other than policy's, such as a Service without backends, policy was not asked.
     pub dropped: Option<DropReason>,
@@ -104,11 +104,11 @@ impl Connection {
         }
     }
 
-    pub fn outcome(&self) -> Outcome {
+    pub fn verdict(&self) -> Verdict {
         match (self.decision.allows(), self.audited.is_none_or(Decision::allows)) {
-            (false, _) => Outcome::Deny,
-            (true, false) => Outcome::WouldDrop,
-            (true, true) => Outcome::Allow,
+            (false, _) => Verdict::Deny,
+            (true, false) => Verdict::WouldDrop,
+            (true, true) => Verdict::Allow,
         }
     }
 }
@@ -146,7 +146,7 @@ impl State {
     }
 }
 
-impl Outcome {
+impl Verdict {
     pub const ALL: [Self; outcome::COUNT] = [Self::Allow, Self::Deny, Self::WouldDrop];
 
     pub fn name(self) -> &'static str {
@@ -158,7 +158,7 @@ impl Outcome {
     }
 }
 
-impl Judgement {
+impl VerdictEvent {
     /// `None` if the bytes are no record of this version.
     pub(super) fn read(bytes: &[u8]) -> Option<Self> {
         let Record { key, flow, ending } = bytemuck::try_pod_read_unaligned(bytes).ok()?;
@@ -173,7 +173,7 @@ impl Judgement {
         })
     }
 
-    pub fn outcome(&self) -> Outcome {
-        if self.dropped.is_some() { Outcome::Deny } else { self.connection.outcome() }
+    pub fn verdict(&self) -> Verdict {
+        if self.dropped.is_some() { Verdict::Deny } else { self.connection.verdict() }
     }
 }

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use bytemuck::{bytes_of, pod_read_unaligned};
 use tidegate_common::table::Eviction;
-use tidegate_common::{DropReason, Event, RuleId, RuleTraffic};
+use tidegate_common::{DropReason, Event, RuleId, RuleTraffic, maps};
 
-use super::{RULE_COUNTERS, RawMap, check_layout};
+use super::{RawMap, check_layout, pins};
 
 pub struct Counters {
     drops: RawMap,
@@ -19,12 +19,10 @@ pub struct Counters {
 }
 
 impl Counters {
-    pub(super) const MAPS: [&str; 2] = ["drops", "events"];
-
     pub fn open(pin_dir: &Path) -> Result<Self> {
         check_layout(pin_dir)?;
-        let [drops, events] = Self::MAPS.map(|name| RawMap::open(&pin_dir.join(name)));
-        Ok(Self { drops: drops?, events: events?, rules_pin: pin_dir.join(RULE_COUNTERS) })
+        let [drops, events] = [maps::DROPS, maps::EVENTS].map(|map| pins::open(pin_dir, &map));
+        Ok(Self { drops: drops?, events: events?, rules_pin: pin_dir.join(maps::RULE_COUNTERS.name) })
     }
 
     fn rules_map(&self) -> io::Result<RawMap> {

@@ -7,7 +7,7 @@ use aya::programs::{TestRun, TestRunOptions};
 use tidegate_common::{InterfaceIndex, Record};
 use tidegate_core::model::{Direction, Protocol};
 
-use super::{Judgement, Program, Programs};
+use super::{Program, Programs, VerdictEvent};
 
 /// The first packet of a connection, at one pod's veth. The veth itself need not exist.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +29,7 @@ const CONTROL_BLOCK: usize = 12;
 const TC_ACT_SHOT: u32 = 2;
 
 impl Programs {
-    pub fn dry_run(&mut self, question: &DryRun) -> Result<Judgement> {
+    pub fn dry_run(&mut self, question: &DryRun) -> Result<VerdictEvent> {
         let mut context = [0_u32; CONTROL_BLOCK + 1];
         context[INGRESS_IFINDEX] = u32::from(!question.from_node);
         context[CONTROL_BLOCK] = question.veth.id;
@@ -42,18 +42,18 @@ impl Programs {
             ..TestRunOptions::new()
         };
         let result = self.tc(program)?.test_run(options).context("the kernel refused the test run")?;
-        let judgement = Judgement::read(&answer).filter(|judgement| {
-            let connection = judgement.connection;
+        let event = VerdictEvent::read(&answer).filter(|event| {
+            let connection = event.connection;
             (connection.client.ip(), connection.destination) == (question.source, question.destination)
         });
-        let judgement = judgement.with_context(|| format!("{} did not judge the packet", program.name()))?;
+        let event = event.with_context(|| format!("{} did not judge the packet", program.name()))?;
         ensure!(
-            (result.return_value == TC_ACT_SHOT) == judgement.dropped.is_some(),
+            (result.return_value == TC_ACT_SHOT) == event.dropped.is_some(),
             "{} returned {}, against its own report",
             program.name(),
             result.return_value
         );
-        Ok(judgement)
+        Ok(event)
     }
 }
 

@@ -7,8 +7,6 @@ use tidegate_common::filter::{Bit, WORDS};
 
 use super::RawMap;
 
-pub const NAME: &str = "frontend_filter";
-
 pub struct Filter(pub RawMap);
 
 impl Filter {

@@ -8,15 +8,25 @@ use bytemuck::{Zeroable, bytes_of, pod_read_unaligned};
 use nix::net::if_::if_nameindex;
 use tidegate_common::share::{self, Shares};
 use tidegate_common::table::Words;
-use tidegate_common::{Flow, FlowKey, FlowUsage, InterfaceIndex};
+use tidegate_common::{Flow, FlowKey, FlowUsage, InterfaceIndex, maps};
 
 use super::table::{self, layout1};
-use super::{Connection, FLOW_USAGE, FLOWS, FLOWS_PENDING, RawMap, check_layout, pinned_capacity, uptime};
+use super::{Connection, RawMap, check_layout, clock, pinned_capacity, pins};
 
 /// The maps that the programs fill, so that only a sweep can count them. The first two stand for the kept flows of
 /// `flow_table`, and for the others that expect packets.
-pub const SWEPT_MAPS: [&str; 6] =
-    [FLOWS, FLOWS_PENDING, FLOW_USAGE, "fragments", "affinity", "rule_counters"];
+pub const SWEPT_MAPS: [&str; SWEPT.1] = *SWEPT.0.first_chunk().unwrap();
+
+/// The names of the registry's swept rows, and how many there are.
+const SWEPT: ([&str; maps::ALL.len()], usize) = {
+    let (mut names, mut count, mut row) = ([""; maps::ALL.len()], 0, 0);
+    while row < maps::ALL.len() {
+        names[count] = maps::ALL[row].name;
+        count += maps::ALL[row].is_swept as usize;
+        row += 1;
+    }
+    (names, count)
+};
 
 /// What a sweep found. A connection has two entries at each hook that tracks it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,14 +55,14 @@ impl FlowTable {
     pub fn open(pin_dir: &Path) -> Result<Self> {
         check_layout(pin_dir)?;
         if table::capacities(pin_dir)?.is_none() {
-            RawMap::open(&pin_dir.join(table::TABLE))?;
+            pins::open(pin_dir, &maps::FLOW_TABLE)?;
         }
         Ok(Self { pin_dir: pin_dir.into() })
     }
 
     /// Shows each direction of each flow, and ends those for which the visitor returns `false`.
     fn retain(&self, mut visitor: impl FnMut(&FlowKey, &Flow, Standing) -> bool) -> Result<()> {
-        let now = uptime()?.as_secs() as u32;
+        let now = clock::now()?;
         if let Some(maps) = layout1::Maps::open(&self.pin_dir)? {
             maps.visit(|key, flow, is_confirmed| {
                 let stays = visitor(key, flow, if is_confirmed { Standing::Kept } else { Standing::Pending });
@@ -89,7 +99,7 @@ impl FlowTable {
 
     /// Every connection that has not expired, once for each hook that tracks it.
     pub fn visit(&self, mut visitor: impl FnMut(Connection)) -> Result<()> {
-        let now = uptime()?.as_secs() as u32;
+        let now = clock::now()?;
         self.retain(|key, flow, _| {
             if flow.deadline > now && !flow.has(Flow::REPLY) {
                 visitor(Connection::of(key, flow));
@@ -106,7 +116,7 @@ impl FlowTable {
 
     /// `visitor` sees both directions of the kept flows that stay.
     pub fn sweep_and_visit(&self, mut visitor: impl FnMut(&FlowKey, &Flow)) -> Result<FlowCounts> {
-        let (now, usage) = (uptime()?.as_secs() as u32, RawMap::open(&self.pin_dir.join(FLOW_USAGE))?);
+        let (now, usage) = (clock::now()?, pins::open(&self.pin_dir, &maps::FLOW_USAGE)?);
         let mut gone = read_usage(&usage)?;
         // Listed second, so that a veth which has just come is not taken for gone.
         for interface in if_nameindex()?.iter() {
@@ -129,7 +139,7 @@ impl FlowTable {
         })?;
         let of_pods = shares.iter().filter(|(owner, _)| share::is_pod(**owner));
         counts.largest_share = of_pods.map(|(_, entries)| *entries).max().unwrap_or(0);
-        let rules = Shares::new(pinned_capacity(&self.pin_dir, FLOWS)?);
+        let rules = Shares::new(pinned_capacity(&self.pin_dir, maps::FLOWS.name)?);
         let total = shares.values().map(|&entries| rules.rounded(entries)).sum();
         shares.extend((total > 0).then_some((share::TOTAL, total)));
         correct_usage(&usage, shares)?;

@@ -3,33 +3,27 @@
 //! The controller's maps stand still meanwhile, so one copy does. A map that the programs write stays pinned as
 //! `outgoing_NAME` until every hook has the new programs, which use it too. The flow table has [its own way](table).
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
-use aya::maps::Map;
+
 use bytemuck::pod_read_unaligned;
-use tidegate_common::Settings;
+use tidegate_common::maps::{self, Handover, Map};
 
+use super::pins::{self, outgoing_name, remove_if_present, replace_pin};
 use super::table::{self, layout1};
-use super::{RULE_COUNTERS, RawMap, remove_if_present, replace_pin};
+use super::{RawMap, layout};
 
-/// The maps whose outgoing copy the programs can use, each with the setting that makes them.
-pub(super) const DOUBLED: [(&str, u32); 2] =
-    [("fragments", Settings::OUTGOING_FRAGMENTS), ("affinity", Settings::OUTGOING_AFFINITY)];
-
-pub(super) fn outgoing_name(name: &str) -> String {
-    format!("outgoing_{name}")
-}
-
-/// The pin of the map that old programs use. After several interrupted handovers it is the first: the programs of
-/// each have written to it.
-pub(super) fn shared_with_old_programs(pin_dir: &Path, name: &str) -> PathBuf {
-    Some(pin_dir.join(outgoing_name(name))).filter(|pin| pin.exists()).unwrap_or_else(|| pin_dir.join(name))
+/// The maps whose outgoing copy the programs can use, each with the flag that tells them to.
+pub(super) fn doubled() -> impl Iterator<Item = (&'static Map, u32)> {
+    maps::ALL
+        .iter()
+        .filter_map(|map| if let Handover::Doubled(flag) = map.handover { Some((map, flag)) } else { None })
 }
 
 /// The pin leads to a whole map at every moment.
-pub(super) fn pin(pin_dir: &Path, name: &str, map: &Map) -> Result<()> {
+pub(super) fn pin(pin_dir: &Path, &Map { name, handover, .. }: &Map, map: &aya::maps::Map) -> Result<()> {
     let pin = pin_dir.join(name);
     replace_pin(pin_dir, name, |draft| {
         map.pin(draft)?;
@@ -37,17 +31,15 @@ pub(super) fn pin(pin_dir: &Path, name: &str, map: &Map) -> Result<()> {
             return Ok(());
         }
         let (old, new) = (RawMap::open(&pin)?, RawMap::open(draft)?);
-        let is_doubled = DOUBLED.iter().any(|&(doubled, _)| doubled == name);
-        // A copy made now would hide what old programs go on to do.
-        if !is_doubled {
-            let is_spare = |error: &io::Error| name == RULE_COUNTERS && is_full(error);
-            old.try_visit(|key, value| {
-                new.put(key, value).or_else(|it| if is_spare(&it) { Ok(()) } else { Err(it) })
-            })
-            .context("the new map does not take the entries of the old")?;
-        }
+        let copied = match handover {
+            // A copy made now would hide the later writes of old programs.
+            Handover::Doubled(_) => Ok(()),
+            Handover::Merged => old.try_visit(|key, value| new.put_unless_full(key, value).map(drop)),
+            _ => old.try_visit(|key, value| new.put(key, value)),
+        };
+        copied.context("the new map does not take the entries of the old")?;
         let outgoing = pin_dir.join(outgoing_name(name));
-        if (is_doubled || name == RULE_COUNTERS) && !outgoing.exists() {
+        if handover != Handover::Copied && !outgoing.exists() {
             fs::hard_link(&pin, outgoing)?;
         }
         tracing::info!("{name} now holds {} entries, and not {}", new.capacity(), old.capacity());
@@ -59,11 +51,12 @@ pub(super) fn pin(pin_dir: &Path, name: &str, map: &Map) -> Result<()> {
 pub fn catch_up_flows(pin_dir: &Path) -> Result<()> {
     layout1::merge_retired(pin_dir)?;
     // Counters only grow. What old programs count after new ones have begun is lost.
-    carry_over(pin_dir, RULE_COUNTERS, |old, new| {
-        let words = |bytes| Vec::from_iter(<[u8]>::chunks(bytes, 8).map(pod_read_unaligned::<u64>));
-        let larger = words(old).into_iter().zip(words(new)).flat_map(|(old, new)| old.max(new).to_ne_bytes());
-        larger.collect()
-    })
+    let larger = |old: &[u8], new: &[u8]| {
+        let words = |bytes: &[u8]| Vec::from_iter(bytes.chunks(8).map(pod_read_unaligned::<u64>));
+        words(old).into_iter().zip(words(new)).flat_map(|(old, new)| old.max(new).to_ne_bytes()).collect()
+    };
+    let mut merged = maps::ALL.iter().filter(|map| map.handover == Handover::Merged);
+    merged.try_for_each(|map| carry_over(pin_dir, map.name, larger))
 }
 
 /// Copies the entries of the outgoing map, if there is one. `both` gives the value for a key that the new one has too.
@@ -80,27 +73,31 @@ fn carry_over(pin_dir: &Path, name: &str, both: for<'a> fn(&'a [u8], &'a [u8]) -
         if known.as_ref() == Some(&value) {
             return Ok(());
         }
-        new.put(key, &value).or_else(|error| if is_full(&error) { Ok(()) } else { Err(error) })
+        new.put_unless_full(key, &value).map(drop)
     };
     old.try_visit(copy).with_context(|| format!("cannot take over the entries of {}", outgoing.display()))
-}
-
-pub(super) fn is_full(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::ArgumentListTooLong
 }
 
 /// For when no hook has an old program any more.
 pub fn finish_handover(pin_dir: &Path) -> Result<()> {
     catch_up_flows(pin_dir)?;
-    for (name, _) in DOUBLED {
-        carry_over(pin_dir, name, |_, new| new.into())?;
+    for (map, _) in doubled() {
+        carry_over(pin_dir, map.name, |_, new| new.into())?;
     }
     remove_outgoing(pin_dir).context("cannot unpin the old maps")?;
     table::finish(pin_dir)
 }
 
-pub(super) fn remove_outgoing(pin_dir: &Path) -> io::Result<()> {
-    let mut names = DOUBLED.map(|(name, _)| name).into_iter().chain([RULE_COUNTERS]);
+fn remove_outgoing(pin_dir: &Path) -> io::Result<()> {
+    let mut names = maps::ALL.iter().filter(|map| map.handover != Handover::Copied).map(|map| map.name);
     names.try_for_each(|name| remove_if_present(&pin_dir.join(outgoing_name(name))))?;
     layout1::remove_retired(pin_dir)
+}
+
+/// Removes what is kept beside the maps: their layout's version, the flows of layout 1, and what an interrupted handover left.
+pub fn remove_records(pin_dir: &Path) -> io::Result<()> {
+    remove_if_present(&pin_dir.join(pins::DRAFT))?;
+    remove_outgoing(pin_dir)?;
+    table::remove_spare_pins(pin_dir)?;
+    layout::remove(pin_dir)
 }

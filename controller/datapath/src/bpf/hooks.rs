@@ -16,8 +16,9 @@ use tidegate_common::InterfaceIndex;
 use super::tc::filter::Side;
 use super::tc::place;
 use super::tc::qdisc::{self, Qdisc};
-use super::{Program, Programs, XdpProgram, sys};
+use super::{Program, Programs, XdpProgram};
 use crate::host::while_xdp_can_detach;
+use crate::sys;
 
 /// We added a clsact qdisc.
 const ADDED_NOTE: &str = "-clsact";
@@ -186,7 +187,7 @@ impl Hooks {
         program: XdpProgram,
         index: InterfaceIndex,
     ) -> Result<bool> {
-        let (pin, xdp) = (self.prepare_pin(index, Hook::Xdp)?, program.among(programs)?);
+        let (pin, xdp) = (self.prepare_pin(index, Hook::Xdp)?, programs.xdp_variant(program)?);
         let replace = |link: FdLink| {
             let id = xdp.attach_to_link(link.try_into()?)?;
             Ok(xdp.take_link(id).map(drop)?)

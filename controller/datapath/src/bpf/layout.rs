@@ -7,7 +7,7 @@ use std::{fs, io};
 use anyhow::{Context, Result, bail};
 use tidegate_common::LAYOUT_VERSION;
 
-use super::{remove_if_present, replace_pin};
+use super::pins::{remove_if_present, replace_pin};
 
 /// A bpffs holds no ordinary files, so the version is the target of a symbolic link.
 const RECORD: &str = "layout";

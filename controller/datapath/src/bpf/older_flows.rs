@@ -6,13 +6,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use bytemuck::{bytes_of, cast, pod_read_unaligned};
-use tidegate_common::{Address, Backend, FlowKey, Frontend, FrontendKey, MemberKey, Tuple, older, protocol};
-use tidegate_core::MapId;
+use tidegate_common::{
+    Address, Backend, FlowKey, Frontend, FrontendKey, MemberKey, Tuple, maps, older, protocol,
+};
 
-use super::RawMap;
-
-const FLOWS: &str = "older_flows";
-const KINDS: &str = "older_kinds";
+use super::{RawMap, pins};
 
 /// A [`FlowKey`] that can be hashed.
 pub type Key = [u64; size_of::<FlowKey>() / 8];
@@ -33,13 +31,13 @@ pub struct Maps {
 
 impl Maps {
     pub fn open(pin_dir: &Path) -> Result<Self> {
-        let open = |name| RawMap::open(&pin_dir.join(name));
+        let open = |map| pins::open(pin_dir, map);
         Ok(Self {
-            flows: open(FLOWS)?,
-            kinds: open(KINDS)?,
-            frontends: open(MapId::Frontends.name())?,
-            members: open(MapId::BackendMembers.name())?,
-            node_addresses: open(MapId::NodeAddresses.name())?,
+            flows: open(&maps::OLDER_FLOWS)?,
+            kinds: open(&maps::OLDER_KINDS)?,
+            frontends: open(&maps::FRONTENDS)?,
+            members: open(&maps::BACKEND_MEMBERS)?,
+            node_addresses: open(&maps::NODE_ADDRESSES)?,
         })
     }
 
@@ -92,6 +90,6 @@ impl Maps {
             let mut missing = wanted.iter().filter(|&(key, ends)| listed.get(key) != Some(ends));
             missing.try_for_each(|(key, ends)| self.flows.put(bytes_of(key), bytes_of(ends)))
         };
-        write().with_context(|| format!("cannot write to {FLOWS}"))
+        write().with_context(|| format!("cannot write to {}", maps::OLDER_FLOWS.name))
     }
 }

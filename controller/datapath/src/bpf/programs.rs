@@ -1,55 +1,22 @@
 //! Loads the embedded programs over the pinned maps.
 
-use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::thread;
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use aya::maps::{Array, Map, MapData};
+use anyhow::{Context, Result};
 use aya::programs::{ProgramInfo, SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use aya_log::{EbpfLogger, Level};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::time::{ClockId, clock_getres};
+use tidegate_common::maps::{Kind, Map};
 use tidegate_common::{LAYOUT_VERSION, Settings};
 
-use super::table::{self, Plan};
-use super::{
-    Capacity, Counters, KernelStore, RawMap, capacity, check_layout, handover, map_names, preflight,
-};
-use crate::host::read_sysctl;
-
-pub(super) static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dataplane.o"));
-
-/// How long XDP may go on using a next hop after the route or the neighbour has changed.
-pub const SHORTCUT_LIFE: Duration = Duration::from_millis(333);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Program {
-    UplinkXdp,
-    UplinkIngress,
-    UplinkEgress,
-    FromPod,
-    ToPod,
-}
-
-impl Program {
-    pub const ALL: [Self; 5] =
-        [Self::UplinkXdp, Self::UplinkIngress, Self::UplinkEgress, Self::FromPod, Self::ToPod];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::UplinkXdp => "uplink_xdp",
-            Self::UplinkIngress => "uplink_ingress",
-            Self::UplinkEgress => "uplink_egress",
-            Self::FromPod => "from_pod",
-            Self::ToPod => "to_pod",
-        }
-    }
-}
+use super::object::{OBJECT, Program, XdpProgram, load, no_such};
+use super::recipe::{Recipe, host_dnat_ports};
+use super::table::Plan;
+use super::{KernelStore, RawMap, capacity, check_layout, handover, pins, preflight};
 
 pub struct Programs {
     pub(super) ebpf: Ebpf,
@@ -59,41 +26,7 @@ pub struct Programs {
     /// What was pinned when they were loaded.
     found: Vec<Option<u32>>,
     /// The maps that they use and that are not pinned yet.
-    unpinned: Vec<&'static str>,
-}
-
-/// What programs are loaded from.
-#[derive(Clone, Debug)]
-pub struct Recipe {
-    pub pin_dir: PathBuf,
-    pub settings: Settings,
-    pub debug_events: bool,
-    /// The last for a map counts. A map with none stays as it is pinned.
-    pub capacities: Vec<Capacity>,
-}
-
-impl Recipe {
-    pub(super) fn capacity(&self, map: &str) -> Option<Capacity> {
-        self.capacities.iter().rfind(|capacity| capacity.map == map).copied()
-    }
-
-    /// The pinned maps' ids.
-    fn pinned(&self) -> Result<Vec<Option<u32>>> {
-        let outgoing = handover::DOUBLED.map(|(name, _)| handover::outgoing_name(name));
-        let names = map_names().filter(|name| !Counters::MAPS.contains(name)).map(String::from);
-        let pins = names.chain(outgoing).map(|name| self.pin_dir.join(name));
-        let ids = pins.map(|pin| pin.exists().then(|| Ok(RawMap::open(&pin)?.id())).transpose());
-        ids.chain(Plan::basis(&self.pin_dir)?.into_iter().map(|fact| Ok(Some(fact)))).collect()
-    }
-
-    fn settings(&self, flows: u32) -> Result<Settings> {
-        let flow_quota = if self.settings.flow_quota == 0 { flows / 2 } else { self.settings.flow_quota };
-        let tick = Duration::from(clock_getres(ClockId::CLOCK_MONOTONIC_COARSE)?);
-        let shortcut_ticks_log2 = (SHORTCUT_LIFE.as_nanos() / tick.as_nanos().max(1)).max(1).ilog2();
-        let has_ipsec = Path::new("/proc/sys/net/core/xfrm_acq_expires").exists();
-        let flags = self.settings.flags | if has_ipsec { 0 } else { Settings::WITHOUT_IPSEC };
-        Ok(Settings { flags, flow_quota, shortcut_ticks_log2, ..self.settings })
-    }
+    unpinned: Vec<&'static Map>,
 }
 
 impl Programs {
@@ -119,7 +52,7 @@ impl Programs {
         preflight::check_kernel()?;
         preflight::prepare_pin_dir(&pin_dir)?;
         check_layout(&pin_dir)?;
-        let (found, table) = (recipe.pinned()?, Plan::new(&recipe, layout)?);
+        let (found, table) = (pinned_state(&pin_dir)?, Plan::new(&recipe, layout)?);
         let mut shape = table.shape();
         let mut settings = recipe.settings(shape.flows)?;
         settings.flags |= table.flags();
@@ -139,26 +72,27 @@ impl Programs {
             .override_global(aya_log::LEVEL, &log_level, true);
         let mut unpinned = Vec::new();
         table.direct(&pin_dir, &mut loader);
-        for name in map_names().filter(|name| ![table::TABLE, table::STATE].contains(name)) {
-            let (pin, capacity) = (pin_dir.join(name), recipe.capacity(name));
+        for map @ &Map { name, .. } in pins::pinned_maps().filter(|map| map.kind != Kind::FlowTable) {
+            let (pin, capacity) = (pin_dir.join(name), recipe.capacity(map));
             let stays_unpinned = match capacity {
-                _ if !pin.exists() => !Counters::MAPS.contains(&name),
+                _ if !pin.exists() => map.kind != Kind::Counters,
                 Some(capacity) => capacity.replaces(&pin_dir)?,
                 None => false,
             };
-            if let Some(entries) = capacity.map(|it| it.entries).or(capacity::default_of(name)?) {
+            if let Some(entries) = capacity.map(|it| it.entries).or(capacity::default_of(map)?) {
                 loader.map_max_entries(name, entries);
             }
             if stays_unpinned {
-                unpinned.push(name);
+                unpinned.push(map);
             } else {
                 loader.map_pin_path(name, pin);
             }
         }
-        let outgoing = handover::DOUBLED.map(|(name, flag)| (name, handover::outgoing_name(name), flag));
-        for (name, outgoing, flag) in &outgoing {
-            let shared = handover::shared_with_old_programs(&pin_dir, name);
-            if shared.exists() && (unpinned.contains(name) || shared.ends_with(outgoing)) {
+        let outgoing =
+            Vec::from_iter(handover::doubled().map(|(map, flag)| (map, pins::outgoing_name(map.name), flag)));
+        for (map, outgoing, flag) in &outgoing {
+            let shared = pins::shared_with_old_programs(&pin_dir, map.name);
+            if shared.exists() && (unpinned.contains(map) || shared.ends_with(outgoing)) {
                 loader.map_pin_path(outgoing, shared);
                 settings.flags |= flag;
             }
@@ -171,8 +105,7 @@ impl Programs {
 
         // The kernel's verifier takes most of the time of a start, and can work on every CPU.
         thread::scope(|scope| {
-            let needed =
-                ebpf.programs_mut().filter(|(name, _)| !super::XdpProgram::is_loaded_on_demand(name));
+            let needed = ebpf.programs_mut().filter(|(name, _)| !XdpProgram::is_loaded_on_demand(name));
             let loads = Vec::from_iter(needed.map(|(name, it)| scope.spawn(move || load(name, it))));
             loads.into_iter().try_for_each(|load| load.join().expect("loading does not panic"))
         })?;
@@ -183,53 +116,49 @@ impl Programs {
     /// the writer's lock.
     pub fn install(&mut self) -> Result<()> {
         // Another agent may have written since they were prepared.
-        if self.recipe.pinned()? != self.found {
+        if pinned_state(&self.recipe.pin_dir)? != self.found {
             *self = Self::prepare_for_layout(self.recipe.clone(), self.layout)?;
         }
         let pin_dir = &self.recipe.pin_dir;
         check_layout(pin_dir)?;
-        for capacity in self.unpinned.iter().filter_map(|name| self.recipe.capacity(name)) {
-            if pin_dir.join(capacity.map).exists() {
+        for capacity in self.unpinned.iter().filter_map(|map| self.recipe.capacity(map)) {
+            if pin_dir.join(capacity.map.name).exists() {
                 capacity.replaces(pin_dir)?;
             }
         }
-        for name in std::mem::take(&mut self.unpinned) {
-            let map = self.ebpf.map(name).with_context(|| format!("the binary has no map {name}"))?;
-            handover::pin(pin_dir, name, map)?;
+        for map in std::mem::take(&mut self.unpinned) {
+            handover::pin(pin_dir, map, self.ebpf.map(map.name).ok_or_else(|| no_such("map", map.name))?)?;
         }
         self.table.install(pin_dir, &self.ebpf)?;
         KernelStore::open(pin_dir)?.rebuild_filter().context("cannot write frontend_filter")
     }
 
-    /// For tests that change routes: the programs must drop those that they have cached.
-    pub fn forget_shortcuts(&self) -> Result<()> {
-        let Some(Map::Array(hazards)) = self.ebpf.map(super::routing::HAZARDS) else {
-            bail!("the binary has no array routing")
-        };
-        let mut hazards = Array::<_, u32>::try_from(Map::Array(MapData::from_id(hazards.info()?.id())?))?;
-        // A cached route holds for one value of this word, whose high half has no other use.
-        Ok(hazards.set(0, hazards.get(&0, 0)?.wrapping_add(1 << 16), 0)?)
+    pub fn xdp(&mut self) -> Result<&mut Xdp> {
+        self.xdp_variant(XdpProgram::SingleBuffer)
     }
 
-    pub fn xdp(&mut self) -> Result<&mut Xdp> {
-        Ok(self.find(Program::UplinkXdp)?.try_into()?)
+    /// Loads it, if this is its first use.
+    pub(super) fn xdp_variant(&mut self, variant: XdpProgram) -> Result<&mut Xdp> {
+        let program = self.find(variant.name())?;
+        if program.fd().is_err() {
+            load(variant.name(), program)?;
+        }
+        Ok(program.try_into()?)
     }
 
     pub fn tc(&mut self, program: Program) -> Result<&mut SchedClassifier> {
-        Ok(self.find(program)?.try_into()?)
+        Ok(self.find(program.name())?.try_into()?)
     }
 
     pub fn info(&mut self, program: Program) -> Result<ProgramInfo> {
-        Ok(self.find(program)?.info()?)
+        Ok(self.find(program.name())?.info()?)
     }
 
-    fn find(&mut self, program: Program) -> Result<&mut aya::programs::Program> {
-        self.ebpf
-            .program_mut(program.name())
-            .with_context(|| format!("the binary has no program {}", program.name()))
+    fn find(&mut self, name: &str) -> Result<&mut aya::programs::Program> {
+        self.ebpf.program_mut(name).ok_or_else(|| no_such("program", name))
     }
 
-    /// Work for a thread of its own: it copies the programs' debug events to the log.
+    /// Returns the body of a thread that copies the programs' debug events to the log.
     pub fn relay_debug_events(&mut self) -> Result<impl FnOnce() -> Result<()> + use<>> {
         let mut events = EbpfLogger::init(&mut self.ebpf)?;
         Ok(move || {
@@ -243,24 +172,11 @@ impl Programs {
     }
 }
 
-/// The source ports for the node's own connections to Services. Once translated, one of those could not be told from
-/// a socket's that has its port, so they end below the kernel's ephemeral ports if that leaves enough.
-pub fn host_dnat_ports(all: RangeInclusive<u16>) -> RangeInclusive<u16> {
-    const FEWEST: u16 = 1024;
-    const FIRST_NODE_PORT: u16 = 30_000;
-    let ephemeral = read_sysctl("net.ipv4.ip_local_port_range").ok();
-    let ephemeral = ephemeral.and_then(|range| range.split_whitespace().next()?.parse::<u16>().ok());
-    let bound =
-        ephemeral.into_iter().chain([FIRST_NODE_PORT]).find(|it| it.saturating_sub(*all.start()) >= FEWEST);
-    *all.start()..=bound.map_or(*all.end(), |bound| (bound - 1).min(*all.end()))
-}
-
-pub(super) fn load(name: &str, program: &mut aya::programs::Program) -> Result<()> {
-    let outcome = match program {
-        aya::programs::Program::Xdp(xdp) => xdp.load(),
-        other => <&mut SchedClassifier>::try_from(other)?.load(),
-    };
-    outcome.with_context(|| {
-        format!("the kernel refused the program {name}: report this with the kernel's version")
-    })
+/// The ids of the pinned maps, and the rest of what loading depends on.
+fn pinned_state(pin_dir: &Path) -> Result<Vec<Option<u32>>> {
+    let outgoing = handover::doubled().map(|(map, _)| pins::outgoing_name(map.name));
+    let names = pins::pinned_maps().filter(|map| map.kind != Kind::Counters).map(|map| map.name.into());
+    let pins = names.chain(outgoing).map(|name| pin_dir.join(name));
+    let ids = pins.map(|pin| pin.exists().then(|| Ok(RawMap::open(&pin)?.id())).transpose());
+    ids.chain(Plan::basis(pin_dir)?.into_iter().map(|fact| Ok(Some(fact)))).collect()
 }

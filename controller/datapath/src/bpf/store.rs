@@ -6,14 +6,13 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::Result;
 use nix::errno::Errno;
-use tidegate_common::Epoch;
+use tidegate_common::{Epoch, maps};
 use tidegate_core::{MapId, MapStore, StoreError};
 
-use super::filter::{self, Filter};
-use super::sys::Mapping;
-use super::{EPOCH_MAP, RawMap, check_layout};
+use super::filter::Filter;
+use super::{check_layout, pins};
+use crate::sys::{Mapping, RawMap};
 
-pub(super) const WRITE_TURN: &str = "write_turn";
 const EPOCH_KEY: [u8; 4] = [0; 4];
 
 pub struct KernelStore {
@@ -28,13 +27,15 @@ pub struct KernelStore {
 impl KernelStore {
     pub fn open(pin_dir: &Path) -> Result<Self> {
         check_layout(pin_dir)?;
-        let open = |name| RawMap::open(&pin_dir.join(name));
-        let open_if_pinned = |name| pin_dir.join(name).exists().then(|| open(name)).transpose();
+        let open_if_pinned = |map: &maps::Map| pins::open_if_pinned(&pin_dir.join(map.name));
         Ok(Self {
-            maps: MapId::ALL.iter().map(|map| open(map.name())).collect::<Result<_>>()?,
-            epoch: open(EPOCH_MAP)?,
-            filter: open_if_pinned(filter::NAME)?.map(Filter),
-            turn: open_if_pinned(WRITE_TURN)?.map(|map| map.map(0..size_of::<u64>())).transpose()?,
+            maps: MapId::ALL
+                .iter()
+                .map(|map| RawMap::open(&pin_dir.join(map.name())))
+                .collect::<Result<_>>()?,
+            epoch: pins::open(pin_dir, &maps::POLICY_EPOCH)?,
+            filter: open_if_pinned(&maps::FRONTEND_FILTER)?.map(Filter),
+            turn: open_if_pinned(&maps::WRITE_TURN)?.map(|map| map.map(0..size_of::<u64>())).transpose()?,
         })
     }
 
@@ -91,7 +92,7 @@ impl MapStore for KernelStore {
     fn epoch(&self) -> Result<Epoch, StoreError> {
         let bytes = self.epoch.get(&EPOCH_KEY).map_err(store_error)?.unwrap_or_default();
         bytemuck::try_pod_read_unaligned(&bytes)
-            .map_err(|_| StoreError::Other(format!("{EPOCH_MAP} has another layout")))
+            .map_err(|_| StoreError::Other(format!("{} has another layout", maps::POLICY_EPOCH.name)))
     }
 
     fn commit(&mut self, epoch: Epoch) -> Result<(), StoreError> {

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, RingBuf};
-use tidegate_common::{Lease, Record, capacity};
+use tidegate_common::{Lease, Record, maps};
 
-use super::{Judgement, Outcome, RawMap, uptime};
+use super::{RawMap, Verdict, VerdictEvent, pins, uptime};
 
 /// How long the programs go on sending after a listener last asked.
 pub const LEASE: Duration = Duration::from_secs(5);
@@ -20,23 +20,23 @@ pub struct Verdicts {
 impl Verdicts {
     /// The ring buffer has room for one reader.
     pub fn open(pin_dir: &Path) -> Result<Self> {
-        let pin = pin_dir.join("verdicts");
+        let pin = pin_dir.join(maps::VERDICTS.name);
         let ring = MapData::from_pin(&pin).and_then(|map| Map::RingBuf(map).try_into());
         Ok(Self {
             ring: ring.with_context(|| format!("cannot open the map at {}", pin.display()))?,
-            leases: RawMap::open(&pin_dir.join("verdict_leases"))?,
+            leases: pins::open(pin_dir, &maps::VERDICT_LEASES)?,
         })
     }
 
-    /// Asks for this outcome for the next [`LEASE`], at most `rate` times a second from each CPU.
-    pub fn renew(&self, outcome: Outcome, rate: u32) -> Result<()> {
+    /// Asks for this verdict for the next [`LEASE`], at most `rate` times a second from each CPU.
+    pub fn renew(&self, verdict: Verdict, rate: u32) -> Result<()> {
         let lease = Lease { deadline: (uptime()? + LEASE).as_secs() as u32 + 1, rate };
-        Ok(self.leases.put(&(outcome as u32).to_ne_bytes(), bytemuck::bytes_of(&lease))?)
+        Ok(self.leases.put(&(verdict as u32).to_ne_bytes(), bytemuck::bytes_of(&lease))?)
     }
 
     /// Takes what is there. It ends even if the programs write as fast as it reads.
-    pub fn drain(&mut self) -> impl Iterator<Item = Judgement> {
-        let records = std::iter::from_fn(|| self.ring.next().map(|record| Judgement::read(&record)));
-        records.take(capacity::VERDICTS / size_of::<Record>()).flatten()
+    pub fn drain(&mut self) -> impl Iterator<Item = VerdictEvent> {
+        let records = std::iter::from_fn(|| self.ring.next().map(|record| VerdictEvent::read(&record)));
+        records.take(maps::VERDICTS.capacity / size_of::<Record>()).flatten()
     }
 }

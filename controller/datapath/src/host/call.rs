@@ -71,3 +71,8 @@ pub fn find_address(bytes: &[u8], kind: u16) -> Option<IpAddr> {
 pub fn find_text(bytes: &[u8], kind: u16) -> Option<&str> {
     Some(str::from_utf8(find(bytes, kind)?).ok()?.trim_end_matches('\0'))
 }
+
+pub fn link_request(kind: u16, flags: i32, id: u32, attributes: &[u8]) -> Request {
+    let header = [0, id, 0, 0].map(u32::to_ne_bytes);
+    Request { kind, flags: flags as u16, body: [header.as_flattened(), attributes].concat() }
+}

@@ -7,10 +7,10 @@ use anyhow::{Context, Result};
 use nix::libc::{IFLA_MAX_MTU, IFLA_MTU, IFLA_XDP, NLM_F_DUMP, RTM_GETLINK, RTM_SETLINK};
 use tidegate_common::InterfaceIndex;
 
-use super::call::{self, Request, attribute, find, find_u32};
+use super::call::{self, attribute, find, find_u32, link_request};
 use super::drivers::{DRIVERS, Driver, VIRTIO, WITHOUT_XDP};
 use super::xdp_support::{coalesces, driver_has_xdp, has_multi_buffer};
-use crate::bpf;
+use crate::sys;
 
 /// The size of `struct ifinfomsg`.
 const LINK_HEADER: usize = 16;
@@ -30,7 +30,7 @@ pub struct Card {
 
 impl Card {
     pub fn of(index: InterfaceIndex) -> Self {
-        let driver_name = bpf::driver_name(index).unwrap_or_default();
+        let driver_name = sys::driver_name(index).unwrap_or_default();
         let max_mtu = link_number(index, IFLA_MAX_MTU).filter(|&mtu| mtu != 0);
         let mut card = Self {
             has_xdp: driver_has_xdp(index).or(WITHOUT_XDP.contains(&&*driver_name).then_some(false)),
@@ -54,7 +54,7 @@ impl Card {
     /// The MTU above which it would lose frames under our program, if it does not refuse that itself.
     pub fn loses_frames_above(&self) -> Option<u32> {
         let limit = self.driver()?.loses_frames_above.filter(|_| !self.has_multi_buffer)?;
-        Some(limit + bpf::page_size().saturating_sub(4096))
+        Some(limit + sys::page_size().saturating_sub(4096))
     }
 }
 
@@ -83,11 +83,6 @@ pub fn while_xdp_can_detach(index: InterfaceIndex, detach: impl FnOnce() -> Resu
         }
     }
     detached
-}
-
-pub fn link_request(kind: u16, flags: i32, id: u32, attributes: &[u8]) -> Request {
-    let header = [0, id, 0, 0].map(u32::to_ne_bytes);
-    Request { kind, flags: flags as u16, body: [header.as_flattened(), attributes].concat() }
 }
 
 fn link_attributes(index: InterfaceIndex) -> Option<Vec<u8>> {

@@ -97,12 +97,8 @@ fn read(body: &[u8]) -> Option<Tracked> {
         }
     }
     let ((protocol, original), (_, reply)) = original.zip(reply)?;
-    let translated = Tuple {
-        source: reply.destination,
-        destination: reply.source,
-        source_port: reply.destination_port,
-        destination_port: reply.source_port,
-    };
+    let mut translated = reply;
+    reply.reverse_into(&mut translated);
     let is_served = [protocol::TCP, protocol::UDP, protocol::SCTP].contains(&protocol);
     is_served.then_some(Tracked { protocol, original, translated, is_assured })
 }

@@ -11,7 +11,7 @@ use tidegate_common::Family;
 
 use super::call::{find, find_text, find_u32, split};
 use super::request::{Connection, Request};
-use crate::bpf::read_iptables_option;
+use crate::sys::read_iptables_option;
 
 pub struct Table {
     /// Such as `nftables table ip nat`, or `iptables-legacy`.

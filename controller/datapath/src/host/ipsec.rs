@@ -6,13 +6,13 @@ use std::{io, iter};
 
 use ipnet::IpNet;
 use nix::libc::{AF_INET, AF_INET6, EPROTONOSUPPORT};
-use rtnetlink::packet_core::NlasIterator;
+
 use rtnetlink::sys::protocols::NETLINK_XFRM;
 
 use tidegate_common::protocol;
 use tidegate_common::routing::Covered;
 
-use super::network::Routing;
+use super::call::find;
 use super::request::{Connection, Request};
 
 // From linux/xfrm.h.
@@ -44,7 +44,7 @@ const ATTRIBUTES: usize = 168;
 const TEMPLATE_MODE: usize = 48;
 const TEMPLATE_SIZE: usize = 64;
 
-pub fn read_policies(routing: &mut Routing) -> io::Result<()> {
+pub fn read_policies() -> io::Result<Vec<Policy>> {
     let mut policies = Vec::new();
     if let Some(connection) = if_supported(Connection::open(NETLINK_XFRM))? {
         let request = Request::new(XFRM_MSG_GETPOLICY, 0, &[], &[]);
@@ -55,8 +55,7 @@ pub fn read_policies(routing: &mut Routing) -> io::Result<()> {
         }
     }
     policies.sort_by_key(|policy| (policy.destination.prefix_len(), policy.destination));
-    routing.ipsec = policies;
-    Ok(())
+    Ok(policies)
 }
 
 /// What the policies cover, by destination. A packet may take an address that `is_ours` after a program has asked,
@@ -102,12 +101,15 @@ impl Policy {
     /// route leads to.
     fn read(bytes: &[u8]) -> Option<Self> {
         let attributes = bytes.get(ATTRIBUTES..)?;
-        let find =
-            |kind| NlasIterator::new(attributes).map_while(Result::ok).find(|found| found.kind() == kind);
-        let (templates, protocol) = (find(XFRMA_TMPL), bytes[PROTOCOL]);
+
+        let (templates, protocol) = (find(attributes, XFRMA_TMPL), bytes[PROTOCOL]);
         let acts = templates.is_some() || bytes[ACTION] == XFRM_POLICY_BLOCK;
         let has_services = [0, protocol::TCP, protocol::UDP, protocol::SCTP].contains(&protocol);
-        if bytes[DIRECTION] != XFRM_POLICY_OUT || !acts || !has_services || find(XFRMA_IF_ID).is_some() {
+        if bytes[DIRECTION] != XFRM_POLICY_OUT
+            || !acts
+            || !has_services
+            || find(attributes, XFRMA_IF_ID).is_some()
+        {
             return None;
         }
         let pair = |place: usize| [bytes[place], bytes[place + 1]];
@@ -125,7 +127,7 @@ impl Policy {
             destination: range(DESTINATION, DESTINATION_LENGTH)?,
             covered: Covered::new(protocol, port),
             is_transport: templates.is_some_and(|all| {
-                all.value().chunks_exact(TEMPLATE_SIZE).all(|it| it[TEMPLATE_MODE] == XFRM_MODE_TRANSPORT)
+                all.chunks_exact(TEMPLATE_SIZE).all(|it| it[TEMPLATE_MODE] == XFRM_MODE_TRANSPORT)
             }),
         })
     }

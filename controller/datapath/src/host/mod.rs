@@ -22,10 +22,11 @@ pub mod untracked;
 mod xdp_support;
 
 pub use card::example_card;
-pub use card::{Card, has_xdp_program, link_request, while_xdp_can_detach};
+pub use card::{Card, has_xdp_program, while_xdp_can_detach};
 pub use device::{Device, Role, Sides};
 pub use netlink::{follow, identity_of};
 pub use network::{Identity, Network};
+pub use routing::RoutingTables;
 pub use service_routes::{Origin, ServiceRoutes, Target};
 pub use survey::{Filter, Survey};
 pub use sysctl::path_of as sysctl_path;

@@ -4,15 +4,26 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use tidegate_common::routing::{Bridge, hazard};
+use tidegate_common::routing::{Bridge, Covered, hazard};
 use tidegate_common::{Interface, InterfaceIndex};
 
 use super::network::{Kind, Network, Routing};
 use super::{Device, Role, ipsec};
-use crate::bpf::RoutingTables;
 
 /// Beyond this many IPv6 addresses on a device, the rest are no source. Each pair makes an entry.
 const MOST_IPV6_SOURCES: usize = 32;
+
+/// The entries of the maps that tell the programs of routing.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RoutingTables {
+    pub hazards: u32,
+    pub encrypted: BTreeMap<IpNet, Covered>,
+    pub source_addresses: BTreeMap<(InterfaceIndex, IpNet), IpAddr>,
+    pub bridge_ports: BTreeMap<InterfaceIndex, Bridge>,
+    pub first_veths: BTreeMap<InterfaceIndex, Bridge>,
+    pub bridged_pods: BTreeMap<IpAddr, ()>,
+}
 
 impl Routing {
     /// Whether the programs may hand packets to the stack on `lo`.

@@ -9,8 +9,8 @@ use tidegate_core::model::Event;
 
 use super::device::{Casting, Device, Role, Sides};
 use super::network::{Kind, Link, Network, Routing};
-use super::{Origin, pod_addresses, routing};
-use crate::bpf::RoutingTables;
+use super::routing::{self, RoutingTables};
+use super::{Origin, pod_addresses};
 
 /// IPv6 takes no less, and the kernel keeps no more in a route.
 const LEAST_MTU: u32 = 1280;

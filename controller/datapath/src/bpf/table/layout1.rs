@@ -7,11 +7,13 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use bytemuck::{Zeroable, bytes_of, pod_read_unaligned};
 use tidegate_common::table::FlowRecord;
-use tidegate_common::{Flow, FlowKey};
+use tidegate_common::{Flow, FlowKey, maps};
 
-use super::open;
-use crate::bpf::handover::{is_full, shared_with_old_programs};
-use crate::bpf::{FLOWS, FLOWS_PENDING, RawMap, State, remove_if_present, uptime};
+use crate::bpf::pins::{open_if_pinned, remove_if_present, shared_with_old_programs};
+use crate::bpf::{RawMap, State, clock};
+
+const FLOWS: &str = maps::FLOWS.name;
+const FLOWS_PENDING: &str = maps::FLOWS_PENDING.name;
 
 /// That release keeps an old `flows` here while it resizes it, and an old `flows_pending` under this name.
 const RETIRED: &str = "retired";
@@ -29,7 +31,7 @@ pub fn pins(pin_dir: &Path) -> [(&'static str, PathBuf); 2] {
 
 impl Maps {
     pub fn open(pin_dir: &Path) -> Result<Option<Self>> {
-        let [confirmed, pending] = pins(pin_dir).map(|(_, pin)| open(&pin));
+        let [confirmed, pending] = pins(pin_dir).map(|(_, pin)| open_if_pinned(&pin));
         Ok(confirmed?.zip(pending?).map(|(confirmed, pending)| Self { confirmed, pending }))
     }
 
@@ -61,7 +63,7 @@ impl Maps {
     pub fn drain(&self, mut taker: impl FnMut(&FlowRecord, u32)) -> io::Result<()> {
         self.visit(|key, _, _| {
             // It may have changed since it was listed, or gone with its other half.
-            let now = uptime()?.as_secs() as u32;
+            let now = clock::now()?;
             let Some(flow) = self.get(key)? else { return Ok(()) };
             let mut record = FlowRecord::zeroed();
             record.import(key, &flow, now);
@@ -89,11 +91,12 @@ impl Maps {
                 continue;
             }
             record.export(is_reply, &mut flow);
-            let put = |map: &RawMap| map.put(bytes_of(key), bytes_of(&flow));
-            match record.life.is_lasting().then(|| put(&self.confirmed)) {
-                Some(Err(error)) if is_full(&error) => put(&self.pending)?,
-                Some(outcome) => outcome?,
-                None => put(&self.pending).and_then(|()| self.confirmed.delete(bytes_of(key)))?,
+            let (key, flow) = (bytes_of(key), bytes_of(&flow));
+            if !record.life.is_lasting() {
+                self.pending.put(key, flow)?;
+                self.confirmed.delete(key)?;
+            } else if !self.confirmed.put_unless_full(key, flow)? {
+                self.pending.put(key, flow)?;
             }
         }
         Ok(())
@@ -121,7 +124,7 @@ pub fn merge_retired(pin_dir: &Path) -> Result<()> {
                 return Ok(());
             }
             // As for any flow that finds the map full, the pending copy carries on.
-            confirmed.put(key, value).or_else(|error| if is_full(&error) { Ok(()) } else { Err(error) })
+            confirmed.put_unless_full(key, value).map(drop)
         };
         let merged = RawMap::open(&pin)?.try_visit(merge);
         merged.with_context(|| format!("cannot take over the flows of {}", pin.display()))?;

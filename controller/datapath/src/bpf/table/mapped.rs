@@ -11,8 +11,7 @@ use tidegate_common::table::{
     self, Eviction, FlowRecord, Found, Group, Inserted, Search, Table, Words, phase,
 };
 
-use crate::bpf::RawMap;
-use crate::bpf::sys::Mapping;
+use crate::sys::{Mapping, RawMap};
 
 const GROUP_WORDS: usize = size_of::<Group>() / size_of::<u64>();
 /// Whole pages of any size. What is mapped counts as the agent's memory.

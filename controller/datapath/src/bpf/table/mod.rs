@@ -16,18 +16,20 @@ use bytemuck::{bytes_of, try_pod_read_unaligned};
 pub(super) use mapped::visit_records;
 pub(super) use moving::{finish, remove_spare_pins};
 pub(super) use plan::Plan;
+use tidegate_common::maps;
 use tidegate_common::table::State;
 
 use super::RawMap;
+use super::pins::open_if_pinned;
 
-pub(super) const TABLE: &str = "flow_table";
-pub(super) const STATE: &str = "flow_state";
+const TABLE: &str = maps::FLOW_TABLE.name;
+const STATE: &str = maps::FLOW_STATE.name;
 const OUTGOING: &str = "outgoing_flow_table";
 
 const ONLY_KEY: [u8; 4] = [0; 4];
 
 pub(super) fn read_state(pin_dir: &Path) -> Result<Option<State>> {
-    let Some(map) = open(&pin_dir.join(STATE))? else { return Ok(None) };
+    let Some(map) = open_if_pinned(&pin_dir.join(STATE))? else { return Ok(None) };
     let state = map.get(&ONLY_KEY)?.and_then(|bytes| try_pod_read_unaligned(&bytes).ok());
     state.context("flow_state has another layout").map(Some)
 }
@@ -36,16 +38,11 @@ fn write_state(pin: &Path, state: &State) -> Result<()> {
     RawMap::open(pin)?.put(&ONLY_KEY, bytes_of(state)).context("cannot write flow_state")
 }
 
-/// `None` if there is no such pin, also if it has only just gone.
-fn open(pin: &Path) -> Result<Option<RawMap>> {
-    RawMap::open(pin).map(Some).or_else(|error| if pin.exists() { Err(error) } else { Ok(None) })
-}
-
 /// The pinned tables, each once.
 pub(super) fn tables(pin_dir: &Path) -> Result<Vec<(PathBuf, RawMap)>> {
     let mut tables = Vec::new();
     for pin in [OUTGOING, TABLE].map(|name| pin_dir.join(name)) {
-        tables.extend(open(&pin)?.map(|map| (pin, map)));
+        tables.extend(open_if_pinned(&pin)?.map(|map| (pin, map)));
     }
     tables.dedup_by_key(|(_, map)| map.id());
     Ok(tables)
@@ -61,4 +58,15 @@ pub(super) fn capacities(pin_dir: &Path) -> Result<Option<[u32; 2]>> {
         Some(state) => Ok(Some([state.flows, state.flows_pending])),
         None => Ok(layout1::Maps::open(pin_dir)?.map(|maps| maps.capacities())),
     }
+}
+
+pub fn pinned_capacity(pin_dir: &Path, map: &str) -> Result<u32> {
+    match [maps::FLOWS.name, maps::FLOWS_PENDING.name].iter().position(|&share| share == map) {
+        Some(share) => Ok(capacities(pin_dir)?.map_or(0, |both| both[share])),
+        None => Ok(RawMap::open(&pin_dir.join(map))?.capacity()),
+    }
+}
+
+pub fn has_flows_in_layout_1(pin_dir: &Path) -> bool {
+    pin_dir.join(maps::FLOWS.name).exists()
 }

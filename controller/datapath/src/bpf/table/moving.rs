@@ -10,7 +10,8 @@ use tidegate_common::table::{FlowRecord, State, Words};
 
 use super::mapped::Mapped;
 use super::{OUTGOING, STATE, TABLE, layout1, read_state, table_of, visit_records, write_state};
-use crate::bpf::{RawMap, layout, remove_if_present, uptime};
+use crate::bpf::clock::now;
+use crate::bpf::{RawMap, layout, remove_if_present};
 
 /// Far longer than a program runs, also on a virtual CPU that has to wait its turn.
 const IN_FLIGHT: Duration = Duration::from_millis(50);
@@ -76,10 +77,6 @@ fn move_flows(pin_dir: &Path, state: &State) -> Result<()> {
         tracing::warn!("{left_out} flows found no room in the new table");
     }
     Ok(())
-}
-
-fn now() -> io::Result<u32> {
-    Ok(uptime()?.as_secs() as u32)
 }
 
 /// Packets use the old record until it is ended, which fails if one has just changed it.

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use aya::{Ebpf, EbpfLoader};
 use bytemuck::Zeroable;
+use tidegate_common::maps::{FLOWS, FLOWS_PENDING};
 use tidegate_common::table::{Group, Shape, State};
 use tidegate_common::{LAYOUT_VERSION, Settings};
 
@@ -14,7 +15,9 @@ use super::{
     OUTGOING, STATE, TABLE, capacities, layout1, moving, read_state, table_of, tables, visit_records,
     write_state,
 };
-use crate::bpf::{FLOWS, FLOWS_PENDING, Recipe, capacity, layout, remove_if_present, replace_pin, uptime};
+use crate::bpf::object::no_such;
+use crate::bpf::pins::{open_if_pinned, remove_if_present, replace_pin};
+use crate::bpf::{Recipe, capacity, clock, layout};
 
 pub struct Plan {
     /// As it will be once the programs are installed.
@@ -47,10 +50,10 @@ impl Plan {
             Some(entries) => Ok(entries),
             None => capacity::default_of(map)?.context("the flow table has no default size"),
         };
-        (state.flows, state.flows_pending) = (entries(FLOWS, flows)?, entries(FLOWS_PENDING, pending)?);
+        (state.flows, state.flows_pending) = (entries(&FLOWS, flows)?, entries(&FLOWS_PENDING, pending)?);
         if flows.is_some_and(|pinned| state.flows < pinned) {
             let used = lasting_entries(pin_dir)?;
-            ensure!(used <= state.flows as usize, capacity::refusal(FLOWS, state.flows, used));
+            ensure!(used <= state.flows as usize, capacity::refusal(FLOWS.name, state.flows, used));
         }
         let groups = (state.flows + state.flows_pending).div_ceil(Group::ENTRIES);
         state.desired = if layout == LAYOUT_VERSION { groups } else { State::LAYOUT_1 };
@@ -67,7 +70,7 @@ impl Plan {
         let state = read_state(pin_dir)?.into_iter().flat_map(|it| [it.active, it.flows, it.flows_pending]);
         let mut basis = Vec::from_iter(state.chain(tables(pin_dir)?.iter().map(|(_, map)| map.id())));
         for (_, pin) in layout1::pins(pin_dir) {
-            basis.extend(super::open(&pin)?.map(|map| map.id()));
+            basis.extend(open_if_pinned(&pin)?.map(|map| map.id()));
         }
         Ok(basis)
     }
@@ -105,7 +108,7 @@ impl Plan {
 
     /// The place that takes new flows has a pin at every moment, and stays the same.
     pub fn install(&self, pin_dir: &Path, ebpf: &Ebpf) -> Result<()> {
-        let map = |name| ebpf.map(name).with_context(|| format!("the binary has no map {name}"));
+        let map = |name| ebpf.map(name).ok_or_else(|| no_such("map", name));
         let pin = |name| replace_pin(pin_dir, name, |draft| Ok(map(name)?.pin(draft)?));
         moving::drain(pin_dir)?;
         if !self.has_state {
@@ -133,7 +136,7 @@ impl Plan {
 }
 
 fn lasting_entries(pin_dir: &Path) -> Result<usize> {
-    let now = uptime()?.as_secs() as u32;
+    let now = clock::now()?;
     let mut entries = layout1::Maps::open(pin_dir)?.map_or(Ok(0), |maps| maps.confirmed.count())?;
     for (_, map) in tables(pin_dir)? {
         visit_records(&map, |_, record| {

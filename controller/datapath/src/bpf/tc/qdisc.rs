@@ -14,8 +14,7 @@ use super::Header;
 use super::filter::{self, Filter, Side};
 use super::place::{self, USUAL_PRIORITY};
 use super::replay::Replay;
-use crate::host::call::{self, Request, attribute, find, find_text, text_attribute};
-use crate::host::link_request;
+use crate::host::call::{self, Request, attribute, find, find_text, link_request, text_attribute};
 
 // From linux/pkt_sched.h and linux/rtnetlink.h.
 const TC_H_INGRESS: u32 = 0xffff_fff1;

@@ -18,8 +18,8 @@ use nix::libc::{
 };
 use tidegate_common::InterfaceIndex;
 
-use crate::host::call::{find, find_address, find_text, find_u32, split};
-use crate::host::link_request;
+use crate::host::call::{find, find_address, find_text, find_u32, link_request, split};
+
 use crate::host::network::{Kind, Link, Peer};
 use crate::host::request::{Connection, Request, attribute};
 

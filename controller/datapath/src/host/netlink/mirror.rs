@@ -262,8 +262,7 @@ impl Mirror {
 
     fn read_rules(&mut self, connection: &Connection) -> io::Result<()> {
         if self.dirty.rules {
-            let mut routing = Routing::default();
-            ipsec::read_policies(&mut routing)?;
+            let mut routing = Routing { ipsec: ipsec::read_policies()?, ..Routing::default() };
             self.rule_tables = route::read_rules(connection, &mut routing)?;
             (self.network.routing, self.dirty.rules) = (routing, false);
         }

@@ -76,7 +76,7 @@ unsafe fn bpf<T>(command: u32, call: &mut T) -> io::Result<()> {
 
 /// The ids of a tcx hook's links, in the order in which they run; 0 for a program without one. aya's query goes on to
 /// open each program, which takes CAP_SYS_ADMIN.
-pub(super) fn tcx_links(index: InterfaceIndex, is_egress: bool) -> io::Result<Vec<u32>> {
+pub(crate) fn tcx_links(index: InterfaceIndex, is_egress: bool) -> io::Result<Vec<u32>> {
     const TCX_INGRESS: u32 = 46;
     const MOST_PROGRAMS: usize = 64;
     let (mut programs, mut links) = ([0_u32; MOST_PROGRAMS], vec![0_u32; MOST_PROGRAMS]);
@@ -172,7 +172,7 @@ fn is_absent(error: &io::Error) -> bool {
 }
 
 /// Some of an array's memory, which the programs use at the same time.
-pub(super) struct Mapping {
+pub(crate) struct Mapping {
     start: NonNull<libc::c_void>,
     bytes: usize,
 }
@@ -258,6 +258,14 @@ impl RawMap {
         unsafe { bpf(UPDATE, &mut call) }
     }
 
+    /// Returns whether the map had room.
+    pub(crate) fn put_unless_full(&self, key: &[u8], value: &[u8]) -> io::Result<bool> {
+        match self.put(key, value) {
+            Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
+    }
+
     /// One call for all of them, in order. It stops at the first that fails, and returns how many it wrote.
     pub fn put_many(&self, entries: &[(&[u8], &[u8])]) -> usize {
         let (mut keys, mut values) = (Vec::new(), Vec::new());
@@ -326,7 +334,7 @@ impl RawMap {
     }
 
     /// Calls the visitor no more after its first failure.
-    pub(super) fn try_visit(
+    pub(crate) fn try_visit(
         &self,
         mut visitor: impl FnMut(&[u8], &[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
@@ -340,7 +348,7 @@ impl RawMap {
     }
 
     /// The range must start on a page.
-    pub(super) fn map(&self, range: Range<usize>) -> io::Result<Mapping> {
+    pub(crate) fn map(&self, range: Range<usize>) -> io::Result<Mapping> {
         let length = range.len().try_into().map_err(io::Error::other)?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel picks the address, and refuses a range outside the map.

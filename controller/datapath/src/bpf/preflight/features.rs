@@ -74,7 +74,7 @@ pub fn missing() -> Result<Vec<String>> {
 #[test]
 fn every_helper_and_map_of_the_programs_is_asked_for() {
     const CALL: u8 = 0x85;
-    let object = aya_obj::Object::parse(super::programs::OBJECT).unwrap();
+    let object = aya_obj::Object::parse(crate::bpf::object::OBJECT).unwrap();
     // The programs do without it on a kernel that has no IPsec.
     let optional = [BpfHelper::BPF_FUNC_skb_get_xfrm_state];
     let known = Vec::from_iter(TC_HELPERS.iter().chain(XDP_HELPERS).chain(&optional).map(|&it| it as i32));

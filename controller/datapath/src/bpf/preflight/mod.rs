@@ -1,5 +1,8 @@
 //! Checks what the programs need before they are loaded, so that a lack gets a remedy and not an errno.
 
+mod features;
+mod realtime;
+
 use std::fs;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
@@ -52,7 +55,7 @@ fn missing_capabilities(effective: u64) -> Vec<&'static str> {
 
 pub fn check_kernel() -> Result<(), Lack> {
     check_kernel_version()?;
-    let missing = super::features::missing().map_err(|error| Lack {
+    let missing = features::missing().map_err(|error| Lack {
         what: format!("the kernel refuses bpf() ({})", error.root_cause()),
         remedy: "it needs CONFIG_BPF_SYSCALL, and no seccomp or lockdown rule against it",
     })?;
@@ -65,7 +68,7 @@ pub fn check_kernel() -> Result<(), Lack> {
 
 /// The one thing that only the version tells: whether hooks can preempt each other.
 pub fn check_kernel_version() -> Result<(), Lack> {
-    KernelVersion::current().map_or(Ok(()), super::realtime::check)
+    KernelVersion::current().map_or(Ok(()), realtime::check)
 }
 
 /// The folder itself may be missing.
