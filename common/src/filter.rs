@@ -1,5 +1,5 @@
 //! `frontend_filter`: a bit for each frontend's address and each NodePort, so that other traffic needs no hash
-//! lookup. A bit that is set proves nothing.
+//! lookup. It has false positives, and no false negatives.
 
 use crate::{Address, Family, FrontendKey, Port};
 

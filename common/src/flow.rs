@@ -39,13 +39,13 @@ pub struct FlowKey {
     pub _pad: [u8; 2],
 }
 
-/// One direction of a connection at one hook. Its partner, the other direction, has the reverse of
-/// `rewritten` as its key. Layout 1 stored these, and now one [`crate::table::FlowRecord`] holds both.
+/// One direction of a connection at one hook. The other direction has the reverse of `rewritten` as its key. Layout
+/// 1 stored these, and now one [`crate::table::FlowRecord`] holds both.
 #[repr(C, align(8))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Flow {
     pub rewritten: Tuple,
-    /// The pod's veth, or none at an uplink. For a detour, the device where it began.
+    /// The pod's veth, or none at an uplink. For host DNAT, the device where the flow began.
     pub interface: InterfaceIndex,
     /// Seconds on the monotonic clock. From then on the entry counts as absent.
     pub deadline: u32,
@@ -66,40 +66,41 @@ pub struct Flow {
     pub partner_side: u8,
     /// An [`audit`] verdict.
     pub audit: u8,
-    /// The veth whose quota the flow counts against: the client's if that is a local pod, else the server's.
-    /// None for what is not a pod's.
+    /// The quota owner's veth: the client's if that is a local pod, else the server's. None if neither is. The
+    /// field's name is part of the pinned layout.
     pub payer: InterfaceIndex,
 }
 
 impl Flow {
     /// This direction runs from the server to the client.
     pub const REPLY: u16 = 1 << 0;
-    /// `rewritten` differs from the key.
+    /// `rewritten` differs from the key: DNAT, SNAT or their reverse.
     pub const TRANSLATED: u16 = 1 << 1;
     /// The hook forwards the packet itself, past the node's stack.
     pub const DIRECT: u16 = 1 << 2;
-    /// The hook where the connection leaves the node must masquerade it.
+    /// The hook where the connection leaves the node must apply SNAT (masquerade).
     pub const SNAT_ON_EXIT: u16 = 1 << 3;
     /// The client is the pod's own node, to which no policy applies, or the pod itself, which only a cluster policy
     /// can deny.
     pub const EXEMPT: u16 = 1 << 4;
     /// First seen in mid-stream.
     pub const PICKED_UP: u16 = 1 << 5;
-    /// Translated on its way out, since the client passed no hook on its way in.
+    /// DNAT is applied as the flow leaves, since its client passed no hook on the way in.
     pub const HOST_DNAT: u16 = 1 << 6;
-    /// The exit of a detour. Replies go by `lo`, which undoes the detour's translation.
+    /// Where a host DNAT flow leaves the node. Replies go by `lo`, which undoes the DNAT.
     pub const REPLY_BY_LOOPBACK: u16 = 1 << 7;
     /// Policy denied the connection at its last decision.
     pub const DENIED: u16 = 1 << 8;
-    /// An IPv4 detour whose replies may fail the stack's checks of their addresses, and then come with a route.
+    /// IPv4 host DNAT whose replies may fail the stack's checks of their addresses, and so are delivered with a
+    /// route attached.
     pub const REPLY_DELIVERED: u16 = 1 << 9;
-    /// A detour for a client behind IPsec, which an uplink has handed to `lo`. netfilter tracks none of it.
+    /// Host DNAT for a client behind IPsec, which an uplink has handed to `lo`. netfilter tracks none of it.
     pub const HANDED_OVER: u16 = 1 << 10;
-    /// A detour from a socket that takes replies only from the device where it began.
+    /// Host DNAT for a socket that takes replies only from the device where it began.
     pub const BOUND_TO_DEVICE: u16 = 1 << 11;
     /// Older than the hooks. `older_flows` has the ends that policy must judge.
     pub const OLDER: u16 = 1 << 12;
-    /// For a frontend, and left to a socket on the node.
+    /// It is addressed to a frontend, but a socket on the node takes it instead.
     pub const YIELDED: u16 = 1 << 13;
     /// The node routed the request from another of its pods. Replies must not cut across their bridge.
     pub const REPLY_BY_NODE: u16 = 1 << 15;
@@ -126,16 +127,17 @@ impl Flow {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct FlowUsage {
-    /// The entries of `flows` that it pays for. CPUs can lose each other's updates, so each sweep counts anew.
+    /// The entries of `flows` that count against its quota. CPUs can lose each other's updates, so each sweep counts
+    /// anew.
     pub entries: u32,
     /// A second on the monotonic clock, and the flows that the pod opened in it.
     pub second: u32,
     pub opened: u32,
 }
 
-/// The bits of `older_kinds`: what `older_flows` has, of what is worth a lookup.
+/// The bits of `older_kinds`: which kinds of entry `older_flows` has, so that needless lookups are skipped.
 pub mod older {
-    /// Any but TCP.
+    /// Flows of any protocol but TCP.
     pub const DATAGRAMS: u32 = 1 << 0;
     pub const MASQUERADED: u32 = 1 << 1;
 }
@@ -158,7 +160,7 @@ pub mod progress {
     pub const CONFIRMED: u8 = 1 << 1;
     pub const FINISHED: u8 = 1 << 2;
     pub const RESET: u8 = 1 << 3;
-    pub const OF_LAYOUT_1: u8 = SEEN | CONFIRMED | FINISHED | RESET;
+    pub(crate) const OF_LAYOUT_1: u8 = SEEN | CONFIRMED | FINISHED | RESET;
     /// In TCP: its next sequence number is known.
     pub const SEQUENCED: u8 = 1 << 4;
     /// In TCP: a SYN on an open connection, which the other end has not answered. In UDP: a request after a pause.

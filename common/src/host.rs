@@ -19,7 +19,7 @@ impl InterfaceIndex {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Interface {
-    /// The sources for masqueraded packets that leave here, or [`Address::NONE`].
+    /// The SNAT addresses for packets that leave here, or [`Address::NONE`].
     pub ipv4: Address,
     pub ipv6: Address,
     pub mac: [u8; 6],
@@ -35,9 +35,9 @@ impl Interface {
     pub const NO_ETHERNET: u16 = 1 << 2;
     /// It leads to other nodes or networks, and not to a card.
     pub const TUNNEL: u16 = 1 << 3;
-    /// What leaves by it may yet meet the hook of a pod among its ports.
+    /// A bridge. A packet that leaves by it may still pass the hook of a pod on one of its ports.
     pub const BRIDGE: u16 = 1 << 4;
-    /// It takes in frames for its bridge.
+    /// A port of a bridge.
     pub const BRIDGE_PORT: u16 = 1 << 5;
     /// It is in several subnets, so the source depends on the next hop.
     pub const SUBNETS: u16 = 1 << 6;
@@ -53,10 +53,10 @@ pub struct Settings {
     pub first_source_port: u16,
     pub last_source_port: u16,
     pub flags: u32,
-    /// The bits of the packet's mark that show the flow's marks, or 0 to leave it alone.
+    /// The bits of the packet's fwmark that the flow's policy marks are copied to, or 0 to leave it alone.
     pub egress_mark: u32,
     pub ingress_mark: u32,
-    /// How many entries of `flows` one pod may take. For 0 the loader puts half of them.
+    /// How many entries of `flows` one pod may take. The loader replaces 0 by half of all entries.
     pub flow_quota: u32,
     /// How many flows one pod may open in a second.
     pub flow_rate: u32,

@@ -4,6 +4,7 @@
 //! port in a trie key, which is matched bit by bit from the top.
 
 #![no_std]
+#![warn(unreachable_pub)]
 
 mod counter;
 pub mod filter;

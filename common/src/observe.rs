@@ -1,4 +1,4 @@
-//! What the programs tell of policy: traffic by rule, and single verdicts.
+//! What the programs report about policy: traffic by rule, and single verdicts.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -13,14 +13,14 @@ pub struct RuleTraffic {
     pub bytes: u64,
 }
 
-/// What became of a packet.
+/// The verdict on a packet, as [`Ending`] stores it.
 pub mod outcome {
     pub const ALLOW: u8 = 0;
     pub const DENY: u8 = 1;
     pub const WOULD_DROP: u8 = 2;
     pub const COUNT: usize = 3;
 
-    /// Of a packet that passes, with this [`crate::audit`] verdict.
+    /// For a packet that passes with this [`crate::audit`] verdict.
     #[inline(always)]
     pub fn of_passing(audit: u8) -> u8 {
         if audit >= crate::audit::DENIED { WOULD_DROP } else { ALLOW }

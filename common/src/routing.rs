@@ -11,25 +11,25 @@ pub mod hazard {
     /// The node has outgoing IPsec policies.
     pub const IPSEC: u32 = 1 << 0;
 
-    /// An IPv4 rule of another's selects by protocol or port. Only then does the reverse path filter read ports,
+    /// Another program's IPv4 rule selects by protocol or port. Only then does the reverse path filter read ports,
     /// and so meet the agent's own rules.
     pub const FILTER_READS_PORTS: u32 = 1 << 3;
 
-    /// A rule of another's selects by port, or multipath routes hash ports.
+    /// Another program's rule selects by port, or multipath routes hash ports.
     pub const ROUTES_READ_PORTS: u32 = 1 << 4;
 
     /// A rule selects by source.
     pub const ROUTES_READ_SOURCES: u32 = 1 << 5;
 
-    /// A routing rule selects by mark.
-    pub const fn marks(family: Family) -> u32 {
+    /// A routing rule selects by fwmark.
+    pub const fn fwmark(family: Family) -> u32 {
         if matches!(family, Family::V4) { 1 << 1 } else { 1 << 2 }
     }
 }
 
 /// The metrics by which the programs know the agent's routes to `lo`. An address of the node's own beats them.
 pub mod metric {
-    /// All that is sent to a ClusterIP.
+    /// Every port of a ClusterIP.
     pub const WHOLE_ADDRESS: u32 = 29_800;
     /// One port of a load balancer's or external address, for the node's own connections.
     pub const ONE_PORT: u32 = 29_801;
@@ -60,7 +60,7 @@ impl Covered {
         Self { source, source_mask, ..self }
     }
 
-    /// The narrowest that has both.
+    /// The narrowest value that covers both.
     pub fn and(self, other: Self) -> Self {
         let common = |own, others| if own == others { own } else { 0 };
         let shared = |it: usize| {
@@ -85,7 +85,7 @@ impl Covered {
     }
 }
 
-/// The value of `bridge_ports` and `first_veths`: the device by which another's frames enter the node.
+/// The value of `bridge_ports` and `first_veths`: the device by which the key's frames enter the node.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[non_exhaustive]

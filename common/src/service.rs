@@ -32,7 +32,7 @@ pub struct Frontend {
 }
 
 impl Frontend {
-    /// Masquerade every client.
+    /// Apply SNAT (masquerade) to every client.
     pub const MASQUERADE_ALL: u32 = 1 << 0;
     /// Masquerade clients whose address is not in `pod_ranges`.
     pub const MASQUERADE_OUTSIDE: u32 = 1 << 1;

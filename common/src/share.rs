@@ -11,8 +11,8 @@ const BUCKET_BITS: u32 = 10;
 /// The addresses of one /24 or /64 share this many buckets.
 const BUCKETS_OF_A_NETWORK: u32 = 16;
 
-/// The key in `flow_usage` that an entry counts against: the paying pod's veth, or else a bucket of client
-/// addresses. A bucket is never stored in a flow, since earlier releases delete a flow whose quota_owner is no veth.
+/// The key in `flow_usage` that an entry counts against: the quota owner's veth, or else a bucket of client
+/// addresses. A bucket is never stored in a flow, since earlier releases delete a flow whose quota owner is no veth.
 #[inline(always)]
 pub fn owner(key: &FlowKey, flow: &Flow) -> InterfaceIndex {
     owner_of(flow.payer, if flow.has(Flow::REPLY) { &flow.rewritten.destination } else { &key.tuple.source })
@@ -61,8 +61,8 @@ impl Shares {
 
     /// The most entries that an owner may have while the table holds `total`.
     ///
-    /// Nobody has more than is still free, so each greedy owner leaves half. The last eighth goes only to those
-    /// who have little, and half of that only to pods.
+    /// No owner may have more than is still free, so each takes at most half of what it finds. The last eighth goes
+    /// only to owners with few entries, and half of that only to pods.
     #[inline(always)]
     pub fn limit(self, owner: InterfaceIndex, total: u32) -> u32 {
         let free = self.capacity.saturating_sub(total);

@@ -1,8 +1,8 @@
-//! The first try at each hook, for the packets that most traffic is made of: those of a known flow,
-//! and those that are not ours.
+//! The fast path of each hook. It serves plain TCP and UDP packets from their cached flow, and passes on those that
+//! are not ours.
 //!
 //! It takes the same steps as the hook's handler, on a packet that stays in registers, and is compiled once for each
-//! family and protocol. What needs more than that goes the long way, unchanged.
+//! family and protocol. Any other packet is a miss, and reaches the handler unchanged.
 
 use core::mem::offset_of;
 
@@ -34,7 +34,7 @@ trait Hook {
     type Frame: Frame;
     const SIDE: u8;
 
-    /// The program's verdict, unless the packet must go the long way.
+    /// The program's return code, or `None` for a miss.
     fn run<const HEAD: u32>(head: Head<Self::Frame, HEAD>, packet: &mut Packet) -> Option<i32>;
 }
 

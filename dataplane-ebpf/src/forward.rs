@@ -20,7 +20,7 @@ use crate::{nat, route, route_cache};
 /// The segment size of an SCTP batch, whose segments each have their own.
 const UNEVEN_SEGMENTS: u32 = 0xffff;
 
-/// Makes a new flow direct if it is masqueraded and its backend lies behind an uplink.
+/// Makes a new flow direct if it gets SNAT and its backend lies behind an uplink.
 #[inline(always)]
 pub fn choose_path(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
     if flow.has(Flow::SNAT_ON_EXIT) { try_direct(frame, packet, flow) } else { Ok(()) }
@@ -47,12 +47,12 @@ fn direct_exit(frame: impl Frame, packet: &Packet, flow: &Flow) -> InterfaceInde
     if !reach.has_exit() || !route::leaves_node(exit, backend) {
         return InterfaceIndex::NONE;
     }
-    // The exit's hook would see it encrypted, too late to masquerade it.
+    // The exit's hook would see it encrypted, too late for SNAT.
     if route::is_encrypted(packet, flow) {
         return exit;
     }
-    // Only netfilter knows the mark that the packet would be routed by.
-    let may_be_marked = hazards() & hazard::marks(packet.family) != 0;
+    // Only netfilter knows the fwmark that the packet would be routed by.
+    let may_be_marked = hazards() & hazard::fwmark(packet.family) != 0;
     // Only the stack can fragment. Routers may do that to IPv4 alone, and TCP asks them not to.
     let may_need_fragments =
         !packet.is_ipv6() && packet.key.protocol != protocol::TCP && exit != packet.device;
@@ -176,8 +176,8 @@ pub fn aim_skb(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Way, DropRe
 /// needs none of that.
 #[inline(never)]
 fn needs_stack(skb: Skb, packet: &Packet, flow: &Flow) -> bool {
-    let by_mark = if skb.mark() == 0 { 0 } else { hazard::marks(packet.family) };
-    if hazards() & by_mark == 0 && !route::is_encrypted(packet, flow) {
+    let by_fwmark = if skb.fwmark() == 0 { 0 } else { hazard::fwmark(packet.family) };
+    if hazards() & by_fwmark == 0 && !route::is_encrypted(packet, flow) {
         return false;
     }
     let mut route = Route::zeroed();
@@ -257,7 +257,7 @@ pub fn hand_to_stack(skb: Skb) -> Result<(), DropReason> {
     Ok(())
 }
 
-/// A redirect needs an Ethernet header, whatever the device. Afterwards the packet's offsets are void.
+/// A redirect needs an Ethernet header, whatever the device. Afterwards the packet's offsets are invalid.
 #[inline(never)]
 pub fn ensure_ethernet(skb: Skb, packet: &Packet) -> Result<(), DropReason> {
     if packet.has_ethernet() {

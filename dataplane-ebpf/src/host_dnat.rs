@@ -1,5 +1,5 @@
-//! Services for clients that pass no hook on their way in: the node's own processes, pods whose veth is not
-//! hooked yet, and hosts behind IPsec.
+//! Host DNAT: Services for clients that pass no hook on their way in: the node's own processes, pods whose veth is
+//! not hooked yet, and hosts behind IPsec.
 //!
 //! Their packets are routed to the Service's address, and meet us at the exit: `lo`, where the agent routes such
 //! addresses, or an uplink. There the destination is translated and the packet is turned towards the backend.
@@ -22,7 +22,7 @@ use crate::{conntrack, forward, nat, older, route, service};
 
 const LEAST_IPV6_MTU: u16 = 1280;
 
-/// Makes a balanced flow a detour.
+/// Makes a balanced flow one of host DNAT.
 #[inline(always)]
 pub fn begin(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
     flow.flags |= Flow::HOST_DNAT;
@@ -37,7 +37,7 @@ pub fn begin(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<(), DropReaso
     }
 }
 
-/// In place of a device: the flow is masqueraded at its exit, or not at all.
+/// In place of a device: the flow gets SNAT at its exit, or not at all.
 const LATER: InterfaceIndex = InterfaceIndex { id: u32::MAX };
 
 /// Notes how replies reach the client. Returns the device whose address the flow must take now.
@@ -139,7 +139,7 @@ fn reverse_path(skb: Skb, packet: &mut Packet, flow: &Flow) -> InterfaceIndex {
     if is_ours { route.interface } else { InterfaceIndex::NONE }
 }
 
-/// Has the stack take in a frame for the client of a detour with these flags, which began on `interface`.
+/// Has the stack take in a frame for the client of a host DNAT flow with these flags, which began on `interface`.
 #[inline(never)]
 pub fn return_to_client(skb: Skb, flags: u16, interface: InterfaceIndex) -> Result<(), DropReason> {
     if flags & Flow::HANDED_OVER != 0 {
@@ -166,7 +166,7 @@ pub fn send_to_loopback(skb: Skb, packet: &Packet) -> Result<Action, DropReason>
 }
 
 /// Whether an uplink must leave this packet to `lo`. What goes the other way is encrypted before it meets an
-/// uplink's hook, so that could neither undo a translation nor learn of a detour.
+/// uplink's hook, so that could neither undo a translation nor see the host DNAT flow.
 #[inline(always)]
 pub fn is_handed_over(skb: Skb, packet: &mut Packet) -> bool {
     #[inline(never)]
@@ -182,7 +182,8 @@ pub fn is_handed_over(skb: Skb, packet: &mut Packet) -> bool {
     route::has_ipsec() && is_ours(skb, packet)
 }
 
-/// For a packet on `lo` that belongs to no Service, although one of the agent's routes may have brought it.
+/// Refuses or reroutes a packet that one of the agent's routes brought to `lo` and no Service takes. Returns whether
+/// it was redirected.
 #[inline(never)]
 pub fn route_unserved(skb: Skb, packet: &mut Packet) -> Result<bool, DropReason> {
     let (mut route, tuple) = (Route::zeroed(), &packet.key.tuple);

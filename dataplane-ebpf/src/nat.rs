@@ -1,4 +1,4 @@
-//! Chooses the source address of a masqueraded flow, and rewrites packets.
+//! Chooses SNAT addresses, and rewrites packets for SNAT and DNAT.
 
 use core::mem::offset_of;
 

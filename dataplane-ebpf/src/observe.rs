@@ -1,4 +1,4 @@
-//! Tells what policy made of a packet: in counters, to a listener, and in the packet's mark.
+//! Reports policy's verdicts: in counters, to a listener, and in the packet's fwmark.
 
 use core::mem::offset_of;
 
@@ -91,7 +91,7 @@ fn ending(packet: &Packet, outcome: u8) -> Ending {
     Ending { nanoseconds: nanoseconds(), outcome, reason: packet.drop_reason as u8, _pad: [0; 6] }
 }
 
-/// Shows the flow's marks in the two bits of the packet's mark that the settings name, if they name any.
+/// Copies the flow's policy marks to the two bits of the fwmark that the settings name, if they name any.
 #[inline(always)]
 pub fn export_marks(skb: Skb, flow: &Flow) {
     let (egress, ingress) = (setting(|all| &all.egress_mark), setting(|all| &all.ingress_mark));
@@ -99,6 +99,6 @@ pub fn export_marks(skb: Skb, flow: &Flow) {
     if both != 0 {
         let shown = |mark, bit| if flow.marks & mark == 0 { 0 } else { bit };
         let bits = shown(MARK_EGRESS, egress) | shown(MARK_INGRESS, ingress);
-        skb.set_mark(skb.mark() & !both | bits);
+        skb.set_fwmark(skb.fwmark() & !both | bits);
     }
 }

@@ -1,5 +1,5 @@
-//! Connections that are older than the hooks. The agent copies from netfilter which end is the client, and whom it
-//! really talks to.
+//! Connections that are older than the hooks. The agent copies from netfilter which end is the client, and its
+//! destination after DNAT.
 
 use tidegate_common::{Backend, Flow, FlowKey, Tuple, older, protocol};
 
@@ -7,7 +7,7 @@ use crate::kernel::maps::{Entry, NODE_ADDRESSES, OLDER_FLOWS, Table, has_older};
 use crate::kernel::table::other_key;
 use crate::packet::{Kind, Packet};
 
-/// For a packet with no flow, before policy judges it.
+/// Sets [`Flow::OLDER`] on a new flow that `older_flows` may list. [`recall`] checks that before policy decides.
 #[inline(always)]
 pub fn flag_candidate(packet: &Packet, flow: &mut Flow) {
     let may_be_listed = packet.key.protocol == protocol::TCP || has_older(older::DATAGRAMS);

@@ -8,7 +8,7 @@ use tidegate_common::{
 use crate::wire::{Tcp, ethernet};
 
 pub struct Packet {
-    /// For an ICMP error, that of the flow which it is about, in the direction in which the error travels.
+    /// For an ICMP error, the key of the flow which it is about, in the direction in which the error travels.
     pub key: FlowKey,
     /// The source of an ICMP error.
     pub reporter: Address,
@@ -16,21 +16,21 @@ pub struct Packet {
     pub pod: InterfaceIndex,
     /// The device that routing rules would see it come in by: for a bridge's port, the bridge.
     pub device: InterfaceIndex,
-    /// Those of the uplink that it is on.
+    /// The flags of the uplink that it is on.
     pub device_flags: u16,
     /// The first two bytes of its IP header, which hold its traffic class.
     pub class_bytes: [u8; 2],
     pub now: u32,
     pub fragment_id: u32,
-    /// Of the whole IP packet.
+    /// The length of the whole IP packet.
     pub length: u32,
     /// Of a TCP segment. The timestamp is read only of a SYN or a FIN, and is 0 if there is none.
     pub sequence: u32,
     pub acknowledgement: u32,
     pub timestamp: u32,
-    /// That of its flow, when it was found.
+    /// Its flow's life at the time of the lookup.
     pub life: Life,
-    /// Whom policy must judge, in an [older](tidegate_common::Flow::OLDER) flow.
+    /// The peer and port that policy must see, in an [older](tidegate_common::Flow::OLDER) flow.
     pub older_peer: Address,
     pub older_port: Port,
     /// Where the headers start, and where the payload does.
@@ -51,7 +51,7 @@ pub struct Packet {
     pub judged: Judged,
     /// Its connection cannot go on, and its sender must be told.
     pub must_reset: bool,
-    /// The packet is a question from the agent, and must leave no trace.
+    /// The packet is the agent's test run, and must change no state.
     pub is_dry_run: bool,
     /// It is on `lo`, and came from an uplink.
     pub is_handed_over: bool,
@@ -157,7 +157,7 @@ impl Packet {
         }
     }
 
-    /// Whether the packet earns a flow entry, if it has none and is allowed.
+    /// Whether the packet gets a flow entry, if it has none and is allowed.
     #[inline(always)]
     pub fn is_trackable(&self) -> bool {
         matches!(self.kind, Kind::Ordinary | Kind::Opening)

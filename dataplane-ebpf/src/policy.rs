@@ -21,7 +21,7 @@ pub fn is_current(packet: &Packet, flow: &Flow) -> bool {
     !flow.has(Flow::DENIED) && (is_kept || flow.epoch == maps::policy_epoch() as u32)
 }
 
-/// Checks the source, and the connection against the pod's policy. Records the outcome in `flow`.
+/// Checks the source, and the connection against the pod's policy. Records the verdict in `flow`.
 #[inline(never)]
 pub fn decide(packet: &mut Packet, flow: &mut Flow) -> Result<(), DropReason> {
     if flow.has(Flow::OLDER) {
@@ -59,7 +59,8 @@ fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
     match source {
         _ if !known => return,
         Source::Fine => {}
-        // Only the pod's own packets are checked. A known flow stays due, so that the next of those is.
+        // Only the pod's own packets are checked. A known flow keeps an old epoch, so that the pod's next packet is
+        // checked.
         _ if packet.key.side == side::OUT => {
             flow.epoch = flow.epoch.wrapping_sub(u32::from(packet.judged != Judged::No))
         }
@@ -70,7 +71,7 @@ fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
         return;
     }
 
-    // On the node's side of this hook the destination is translated and the source is not yet masqueraded.
+    // On the node's side of this hook the destination is translated and SNAT is still to come.
     let from_pod = packet.key.side == side::IN;
     let real = if from_pod { &flow.rewritten } else { &packet.key.tuple };
     if flow.has(Flow::EXEMPT) && !real.source.is(&real.destination) {
@@ -136,7 +137,7 @@ fn reason_for_denial(packet: &Packet, flow: &Flow) -> DropReason {
     }
 }
 
-/// The enforced one and the audited one.
+/// The enforced subject and the audited one.
 #[inline(always)]
 fn subjects(pod: &LocalPod, egress: bool) -> (SubjectId, SubjectId) {
     if egress { (pod.egress, pod.audited_egress) } else { (pod.ingress, pod.audited_ingress) }

@@ -13,7 +13,7 @@ use crate::packet::Packet;
 use crate::wire::Macs;
 
 impl CachedRoute {
-    /// Turns the question into `check`, and back. An entry that is torn answers no question.
+    /// Turns a lookup's hash into `check`, and back. A torn entry matches no hash.
     #[inline(always)]
     fn seal(&self, word: u64) -> u64 {
         let [_, first, second, third]: [u64; 4] = cast(*self);
@@ -21,8 +21,8 @@ impl CachedRoute {
     }
 
     #[inline(always)]
-    fn answers(&self, question: u64) -> bool {
-        self.seal(self.check) == question
+    fn answers(&self, hash: u64) -> bool {
+        self.seal(self.check) == hash
     }
 
     #[inline(always)]
@@ -39,7 +39,7 @@ struct Hop {
     longest: u32,
 }
 
-/// The two entries that may have a question's answer, and a secret hash of all that the answer depends on.
+/// The two entries that may hold a lookup's result, and a secret hash of all that the result depends on.
 #[derive(Clone, Copy)]
 struct Place(Entry<[CachedRoute; 2]>, u64);
 
@@ -77,7 +77,7 @@ impl Place {
         (route.age() >> (setting(|all| &all.shortcut_ticks_log2) % u32::BITS) == 0).then_some(route)
     }
 
-    /// In place of its own last answer, or else of the older entry.
+    /// Replaces this lookup's last result, or else the older entry.
     #[inline(always)]
     fn fill(self, exit: InterfaceIndex, answer: [u32; 4]) {
         let mut route = CachedRoute { check: 0, since: ticks() as u32, exit, answer };
@@ -104,8 +104,8 @@ pub fn learn(packet: &Packet, flow: &Flow, exit: InterfaceIndex, macs: &Macs) {
     }
 }
 
-/// The uplink that a new flow can leave by, or none. With one, the flow has been given its address. `find` does the
-/// same without the cache.
+/// The uplink that a new flow can leave by, or none. With one, the flow has been given its SNAT address. `find` does
+/// the same without the cache.
 #[inline(always)]
 pub fn direct_exit<E>(
     packet: &Packet,

@@ -1,4 +1,4 @@
-//! Finds the Service that a new connection is for, and picks its backend.
+//! Finds the Service that a new connection is for, and picks its backend: the target of DNAT.
 
 use core::ops::ControlFlow;
 
@@ -66,7 +66,7 @@ fn stays_with_netfilter(packet: &Packet, frontend: &Frontend) -> bool {
     is_in(frontend.internal_set) || is_in(frontend.external_set)
 }
 
-/// `false` is certain.
+/// Asks the filter, which has false positives only.
 #[inline(always)]
 pub fn may_be_frontend(packet: &Packet) -> bool {
     passes_filter(Bit::of_address(&packet.key.tuple.destination))
@@ -78,7 +78,7 @@ pub fn is_frontend(packet: &Packet) -> bool {
     find(packet, &mut FrontendKey::zeroed(), &mut Frontend::zeroed())
 }
 
-/// For the packet's protocol.
+/// Whether that address and port are a frontend in the packet's protocol.
 #[inline(never)]
 pub fn is_frontend_at(packet: &Packet, address: &Address, port: Port) -> bool {
     is_node_port(packet, port)

@@ -19,7 +19,7 @@ pub fn absorb(hash: u64, [first, second]: [u32; 2], seed: u64) -> u64 {
     mix(hash.wrapping_add(first.into()).wrapping_mul(seed).wrapping_add(second.into()), seed)
 }
 
-/// The hash of two addresses, to be carried on.
+/// The hash of two addresses, to which [`absorb`] can add more.
 #[inline(always)]
 pub fn hash_ends(source: &Address, destination: &Address, seed: u64) -> u64 {
     // Where the family is known to be IPv4, the first three rounds cost nothing.

@@ -20,7 +20,8 @@ const UNEVICTABLE: u32 = u32::MAX;
 #[non_exhaustive]
 pub enum Inserted {
     Yes,
-    /// Another flow has one of the keys, or another CPU was in the way. It is worth a look, and another try.
+    /// Another flow has one of the keys, or another CPU won a race. The caller should look the key up, and try
+    /// again.
     Contested,
     /// Every record that was tried holds a kept flow.
     Full,
@@ -48,7 +49,7 @@ fn worth(life: Life, now: u32) -> u32 {
     }
 }
 
-/// The longer the search, the less it asks for. Only the whole of it settles for a live flow.
+/// The worth at which the search stops. It rises with each stage, and only a full search evicts a live flow.
 #[inline(always)]
 fn good_enough(probe: u32) -> u32 {
     match probe {
@@ -77,7 +78,7 @@ pub fn insert<T: Table>(table: T, new: &FlowRecord, now: u32, search: &mut Searc
     if search.worth != 0 {
         table.count(if search.worth <= SPENT { Eviction::Spent } else { Eviction::Live });
     }
-    // A record keeps its slots until it changes hands, however its flow ended.
+    // A record keeps its slots until it is reused, however its flow ended.
     record.view(|old| {
         unlink(table, hash_of(table, &old.request), search.number);
         unlink(table, hash_of(table, &old.reply), search.number);
@@ -95,7 +96,7 @@ fn hash_of<T: Table>(table: T, key: &FlowKey) -> u64 {
     hash(key, table.seed())
 }
 
-/// The first probes stay in the group of the request's bucket, whose page is at hand.
+/// The first probes stay in the group of the request's bucket, whose page is already cached.
 #[inline(always)]
 fn look<T: Table>(table: T, probe: u32, now: u32, search: &mut Search) {
     let number = if search.crowded != 0 {
@@ -117,7 +118,8 @@ fn look<T: Table>(table: T, probe: u32, now: u32, search: &mut Search) {
 #[inline(always)]
 fn place_of(bucket: impl Words, is_wanted: impl Fn(u64) -> bool) -> usize {
     let place = (0..SLOTS).find(|&place| is_wanted(bucket.get(place))).unwrap_or(SLOTS);
-    // The verifier would walk all that follows once for each place. It cannot tell that this adds nothing.
+    // The verifier would walk all that follows once for each place. Adding and subtracting an unknown value hides
+    // the place from it.
     let unknown = core::hint::black_box(bucket.get(0));
     (place as u64).wrapping_add(unknown).wrapping_sub(core::hint::black_box(unknown)) as usize
 }

@@ -58,15 +58,15 @@ pub struct Life {
     pub client: u8,
     pub server: u8,
     pub phase: u8,
-    /// Goes up when the record changes hands.
+    /// Goes up when the record is reused.
     pub generation: u8,
 }
 
 impl Life {
-    /// After this many seconds of silence, a flow that expects no more packets has had its last.
+    /// After this many seconds of silence, a flow that expects no more packets counts as over.
     pub const QUIET: u32 = 2;
 
-    /// With this progress, after a packet at `now`. It is not [kept](phase::KEPT).
+    /// The life after a packet at `now` that brings this progress. The result is not [kept](phase::KEPT).
     #[inline(always)]
     pub fn after(self, protocol: u8, [client, server]: [u8; 2], now: u32) -> Self {
         let either = client | server;
@@ -107,7 +107,7 @@ impl Life {
 
     /// Whether the record holds a flow, or is about to.
     #[inline(always)]
-    pub fn is_in_use(self, now: u32) -> bool {
+    pub(crate) fn is_in_use(self, now: u32) -> bool {
         self.phase != phase::FREE && self.has_time(now)
     }
 
@@ -131,7 +131,7 @@ impl Life {
         self.phase & phase::KEPT != 0
     }
 
-    /// Whether it is a kept TCP connection with nothing left to learn but its end.
+    /// Whether it is a kept, established TCP connection whose sequence numbers are both known.
     #[inline(always)]
     pub fn is_in_full_flow(self) -> bool {
         let bits = |progress, phase| {

@@ -1,6 +1,6 @@
 //! The flow table: one record for each connection at a hook, and an index that finds it from either end.
 //!
-//! The programs and the agent both run this code, on the same memory and with no lock. A record changes hands
+//! The programs and the agent both run this code, on the same memory and with no lock. A record passes to a new flow
 //! by one compare-and-swap of its [`Life`], and a key enters the index by one of a [`Slot`].
 
 mod index;
@@ -134,6 +134,6 @@ pub struct Shape {
     pub outgoing_groups: u32,
     /// As in [`State`].
     pub flows: u32,
-    /// Where the source ports of a detour end: below those that the node's sockets pick.
+    /// The last source port for host DNAT, which is below those that the node's sockets pick.
     pub last_host_dnat_port: u32,
 }

@@ -61,7 +61,7 @@ impl FlowRecord {
         flow.deadline = if timeout == 0 { 0 } else { self.life.seen.wrapping_add(timeout + 1) };
     }
 
-    /// Becomes the connection of which `key` and `flow` are one direction, after a packet at `now`.
+    /// Fills in the record from one direction of a connection, after a packet at `now`.
     #[inline(always)]
     pub fn write(&mut self, key: &FlowKey, flow: &Flow, now: u32) {
         let (own, other, progress) = match flow.has(Flow::REPLY) {

@@ -125,13 +125,13 @@ pub fn resolve_names_without_modules() {
     unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
 }
 
-pub fn page_size() -> u32 {
+pub(crate) fn page_size() -> u32 {
     // SAFETY: it takes a number and returns one.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u32 }
 }
 
 /// As `ethtool -i` prints it. Netlink does not tell it, and sysfs may be another namespace's.
-pub fn driver_name(index: InterfaceIndex) -> Result<String> {
+pub(crate) fn driver_name(index: InterfaceIndex) -> Result<String> {
     const ETHTOOL_GDRVINFO: u32 = 3;
     // `struct ethtool_drvinfo`: the command, 32 bytes of name, and more.
     let mut info = [0_u32; 49];
@@ -152,7 +152,7 @@ pub fn driver_name(index: InterfaceIndex) -> Result<String> {
 }
 
 /// The buffer names a table of legacy iptables, and gets the answer.
-pub fn read_iptables_option(family: Family, option: i32, buffer: &mut [u8]) -> io::Result<()> {
+pub(crate) fn read_iptables_option(family: Family, option: i32, buffer: &mut [u8]) -> io::Result<()> {
     let (domain, level) = match family {
         Family::V4 => (AddressFamily::Inet, libc::SOL_IP),
         Family::V6 => (AddressFamily::Inet6, libc::SOL_IPV6),
@@ -183,7 +183,7 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    pub fn words(&self) -> &[AtomicU64] {
+    pub(crate) fn words(&self) -> &[AtomicU64] {
         // SAFETY: the memory starts on a page, is mapped until the drop, and is reached only through atomics.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr().cast(), self.bytes / size_of::<u64>()) }
     }

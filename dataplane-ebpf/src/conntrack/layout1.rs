@@ -35,7 +35,7 @@ fn copy_at(record: Shared) -> Option<&'static mut Copied> {
     (copied.shared() == record).then_some(copied)
 }
 
-/// Layout 1 has no room for sequence numbers or a flow's age, so it takes each packet's word.
+/// Layout 1 has no room for sequence numbers or a flow's age, so each packet's own numbers are trusted.
 #[inline(always)]
 pub fn trust(record: Shared, step: &mut Step) {
     let Some(Copied { record, .. }) = copy_at(record) else { return };

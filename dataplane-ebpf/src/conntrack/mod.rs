@@ -91,7 +91,7 @@ fn follow(packet: &mut Packet, record: Shared, flow: &mut Flow) -> Result<Found,
     packet.judged = Judged::AsBefore;
     if at_pod && (!policy::is_current(packet, flow) || is_late_syn(packet)) {
         match decide_again(packet, record, flow) {
-            // Which end is the client was a guess, so the other end gets its chance.
+            // Which end is the client was a guess, so the flow is decided again as a new one from this end.
             Err(_) if flow.has(Flow::PICKED_UP) => return Ok(Found::Leftover),
             // It was judged by the old connection's ends. A new one may have others.
             Err(_) if is_late_syn(packet) && !flow.has(Flow::REPLY) => return Ok(Found::Leftover),
@@ -121,8 +121,8 @@ fn has_new_arrival(packet: &Packet, flow: &Flow) -> bool {
     is_request && flow.arrival() != packet.device && flow.is_balanced()
 }
 
-/// A pod that routes for others sends a tuple past several veths. They would take its flow from each other
-/// at every packet, so one that has no use for it leaves it.
+/// A pod that routes for others sends a tuple past several veths. They would replace each other's flow at every
+/// packet, so a veth that needs no flow leaves it alone.
 #[inline(always)]
 fn is_passing_through(packet: &Packet, flow: &Flow) -> bool {
     !flow.has(Flow::TRANSLATED | Flow::REPLY_BY_LOOPBACK | Flow::REPLY_BY_NODE)
@@ -131,7 +131,7 @@ fn is_passing_through(packet: &Packet, flow: &Flow) -> bool {
         && !service::is_frontend(packet)
 }
 
-/// A SYN on an open connection. It may be forged, so it is left to the other end, which knows.
+/// A SYN on an open connection. It may be forged, so the flow stays until the other end answers it.
 #[inline(always)]
 fn is_late_syn(packet: &Packet) -> bool {
     packet.kind == Kind::Opening && packet.key.protocol == protocol::TCP && packet.life.is_lasting()
@@ -218,7 +218,7 @@ fn is_superseded(packet: &Packet, flow: &Flow) -> bool {
     is_entry && !has_just_yielded && service::is_frontend(packet)
 }
 
-/// What one look at the table tells of a plain TCP or UDP packet.
+/// The result of the flow cache's one lookup.
 pub enum Lookup {
     Unknown,
     /// `flow` is filled in.
@@ -250,7 +250,7 @@ pub fn holds(packet: &Packet, flow: &Flow, life: Life) -> bool {
     };
     is_judged
         && match packet.key.protocol {
-            // Only the long way reads the timestamp of a client that closes last.
+            // Only the handler reads the timestamp of a client that closes last.
             protocol::TCP if parse::may_have_timestamp(packet) => life.server & FINISHED == 0,
             protocol::TCP => packet.tcp_flags & Tcp::SYN == 0 || life.server & REOPENING == 0,
             _ if flow.has(Flow::REPLY) => true,

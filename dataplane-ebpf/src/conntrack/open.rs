@@ -41,7 +41,8 @@ pub fn open(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), D
         forget(packet);
     }
     let draft = draft().ok_or(DropReason::FlowInsertFailed)?;
-    // A detour could not be told from a connection that the same socket makes straight to the backend.
+    // With its own port, a host DNAT flow could not be told from a connection that the same socket makes straight to
+    // the backend.
     let must_move = flow.has(Flow::HOST_DNAT) | !flow.rewritten.source.is(&packet.key.tuple.source);
     (draft.search, draft.must_move) = (Search::zeroed(), must_move.into());
     repeat(ports::ATTEMPTS, |attempt| attempt_to_open(frame, packet, flow, draft, attempt));

@@ -10,7 +10,7 @@ use crate::kernel::table::{CURRENT, shape};
 use crate::kernel::{random_below, setting};
 use crate::packet::Packet;
 
-/// Twice netfilter's.
+/// Twice as many as netfilter makes.
 pub const ATTEMPTS: u32 = 256;
 /// After these, ports are tried at random: the cursor may have met a long run of open connections.
 const IN_TURN: u32 = 4;
@@ -48,7 +48,7 @@ pub fn pick(flow: &mut Flow, protocol: u8, attempt: u32) {
     flow.rewritten.source_port = Port::from(first + place as u16);
 }
 
-/// How many seconds an answered flow must have been silent to lose its port. Its client may yet go on.
+/// How many seconds an answered flow must have been silent to lose its port. Its client may still send more.
 #[inline(always)]
 fn port_reuse_timeout(attempt: u32) -> u32 {
     match attempt {
@@ -59,7 +59,7 @@ fn port_reuse_timeout(attempt: u32) -> u32 {
     }
 }
 
-/// Whether no flow has this key, or has it any more.
+/// Whether the key is free, after ending a flow that may give it up.
 #[inline(never)]
 pub fn make_way(packet: &Packet, key: &FlowKey, attempt: u32) -> bool {
     let Some(store::Found { record, life, .. }) = store::find(key, packet.now) else { return true };

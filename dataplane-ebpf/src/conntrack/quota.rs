@@ -21,7 +21,7 @@ fn usage(quota_owner: &InterfaceIndex) -> Option<Entry<FlowUsage>> {
     })
 }
 
-/// A full table evicts the oldest flows that are not kept, whoever made them. So that room is shared by rate.
+/// Limits a pod's new flows in a second. A full table evicts the oldest flows that are not kept, whoever made them.
 #[inline(never)]
 pub fn limit_rate(packet: &Packet) -> Result<(), DropReason> {
     let Some(usage) = usage(&packet.pod) else { return Ok(()) };

@@ -135,7 +135,7 @@ fn looks_like_request(packet: &Packet) -> bool {
     (own >= FIRST_EPHEMERAL || own >= 1024 && other < FIRST_EPHEMERAL) && !is_for_tunnel(packet)
 }
 
-/// Whether the flow is one of those, at a hook where connections leave the node.
+/// Whether the flow exists only because it [`could_clash`].
 #[inline(always)]
 pub fn only_holds_port(packet: &Packet, flow: &Flow) -> bool {
     packet.key.side == side::OUT

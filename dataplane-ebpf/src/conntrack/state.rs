@@ -8,11 +8,11 @@ use super::step::Step;
 use super::{layout1, quota, tcp};
 use crate::kernel::table::Shared;
 
-/// netfilter's: how long UDP must have gone on to be a stream.
+/// How long UDP must have gone on to be a stream, as in netfilter.
 const STREAM_SECONDS: u32 = 2;
 /// The usual port, and those of servers that run without privileges.
 const DNS: [u16; 3] = [53, 1053, 5353];
-/// Only the other direction competes.
+/// Few are needed: only the other direction's packets race for the word.
 const ATTEMPTS: u32 = 3;
 
 /// `life` is the record's when it was found.
@@ -68,7 +68,7 @@ fn store(step: &Step, record: Shared, read: Life) {
     }
 }
 
-/// What a packet that turned `read` into `ours` makes of the life that others have `stored` since then.
+/// Applies our change, from `read` to `ours`, to the life that another CPU has `stored` meanwhile.
 #[inline(never)]
 fn merge(read: Life, ours: Life, stored: Life, protocol: u8) -> Life {
     if stored.generation != read.generation || !stored.is_live(ours.seen) {

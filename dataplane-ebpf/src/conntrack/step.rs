@@ -4,7 +4,7 @@ use tidegate_common::Flow;
 
 use crate::packet::{Kind, Packet};
 
-/// All that progress depends on, so that the quick try need not put its packet into memory.
+/// All that progress depends on, so that the flow cache can keep its packet in registers.
 pub struct Step {
     pub sequence: u32,
     pub acknowledgement: u32,
@@ -12,7 +12,7 @@ pub struct Step {
     pub span: u32,
     pub timestamp: u32,
     pub now: u32,
-    /// The flow's.
+    /// The flow's flags.
     pub flags: u16,
     pub protocol: u8,
     pub tcp_flags: u8,

@@ -39,8 +39,9 @@ fn places(step: &Step) -> (usize, usize) {
     (own, own ^ 1)
 }
 
-/// Moves both numbers on, and returns whether the segment is one of this connection's. The sender's follows what
-/// has arrived with no gap, which is what the receiver expects in a reset. After a gap, the receiver's word counts.
+/// Moves both numbers on, and returns whether the segment is one of this connection's. The sender's follows what has
+/// arrived with no gap, which is what the receiver expects in a reset. After a gap, it follows the receiver's
+/// acknowledgements.
 #[inline(always)]
 pub fn follow_stream(step: &Step, record: Shared, is_confirmed: bool) -> bool {
     let (own, other) = places(step);
@@ -53,7 +54,7 @@ pub fn follow_stream(step: &Step, record: Shared, is_confirmed: bool) -> bool {
     } else if !is_near(step.sequence, expected) && !is_past_gap() {
         return false;
     }
-    // Until then, a guess would become the number that confirms.
+    // Before confirmation, a forged acknowledgement must not become the expected number.
     if is_confirmed && news.wrapping_sub(1) < MOST_IN_FLIGHT && step.tcp_flags & Tcp::ACK != 0 {
         record.change(|record| record.next[other] = step.acknowledgement);
     }

@@ -1,4 +1,5 @@
-//! The entry points. Each runs one handler, and turns its result into a verdict and a count.
+//! The entry points. Each tries the flow cache, then runs its handler, and turns the result into a return code and a
+//! count.
 
 mod pod;
 
@@ -18,8 +19,8 @@ use crate::kernel::{is_set, padded_label};
 use crate::packet::Packet;
 use crate::{flow_cache, host_dnat, nat, observe, reject};
 
-/// The packet's mark on a refusal from `to_pod`, which enters the node as if the pod had sent it. No pod can
-/// forge it: a packet loses its mark when it leaves a network namespace.
+/// The packet's fwmark on a refusal from `to_pod`, which enters the node as if the pod had sent it. No pod can
+/// forge it: a packet loses its fwmark when it leaves a network namespace.
 const REFUSAL: u32 = u32::from_be_bytes(*b"tide");
 
 #[xdp]
@@ -34,7 +35,7 @@ pub fn uplink_xdp_mb(context: XdpContext) -> u32 {
     if frame.is_in_one_buffer() { in_driver(frame) } else { XDP_PASS }
 }
 
-/// Holds the hook where detaching would reset the card.
+/// Passes every frame. It stays attached where detaching would reset the card.
 #[xdp(frags)]
 pub fn uplink_xdp_idle(_: XdpContext) -> u32 {
     XDP_PASS
@@ -51,7 +52,7 @@ fn in_driver(frame: Xdp) -> u32 {
         #[inline(always)]
         |packet, flow| {
             (packet.key.side, packet.device) = (side::IN, frame.interface());
-            match uplink::fast_path(frame, packet, flow) {
+            match uplink::in_xdp(frame, packet, flow) {
                 // Only tc can turn the packet into a refusal.
                 Ok(Action::Pass) | Err(DropReason::NoBackend) => XDP_PASS,
                 Ok(Action::Redirect(action)) => action as u32,
@@ -79,8 +80,8 @@ pub fn uplink_egress(context: TcContext) -> i32 {
 #[classifier]
 pub fn from_pod(context: TcContext) -> i32 {
     let skb = Skb::new(&context);
-    if is_set(Settings::REJECT_DENIED) && skb.mark() == REFUSAL {
-        skb.set_mark(0);
+    if is_set(Settings::REJECT_DENIED) && skb.fwmark() == REFUSAL {
+        skb.set_fwmark(0);
         return TC_ACT_UNSPEC;
     }
     at_pod::<{ side::IN }>(skb, pod::from)
@@ -168,7 +169,7 @@ fn drop_packet(skb: Skb, packet: &Packet) -> i32 {
             }
         }
         _ => {
-            skb.set_mark(REFUSAL);
+            skb.set_fwmark(REFUSAL);
             skb.arrive_on(skb.interface());
         }
     }

@@ -12,7 +12,7 @@ use crate::packet::Packet;
 use crate::parse::parse;
 use crate::{forward, nat, observe, older, policy, route, service};
 
-/// Source check, Service translation, egress policy.
+/// Source check, Service DNAT, egress policy.
 #[inline(always)]
 pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Result<Action, DropReason> {
     if let Err(why) = parse(skb, skb.ether_type(), packet) {
@@ -42,7 +42,7 @@ pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Result<Action, Dr
     let_through(skb, packet, flow)
 }
 
-/// Ingress policy, masquerade, reverse translation.
+/// Ingress policy, SNAT, reverse DNAT.
 #[inline(always)]
 pub fn to(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Result<Action, DropReason> {
     if let Err(why) = parse(skb, skb.ether_type(), packet) {
@@ -76,7 +76,7 @@ pub fn to(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Result<Action, Drop
 enum Lane {
     PodNetwork,
     OnlyBridged,
-    /// It has been sent there.
+    /// It has been redirected to the pod's first veth.
     ByFirstVeth,
 }
 

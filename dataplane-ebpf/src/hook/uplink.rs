@@ -17,7 +17,7 @@ use crate::{forward, host_dnat, nat, older, route, service};
 
 /// Forwards direct flows. Any other packet meets [`ingress`] next, which finds the backend chosen here.
 #[inline(always)]
-pub fn fast_path(frame: Xdp, packet: &mut Packet, flow: &mut Flow) -> Result<Action, DropReason> {
+pub fn in_xdp(frame: Xdp, packet: &mut Packet, flow: &mut Flow) -> Result<Action, DropReason> {
     let Ok(ether_type) = frame.load::<Be16>(ethernet::TYPE_OFFSET) else { return Ok(Action::Pass) };
     if parse(frame, ether_type.get(), packet).is_err() {
         return Ok(Action::Pass);
@@ -51,7 +51,7 @@ pub fn ingress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Result<Action,
     if flow.has(Flow::DIRECT) { forward::in_tc(skb, packet, flow) } else { pass(skb, packet, flow) }
 }
 
-/// Undoes the translation for local backends, masquerades, and serves the node's own processes.
+/// Reverses DNAT for local backends, applies SNAT, and applies host DNAT for the node's own processes.
 #[inline(always)]
 pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Result<Action, DropReason> {
     packet.device_flags = route::flags_of(skb.interface());
@@ -138,8 +138,8 @@ fn plan_exit(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<bool, DropRea
     }
 }
 
-/// A socket of the node, a detour or the CNI's masquerade may pick a direct flow's port. The flow here is then theirs,
-/// and only the device that a packet came in by tells the two apart.
+/// A socket of the node, host DNAT or the CNI's masquerade may pick a direct flow's port. The flow here is then
+/// theirs, and only the device that a packet came in by tells the two apart.
 #[inline(never)]
 fn is_passing_direct(skb: Skb, packet: &Packet) -> bool {
     !skb.is_from_node()
@@ -159,7 +159,7 @@ fn is_orphaned_service_segment(skb: Skb, packet: &Packet) -> bool {
         && !conntrack::expects_reply(side::OUT, packet)
 }
 
-/// Asked anew each time. Were the answer kept, the verifier would walk all that follows once for each.
+/// Not kept in a variable: the verifier would walk the rest of the program once for each value.
 #[inline(always)]
 fn is_on_loopback(skb: Skb) -> bool {
     skb.interface() == InterfaceIndex::LOOPBACK

@@ -27,7 +27,7 @@ pub trait Frame: Copy {
     /// The payload of each segment if this frame stands for several, else 0.
     fn segment_size(self) -> u32;
     fn load<T: Pod>(self, offset: u32) -> Result<T, DropReason>;
-    /// Where the bytes start and end that need no call to reach.
+    /// The start and end of the bytes that can be read without a helper.
     fn bounds(self) -> (usize, usize);
     fn store<T: Pod>(self, offset: u32, value: &T) -> Result<(), DropReason>;
     /// Brings the transport checksum at `offset` in line with changes to the pseudo-header and to the
@@ -75,8 +75,8 @@ fn adjust_in_place(frame: impl Frame, offset: u32, change: Sum, optional: bool) 
     frame.store(offset, &if optional && new == 0 { u16::MAX } else { new })
 }
 
-/// A frame whose first `LENGTH` bytes are known to be at hand. It is for constant offsets, and lasts until a helper
-/// changes the packet.
+/// A frame whose first `LENGTH` bytes have passed the bounds check. It is for constant offsets, and lasts until a
+/// helper changes the packet.
 #[derive(Clone, Copy)]
 pub struct Head<F, const LENGTH: u32>(F, usize);
 
@@ -178,7 +178,7 @@ impl Xdp {
         unsafe { helpers::bpf_xdp_get_buff_len(self.0) == self.length().into() }
     }
 
-    /// Returns the program's verdict.
+    /// Returns the XDP action.
     #[inline(always)]
     pub fn send_by(self, exit: InterfaceIndex) -> u32 {
         if exit == self.interface() {
@@ -318,12 +318,12 @@ impl Skb {
     }
 
     #[inline(always)]
-    pub fn mark(self) -> u32 {
+    pub fn fwmark(self) -> u32 {
         field!(self, mark)
     }
 
     #[inline(always)]
-    pub fn set_mark(self, mark: u32) {
+    pub fn set_fwmark(self, mark: u32) {
         // SAFETY: the context is valid while the program runs.
         unsafe { (&raw mut (*self.0).mark).write_volatile(mark) };
     }

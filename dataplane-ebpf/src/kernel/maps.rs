@@ -94,7 +94,7 @@ static PORT_CURSORS: Array<u64, { maps::PORT_CURSORS.capacity }> = Array::new();
 pub static FLOW_USAGE: Hash<InterfaceIndex, FlowUsage, { maps::FLOW_USAGE.capacity }> = Hash::new();
 recent!(FRAGMENTS, "fragments", "outgoing_fragments", FragmentKey, FragmentPorts);
 recent!(AFFINITY, "affinity", "outgoing_affinity", AffinityKey, Affinity);
-/// The second in which XDP last left a packet for each to the kernel.
+/// The second in which XDP last left a packet for each next hop to the kernel.
 #[btf_map(name = "next_hops")]
 pub static NEXT_HOPS: LruHashMap<NextHop, u32, { maps::NEXT_HOPS.capacity }> = LruHashMap::new();
 #[btf_map(name = "drops")]

@@ -70,7 +70,7 @@ pub fn ticks() -> u64 {
     unsafe { helpers::bpf_jiffies64() }
 }
 
-/// The constant, made only where it is asked for. As a plain result, it would be loaded before every branch that may
+/// A constant that is loaded only on this branch. As a plain result, it would be loaded before every branch that may
 /// lead to it.
 #[inline(always)]
 pub fn rarely<const VALUE: i32>() -> i32 {

@@ -1,4 +1,4 @@
-//! Questions to the node's network stack: routes and sockets.
+//! Lookups in the node's network stack: routes and sockets.
 
 use aya_ebpf::bindings::{
     BPF_F_CURRENT_NETNS, BPF_FIB_LKUP_RET_FRAG_NEEDED, BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS,
@@ -16,7 +16,7 @@ use crate::wire::{Be16, Macs, Ports};
 const AF_INET: u8 = 2;
 const AF_INET6: u8 = 10;
 
-/// `struct bpf_fib_lookup` without its unions: the question, and then the answer.
+/// `struct bpf_fib_lookup` without its unions: the query, which the helper overwrites with the result.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Route {

@@ -14,7 +14,7 @@ use tidegate_core::model::Direction;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Connection {
     pub protocol: u8,
-    /// Before any masquerade at this hook. An echo's id stands in for its port.
+    /// Before any SNAT at this hook. An echo's id stands in for its port.
     pub client: SocketAddr,
     /// What the client asked for. It differs from `server` where this hook chose a backend.
     pub destination: SocketAddr,
@@ -56,7 +56,7 @@ pub enum Verdict {
     WouldDrop = outcome::WOULD_DROP,
 }
 
-/// What a pod's hook did with one packet.
+/// The verdict of a pod's hook on one packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct VerdictEvent {
     pub connection: Connection,

@@ -7,11 +7,11 @@ use tidegate_common::filter::{Bit, WORDS};
 
 use super::RawMap;
 
-pub struct Filter(pub RawMap);
+pub(super) struct Filter(pub RawMap);
 
 impl Filter {
     /// A key of another size is left for `frontends` to refuse.
-    pub fn add(&self, key: &[u8]) -> io::Result<()> {
+    pub(super) fn add(&self, key: &[u8]) -> io::Result<()> {
         let Ok(bit) = try_pod_read_unaligned(key).map(|key| Bit::of(&key)) else { return Ok(()) };
         let number = bit.word().to_ne_bytes();
         let word: u64 = self.0.get(&number)?.map_or(0, |word| pod_read_unaligned(&word));
@@ -19,7 +19,7 @@ impl Filter {
     }
 
     /// Leaves only the bits of these frontends, and at no moment fewer.
-    pub fn rebuild(&self, frontends: &RawMap) -> io::Result<()> {
+    pub(super) fn rebuild(&self, frontends: &RawMap) -> io::Result<()> {
         let mut desired = vec![0_u64; WORDS];
         frontends.visit(|key, _| {
             let bit = Bit::of(&pod_read_unaligned(key));

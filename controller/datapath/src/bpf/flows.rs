@@ -33,7 +33,7 @@ const SWEPT: ([&str; maps::ALL.len()], usize) = {
 pub struct FlowCounts {
     /// The entries left in each of [`SWEPT_MAPS`].
     pub entries: [usize; SWEPT_MAPS.len()],
-    /// The most entries of `flows` that one pod pays for.
+    /// The most entries of `flows` that count against one pod's quota.
     pub largest_share: u32,
     pub expired: usize,
 }
@@ -42,9 +42,9 @@ pub struct FlowTable {
     pin_dir: PathBuf,
 }
 
-/// How one direction of a flow stands.
+/// Which share of the table a flow counts in.
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
+enum Retention {
     Kept,
     /// Not kept, and expecting packets.
     Pending,
@@ -61,11 +61,12 @@ impl FlowTable {
     }
 
     /// Shows each direction of each flow, and ends those for which the visitor returns `false`.
-    fn retain(&self, mut visitor: impl FnMut(&FlowKey, &Flow, Standing) -> bool) -> Result<()> {
+    fn retain(&self, mut visitor: impl FnMut(&FlowKey, &Flow, Retention) -> bool) -> Result<()> {
         let now = clock::now()?;
         if let Some(maps) = layout1::Maps::open(&self.pin_dir)? {
             maps.visit(|key, flow, is_confirmed| {
-                let stays = visitor(key, flow, if is_confirmed { Standing::Kept } else { Standing::Pending });
+                let stays =
+                    visitor(key, flow, if is_confirmed { Retention::Kept } else { Retention::Pending });
                 // A new connection may have taken the key since it was listed.
                 if !stays && maps.confirmed.get(bytes_of(key))?.as_deref() == Some(bytes_of(flow)) {
                     maps.confirmed.delete(bytes_of(key))?;
@@ -76,17 +77,17 @@ impl FlowTable {
         for (_, map) in table::tables(&self.pin_dir)? {
             table::visit_records(&map, |shared, record| {
                 let life = record.life;
-                let standing = match life.is_live(now) {
-                    _ if life.is_kept() => Standing::Kept,
+                let retention = match life.is_live(now) {
+                    _ if life.is_kept() => Retention::Kept,
                     false => return Ok(()),
-                    true if life.is_spent(now) => Standing::Other,
-                    true => Standing::Pending,
+                    true if life.is_spent(now) => Retention::Other,
+                    true => Retention::Pending,
                 };
                 let mut flow = Flow::zeroed();
                 let stays = [false, true].map(|is_reply| {
                     record.export(is_reply, &mut flow);
                     flow.deadline = if life.is_live(now) { flow.deadline } else { 0 };
-                    visitor(record.key(is_reply), &flow, standing)
+                    visitor(record.key(is_reply), &flow, retention)
                 });
                 if stays.contains(&false) {
                     shared.replace_life(life, life.ended());
@@ -123,16 +124,16 @@ impl FlowTable {
             gone.remove(&InterfaceIndex { id: interface.index() });
         }
         let (mut counts, mut shares) = (FlowCounts::default(), BTreeMap::new());
-        self.retain(|key, flow, standing| {
+        self.retain(|key, flow, retention| {
             let stays = flow.deadline > now && !gone.contains_key(&flow.payer);
-            match standing {
-                Standing::Kept if stays => {
+            match retention {
+                Retention::Kept if stays => {
                     counts.entries[0] += 1;
                     visitor(key, flow);
                     *shares.entry(share::owner(key, flow)).or_default() += 1;
                 }
-                Standing::Kept => counts.expired += 1,
-                Standing::Pending if stays => counts.entries[1] += 1,
+                Retention::Kept => counts.expired += 1,
+                Retention::Pending if stays => counts.entries[1] += 1,
                 _ => {}
             }
             stays

@@ -47,7 +47,8 @@ pub(super) fn pin(pin_dir: &Path, &Map { name, handover, .. }: &Map, map: &aya::
     })
 }
 
-/// Takes over what old programs have done where new ones would not see it. It is due just before hooks get new programs.
+/// Copies what old programs have written to maps that new ones do not read. Call it just before hooks get new
+/// programs.
 pub fn catch_up_flows(pin_dir: &Path) -> Result<()> {
     layout1::merge_retired(pin_dir)?;
     // Counters only grow. What old programs count after new ones have begun is lost.
@@ -78,7 +79,7 @@ fn carry_over(pin_dir: &Path, name: &str, both: for<'a> fn(&'a [u8], &'a [u8]) -
     old.try_visit(copy).with_context(|| format!("cannot take over the entries of {}", outgoing.display()))
 }
 
-/// For when no hook has an old program any more.
+/// Removes the outgoing maps. Call it once no hook has an old program.
 pub fn finish_handover(pin_dir: &Path) -> Result<()> {
     catch_up_flows(pin_dir)?;
     for (map, _) in doubled() {

@@ -124,7 +124,7 @@ impl Hooks {
         Ok(entries.iter().filter_map(|entry| parse(entry.file_name().to_str()?)).collect())
     }
 
-    /// Asks the device that has the index now. A pin proves nothing: it outlives its device.
+    /// Asks the device that has the index now. A pin is no proof of a hook, since it outlives its device.
     pub fn standing(&self, index: InterfaceIndex, hook: Hook) -> Result<Standing> {
         let (pin, is_egress) = (self.pin(index, hook), hook == Hook::Egress);
         let position = if !self.has_tcx {

@@ -15,7 +15,7 @@ const RECORD: &str = "layout";
 /// Fails unless this binary can use the pins.
 ///
 /// A folder without a version has layout 0, or no maps yet. Layout 0 lacks `flow_usage`, and its flows have no
-/// quota_owner: making the missing map turns it into layout 1. That differs from layout 2 in where its flows are.
+/// quota owner: making the missing map turns it into layout 1. That differs from layout 2 in where its flows are.
 pub fn check_layout(pin_dir: &Path) -> Result<()> {
     let record = pin_dir.join(RECORD);
     match fs::read_link(&record) {

@@ -31,6 +31,7 @@ impl Program {
 
 /// The programs that can be on an XDP hook. Most nodes need only the first, so the others load on demand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum XdpProgram {
     SingleBuffer,
     /// A driver that supports it keeps its whole range of MTUs.

@@ -73,21 +73,21 @@ impl Maps {
     }
 
     /// `listed` is what [`Self::read`] gave. A kind's bit is set for as long as any entry of it is there.
-    pub fn replace(&self, listed: &Entries, wanted: &Entries) -> Result<()> {
+    pub fn replace(&self, listed: &Entries, desired: &Entries) -> Result<()> {
         let kinds_of = |(key, ends): (&Key, &Tuple)| {
             let key: FlowKey = cast(*key);
             let is_masqueraded = (key.tuple.source, key.tuple.source_port) != (ends.source, ends.source_port);
             let datagrams = if key.protocol == protocol::TCP { 0 } else { older::DATAGRAMS };
             datagrams | if is_masqueraded { older::MASQUERADED } else { 0 }
         };
-        let kinds = wanted.iter().map(kinds_of).fold(0, |all, one| all | one);
+        let kinds = desired.iter().map(kinds_of).fold(0, |all, one| all | one);
         let write = || {
             listed
                 .keys()
-                .filter(|key| !wanted.contains_key(*key))
+                .filter(|key| !desired.contains_key(*key))
                 .try_for_each(|key| self.flows.delete(bytes_of(key)))?;
             self.kinds.put(bytes_of(&0_u32), bytes_of(&kinds))?;
-            let mut missing = wanted.iter().filter(|&(key, ends)| listed.get(key) != Some(ends));
+            let mut missing = desired.iter().filter(|&(key, ends)| listed.get(key) != Some(ends));
             missing.try_for_each(|(key, ends)| self.flows.put(bytes_of(key), bytes_of(ends)))
         };
         write().with_context(|| format!("cannot write to {}", maps::OLDER_FLOWS.name))

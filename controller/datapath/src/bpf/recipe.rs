@@ -21,7 +21,7 @@ pub struct Recipe {
     pub pin_dir: PathBuf,
     pub settings: Settings,
     pub debug_events: bool,
-    /// The last for a map counts. A map with none stays as it is pinned.
+    /// If a map has several, the last counts. A map with none stays as it is pinned.
     pub capacities: Vec<Capacity>,
 }
 
@@ -40,8 +40,8 @@ impl Recipe {
     }
 }
 
-/// The source ports for the node's own connections to Services. Once translated, one of those could not be told from
-/// a socket's that has its port, so they end below the kernel's ephemeral ports if that leaves enough.
+/// The source ports for the node's own connections to Services. After host DNAT, such a connection could not be told
+/// from a socket's with the same port, so the range ends below the kernel's ephemeral ports if that leaves enough.
 pub fn host_dnat_ports(all: RangeInclusive<u16>) -> RangeInclusive<u16> {
     const FEWEST: u16 = 1024;
     const FIRST_NODE_PORT: u16 = 30_000;

@@ -9,14 +9,14 @@ use rtnetlink::packet_core::NlasIterator;
 use rtnetlink::sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
 
 use super::request::Connection;
-pub use super::request::{OURS, Request};
+pub(crate) use super::request::{OURS, Request};
 
 /// Returns the bodies of the answers.
-pub fn route(request: &Request) -> io::Result<Vec<Vec<u8>>> {
+pub(crate) fn route(request: &Request) -> io::Result<Vec<Vec<u8>>> {
     call(NETLINK_ROUTE, request)
 }
 
-pub fn generic(request: &Request) -> io::Result<Vec<Vec<u8>>> {
+pub(crate) fn generic(request: &Request) -> io::Result<Vec<Vec<u8>>> {
     call(NETLINK_GENERIC, request)
 }
 
@@ -27,52 +27,52 @@ fn call(protocol: isize, request: &Request) -> io::Result<Vec<Vec<u8>>> {
 }
 
 /// The kernel goes on after a request that it refuses. The first refusal is returned.
-pub fn route_batch(requests: &[Request]) -> io::Result<()> {
+pub(crate) fn route_batch(requests: &[Request]) -> io::Result<()> {
     Connection::open(NETLINK_ROUTE)?.change(requests)?.into_iter().next().map_or(Ok(()), Err)
 }
 
-/// Encodes one.
-pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+/// Encodes one attribute.
+pub(crate) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     let mut bytes = [[4 + value.len() as u16, kind].map(u16::to_ne_bytes).as_flattened(), value].concat();
     bytes.resize(bytes.len().next_multiple_of(4), 0);
     bytes
 }
 
-pub fn text_attribute(kind: u16, text: &str) -> Vec<u8> {
+pub(crate) fn text_attribute(kind: u16, text: &str) -> Vec<u8> {
     attribute(kind, format!("{text}\0").as_bytes())
 }
 
 /// A message's fixed header, and its attributes.
-pub fn split<H: Pod>(body: &[u8]) -> Option<(H, &[u8])> {
+pub(crate) fn split<H: Pod>(body: &[u8]) -> Option<(H, &[u8])> {
     let (header, attributes) = body.split_at_checked(size_of::<H>())?;
     Some((bytemuck::pod_read_unaligned(header), attributes))
 }
 
-pub fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+pub(crate) fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
     NlasIterator::new(bytes).map_while(Result::ok).map(|found| {
         let (kind, length) = (found.kind(), found.length().into());
         (kind, &found.into_inner()[4..length])
     })
 }
 
-pub fn find(bytes: &[u8], kind: u16) -> Option<&[u8]> {
+pub(crate) fn find(bytes: &[u8], kind: u16) -> Option<&[u8]> {
     attributes(bytes).find(|found| found.0 == kind).map(|found| found.1)
 }
 
-pub fn find_u32(bytes: &[u8], kind: u16) -> Option<u32> {
+pub(crate) fn find_u32(bytes: &[u8], kind: u16) -> Option<u32> {
     find(bytes, kind)?.try_into().ok().map(u32::from_ne_bytes)
 }
 
-pub fn find_address(bytes: &[u8], kind: u16) -> Option<IpAddr> {
+pub(crate) fn find_address(bytes: &[u8], kind: u16) -> Option<IpAddr> {
     let value = find(bytes, kind)?;
     <[u8; 4]>::try_from(value).map(IpAddr::from).or(<[u8; 16]>::try_from(value).map(IpAddr::from)).ok()
 }
 
-pub fn find_text(bytes: &[u8], kind: u16) -> Option<&str> {
+pub(crate) fn find_text(bytes: &[u8], kind: u16) -> Option<&str> {
     Some(str::from_utf8(find(bytes, kind)?).ok()?.trim_end_matches('\0'))
 }
 
-pub fn link_request(kind: u16, flags: i32, id: u32, attributes: &[u8]) -> Request {
+pub(crate) fn link_request(kind: u16, flags: i32, id: u32, attributes: &[u8]) -> Request {
     let header = [0, id, 0, 0].map(u32::to_ne_bytes);
     Request { kind, flags: flags as u16, body: [header.as_flattened(), attributes].concat() }
 }

@@ -16,7 +16,7 @@ use crate::sys;
 const LINK_HEADER: usize = 16;
 const IFLA_XDP_PROG_ID: u16 = 4;
 
-/// Where the kernel gives no answer, each field has the value that speaks against XDP.
+/// Where the kernel gives no answer, each field has the value that rules XDP out.
 #[derive(Clone, Debug)]
 pub struct Card {
     /// Empty if there is none.
@@ -58,15 +58,15 @@ impl Card {
     }
 }
 
-/// Anybody's.
-pub fn has_xdp_program(index: InterfaceIndex) -> bool {
+/// Ours or another owner's.
+pub(crate) fn has_xdp_program(index: InterfaceIndex) -> bool {
     link_attributes(index)
         .is_some_and(|link| find(&link, IFLA_XDP).and_then(|xdp| find(xdp, IFLA_XDP_PROG_ID)).is_some())
 }
 
 /// Before Linux 6.3, virtio refuses to detach a program under an MTU that is too great for one, and it would
 /// then run until the next boot. So there the MTU is lower while `detach` runs.
-pub fn while_xdp_can_detach(index: InterfaceIndex, detach: impl FnOnce() -> Result<()>) -> Result<()> {
+pub(crate) fn while_xdp_can_detach(index: InterfaceIndex, detach: impl FnOnce() -> Result<()>) -> Result<()> {
     let card = Card::of(index);
     let is_affected = card.driver_name == VIRTIO && card.has_xdp.is_none();
     let is_exceeded = |&limit: &u32| is_affected && link_number(index, IFLA_MTU) > Some(limit);
@@ -107,7 +107,7 @@ fn set_mtu(id: u32, mtu: u32) -> io::Result<()> {
     call::route(&link_request(RTM_SETLINK, 0, id, &attribute(IFLA_MTU, &mtu.to_ne_bytes()))).map(drop)
 }
 
-/// The only uplink of a node.
+/// A fixture for other crates' tests: the only uplink of a node.
 #[doc(hidden)]
 pub fn example_card() -> super::Device {
     let link =

@@ -49,7 +49,7 @@ pub(super) fn load_modules() -> io::Result<()> {
     Connection::open(NETLINK_NETFILTER)?.ask(&Request::new(CT_GET_STATS, 0, &[0; 4], &[]), 0, |_| {})
 }
 
-/// Shows `visitor` those of both families. A kernel without conntrack has none.
+/// Shows `visitor` the connections of both families. A kernel without conntrack has none.
 pub fn visit(mut visitor: impl FnMut(Tracked)) -> io::Result<()> {
     // A request would make the kernel load the modules.
     match read_sysctl("net.netfilter.nf_conntrack_count") {
@@ -103,7 +103,7 @@ fn read(body: &[u8]) -> Option<Tracked> {
     is_served.then_some(Tracked { protocol, original, translated, is_assured })
 }
 
-/// With its protocol. `None` if that has no ports.
+/// The protocol and the tuple. `None` if the protocol has no ports.
 fn read_tuple(parts: &[conntrack::Tuple]) -> Option<(u8, Tuple)> {
     let (mut protocol, mut addresses, mut ports) = (None, [None; 2], [None; 2]);
     for part in parts {

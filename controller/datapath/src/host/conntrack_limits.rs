@@ -34,9 +34,9 @@ enum When {
 }
 
 impl Limits {
-    /// Of the table, or 0 to leave it alone.
+    /// The size of the table, or 0 to leave it alone.
     pub fn size(&self) -> u64 {
-        // All of the machine's, whatever this container may use.
+        // All of the machine's CPUs, whatever this container may use.
         self.size_for(aya::util::online_cpus().map_or(1, |cpus| cpus.len()))
     }
 
@@ -55,7 +55,7 @@ impl Limits {
         let timeout = |given: Option<Duration>, default, of_kernel| {
             given.map_or((default, When::Untouched(of_kernel)), |time| (time.as_secs(), When::Always))
         };
-        let wanted = [
+        let desired = [
             ("max", (self.size(), if size_is_given { When::Always } else { When::Raising })),
             ("tcp_timeout_established", timeout(self.tcp_established, 86_400, 432_000)),
             ("tcp_timeout_close_wait", timeout(self.tcp_close_wait, 3600, 60)),
@@ -64,7 +64,7 @@ impl Limits {
             ("tcp_be_liberal", (self.tcp_be_liberal.into(), When::Always)),
         ];
         let mut problems = Vec::new();
-        for (name, (value, when)) in wanted.into_iter().filter(|(_, (value, _))| *value != 0) {
+        for (name, (value, when)) in desired.into_iter().filter(|(_, (value, _))| *value != 0) {
             let Err(error) = set(name, value, when) else { continue };
             let message = format!("cannot set net.netfilter.nf_conntrack_{name}={value}: {error:#}");
             match when {

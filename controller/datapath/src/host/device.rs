@@ -52,7 +52,7 @@ impl Device {
 }
 
 /// What decides a link's role.
-pub(super) struct Casting<'a> {
+pub(super) struct RoleContext<'a> {
     pub network: &'a Network,
     pub named_uplinks: &'a [String],
     pub status_addresses: &'a [IpAddr],
@@ -60,9 +60,9 @@ pub(super) struct Casting<'a> {
     pub known_pods: &'a BTreeSet<InterfaceIndex>,
 }
 
-impl Casting<'_> {
+impl RoleContext<'_> {
     /// While its link exists, an uplink stays one.
-    pub fn role(&self, index: InterfaceIndex, link: &Link) -> Option<(Role, Sides)> {
+    pub(super) fn role(&self, index: InterfaceIndex, link: &Link) -> Option<(Role, Sides)> {
         if index == InterfaceIndex::LOOPBACK {
             return Some((Role::Loopback, Sides::Egress));
         }
@@ -87,7 +87,7 @@ impl Casting<'_> {
         }
     }
 
-    pub fn is_primary(&self, index: InterfaceIndex, link: &Link) -> bool {
+    pub(super) fn is_primary(&self, index: InterfaceIndex, link: &Link) -> bool {
         if self.named_uplinks.is_empty() {
             self.leads_out(index, link)
         } else {

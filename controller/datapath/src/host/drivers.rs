@@ -1,6 +1,7 @@
 //! What an XDP program does to each driver's other traffic, from their sources in Linux 6.1 and 6.12.
 
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Driver {
     /// As `ethtool -i` prints it.
     pub name: &'static str,
@@ -22,9 +23,9 @@ const fn usual(name: &'static str) -> Driver {
     Driver { name, keeps_link: false, stops_coalescing: false, loses_frames_above: None, cost: None }
 }
 
-pub const VIRTIO: &str = "virtio_net";
+pub(super) const VIRTIO: &str = "virtio_net";
 
-pub const DRIVERS: &[Driver] = &[
+pub(super) const DRIVERS: &[Driver] = &[
     Driver { keeps_link: true, stops_coalescing: true, loses_frames_above: Some(3506), ..usual(VIRTIO) },
     Driver { stops_coalescing: true, loses_frames_above: Some(3046), ..usual("vmxnet3") },
     usual("igb"),
@@ -46,4 +47,4 @@ pub const DRIVERS: &[Driver] = &[
 ];
 
 /// These have none before Linux 6.3, from which on the kernel answers for itself.
-pub const WITHOUT_XDP: &[&str] = &["e1000", "e1000e", "gve", "iavf", "igbvf", "vmxnet3"];
+pub(super) const WITHOUT_XDP: &[&str] = &["e1000", "e1000e", "gve", "iavf", "igbvf", "vmxnet3"];

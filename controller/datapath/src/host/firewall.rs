@@ -13,6 +13,7 @@ use super::call::{find, find_text, find_u32, split};
 use super::request::{Connection, Request};
 use crate::sys::read_iptables_option;
 
+#[non_exhaustive]
 pub struct Table {
     /// Such as `nftables table ip nat`, or `iptables-legacy`.
     pub place: String,
@@ -22,7 +23,7 @@ pub struct Table {
     pub drops_forwarded: bool,
 }
 
-/// They include those of iptables' nf_tables back end.
+/// The tables of nftables, with those of iptables' nf_tables back end.
 pub fn of_nftables() -> io::Result<Vec<Table>> {
     // From linux/netfilter/nf_tables.h.
     const TABLE: u16 = 1;
@@ -63,7 +64,7 @@ fn dump(kind: i32, visitor: impl FnMut(&[u8])) -> io::Result<()> {
     }
 }
 
-/// Only those that are loaded: asking for another would load it.
+/// Only the tables that are loaded: asking for another would load it.
 pub fn of_legacy_iptables() -> io::Result<Vec<Table>> {
     let mut tables = Vec::new();
     for (family, prefix) in [(Family::V4, "ip"), (Family::V6, "ip6")] {

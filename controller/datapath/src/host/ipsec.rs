@@ -25,7 +25,7 @@ const XFRM_MODE_TRANSPORT: u8 = 0;
 const XFRMA_TMPL: u16 = 5;
 const XFRMA_IF_ID: u16 = 31;
 
-/// Those that tell of each change of a policy.
+/// The netlink groups that report each change of a policy.
 pub(super) const GROUPS: [u32; 2] = [XFRMNLGRP_POLICY, XFRMNLGRP_EXPIRE];
 
 // Places in `struct xfrm_userpolicy_info`.
@@ -44,7 +44,7 @@ const ATTRIBUTES: usize = 168;
 const TEMPLATE_MODE: usize = 48;
 const TEMPLATE_SIZE: usize = 64;
 
-pub fn read_policies() -> io::Result<Vec<Policy>> {
+pub(super) fn read_policies() -> io::Result<Vec<Policy>> {
     let mut policies = Vec::new();
     if let Some(connection) = if_supported(Connection::open(NETLINK_XFRM))? {
         let request = Request::new(XFRM_MSG_GETPOLICY, 0, &[], &[]);

@@ -1,6 +1,6 @@
 //! The node's own network: what netlink says of it, and what that means for hooks and maps.
 
-pub mod call;
+pub(crate) mod call;
 mod card;
 pub mod conntrack;
 pub mod conntrack_limits;
@@ -21,8 +21,8 @@ mod topology;
 pub mod untracked;
 mod xdp_support;
 
-pub use card::example_card;
-pub use card::{Card, has_xdp_program, while_xdp_can_detach};
+pub use card::{Card, example_card};
+pub(crate) use card::{has_xdp_program, while_xdp_can_detach};
 pub use device::{Device, Role, Sides};
 pub use netlink::{follow, identity_of};
 pub use network::{Identity, Network};

@@ -22,14 +22,14 @@ pub struct Network {
 /// What the stack does to a packet that a route lookup from a program does not show.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Routing {
-    /// The families with a rule that selects by mark.
-    pub by_mark: BTreeSet<Family>,
+    /// The families with a rule that selects by fwmark.
+    pub(crate) by_fwmark: BTreeSet<Family>,
     /// Some route has an `encap`.
-    pub encapsulates: bool,
+    pub(crate) encapsulates: bool,
     /// An IPv4 rule selects by protocol or port, and not only among the node's own packets.
-    pub by_port: bool,
+    pub(crate) by_port: bool,
     /// Such a rule of either family, or a hash for multipath routes, can send flows between two addresses apart.
-    pub by_flow: bool,
+    pub(crate) by_flow: bool,
     /// A rule selects by source address.
     pub(super) by_source: bool,
     /// The outgoing IPsec policies, from the widest destination to the narrowest.
@@ -37,6 +37,7 @@ pub struct Routing {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Link {
     /// Changes when the kernel reports the deletion of the device with this index.
     pub serial: u64,
@@ -62,6 +63,7 @@ pub struct Link {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Kind {
     /// A device with a driver of its own.
     #[default]
@@ -90,6 +92,7 @@ pub enum Kind {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Peer {
     pub namespace: i32,
     pub index: u32,
@@ -112,7 +115,7 @@ impl Identity {
         self.has_name_and_mac_of(other) && self.peer == other.peer
     }
 
-    pub fn has_peer_of(&self, link: &Link) -> bool {
+    pub(crate) fn has_peer_of(&self, link: &Link) -> bool {
         self.peer == link.peer()
     }
 
@@ -124,7 +127,7 @@ impl Identity {
 
 impl Network {
     /// The bridge that `link` is a port of.
-    pub fn bridge_of(&self, link: &Link) -> Option<(InterfaceIndex, &Link)> {
+    pub(crate) fn bridge_of(&self, link: &Link) -> Option<(InterfaceIndex, &Link)> {
         let (index, controller) = self.links.get_key_value(&link.controller?)?;
         matches!(controller.kind, Kind::Bridge { .. }).then_some((*index, controller))
     }
@@ -140,7 +143,7 @@ impl Link {
     }
 
     /// Whether the node's own stack has a part in what crosses it.
-    pub fn is_routed(&self) -> bool {
+    pub(crate) fn is_routed(&self) -> bool {
         self.has_routes || !self.addresses.is_empty()
     }
 }

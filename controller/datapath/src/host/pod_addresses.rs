@@ -1,7 +1,7 @@
 //! Which address lies behind which veth.
 //!
-//! The node's routes have the last word. Without one, the addresses at the veth's far end count, and a pod may be
-//! able to add any address there.
+//! A route of the node decides. Without one, the addresses at the veth's far end count, and a pod may be able to add
+//! any address there.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;

@@ -9,21 +9,21 @@ use rtnetlink::sys::Socket;
 /// So few that the refusals of all of them fit the socket's buffer.
 const BATCH: usize = 64;
 /// The sequence number of every request. Notifications repeat it, so we can tell our own changes.
-pub const OURS: u32 = u32::from_be_bytes(*b"tide");
+pub(crate) const OURS: u32 = u32::from_be_bytes(*b"tide");
 
 #[derive(Clone)]
-pub struct Request {
+pub(crate) struct Request {
     pub kind: u16,
     pub flags: u16,
     pub body: Vec<u8>,
 }
 
 impl Request {
-    pub fn new(kind: u16, flags: u16, header: &[u8], attributes: &[DefaultNla]) -> Self {
+    pub(crate) fn new(kind: u16, flags: u16, header: &[u8], attributes: &[DefaultNla]) -> Self {
         Self { kind, flags, body: [header, &bytes_of(&attributes)].concat() }
     }
 
-    pub fn of(kind: u16, flags: u16, message: &impl Emitable) -> Self {
+    pub(crate) fn of(kind: u16, flags: u16, message: &impl Emitable) -> Self {
         Self { kind, flags, body: bytes_of(message) }
     }
 
@@ -37,11 +37,11 @@ impl Request {
     }
 }
 
-pub fn attribute(kind: u16, value: impl AsRef<[u8]>) -> DefaultNla {
+pub(super) fn attribute(kind: u16, value: impl AsRef<[u8]>) -> DefaultNla {
     DefaultNla::new(kind, value.as_ref().into())
 }
 
-pub fn nested(kind: u16, inner: &[DefaultNla]) -> DefaultNla {
+pub(super) fn nested(kind: u16, inner: &[DefaultNla]) -> DefaultNla {
     DefaultNla::new(kind | NLA_F_NESTED, bytes_of(&inner))
 }
 
@@ -51,10 +51,10 @@ fn bytes_of(value: &impl Emitable) -> Vec<u8> {
     bytes
 }
 
-pub struct Connection(Socket);
+pub(super) struct Connection(Socket);
 
 impl Connection {
-    pub fn open(protocol: isize) -> io::Result<Self> {
+    pub(super) fn open(protocol: isize) -> io::Result<Self> {
         let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
         socket.set_netlink_get_strict_chk(true)?;
@@ -65,7 +65,7 @@ impl Connection {
     }
 
     /// Makes each change, whatever becomes of the others, and returns the refusals.
-    pub fn change(&self, requests: &[Request]) -> io::Result<Vec<io::Error>> {
+    pub(super) fn change(&self, requests: &[Request]) -> io::Result<Vec<io::Error>> {
         let mut refusals = Vec::new();
         for batch in requests.chunks(BATCH) {
             let mut bytes = Vec::new();
@@ -77,17 +77,21 @@ impl Connection {
     }
 
     /// Shows `visitor` the body of each answer.
-    pub fn dump(&self, request: &Request, visitor: impl FnMut(&[u8])) -> io::Result<()> {
+    pub(super) fn dump(&self, request: &Request, visitor: impl FnMut(&[u8])) -> io::Result<()> {
         self.ask(request, NLM_F_DUMP, visitor)
     }
 
     /// Also returns whether no change interrupted the dump, which may then have missed entries.
-    pub fn dump_consistently(&self, request: &Request, visitor: impl FnMut(&[u8])) -> io::Result<bool> {
+    pub(super) fn dump_consistently(
+        &self,
+        request: &Request,
+        visitor: impl FnMut(&[u8]),
+    ) -> io::Result<bool> {
         Ok(self.exchange(request, NLM_F_DUMP, visitor)? & NLM_F_DUMP_INTR == 0)
     }
 
     /// As [`Self::dump`] for any request, with these further flags.
-    pub fn ask(&self, request: &Request, flags: i32, visitor: impl FnMut(&[u8])) -> io::Result<()> {
+    pub(super) fn ask(&self, request: &Request, flags: i32, visitor: impl FnMut(&[u8])) -> io::Result<()> {
         self.exchange(request, flags, visitor).map(drop)
     }
 
@@ -120,8 +124,8 @@ impl Connection {
     }
 }
 
-/// Those of one datagram, up to the first that is cut short.
-pub fn messages(mut rest: &[u8]) -> impl Iterator<Item = io::Result<NetlinkBuffer<&[u8]>>> {
+/// The messages of one datagram, up to the first that is cut short.
+pub(super) fn messages(mut rest: &[u8]) -> impl Iterator<Item = io::Result<NetlinkBuffer<&[u8]>>> {
     iter::from_fn(move || {
         let message =
             (!rest.is_empty()).then(|| NetlinkBuffer::new_checked(rest).map_err(io::Error::other))?;

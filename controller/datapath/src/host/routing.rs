@@ -17,18 +17,18 @@ const MOST_IPV6_SOURCES: usize = 32;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RoutingTables {
-    pub hazards: u32,
-    pub encrypted: BTreeMap<IpNet, Covered>,
-    pub source_addresses: BTreeMap<(InterfaceIndex, IpNet), IpAddr>,
-    pub bridge_ports: BTreeMap<InterfaceIndex, Bridge>,
-    pub first_veths: BTreeMap<InterfaceIndex, Bridge>,
-    pub bridged_pods: BTreeMap<IpAddr, ()>,
+    pub(crate) hazards: u32,
+    pub(crate) encrypted: BTreeMap<IpNet, Covered>,
+    pub(crate) source_addresses: BTreeMap<(InterfaceIndex, IpNet), IpAddr>,
+    pub(crate) bridge_ports: BTreeMap<InterfaceIndex, Bridge>,
+    pub(crate) first_veths: BTreeMap<InterfaceIndex, Bridge>,
+    pub(crate) bridged_pods: BTreeMap<IpAddr, ()>,
 }
 
 impl Routing {
     /// Whether the programs may hand packets to the stack on `lo`.
     pub fn needs_stack(&self) -> bool {
-        !self.by_mark.is_empty() || !self.ipsec.is_empty() || self.encapsulates
+        !self.by_fwmark.is_empty() || !self.ipsec.is_empty() || self.encapsulates
     }
 
     pub fn problem(&self) -> Option<String> {
@@ -41,7 +41,7 @@ impl Routing {
     }
 
     pub(super) fn stack_reason(&self) -> Option<&'static str> {
-        if !self.by_mark.is_empty() {
+        if !self.by_fwmark.is_empty() {
             Some("a routing rule selects by mark, so connections take the node's stack")
         } else if !self.ipsec.is_empty() {
             Some("connections that an IPsec policy covers take the node's stack")
@@ -51,7 +51,7 @@ impl Routing {
     }
 
     fn hazards(&self) -> u32 {
-        let by_mark = self.by_mark.iter().map(|&family| hazard::marks(family));
+        let by_fwmark = self.by_fwmark.iter().map(|&family| hazard::fwmark(family));
         let others = [
             (!self.ipsec.is_empty(), hazard::IPSEC),
             (self.by_port, hazard::FILTER_READS_PORTS),
@@ -59,7 +59,7 @@ impl Routing {
             (self.by_source, hazard::ROUTES_READ_SOURCES),
         ];
         let others = others.into_iter().filter_map(|(is_so, bit)| is_so.then_some(bit));
-        by_mark.chain(others).fold(0, |all, one| all | one)
+        by_fwmark.chain(others).fold(0, |all, one| all | one)
     }
 }
 

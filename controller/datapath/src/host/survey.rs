@@ -41,7 +41,7 @@ impl Survey {
         Ok(Topology::default().next(&network, uplinks, &[]))
     }
 
-    /// Their ids.
+    /// The ids of the device's XDP programs.
     pub fn xdp_programs(&self, index: InterfaceIndex) -> Result<Vec<u32>> {
         let mut links = pin!(self.handle.link().get().match_index(index.id).execute());
         let link = self.runtime.block_on(links.try_next())?.context("the interface is gone")?;
@@ -56,7 +56,7 @@ impl Survey {
         Ok(ids.collect())
     }
 
-    /// Of both directions.
+    /// The device's filters, of both directions.
     pub fn filters(&self, index: InterfaceIndex) -> Result<Vec<Filter>> {
         let request = || self.handle.traffic_filter(index.id as i32).get();
         let mut filters = Vec::new();
@@ -67,7 +67,7 @@ impl Survey {
         Ok(filters)
     }
 
-    /// Unless it has a filter. Succeeds also if the qdisc or the interface is gone.
+    /// Removes the qdisc unless it has a filter. Succeeds also if the qdisc or the interface is gone.
     pub fn remove_empty_clsact(&self, index: InterfaceIndex) -> Result<()> {
         let qdiscs: Vec<TcMessage> =
             self.runtime.block_on(self.handle.qdisc().get().execute().try_collect())?;

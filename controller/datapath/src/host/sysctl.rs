@@ -23,7 +23,7 @@ impl Switch {
     pub const ALL: [Self; 3] =
         [Self::ACCEPT_LOCAL, Self::forwarding(Family::V4), Self::forwarding(Family::V6)];
 
-    /// It is the CNI's to set. Only a snapshot that saw it on switches it on, before the CNI has started.
+    /// The CNI sets it. Only a snapshot that saw it on switches it on, before the CNI has started.
     pub const fn forwarding(family: Family) -> Self {
         match family {
             Family::V4 => Self { name: "net.ipv4.ip_forward", was_off: "ipv4_forwarding_was_off" },
@@ -47,7 +47,7 @@ impl Switch {
         Ok(())
     }
 
-    /// Gives up our claim on it. Returns whether it was we who switched it on.
+    /// Removes the note that we switched it on. Returns whether it was we who switched it on.
     pub fn release(self, pin_dir: &Path, switch_off: bool) -> Result<bool> {
         let note = pin_dir.join(self.was_off);
         if !note.exists() {

@@ -7,7 +7,7 @@ use ipnet::{IpNet, Ipv6Net};
 use tidegate_common::{Address, Family, Interface, InterfaceIndex};
 use tidegate_core::model::Event;
 
-use super::device::{Casting, Device, Role, Sides};
+use super::device::{Device, Role, RoleContext, Sides};
 use super::network::{Kind, Link, Network, Routing};
 use super::routing::{self, RoutingTables};
 use super::{Origin, pod_addresses};
@@ -28,7 +28,7 @@ pub struct Topology {
     pub routing_tables: RoutingTables,
     pub origin: Origin,
     primary: Option<Interface>,
-    /// Those that have no hooks. The node's connections to their pods take an address from them.
+    /// Bridges that have no hooks. The node's connections to their pods take an address from them.
     pod_bridges: BTreeMap<InterfaceIndex, Interface>,
 }
 
@@ -44,7 +44,7 @@ pub struct Past {
 }
 
 impl Topology {
-    /// For a caller that knows no more of the past than this topology does.
+    /// As [`Self::next_after`], with this topology as the only history.
     pub fn next(&self, network: &Network, named_uplinks: &[String], status_addresses: &[IpAddr]) -> Self {
         let past = Past { pod_addresses: self.pod_addresses.clone(), ..Past::default() };
         self.next_after(&past, network, named_uplinks, status_addresses)
@@ -64,11 +64,11 @@ impl Topology {
         };
         let before = |index| self.devices.get(&index).filter(|_| !past.replaced.contains(&index));
         let known_pods = &past.known_pods;
-        let casting = Casting { network, named_uplinks, status_addresses, before: &before, known_pods };
+        let context = RoleContext { network, named_uplinks, status_addresses, before: &before, known_pods };
         let carrier = |link: &Link| if let Kind::Vlan(carrier) = link.kind { Some(carrier) } else { None };
         let vlan_carriers: BTreeSet<InterfaceIndex> = links.values().filter_map(carrier).collect();
         for (&index, link) in links {
-            let Some((role, sides)) = casting.role(index, link) else { continue };
+            let Some((role, sides)) = context.role(index, link) else { continue };
             if link.kind == Kind::Foreign {
                 next.problems.push(format!(
                     "{} is neither Ethernet nor an IP tunnel, so it serves no Services",
@@ -83,7 +83,7 @@ impl Topology {
                 sides,
                 is_primary: role == Role::Uplink
                     && sides != Sides::Ingress
-                    && casting.is_primary(index, link),
+                    && context.is_primary(index, link),
                 is_physical: link.kind == Kind::Physical,
                 is_veth: matches!(link.kind, Kind::Veth(_)),
                 carries_vlans: vlan_carriers.contains(&index),
@@ -168,7 +168,7 @@ impl Topology {
         }
     }
 
-    /// What takes the engine from `old` to this.
+    /// The events that take the engine from `old` to this topology.
     pub fn events_since(&self, old: &Self) -> Vec<Event> {
         let mut events = Vec::new();
         events.extend(

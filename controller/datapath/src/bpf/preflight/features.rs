@@ -1,4 +1,5 @@
-//! What the programs need of a kernel. It is asked for each, since distributions backport: RHEL 9 calls itself 5.14.
+//! What the programs need of a kernel. Each feature is probed, since distributions backport: RHEL 9 calls itself
+//! 5.14.
 
 use anyhow::Result;
 use aya::maps::MapType;
@@ -47,8 +48,8 @@ const TC_HELPERS: &[BpfHelper] = &[
     BpfHelper::BPF_FUNC_skb_store_bytes,
 ];
 
-/// The names of those that this kernel lacks.
-pub fn missing() -> Result<Vec<String>> {
+/// The features that this kernel lacks.
+pub(super) fn missing() -> Result<Vec<String>> {
     let mut missing = Vec::new();
     for (kind, name, helpers) in
         [(SchedClassifier, "tc programs", TC_HELPERS), (Xdp, "XDP programs", XDP_HELPERS)]

@@ -1,4 +1,4 @@
-//! Checks what the programs need before they are loaded, so that a lack gets a remedy and not an errno.
+//! Checks what the programs need before they are loaded, so that the error names a remedy and not an errno.
 
 mod features;
 mod realtime;
@@ -66,7 +66,7 @@ pub fn check_kernel() -> Result<(), Lack> {
     )
 }
 
-/// The one thing that only the version tells: whether hooks can preempt each other.
+/// Refuses a kernel whose hooks can preempt each other, which no feature probe shows.
 pub fn check_kernel_version() -> Result<(), Lack> {
     KernelVersion::current().map_or(Ok(()), realtime::check)
 }

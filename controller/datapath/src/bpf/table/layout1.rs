@@ -19,23 +19,23 @@ const FLOWS_PENDING: &str = maps::FLOWS_PENDING.name;
 const RETIRED: &str = "retired";
 const OUTGOING_PENDING: &str = "outgoing_flows_pending";
 
-pub struct Maps {
+pub(crate) struct Maps {
     pub confirmed: RawMap,
     pending: RawMap,
 }
 
 /// The pins that all of that release's programs use.
-pub fn pins(pin_dir: &Path) -> [(&'static str, PathBuf); 2] {
+pub(crate) fn pins(pin_dir: &Path) -> [(&'static str, PathBuf); 2] {
     [(FLOWS, pin_dir.join(FLOWS)), (FLOWS_PENDING, shared_with_old_programs(pin_dir, FLOWS_PENDING))]
 }
 
 impl Maps {
-    pub fn open(pin_dir: &Path) -> Result<Option<Self>> {
+    pub(crate) fn open(pin_dir: &Path) -> Result<Option<Self>> {
         let [confirmed, pending] = pins(pin_dir).map(|(_, pin)| open_if_pinned(&pin));
         Ok(confirmed?.zip(pending?).map(|(confirmed, pending)| Self { confirmed, pending }))
     }
 
-    pub fn capacities(&self) -> [u32; 2] {
+    pub(crate) fn capacities(&self) -> [u32; 2] {
         [self.confirmed.capacity(), self.pending.capacity()]
     }
 
@@ -48,7 +48,10 @@ impl Maps {
     }
 
     /// Each entry that counts or has expired, and whether it is confirmed.
-    pub fn visit(&self, mut visitor: impl FnMut(&FlowKey, &Flow, bool) -> io::Result<()>) -> io::Result<()> {
+    pub(crate) fn visit(
+        &self,
+        mut visitor: impl FnMut(&FlowKey, &Flow, bool) -> io::Result<()>,
+    ) -> io::Result<()> {
         let mut show = |key: &[u8], value: &[u8], is_confirmed| {
             visitor(&pod_read_unaligned(key), &pod_read_unaligned(value), is_confirmed)
         };
@@ -60,7 +63,7 @@ impl Maps {
     }
 
     /// Hands each live connection to `taker`, and then deletes it.
-    pub fn drain(&self, mut taker: impl FnMut(&FlowRecord, u32)) -> io::Result<()> {
+    pub(crate) fn drain(&self, mut taker: impl FnMut(&FlowRecord, u32)) -> io::Result<()> {
         self.visit(|key, _, _| {
             // It may have changed since it was listed, or gone with its other half.
             let now = clock::now()?;
@@ -84,7 +87,7 @@ impl Maps {
     }
 
     /// An entry that is there already, and live, is the newer.
-    pub fn put(&self, record: &FlowRecord, now: u32) -> io::Result<()> {
+    pub(crate) fn put(&self, record: &FlowRecord, now: u32) -> io::Result<()> {
         for is_reply in [true, false] {
             let (key, mut flow) = (record.key(is_reply), Flow::zeroed());
             if self.get(key)?.is_some_and(|known| known.deadline > now) {
@@ -112,7 +115,7 @@ fn retired(pin_dir: &Path) -> io::Result<Vec<PathBuf>> {
 
 /// Carries on a resize in which that release was stopped. Of two entries with one key, that with the later deadline
 /// wins. A connection that has closed has moved to `flows_pending`, and must not come back.
-pub fn merge_retired(pin_dir: &Path) -> Result<()> {
+pub(crate) fn merge_retired(pin_dir: &Path) -> Result<()> {
     let read = |value: Vec<u8>| pod_read_unaligned::<Flow>(&value);
     for pin in retired(pin_dir)? {
         let Some(Maps { confirmed, pending }) = Maps::open(pin_dir)? else { return Ok(()) };
@@ -132,12 +135,12 @@ pub fn merge_retired(pin_dir: &Path) -> Result<()> {
     Ok(())
 }
 
-pub fn remove_retired(pin_dir: &Path) -> io::Result<()> {
+pub(crate) fn remove_retired(pin_dir: &Path) -> io::Result<()> {
     retired(pin_dir)?.into_iter().try_for_each(fs::remove_file)?;
     if pin_dir.join(RETIRED).exists() { fs::remove_dir(pin_dir.join(RETIRED)) } else { Ok(()) }
 }
 
-pub fn remove_pins(pin_dir: &Path) -> io::Result<()> {
+pub(crate) fn remove_pins(pin_dir: &Path) -> io::Result<()> {
     [FLOWS, FLOWS_PENDING, OUTGOING_PENDING]
         .iter()
         .try_for_each(|name| remove_if_present(&pin_dir.join(name)))

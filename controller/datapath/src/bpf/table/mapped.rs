@@ -110,7 +110,7 @@ impl<'a> Table for &'a Mapped {
 }
 
 /// Each flow that has not been ended, whether or not it has expired: where it is, and a copy.
-pub fn visit_records(
+pub(crate) fn visit_records(
     map: &RawMap,
     mut visitor: impl FnMut(Shared, &FlowRecord) -> io::Result<()>,
 ) -> io::Result<()> {

@@ -2,7 +2,7 @@
 //!
 //! Flows live in a *place*: a table of some size, or the two maps of layout 1. `flow_state` says which place takes
 //! new flows. Programs for a new place are loaded over the old one too, and go on using that until every hook has
-//! them. So no packet can tell, and an agent may be killed at any step.
+//! them. So the move loses no packet, and an agent may be killed at any step.
 
 pub(super) mod layout1;
 mod mapped;

@@ -1,4 +1,4 @@
-//! Moves flows to the place that every hook's programs now know.
+//! Moves flows to the new place, once every hook's programs use it.
 
 use std::path::Path;
 use std::time::Duration;
@@ -16,8 +16,8 @@ use crate::bpf::{RawMap, layout, remove_if_present};
 /// Far longer than a program runs, also on a virtual CPU that has to wait its turn.
 const IN_FLIGHT: Duration = Duration::from_millis(50);
 
-/// For when no hook has an old program any more.
-pub fn finish(pin_dir: &Path) -> Result<()> {
+/// Call it once no hook has an old program.
+pub(crate) fn finish(pin_dir: &Path) -> Result<()> {
     let Some(mut state) = read_state(pin_dir)? else { return Ok(()) };
     if state.active != state.desired {
         // From the next step on, a release of layout 1 would miss flows.
@@ -37,13 +37,13 @@ pub fn finish(pin_dir: &Path) -> Result<()> {
     Ok(())
 }
 
-pub fn remove_spare_pins(pin_dir: &Path) -> io::Result<()> {
+pub(crate) fn remove_spare_pins(pin_dir: &Path) -> io::Result<()> {
     remove_if_present(&pin_dir.join(OUTGOING))?;
     layout1::remove_pins(pin_dir)
 }
 
 /// Empties the place that flows are leaving, if there is one.
-pub fn drain(pin_dir: &Path) -> Result<()> {
+pub(super) fn drain(pin_dir: &Path) -> Result<()> {
     let Some(mut state) = read_state(pin_dir)?.filter(|state| state.draining != 0) else { return Ok(()) };
     if state.draining != state.active {
         thread::sleep(IN_FLIGHT);

@@ -19,7 +19,7 @@ use crate::bpf::object::no_such;
 use crate::bpf::pins::{open_if_pinned, remove_if_present, replace_pin};
 use crate::bpf::{Recipe, capacity, clock, layout};
 
-pub struct Plan {
+pub(crate) struct Plan {
     /// As it will be once the programs are installed.
     state: State,
     has_state: bool,
@@ -29,7 +29,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(recipe: &Recipe, layout: u32) -> Result<Self> {
+    pub(crate) fn new(recipe: &Recipe, layout: u32) -> Result<Self> {
         let pin_dir = &recipe.pin_dir;
         let pinned = read_state(pin_dir)?;
         // Without its seed, a table is of no use.
@@ -66,7 +66,7 @@ impl Plan {
     }
 
     /// Changes whenever another agent has done something that a plan depends on.
-    pub fn basis(pin_dir: &Path) -> Result<Vec<u32>> {
+    pub(crate) fn basis(pin_dir: &Path) -> Result<Vec<u32>> {
         let state = read_state(pin_dir)?.into_iter().flat_map(|it| [it.active, it.flows, it.flows_pending]);
         let mut basis = Vec::from_iter(state.chain(tables(pin_dir)?.iter().map(|(_, map)| map.id())));
         for (_, pin) in layout1::pins(pin_dir) {
@@ -79,19 +79,19 @@ impl Plan {
         [self.state.active, self.state.desired].contains(&State::LAYOUT_1)
     }
 
-    pub fn flags(&self) -> u32 {
+    pub(crate) fn flags(&self) -> u32 {
         let outgoing = if self.outgoing.is_some() { Settings::OUTGOING_FLOW_TABLE } else { 0 };
         outgoing | if self.uses_layout_1() { Settings::OUTGOING_FLOWS_PENDING } else { 0 }
     }
 
-    pub fn shape(&self) -> Shape {
+    pub(crate) fn shape(&self) -> Shape {
         let mut shape = Shape::zeroed();
         (shape.seed, shape.flows, shape.groups) = (self.state.seed, self.state.flows, self.own.0);
         shape.outgoing_groups = if self.outgoing.is_some() { self.state.active } else { 1 };
         shape
     }
 
-    pub fn direct(&self, pin_dir: &Path, loader: &mut EbpfLoader) {
+    pub(crate) fn direct(&self, pin_dir: &Path, loader: &mut EbpfLoader) {
         loader.map_max_entries(TABLE, self.own.0);
         let state = self.has_state.then(|| pin_dir.join(STATE));
         for (name, pin) in [(STATE, state), (TABLE, self.own.1.clone()), (OUTGOING, self.outgoing.clone())] {
@@ -107,7 +107,7 @@ impl Plan {
     }
 
     /// The place that takes new flows has a pin at every moment, and stays the same.
-    pub fn install(&self, pin_dir: &Path, ebpf: &Ebpf) -> Result<()> {
+    pub(crate) fn install(&self, pin_dir: &Path, ebpf: &Ebpf) -> Result<()> {
         let map = |name| ebpf.map(name).ok_or_else(|| no_such("map", name));
         let pin = |name| replace_pin(pin_dir, name, |draft| Ok(map(name)?.pin(draft)?));
         moving::drain(pin_dir)?;

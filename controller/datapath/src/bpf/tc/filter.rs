@@ -20,14 +20,15 @@ const TCA_BPF_FLAGS: u16 = 8;
 pub(super) const TCA_BPF_ID: u16 = 11;
 const TCA_BPF_FLAG_ACT_DIRECT: u32 = 1;
 
-/// The second is for a move within one priority.
+/// The second lets our filter move ahead within its priority.
 pub(super) const OUR_HANDLES: [u32; 2] =
     [u16::from_be_bytes(*b"tg") as u32, u16::from_be_bytes(*b"tG") as u32];
 const ANY_PROTOCOL: u16 = (ETH_P_ALL as u16).to_be();
 
-/// An ingress qdisc takes any of them for its only one.
+/// A filter's parent. An ingress qdisc treats all three as its one side.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
+#[non_exhaustive]
 pub enum Side {
     Ingress = 0xffff_fff2,
     Egress = 0xffff_fff3,

@@ -12,7 +12,7 @@ use crate::host::call;
 pub(super) const USUAL_PRIORITY: u16 = 2;
 
 /// Returns whether a filter of ours was in its place already.
-pub fn attach(index: InterfaceIndex, side: Side, name: &str, program: BorrowedFd) -> io::Result<bool> {
+pub(crate) fn attach(index: InterfaceIndex, side: Side, name: &str, program: BorrowedFd) -> io::Result<bool> {
     let filters = filter::list(index, side)?;
     let new = choose(&filters).running(name, program);
     call::route(&new.add(index, side))?;
@@ -23,13 +23,13 @@ pub fn attach(index: InterfaceIndex, side: Side, name: &str, program: BorrowedFd
     Ok(!same.is_empty())
 }
 
-pub fn detach(index: InterfaceIndex, side: Side) -> io::Result<()> {
+pub(crate) fn detach(index: InterfaceIndex, side: Side) -> io::Result<()> {
     let filters = filter::list(index, side)?;
     filters.iter().filter(|it| it.is_ours()).try_for_each(|it| call::route(&it.delete(index, side)).map(drop))
 }
 
 /// How many filters run before ours, if that is there.
-pub fn position(index: InterfaceIndex, side: Side) -> io::Result<Option<usize>> {
+pub(crate) fn position(index: InterfaceIndex, side: Side) -> io::Result<Option<usize>> {
     let filters = filter::list(index, side)?;
     Ok(filters.iter().filter(|it| it.chain == 0 && it.handle != 0).position(Filter::is_ours))
 }

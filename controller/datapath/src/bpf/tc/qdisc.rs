@@ -25,6 +25,7 @@ const TCA_INGRESS_BLOCK: u16 = 13;
 const TRIAL_DEVICE: &str = "tidegate-trial";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Qdisc {
     Clsact,
     Ingress,
@@ -51,7 +52,7 @@ impl Qdisc {
     }
 }
 
-/// Its attributes.
+/// The qdisc's netlink attributes.
 fn describe(index: InterfaceIndex) -> io::Result<Option<Vec<u8>>> {
     match call::route(&Header::new(index, TC_H_INGRESS).request(RTM_GETQDISC, NLM_F_ECHO, &[])) {
         Err(error) if error.raw_os_error() == Some(ENOENT) => Ok(None),
@@ -60,19 +61,19 @@ fn describe(index: InterfaceIndex) -> io::Result<Option<Vec<u8>>> {
 }
 
 /// Fails if there is either qdisc.
-pub fn add_clsact(index: InterfaceIndex) -> io::Result<()> {
+pub(crate) fn add_clsact(index: InterfaceIndex) -> io::Result<()> {
     call::route(&Qdisc::Clsact.request(index)).map(drop)
 }
 
 /// Replaces an ingress qdisc by clsact, with the same filters. Returns whether their priorities were raised to let
 /// ours go first.
-pub fn widen(index: InterfaceIndex) -> Result<bool> {
+pub(crate) fn widen(index: InterfaceIndex) -> Result<bool> {
     let shift = if place::rival(&filter::list(index, Side::Ingress)?).is_some() { USUAL_PRIORITY } else { 0 };
     Ok(swap(index, (Qdisc::Ingress, Qdisc::Clsact), shift as i16)? && shift != 0)
 }
 
 /// Undoes [`widen`], unless something else has come to use the egress side.
-pub fn narrow(index: InterfaceIndex, was_shifted: bool) -> Result<()> {
+pub(crate) fn narrow(index: InterfaceIndex, was_shifted: bool) -> Result<()> {
     if Qdisc::of(index)? == Some(Qdisc::Clsact)
         && !filter::list(index, Side::Egress)?.iter().any(Filter::is_foreign)
     {
@@ -81,7 +82,7 @@ pub fn narrow(index: InterfaceIndex, was_shifted: bool) -> Result<()> {
     Ok(())
 }
 
-/// What speaks against [`widen`], short of a trial. It changes nothing.
+/// Fails if [`widen`] would, as far as that shows without a trial. It changes nothing.
 pub fn check_widening(index: InterfaceIndex) -> Result<()> {
     read(index).map(drop)
 }

@@ -37,7 +37,7 @@ pub(super) struct Replay {
 
 impl Replay {
     /// Leaves out our own.
-    pub fn of(listed: &[Filter]) -> Result<Self> {
+    pub(super) fn of(listed: &[Filter]) -> Result<Self> {
         let (mut filters, mut programs) = (Vec::new(), Vec::new());
         for filter in listed.iter().filter(|filter| filter.is_foreign()) {
             // An action that jumps there would go on pointing into the old qdisc.
@@ -62,12 +62,12 @@ impl Replay {
         Ok(Self { filters: [filters, reversed].concat(), _programs: programs })
     }
 
-    pub fn requests(&self, index: InterfaceIndex, side: Side) -> impl Iterator<Item = Request> {
+    pub(super) fn requests(&self, index: InterfaceIndex, side: Side) -> impl Iterator<Item = Request> {
         self.filters.iter().map(move |filter| filter.add(index, side))
     }
 
     /// Adds `by` to every priority, unless one would leave the range.
-    pub fn shift(&mut self, by: i16) -> bool {
+    pub(super) fn shift(&mut self, by: i16) -> bool {
         let shifted =
             |filter: &Filter| filter.priority.checked_add_signed(by).filter(|&priority| priority > 0);
         let Some(priorities) = self.filters.iter().map(shifted).collect::<Option<Vec<_>>>() else {

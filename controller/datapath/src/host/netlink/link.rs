@@ -47,7 +47,7 @@ const MOST_DUMPS: usize = 16;
 /// `struct ifinfomsg`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct LinkHeader {
+pub(super) struct LinkHeader {
     pub family: u8,
     _pad: u8,
     layer: u16,
@@ -59,7 +59,7 @@ pub struct LinkHeader {
 /// `struct ifaddrmsg`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct AddressHeader {
+pub(super) struct AddressHeader {
     family: u8,
     prefix_length: u8,
     flags: u8,
@@ -68,13 +68,13 @@ pub struct AddressHeader {
 }
 
 impl LinkHeader {
-    pub fn is_up(&self) -> bool {
+    pub(super) fn is_up(&self) -> bool {
         self.flags & IFF_UP as u32 != 0
     }
 }
 
 /// Adds to `indexes` every device's, and perhaps those of some that have just gone.
-pub fn list(connection: &Connection, indexes: &mut BTreeSet<InterfaceIndex>) -> io::Result<()> {
+pub(super) fn list(connection: &Connection, indexes: &mut BTreeSet<InterfaceIndex>) -> io::Result<()> {
     let mut note = |body: &[u8]| indexes.extend(split::<LinkHeader>(body).map(|(header, _)| header.index));
     for _ in 0..MOST_DUMPS {
         if connection.dump_consistently(&link_request(RTM_GETLINK, 0, 0, &[]), &mut note)? {
@@ -85,7 +85,7 @@ pub fn list(connection: &Connection, indexes: &mut BTreeSet<InterfaceIndex>) -> 
 }
 
 /// Without its addresses and routes. `None` only if the kernel says that there is no such device.
-pub fn query(connection: &Connection, index: InterfaceIndex) -> io::Result<Option<Link>> {
+pub(super) fn query(connection: &Connection, index: InterfaceIndex) -> io::Result<Option<Link>> {
     let mut link = None;
     match connection.ask(&link_request(RTM_GETLINK, 0, index.id, &[]), 0, |body| link = read(body)) {
         Err(error) if error.raw_os_error() == Some(ENODEV) => Ok(None),
@@ -94,7 +94,7 @@ pub fn query(connection: &Connection, index: InterfaceIndex) -> io::Result<Optio
 }
 
 /// The other end of a veth that has both in this namespace.
-pub fn twin(attributes: &[u8]) -> Option<InterfaceIndex> {
+pub(super) fn twin(attributes: &[u8]) -> Option<InterfaceIndex> {
     let kind = find_text(find(attributes, IFLA_LINKINFO)?, IFLA_INFO_KIND)?;
     let is_here = kind == "veth" && find(attributes, IFLA_LINK_NETNSID).is_none();
     find_u32(attributes, IFLA_LINK).filter(|&id| is_here && id != 0).map(|id| InterfaceIndex { id })
@@ -141,7 +141,7 @@ fn ethernet_kind(attributes: &[u8]) -> Kind {
 }
 
 /// An address that is neither a loopback nor a link-local one.
-pub struct Assigned {
+pub(super) struct Assigned {
     header: AddressHeader,
     pub address: IpAddr,
 }
@@ -155,12 +155,12 @@ impl Assigned {
         (!address.is_loopback() && (address.is_ipv4() || !is_link_scoped)).then_some(Self { header, address })
     }
 
-    pub fn device(&self) -> u32 {
+    pub(super) fn device(&self) -> u32 {
         self.header.index.id
     }
 
     /// If the kernel would pick it as a source.
-    pub fn subnet(&self) -> Option<IpNet> {
+    pub(super) fn subnet(&self) -> Option<IpNet> {
         let is_source = !self.is_second_choice() && self.header.scope == RT_SCOPE_UNIVERSE;
         IpNet::new(self.address, self.header.prefix_length).ok().filter(|_| is_source)
     }
@@ -174,13 +174,13 @@ impl Assigned {
 
 /// Whose addresses to read.
 #[derive(Clone, Copy)]
-pub enum Holder {
+pub(super) enum Holder {
     Device(InterfaceIndex),
     Namespace(i32),
 }
 
 /// Those that the kernel prefers as a source come first.
-pub fn addresses(connection: &Connection, holder: Holder) -> io::Result<Vec<Assigned>> {
+pub(super) fn addresses(connection: &Connection, holder: Holder) -> io::Result<Vec<Assigned>> {
     let mut all = addresses_in(AF_INET as u8, connection, holder)?;
     all.extend(addresses_in(AF_INET6 as u8, connection, holder)?);
     all.sort_by_key(Assigned::is_second_choice);

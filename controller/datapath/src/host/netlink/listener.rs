@@ -16,7 +16,7 @@ const LARGEST_DATAGRAM: usize = 1 << 16;
 /// More than the queue holds, so that an endless flood does not keep what was heard from being acted on.
 const MOST_AT_ONCE: usize = 1 << 15;
 
-pub struct Notification<'a> {
+pub(super) struct Notification<'a> {
     pub kind: u16,
     pub flags: u16,
     pub body: &'a [u8],
@@ -24,10 +24,10 @@ pub struct Notification<'a> {
     pub namespace: Option<i32>,
 }
 
-pub struct Listener(Socket);
+pub(super) struct Listener(Socket);
 
 impl Listener {
-    pub fn open(protocol: isize, groups: &[u32]) -> io::Result<Self> {
+    pub(super) fn open(protocol: isize, groups: &[u32]) -> io::Result<Self> {
         let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
         groups.iter().try_for_each(|&group| socket.add_membership(group))?;
@@ -36,13 +36,13 @@ impl Listener {
         Ok(Self(socket))
     }
 
-    pub fn in_all_namespaces(self) -> io::Result<Self> {
+    pub(super) fn in_all_namespaces(self) -> io::Result<Self> {
         self.0.set_listen_all_namespaces(true)?;
         Ok(self)
     }
 
-    /// Shows `visitor` those that wait. Returns whether none was lost.
-    pub fn drain(&self, mut visitor: impl FnMut(Notification)) -> bool {
+    /// Shows `visitor` the queued notifications. Returns whether none was lost.
+    pub(super) fn drain(&self, mut visitor: impl FnMut(Notification)) -> bool {
         let (mut bytes, mut is_whole) = (vec![0; LARGEST_DATAGRAM], true);
         for _ in 0..MOST_AT_ONCE {
             let (length, namespace) = match self.receive(&mut bytes) {

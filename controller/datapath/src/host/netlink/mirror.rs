@@ -30,7 +30,7 @@ const RTM_DELNEXTHOP: u16 = 105;
 struct Dirty {
     /// Which devices there are.
     list: bool,
-    /// With IPsec's policies.
+    /// The routing rules and IPsec's policies.
     rules: bool,
     all_routes: bool,
     routes_of: BTreeSet<InterfaceIndex>,
@@ -39,7 +39,7 @@ struct Dirty {
     deleted: BTreeSet<InterfaceIndex>,
     /// Devices with a new name or MAC address. They wait one round, since the deletion that explains it may be on its way.
     altered: BTreeSet<InterfaceIndex>,
-    /// Those that have waited.
+    /// The altered devices that have waited their round.
     waited: BTreeSet<InterfaceIndex>,
     namespaces: BTreeSet<i32>,
     /// Veths whose far ends' addresses are to be read.
@@ -47,11 +47,11 @@ struct Dirty {
 }
 
 #[derive(Default)]
-pub struct Mirror {
+pub(super) struct Mirror {
     network: Network,
     routes: Routes,
     rule_tables: BTreeSet<u32>,
-    /// Those that `routes` covers.
+    /// The tables that `routes` covers.
     tables: BTreeSet<u32>,
     last_serial: u64,
     dirty: Dirty,
@@ -59,7 +59,7 @@ pub struct Mirror {
 
 impl Mirror {
     /// It fails unless it has every device, since a missing one would count as deleted.
-    pub fn read() -> Result<Self> {
+    pub(super) fn read() -> Result<Self> {
         let mut mirror =
             Self { dirty: Dirty { list: true, rules: true, ..Dirty::default() }, ..Self::default() };
         mirror.read_node().context("cannot read interfaces, addresses and routes by netlink")?;
@@ -67,39 +67,39 @@ impl Mirror {
         Ok(mirror)
     }
 
-    pub fn network(&self) -> &Network {
+    pub(super) fn network(&self) -> &Network {
         &self.network
     }
 
     /// Whether the next round is due at once.
-    pub fn is_unsettled(&self) -> bool {
+    pub(super) fn is_unsettled(&self) -> bool {
         !self.dirty.altered.is_empty()
     }
 
-    pub fn doubt_everything(&mut self) {
+    pub(super) fn invalidate_everything(&mut self) {
         self.network.overruns += 1;
         (self.dirty.list, self.dirty.rules, self.dirty.all_routes) = (true, true, true);
     }
 
-    pub fn doubt_rules(&mut self) {
+    pub(super) fn invalidate_rules(&mut self) {
         self.dirty.rules = true;
     }
 
-    pub fn doubt_namespace(&mut self, id: i32) {
+    pub(super) fn invalidate_namespace(&mut self, id: i32) {
         self.dirty.namespaces.insert(id);
     }
 
-    pub fn doubt_far_ends(&mut self) {
+    pub(super) fn invalidate_far_ends(&mut self) {
         let unrouted = self.network.links.values().filter(|link| link.routed.is_empty());
         self.dirty.namespaces.extend(unrouted.filter_map(Link::peer).map(|peer| peer.namespace));
     }
 
     /// For a notification from the node's own namespace.
-    pub fn hear(&mut self, &Notification { kind, flags, body, .. }: &Notification) {
+    pub(super) fn hear(&mut self, &Notification { kind, flags, body, .. }: &Notification) {
         match kind {
             RTM_NEWLINK | RTM_DELLINK => match split(body) {
                 Some((header, attributes)) => self.hear_of_link(header, attributes, kind == RTM_DELLINK),
-                None => self.doubt_everything(),
+                None => self.invalidate_everything(),
             },
             RTM_NEWADDR | RTM_DELADDR => match split::<AddressHeader>(body) {
                 Some((header, _)) => {
@@ -107,7 +107,7 @@ impl Mirror {
                     // IPv4 drops the routes that depended on it, with no notification.
                     self.dirty.routes_of.extend((kind == RTM_DELADDR).then_some(header.index));
                 }
-                None => self.doubt_everything(),
+                None => self.invalidate_everything(),
             },
             RTM_NEWROUTE | RTM_DELROUTE => match Route::read(body) {
                 Some(route) if !self.tables.contains(&route.table) => {}
@@ -117,7 +117,7 @@ impl Mirror {
             },
             // The routes that used it go with no notification.
             RTM_DELNEXTHOP => self.dirty.all_routes = true,
-            RTM_NEWRULE | RTM_DELRULE => self.doubt_rules(),
+            RTM_NEWRULE | RTM_DELRULE => self.invalidate_rules(),
             _ => {}
         }
     }
@@ -171,7 +171,7 @@ impl Mirror {
     }
 
     /// Reads what is dirty.
-    pub fn refresh(&mut self) {
+    pub(super) fn refresh(&mut self) {
         self.dirty.waited = mem::take(&mut self.dirty.altered);
         self.dirty.links.extend(&self.dirty.waited);
         let failure = self.read_node().and(self.read_far_ends()).err();
@@ -199,8 +199,8 @@ impl Mirror {
     fn read_list(&mut self, connection: &Connection) -> io::Result<()> {
         let namespaces = mem::take(&mut self.dirty.namespaces);
         let leads_there = |link: &Link| link.peer().is_some_and(|peer| namespaces.contains(&peer.namespace));
-        let doubtful = self.network.links.iter().filter(|(_, link)| self.dirty.list || leads_there(link));
-        self.dirty.links.extend(doubtful.map(|(&index, _)| index));
+        let stale = self.network.links.iter().filter(|(_, link)| self.dirty.list || leads_there(link));
+        self.dirty.links.extend(stale.map(|(&index, _)| index));
         if self.dirty.list {
             link::list(connection, &mut self.dirty.links)?;
             self.dirty.list = false;

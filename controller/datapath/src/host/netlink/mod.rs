@@ -62,7 +62,7 @@ pub fn follow() -> Result<watch::Receiver<Network>> {
 }
 
 /// The network as it is now. Without privileges it lacks the addresses at the veths' far ends.
-pub fn look() -> Result<Network> {
+pub(super) fn look() -> Result<Network> {
     Ok(Network { problem: None, ..Mirror::read()?.network().clone() })
 }
 
@@ -102,14 +102,15 @@ impl Listeners {
 
     fn tell(&self, mirror: &mut Mirror) {
         if !self.node.drain(|notification| mirror.hear(&notification)) {
-            mirror.doubt_everything();
+            mirror.invalidate_everything();
         }
-        let mut hear = |it: Notification| it.namespace.into_iter().for_each(|id| mirror.doubt_namespace(id));
+        let mut hear =
+            |it: Notification| it.namespace.into_iter().for_each(|id| mirror.invalidate_namespace(id));
         if !self.pods.as_ref().is_some_and(|pods| pods.drain(&mut hear)) {
-            mirror.doubt_far_ends();
+            mirror.invalidate_far_ends();
         }
-        if self.ipsec.as_ref().is_some_and(|ipsec| !ipsec.drain(|_| mirror.doubt_rules())) {
-            mirror.doubt_rules();
+        if self.ipsec.as_ref().is_some_and(|ipsec| !ipsec.drain(|_| mirror.invalidate_rules())) {
+            mirror.invalidate_rules();
         }
     }
 }

@@ -65,14 +65,14 @@ impl Header {
 
 /// What a route to one address shares with one that replaces it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct HostKey {
+pub(super) struct HostKey {
     pub address: IpAddr,
     pub table: u32,
     pub metric: u32,
 }
 
 #[derive(Default)]
-pub struct Route {
+pub(super) struct Route {
     pub table: u32,
     pub exits: Vec<InterfaceIndex>,
     /// If it is to one address.
@@ -87,7 +87,7 @@ pub struct Route {
 }
 
 impl Route {
-    pub fn read(body: &[u8]) -> Option<Self> {
+    pub(super) fn read(body: &[u8]) -> Option<Self> {
         let (header, rest) = split::<Header>(body)?;
         let family = header.family().filter(|_| header.flags & RTM_F_CLONED == 0)?;
         let is_unicast = header.kind == RTN_UNICAST;
@@ -130,7 +130,7 @@ impl Route {
 }
 
 /// Shows `visitor` a table's routes, or those of them that leave by one device.
-pub fn dump(
+pub(super) fn dump(
     connection: &Connection,
     table: u32,
     exit: Option<InterfaceIndex>,
@@ -151,7 +151,7 @@ pub fn dump(
 }
 
 /// Notes what the rules select by, and returns the tables that they lead to.
-pub fn read_rules(connection: &Connection, routing: &mut Routing) -> io::Result<BTreeSet<u32>> {
+pub(super) fn read_rules(connection: &Connection, routing: &mut Routing) -> io::Result<BTreeSet<u32>> {
     let mut tables = BTreeSet::from([RT_TABLE_MAIN.into()]);
     let hash_policies =
         ["ipv4", "ipv6"].map(|family| read_sysctl(&format!("net.{family}.fib_multipath_hash_policy")));
@@ -165,7 +165,7 @@ pub fn read_rules(connection: &Connection, routing: &mut Routing) -> io::Result<
         routing.by_port |= is_by_port && family == Family::V4;
         routing.by_flow |= is_by_port;
         routing.by_source |= header.source_length != 0;
-        routing.by_mark.extend(has([FRA_FWMARK, FRA_FWMASK, FRA_TUN_ID]).then_some(family));
+        routing.by_fwmark.extend(has([FRA_FWMARK, FRA_FWMASK, FRA_TUN_ID]).then_some(family));
         tables.extend(find_u32(rest, FRA_TABLE));
     };
     match connection.dump(&Request::new(RTM_GETRULE, 0, &[0; size_of::<Header>()], &[]), note) {

@@ -11,7 +11,7 @@ use crate::host::network::{Kind, Link};
 const LEAST_KEY: HostKey = HostKey { address: IpAddr::V4(Ipv4Addr::UNSPECIFIED), table: 0, metric: 0 };
 
 #[derive(Default)]
-pub struct Routes {
+pub(super) struct Routes {
     pub encapsulates: bool,
     with_routes: BTreeSet<InterfaceIndex>,
     with_default: BTreeSet<InterfaceIndex>,
@@ -21,7 +21,7 @@ pub struct Routes {
 
 impl Routes {
     /// Adds to `changed` the devices of which it says something new.
-    pub fn add(&mut self, route: &Route, changed: &mut BTreeSet<InterfaceIndex>) {
+    pub(super) fn add(&mut self, route: &Route, changed: &mut BTreeSet<InterfaceIndex>) {
         self.encapsulates |= route.encapsulates;
         for &exit in &route.exits {
             let mut is_new = route.leads_on && self.with_routes.insert(exit);
@@ -34,19 +34,19 @@ impl Routes {
         }
     }
 
-    /// Those that a route with this key replaces.
-    pub fn exits(&self, key: HostKey) -> Vec<InterfaceIndex> {
+    /// The exits of the routes that a new one with this key replaces.
+    pub(super) fn exits(&self, key: HostKey) -> Vec<InterfaceIndex> {
         let from_key = self.by_key.range((key, InterfaceIndex::NONE)..);
         from_key.take_while(|found| found.0 == key).map(|found| found.1).collect()
     }
 
     /// Returns whether there was such a route.
-    pub fn remove(&mut self, key: HostKey, exit: InterfaceIndex) -> bool {
+    pub(super) fn remove(&mut self, key: HostKey, exit: InterfaceIndex) -> bool {
         self.by_key.remove(&(key, exit));
         self.by_exit.remove(&(exit, key))
     }
 
-    pub fn clear(&mut self, exit: InterfaceIndex) {
+    pub(super) fn clear(&mut self, exit: InterfaceIndex) {
         self.with_routes.remove(&exit);
         self.with_default.remove(&exit);
         for key in Vec::from_iter(self.keys(exit)) {
@@ -55,7 +55,7 @@ impl Routes {
     }
 
     /// Replaces what is known of one device.
-    pub fn take_from(&mut self, other: &Self, exit: InterfaceIndex) {
+    pub(super) fn take_from(&mut self, other: &Self, exit: InterfaceIndex) {
         self.clear(exit);
         self.with_routes.extend(other.with_routes.get(&exit));
         self.with_default.extend(other.with_default.get(&exit));
@@ -63,7 +63,7 @@ impl Routes {
         self.by_key.extend(other.keys(exit).map(|key| (key, exit)));
     }
 
-    pub fn describe(&self, index: InterfaceIndex, link: &mut Link) {
+    pub(super) fn describe(&self, index: InterfaceIndex, link: &mut Link) {
         link.has_routes = self.with_routes.contains(&index);
         link.has_default_route = self.with_default.contains(&index);
         if matches!(link.kind, Kind::Veth(_)) {

@@ -17,11 +17,11 @@ use super::Port;
 use crate::host::request::{Request, attribute};
 
 /// As in `ip route show table all proto 116`.
-pub const PROTOCOL: RouteProtocol = RouteProtocol::Other(116);
+pub(crate) const PROTOCOL: RouteProtocol = RouteProtocol::Other(116);
 /// Every lookup reads it first, so it takes no rule, and routing daemons do not announce what it holds.
-pub const LOCAL_TABLE: u32 = 255;
+pub(crate) const LOCAL_TABLE: u32 = 255;
 /// One for each port. Each rule costs every route lookup on the node a comparison, so they are few.
-pub const PORT_TABLES: Range<u32> = 29_800..29_800 + 128;
+pub(crate) const PORT_TABLES: Range<u32> = 29_800..29_800 + 128;
 /// Ahead of the rules of the CNIs, and of VPNs that take all traffic.
 const RULE_PRIORITY: u32 = 90;
 /// IPv6 turns a route to `lo` into one that rejects, unless it goes by a next hop object. Routing daemons count
@@ -40,7 +40,7 @@ const NHA_OIF: u16 = 5;
 
 /// One address, sent to `lo`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Route {
+pub(crate) struct Route {
     pub table: u32,
     pub address: IpAddr,
     /// The source and the MTU.
@@ -48,13 +48,13 @@ pub struct Route {
 }
 
 impl Route {
-    pub fn dump(family: Family) -> Request {
+    pub(crate) fn dump(family: Family) -> Request {
         let mut message = RouteMessage::default();
         (message.header.address_family, message.header.protocol) = (number_of(family), PROTOCOL);
         Request::of(RTM_GETROUTE, 0, &message)
     }
 
-    pub fn read(message: &RouteMessage) -> Option<Self> {
+    pub(crate) fn read(message: &RouteMessage) -> Option<Self> {
         let ip = |address: &RouteAddress| match *address {
             RouteAddress::Inet(address) => Some(IpAddr::from(address)),
             RouteAddress::Inet6(address) => Some(address.into()),
@@ -82,7 +82,7 @@ impl Route {
     }
 
     /// Without `via`, it deletes the route.
-    pub fn request(&self) -> Request {
+    pub(crate) fn request(&self) -> Request {
         let (mut message, is_ipv4) = (RouteMessage::default(), self.address.is_ipv4());
         let header = &mut message.header;
         (header.address_family, header.protocol) = (number_of(Family::of(self.address)), PROTOCOL);
@@ -125,18 +125,18 @@ impl Route {
 
 /// Sends the node's own connections to one port to a table.
 #[derive(Clone, Copy)]
-pub struct Rule {
+pub(crate) struct Rule {
     pub port: Port,
     pub table: u32,
 }
 
 impl Rule {
-    pub fn dump() -> Request {
+    pub(crate) fn dump() -> Request {
         Request::of(RTM_GETRULE, 0, &RuleMessage::default())
     }
 
     /// `None` if it is not ours.
-    pub fn read(message: &RuleMessage) -> Option<Self> {
+    pub(crate) fn read(message: &RuleMessage) -> Option<Self> {
         let (mut table, mut protocol, mut number) = (None, None, None);
         for found in &message.attributes {
             match found {
@@ -151,11 +151,11 @@ impl Rule {
         message.attributes.contains(&RuleAttribute::Priority(RULE_PRIORITY)).then_some(rule)
     }
 
-    pub fn add(self) -> Request {
+    pub(crate) fn add(self) -> Request {
         Request::of(RTM_NEWRULE, NLM_F_CREATE | NLM_F_EXCL, &self.message())
     }
 
-    pub fn delete(self) -> Request {
+    pub(crate) fn delete(self) -> Request {
         Request::of(RTM_DELRULE, 0, &self.message())
     }
 
@@ -175,14 +175,14 @@ impl Rule {
     }
 }
 
-pub fn add_next_hop() -> Request {
+pub(crate) fn add_next_hop() -> Request {
     let header = [AddressFamily::Inet6.into(), 0, PROTOCOL.into(), 0, 0, 0, 0, 0];
     let loopback = attribute(NHA_OIF, InterfaceIndex::LOOPBACK.id.to_ne_bytes());
     let attributes = [attribute(NHA_ID, NEXT_HOP_ID.to_ne_bytes()), loopback];
     Request::new(RTM_NEWNEXTHOP, NLM_F_CREATE | NLM_F_EXCL, &header, &attributes)
 }
 
-pub fn delete_next_hop() -> Request {
+pub(crate) fn delete_next_hop() -> Request {
     Request::new(RTM_DELNEXTHOP, 0, &[0; 8], &[attribute(NHA_ID, NEXT_HOP_ID.to_ne_bytes())])
 }
 
@@ -190,6 +190,6 @@ fn number_of(family: Family) -> AddressFamily {
     if family == Family::V4 { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }
 
-pub fn family_of(number: AddressFamily) -> Option<Family> {
+pub(crate) fn family_of(number: AddressFamily) -> Option<Family> {
     Family::ALL.into_iter().find(|&family| number_of(family) == number)
 }

@@ -148,7 +148,7 @@ impl ServiceRoutes {
         routes.connection.change(&[message::delete_next_hop()]).map(drop)
     }
 
-    /// Marks what the kernel lacks as dirty, and returns the deletions of what it should not have.
+    /// Makes what the kernel lacks dirty, and returns the deletions of what it should not have.
     fn compare(&mut self) -> io::Result<Vec<Request>> {
         let (mut rules, mut deletions, mut right) = (Vec::new(), Vec::new(), BTreeSet::new());
         self.connection.dump(&Rule::dump(), |bytes| {
