@@ -13,10 +13,10 @@ use aya::programs::tc::TcAttachOptions;
 use aya::programs::{LinkOrder, TcAttachType, XdpMode};
 use tidegate_common::InterfaceIndex;
 
-use super::tc::filter::Side;
-use super::tc::place;
-use super::tc::qdisc::{self, Qdisc};
 use super::{Program, Programs, XdpProgram};
+use crate::host::tc::filter::Side;
+use crate::host::tc::place;
+use crate::host::tc::qdisc::{self, Qdisc};
 use crate::host::while_xdp_can_detach;
 use crate::sys;
 

@@ -20,7 +20,7 @@ mod released;
 mod routing;
 mod store;
 mod table;
-pub mod tc;
+
 mod verdicts;
 
 pub use capacity::Capacity;
@@ -49,5 +49,5 @@ pub use verdicts::{LEASE, Verdicts};
 pub use crate::sys::resolve_names_without_modules;
 pub use crate::sys::{RawMap, return_freed_memory, share_freed_memory};
 
-// MERGE: the binary still imports these two as `bpf::detour_ports` and `bpf::RoutingTables`.
-pub use {crate::host::RoutingTables, recipe::host_dnat_ports as detour_ports};
+// MERGE: the binary still imports `bpf::detour_ports`, `bpf::RoutingTables` and `bpf::tc`.
+pub use {crate::host::RoutingTables, crate::host::tc, recipe::host_dnat_ports as detour_ports};

@@ -9,7 +9,7 @@ use rtnetlink::packet_core::NlasIterator;
 use rtnetlink::sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
 
 use super::request::Connection;
-pub(crate) use super::request::{OURS, Request};
+pub(crate) use super::request::{OURS, Request, attribute};
 
 /// Returns the bodies of the answers.
 pub(crate) fn route(request: &Request) -> io::Result<Vec<Vec<u8>>> {
@@ -31,15 +31,8 @@ pub(crate) fn route_batch(requests: &[Request]) -> io::Result<()> {
     Connection::open(NETLINK_ROUTE)?.change(requests)?.into_iter().next().map_or(Ok(()), Err)
 }
 
-/// Encodes one attribute.
-pub(crate) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
-    let mut bytes = [[4 + value.len() as u16, kind].map(u16::to_ne_bytes).as_flattened(), value].concat();
-    bytes.resize(bytes.len().next_multiple_of(4), 0);
-    bytes
-}
-
 pub(crate) fn text_attribute(kind: u16, text: &str) -> Vec<u8> {
-    attribute(kind, format!("{text}\0").as_bytes())
+    attribute(kind, format!("{text}\0"))
 }
 
 /// A message's fixed header, and its attributes.

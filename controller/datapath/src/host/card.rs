@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use nix::libc::{IFLA_MAX_MTU, IFLA_MTU, IFLA_XDP, NLM_F_DUMP, RTM_GETLINK, RTM_SETLINK};
 use tidegate_common::InterfaceIndex;
 
-use super::call::{self, attribute, find, find_u32, link_request};
+use super::call::{self, attribute, attributes, find, find_u32, link_request};
 use super::drivers::{DRIVERS, Driver, VIRTIO, WITHOUT_XDP};
 use super::xdp_support::{coalesces, driver_has_xdp, has_multi_buffer};
 use crate::sys;
@@ -15,6 +15,8 @@ use crate::sys;
 /// The size of `struct ifinfomsg`.
 const LINK_HEADER: usize = 16;
 const IFLA_XDP_PROG_ID: u16 = 4;
+/// `IFLA_XDP_DRV_PROG_ID`, and those for the generic and the offloaded mode.
+const PROGRAM_IDS: [u16; 3] = [5, 6, 7];
 
 /// Where the kernel gives no answer, each field has the value that rules XDP out.
 #[derive(Clone, Debug)]
@@ -64,6 +66,14 @@ pub(crate) fn has_xdp_program(index: InterfaceIndex) -> bool {
         .is_some_and(|link| find(&link, IFLA_XDP).and_then(|xdp| find(xdp, IFLA_XDP_PROG_ID)).is_some())
 }
 
+/// The ids of the device's XDP programs.
+pub fn xdp_programs(index: InterfaceIndex) -> Result<Vec<u32>> {
+    let link = link_attributes(index).context("the interface is gone")?;
+    let ids =
+        attributes(find(&link, IFLA_XDP).unwrap_or_default()).filter(|(kind, _)| PROGRAM_IDS.contains(kind));
+    Ok(ids.filter_map(|(_, id)| id.try_into().ok().map(u32::from_ne_bytes)).collect())
+}
+
 /// Before Linux 6.3, virtio refuses to detach a program under an MTU that is too great for one, and it would
 /// then run until the next boot. So there the MTU is lower while `detach` runs.
 pub(crate) fn while_xdp_can_detach(index: InterfaceIndex, detach: impl FnOnce() -> Result<()>) -> Result<()> {
@@ -104,7 +114,7 @@ fn mtus() -> io::Result<BTreeMap<u32, u32>> {
 }
 
 fn set_mtu(id: u32, mtu: u32) -> io::Result<()> {
-    call::route(&link_request(RTM_SETLINK, 0, id, &attribute(IFLA_MTU, &mtu.to_ne_bytes()))).map(drop)
+    call::route(&link_request(RTM_SETLINK, 0, id, &attribute(IFLA_MTU, mtu.to_ne_bytes()))).map(drop)
 }
 
 /// A fixture for other crates' tests: the only uplink of a node.

@@ -1,6 +1,6 @@
 //! The node's own network: what netlink says of it, and what that means for hooks and maps.
 
-pub(crate) mod call;
+mod call;
 mod card;
 pub mod conntrack;
 pub mod conntrack_limits;
@@ -15,8 +15,9 @@ mod pod_addresses;
 mod request;
 mod routing;
 mod service_routes;
-mod survey;
+pub mod survey;
 mod sysctl;
+pub mod tc;
 mod topology;
 pub mod untracked;
 mod xdp_support;
@@ -28,7 +29,7 @@ pub use netlink::{follow, identity_of};
 pub use network::{Identity, Network};
 pub use routing::RoutingTables;
 pub use service_routes::{Origin, ServiceRoutes, Target};
-pub use survey::{Filter, Survey};
+pub use survey::{Filter, Survey}; // MERGE: delete `Survey`.
 pub use sysctl::path_of as sysctl_path;
 pub use sysctl::{Switch, accept_local_sources, read_sysctl, switch_on_again, switches_that_are_on};
 pub use topology::{Past, Topology};

@@ -3,7 +3,7 @@
 use std::{io, iter};
 
 use nix::libc::{NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR};
-use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NetlinkBuffer, NetlinkHeader};
+use rtnetlink::packet_core::{Emitable, NLA_F_NESTED, NetlinkBuffer, NetlinkHeader};
 use rtnetlink::sys::Socket;
 
 /// So few that the refusals of all of them fit the socket's buffer.
@@ -19,8 +19,8 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    pub(crate) fn new(kind: u16, flags: u16, header: &[u8], attributes: &[DefaultNla]) -> Self {
-        Self { kind, flags, body: [header, &bytes_of(&attributes)].concat() }
+    pub(crate) fn new(kind: u16, flags: u16, header: &[u8], attributes: &[Vec<u8>]) -> Self {
+        Self { kind, flags, body: [header, &attributes.concat()].concat() }
     }
 
     pub(crate) fn of(kind: u16, flags: u16, message: &impl Emitable) -> Self {
@@ -37,12 +37,15 @@ impl Request {
     }
 }
 
-pub(super) fn attribute(kind: u16, value: impl AsRef<[u8]>) -> DefaultNla {
-    DefaultNla::new(kind, value.as_ref().into())
+pub(crate) fn attribute(kind: u16, value: impl AsRef<[u8]>) -> Vec<u8> {
+    let header = [4 + value.as_ref().len() as u16, kind].map(u16::to_ne_bytes);
+    let mut bytes = [header.as_flattened(), value.as_ref()].concat();
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    bytes
 }
 
-pub(super) fn nested(kind: u16, inner: &[DefaultNla]) -> DefaultNla {
-    DefaultNla::new(kind | NLA_F_NESTED, bytes_of(&inner))
+pub(super) fn nested(kind: u16, inner: &[Vec<u8>]) -> Vec<u8> {
+    attribute(kind | NLA_F_NESTED, inner.concat())
 }
 
 fn bytes_of(value: &impl Emitable) -> Vec<u8> {

@@ -10,7 +10,7 @@ use nix::libc::{
     NFPROTO_INET, NFT_CMP_EQ, NFT_META_IIF, NFT_MSG_DELTABLE, NFT_MSG_GETRULE, NFT_MSG_NEWCHAIN,
     NFT_MSG_NEWRULE, NFT_MSG_NEWTABLE, NFT_PAYLOAD_LL_HEADER, NFT_REG_1,
 };
-use rtnetlink::packet_core::{DefaultNla, NLM_F_CREATE};
+use rtnetlink::packet_core::NLM_F_CREATE;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 use tidegate_common::InterfaceIndex;
 use tidegate_common::routing::UNTRACKED_MAC;
@@ -65,7 +65,7 @@ fn commit(connection: &Connection, changes: &[Request]) -> io::Result<()> {
     connection.change(&batch)?.into_iter().next().map_or(Ok(()), Err)
 }
 
-fn request(command: i32, attributes: &[DefaultNla]) -> Request {
+fn request(command: i32, attributes: &[Vec<u8>]) -> Request {
     let flags = if [NFT_MSG_GETRULE, NFT_MSG_DELTABLE].contains(&command) { 0 } else { NLM_F_CREATE };
     Request::new(
         (NFNL_SUBSYS_NFTABLES << 8 | command) as u16,
@@ -75,10 +75,10 @@ fn request(command: i32, attributes: &[DefaultNla]) -> Request {
     )
 }
 
-fn expression(name: &str, data: &[DefaultNla]) -> DefaultNla {
+fn expression(name: &str, data: &[Vec<u8>]) -> Vec<u8> {
     nested(1, &[attribute(1, format!("{name}\0")), nested(2, data)])
 }
 
-fn number(kind: u16, value: i32) -> DefaultNla {
+fn number(kind: u16, value: i32) -> Vec<u8> {
     attribute(kind, value.to_be_bytes())
 }

@@ -32,14 +32,14 @@ pub(super) fn has_multi_buffer(index: InterfaceIndex) -> bool {
 }
 
 fn xdp_features(index: InterfaceIndex) -> Option<u64> {
-    let question = attribute(NETDEV_A_DEV_IFINDEX, &index.id.to_ne_bytes());
+    let question = attribute(NETDEV_A_DEV_IFINDEX, index.id.to_ne_bytes());
     let device = ask(family("netdev")?, NETDEV_CMD_DEV_GET, &question)?;
     find(&device, NETDEV_A_DEV_XDP_FEATURES)?.try_into().ok().map(u64::from_ne_bytes)
 }
 
 /// Whether the card merges the segments that it receives, or would without XDP. `None` if the kernel does not say.
 pub(super) fn coalesces(index: InterfaceIndex) -> Option<bool> {
-    let device = attribute(ETHTOOL_A_HEADER_DEV_INDEX, &index.id.to_ne_bytes());
+    let device = attribute(ETHTOOL_A_HEADER_DEV_INDEX, index.id.to_ne_bytes());
     let question = attribute(ETHTOOL_A_FEATURES_HEADER | NLA_F_NESTED as u16, &device);
     let features = ask(family("ethtool")?, ETHTOOL_MSG_FEATURES_GET, &question)?;
     let sets = [ETHTOOL_A_FEATURES_WANTED, ETHTOOL_A_FEATURES_ACTIVE];

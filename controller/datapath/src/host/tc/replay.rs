@@ -43,13 +43,11 @@ impl Replay {
             // An action that jumps there would go on pointing into the old qdisc.
             ensure!(filter.chain == 0, "it has filters in chain {}", filter.chain);
             let mut copy = without_reports(filter)?;
-            if filter.kind == "bpf"
-                && let Some(id) = find_u32(&filter.options, TCA_BPF_ID)
-            {
+            if let Some(id) = filter.program_id() {
                 let program =
                     loaded_programs().flatten().find(|it| it.id() == id).and_then(|it| it.fd().ok());
                 let program = program.context("only CAP_SYS_ADMIN may move another owner's BPF program")?;
-                copy.options.extend(attribute(TCA_BPF_FD, &program.as_fd().as_raw_fd().to_ne_bytes()));
+                copy.options.extend(attribute(TCA_BPF_FD, program.as_fd().as_raw_fd().to_ne_bytes()));
                 programs.push(program);
             }
             filters.extend(if filter.kind == "u32" { in_new_root(copy, listed) } else { Some(copy) });
@@ -84,7 +82,7 @@ fn without_reports(filter: &Filter) -> Result<Filter> {
     let settable = flags.and_then(|flags| Some((flags, find_u32(&filter.options, flags)? & SETTABLE_FLAGS)));
     let kept = attributes(&filter.options).filter(|(kind, _)| !reports.contains(kind));
     let options = kept.flat_map(|(kind, value)| match settable {
-        Some((flags, bits)) if flags == kind => attribute(kind, &bits.to_ne_bytes()),
+        Some((flags, bits)) if flags == kind => attribute(kind, bits.to_ne_bytes()),
         _ => attribute(kind, value),
     });
     Ok(Filter { options: options.collect(), ..filter.clone() })
@@ -98,6 +96,6 @@ fn in_new_root(mut filter: Filter, listed: &[Filter]) -> Option<Filter> {
     }
     filter.handle &= U32_NODE;
     // Of two options of one kind, the later counts.
-    filter.options.extend(attribute(TCA_U32_HASH, &TC_U32_ROOT.to_ne_bytes()));
+    filter.options.extend(attribute(TCA_U32_HASH, TC_U32_ROOT.to_ne_bytes()));
     (filter.handle != 0).then_some(filter)
 }

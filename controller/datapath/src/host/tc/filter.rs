@@ -38,13 +38,13 @@ pub enum Side {
 
 #[derive(Clone, Debug)]
 pub struct Filter {
-    pub(super) kind: String,
+    pub(crate) kind: String,
     pub(super) chain: u32,
     pub(super) priority: u16,
     /// In network order.
     pub(super) protocol: u16,
     /// 0 for the heading that comes before the filters of a priority.
-    pub(super) handle: u32,
+    pub(crate) handle: u32,
     pub(super) options: Vec<u8>,
 }
 
@@ -73,15 +73,19 @@ impl Filter {
 
     pub(super) fn running(self, name: &str, program: BorrowedFd) -> Self {
         let options = [
-            attribute(TCA_BPF_FD, &program.as_raw_fd().to_ne_bytes()),
+            attribute(TCA_BPF_FD, program.as_raw_fd().to_ne_bytes()),
             text_attribute(TCA_BPF_NAME, name),
-            attribute(TCA_BPF_FLAGS, &TCA_BPF_FLAG_ACT_DIRECT.to_ne_bytes()),
+            attribute(TCA_BPF_FLAGS, TCA_BPF_FLAG_ACT_DIRECT.to_ne_bytes()),
         ];
         Self { options: options.concat(), ..self }
     }
 
     pub(super) fn is_ours(&self) -> bool {
         self.chain == 0 && self.can_share_priority() && OUR_HANDLES.contains(&self.handle)
+    }
+
+    pub(crate) fn program_id(&self) -> Option<u32> {
+        find_u32(&self.options, TCA_BPF_ID).filter(|_| self.kind == "bpf")
     }
 
     pub fn is_foreign(&self) -> bool {

@@ -65,6 +65,14 @@ pub(crate) fn add_clsact(index: InterfaceIndex) -> io::Result<()> {
     call::route(&Qdisc::Clsact.request(index)).map(drop)
 }
 
+pub(crate) fn delete(index: InterfaceIndex) -> io::Result<()> {
+    call::route(&deletion(index)).map(drop)
+}
+
+fn deletion(index: InterfaceIndex) -> Request {
+    Header::new(index, TC_H_INGRESS).request(RTM_DELQDISC, 0, &[])
+}
+
 /// Replaces an ingress qdisc by clsact, with the same filters. Returns whether their priorities were raised to let
 /// ours go first.
 pub(crate) fn widen(index: InterfaceIndex) -> Result<bool> {
@@ -100,7 +108,7 @@ fn swap(index: InterfaceIndex, (old, new): (Qdisc, Qdisc), shift: i16) -> Result
     // Its copies also keep the actions alive while the device has no qdisc.
     let _trial = (!replay.filters.is_empty()).then(|| Trial::of(&replay, new)).transpose()?;
     let replace = |qdisc: Qdisc, replay: &Replay| {
-        let qdiscs = [Header::new(index, TC_H_INGRESS).request(RTM_DELQDISC, 0, &[]), qdisc.request(index)];
+        let qdiscs = [deletion(index), qdisc.request(index)];
         call::route_batch(&Vec::from_iter(
             qdiscs.into_iter().chain(replay.requests(index, qdisc.ingress_side())),
         ))
@@ -120,7 +128,7 @@ impl Trial {
     fn of(replay: &Replay, qdisc: Qdisc) -> Result<Self> {
         // An agent that was killed may have left one.
         Self::delete();
-        let kind = attribute(IFLA_LINKINFO, &text_attribute(IFLA_INFO_KIND, "veth"));
+        let kind = attribute(IFLA_LINKINFO, text_attribute(IFLA_INFO_KIND, "veth"));
         let attributes = [text_attribute(IFLA_IFNAME, TRIAL_DEVICE), kind].concat();
         call::route(&link_request(RTM_NEWLINK, NLM_F_CREATE | NLM_F_EXCL, 0, &attributes))
             .context("cannot make a veth to try its filters on")?;
