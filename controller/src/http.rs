@@ -15,10 +15,9 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use nix::errno::Errno;
 use nix::sys::socket::{setsockopt, sockopt};
+use tidegate_core::Problems;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::task::{AbortHandle, JoinSet};
-
-use tidegate_core::Problems;
 
 const QUICK_RETRY: Duration = Duration::from_millis(50);
 const BIND_RETRY: Duration = Duration::from_secs(1);

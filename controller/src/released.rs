@@ -4,8 +4,8 @@ pub use tidegate_datapath::bpf;
 
 pub mod source {
     pub use tidegate_kube::{
-        Key, Kind, Placement, Problem, Scope, Target, Update, Wiring, check_label, cluster, manifests, parse_address,
-        parse_network, printable,
+        Key, Kind, Placement, Problem, Scope, Target, Update, Wiring, check_label, cluster, manifests,
+        parse_address, parse_network, printable,
     };
 
     pub use crate::snapshot::file as snapshot;

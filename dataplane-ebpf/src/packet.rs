@@ -1,12 +1,14 @@
 //! What the parser found in a packet.
 
 use tidegate_common::table::Life;
-use tidegate_common::{Address, DropReason, Family, FlowKey, InterfaceIndex, Port, Tuple, protocol};
+use tidegate_common::{
+    Address, DropReason, Family, Flow, FlowKey, InterfaceIndex, Port, Tuple, protocol, side,
+};
 
 use crate::wire::{Tcp, ethernet};
 
 pub struct Packet {
-    /// For an ICMP error, that of the flow which it is about, in the direction in which the error travels.
+    /// For an ICMP error, the key of the flow which it is about, in the direction in which the error travels.
     pub key: FlowKey,
     /// The source of an ICMP error.
     pub reporter: Address,
@@ -14,21 +16,21 @@ pub struct Packet {
     pub pod: InterfaceIndex,
     /// The device that routing rules would see it come in by: for a bridge's port, the bridge.
     pub device: InterfaceIndex,
-    /// Those of the uplink that it is on.
+    /// The flags of the uplink that it is on.
     pub device_flags: u16,
     /// The first two bytes of its IP header, which hold its traffic class.
     pub class_bytes: [u8; 2],
     pub now: u32,
     pub fragment_id: u32,
-    /// Of the whole IP packet.
+    /// The length of the whole IP packet.
     pub length: u32,
     /// Of a TCP segment. The timestamp is read only of a SYN or a FIN, and is 0 if there is none.
     pub sequence: u32,
     pub acknowledgement: u32,
     pub timestamp: u32,
-    /// That of its flow, when it was found.
+    /// Its flow's life at the time of the lookup.
     pub life: Life,
-    /// Whom policy must judge, in an [older](tidegate_common::Flow::OLDER) flow.
+    /// The peer and port that policy must see, in an [older](tidegate_common::Flow::OLDER) flow.
     pub older_peer: Address,
     pub older_port: Port,
     /// Where the headers start, and where the payload does.
@@ -44,12 +46,12 @@ pub struct Packet {
     pub ttl: u8,
     pub tcp_flags: u8,
     /// Why it is dropped. As an argument, each reason would be a separate walk for the verifier.
-    pub fate: DropReason,
+    pub drop_reason: DropReason,
     pub is_dropped: bool,
     pub judged: Judged,
     /// Its connection cannot go on, and its sender must be told.
     pub must_reset: bool,
-    /// The packet is a question from the agent, and must leave no trace.
+    /// The packet is the agent's test run, and must change no state.
     pub is_dry_run: bool,
     /// It is on `lo`, and came from an uplink.
     pub is_handed_over: bool,
@@ -114,7 +116,7 @@ impl Packet {
         family: Family::V4,
         ttl: 0,
         tcp_flags: 0,
-        fate: DropReason::Malformed,
+        drop_reason: DropReason::Malformed,
         is_dropped: false,
         judged: Judged::No,
         must_reset: false,
@@ -155,13 +157,26 @@ impl Packet {
         }
     }
 
-    /// Whether the packet earns a flow entry, if it has none and is allowed.
+    /// Whether the packet gets a flow entry, if it has none and is allowed.
     #[inline(always)]
     pub fn is_trackable(&self) -> bool {
         matches!(self.kind, Kind::Ordinary | Kind::Opening)
             && self.part != Part::LaterFragment
             && self.tcp_flags & Tcp::RST == 0
             && !self.is_dry_run
+    }
+
+    /// Whether the pod at this hook is the connection's client.
+    #[inline(always)]
+    pub fn is_egress(&self, flow: &Flow) -> bool {
+        (self.key.side == side::IN) != flow.has(Flow::REPLY)
+    }
+
+    /// How many sequence numbers a TCP segment takes.
+    #[inline(always)]
+    pub fn sequence_span(&self) -> u32 {
+        let data = self.length.wrapping_sub(self.payload.wrapping_sub(self.network).into());
+        data + u32::from(self.tcp_flags & Tcp::FIN) + u32::from(self.tcp_flags & Tcp::SYN) / 2
     }
 
     /// Makes an ICMP error about no known flow an ICMP packet like any other.
@@ -183,15 +198,6 @@ impl Packet {
 #[inline(always)]
 pub fn is_loopback(address: &Address) -> bool {
     address.octets[12] == 127 && address.family() == Family::V4
-}
-
-/// Writes `from` with its ends swapped. Returning it would cost a copy on the stack.
-#[inline(always)]
-pub fn reverse(from: &Tuple, to: &mut Tuple) {
-    to.source = from.destination;
-    to.destination = from.source;
-    to.source_port = from.destination_port;
-    to.destination_port = from.source_port;
 }
 
 /// `a == b` without a loop over bytes, which costs the verifier dearly.

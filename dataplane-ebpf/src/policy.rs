@@ -6,9 +6,9 @@ use tidegate_common::{
     protocol, side,
 };
 
-use crate::conntrack::older;
 use crate::kernel::maps::{self, POLICY_PEERS, POLICY_PODS, POLICY_RULES, Table, count, longest_match};
 use crate::kernel::{in_order, is_set};
+use crate::older;
 use crate::packet::{Judged, Kind, Packet, Part};
 use crate::parse::Unparsed;
 
@@ -21,13 +21,7 @@ pub fn is_current(packet: &Packet, flow: &Flow) -> bool {
     !flow.has(Flow::DENIED) && (is_kept || flow.epoch == maps::policy_epoch() as u32)
 }
 
-/// Whether the pod is the connection's client.
-#[inline(always)]
-pub fn is_egress(packet: &Packet, flow: &Flow) -> bool {
-    (packet.key.side == side::IN) != flow.has(Flow::REPLY)
-}
-
-/// Checks the source, and the connection against the pod's policy. Records the outcome in `flow`.
+/// Checks the source, and the connection against the pod's policy. Records the verdict in `flow`.
 #[inline(never)]
 pub fn decide(packet: &mut Packet, flow: &mut Flow) -> Result<(), DropReason> {
     if flow.has(Flow::OLDER) {
@@ -41,20 +35,20 @@ pub fn decide(packet: &mut Packet, flow: &mut Flow) -> Result<(), DropReason> {
         decide_at(packet, flow, newest);
     }
     packet.judged = Judged::Anew;
-    if flow.has(Flow::DENIED) { Err(packet.fate) } else { Ok(()) }
+    if flow.has(Flow::DENIED) { Err(packet.drop_reason) } else { Ok(()) }
 }
 
 #[inline(never)]
 fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
     flow.epoch = epoch as u32;
     flow.flags &= !Flow::DENIED;
-    flow.marks &= if is_egress(packet, flow) { !MARK_EGRESS } else { !MARK_INGRESS };
+    flow.marks &= if packet.is_egress(flow) { !MARK_EGRESS } else { !MARK_INGRESS };
     (flow.rule, flow.audited_rule, flow.audit) = (RuleId::NONE, RuleId::NONE, audit::NONE);
 
     let (mut subject, mut audited, mut source) = (SubjectId::NONE, SubjectId::NONE, Source::Fine);
     let known = POLICY_PODS.read_settled(&packet.pod, |pod| {
         let pod = pod.at(epoch);
-        (subject, audited) = subjects(pod, is_egress(packet, flow));
+        (subject, audited) = subjects(pod, packet.is_egress(flow));
         let tuple = &packet.key.tuple;
         source = check_source(
             pod,
@@ -65,7 +59,8 @@ fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
     match source {
         _ if !known => return,
         Source::Fine => {}
-        // Only the pod's own packets are checked. A known flow stays due, so that the next of those is.
+        // Only the pod's own packets are checked. A known flow keeps an old epoch, so that the pod's next packet is
+        // checked.
         _ if packet.key.side == side::OUT => {
             flow.epoch = flow.epoch.wrapping_sub(u32::from(packet.judged != Judged::No))
         }
@@ -76,7 +71,7 @@ fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
         return;
     }
 
-    // On the node's side of this hook the destination is translated and the source is not yet masqueraded.
+    // On the node's side of this hook the destination is translated and SNAT is still to come.
     let from_pod = packet.key.side == side::IN;
     let real = if from_pod { &flow.rewritten } else { &packet.key.tuple };
     if flow.has(Flow::EXEMPT) && !real.source.is(&real.destination) {
@@ -88,7 +83,7 @@ fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
         false => &real.source,
     };
     // Any neighbour on the bridge may claim such an address, so no rule can tell who this is.
-    if subject != SubjectId::NONE && !is_egress(packet, flow) && stays_on_link(peer) {
+    if subject != SubjectId::NONE && !packet.is_egress(flow) && stays_on_link(peer) {
         return deny(packet, flow, DropReason::SpoofedSource);
     }
     let port = match flow.has(Flow::REPLY) {
@@ -128,21 +123,21 @@ fn allows(verdict: Verdict) -> bool {
 #[inline(always)]
 fn deny(packet: &mut Packet, flow: &mut Flow, reason: DropReason) {
     flow.flags |= Flow::DENIED;
-    packet.fate = reason;
+    packet.drop_reason = reason;
 }
 
 #[inline(always)]
 fn reason_for_denial(packet: &Packet, flow: &Flow) -> DropReason {
     if packet.kind == Kind::Loose && packet.part == Part::LaterFragment {
         DropReason::OrphanFragment
-    } else if is_egress(packet, flow) {
+    } else if packet.is_egress(flow) {
         DropReason::PolicyEgress
     } else {
         DropReason::PolicyIngress
     }
 }
 
-/// The enforced one and the audited one.
+/// The enforced subject and the audited one.
 #[inline(always)]
 fn subjects(pod: &LocalPod, egress: bool) -> (SubjectId, SubjectId) {
     if egress { (pod.egress, pod.audited_egress) } else { (pod.ingress, pod.audited_ingress) }

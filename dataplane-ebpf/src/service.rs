@@ -1,4 +1,4 @@
-//! Finds the Service that a new connection is for, and picks its backend.
+//! Finds the Service that a new connection is for, and picks its backend: the target of DNAT.
 
 use core::ops::ControlFlow;
 
@@ -10,7 +10,6 @@ use tidegate_common::{
     FrontendClient, FrontendKey, InterfaceIndex, MemberKey, Network, Port, SetId, SlotKey, side,
 };
 
-use crate::conntrack::older;
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::{
     AFFINITY, BACKEND_MEMBERS, BACKEND_SETS, BACKEND_SLOTS, FRONTENDS, MAGLEV_ROWS, NODE_ADDRESSES,
@@ -18,6 +17,7 @@ use crate::kernel::maps::{
 };
 use crate::kernel::stack::{Reach, Route, Socket, socket_for};
 use crate::kernel::{random_below, repeat};
+use crate::older;
 use crate::packet::{Packet, is_loopback};
 
 /// A change under way can take away the set or the slot that was just read.
@@ -66,7 +66,7 @@ fn stays_with_netfilter(packet: &Packet, frontend: &Frontend) -> bool {
     is_in(frontend.internal_set) || is_in(frontend.external_set)
 }
 
-/// `false` is certain.
+/// Asks the filter, which has false positives only.
 #[inline(always)]
 pub fn may_be_frontend(packet: &Packet) -> bool {
     passes_filter(Bit::of_address(&packet.key.tuple.destination))
@@ -78,7 +78,7 @@ pub fn is_frontend(packet: &Packet) -> bool {
     find(packet, &mut FrontendKey::zeroed(), &mut Frontend::zeroed())
 }
 
-/// For the packet's protocol.
+/// Whether that address and port are a frontend in the packet's protocol.
 #[inline(never)]
 pub fn is_frontend_at(packet: &Packet, address: &Address, port: Port) -> bool {
     is_node_port(packet, port)
@@ -177,9 +177,9 @@ fn serve(packet: &Packet, key: &FrontendKey, frontend: &Frontend, flow: &mut Flo
         | if from_node { Frontend::MASQUERADE_NODE } else { 0 };
     if hairpin {
         // Only a pod's own veth proves who the client is.
-        flow.flags |= Flow::MASQUERADE_ON_EXIT | if from_pod { Flow::EXEMPT } else { 0 };
+        flow.flags |= Flow::SNAT_ON_EXIT | if from_pod { Flow::EXEMPT } else { 0 };
     } else if frontend.flags & masquerading_flags != 0 {
-        flow.flags |= Flow::MASQUERADE_ON_EXIT;
+        flow.flags |= Flow::SNAT_ON_EXIT;
     }
     Ok(())
 }
@@ -265,10 +265,4 @@ fn pick_sticky(packet: &Packet, seconds: u32, cell: u32, flow: &mut Flow) -> Res
         AFFINITY.put_recent(&key, &Affinity { backend, last_used: packet.now });
     }
     Ok(())
-}
-
-/// Whether [`balance`] found a Service.
-#[inline(always)]
-pub fn is_balanced(flow: &Flow) -> bool {
-    flow.set != SetId::NONE
 }

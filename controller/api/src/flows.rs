@@ -5,9 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 use tidegate_common::{DropReason, protocol};
 use tidegate_core::Decision;
-use tidegate_core::model::{Direction, Protocol};
-
 use tidegate_core::connection::{Connection, Verdict};
+use tidegate_core::model::{Direction, Protocol};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -7,9 +7,8 @@ use std::str::FromStr;
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use tidegate_core::model::{Name, Protocol};
-
-use tidegate_core::text::printable;
 use tidegate_core::text::parse_address;
+use tidegate_core::text::printable;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Question {

@@ -3,18 +3,19 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use crate::Decision;
-use crate::model::Direction;
 use serde::{Deserialize, Serialize};
 use tidegate_common::{
     Address, DropReason, Flow, FlowKey, InterfaceIndex, Port, Record, RuleId, audit, outcome, progress, side,
 };
 
+use crate::Decision;
+use crate::model::Direction;
+
 /// A connection as one hook sees it. One between two local pods is seen at both of their veths.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Connection {
     pub protocol: u8,
-    /// Before any masquerade at this hook. An echo's id stands in for its port.
+    /// Before any SNAT at this hook. An echo's id stands in for its port.
     pub client: SocketAddr,
     /// What the client asked for. It differs from `server` where this hook chose a backend.
     pub destination: SocketAddr,
@@ -58,7 +59,7 @@ pub enum Verdict {
     WouldDrop = outcome::WOULD_DROP,
 }
 
-/// What a pod's hook did with one packet.
+/// The verdict of a pod's hook on one packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct VerdictEvent {
     pub connection: Connection,
@@ -80,7 +81,7 @@ impl Connection {
             if is_reply { (new_to, new_from, from) } else { (from, to, new_to) };
         let direction =
             if (key.side == side::IN) != is_reply { Direction::Egress } else { Direction::Ingress };
-        let at_pod = flow.interface != InterfaceIndex::NONE && !flow.has(Flow::DETOUR);
+        let at_pod = flow.interface != InterfaceIndex::NONE && !flow.has(Flow::HOST_DNAT);
         Self {
             protocol: key.protocol,
             client,

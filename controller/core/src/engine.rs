@@ -2,12 +2,12 @@
 
 mod excerpt;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use tidegate_common::{FrontendKey, InterfaceIndex, RuleId};
 
 use crate::host::Host;
-use crate::model::{Direction, EndpointSlice, Event, Family, Name, Node, Pod, PolicyKind, Tier};
+use crate::model::{Direction, EndpointSlice, Event, Family, Name, Node, Pod, PolicyKind, Protocol, Tier};
 use crate::policy::Policy;
 use crate::service::Services;
 use crate::trie::host_key;
@@ -211,11 +211,7 @@ impl Engine {
     }
 
     /// The Service that a connection to this address is for, be it a NodePort.
-    pub fn service_at(
-        &self,
-        address: std::net::SocketAddr,
-        protocol: crate::model::Protocol,
-    ) -> Option<&Name> {
+    pub fn service_at(&self, address: SocketAddr, protocol: Protocol) -> Option<&Name> {
         self.service_of(&self.tables.frontend(address.ip(), address.port(), protocol)?.0)
     }
 

@@ -30,7 +30,7 @@ mod trie;
 pub use backoff::Backoff;
 pub use config::{Config, LocalDetection};
 pub use engine::{Engine, ObjectCounts};
-pub use lookup::Decision;
+pub use lookup::{Decision, find_frontend};
 pub use maps::{Entries, MapId, Op, Table, Tables};
 pub use plan::Plan;
 pub use policy::{Isolation, Miss, Oversized, PolicyView, Question, RuleName, RuleView};

@@ -1,5 +1,6 @@
 //! What the kernel programs would make of the tables.
 
+use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 
 use tidegate_common::{
@@ -32,6 +33,22 @@ pub(crate) fn frontend_key(address: Address, port: u16, protocol: Protocol) -> F
     FrontendKey { address, port: port.into(), protocol: protocol as u8, _pad: 0 }
 }
 
+/// The Service lookup, over any copy of the maps: the frontend with this very key, or else the NodePort if the
+/// address is the node's.
+pub fn find_frontend<E>(
+    key: FrontendKey,
+    get: impl Fn(&FrontendKey) -> Result<Option<Frontend>, E>,
+    is_node_address: impl FnOnce(&Address) -> Result<bool, E>,
+) -> Result<Option<(FrontendKey, Frontend)>, E> {
+    let at = |key| Ok(get(&key)?.map(|frontend| (key, frontend)));
+    match at(key)? {
+        None if is_node_address(&key.address)? => {
+            at(FrontendKey { address: Address::any(key.address.family()), ..key })
+        }
+        found => Ok(found),
+    }
+}
+
 fn subject_of(pod: &LocalPod, direction: Direction) -> SubjectId {
     match direction {
         Direction::Ingress => pod.ingress,
@@ -42,13 +59,10 @@ fn subject_of(pod: &LocalPod, direction: Direction) -> SubjectId {
 impl Tables {
     /// The frontend at this very address, or else the NodePort if the address is the node's.
     pub fn frontend(&self, ip: IpAddr, port: u16, protocol: Protocol) -> Option<(FrontendKey, Frontend)> {
-        let at = |address| {
-            let key = frontend_key(address, port, protocol);
-            self.frontends.get(&key).map(|frontend| (key, *frontend))
-        };
-        let address = Address::from(ip);
-        at(address)
-            .or_else(|| self.node_addresses.get(&address).and_then(|_| at(Address::any(address.family()))))
+        let get = |key: &FrontendKey| Ok::<_, Infallible>(self.frontends.get(key).copied());
+        let is_local = |address: &Address| Ok(self.node_addresses.get(address).is_some());
+        let Ok(found) = find_frontend(frontend_key(ip.into(), port, protocol), get, is_local);
+        found
     }
 
     /// The backends that take new connections, in slot order.

@@ -7,12 +7,12 @@ use anyhow::Result;
 use tidegate_api::answer::Party;
 use tidegate_api::plan::{Affected, Effect};
 use tidegate_common::protocol;
+use tidegate_core::connection::{Connection, State};
 use tidegate_core::model::{Direction, Name, Protocol};
 use tidegate_core::{Decision, Engine, Question};
 
 use crate::explainer::{Explainer, decide, objection};
 use crate::simulation::Simulation;
-use tidegate_core::connection::{Connection, State};
 
 /// Each costs a compilation of its policies, before and after.
 const MOST_REMOTE_PODS: usize = 500;

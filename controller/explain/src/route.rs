@@ -8,7 +8,6 @@ use tidegate_api::question::{End, Question};
 use tidegate_common::Frontend;
 use tidegate_core::Engine;
 use tidegate_core::model::{Direction, Family, Name, Protocol};
-
 use tidegate_kube::{Key, Kind, Placement};
 
 /// Where pods run, which the engine's model does not say.

@@ -7,10 +7,10 @@ use anyhow::{Context, Result};
 use ipnet::IpNet;
 use tidegate_core::Engine;
 use tidegate_core::model::{Endpoint, EndpointSlice, Event, Family, Name, NamedPort, Pod, Service};
-
-use crate::route::Places;
 use tidegate_kube::manifests::Loaded;
 use tidegate_kube::{Target, Wiring};
+
+use crate::route::Places;
 
 /// Private ranges such as small clusters use, so that a rule for "the internet" leaves them out.
 const POD_RANGES: [&str; 2] = ["10.244.0.0/16", "fd00:10:244::/64"];

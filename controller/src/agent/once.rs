@@ -6,8 +6,13 @@ use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
+use tidegate_core::Problems;
 use tidegate_core::model::Event;
 use tidegate_core::{MapId, Refused, SyncReport, Tables};
+use tidegate_datapath::WriterLock;
+use tidegate_datapath::bpf::{self, Hooks, KernelStore, RawMap};
+use tidegate_datapath::host::{self, Network};
+use tidegate_kube::{Scope, manifests};
 use tokio::sync::watch;
 
 use super::shared::Shared;
@@ -15,11 +20,6 @@ use super::sync::Syncer;
 use crate::config::Options;
 use crate::health::Health;
 use crate::snapshot;
-use tidegate_core::Problems;
-use tidegate_datapath::WriterLock;
-use tidegate_datapath::bpf::{self, Hooks, KernelStore, RawMap};
-use tidegate_datapath::host::{self, Network};
-use tidegate_kube::{Scope, manifests};
 
 /// An empty folder among the pins. While it is there, the maps hold nothing but part of a snapshot.
 const UNFINISHED: &str = "restoring";

@@ -4,15 +4,15 @@ use std::path::Path;
 use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
+use tidegate_api::{Client, SOCKET, command};
+use tidegate_datapath::WriterLock;
+use tidegate_datapath::bpf::{self, Hooks};
+use tidegate_datapath::host::{Role, ServiceRoutes, Switch, survey, untracked};
+use tidegate_kube::in_force;
 
 use super::output::print;
 use crate::agent;
 use crate::config::Folders;
-use tidegate_api::{Client, SOCKET, command};
-use tidegate_datapath::WriterLock;
-use tidegate_datapath::bpf::{self, Hooks};
-use tidegate_datapath::host::{Role, ServiceRoutes, Survey, Switch, untracked};
-use tidegate_kube::in_force;
 use crate::snapshot;
 
 pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
@@ -43,13 +43,12 @@ pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
         hooks.detach(index, hook).with_context(|| format!("cannot unhook interface {}", index.id))?;
     }
     hooks.narrow_qdiscs().iter().try_for_each(|reason| print(format_args!("{reason}\n")))?;
-    let survey = Survey::new()?;
     for (index, note) in hooks.added_qdiscs() {
-        let removed = survey.remove_empty_clsact(index);
+        let removed = survey::remove_empty_clsact(index);
         removed.with_context(|| format!("cannot remove the clsact qdisc of interface {}", index.id))?;
         fs::remove_dir(note)?;
     }
-    restore_sysctls(pin_dir, &survey)?;
+    restore_sysctls(pin_dir)?;
     agent::remove_notes(pin_dir)?;
     let mut maps = 0;
     for name in bpf::map_names() {
@@ -78,8 +77,8 @@ fn restore_stack() -> Result<()> {
 }
 
 /// Pods need forwarding with or without Tidegate, and their CNI found it on.
-fn restore_sysctls(pin_dir: &Path, survey: &Survey) -> Result<()> {
-    let has_pods = survey.topology(&[])?.devices.values().any(|device| device.role == Role::Pod);
+fn restore_sysctls(pin_dir: &Path) -> Result<()> {
+    let has_pods = survey::topology(&[])?.devices.values().any(|device| device.role == Role::Pod);
     for switch in Switch::ALL {
         let stays_on = has_pods && switch != Switch::ACCEPT_LOCAL;
         if switch.release(pin_dir, !stays_on)? && stays_on {

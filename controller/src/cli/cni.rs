@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
+use tidegate_core::text::printable;
+use tidegate_kube::cluster::{ApiOptions, Servers};
 
 use super::output::print;
 use super::until_stopped;
 use crate::cni::{self, Folders, PLUGIN};
 use crate::config::DEFAULT_STATE_DIR;
-use tidegate_core::text::printable;
-use tidegate_kube::cluster::{ApiOptions, Servers};
 
 #[derive(clap::Args)]
 pub struct Install {

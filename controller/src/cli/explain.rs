@@ -5,14 +5,14 @@ mod text;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use tidegate_api::answer::Answer;
+use tidegate_api::question::{End, Port, Question};
+use tidegate_api::{Client, command};
 
 use super::offline::{OfflineArgs, ensure_no_problems, list_problems};
 use super::output::{self, Format, Output};
 use super::probes;
 use crate::config::Folders;
-use tidegate_api::answer::Answer;
-use tidegate_api::question::{End, Port, Question};
-use tidegate_api::{Client, command};
 
 const EXAMPLES: &str = "Examples:
   sudo tidegate explain --from shop/client --to shop/service/web --port 80/TCP

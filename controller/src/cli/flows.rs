@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
 use filter::Filter;
-
-use super::Query;
-use super::output::{Format, Table, print_json, print_to_reader};
 use tidegate_api::flows::{BATCH, News, Poll, Row};
 use tidegate_api::{Client, command};
 use tidegate_datapath::bpf::{FlowTable, LEASE};
+
+use super::Query;
+use super::output::{Format, Table, print_json, print_to_reader};
 
 /// The command may share the agent's memory limit, and a full table would not fit.
 const LISTED_ROWS: usize = 10_000;

@@ -4,7 +4,6 @@ use std::fmt;
 use std::io::{self, Write};
 
 use anyhow::Context;
-
 use tidegate_core::text::printable;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]

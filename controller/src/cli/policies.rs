@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use anyhow::{Error, Result};
-
-use super::Query;
-use super::output::{Format, Table, print, print_json};
 use tidegate_api::command;
 use tidegate_api::policies::Policy;
 use tidegate_core::text::printable;
+
+use super::Query;
+use super::output::{Format, Table, print, print_json};
 
 /// JSON has them all.
 const SHOWN_PODS: usize = 3;

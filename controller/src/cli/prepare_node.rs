@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use tidegate_datapath::{bpf, bpffs, host};
 
 use super::output::print;
 use crate::config::DEFAULT_PIN_DIR;
-use tidegate_datapath::{bpf, bpffs, host};
 
 #[derive(clap::Args)]
 pub struct Args {

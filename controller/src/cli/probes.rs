@@ -8,12 +8,12 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use serde::Serialize;
-
-use crate::cli::output::{self, Format};
 use tidegate_api::question::{Port, Question};
 use tidegate_core::connection::Verdict;
 use tidegate_core::text::printable;
 use tidegate_kube::manifests::{LARGEST_FILE, decode_text};
+
+use crate::cli::output::{self, Format};
 
 const COLUMNS: [&str; 4] = ["from", "to", "protocol", "port"];
 

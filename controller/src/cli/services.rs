@@ -3,10 +3,10 @@
 use std::net::SocketAddr;
 
 use anyhow::Result;
+use tidegate_api::command;
 
 use super::Query;
 use super::output::{Format, Table, print_json};
-use tidegate_api::command;
 
 /// JSON has them all.
 const SHOWN_BACKENDS: usize = 8;

@@ -1,13 +1,13 @@
 //! `tidegate status`.
 
 use anyhow::Result;
+use tidegate_api::command;
+use tidegate_api::status::Report;
+use tidegate_core::text::printable;
 
 use super::Query;
 use super::output::{Format, Table, print, print_json};
 use crate::path;
-use tidegate_api::command;
-use tidegate_api::status::Report;
-use tidegate_core::text::printable;
 
 pub fn run(query: &Query) -> Result<()> {
     let report = query.client().ask(&command::Status {})?;

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::Value;
+use tidegate_api::sandbox::Sandbox;
 
 use crate::config::DEFAULT_STATE_DIR;
-use tidegate_api::sandbox::Sandbox;
 
 pub const LATEST_VERSION: &str = "1.1.0";
 /// Older ones have no chains.

@@ -12,12 +12,12 @@ use kube::Api;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use serde_json::Value;
-use tokio::time::{sleep, timeout};
-
-use super::install::Folders;
 use tidegate_core::text::printable;
 use tidegate_datapath::WriterLock;
 use tidegate_kube::cluster::Servers;
+use tokio::time::{sleep, timeout};
+
+use super::install::Folders;
 
 /// For what inotify does not report, such as the target of a link, and for a write that failed.
 const PERIOD_MILLISECONDS: u16 = 2000;

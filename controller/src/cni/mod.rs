@@ -19,7 +19,6 @@ pub use install::Folders;
 pub(crate) use keep::{REPORT_VARIABLE, check_report, keep_and_report};
 pub use keep::{is_still_wanted, keep};
 use serde_json::{Value, json};
-
 use tidegate_api::sandbox::Sandbox;
 use tidegate_api::{Client, command};
 use tidegate_core::Backoff;

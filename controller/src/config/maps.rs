@@ -2,9 +2,9 @@
 
 use clap::value_parser;
 use tidegate_common::LAYOUT_VERSION;
+use tidegate_datapath::bpf::Capacity;
 
 use super::quotas::QuotaOptions;
-use tidegate_datapath::bpf::Capacity;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct MapOptions {

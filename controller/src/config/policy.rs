@@ -3,9 +3,9 @@
 use clap::ArgAction;
 use tidegate_common::Settings;
 use tidegate_core::model::{Operator, Requirement, Selector, Text};
+use tidegate_kube::check_label;
 
 use super::proxy::parse_switch;
-use tidegate_kube::check_label;
 
 const HEADING: &str = "Network policy";
 

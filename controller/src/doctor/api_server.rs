@@ -1,10 +1,10 @@
 //! Whether the agent could list from each address of the API server.
 
 use anyhow::Result;
+use tidegate_kube::cluster;
 
 use super::{Finding, Level, Report};
 use crate::config::Options;
-use tidegate_kube::cluster;
 
 /// On a node with no flag for a cluster, there is nothing to try.
 pub fn examine(report: &mut Report, options: &Options) -> Result<()> {

@@ -5,20 +5,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType, loaded_programs};
 use tidegate_common::InterfaceIndex;
+use tidegate_datapath::attach::sharing::Share;
+use tidegate_datapath::attach::xdp::{Choice, Situation};
+use tidegate_datapath::bpf::{Hooks, Program, XdpProgram};
+use tidegate_datapath::host::tc::qdisc;
+use tidegate_datapath::host::{Card, Filter, Role, Topology, survey};
 
 use super::{Finding, Level, Report};
 use crate::config::XdpMode;
 use crate::path;
-use tidegate_datapath::attach::sharing::Share;
-use tidegate_datapath::attach::xdp::{Choice, Situation};
-use tidegate_datapath::bpf::tc::qdisc;
-use tidegate_datapath::bpf::{Hooks, Program, XdpProgram};
-use tidegate_datapath::host::{Card, Filter, Role, Survey, Topology};
 
 /// How many interfaces to name for one program.
 const EXAMPLES: usize = 3;
 
-pub fn examine(report: &mut Report, mode: XdpMode, topology: &Topology, survey: &Survey, hooks: &Hooks) {
+pub fn examine(report: &mut Report, mode: XdpMode, topology: &Topology, hooks: &Hooks) {
     let uplinks: Vec<_> = topology.devices.iter().filter(|(_, device)| device.role == Role::Uplink).collect();
     let finding = if topology.problems.is_empty() {
         Finding::ok(uplinks.iter().map(|(_, device)| device.name.as_str()).collect::<Vec<_>>().join(", "))
@@ -34,10 +34,10 @@ pub fn examine(report: &mut Report, mode: XdpMode, topology: &Topology, survey: 
 
     let programs = Names::of_loaded_programs();
     for (&index, device) in uplinks {
-        let finding = xdp(mode, index, topology, survey, hooks, &programs);
+        let finding = xdp(mode, index, topology, hooks, &programs);
         report.add(format!("xdp:{}", device.name), finding.unwrap_or_else(Finding::unknown));
     }
-    report.add("tc-programs", tc(topology, survey, &programs).unwrap_or_else(Finding::unknown));
+    report.add("tc-programs", tc(topology, &programs).unwrap_or_else(Finding::unknown));
     if hooks.needs_qdisc() {
         report.add("qdiscs", qdiscs(topology).unwrap_or_else(Finding::unknown));
     }
@@ -72,7 +72,6 @@ fn xdp(
     mode: XdpMode,
     index: InterfaceIndex,
     topology: &Topology,
-    survey: &Survey,
     hooks: &Hooks,
     programs: &Names,
 ) -> Result<Finding> {
@@ -81,7 +80,7 @@ fn xdp(
         _ => (Level::Warn, "leave it: Tidegate falls back to tc"),
     };
     let (device, card) = (&topology.devices[&index], &Card::of(index));
-    let attached = survey.xdp_programs(index)?;
+    let attached = survey::xdp_programs(index)?;
     // In the agent's container, which may not read programs' names, only the pin shows that it is ours.
     let is_pinned = programs.0.is_empty() && hooks.has_xdp(index);
     if let Some(rival) = attached.iter().find_map(|&id| programs.rival(id)).filter(|_| !is_pinned) {
@@ -166,14 +165,14 @@ fn qdiscs(topology: &Topology) -> Result<Finding> {
     })
 }
 
-fn tc(topology: &Topology, survey: &Survey, programs: &Names) -> Result<Finding> {
+fn tc(topology: &Topology, programs: &Names) -> Result<Finding> {
     let mut rivals: BTreeMap<String, BTreeSet<&str>> = BTreeMap::new();
     for (&index, device) in &topology.devices {
         // An error means a kernel without tcx, or a lack of privileges, which has its own check.
         let links = [TcAttachType::Ingress, TcAttachType::Egress]
             .into_iter()
             .flat_map(|direction| SchedClassifier::query_tcx(&device.name, direction).unwrap_or_default().1);
-        for filter in links.map(|info| Filter::Program(info.id())).chain(survey.filters(index)?) {
+        for filter in links.map(|info| Filter::Program(info.id())).chain(survey::filters(index)?) {
             let rival = match filter {
                 Filter::Program(id) => programs.rival(id),
                 Filter::Other(kind) => Some(format!("a {kind} filter")),

@@ -9,7 +9,7 @@ use anyhow::Result;
 use serde::Serialize;
 use tidegate_datapath::bpf::{self, Hooks};
 use tidegate_datapath::bpffs;
-use tidegate_datapath::host::Survey;
+use tidegate_datapath::host::survey;
 
 use crate::config::Options;
 
@@ -102,12 +102,11 @@ pub fn examine(options: &Options, will_be_prepared: bool) -> Result<Report> {
     };
     report.add("layout", layout);
 
-    let survey = Survey::new()?;
-    let topology = survey.topology(&options.uplinks)?;
+    let topology = survey::topology(&options.uplinks)?;
     let hooks = Hooks::new(pin_dir);
     let is_hooked = hooks.list().is_ok_and(|hooks| !hooks.is_empty());
     sysctls::examine(&mut report, options, &topology, is_hooked, will_be_prepared);
-    interfaces::examine(&mut report, options.xdp, &topology, &survey, &hooks);
+    interfaces::examine(&mut report, options.xdp, &topology, &hooks);
     if let Some(problem) = topology.routing.problem() {
         report.add(
             "ipsec",

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use tidegate_datapath::host::firewall::{self, Table};
+
 use super::{Finding, Level, Report};
 use crate::config::Duty;
-use tidegate_datapath::host::firewall::{self, Table};
 
 pub fn examine(report: &mut Report, only: Option<Duty>) {
     let tables = [firewall::of_nftables(), firewall::of_legacy_iptables()];

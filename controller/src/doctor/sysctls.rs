@@ -5,11 +5,11 @@ use std::ops::RangeInclusive;
 use anyhow::{Context, Result};
 use nix::unistd::{AccessFlags, access};
 use tidegate_common::Family;
+use tidegate_datapath::bpf::host_dnat_ports;
+use tidegate_datapath::host::{Switch, Topology, read_sysctl, sysctl_path};
 
 use super::{Finding, Level, Report};
 use crate::config::Options;
-use tidegate_datapath::bpf::detour_ports;
-use tidegate_datapath::host::{Switch, Topology, read_sysctl, sysctl_path};
 
 const LOCAL_PORTS: &str = "net.ipv4.ip_local_port_range";
 const RESERVED_PORTS: &str = "net.ipv4.ip_local_reserved_ports";
@@ -28,7 +28,7 @@ pub fn examine(
         add(&format!("forwarding-ipv{}", family as u8), forwarding(family, options));
     }
     add("accept-local", accept_local(is_hooked, will_be_prepared));
-    add("source-ports", source_ports(&detour_ports(options.source_ports.clone())));
+    add("source-ports", source_ports(&host_dnat_ports(options.source_ports.clone())));
     // In a pod, /proc/sys is read-only to all but the init containers.
     let will_be_set = !is_hooked && (will_be_prepared || is_writable(CONNTRACK_MAX));
     add("conntrack", conntrack(options, will_be_set));

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use tidegate_datapath::bpf::remove_if_present;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixListener;
 
 use super::Health;
-use tidegate_datapath::bpf::remove_if_present;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 

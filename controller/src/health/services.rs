@@ -9,12 +9,12 @@ use axum::response::{IntoResponse, Response};
 use serde_json::json;
 use tidegate_common::Family;
 use tidegate_core::HealthCheck;
+use tidegate_core::Problems;
 use tidegate_core::model::Name;
 use tokio::sync::watch;
 
 use super::{Health, status};
 use crate::http::{Server, Wildcard, json_response};
-use tidegate_core::Problems;
 
 pub struct ServiceHealth {
     health: Arc<Health>,

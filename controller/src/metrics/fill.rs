@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::Result;
 use prometheus::{IntGauge, IntGaugeVec, Opts, Registry};
 use tidegate_core::MapId;
+use tidegate_datapath::bpf::{FlowCounts, SWEPT_MAPS, pinned_capacity};
 
 use super::registered;
-use tidegate_datapath::bpf::{FlowCounts, SWEPT_MAPS, pinned_capacity};
 
 pub struct FillMetrics {
     capacity: IntGaugeVec,

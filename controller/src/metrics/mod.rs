@@ -22,10 +22,9 @@ use prometheus::{
 };
 use tidegate_common::table::Eviction;
 use tidegate_common::{DropReason, Event};
-use tidegate_core::{Engine, MapId, SyncReport, Tables};
-
 use tidegate_core::Problems;
 use tidegate_core::model::Name;
+use tidegate_core::{Engine, MapId, SyncReport, Tables};
 use tidegate_datapath::bpf::Counters;
 
 use self::drift::DriftMetrics;

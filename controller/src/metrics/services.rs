@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use prometheus::{IntGaugeVec, Opts, Registry};
-
 use tidegate_core::model::Name;
 
 use super::registered;

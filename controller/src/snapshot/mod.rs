@@ -11,14 +11,14 @@ use std::time::SystemTime;
 use anyhow::Result;
 pub use restore::{drop_doubtful_endpoints, read};
 use tidegate_common::SubjectId;
+use tidegate_core::Problems;
 use tidegate_core::model::{EndpointSlice, Event, Name};
 use tidegate_core::queue::Batch;
 use tidegate_core::{MapId, SyncReport, Tables};
+use tidegate_datapath::host::Topology;
 use writer::Writer;
 
 use crate::config::Options;
-use tidegate_core::Problems;
-use tidegate_datapath::host::Topology;
 use crate::snapshot::file::{Header, LocalPod};
 
 /// Lines are much smaller than objects, so the first lists go to the thread in parts of this size.

@@ -5,11 +5,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use tidegate_core::model::{Event, Node};
+use tidegate_core::text::printable;
+use tidegate_datapath::host::{Network, Topology};
 
 use super::{boot_id, now, settings};
 use crate::config::Options;
-use tidegate_core::text::printable;
-use tidegate_datapath::host::{Network, Topology};
 use crate::snapshot::file::{self, LocalPod, Snapshot};
 
 /// Also gives `options` the snapshot's settings. One that cannot be used is named and set aside.
@@ -28,10 +28,7 @@ pub fn read(options: &mut Options, max_age: Duration) -> Option<Snapshot> {
                 Ok(aside) => format!("it is set aside as {}", aside.display()),
                 Err(error) => format!("it cannot be set aside: {error}"),
             };
-            tracing::warn!(
-                "{}",
-                printable(&format!("{} {flaw}; {place}", file::path(state_dir).display()))
-            );
+            tracing::warn!("{}", printable(&format!("{} {flaw}; {place}", file::path(state_dir).display())));
             None
         }
     }

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use clap::Parser;
 use tidegate_core::model::{Endpoint, Node, Service};
+use tidegate_datapath::host::Network;
 
 use super::*;
-use tidegate_datapath::host::Network;
 use crate::snapshot::file::{self, Snapshot};
 
 fn options(state_dir: &Path, flags: &str) -> Options {

@@ -7,11 +7,11 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-
-use super::{Changes, now};
 use tidegate_core::Problems;
 use tidegate_core::model::{Event, Object};
 use tidegate_datapath::host;
+
+use super::{Changes, now};
 use crate::snapshot::file::{self, Header, Record};
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);

@@ -31,7 +31,8 @@ use tidegate::source::{
     printable,
 };
 
-const _: (fn(&Connection) -> Outcome, fn(&Judgement) -> Outcome) = (Connection::outcome, Judgement::outcome);
+const _: fn(&Connection) -> Outcome = Connection::outcome;
+const _: fn(&Judgement) -> Outcome = Judgement::outcome;
 
 #[tokio::test]
 async fn the_released_listener_answers_the_released_client_and_the_current_one() {

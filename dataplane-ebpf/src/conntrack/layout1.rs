@@ -7,7 +7,7 @@ use tidegate_common::progress::{SEQUENCED, TALKING};
 use tidegate_common::table::{FlowRecord, Inserted, State};
 use tidegate_common::{Flow, FlowKey, Settings, protocol};
 
-use super::state::Step;
+use super::step::Step;
 use crate::kernel::is_set;
 use crate::kernel::maps::{Entry, FLOWS, FLOWS_PENDING, Table};
 use crate::kernel::table::{Copied, Shared, copied, state};
@@ -35,7 +35,7 @@ fn copy_at(record: Shared) -> Option<&'static mut Copied> {
     (copied.shared() == record).then_some(copied)
 }
 
-/// Layout 1 has no room for sequence numbers or a flow's age, so it takes each packet's word.
+/// Layout 1 has no room for sequence numbers or a flow's age, so each packet's own numbers are trusted.
 #[inline(always)]
 pub fn trust(record: Shared, step: &mut Step) {
     let Some(Copied { record, .. }) = copy_at(record) else { return };

@@ -140,7 +140,7 @@ impl Index {
 
     fn port_miss(&self, rule: &Rule, question: &Question) -> Option<Miss> {
         let (listed, port) = (rule.ports.as_ref()?, question.port);
-        let Some(protocol) = Protocol::ALL.into_iter().find(|&it| it as u8 == question.protocol) else {
+        let Some(protocol) = Protocol::from_number(question.protocol) else {
             return Some(Miss::Portless);
         };
         let destination = match question.direction {

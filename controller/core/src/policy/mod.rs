@@ -23,8 +23,6 @@ mod wording;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use tidegate_common::{ClassId, InterfaceIndex, LocalPod, NetworkKey, RuleKey, Verdict};
-
 use desired::{DesiredClasses, DirtyKeys};
 use in_force::RulesInForce;
 use index::Index;
@@ -34,6 +32,7 @@ pub use rule::RuleName;
 use rule::selects;
 use staging::{Action, Change, Desired, Schedule, changes};
 pub use tenants::Oversized;
+use tidegate_common::{ClassId, InterfaceIndex, LocalPod, NetworkKey, RuleKey, Verdict};
 use verdicts::{Pair, all_protocols};
 pub use view::{PolicyView, RuleView};
 

@@ -17,16 +17,15 @@ mod view;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use ipnet::IpNet;
-use tidegate_common::{Frontend, FrontendKey, Present, SetId, SourceRangeKey};
-
 use endpoints::Selection;
 pub use frontend::{FrontendAddress, FrontendKind};
 use ids::SetIds;
 use index::Index;
+use ipnet::IpNet;
 use locality::Locality;
 pub use locality::{HealthCheck, Traffic};
 use round::Round;
+use tidegate_common::{Frontend, FrontendKey, Present, SetId, SourceRangeKey};
 pub use view::{FrontendView, LostFrontend, ServiceView};
 
 use crate::model::{Name, Service};

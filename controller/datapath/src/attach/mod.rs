@@ -11,8 +11,8 @@ use tidegate_common::InterfaceIndex;
 
 use self::sharing::Share;
 use self::xdp::{Choice, Situation, XdpMode};
-use crate::bpf::tc::Changes;
 use crate::bpf::{self, Hook, Hooks, Programs, Standing, XdpProgram};
+use crate::host::tc::Changes;
 use crate::host::{Card, Device, Role, accept_local_sources, identity_of};
 
 pub struct Attached {

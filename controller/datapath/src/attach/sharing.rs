@@ -3,9 +3,9 @@
 use anyhow::Result;
 use tidegate_common::InterfaceIndex;
 
-use crate::bpf::tc::qdisc::Qdisc;
-use crate::bpf::tc::{filter, place};
 use crate::bpf::{Hook, Program};
+use crate::host::tc::qdisc::Qdisc;
+use crate::host::tc::{filter, place};
 use crate::host::{Device, Role, Sides};
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -8,22 +8,32 @@ use bytemuck::{Zeroable, bytes_of, pod_read_unaligned};
 use nix::net::if_::if_nameindex;
 use tidegate_common::share::{self, Shares};
 use tidegate_common::table::Words;
-use tidegate_common::{Flow, FlowKey, FlowUsage, InterfaceIndex};
+use tidegate_common::{Flow, FlowKey, FlowUsage, InterfaceIndex, maps};
 
 use super::table::{self, layout1};
-use super::{Connection, FLOW_USAGE, FLOWS, FLOWS_PENDING, RawMap, check_layout, pinned_capacity, uptime};
+use super::{Connection, RawMap, check_layout, clock, pinned_capacity, pins};
 
 /// The maps that the programs fill, so that only a sweep can count them. The first two stand for the kept flows of
 /// `flow_table`, and for the others that expect packets.
-pub const SWEPT_MAPS: [&str; 6] =
-    [FLOWS, FLOWS_PENDING, FLOW_USAGE, "fragments", "affinity", "rule_counters"];
+pub const SWEPT_MAPS: [&str; SWEPT.1] = *SWEPT.0.first_chunk().unwrap();
+
+/// The names of the registry's swept rows, and how many there are.
+const SWEPT: ([&str; maps::ALL.len()], usize) = {
+    let (mut names, mut count, mut row) = ([""; maps::ALL.len()], 0, 0);
+    while row < maps::ALL.len() {
+        names[count] = maps::ALL[row].name;
+        count += maps::ALL[row].is_swept as usize;
+        row += 1;
+    }
+    (names, count)
+};
 
 /// What a sweep found. A connection has two entries at each hook that tracks it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FlowCounts {
     /// The entries left in each of [`SWEPT_MAPS`].
     pub entries: [usize; SWEPT_MAPS.len()],
-    /// The most entries of `flows` that one pod pays for.
+    /// The most entries of `flows` that count against one pod's quota.
     pub largest_share: u32,
     pub expired: usize,
 }
@@ -32,9 +42,9 @@ pub struct FlowTable {
     pin_dir: PathBuf,
 }
 
-/// How one direction of a flow stands.
+/// Which share of the table a flow counts in.
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
+enum Retention {
     Kept,
     /// Not kept, and expecting packets.
     Pending,
@@ -45,17 +55,18 @@ impl FlowTable {
     pub fn open(pin_dir: &Path) -> Result<Self> {
         check_layout(pin_dir)?;
         if table::capacities(pin_dir)?.is_none() {
-            RawMap::open(&pin_dir.join(table::TABLE))?;
+            pins::open(pin_dir, &maps::FLOW_TABLE)?;
         }
         Ok(Self { pin_dir: pin_dir.into() })
     }
 
     /// Shows each direction of each flow, and ends those for which the visitor returns `false`.
-    fn retain(&self, mut visitor: impl FnMut(&FlowKey, &Flow, Standing) -> bool) -> Result<()> {
-        let now = uptime()?.as_secs() as u32;
+    fn retain(&self, mut visitor: impl FnMut(&FlowKey, &Flow, Retention) -> bool) -> Result<()> {
+        let now = clock::now()?;
         if let Some(maps) = layout1::Maps::open(&self.pin_dir)? {
             maps.visit(|key, flow, is_confirmed| {
-                let stays = visitor(key, flow, if is_confirmed { Standing::Kept } else { Standing::Pending });
+                let stays =
+                    visitor(key, flow, if is_confirmed { Retention::Kept } else { Retention::Pending });
                 // A new connection may have taken the key since it was listed.
                 if !stays && maps.confirmed.get(bytes_of(key))?.as_deref() == Some(bytes_of(flow)) {
                     maps.confirmed.delete(bytes_of(key))?;
@@ -66,17 +77,17 @@ impl FlowTable {
         for (_, map) in table::tables(&self.pin_dir)? {
             table::visit_records(&map, |shared, record| {
                 let life = record.life;
-                let standing = match life.is_live(now) {
-                    _ if life.is_kept() => Standing::Kept,
+                let retention = match life.is_live(now) {
+                    _ if life.is_kept() => Retention::Kept,
                     false => return Ok(()),
-                    true if life.is_spent(now) => Standing::Other,
-                    true => Standing::Pending,
+                    true if life.is_spent(now) => Retention::Other,
+                    true => Retention::Pending,
                 };
                 let mut flow = Flow::zeroed();
                 let stays = [false, true].map(|is_reply| {
                     record.export(is_reply, &mut flow);
                     flow.deadline = if life.is_live(now) { flow.deadline } else { 0 };
-                    visitor(record.key(is_reply), &flow, standing)
+                    visitor(record.key(is_reply), &flow, retention)
                 });
                 if stays.contains(&false) {
                     shared.replace_life(life, life.ended());
@@ -89,7 +100,7 @@ impl FlowTable {
 
     /// Every connection that has not expired, once for each hook that tracks it.
     pub fn visit(&self, mut visitor: impl FnMut(Connection)) -> Result<()> {
-        let now = uptime()?.as_secs() as u32;
+        let now = clock::now()?;
         self.retain(|key, flow, _| {
             if flow.deadline > now && !flow.has(Flow::REPLY) {
                 visitor(Connection::of(key, flow));
@@ -106,30 +117,30 @@ impl FlowTable {
 
     /// `visitor` sees both directions of the kept flows that stay.
     pub fn sweep_and_visit(&self, mut visitor: impl FnMut(&FlowKey, &Flow)) -> Result<FlowCounts> {
-        let (now, usage) = (uptime()?.as_secs() as u32, RawMap::open(&self.pin_dir.join(FLOW_USAGE))?);
+        let (now, usage) = (clock::now()?, pins::open(&self.pin_dir, &maps::FLOW_USAGE)?);
         let mut gone = read_usage(&usage)?;
         // Listed second, so that a veth which has just come is not taken for gone.
         for interface in if_nameindex()?.iter() {
             gone.remove(&InterfaceIndex { id: interface.index() });
         }
         let (mut counts, mut shares) = (FlowCounts::default(), BTreeMap::new());
-        self.retain(|key, flow, standing| {
+        self.retain(|key, flow, retention| {
             let stays = flow.deadline > now && !gone.contains_key(&flow.payer);
-            match standing {
-                Standing::Kept if stays => {
+            match retention {
+                Retention::Kept if stays => {
                     counts.entries[0] += 1;
                     visitor(key, flow);
                     *shares.entry(share::owner(key, flow)).or_default() += 1;
                 }
-                Standing::Kept => counts.expired += 1,
-                Standing::Pending if stays => counts.entries[1] += 1,
+                Retention::Kept => counts.expired += 1,
+                Retention::Pending if stays => counts.entries[1] += 1,
                 _ => {}
             }
             stays
         })?;
         let of_pods = shares.iter().filter(|(owner, _)| share::is_pod(**owner));
         counts.largest_share = of_pods.map(|(_, entries)| *entries).max().unwrap_or(0);
-        let rules = Shares::new(pinned_capacity(&self.pin_dir, FLOWS)?);
+        let rules = Shares::new(pinned_capacity(&self.pin_dir, maps::FLOWS.name)?);
         let total = shares.values().map(|&entries| rules.rounded(entries)).sum();
         shares.extend((total > 0).then_some((share::TOTAL, total)));
         correct_usage(&usage, shares)?;
@@ -151,13 +162,13 @@ fn read_usage(map: &RawMap) -> Result<BTreeMap<InterfaceIndex, FlowUsage>> {
 /// Replaces the programs' running counts, so that no error in them outlives a sweep.
 fn correct_usage(map: &RawMap, shares: BTreeMap<InterfaceIndex, u32>) -> Result<()> {
     let known = read_usage(map)?;
-    for payer in known.keys().filter(|payer| !shares.contains_key(payer)) {
-        map.delete(bytes_of(payer))?;
+    for quota_owner in known.keys().filter(|quota_owner| !shares.contains_key(quota_owner)) {
+        map.delete(bytes_of(quota_owner))?;
     }
-    for (payer, entries) in shares {
-        let usage = known.get(&payer).copied().unwrap_or_default();
+    for (quota_owner, entries) in shares {
+        let usage = known.get(&quota_owner).copied().unwrap_or_default();
         if usage.entries != entries {
-            map.put(bytes_of(&payer), bytes_of(&FlowUsage { entries, ..usage }))?;
+            map.put(bytes_of(&quota_owner), bytes_of(&FlowUsage { entries, ..usage }))?;
         }
     }
     Ok(())

@@ -13,11 +13,12 @@ use aya::programs::tc::TcAttachOptions;
 use aya::programs::{LinkOrder, TcAttachType, XdpMode};
 use tidegate_common::InterfaceIndex;
 
-use super::tc::filter::Side;
-use super::tc::place;
-use super::tc::qdisc::{self, Qdisc};
-use super::{Program, Programs, XdpProgram, sys};
+use super::{Program, Programs, XdpProgram};
+use crate::host::tc::filter::Side;
+use crate::host::tc::place;
+use crate::host::tc::qdisc::{self, Qdisc};
 use crate::host::while_xdp_can_detach;
+use crate::sys;
 
 /// We added a clsact qdisc.
 const ADDED_NOTE: &str = "-clsact";
@@ -123,7 +124,7 @@ impl Hooks {
         Ok(entries.iter().filter_map(|entry| parse(entry.file_name().to_str()?)).collect())
     }
 
-    /// Asks the device that has the index now. A pin proves nothing: it outlives its device.
+    /// Asks the device that has the index now. A pin is no proof of a hook, since it outlives its device.
     pub fn standing(&self, index: InterfaceIndex, hook: Hook) -> Result<Standing> {
         let (pin, is_egress) = (self.pin(index, hook), hook == Hook::Egress);
         let position = if !self.has_tcx {
@@ -186,7 +187,7 @@ impl Hooks {
         program: XdpProgram,
         index: InterfaceIndex,
     ) -> Result<bool> {
-        let (pin, xdp) = (self.prepare_pin(index, Hook::Xdp)?, program.among(programs)?);
+        let (pin, xdp) = (self.prepare_pin(index, Hook::Xdp)?, programs.xdp_variant(program)?);
         let replace = |link: FdLink| {
             let id = xdp.attach_to_link(link.try_into()?)?;
             Ok(xdp.take_link(id).map(drop)?)

@@ -7,7 +7,7 @@ use std::{fs, io};
 use anyhow::{Context, Result, bail};
 use tidegate_common::LAYOUT_VERSION;
 
-use super::{remove_if_present, replace_pin};
+use super::pins::{remove_if_present, replace_pin};
 
 /// A bpffs holds no ordinary files, so the version is the target of a symbolic link.
 const RECORD: &str = "layout";
@@ -15,7 +15,7 @@ const RECORD: &str = "layout";
 /// Fails unless this binary can use the pins.
 ///
 /// A folder without a version has layout 0, or no maps yet. Layout 0 lacks `flow_usage`, and its flows have no
-/// payer: making the missing map turns it into layout 1. That differs from layout 2 in where its flows are.
+/// quota owner: making the missing map turns it into layout 1. That differs from layout 2 in where its flows are.
 pub fn check_layout(pin_dir: &Path) -> Result<()> {
     let record = pin_dir.join(RECORD);
     match fs::read_link(&record) {

@@ -7,16 +7,18 @@ use anyhow::{Context, Result};
 use nix::libc::{IFLA_MAX_MTU, IFLA_MTU, IFLA_XDP, NLM_F_DUMP, RTM_GETLINK, RTM_SETLINK};
 use tidegate_common::InterfaceIndex;
 
-use super::call::{self, Request, attribute, find, find_u32};
+use super::call::{self, attribute, attributes, find, find_u32, link_request};
 use super::drivers::{DRIVERS, Driver, VIRTIO, WITHOUT_XDP};
 use super::xdp_support::{coalesces, driver_has_xdp, has_multi_buffer};
-use crate::bpf;
+use crate::sys;
 
 /// The size of `struct ifinfomsg`.
 const LINK_HEADER: usize = 16;
 const IFLA_XDP_PROG_ID: u16 = 4;
+/// `IFLA_XDP_DRV_PROG_ID`, and those for the generic and the offloaded mode.
+const PROGRAM_IDS: [u16; 3] = [5, 6, 7];
 
-/// Where the kernel gives no answer, each field has the value that speaks against XDP.
+/// Where the kernel gives no answer, each field has the value that rules XDP out.
 #[derive(Clone, Debug)]
 pub struct Card {
     /// Empty if there is none.
@@ -30,7 +32,7 @@ pub struct Card {
 
 impl Card {
     pub fn of(index: InterfaceIndex) -> Self {
-        let driver_name = bpf::driver_name(index).unwrap_or_default();
+        let driver_name = sys::driver_name(index).unwrap_or_default();
         let max_mtu = link_number(index, IFLA_MAX_MTU).filter(|&mtu| mtu != 0);
         let mut card = Self {
             has_xdp: driver_has_xdp(index).or(WITHOUT_XDP.contains(&&*driver_name).then_some(false)),
@@ -54,19 +56,27 @@ impl Card {
     /// The MTU above which it would lose frames under our program, if it does not refuse that itself.
     pub fn loses_frames_above(&self) -> Option<u32> {
         let limit = self.driver()?.loses_frames_above.filter(|_| !self.has_multi_buffer)?;
-        Some(limit + bpf::page_size().saturating_sub(4096))
+        Some(limit + sys::page_size().saturating_sub(4096))
     }
 }
 
-/// Anybody's.
-pub fn has_xdp_program(index: InterfaceIndex) -> bool {
+/// Ours or another owner's.
+pub(crate) fn has_xdp_program(index: InterfaceIndex) -> bool {
     link_attributes(index)
         .is_some_and(|link| find(&link, IFLA_XDP).and_then(|xdp| find(xdp, IFLA_XDP_PROG_ID)).is_some())
 }
 
+/// The ids of the device's XDP programs.
+pub fn xdp_programs(index: InterfaceIndex) -> Result<Vec<u32>> {
+    let link = link_attributes(index).context("the interface is gone")?;
+    let ids =
+        attributes(find(&link, IFLA_XDP).unwrap_or_default()).filter(|(kind, _)| PROGRAM_IDS.contains(kind));
+    Ok(ids.filter_map(|(_, id)| id.try_into().ok().map(u32::from_ne_bytes)).collect())
+}
+
 /// Before Linux 6.3, virtio refuses to detach a program under an MTU that is too great for one, and it would
 /// then run until the next boot. So there the MTU is lower while `detach` runs.
-pub fn while_xdp_can_detach(index: InterfaceIndex, detach: impl FnOnce() -> Result<()>) -> Result<()> {
+pub(crate) fn while_xdp_can_detach(index: InterfaceIndex, detach: impl FnOnce() -> Result<()>) -> Result<()> {
     let card = Card::of(index);
     let is_affected = card.driver_name == VIRTIO && card.has_xdp.is_none();
     let is_exceeded = |&limit: &u32| is_affected && link_number(index, IFLA_MTU) > Some(limit);
@@ -83,11 +93,6 @@ pub fn while_xdp_can_detach(index: InterfaceIndex, detach: impl FnOnce() -> Resu
         }
     }
     detached
-}
-
-pub fn link_request(kind: u16, flags: i32, id: u32, attributes: &[u8]) -> Request {
-    let header = [0, id, 0, 0].map(u32::to_ne_bytes);
-    Request { kind, flags: flags as u16, body: [header.as_flattened(), attributes].concat() }
 }
 
 fn link_attributes(index: InterfaceIndex) -> Option<Vec<u8>> {
@@ -109,10 +114,10 @@ fn mtus() -> io::Result<BTreeMap<u32, u32>> {
 }
 
 fn set_mtu(id: u32, mtu: u32) -> io::Result<()> {
-    call::route(&link_request(RTM_SETLINK, 0, id, &attribute(IFLA_MTU, &mtu.to_ne_bytes()))).map(drop)
+    call::route(&link_request(RTM_SETLINK, 0, id, &attribute(IFLA_MTU, mtu.to_ne_bytes()))).map(drop)
 }
 
-/// The only uplink of a node.
+/// A fixture for other crates' tests: the only uplink of a node.
 #[doc(hidden)]
 pub fn example_card() -> super::Device {
     let link =

@@ -4,10 +4,9 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use tidegate_common::{Interface, InterfaceIndex};
+pub use tidegate_core::model::Role;
 
 use super::network::{Identity, Kind, Link, Network};
-
-pub use tidegate_core::model::Role;
 
 /// The directions that are hooked. br_netfilter sees a frame before its bridge does, so what enters by a
 /// bridge is translated at the port, and what leaves at the bridge.
@@ -45,7 +44,7 @@ impl Device {
 }
 
 /// What decides a link's role.
-pub(super) struct Casting<'a> {
+pub(super) struct RoleContext<'a> {
     pub network: &'a Network,
     pub named_uplinks: &'a [String],
     pub status_addresses: &'a [IpAddr],
@@ -53,9 +52,9 @@ pub(super) struct Casting<'a> {
     pub known_pods: &'a BTreeSet<InterfaceIndex>,
 }
 
-impl Casting<'_> {
+impl RoleContext<'_> {
     /// While its link exists, an uplink stays one.
-    pub fn role(&self, index: InterfaceIndex, link: &Link) -> Option<(Role, Sides)> {
+    pub(super) fn role(&self, index: InterfaceIndex, link: &Link) -> Option<(Role, Sides)> {
         if index == InterfaceIndex::LOOPBACK {
             return Some((Role::Loopback, Sides::Egress));
         }
@@ -80,7 +79,7 @@ impl Casting<'_> {
         }
     }
 
-    pub fn is_primary(&self, index: InterfaceIndex, link: &Link) -> bool {
+    pub(super) fn is_primary(&self, index: InterfaceIndex, link: &Link) -> bool {
         if self.named_uplinks.is_empty() {
             self.leads_out(index, link)
         } else {

@@ -1,6 +1,6 @@
 //! The node's own network: what netlink says of it, and what that means for hooks and maps.
 
-pub mod call;
+mod call;
 mod card;
 pub mod conntrack;
 pub mod conntrack_limits;
@@ -15,19 +15,21 @@ mod pod_addresses;
 mod request;
 mod routing;
 mod service_routes;
-mod survey;
+pub mod survey;
 mod sysctl;
+pub mod tc;
 mod topology;
 pub mod untracked;
 mod xdp_support;
 
-pub use card::example_card;
-pub use card::{Card, has_xdp_program, link_request, while_xdp_can_detach};
+pub use card::{Card, example_card};
+pub(crate) use card::{has_xdp_program, while_xdp_can_detach};
 pub use device::{Device, Role, Sides};
 pub use netlink::{follow, identity_of};
 pub use network::{Identity, Network};
+pub use routing::RoutingTables;
 pub use service_routes::{Origin, ServiceRoutes, Target};
-pub use survey::{Filter, Survey};
+pub use survey::Filter;
 pub use sysctl::path_of as sysctl_path;
 pub use sysctl::{Switch, accept_local_sources, read_sysctl, switch_on_again, switches_that_are_on};
 pub use topology::{Past, Topology};

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use hyper::HeaderMap;
-use serde::Deserialize;
 pub use tidegate_core::model::FlowControlClass as Class;
 use tidegate_core::text::printable;
 use tokio::sync::watch;

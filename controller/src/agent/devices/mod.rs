@@ -10,8 +10,8 @@ use anyhow::{Context, Result};
 use tidegate_common::{Family, InterfaceIndex};
 use tidegate_core::Engine;
 use tidegate_datapath::attach::Attacher;
-use tidegate_datapath::bpf::{Hooks, Programs, RoutingTables, Standing};
-use tidegate_datapath::host::{Device, Network, Switch, Topology};
+use tidegate_datapath::bpf::{Hooks, Programs, Standing};
+use tidegate_datapath::host::{Device, Network, RoutingTables, Switch, Topology};
 use tokio::sync::watch;
 
 use self::older_flows::OlderFlows;

@@ -12,7 +12,6 @@ use std::{fs, io};
 
 use anyhow::{Context, Result};
 use tidegate_common::{InterfaceIndex, Tuple, protocol};
-
 use tidegate_datapath::bpf::older_flows::{Entries, Key, Maps, key};
 use tidegate_datapath::bpf::{Hooks, has_flows_in_layout_1};
 use tidegate_datapath::host::conntrack::{self, Tracked};

@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 
 use tidegate_common::InterfaceIndex;
 use tidegate_core::Engine;
-
-use tidegate_datapath::bpf::tc::filter::{self, Filter, Side};
+use tidegate_datapath::host::tc::filter::{self, Filter, Side};
 use tidegate_datapath::host::{Past, Role, Topology};
 use tidegate_kube::awaits_shaping;
 

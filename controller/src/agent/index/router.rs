@@ -7,7 +7,6 @@ use std::{iter, mem, thread};
 
 use anyhow::{Context, Result};
 use tidegate_core::model::Service;
-
 use tidegate_core::{Backoff, Problems};
 use tidegate_datapath::host::{Origin, ServiceRoutes, Target, Topology, untracked};
 

@@ -9,10 +9,10 @@ use std::time::Duration;
 use anyhow::Result;
 use tidegate_common::{Flow, SetId};
 use tidegate_core::model::Protocol;
+use tidegate_datapath::bpf::FlowTable;
 
 use crate::agent::engine_reader::EngineReader;
 use crate::metrics::Metrics;
-use tidegate_datapath::bpf::FlowTable;
 
 const LONGEST_PERIOD: Duration = Duration::from_secs(30);
 /// How many frontends the sync loop is asked to name, so that it is soon free again.

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use anyhow::Result;
-
 use tidegate_datapath::bpf::NextHops;
 use tidegate_datapath::host::neighbours;
 

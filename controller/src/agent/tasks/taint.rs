@@ -8,12 +8,12 @@ use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
-use tokio::time::{sleep, timeout};
-
-use crate::health::Health;
 use tidegate_core::text::printable;
 use tidegate_core::{Backoff, Problems};
 use tidegate_kube::cluster::Servers;
+use tokio::time::{sleep, timeout};
+
+use crate::health::Health;
 
 const READY_POLL: Duration = Duration::from_millis(100);
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));

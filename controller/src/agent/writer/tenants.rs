@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use tidegate_core::{Engine, Failure, Owner, Refused};
+use tidegate_explain::refusals::{MOST_NAMED, name_refusals};
 
 use crate::agent::shared::Shared;
-use tidegate_explain::refusals::{MOST_NAMED, name_refusals};
 
 /// Whether it fails the node's health checks. One tenant's failure never does.
 pub fn is_node_failure(failure: &Failure) -> bool {

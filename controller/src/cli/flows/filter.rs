@@ -1,9 +1,8 @@
 //! Which rows `tidegate flows` prints.
 
 use ipnet::IpNet;
-use tidegate_common::protocol;
-
 use tidegate_api::flows::{End, Named, Row, protocol_name};
+use tidegate_common::protocol;
 use tidegate_core::connection::Verdict;
 use tidegate_kube::{parse_address, parse_network};
 

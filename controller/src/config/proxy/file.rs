@@ -7,11 +7,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
+use tidegate_kube::manifests;
 
 use super::row::Effect;
 use super::table::rows;
 use super::{ProxySettings, value};
-use tidegate_kube::manifests;
 
 const KIND: &str = "KubeProxyConfiguration";
 const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";

@@ -18,9 +18,8 @@ use ipnet::IpNet;
 use row::{Effect, Row};
 use serde_json::{Value, json};
 use table::rows;
-pub use value::{duration as parse_duration, switch as parse_switch};
-
 use tidegate_datapath::host::conntrack_limits::Limits;
+pub use value::{duration as parse_duration, switch as parse_switch};
 
 const HEADING: &str = "As in kube-proxy";
 

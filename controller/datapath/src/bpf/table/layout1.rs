@@ -7,33 +7,35 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use bytemuck::{Zeroable, bytes_of, pod_read_unaligned};
 use tidegate_common::table::FlowRecord;
-use tidegate_common::{Flow, FlowKey};
+use tidegate_common::{Flow, FlowKey, maps};
 
-use super::open;
-use crate::bpf::handover::{is_full, shared_with_old_programs};
-use crate::bpf::{FLOWS, FLOWS_PENDING, RawMap, State, remove_if_present, uptime};
+use crate::bpf::pins::{open_if_pinned, remove_if_present, shared_with_old_programs};
+use crate::bpf::{RawMap, State, clock};
+
+const FLOWS: &str = maps::FLOWS.name;
+const FLOWS_PENDING: &str = maps::FLOWS_PENDING.name;
 
 /// That release keeps an old `flows` here while it resizes it, and an old `flows_pending` under this name.
 const RETIRED: &str = "retired";
 const OUTGOING_PENDING: &str = "outgoing_flows_pending";
 
-pub struct Maps {
+pub(crate) struct Maps {
     pub confirmed: RawMap,
     pending: RawMap,
 }
 
 /// The pins that all of that release's programs use.
-pub fn pins(pin_dir: &Path) -> [(&'static str, PathBuf); 2] {
+pub(crate) fn pins(pin_dir: &Path) -> [(&'static str, PathBuf); 2] {
     [(FLOWS, pin_dir.join(FLOWS)), (FLOWS_PENDING, shared_with_old_programs(pin_dir, FLOWS_PENDING))]
 }
 
 impl Maps {
-    pub fn open(pin_dir: &Path) -> Result<Option<Self>> {
-        let [confirmed, pending] = pins(pin_dir).map(|(_, pin)| open(&pin));
+    pub(crate) fn open(pin_dir: &Path) -> Result<Option<Self>> {
+        let [confirmed, pending] = pins(pin_dir).map(|(_, pin)| open_if_pinned(&pin));
         Ok(confirmed?.zip(pending?).map(|(confirmed, pending)| Self { confirmed, pending }))
     }
 
-    pub fn capacities(&self) -> [u32; 2] {
+    pub(crate) fn capacities(&self) -> [u32; 2] {
         [self.confirmed.capacity(), self.pending.capacity()]
     }
 
@@ -46,7 +48,10 @@ impl Maps {
     }
 
     /// Each entry that counts or has expired, and whether it is confirmed.
-    pub fn visit(&self, mut visitor: impl FnMut(&FlowKey, &Flow, bool) -> io::Result<()>) -> io::Result<()> {
+    pub(crate) fn visit(
+        &self,
+        mut visitor: impl FnMut(&FlowKey, &Flow, bool) -> io::Result<()>,
+    ) -> io::Result<()> {
         let mut show = |key: &[u8], value: &[u8], is_confirmed| {
             visitor(&pod_read_unaligned(key), &pod_read_unaligned(value), is_confirmed)
         };
@@ -58,10 +63,10 @@ impl Maps {
     }
 
     /// Hands each live connection to `taker`, and then deletes it.
-    pub fn drain(&self, mut taker: impl FnMut(&FlowRecord, u32)) -> io::Result<()> {
+    pub(crate) fn drain(&self, mut taker: impl FnMut(&FlowRecord, u32)) -> io::Result<()> {
         self.visit(|key, _, _| {
             // It may have changed since it was listed, or gone with its other half.
-            let now = uptime()?.as_secs() as u32;
+            let now = clock::now()?;
             let Some(flow) = self.get(key)? else { return Ok(()) };
             let mut record = FlowRecord::zeroed();
             record.import(key, &flow, now);
@@ -82,18 +87,19 @@ impl Maps {
     }
 
     /// An entry that is there already, and live, is the newer.
-    pub fn put(&self, record: &FlowRecord, now: u32) -> io::Result<()> {
+    pub(crate) fn put(&self, record: &FlowRecord, now: u32) -> io::Result<()> {
         for is_reply in [true, false] {
             let (key, mut flow) = (record.key(is_reply), Flow::zeroed());
             if self.get(key)?.is_some_and(|known| known.deadline > now) {
                 continue;
             }
             record.export(is_reply, &mut flow);
-            let put = |map: &RawMap| map.put(bytes_of(key), bytes_of(&flow));
-            match record.life.is_lasting().then(|| put(&self.confirmed)) {
-                Some(Err(error)) if is_full(&error) => put(&self.pending)?,
-                Some(outcome) => outcome?,
-                None => put(&self.pending).and_then(|()| self.confirmed.delete(bytes_of(key)))?,
+            let (key, flow) = (bytes_of(key), bytes_of(&flow));
+            if !record.life.is_lasting() {
+                self.pending.put(key, flow)?;
+                self.confirmed.delete(key)?;
+            } else if !self.confirmed.put_unless_full(key, flow)? {
+                self.pending.put(key, flow)?;
             }
         }
         Ok(())
@@ -109,7 +115,7 @@ fn retired(pin_dir: &Path) -> io::Result<Vec<PathBuf>> {
 
 /// Carries on a resize in which that release was stopped. Of two entries with one key, that with the later deadline
 /// wins. A connection that has closed has moved to `flows_pending`, and must not come back.
-pub fn merge_retired(pin_dir: &Path) -> Result<()> {
+pub(crate) fn merge_retired(pin_dir: &Path) -> Result<()> {
     let read = |value: Vec<u8>| pod_read_unaligned::<Flow>(&value);
     for pin in retired(pin_dir)? {
         let Some(Maps { confirmed, pending }) = Maps::open(pin_dir)? else { return Ok(()) };
@@ -121,7 +127,7 @@ pub fn merge_retired(pin_dir: &Path) -> Result<()> {
                 return Ok(());
             }
             // As for any flow that finds the map full, the pending copy carries on.
-            confirmed.put(key, value).or_else(|error| if is_full(&error) { Ok(()) } else { Err(error) })
+            confirmed.put_unless_full(key, value).map(drop)
         };
         let merged = RawMap::open(&pin)?.try_visit(merge);
         merged.with_context(|| format!("cannot take over the flows of {}", pin.display()))?;
@@ -129,12 +135,12 @@ pub fn merge_retired(pin_dir: &Path) -> Result<()> {
     Ok(())
 }
 
-pub fn remove_retired(pin_dir: &Path) -> io::Result<()> {
+pub(crate) fn remove_retired(pin_dir: &Path) -> io::Result<()> {
     retired(pin_dir)?.into_iter().try_for_each(fs::remove_file)?;
     if pin_dir.join(RETIRED).exists() { fs::remove_dir(pin_dir.join(RETIRED)) } else { Ok(()) }
 }
 
-pub fn remove_pins(pin_dir: &Path) -> io::Result<()> {
+pub(crate) fn remove_pins(pin_dir: &Path) -> io::Result<()> {
     [FLOWS, FLOWS_PENDING, OUTGOING_PENDING]
         .iter()
         .try_for_each(|name| remove_if_present(&pin_dir.join(name)))

@@ -15,12 +15,12 @@ use pod::NotedPod;
 use serde::{Deserialize, Serialize};
 use tidegate_common::{Address, InterfaceIndex, Staged};
 use tidegate_core::Engine;
-
-use crate::config::{Duty, Options};
 use tidegate_core::Problems;
 use tidegate_datapath::attach::Attacher;
 use tidegate_datapath::bpf::Standing;
 use tidegate_datapath::host::{Identity, Network, Past, Role, Topology};
+
+use crate::config::{Duty, Options};
 
 #[derive(Default, Serialize, Deserialize)]
 struct Veth {

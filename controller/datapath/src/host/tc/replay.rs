@@ -37,19 +37,17 @@ pub(super) struct Replay {
 
 impl Replay {
     /// Leaves out our own.
-    pub fn of(listed: &[Filter]) -> Result<Self> {
+    pub(super) fn of(listed: &[Filter]) -> Result<Self> {
         let (mut filters, mut programs) = (Vec::new(), Vec::new());
         for filter in listed.iter().filter(|filter| filter.is_foreign()) {
             // An action that jumps there would go on pointing into the old qdisc.
             ensure!(filter.chain == 0, "it has filters in chain {}", filter.chain);
             let mut copy = without_reports(filter)?;
-            if filter.kind == "bpf"
-                && let Some(id) = find_u32(&filter.options, TCA_BPF_ID)
-            {
+            if let Some(id) = filter.program_id() {
                 let program =
                     loaded_programs().flatten().find(|it| it.id() == id).and_then(|it| it.fd().ok());
                 let program = program.context("only CAP_SYS_ADMIN may move another owner's BPF program")?;
-                copy.options.extend(attribute(TCA_BPF_FD, &program.as_fd().as_raw_fd().to_ne_bytes()));
+                copy.options.extend(attribute(TCA_BPF_FD, program.as_fd().as_raw_fd().to_ne_bytes()));
                 programs.push(program);
             }
             filters.extend(if filter.kind == "u32" { in_new_root(copy, listed) } else { Some(copy) });
@@ -62,12 +60,12 @@ impl Replay {
         Ok(Self { filters: [filters, reversed].concat(), _programs: programs })
     }
 
-    pub fn requests(&self, index: InterfaceIndex, side: Side) -> impl Iterator<Item = Request> {
+    pub(super) fn requests(&self, index: InterfaceIndex, side: Side) -> impl Iterator<Item = Request> {
         self.filters.iter().map(move |filter| filter.add(index, side))
     }
 
     /// Adds `by` to every priority, unless one would leave the range.
-    pub fn shift(&mut self, by: i16) -> bool {
+    pub(super) fn shift(&mut self, by: i16) -> bool {
         let shifted =
             |filter: &Filter| filter.priority.checked_add_signed(by).filter(|&priority| priority > 0);
         let Some(priorities) = self.filters.iter().map(shifted).collect::<Option<Vec<_>>>() else {
@@ -84,7 +82,7 @@ fn without_reports(filter: &Filter) -> Result<Filter> {
     let settable = flags.and_then(|flags| Some((flags, find_u32(&filter.options, flags)? & SETTABLE_FLAGS)));
     let kept = attributes(&filter.options).filter(|(kind, _)| !reports.contains(kind));
     let options = kept.flat_map(|(kind, value)| match settable {
-        Some((flags, bits)) if flags == kind => attribute(kind, &bits.to_ne_bytes()),
+        Some((flags, bits)) if flags == kind => attribute(kind, bits.to_ne_bytes()),
         _ => attribute(kind, value),
     });
     Ok(Filter { options: options.collect(), ..filter.clone() })
@@ -98,6 +96,6 @@ fn in_new_root(mut filter: Filter, listed: &[Filter]) -> Option<Filter> {
     }
     filter.handle &= U32_NODE;
     // Of two options of one kind, the later counts.
-    filter.options.extend(attribute(TCA_U32_HASH, &TC_U32_ROOT.to_ne_bytes()));
+    filter.options.extend(attribute(TCA_U32_HASH, TC_U32_ROOT.to_ne_bytes()));
     (filter.handle != 0).then_some(filter)
 }

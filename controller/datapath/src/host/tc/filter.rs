@@ -20,14 +20,15 @@ const TCA_BPF_FLAGS: u16 = 8;
 pub(super) const TCA_BPF_ID: u16 = 11;
 const TCA_BPF_FLAG_ACT_DIRECT: u32 = 1;
 
-/// The second is for a move within one priority.
+/// The second lets our filter move ahead within its priority.
 pub(super) const OUR_HANDLES: [u32; 2] =
     [u16::from_be_bytes(*b"tg") as u32, u16::from_be_bytes(*b"tG") as u32];
 const ANY_PROTOCOL: u16 = (ETH_P_ALL as u16).to_be();
 
-/// An ingress qdisc takes any of them for its only one.
+/// A filter's parent. An ingress qdisc treats all three as its one side.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
+#[non_exhaustive]
 pub enum Side {
     Ingress = 0xffff_fff2,
     Egress = 0xffff_fff3,
@@ -37,13 +38,13 @@ pub enum Side {
 
 #[derive(Clone, Debug)]
 pub struct Filter {
-    pub(super) kind: String,
+    pub(crate) kind: String,
     pub(super) chain: u32,
     pub(super) priority: u16,
     /// In network order.
     pub(super) protocol: u16,
     /// 0 for the heading that comes before the filters of a priority.
-    pub(super) handle: u32,
+    pub(crate) handle: u32,
     pub(super) options: Vec<u8>,
 }
 
@@ -72,15 +73,19 @@ impl Filter {
 
     pub(super) fn running(self, name: &str, program: BorrowedFd) -> Self {
         let options = [
-            attribute(TCA_BPF_FD, &program.as_raw_fd().to_ne_bytes()),
+            attribute(TCA_BPF_FD, program.as_raw_fd().to_ne_bytes()),
             text_attribute(TCA_BPF_NAME, name),
-            attribute(TCA_BPF_FLAGS, &TCA_BPF_FLAG_ACT_DIRECT.to_ne_bytes()),
+            attribute(TCA_BPF_FLAGS, TCA_BPF_FLAG_ACT_DIRECT.to_ne_bytes()),
         ];
         Self { options: options.concat(), ..self }
     }
 
     pub(super) fn is_ours(&self) -> bool {
         self.chain == 0 && self.can_share_priority() && OUR_HANDLES.contains(&self.handle)
+    }
+
+    pub(crate) fn program_id(&self) -> Option<u32> {
+        find_u32(&self.options, TCA_BPF_ID).filter(|_| self.kind == "bpf")
     }
 
     pub fn is_foreign(&self) -> bool {

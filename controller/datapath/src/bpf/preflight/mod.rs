@@ -1,4 +1,7 @@
-//! Checks what the programs need before they are loaded, so that a lack gets a remedy and not an errno.
+//! Checks what the programs need before they are loaded, so that the error names a remedy and not an errno.
+
+mod features;
+mod realtime;
 
 use std::fs;
 use std::os::unix::fs::DirBuilderExt;
@@ -52,7 +55,7 @@ fn missing_capabilities(effective: u64) -> Vec<&'static str> {
 
 pub fn check_kernel() -> Result<(), Lack> {
     check_kernel_version()?;
-    let missing = super::features::missing().map_err(|error| Lack {
+    let missing = features::missing().map_err(|error| Lack {
         what: format!("the kernel refuses bpf() ({})", error.root_cause()),
         remedy: "it needs CONFIG_BPF_SYSCALL, and no seccomp or lockdown rule against it",
     })?;
@@ -63,9 +66,9 @@ pub fn check_kernel() -> Result<(), Lack> {
     )
 }
 
-/// The one thing that only the version tells: whether hooks can preempt each other.
+/// Refuses a kernel whose hooks can preempt each other, which no feature probe shows.
 pub fn check_kernel_version() -> Result<(), Lack> {
-    KernelVersion::current().map_or(Ok(()), super::realtime::check)
+    KernelVersion::current().map_or(Ok(()), realtime::check)
 }
 
 /// The folder itself may be missing.

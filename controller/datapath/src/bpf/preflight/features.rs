@@ -1,4 +1,5 @@
-//! What the programs need of a kernel. It is asked for each, since distributions backport: RHEL 9 calls itself 5.14.
+//! What the programs need of a kernel. Each feature is probed, since distributions backport: RHEL 9 calls itself
+//! 5.14.
 
 use anyhow::Result;
 use aya::maps::MapType;
@@ -47,8 +48,8 @@ const TC_HELPERS: &[BpfHelper] = &[
     BpfHelper::BPF_FUNC_skb_store_bytes,
 ];
 
-/// The names of those that this kernel lacks.
-pub fn missing() -> Result<Vec<String>> {
+/// The features that this kernel lacks.
+pub(super) fn missing() -> Result<Vec<String>> {
     let mut missing = Vec::new();
     for (kind, name, helpers) in
         [(SchedClassifier, "tc programs", TC_HELPERS), (Xdp, "XDP programs", XDP_HELPERS)]
@@ -74,7 +75,7 @@ pub fn missing() -> Result<Vec<String>> {
 #[test]
 fn every_helper_and_map_of_the_programs_is_asked_for() {
     const CALL: u8 = 0x85;
-    let object = aya_obj::Object::parse(super::programs::OBJECT).unwrap();
+    let object = aya_obj::Object::parse(crate::bpf::object::OBJECT).unwrap();
     // The programs do without it on a kernel that has no IPsec.
     let optional = [BpfHelper::BPF_FUNC_skb_get_xfrm_state];
     let known = Vec::from_iter(TC_HELPERS.iter().chain(XDP_HELPERS).chain(&optional).map(|&it| it as i32));

@@ -14,8 +14,7 @@ use super::Header;
 use super::filter::{self, Filter, Side};
 use super::place::{self, USUAL_PRIORITY};
 use super::replay::Replay;
-use crate::host::call::{self, Request, attribute, find, find_text, text_attribute};
-use crate::host::link_request;
+use crate::host::call::{self, Request, attribute, find, find_text, link_request, text_attribute};
 
 // From linux/pkt_sched.h and linux/rtnetlink.h.
 const TC_H_INGRESS: u32 = 0xffff_fff1;
@@ -26,6 +25,7 @@ const TCA_INGRESS_BLOCK: u16 = 13;
 const TRIAL_DEVICE: &str = "tidegate-trial";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Qdisc {
     Clsact,
     Ingress,
@@ -52,7 +52,7 @@ impl Qdisc {
     }
 }
 
-/// Its attributes.
+/// The qdisc's netlink attributes.
 fn describe(index: InterfaceIndex) -> io::Result<Option<Vec<u8>>> {
     match call::route(&Header::new(index, TC_H_INGRESS).request(RTM_GETQDISC, NLM_F_ECHO, &[])) {
         Err(error) if error.raw_os_error() == Some(ENOENT) => Ok(None),
@@ -61,19 +61,27 @@ fn describe(index: InterfaceIndex) -> io::Result<Option<Vec<u8>>> {
 }
 
 /// Fails if there is either qdisc.
-pub fn add_clsact(index: InterfaceIndex) -> io::Result<()> {
+pub(crate) fn add_clsact(index: InterfaceIndex) -> io::Result<()> {
     call::route(&Qdisc::Clsact.request(index)).map(drop)
+}
+
+pub(crate) fn delete(index: InterfaceIndex) -> io::Result<()> {
+    call::route(&deletion(index)).map(drop)
+}
+
+fn deletion(index: InterfaceIndex) -> Request {
+    Header::new(index, TC_H_INGRESS).request(RTM_DELQDISC, 0, &[])
 }
 
 /// Replaces an ingress qdisc by clsact, with the same filters. Returns whether their priorities were raised to let
 /// ours go first.
-pub fn widen(index: InterfaceIndex) -> Result<bool> {
+pub(crate) fn widen(index: InterfaceIndex) -> Result<bool> {
     let shift = if place::rival(&filter::list(index, Side::Ingress)?).is_some() { USUAL_PRIORITY } else { 0 };
     Ok(swap(index, (Qdisc::Ingress, Qdisc::Clsact), shift as i16)? && shift != 0)
 }
 
 /// Undoes [`widen`], unless something else has come to use the egress side.
-pub fn narrow(index: InterfaceIndex, was_shifted: bool) -> Result<()> {
+pub(crate) fn narrow(index: InterfaceIndex, was_shifted: bool) -> Result<()> {
     if Qdisc::of(index)? == Some(Qdisc::Clsact)
         && !filter::list(index, Side::Egress)?.iter().any(Filter::is_foreign)
     {
@@ -82,7 +90,7 @@ pub fn narrow(index: InterfaceIndex, was_shifted: bool) -> Result<()> {
     Ok(())
 }
 
-/// What speaks against [`widen`], short of a trial. It changes nothing.
+/// Fails if [`widen`] would, as far as that shows without a trial. It changes nothing.
 pub fn check_widening(index: InterfaceIndex) -> Result<()> {
     read(index).map(drop)
 }
@@ -100,7 +108,7 @@ fn swap(index: InterfaceIndex, (old, new): (Qdisc, Qdisc), shift: i16) -> Result
     // Its copies also keep the actions alive while the device has no qdisc.
     let _trial = (!replay.filters.is_empty()).then(|| Trial::of(&replay, new)).transpose()?;
     let replace = |qdisc: Qdisc, replay: &Replay| {
-        let qdiscs = [Header::new(index, TC_H_INGRESS).request(RTM_DELQDISC, 0, &[]), qdisc.request(index)];
+        let qdiscs = [deletion(index), qdisc.request(index)];
         call::route_batch(&Vec::from_iter(
             qdiscs.into_iter().chain(replay.requests(index, qdisc.ingress_side())),
         ))
@@ -120,7 +128,7 @@ impl Trial {
     fn of(replay: &Replay, qdisc: Qdisc) -> Result<Self> {
         // An agent that was killed may have left one.
         Self::delete();
-        let kind = attribute(IFLA_LINKINFO, &text_attribute(IFLA_INFO_KIND, "veth"));
+        let kind = attribute(IFLA_LINKINFO, text_attribute(IFLA_INFO_KIND, "veth"));
         let attributes = [text_attribute(IFLA_IFNAME, TRIAL_DEVICE), kind].concat();
         call::route(&link_request(RTM_NEWLINK, NLM_F_CREATE | NLM_F_EXCL, 0, &attributes))
             .context("cannot make a veth to try its filters on")?;
