@@ -116,13 +116,13 @@ const SCRIPTS: &[&str] = &[
     "deploy/deb/postinst",
     "deploy/deb/postrm",
     "deploy/deb/prerm",
-    "tests/scenarios/tests/chart/container.sh",
+    "tests/scenarios/tests/lab/chart/container.sh",
     "xtask/src/count/init.sh",
     "xtask/src/e2e/ask.sh",
     "xtask/src/guest/init.sh",
     "xtask/src/nics/init.sh",
     "xtask/src/setup/node/root.sh",
-    "xtask/tests/packages/contain.sh",
+    "xtask/tests/tasks/packages/contain.sh",
 ];
 
 const DENY: [&str; 3] = ["--", "-D", "warnings"];

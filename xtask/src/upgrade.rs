@@ -23,9 +23,9 @@ pub fn test(binary: Option<&Path>, filter: &str) -> Result<()> {
     setup::ensure(&[Need::Toolchain, Need::NetworkTools, Need::Tools(&[("git", "git")])])?;
     shell::require_root("loading BPF programs in the tests")?;
     let released = released::debug_build()?.binary;
-    let built = cargo::build(&["--workspace", "--bins", "--test", "upgrade"])?;
+    let built = cargo::build(&["--workspace", "--bins", "--test", "lab"])?;
     let binary = binary.map_or_else(|| built.binary("tidegate"), Ok)?;
     let paths = [("TIDEGATE_BIN", binary), ("TIDEGATE_RELEASED_BIN", &released)];
-    let arguments = ["--ignored", "--test-threads=2", &format!("released::{filter}")];
+    let arguments = ["--ignored", "--test-threads=2", &format!("upgrade::released::{filter}")];
     Suite { paths: &paths, jobs: 1 }.run(built.all_tests(), &arguments)
 }

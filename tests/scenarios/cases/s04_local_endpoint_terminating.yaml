@@ -1,4 +1,4 @@
-# The health check port's 503 for this state is in tests/differential/controller_manager.rs.
+# The health check port's 503 for this state is in tests/lab/differential/controller_manager.rs.
 steps:
   - pods:
       client: {node: a}

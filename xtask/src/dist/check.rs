@@ -30,14 +30,14 @@ pub fn run(out: &Path, programs: &Programs) -> Result<()> {
         report.step("without the linker", || install_without_linker(elsewhere.path()))?;
         report.step("cargo install", || cargo_install(elsewhere.path()).run())?;
         report.step("traffic", || {
-            let built = cargo::build(&["--workspace", "--test", "packages"])?;
+            let built = cargo::build(&["--workspace", "--test", "tasks"])?;
             let (binary, programs) = (elsewhere.path().join("bin/tidegate"), programs.folder()?);
             let paths = [("TIDEGATE_DIST", out), ("TIDEGATE_BIN", &binary), ("TIDEGATE_PROGRAMS", &programs)];
             // Publishing asks cargo for the bill of materials, and sudo would hide the user's toolchain.
             let homes = ["CARGO_HOME", "RUSTUP_HOME"].map(|name| (name, env::var_os(name)));
             let homes = homes.iter().filter_map(|(name, folder)| Some((*name, Path::new(folder.as_ref()?))));
             let paths = Vec::from_iter(paths.into_iter().chain(homes));
-            Suite { paths: &paths, jobs: 1 }.run(built.all_tests(), &["--include-ignored"])
+            Suite { paths: &paths, jobs: 1 }.run(built.all_tests(), &["--include-ignored", "packages::"])
         })?;
         report.step("upgrade", || upgrade::test(Some(&elsewhere.path().join("bin/tidegate")), ""))?;
         if !Packages::image_for_both(out).exists() {

@@ -45,15 +45,7 @@ pub fn test(kernel: &Kernel, binary: Option<&Path>, filter: Option<&str>) -> Res
     let arguments: &[&str] = match kernel.arch == Arch::NATIVE {
         // As `cargo xtask test` builds it, so that neither makes the other compile the dependencies again.
         true => &["--workspace", "--bins", "--tests"],
-        false => &[
-            "-p",
-            "tidegate",
-            "-p",
-            "tidegate-packets",
-            "--bin=tidegate",
-            "--test=kernel",
-            "--test=attached",
-        ],
+        false => &["-p", "tidegate", "-p", "tidegate-packets", "--bin=tidegate", "--test=kernel"],
     };
     let built = cargo::compile(kernel.arch.cargo("build"), arguments)?;
     boot(kernel, binary.map_or_else(|| built.binary("tidegate"), Ok)?, &built.tests(PACKET_TESTS), filter)

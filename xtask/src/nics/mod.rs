@@ -14,10 +14,10 @@ use crate::setup::{self, KERNELS_WITH_DRIVERS, Kernel, Need, Programs};
 use crate::shell::{self, Run};
 
 /// The test targets, each with the start of the names of its tests that need the guest.
-const TARGETS: [(&str, &str); 2] = [("drivers", ""), ("layouts", "guest::")];
+const TARGETS: [(&str, &str); 2] = [("lab", "drivers::"), ("layouts", "guest::")];
 
 /// The part that `cargo xtask test` runs.
-pub const SHORT: [&str; 2] = ["conntrack::", "life::virtio_keeps_its_offloads"];
+pub const SHORT: [&str; 2] = ["drivers::conntrack::", "drivers::life::virtio_keeps_its_offloads"];
 
 #[derive(clap::Args)]
 pub struct Options {

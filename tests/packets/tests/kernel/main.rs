@@ -1,5 +1,6 @@
 //! What the kernel programs do with each kind of packet, in both families. These tests also run on Linux 6.1.
 
+mod attached;
 mod audit;
 mod dry_run;
 mod floods;

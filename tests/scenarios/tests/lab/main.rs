@@ -1,0 +1,20 @@
+//! The real agent in the lab, one module for each subject. They are one executable, so that they link once and
+//! no core waits for the last test of a subject.
+
+mod agent;
+mod api_server;
+mod chart;
+mod differential;
+mod drivers;
+mod drop_in;
+mod enforcement;
+mod faults;
+mod midstream;
+mod networks;
+mod node;
+mod observing;
+mod pod_start;
+mod policy;
+mod soak;
+mod upgrade;
+mod watching;

@@ -1,0 +1,4 @@
+//! The tasks whose results users get, run as a user would.
+
+mod demo;
+mod packages;
