@@ -53,7 +53,7 @@ enum Task {
     #[command(after_help = "Example:\n  cargo xtask bench --only xdp")]
     Bench(bench::Options),
     /// Run mixed real sockets through Tidegate and kube-proxy for ten minutes, and compare what they lose
-    #[command(after_help = "Example:\n  cargo xtask soak --case t3 --seconds 60")]
+    #[command(after_help = "Example:\n  cargo xtask soak --case udp-source-ports --seconds 60")]
     Soak(soak::Options),
     /// Build tarballs, .debs and one OCI image for amd64 and arm64, with no Docker engine
     #[command(after_help = "Example:\n  cargo xtask dist --check")]

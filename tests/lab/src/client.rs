@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use socket2::{Domain, Socket, Type};
 
 /// How long to wait for a reply that should come. Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 /// How long to wait for a reply that should not come.
 pub const SILENCE: Duration = Duration::from_millis(300);
 const BIND_ATTEMPTS: usize = 1000;
@@ -103,9 +103,9 @@ impl Connection {
 
     /// Sends `data` over TCP and returns what the server sent back.
     pub fn echo(self, data: &[u8]) -> Result<Vec<u8>> {
-        self.connect(PATIENCE)?;
-        self.socket.set_read_timeout(Some(PATIENCE))?;
-        self.socket.set_write_timeout(Some(PATIENCE))?;
+        self.connect(TIMEOUT)?;
+        self.socket.set_read_timeout(Some(TIMEOUT))?;
+        self.socket.set_write_timeout(Some(TIMEOUT))?;
         thread::scope(|scope| {
             let sender = scope.spawn(|| {
                 io::copy(&mut b"echo\n".chain(data), &mut &self.socket)?;

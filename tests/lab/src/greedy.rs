@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use serde_json::{Value, json};
 
-/// A Service at `cluster_ip` and its slices. With 1,000 ports and 1,100 endpoints it is case E7.
+/// A Service at `cluster_ip` and its slices. With 1,000 ports and 1,100 endpoints it would fill the maps.
 pub fn service(namespace: &str, name: &str, cluster_ip: Ipv4Addr, ports: u16, endpoints: u32) -> Vec<Value> {
     let ports = Vec::from_iter((1..=ports).map(|port| json!({"name": format!("p{port}"), "port": port})));
     let addresses = Vec::from_iter(
@@ -24,7 +24,7 @@ pub fn service(namespace: &str, name: &str, cluster_ip: Ipv4Addr, ports: u16, en
     [service].into_iter().chain(slices).collect()
 }
 
-/// Case E9, so many `times` over: a policy of 1,000 rules with a /24 each, and five that allow the /8 around
+/// So many `times` over: a policy of 1,000 rules with a /24 each, and five that allow the /8 around
 /// them on 500 ports each. They select every pod of the namespace.
 pub fn policies(namespace: &str, times: u32) -> Vec<Value> {
     let policy = |name: String, rules: Value| {

@@ -10,7 +10,7 @@ use tidegate_common::Family;
 
 use crate::address::in_family;
 use crate::server::{PORTS, Server};
-use crate::{Answer, Connection, Netns, Outcome, PATIENCE, Transport};
+use crate::{Answer, Connection, Netns, Outcome, TIMEOUT, Transport};
 
 /// It serves [`PORTS`] in both families, and makes connections from its own address.
 pub struct Host {
@@ -83,7 +83,7 @@ impl Host {
 /// The status and body of a page that is served on the namespace's own loopback address.
 pub fn http_get(netns: &Netns, port: u16, path: &str) -> Result<(u16, String)> {
     let mut stream = netns.run(|| TcpStream::connect((Ipv4Addr::LOCALHOST, port)))?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
     let mut response = String::new();
     stream.read_to_string(&mut response)?;

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tidegate_lab::{Answer, Connection, Family, Outcome, PATIENCE, Transport};
+use tidegate_lab::{Answer, Connection, Family, Outcome, TIMEOUT, Transport};
 
 use crate::Lab;
 
@@ -33,7 +33,7 @@ impl Kept {
 
     pub fn open(lab: &Lab, client: &str, transport: Transport, target: SocketAddr) -> Result<Self> {
         let connection = lab.host(client)?.open(transport, None, target)?;
-        let answer = connection.ask(PATIENCE).and_then(Outcome::answer);
+        let answer = connection.ask(TIMEOUT).and_then(Outcome::answer);
         let answer = answer.with_context(|| format!("opening {client} -> {target} {transport:?}"))?;
         Ok(Self { transport, target, answer, client: client.into(), connection })
     }
@@ -50,11 +50,11 @@ impl Kept {
     }
 
     pub fn expect_same_answer(&self) -> Result<()> {
-        self.judge(self.ask(PATIENCE)).context("the client spoke first")
+        self.judge(self.ask(TIMEOUT)).context("the client spoke first")
     }
 
     pub fn expect_same_answer_unasked(&self, lab: &Lab) -> Result<()> {
-        self.judge(self.hear(lab, PATIENCE)).context("the server spoke first")
+        self.judge(self.hear(lab, TIMEOUT)).context("the server spoke first")
     }
 
     fn judge(&self, outcome: Result<Outcome>) -> Result<()> {

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use tidegate_lab::{Answer, Connection, Outcome, PATIENCE, SILENCE, eventually};
+use tidegate_lab::{Answer, Connection, Outcome, SILENCE, TIMEOUT, eventually};
 
 use crate::Hosts;
 use crate::check::{Check, Expected, HeldKey, Probe, Reply, report};
@@ -54,7 +54,7 @@ impl Hosts<'_> {
         };
         let mut replies = BTreeSet::new();
         for request in 1..=MOST_REQUESTS {
-            let outcome = self.open(probe)?.ask(PATIENCE)?;
+            let outcome = self.open(probe)?.ask(TIMEOUT)?;
             replies.insert(reply(outcome.answer().with_context(|| format!("request {request}"))?));
             if request >= FEWEST_REQUESTS && replies.len() >= servers {
                 break;
@@ -88,7 +88,7 @@ impl Hosts<'_> {
 }
 
 fn wait_for(probe: &Probe) -> Duration {
-    if probe.check.expected.is_silence() { SILENCE } else { PATIENCE }
+    if probe.check.expected.is_silence() { SILENCE } else { TIMEOUT }
 }
 
 fn reply(answer: Answer) -> Reply {

@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use tidegate_lab::{Connection, Family, Host, Outcome, PATIENCE, SILENCE, Transport};
+use tidegate_lab::{Connection, Family, Host, Outcome, SILENCE, TIMEOUT, Transport};
 
 use crate::Lab;
 
@@ -16,7 +16,7 @@ const PAUSE: Duration = Duration::from_millis(25);
 const GLANCE: Duration = Duration::from_micros(10);
 /// Half an hour's worth.
 const MOST_ROUNDS: usize = 72_000;
-/// Enough to show what is wrong. Each takes [`PATIENCE`].
+/// Enough to show what is wrong. Each takes [`TIMEOUT`].
 const MOST_FAULTS: usize = 3;
 
 /// Each round asks on a lasting TCP connection and a lasting UDP flow of every allowed path, in both
@@ -97,12 +97,12 @@ fn run(allowed: &[Path], denied: &[Path], waiting: &Receiver<()>) -> Result<Vec<
     for round in 0..MOST_ROUNDS {
         for path in allowed {
             for (kind, connection) in ["lasting connection", "lasting flow"].into_iter().zip(&path.lasting) {
-                faults.extend(path.lost(kind, connection.ask(PATIENCE)?));
+                faults.extend(path.lost(kind, connection.ask(TIMEOUT)?));
             }
         }
         let path = &allowed[round % allowed.len()];
         for (kind, transport) in [("new connection", Transport::Tcp), ("new flow", Transport::Udp)] {
-            faults.extend(path.lost(kind, path.client.ask(transport, path.target, PATIENCE)?));
+            faults.extend(path.lost(kind, path.client.ask(transport, path.target, TIMEOUT)?));
         }
         for path in denied {
             faults.extend(path.leaked(path.lasting[0].ask(GLANCE)?));

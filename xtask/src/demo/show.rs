@@ -9,7 +9,7 @@ use std::sync::mpsc::Receiver;
 use anyhow::{Context, Result, bail, ensure};
 use tidegate_lab::address::{Node, SERVICES};
 use tidegate_lab::{
-    Agent, Cluster, Host, Outcome, PATIENCE, Pod, SILENCE, Source, Transport, Xdp, eventually,
+    Agent, Cluster, Host, Outcome, Pod, SILENCE, Source, TIMEOUT, Transport, Xdp, eventually,
 };
 
 /// The addresses in `service.yaml`.
@@ -104,7 +104,7 @@ impl Demo {
     fn policy(&mut self) -> Result<()> {
         println!("\n==> A NetworkPolicy lets `client` and the outside reach the web pods, and no other pod");
         let ask = |pod: &str, wait| self.pods[pod].ask(Transport::Tcp, CLUSTER_IP.into(), wait);
-        println!("    before: stranger -> answered by {}", ask("stranger", PATIENCE)?.answer()?.server);
+        println!("    before: stranger -> answered by {}", ask("stranger", TIMEOUT)?.answer()?.server);
         self.save("policy.yaml", include_str!("policy.yaml"))?;
         for backend in ["web-1", "web-2"] {
             let backend = (self.pods[backend].address, 80).into();
@@ -123,7 +123,7 @@ impl Demo {
         let (outcome, after) = (ask("stranger", SILENCE)?, drops()?);
         ensure!(outcome == Outcome::Silence && after > before, "the stranger was not dropped: {outcome:?}");
         println!("    after:  stranger -> dropped; the policy_ingress counter went from {before} to {after}");
-        println!("            client   -> answered by {}", ask("client", PATIENCE)?.answer()?.server);
+        println!("            client   -> answered by {}", ask("client", TIMEOUT)?.answer()?.server);
         Ok(())
     }
 
@@ -214,7 +214,7 @@ fn pod_manifest(pod: &Pod, node: Node) -> String {
 fn spread(client: &Host, target: SocketAddr, backends: &[&str]) -> Result<BTreeMap<String, u64>> {
     let mut answers = BTreeMap::new();
     for _ in 0..REQUESTS {
-        let answer = client.ask(Transport::Tcp, target, PATIENCE)?.answer();
+        let answer = client.ask(Transport::Tcp, target, TIMEOUT)?.answer();
         *answers
             .entry(answer.with_context(|| format!("{} -> {target}", client.name))?.server)
             .or_default() += 1;

@@ -1,7 +1,7 @@
 # A client pod. From its first moment it asks each ADDRESS:PORT in turn, and logs who answered.
 while true; do
     for target; do
-        answer=$(echo who | busybox nc -w "$PATIENCE" "${target%:*}" "${target#*:}" 2> /dev/null)
+        answer=$(echo who | busybox nc -w "$TIMEOUT" "${target%:*}" "${target#*:}" 2> /dev/null)
         server=${answer%% *}
         echo "$target=${server:-nobody}"
     done

@@ -134,8 +134,8 @@ impl Site {
     }
 
     /// Its label `app` is its name up to a dash.
-    pub fn add_pod(&self, name: &str, place: Place, arguments: &[&str], patience: u32) -> Result<()> {
-        let env = [json!({"name": "PATIENCE", "value": patience.to_string()})];
+    pub fn add_pod(&self, name: &str, place: Place, arguments: &[&str], timeout: u32) -> Result<()> {
+        let env = [json!({"name": "TIMEOUT", "value": timeout.to_string()})];
         self.api.create(&[json!({
             "apiVersion": "v1",
             "kind": "Pod",

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tidegate_lab::{Outcome, PATIENCE, Transport};
+use tidegate_lab::{Outcome, TIMEOUT, Transport};
 
 use super::guest::{Place, patiently};
 use super::site::Site;
@@ -44,10 +44,10 @@ pub fn deploy(site: &Site) -> Result<()> {
     }
     wait_for_servers(site)?;
     site.await_rollout("default", "deployment/coredns")?;
-    for (name, place, patience, expected) in CLIENTS {
+    for (name, place, timeout, expected) in CLIENTS {
         let mut arguments = vec!["sh", "-c", include_str!("ask.sh"), "ask"];
         arguments.extend(expected.iter().map(|(target, _)| target));
-        site.add_pod(name, place, &arguments, patience)?;
+        site.add_pod(name, place, &arguments, timeout)?;
     }
     CLIENTS.into_iter().try_for_each(|(name, ..)| site.wait_for_pod(name))
 }
@@ -65,7 +65,7 @@ pub fn wait_for_servers(site: &Site) -> Result<()> {
 
 /// Who answers the host outside.
 pub fn ask(site: &Site, place: Place, port: u16) -> Result<String> {
-    Ok(site.cluster.outside.ask(Transport::Tcp, (place.address(), port).into(), PATIENCE)?.answer()?.server)
+    Ok(site.cluster.outside.ask(Transport::Tcp, (place.address(), port).into(), TIMEOUT)?.answer()?.server)
 }
 
 /// How many lines each client has logged.
@@ -137,8 +137,8 @@ pub fn asking_from_outside(
     let (new, lasting) = (on_both(new), on_both(lasting).into_iter().map(open).collect::<Result<Vec<_>>>()?);
     let round = move || {
         let again =
-            lasting.iter().map(|(target, connection)| ("a lasting", *target, connection.ask(PATIENCE)));
-        let anew = new.iter().map(|&target| ("a new", target, outside.ask(Transport::Tcp, target, PATIENCE)));
+            lasting.iter().map(|(target, connection)| ("a lasting", *target, connection.ask(TIMEOUT)));
+        let anew = new.iter().map(|&target| ("a new", target, outside.ask(Transport::Tcp, target, TIMEOUT)));
         let server = |(kind, target, outcome): (_, _, Result<Outcome>)| {
             Ok(outcome?.answer().with_context(|| format!("{kind} connection to {target}"))?.server)
         };

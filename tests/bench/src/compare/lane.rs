@@ -19,7 +19,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::socket::{AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, bind, send, socket};
 use tidegate_common::InterfaceIndex;
 use tidegate_lab::address::Node;
-use tidegate_lab::{Cluster, Netns, PATIENCE, UPLINK, output_of};
+use tidegate_lab::{Cluster, Netns, TIMEOUT, UPLINK, output_of};
 use tidegate_packets::Yardsticks;
 use tidegate_packets::conversation::{Conversation, Segment, Speaker};
 
@@ -127,7 +127,7 @@ impl Lane {
     fn await_all_but(&mut self, under_way: u64) -> Result<()> {
         let started = Instant::now();
         while self.ends.sunk()? + under_way < self.sent {
-            ensure!(started.elapsed() < PATIENCE, "{} of {} frames arrived", self.ends.sunk()?, self.sent);
+            ensure!(started.elapsed() < TIMEOUT, "{} of {} frames arrived", self.ends.sunk()?, self.sent);
             sleep(GATHERING / 4);
         }
         Ok(())

@@ -6,7 +6,7 @@ use std::thread::sleep;
 
 use anyhow::{Context, Result, ensure};
 use tidegate_lab::address::Node;
-use tidegate_lab::{PATIENCE, UPLINK};
+use tidegate_lab::{TIMEOUT, UPLINK};
 use tidegate_packets::conversation::{Conversation, SHORT_CONNECTION, Transport};
 use tidegate_packets::craft::udp;
 
@@ -118,7 +118,7 @@ fn prepare(side: &mut Side) -> Result<()> {
 fn converse(client: SocketAddr, backends: &[UdpSocket]) -> Result<()> {
     let client = UdpSocket::bind(client)?;
     client.connect(frontend())?;
-    client.set_read_timeout(Some(PATIENCE))?;
+    client.set_read_timeout(Some(TIMEOUT))?;
     for _ in 0..2 {
         client.send(b"?")?;
         let polls = backends.iter().cycle().take(1_000_000);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use socket2::SockRef;
-use tidegate_lab::{Outcome, PATIENCE, PORTS, SILENCE, Transport};
+use tidegate_lab::{Outcome, PORTS, SILENCE, TIMEOUT, Transport};
 
 use super::probes::{Role, TRAFFIC_PORT};
 use super::{Dataplane, Figures, Lab, Limit, Rival, Row, Samples, Side};
@@ -163,7 +163,7 @@ fn converse(
         Vec::from_iter(addresses.into_iter().map(|address| SocketAddr::from((address, TRAFFIC_PORT))));
     let listener = side.pod(backend).netns.run(|| TcpListener::bind((backend.address(), TRAFFIC_PORT)))?;
     // Its connections inherit the limit.
-    SockRef::from(&listener).set_read_timeout(Some(PATIENCE))?;
+    SockRef::from(&listener).set_read_timeout(Some(TIMEOUT))?;
     thread::scope(|scope| {
         let server = scope.spawn(|| {
             stay_on_cpu(match cpus {
@@ -179,15 +179,15 @@ fn converse(
 }
 
 fn open(targets: &[SocketAddr]) -> io::Result<TcpStream> {
-    let stream = TcpStream::connect_timeout(&targets[fastrand::usize(..targets.len())], PATIENCE)?;
+    let stream = TcpStream::connect_timeout(&targets[fastrand::usize(..targets.len())], TIMEOUT)?;
     stream.set_nodelay(true)?;
     be_impatient(&SockRef::from(&stream))?;
     Ok(stream)
 }
 
 fn be_impatient(socket: &socket2::Socket) -> io::Result<()> {
-    socket.set_read_timeout(Some(PATIENCE))?;
-    socket.set_write_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
+    socket.set_write_timeout(Some(TIMEOUT))?;
     socket.set_linger(Some(Duration::ZERO))
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
-use tidegate_lab::{Connection, Outcome, PATIENCE};
+use tidegate_lab::{Connection, Outcome, TIMEOUT};
 
 use super::server::Server;
 
@@ -49,7 +49,7 @@ impl Switch {
             match self.flow.ask(LOST)? {
                 Outcome::Answered(answer) if Some(answer.server.as_str()) == wanted => return Ok(()),
                 Outcome::Refused if wanted.is_none() => return Ok(()),
-                other => ensure!(start.elapsed() < PATIENCE, "{}: still {other:?}", self.name),
+                other => ensure!(start.elapsed() < TIMEOUT, "{}: still {other:?}", self.name),
             }
             thread::sleep(BETWEEN_PROBES);
         }

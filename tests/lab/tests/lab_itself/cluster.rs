@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 use tidegate_lab::address::{LOAD_BALANCERS, Node, SERVICES, in_family};
 use tidegate_lab::{
-    ApiServer, Cluster, Family, Host, Options, Outcome, PATIENCE, SILENCE, Transport, Xdp, output_of,
+    ApiServer, Cluster, Family, Host, Options, Outcome, SILENCE, TIMEOUT, Transport, Xdp, output_of,
 };
 
 fn every_kind() -> impl Iterator<Item = (Family, Transport)> {
@@ -21,7 +21,7 @@ fn every_host_reaches_every_other_from_its_own_address() -> Result<()> {
         let hosts: [&Host; 5] = [&near, &far, &routed, &cluster.outside, cluster.node(Node::A)];
         for (client, server) in hosts.into_iter().flat_map(|client| hosts.map(|server| (client, server))) {
             for (family, transport) in every_kind() {
-                let answer = client.ask(transport, (server.ip(family), 80).into(), PATIENCE)?.answer()?;
+                let answer = client.ask(transport, (server.ip(family), 80).into(), TIMEOUT)?.answer()?;
                 assert_eq!((&answer.server, answer.peer.ip()), (&server.name, client.ip(family)));
             }
         }
@@ -34,7 +34,7 @@ fn a_closed_port_refuses_and_an_unbalanced_service_is_silent() -> Result<()> {
     let cluster = Cluster::new(Xdp::Off)?;
     let pod = cluster.add_pod("pod", Node::A, Node::A.pods().host(10))?;
     for (family, transport) in every_kind() {
-        assert_eq!(cluster.outside.ask(transport, (pod.ip(family), 9).into(), PATIENCE)?, Outcome::Refused);
+        assert_eq!(cluster.outside.ask(transport, (pod.ip(family), 9).into(), TIMEOUT)?, Outcome::Refused);
         for (client, range) in [(&*pod, SERVICES), (&cluster.outside, LOAD_BALANCERS)] {
             let service = (in_family(family, range.host(10)), 80).into();
             assert_eq!(client.ask(transport, service, SILENCE)?, Outcome::Silence);

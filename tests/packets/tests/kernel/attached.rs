@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tidegate_lab::address::{Node, Range, SERVICES, in_family};
 use tidegate_lab::{
-    Agent, Cluster, Family, Host, Netns, Outcome, PATIENCE, SILENCE, Source, Transport, UPLINK, Xdp,
+    Agent, Cluster, Family, Host, Netns, Outcome, SILENCE, Source, TIMEOUT, Transport, UPLINK, Xdp,
     output_of, tidegate_binary,
 };
 
@@ -99,7 +99,7 @@ fn reaches(client: &Host, address: Ipv4Addr, port: u16, backend: &Host) -> Resul
     for family in Family::ALL {
         let target = SocketAddr::new(in_family(family, address), port);
         for transport in [Transport::Tcp, Transport::Udp] {
-            let answer = client.ask(transport, target, PATIENCE)?.answer();
+            let answer = client.ask(transport, target, TIMEOUT)?.answer();
             let answer = answer.with_context(|| format!("{} -> {target}, {transport:?}", client.name))?;
             ensure!(answer.server == backend.name, "{} answers at {target}", answer.server);
         }

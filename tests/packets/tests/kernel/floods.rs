@@ -303,7 +303,7 @@ fn a_table_that_is_full_of_kept_flows_loses_none_and_counts_what_it_refuses() {
 }
 
 #[test]
-fn t1_spent_flows_make_room_and_those_that_wait_for_an_answer_stay() {
+fn spent_flows_make_room_and_those_that_wait_for_an_answer_stay() {
     on_small_tables(REMOTE, |rig| {
         let ask = |rig: &mut Rig, from, port| {
             let talk = Talk { is_tcp: false, ..Talk::of(from, port) };

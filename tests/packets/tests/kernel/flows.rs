@@ -31,7 +31,7 @@ fn connect(rig: &mut Rig, family: Family) -> [SocketAddr; 3] {
 }
 
 #[test]
-fn s9_an_open_connection_keeps_its_backend_and_a_reused_port_gets_a_live_one() {
+fn an_open_connection_keeps_its_backend_and_a_reused_port_gets_a_live_one() {
     in_both_families(&[pods(), service("", &[REMOTE])], |rig, family| {
         let [client, frontend, backend] = connect(rig, family);
         rig.apply(&service("", &[OTHER])).unwrap();
@@ -44,7 +44,7 @@ fn s9_an_open_connection_keeps_its_backend_and_a_reused_port_gets_a_live_one() {
 }
 
 #[test]
-fn s10_an_idle_connection_lasts_a_day_and_is_then_swept() {
+fn an_idle_connection_lasts_a_day_and_is_then_swept() {
     in_both_families(&[pods(), service("", &[REMOTE])], |rig, family| {
         let [client, frontend, backend] = connect(rig, family);
         let table = FlowTable::open(&rig.pin_dir).unwrap();
@@ -64,7 +64,7 @@ fn s10_an_idle_connection_lasts_a_day_and_is_then_swept() {
 }
 
 #[test]
-fn s1_udp_from_one_port_follows_the_service_through_every_change() {
+fn udp_from_one_port_follows_the_service_through_every_change() {
     in_both_families(&[pods(), service("", &[REMOTE])], |rig, family| {
         let request = udp(CLIENT.at(family, 5353), SERVICE.at(family, PORT), 8);
         assert_eq!(send(rig, request.clone()).ip(), REMOTE.ip(family));

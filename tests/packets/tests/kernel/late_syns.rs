@@ -81,7 +81,7 @@ fn a_connection_that_reopens_a_tuple_the_other_way_is_cut_by_its_own_policy() {
 
 /// Linux answers such SYNs at most twice a second, so the second of a pair gets no answer.
 #[test]
-fn t5_an_unanswered_blind_syn_lets_no_blind_reset_end_a_connection() {
+fn an_unanswered_blind_syn_lets_no_blind_reset_end_a_connection() {
     from_scratch(&Default::default(), &[pods(), service("", &[REMOTE])], |rig, family| {
         let [client, frontend, backend] = connect(rig, family);
         pass(rig, Hook::From(Client), segment(client, frontend, SYN, [FAR, 0], 0));

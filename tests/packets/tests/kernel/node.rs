@@ -24,7 +24,7 @@ fn expect_direct_flow_to_leave(rig: &mut Rig, source: SocketAddr, backend: Socke
 }
 
 #[test]
-fn a_direct_flow_is_not_taken_for_a_detour_with_its_port() {
+fn a_direct_flow_is_not_taken_for_a_host_dnat_flow_with_its_port() {
     let one_port = Settings { first_source_port: 5000, last_source_port: 5000, ..Settings::DEFAULT };
     crate::with_settings(one_port, &[service("", &[REMOTE])], |rig, family| {
         let frontend = NODE.at(family, NODE_PORT);
@@ -54,7 +54,7 @@ fn the_node_reaches_a_pod_through_its_service_under_deny_all() {
 }
 
 #[test]
-fn s12_a_pod_without_hooks_is_served_but_is_not_the_node() {
+fn a_pod_without_hooks_is_served_but_is_not_the_node() {
     in_both_families(&[pods(), deny_all("server"), service("", &[SERVER])], |rig, family| {
         let request = udp(CLIENT.at(family, 40000), SERVICE.at(family, PORT), 8).frame();
         let turned = rig.expect(Sent, Hook::UplinkEgress, &request);

@@ -28,7 +28,7 @@ fn list(rig: &Rig, client: SocketAddr, asked: SocketAddr, server: SocketAddr) {
 }
 
 #[test]
-fn t6_policy_judges_the_real_backend_whichever_end_speaks_first() {
+fn policy_judges_the_real_backend_whichever_end_speaks_first() {
     let egress = "policyTypes: [Ingress, Egress], egress: [{to: [{podSelector: {}}]}]";
     from_scratch(
         &Default::default(),
@@ -65,7 +65,7 @@ fn t6_policy_judges_the_real_backend_whichever_end_speaks_first() {
 }
 
 #[test]
-fn t7_a_segment_that_passes_through_for_a_service_is_reset_unless_netfilter_has_it() {
+fn a_segment_that_passes_through_for_a_service_is_reset_unless_netfilter_has_it() {
     from_scratch(&Default::default(), &[service("", &[REMOTE])], |rig, family| {
         let (client, frontend) = (OUTSIDE.at(family, 40000), SERVICE.at(family, PORT));
         let leave = |rig: &mut Rig, packet: Datagram| {

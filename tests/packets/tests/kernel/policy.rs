@@ -20,7 +20,7 @@ fn server_admits(rule: &str) -> String {
 }
 
 #[test]
-fn p4_each_direction_needs_its_own_mark() {
+fn each_direction_needs_its_own_mark() {
     let client_may_send = policy("client", "policyTypes: [Egress], egress: [{}]");
     in_both_families(&[pods(), client_may_send, server_admits("{ports: [{port: 443}]}")], |rig, family| {
         let syn = |port| tcp(CLIENT.at(family, 40000), SERVER.at(family, port), SYN).frame();
@@ -81,7 +81,7 @@ fn a_change_cuts_an_open_connection_both_ways_and_no_other() {
 }
 
 #[test]
-fn p16_a_connection_first_seen_from_its_server_survives_a_policy_that_allows_it() {
+fn a_connection_first_seen_from_its_server_survives_a_policy_that_allows_it() {
     in_both_families(&[pods(), policy("server", "policyTypes: [Ingress], ingress: [{}]")], |rig, family| {
         let (client, server) = (REMOTE.at(family, 40000), SERVER.at(family, 80));
         rig.expect_untouched(Hook::From(Server), &tcp(server, client, ACK).frame());
@@ -106,7 +106,7 @@ fn an_allowed_flow_carries_no_new_connection_the_other_way() {
 }
 
 #[test]
-fn p13_a_pod_reaches_itself_through_its_service_under_deny_all() {
+fn a_pod_reaches_itself_through_its_service_under_deny_all() {
     in_both_families(&[pods(), deny_all("server"), service("", &[SERVER])], |rig, family| {
         let (client, frontend) = (SERVER.at(family, 40000), SERVICE.at(family, PORT));
         let routed = rig.expect(Pass, Hook::From(Server), &tcp(client, frontend, SYN).frame());
@@ -123,7 +123,7 @@ fn p13_a_pod_reaches_itself_through_its_service_under_deny_all() {
 }
 
 #[test]
-fn e6_a_cluster_policy_denies_a_hairpin_in_either_direction() {
+fn a_cluster_policy_denies_a_hairpin_in_either_direction() {
     let rules = [
         ("egress: [{action: Deny, to: [namespaces: {}]}]", PolicyEgress),
         ("ingress: [{action: Deny, from: [namespaces: {}]}]", PolicyIngress),
@@ -143,7 +143,7 @@ fn e6_a_cluster_policy_denies_a_hairpin_in_either_direction() {
 }
 
 #[test]
-fn p17_deny_all_spares_the_link_the_nodes_probes_and_errors_about_them() {
+fn deny_all_spares_the_link_the_nodes_probes_and_errors_about_them() {
     in_both_families(&[pods(), deny_all("server"), service("", &[SERVER])], |rig, family| {
         let mut arp = udp(SERVER.at(Family::V4, 1), NODE.at(Family::V4, 1), 0).frame();
         arp[12..14].copy_from_slice(&[0x08, 0x06]);
@@ -170,7 +170,7 @@ fn p17_deny_all_spares_the_link_the_nodes_probes_and_errors_about_them() {
 }
 
 #[test]
-fn p18_a_pod_cannot_send_as_another() {
+fn a_pod_cannot_send_as_another() {
     in_both_families(&[pods()], |rig, family| {
         let honest = udp(SERVER.at(family, 53), REMOTE.at(family, 53), 8).frame();
         rig.expect_untouched(Hook::From(Server), &honest);
@@ -184,7 +184,7 @@ fn p18_a_pod_cannot_send_as_another() {
 }
 
 #[test]
-fn p18_an_exempt_pod_may_send_from_any_address_but_not_past_its_egress_policy() {
+fn an_exempt_pod_may_send_from_any_address_but_not_past_its_egress_policy() {
     let client = Requirement { key: "app".into(), operator: Operator::In(vec!["client".into()]) };
     let any_source = vec![("default".into(), Selector(vec![client])), ("other".into(), Selector::default())];
     let manifests = [pods(), policy("client", "policyTypes: [Egress], egress: [{ports: [{port: 80}]}]")];
@@ -198,7 +198,7 @@ fn p18_an_exempt_pod_may_send_from_any_address_but_not_past_its_egress_policy() 
 }
 
 #[test]
-fn c6_500_ports_and_5000_blocks_are_all_enforced() {
+fn five_hundred_ports_and_5000_blocks_are_all_enforced() {
     // Neither ports nor blocks touch, so none can be merged with the next.
     let port = |index: u32| (1000 + 2 * (index % 500)) as u16;
     let host = |index: u32| Host(Ipv4Addr::from_bits(Ipv4Addr::new(172, 16, 0, 0).to_bits() + 8 * index));
@@ -227,7 +227,7 @@ fn c6_500_ports_and_5000_blocks_are_all_enforced() {
 }
 
 #[test]
-fn p19_only_a_rule_without_ports_allows_other_protocols() {
+fn only_a_rule_without_ports_allows_other_protocols() {
     let every_port =
         "policyTypes: [Egress], egress: [{ports: [{protocol: TCP}, {protocol: UDP}, {protocol: SCTP}]}]";
     in_both_families(&[pods(), policy("client", every_port), server_admits("{}")], |rig, family| {

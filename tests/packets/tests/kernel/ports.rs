@@ -38,7 +38,7 @@ fn connect(rig: &mut Rig, family: Family, number: u16, sequence: u32, timestamp:
 }
 
 #[test]
-fn t3_every_port_is_used_and_the_longest_unused_comes_first() {
+fn every_port_is_used_and_the_longest_unused_comes_first() {
     with_few_ports(|rig, family| {
         let exchange = |number| {
             let (source, backend) = forward(rig, udp(client(family, number), NODE.at(family, NODE_PORT), 8));
@@ -53,7 +53,7 @@ fn t3_every_port_is_used_and_the_longest_unused_comes_first() {
 }
 
 #[test]
-fn t4_a_port_in_time_wait_goes_only_to_a_syn_that_the_backend_will_accept() {
+fn a_port_in_time_wait_goes_only_to_a_syn_that_the_backend_will_accept() {
     with_few_ports(|rig, family| {
         // The timestamp decides if both have one, whatever the sequence number, and else that does.
         let timestamps: fn(u32) -> (u32, u32) = |value| (9000 - value, value);

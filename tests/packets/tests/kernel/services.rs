@@ -180,7 +180,7 @@ fn what_xdp_cannot_forward_goes_to_tc_which_tells_the_client() {
 }
 
 #[test]
-fn s7_an_icmp_error_is_translated_with_its_quote() {
+fn an_icmp_error_is_translated_with_its_quote() {
     in_both_families(&[pods(), service("", &[REMOTE])], |rig, family| {
         let (client, frontend, backend) =
             (CLIENT.at(family, 40000), SERVICE.at(family, PORT), REMOTE.at(family, TARGET_PORT));
@@ -203,7 +203,7 @@ fn s7_an_icmp_error_is_translated_with_its_quote() {
 }
 
 #[test]
-fn s8_every_fragment_follows_the_first() {
+fn every_fragment_follows_the_first() {
     let backends: Vec<Host> = (1..=9).map(|last| Host(Ipv4Addr::new(10, 2, 0, last))).collect();
     in_both_families(&[pods(), service("", &backends)], |rig, family| {
         let paths = [
@@ -253,7 +253,7 @@ fn source_ports_avoid_node_ports_sockets_and_each_other() {
 }
 
 #[test]
-fn s11_affinity_sticks_until_the_backend_leaves() {
+fn affinity_sticks_until_the_backend_leaves() {
     let backends: Vec<Host> = (1..=9).map(|last| Host(Ipv4Addr::new(10, 2, 0, last))).collect();
     in_both_families(&[pods(), service("sessionAffinity: ClientIP,", &backends)], |rig, family| {
         let only_choice = |rig: &mut Rig, ports: std::ops::Range<u16>| {

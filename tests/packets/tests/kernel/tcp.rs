@@ -70,7 +70,7 @@ fn with_service(test: impl Fn(&mut Rig, Family) + Sync) {
 }
 
 #[test]
-fn t5_no_blind_segment_from_either_side_ends_a_connection() {
+fn no_blind_segment_from_either_side_ends_a_connection() {
     with_service(|rig, family| {
         let stream = Stream::open(rig, family);
         // A new connection would go elsewhere.

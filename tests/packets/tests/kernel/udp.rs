@@ -26,7 +26,7 @@ fn phase_after(rig: &mut Rig, client: SocketAddr, server: SocketAddr, story: &st
 }
 
 #[test]
-fn t2_only_a_stream_holds_lasting_room() {
+fn only_a_stream_holds_lasting_room() {
     const STREAM: u8 = phase::STREAM | phase::KEPT;
     from_scratch(&Default::default(), &[pods()], |rig, family| {
         let stories = [
@@ -47,7 +47,7 @@ fn t2_only_a_stream_holds_lasting_room() {
 }
 
 #[test]
-fn t8_a_reply_to_the_node_starts_no_flow_when_a_service_gets_its_port() {
+fn a_reply_to_the_node_starts_no_flow_when_a_service_gets_its_port() {
     for hook in [Hook::NodeTo(Uplink), Hook::UplinkEgress] {
         from_scratch(&Default::default(), &[], |rig, family| {
             let (own, server) = (NODE.at(family, NODE_PORT), OUTSIDE.at(family, 53));
@@ -60,7 +60,7 @@ fn t8_a_reply_to_the_node_starts_no_flow_when_a_service_gets_its_port() {
 }
 
 #[test]
-fn t8_no_flow_hides_a_service_that_comes_later() {
+fn no_flow_hides_a_service_that_comes_later() {
     from_scratch(&Default::default(), &[pods()], |rig, family| {
         let (frontend, node_port) = (SERVICE.at(family, PORT), NODE.at(family, NODE_PORT));
         let [pod, node, outside] = [CLIENT, NODE, OUTSIDE].map(|host| host.at(family, 40000));

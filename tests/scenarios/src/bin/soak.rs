@@ -9,7 +9,10 @@ use tidegate_scenarios::soak::Case;
 
 /// Run mixed real sockets through Tidegate and through kube-proxy, and fail if Tidegate loses or delays more
 #[derive(Parser)]
-#[command(bin_name = "cargo xtask soak", after_help = "Example:\n  cargo xtask soak --case t3 --seconds 60")]
+#[command(
+    bin_name = "cargo xtask soak",
+    after_help = "Example:\n  cargo xtask soak --case udp-source-ports --seconds 60"
+)]
 struct Options {
     /// Which load
     #[arg(long, default_value = "mixed", ignore_case = true)]

@@ -22,13 +22,17 @@ pub enum Case {
     /// The same at lower rates, with small tables and few source ports, for 24 s
     Small,
     /// 10,000 lookups a second for 30 s, a rest of 40 s, then light traffic for 30 s. None may be lost
-    T1,
+    #[value(alias = "t1")]
+    AfterBusyDns,
     /// 4,000 lookups a second for 150 s. They may hold no lasting room at the DNS pod
-    T2,
+    #[value(alias = "t2")]
+    DnsPod,
     /// 800 masqueraded UDP flows a second to one backend port, for 90 s. None may be lost
-    T3,
+    #[value(alias = "t3")]
+    UdpSourcePorts,
     /// Short connections from 200 clients to a backend that closes first: 200 and 1,000 a second, for 150 s
-    T4,
+    #[value(alias = "t4")]
+    BackendTimeWait,
     /// 20,000 new flows a second from one pod for 60 s, then as many to one pod. None may be lost
     Busy,
 }
@@ -59,19 +63,19 @@ impl Case {
         let usual = match self {
             Self::Mixed => 600,
             Self::Small => 24,
-            Self::T1 => 100,
-            Self::T2 | Self::T4 => 150,
-            Self::T3 => 90,
+            Self::AfterBusyDns => 100,
+            Self::DnsPod | Self::BackendTimeWait => 150,
+            Self::UdpSourcePorts => 90,
             Self::Busy => 120,
         };
         let length = Duration::from_secs(seconds.unwrap_or(usual).into());
         match self {
             Self::Mixed => mixed(length),
             Self::Small => small(length),
-            Self::T1 => after_busy_dns(length),
-            Self::T2 => dns_pod(length),
-            Self::T3 => udp_source_ports(length),
-            Self::T4 => backend_time_wait(length),
+            Self::AfterBusyDns => after_busy_dns(length),
+            Self::DnsPod => dns_pod(length),
+            Self::UdpSourcePorts => udp_source_ports(length),
+            Self::BackendTimeWait => backend_time_wait(length),
             Self::Busy => busy_pod(length),
         }
     }

@@ -15,8 +15,8 @@ use super::load::{End, Kind, Step};
 /// A step has waited for a retransmission's second if it took this long by both clocks.
 const DELAY: Moment = Moment { real: Duration::from_millis(750), running: Duration::from_millis(100) };
 /// In running time. TCP gets several retransmissions.
-const TCP_PATIENCE: Duration = Duration::from_secs(5);
-const UDP_PATIENCE: Duration = Duration::from_secs(1);
+const TCP_TIMEOUT: Duration = Duration::from_secs(5);
+const UDP_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Every message of a flow is its name, so that the backend knows it behind any translation.
 #[repr(C)]
@@ -117,8 +117,8 @@ impl Flow {
     }
 
     pub fn is_overdue(&self, now: Moment) -> bool {
-        let patience = if self.kind.transport() == Transport::Tcp { TCP_PATIENCE } else { UDP_PATIENCE };
-        self.end_of_wait().is_none() && now.running - self.since.running > patience
+        let timeout = if self.kind.transport() == Transport::Tcp { TCP_TIMEOUT } else { UDP_TIMEOUT };
+        self.end_of_wait().is_none() && now.running - self.since.running > timeout
     }
 
     /// The real time at which the current step ends, if it only waits.

@@ -30,7 +30,7 @@ const CHECK_PERIOD: Duration = Duration::from_millis(200);
 /// No load starts more at once than the flows of this much time.
 const LONGEST_BURST: Duration = Duration::from_millis(10);
 /// Longer than any flow waits for its first message.
-const NAMELESS_PATIENCE: Duration = Duration::from_secs(10);
+const NAMELESS_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Its place is its sockets' token.
 enum Entry {
@@ -42,7 +42,7 @@ enum Entry {
 }
 
 /// What one side did.
-pub struct Outcome {
+pub struct Measured {
     /// One for each load of each phase.
     pub tallies: Vec<Tally>,
     /// How long each phase took.
@@ -94,12 +94,12 @@ impl<'a> Generator<'a> {
     }
 
     /// Returns when the last flow has ended. It needs a thread of its own, whose namespace it changes.
-    pub fn run(mut self, phases: &[Phase]) -> Result<Outcome> {
+    pub fn run(mut self, phases: &[Phase]) -> Result<Measured> {
         let lengths = phases.iter().map(|phase| self.run_phase(phase)).collect::<Result<_>>()?;
         while self.open_flows > 0 {
             self.turn()?;
         }
-        Ok(Outcome { tallies: self.tallies, lengths })
+        Ok(Measured { tallies: self.tallies, lengths })
     }
 
     fn run_phase(&mut self, phase: &Phase) -> Result<Duration> {
@@ -226,7 +226,7 @@ impl<'a> Generator<'a> {
     fn give_up_on_overdue(&mut self) {
         let (now, mut overdue) = (self.now, Vec::new());
         self.entries.retain(|_, entry| match entry {
-            Entry::Nameless(_, since) => now.running - since.running < NAMELESS_PATIENCE,
+            Entry::Nameless(_, since) => now.running - since.running < NAMELESS_TIMEOUT,
             Entry::Flow(flow) if flow.is_overdue(now) => {
                 overdue.push(flow.name);
                 true

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use super::Plan;
 use super::cases::Demand;
 use super::counters::{Counters, OPENED, POD_ENTRIES, QUOTA_REACHED};
-use super::generator::Outcome;
+use super::generator::Measured;
 use super::load::Load;
 use super::tally::{Cause, Harm, RULE, Tally, is_beyond_chance};
 
@@ -21,7 +21,7 @@ const ANY_HARM: &[Harm] = &[Harm::Lost, Harm::Delayed];
 pub struct Report {
     pub(super) plan: Plan,
     /// In the order of [`SIDES`].
-    pub(super) outcomes: [Outcome; 2],
+    pub(super) outcomes: [Measured; 2],
     /// For each node, of both sides.
     pub(super) counters: [Counters; 2],
 }

@@ -1,4 +1,4 @@
-//! P15: the CNI plugin, chained after the real ones, leaves no window at a pod's start.
+//! The CNI plugin, chained after the real ones, leaves no window at a pod's start.
 
 use std::io::Write;
 use std::process::{Child, Command, Stdio};
@@ -7,11 +7,11 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tidegate_lab::address::Node;
 use tidegate_lab::{
-    Agent, ApiServer, Cluster, Family, Host, Network, Outcome, PATIENCE, Pod, SILENCE, Transport, Xdp,
+    Agent, ApiServer, Cluster, Family, Host, Network, Outcome, Pod, SILENCE, TIMEOUT, Transport, Xdp,
     eventually, output_of, tidegate_binary,
 };
 
-const PATIENT: u16 = 60;
+const LONG_TIMEOUT_SECONDS: u16 = 60;
 
 /// The plugin at work.
 struct Call(Child);
@@ -81,7 +81,10 @@ impl Lab {
     }
 
     fn add(&self, pod: &Pod, uid: &str) -> Result<()> {
-        assert_eq!(self.call("ADD", pod, uid, PATIENT)?.finish()?.as_ref(), Ok(pod.cni_result()?));
+        assert_eq!(
+            self.call("ADD", pod, uid, LONG_TIMEOUT_SECONDS)?.finish()?.as_ref(),
+            Ok(pod.cni_result()?)
+        );
         Ok(())
     }
 
@@ -103,7 +106,7 @@ impl Lab {
     fn ensure_guarded(&self, pod: &Pod) -> Result<()> {
         let outside = &self.cluster.outside;
         let paths: [(&Host, &Host); 2] = [(pod, outside), (outside, pod)];
-        for (port, wait) in [(81, SILENCE), (80, PATIENCE)] {
+        for (port, wait) in [(81, SILENCE), (80, TIMEOUT)] {
             for ((from, to), family) in
                 paths.into_iter().flat_map(|path| Family::ALL.map(|family| (path, family)))
             {
@@ -117,7 +120,7 @@ impl Lab {
     }
 
     fn ensure_open(&self, pod: &Pod) -> Result<()> {
-        pod.ask(Transport::Udp, (self.cluster.outside.address, 81).into(), PATIENCE)?.answer().map(drop)
+        pod.ask(Transport::Udp, (self.cluster.outside.address, 81).into(), TIMEOUT)?.answer().map(drop)
     }
 }
 
@@ -127,7 +130,7 @@ fn a_pod_is_guarded_from_its_first_packet(network: Network) -> Result<()> {
     lab.ensure_open(&pod).context("before the plugin has run, nobody knows the pod")?;
     lab.add(&pod, &uid)?;
     lab.ensure_guarded(&pod)?;
-    assert_eq!(lab.call("CHECK", &pod, &uid, PATIENT)?.finish()?, Ok(Value::Null));
+    assert_eq!(lab.call("CHECK", &pod, &uid, LONG_TIMEOUT_SECONDS)?.finish()?, Ok(Value::Null));
 
     lab.agent.start()?;
     lab.agent.wait_ready()?;
@@ -157,12 +160,12 @@ fn a_pod_is_guarded_from_its_first_packet(network: Network) -> Result<()> {
 }
 
 #[test]
-fn p15_on_a_routed_network() -> Result<()> {
+fn a_pod_is_guarded_on_a_routed_network() -> Result<()> {
     a_pod_is_guarded_from_its_first_packet(Network::Routed)
 }
 
 #[test]
-fn p15_on_a_bridge() -> Result<()> {
+fn a_pod_is_guarded_on_a_bridge() -> Result<()> {
     a_pod_is_guarded_from_its_first_packet(Network::Bridged)
 }
 
@@ -175,12 +178,12 @@ fn the_plugin_waits_for_the_pod_and_the_agent_and_says_which_is_missing() -> Res
     lab.refuses("ADD", &pod, "of-an-earlier-pod", "another UID")?;
 
     lab.agent.kill();
-    let waiting = lab.call("ADD", &pod, &uid, PATIENT)?;
+    let waiting = lab.call("ADD", &pod, &uid, LONG_TIMEOUT_SECONDS)?;
     lab.refuses("CHECK", &pod, &uid, "no agent answers")?;
-    assert_eq!(lab.call("DEL", &pod, &uid, PATIENT)?.finish()?, Ok(Value::Null));
+    assert_eq!(lab.call("DEL", &pod, &uid, LONG_TIMEOUT_SECONDS)?.finish()?, Ok(Value::Null));
     lab.agent.start()?;
     assert_eq!(waiting.finish()?.as_ref(), Ok(pod.cni_result()?));
-    assert_eq!(lab.call("STATUS", &pod, &uid, PATIENT)?.finish()?, Ok(Value::Null));
+    assert_eq!(lab.call("STATUS", &pod, &uid, LONG_TIMEOUT_SECONDS)?.finish()?, Ok(Value::Null));
     lab.ensure_guarded(&pod)
 }
 

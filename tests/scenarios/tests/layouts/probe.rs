@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 use tidegate_lab::address::in_family;
-use tidegate_lab::{Connection, Outcome, PATIENCE, SILENCE, Transport, eventually};
+use tidegate_lab::{Connection, Outcome, SILENCE, TIMEOUT, Transport, eventually};
 
 use crate::case::{Case, Exchange, Frontend};
 use crate::lab::Lab;
@@ -30,8 +30,8 @@ impl Lab<'_> {
         let has_timed_out = AtomicBool::new(false);
         self.in_parallel(required, |&Required { case, source }| {
             let (start, is_hurried) = (Instant::now(), has_timed_out.load(Ordering::Relaxed));
-            let seen = self.ask(&case, if is_hurried { self.silence() * 2 } else { PATIENCE });
-            has_timed_out.fetch_or(start.elapsed() >= PATIENCE, Ordering::Relaxed);
+            let seen = self.ask(&case, if is_hurried { self.silence() * 2 } else { TIMEOUT });
+            has_timed_out.fetch_or(start.elapsed() >= TIMEOUT, Ordering::Relaxed);
             match (seen, source) {
                 (Err(error), _) => Err(Failure { case, what: error.to_string() }),
                 (Ok(seen), Some(source)) if seen != source => {

@@ -9,7 +9,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use tidegate_lab::address::{Node, SERVICES};
-use tidegate_lab::{Agent, Cluster, Daemon, Outcome, PATIENCE, SILENCE, Source, Transport, output_of};
+use tidegate_lab::{Agent, Cluster, Daemon, Outcome, SILENCE, Source, TIMEOUT, Transport, output_of};
 
 const PODS: [(&str, &str); 4] =
     [("web-1", "web"), ("web-2", "web"), ("client", "client"), ("stranger", "stranger")];
@@ -33,10 +33,10 @@ pub fn balances_and_filters(cluster: &Cluster, binary: &Path) -> Result<()> {
     agent.wait_ready()?;
 
     let (client, stranger, web) = (&pods[2], &pods[3], (SERVICES.host(10), 80).into());
-    let servers = (0..40).map(|_| Ok(client.ask(Transport::Tcp, web, PATIENCE)?.answer()?.server));
+    let servers = (0..40).map(|_| Ok(client.ask(Transport::Tcp, web, TIMEOUT)?.answer()?.server));
     assert_eq!(servers.collect::<Result<BTreeSet<_>>>()?, ["web-1", "web-2"].map(String::from).into());
     assert_eq!(stranger.ask(Transport::Tcp, web, SILENCE)?, Outcome::Silence);
-    stranger.ask(Transport::Tcp, (client.address, 80).into(), PATIENCE)?.answer()?;
+    stranger.ask(Transport::Tcp, (client.address, 80).into(), TIMEOUT)?.answer()?;
     Ok(())
 }
 

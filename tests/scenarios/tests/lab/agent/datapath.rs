@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Family, Netns, Options, PATIENCE, Transport, UPLINK, Xdp, output_of};
+use tidegate_lab::{Family, Netns, Options, TIMEOUT, Transport, UPLINK, Xdp, output_of};
 use tidegate_scenarios::Lab;
 
 use super::{WEB_WORKS, web_lab};
@@ -35,7 +35,7 @@ impl Counts {
         let before = Self::read(lab)?;
         for family in Family::ALL {
             for _ in 0..REQUESTS {
-                lab.cluster.outside.ask(transport, lab.target(target, 80, family)?, PATIENCE)?.answer()?;
+                lab.cluster.outside.ask(transport, lab.target(target, 80, family)?, TIMEOUT)?.answer()?;
             }
         }
         let after = Self::read(lab)?;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use tidegate_lab::address::{LOAD_BALANCERS, Node, SERVICES};
 use tidegate_lab::{
-    Agent, ApiServer, Cluster, Family, Outcome, PATIENCE, SILENCE, Transport, UPLINK, Xdp, eventually,
+    Agent, ApiServer, Cluster, Family, Outcome, SILENCE, TIMEOUT, Transport, UPLINK, Xdp, eventually,
     output_of, tidegate_binary,
 };
 use tidegate_scenarios::Lab;
@@ -124,7 +124,7 @@ fn a_bad_manifest_is_reported_and_its_last_good_version_stays() -> Result<()> {
         ensure!(complains(&log) && complains(&status), "no complaint in both of:\n{log}\n{status}");
         Ok(())
     })?;
-    assert_eq!(ask(80, PATIENCE)?, Outcome::Refused);
+    assert_eq!(ask(80, TIMEOUT)?, Outcome::Refused);
 
     let file = save("81")?;
     wait_for(81, Outcome::Refused)?;

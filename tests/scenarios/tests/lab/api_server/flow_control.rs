@@ -14,7 +14,7 @@ const SHIPPED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/flow-co
 const GROUP: &str = "flowcontrol.apiserver.k8s.io/v1";
 
 #[test]
-fn c1_a_restart_writes_nothing_while_one_list_is_throttled_or_queued() -> Result<()> {
+fn a_restart_writes_nothing_while_one_list_is_throttled_or_queued() -> Result<()> {
     let (mut lab, traffic) = lab_with_traffic()?;
     let account = format!("--kubeconfig={}", lab.api()?.account_kubeconfig().display());
     restart_with(&mut lab, &[&account])?;

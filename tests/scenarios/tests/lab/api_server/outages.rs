@@ -22,7 +22,7 @@ fn await_traffic(lab: &mut Lab, lines: &[&str]) -> Result<()> {
 }
 
 #[test]
-fn c2_what_went_while_the_server_was_down_and_compacted_is_gone_after_it() -> Result<()> {
+fn what_went_while_the_server_was_down_and_compacted_is_gone_after_it() -> Result<()> {
     let (mut lab, traffic) = lab_with_traffic()?;
     lab.change("services: {old: {backends: [spare]}}")?;
     lab.change(SHUT)?;
@@ -52,7 +52,7 @@ fn c2_what_went_while_the_server_was_down_and_compacted_is_gone_after_it() -> Re
 }
 
 #[test]
-fn e10_the_agent_goes_back_with_a_restored_etcd() -> Result<()> {
+fn the_agent_goes_back_with_a_restored_etcd() -> Result<()> {
     let (mut lab, traffic) = lab_with_traffic()?;
     lab.play("services: {moving: {backends: [spare]}}")?;
     lab.change(SHUT)?;
@@ -70,7 +70,7 @@ fn e10_the_agent_goes_back_with_a_restored_etcd() -> Result<()> {
 }
 
 #[test]
-fn c3_c8_silence_is_noticed_and_real_addresses_fail_over() -> Result<()> {
+fn silence_is_noticed_and_real_addresses_fail_over() -> Result<()> {
     let (mut lab, traffic) = lab_with_traffic()?;
     let kubeconfig = known_only_by_cluster_ip(&mut lab)?;
     let flags = ["--api-timeout=3", "--kubeconfig", &kubeconfig];

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tidegate::source::manifests::documents;
 use tidegate_lab::address::{API_SERVER, Node, SERVICES};
 use tidegate_lab::{
-    Cluster, Daemon, KubeProxy, Network, Outcome, PATIENCE, Pod, SILENCE, Transport, Xdp, eventually,
+    Cluster, Daemon, KubeProxy, Network, Outcome, Pod, SILENCE, TIMEOUT, Transport, Xdp, eventually,
     http_get, output_of,
 };
 
@@ -128,7 +128,7 @@ impl Site {
         let Self { release, kubelet, .. } = self;
         release.kubectl(&format!("taint nodes --all {}:NoSchedule", taint::KEY))?;
         let open = self.pods[1].open(Transport::Tcp, None, (SERVICES.host(10), 80).into())?;
-        open.ask(PATIENCE)?.answer()?;
+        open.ask(TIMEOUT)?.answer()?;
         // So that only node `a` has a pod to replace.
         release.kubectl("label node node-b kubernetes.io/os=none --overwrite")?;
         release.deploy(&[
@@ -154,7 +154,7 @@ impl Site {
             ensure!(status["apiServer"]["flowControl"][0]["flowSchema"] == "tidegate", "{status}");
             Ok(())
         })?;
-        open.ask(PATIENCE)?.answer()?;
+        open.ask(TIMEOUT)?.answer()?;
         self.expect([true, false])?;
         release.kubectl("label node node-b kubernetes.io/os=linux --overwrite")?;
         release.report_ready(&release.schedule(Node::B)?)?;
@@ -279,7 +279,7 @@ impl Site {
     /// Whether the Service answers `client`, and `stranger`.
     fn expect(&self, answered: [bool; 2]) -> Result<()> {
         for (pod, answered) in self.pods[1..].iter().zip(answered) {
-            let wait = if answered { PATIENCE } else { SILENCE };
+            let wait = if answered { TIMEOUT } else { SILENCE };
             let outcome = pod.ask(Transport::Tcp, (SERVICES.host(10), 80).into(), wait)?;
             ensure!(matches!(outcome, Outcome::Answered(_)) == answered, "{}: {outcome:?}", pod.name);
         }

@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tidegate_lab::address::{Node, in_family};
-use tidegate_lab::{Family, Host, PATIENCE, Xdp, eventually, output_of};
+use tidegate_lab::{Family, Host, TIMEOUT, Xdp, eventually, output_of};
 use tidegate_scenarios::Twins;
 
 #[derive(Debug, PartialEq)]
@@ -60,11 +60,11 @@ fn same_page(twins: &Twins, client: &str, address: SocketAddr, path: &str) -> Re
 
 /// Nothing if the connection is refused.
 fn get(client: &Host, address: SocketAddr, path: &str) -> Result<Option<Page>> {
-    let mut stream = match client.netns.run(|| TcpStream::connect_timeout(&address, PATIENCE)) {
+    let mut stream = match client.netns.run(|| TcpStream::connect_timeout(&address, TIMEOUT)) {
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => return Ok(None),
         connected => connected?,
     };
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: node\r\nConnection: close\r\n\r\n").as_bytes())?;
     let mut response = String::new();
     stream.read_to_string(&mut response)?;

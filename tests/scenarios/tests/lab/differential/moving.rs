@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tidegate_lab::address::{Node, PODS};
 use tidegate_lab::{
-    Agent, Connection, Family, KubeProxy, Outcome, PATIENCE, Transport, Xdp, eventually, output_of,
+    Agent, Connection, Family, KubeProxy, Outcome, TIMEOUT, Transport, Xdp, eventually, output_of,
     tidegate_binary,
 };
 use tidegate_scenarios::Lab;
@@ -101,7 +101,7 @@ fn open_connections(lab: &Lab) -> Result<Vec<(String, Connection)>> {
             for transport in [Transport::Tcp, Transport::Udp] {
                 let name = format!("{client} -> {target} {family:?} {transport:?}");
                 let connection = lab.host(client)?.open(transport, None, lab.target(target, 80, family)?)?;
-                connection.ask(PATIENCE).and_then(Outcome::answer).with_context(|| name.clone())?;
+                connection.ask(TIMEOUT).and_then(Outcome::answer).with_context(|| name.clone())?;
                 connections.push((name, connection));
             }
         }
@@ -111,7 +111,7 @@ fn open_connections(lab: &Lab) -> Result<Vec<(String, Connection)>> {
 
 fn ensure_alive<'a>(connections: impl IntoIterator<Item = &'a (String, Connection)>) -> Result<()> {
     connections.into_iter().try_for_each(|(name, connection)| {
-        connection.ask(PATIENCE).and_then(Outcome::answer).map(drop).with_context(|| name.clone())
+        connection.ask(TIMEOUT).and_then(Outcome::answer).map(drop).with_context(|| name.clone())
     })
 }
 

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tidegate_lab::{Family, Outcome, PATIENCE, SILENCE, Transport, Xdp, eventually};
+use tidegate_lab::{Family, Outcome, SILENCE, TIMEOUT, Transport, Xdp, eventually};
 use tidegate_scenarios::{Kept, Lab};
 
 use super::moving::{clear_for_kube_proxy, start_tidegate};
@@ -54,7 +54,7 @@ const MOST_TRIES: usize = 60;
 const MOST_KEPT: usize = 2000;
 
 #[test]
-fn t6_they_live_on_if_policy_allows_their_real_ends() -> Result<()> {
+fn older_connections_live_on_if_policy_allows_their_real_ends() -> Result<()> {
     let mut lab = Lab::with_api_server(Xdp::Native)?;
     lab.play(CLUSTER)?;
     let (mut agent, mut proxy) = clear_for_kube_proxy(&mut lab)?;
@@ -79,7 +79,7 @@ fn t6_they_live_on_if_policy_allows_their_real_ends() -> Result<()> {
 }
 
 fn expect_answer_from(kept: &Kept, server: &str) -> Result<()> {
-    let outcome = kept.ask(PATIENCE)?;
+    let outcome = kept.ask(TIMEOUT)?;
     ensure!(matches!(&outcome, Outcome::Answered(it) if it.server == server), "{kept}: now {outcome:?}");
     Ok(())
 }

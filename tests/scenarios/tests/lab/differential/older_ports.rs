@@ -7,7 +7,7 @@ use tidegate_scenarios::{Kept, Lab};
 use super::moving::{clear_for_kube_proxy, start_tidegate};
 
 #[test]
-fn t6_no_new_connection_takes_the_port_of_an_older_one() -> Result<()> {
+fn no_new_connection_takes_the_port_of_an_older_one() -> Result<()> {
     let mut lab = Lab::with_api_server(Xdp::Native)?;
     lab.play("{pods: {far: {node: b}}, services: {remote: {type: LoadBalancer, backends: [far]}}}")?;
     let (mut agent, mut proxy) = clear_for_kube_proxy(&mut lab)?;

@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Outcome, PATIENCE, SILENCE, Transport, Xdp, eventually};
+use tidegate_lab::{Outcome, SILENCE, TIMEOUT, Transport, Xdp, eventually};
 
 use super::card::statistic;
 use super::node::{TestNode, Uplink, find};
@@ -14,7 +14,7 @@ const BYTES: usize = 100_000;
 
 #[test]
 #[ignore = "needs the guest of `cargo xtask nics`"]
-fn e2_a_pod_with_an_egress_limit_starts_and_is_shaped_and_isolated() -> Result<()> {
+fn a_pod_with_an_egress_limit_starts_and_is_shaped_and_isolated() -> Result<()> {
     let mut node = TestNode::new(Uplink::Veth)?;
     let (file, address) = (node.cluster.folder().join("services.yaml"), Node::A.pods().host(20));
     let (services, draft) = (fs::read_to_string(&file)?, file.with_extension("draft"));
@@ -44,7 +44,7 @@ fn e2_a_pod_with_an_egress_limit_starts_and_is_shaped_and_isolated() -> Result<(
         let outside = &node.cluster.outside;
         for (from, to) in [(&*pod, outside), (outside, &*pod)] {
             eventually(|| {
-                from.ask(Transport::Tcp, (to.address, 80).into(), PATIENCE)?.answer()?;
+                from.ask(Transport::Tcp, (to.address, 80).into(), TIMEOUT)?.answer()?;
                 let denied = from.ask(Transport::Udp, (to.address, 80).into(), 3 * SILENCE)?;
                 ensure!(denied == Outcome::Silence, "{} reaches {}", from.name, to.name);
                 Ok(())

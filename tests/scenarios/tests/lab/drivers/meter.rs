@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tidegate_lab::PATIENCE;
+use tidegate_lab::TIMEOUT;
 use tidegate_lab::address::{Node, OUTSIDE};
 
 use super::node::{LOCAL, REMOTE, TestNode};
@@ -141,7 +141,7 @@ fn exchange(sockets: &[UdpSocket], datagram: &[u8], stopped: &mpsc::Receiver<()>
         }
     }
     let ended = Instant::now();
-    while answered < sent && ended.elapsed() < PATIENCE / 2 {
+    while answered < sent && ended.elapsed() < TIMEOUT / 2 {
         thread::sleep(PAUSE);
         answered += collect();
     }

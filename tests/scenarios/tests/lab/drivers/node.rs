@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tidegate_lab::address::{Node, OUTSIDE, Range, SERVICES, WIRE, in_family};
 use tidegate_lab::{
-    Agent, Cluster, Family, Host, Netns, PATIENCE, Pod, SILENCE, Source, Transport, UPLINK, Xdp, eventually,
+    Agent, Cluster, Family, Host, Netns, Pod, SILENCE, Source, TIMEOUT, Transport, UPLINK, Xdp, eventually,
     output_of, tidegate_binary,
 };
 
@@ -138,7 +138,7 @@ impl TestNode {
     pub fn forwarded_in_xdp(&self, client: &Host, address: Ipv4Addr) -> Result<u64> {
         let count = || anyhow::Ok(self.agent.metrics()?.by("path", "tidegate_packets_total")?["xdp"]);
         let (before, flow) = (count()?, client.open(Transport::Udp, None, (address, REMOTE).into())?);
-        (0..5).try_for_each(|_| flow.ask(PATIENCE)?.answer().map(drop))?;
+        (0..5).try_for_each(|_| flow.ask(TIMEOUT)?.answer().map(drop))?;
         Ok(count()? - before)
     }
 
@@ -163,7 +163,7 @@ impl TestNode {
                     let target = SocketAddr::new(in_family(family, address), port);
                     let path = || format!("{} -> {backend} at {target}", client.name);
                     for transport in [Transport::Tcp, Transport::Udp] {
-                        let answer = client.ask(transport, target, PATIENCE)?.answer().with_context(path)?;
+                        let answer = client.ask(transport, target, TIMEOUT)?.answer().with_context(path)?;
                         ensure!(answer.server == backend, "{}: {answer:?}", path());
                     }
                     if client.name == outside.name {

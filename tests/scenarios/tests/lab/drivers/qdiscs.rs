@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Outcome, PATIENCE, SILENCE, Transport, Xdp, eventually};
+use tidegate_lab::{Outcome, SILENCE, TIMEOUT, Transport, Xdp, eventually};
 
 use super::card::statistic;
 use super::node::{BULK_BYTES, LOCAL, TestNode, Uplink};
@@ -30,7 +30,7 @@ fn filters_work(node: &TestNode) -> Result<()> {
     let shaped = || statistic(node.netns(), "shaper", "rx", "packets");
     let before = shaped()?;
     for transport in [Transport::Tcp, Transport::Udp] {
-        ask(transport, 80, PATIENCE)?.answer()?;
+        ask(transport, 80, TIMEOUT)?.answer()?;
     }
     ensure!(shaped()? > before, "nothing was redirected to the shaper");
     for port in [53, 81] {

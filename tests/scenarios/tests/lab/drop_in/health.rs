@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use anyhow::{Result, ensure};
 use serde_json::json;
 use tidegate_lab::address::{Node, OUTSIDE};
-use tidegate_lab::{Family, PATIENCE, Transport, eventually};
+use tidegate_lab::{Family, TIMEOUT, Transport, eventually};
 
 use super::node::*;
 
@@ -50,7 +50,7 @@ fn the_fixed_routes_answer_as_kube_proxys_do() -> Result<()> {
 }
 
 #[test]
-fn s4_a_terminating_endpoint_gets_traffic_while_the_health_check_fails() -> Result<()> {
+fn a_terminating_endpoint_gets_traffic_while_the_health_check_fails() -> Result<()> {
     let address = Node::A.pods().host(10);
     let mut slice = web_slice(Node::A, address);
     let mut node = TestNode::new(&[web_service(), slice.clone()])?;
@@ -69,7 +69,7 @@ fn s4_a_terminating_endpoint_gets_traffic_while_the_health_check_fails() -> Resu
     slice["endpoints"][0]["conditions"] = json!({"ready": false, "serving": true, "terminating": true});
     node.publish(&[web_service(), slice])?;
     assert_eq!(await_status(503, || node.check(ipv4))?.body, body.replace('1', "0"));
-    let answer = node.cluster.outside.ask(Transport::Tcp, (ipv4, NODE_PORT).into(), PATIENCE)?.answer()?;
+    let answer = node.cluster.outside.ask(Transport::Tcp, (ipv4, NODE_PORT).into(), TIMEOUT)?.answer()?;
     assert_eq!((answer.server.as_str(), answer.peer.ip()), ("web", OUTSIDE.into()));
 
     node.publish(&[])?;

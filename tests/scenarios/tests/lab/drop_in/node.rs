@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tidegate_lab::address::{Node, SERVICES, in_family};
 use tidegate_lab::{
-    Agent, Cluster, Daemon, Family, Host, Metrics, PATIENCE, Source, Xdp, eventually, output_of,
+    Agent, Cluster, Daemon, Family, Host, Metrics, Source, TIMEOUT, Xdp, eventually, output_of,
     tidegate_binary,
 };
 
@@ -122,8 +122,8 @@ impl TestNode {
 }
 
 pub fn get(client: &Host, server: SocketAddr, path: &str) -> Result<Page> {
-    let mut stream = client.netns.run(|| TcpStream::connect_timeout(&server, PATIENCE))?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    let mut stream = client.netns.run(|| TcpStream::connect_timeout(&server, TIMEOUT))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
     let mut response = String::new();
     stream.read_to_string(&mut response)?;

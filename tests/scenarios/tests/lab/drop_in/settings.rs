@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 use tidegate_lab::address::{LOAD_BALANCERS, Node, OUTSIDE, PODS, SERVICES, WIRE};
-use tidegate_lab::{ApiServer, Family, Host, PATIENCE, SILENCE, Source, Transport, UPLINK, output_of};
+use tidegate_lab::{ApiServer, Family, Host, SILENCE, Source, TIMEOUT, Transport, UPLINK, output_of};
 
 use super::node::*;
 
@@ -93,7 +93,7 @@ fn a_file_is_put_in_force_and_a_misspelt_one_is_refused() -> Result<()> {
 }
 
 fn source_seen(client: &Host) -> Result<IpAddr> {
-    Ok(client.ask(Transport::Tcp, (CLUSTER_IP, 80).into(), PATIENCE)?.answer()?.peer.ip())
+    Ok(client.ask(Transport::Tcp, (CLUSTER_IP, 80).into(), TIMEOUT)?.answer()?.peer.ip())
 }
 
 #[test]
@@ -138,10 +138,10 @@ fn addresses_and_ports_can_be_narrowed_and_all_cleaned_up() -> Result<()> {
     ] {
         node.start(&format!("{flags} --healthz-bind-address="))?;
         assert!(!node.log()?.contains('\x1b'), "the log has colours in a file");
-        let outcome = node.host().ask(Transport::Tcp, (Ipv4Addr::LOCALHOST, NODE_PORT).into(), PATIENCE)?;
+        let outcome = node.host().ask(Transport::Tcp, (Ipv4Addr::LOCALHOST, NODE_PORT).into(), TIMEOUT)?;
         assert_eq!(outcome.answer().is_ok(), on_localhost, "localhost with {flags:?}");
         let assert_served = |address: Ipv4Addr, port, expected| {
-            let wait = if expected { PATIENCE } else { SILENCE };
+            let wait = if expected { TIMEOUT } else { SILENCE };
             let outcome = node.cluster.outside.ask(Transport::Tcp, (address, port).into(), wait)?;
             assert_eq!(outcome.answer().is_ok(), expected, "{address} with {flags:?}");
             anyhow::Ok(())

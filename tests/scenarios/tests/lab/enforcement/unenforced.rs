@@ -41,7 +41,7 @@ impl TestNode {
 }
 
 #[test]
-fn e5_a_pod_on_a_macvlan_is_named_while_a_policy_selects_it() -> Result<()> {
+fn a_pod_on_a_macvlan_is_named_while_a_policy_selects_it() -> Result<()> {
     let mut node = TestNode::start()?;
     let client = node.add_pod(10, 100, Wiring::Routed, "free")?;
     let (netns, address) = (quiet_namespace(false)?, Node::A.pods().host(11));

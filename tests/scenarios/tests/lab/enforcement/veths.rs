@@ -11,7 +11,7 @@ use tidegate_lab::{eventually, output_of};
 use super::node::{TestNode, Wiring, has_received, pod, socket};
 
 #[test]
-fn e1_a_pod_that_shows_no_address_stays_isolated_across_restarts() -> Result<()> {
+fn a_pod_that_shows_no_address_stays_isolated_across_restarts() -> Result<()> {
     let mut node = TestNode::start()?;
     let mut machine = node.add_pod(10, 100, Wiring::Bridged, "guarded")?;
     // More than one symbolic link holds.
@@ -81,7 +81,7 @@ fn lost_pins_and_unreadable_notes_open_no_pod() -> Result<()> {
 }
 
 #[test]
-fn e3_a_veth_that_takes_anothers_index_is_hooked_and_inherits_nothing() -> Result<()> {
+fn a_veth_that_takes_anothers_index_is_hooked_and_inherits_nothing() -> Result<()> {
     let mut node = TestNode::start()?;
     let mut sandbox = node.add_pod(10, 100, Wiring::Bridged, "guarded")?;
     node.wait_until_isolated(&sandbox)?;

@@ -12,7 +12,7 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 use tidegate::agent::control::{Request, SOCKET};
 use tidegate_lab::address::Node;
-use tidegate_lab::{PATIENCE, tidegate_binary};
+use tidegate_lab::{TIMEOUT, tidegate_binary};
 use tidegate_scenarios::Lab;
 
 use super::{traffic, web_lab};
@@ -99,7 +99,7 @@ fn control_socket(lab: &Lab) -> Result<()> {
     assert_eq!(fs::metadata(&path)?.permissions().mode() & 0o777, 0o600);
     let ask = |request: &[u8]| {
         let mut stream = UnixStream::connect(&path)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         stream.write_all(request)?;
         stream.shutdown(Shutdown::Write)?;
         match stream.read_to_end(&mut Vec::new()) {
@@ -125,7 +125,7 @@ fn http_ports(lab: &Lab) -> Result<()> {
     for (port, path) in [(10256, "/livez"), (10249, "/metrics")] {
         let connect = || {
             let stream = node.run(|| TcpStream::connect((Ipv4Addr::LOCALHOST, port)))?;
-            stream.set_read_timeout(Some(PATIENCE)).map(|()| stream)
+            stream.set_read_timeout(Some(TIMEOUT)).map(|()| stream)
         };
         let status = |request: String| {
             let (mut stream, mut line) = (connect()?, [0; 12]);

@@ -44,7 +44,7 @@ fn stays_healthy(agent: &Agent) -> Result<()> {
 }
 
 #[test]
-fn e7_to_e9_a_greedy_namespace_is_refused_and_the_rest_goes_on() -> Result<()> {
+fn a_greedy_namespace_is_refused_and_the_rest_goes_on() -> Result<()> {
     let mut lab = web_lab(&[SHORT_PERIOD])?;
     lab.agents[Node::B as usize].kill();
     lab.change("pods: {greedy/tenant: {node: a}}")?;

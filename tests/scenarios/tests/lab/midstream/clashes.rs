@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tidegate_lab::address::{Node, SERVICES, in_family};
-use tidegate_lab::{Family, Outcome, PATIENCE, Transport, eventually};
+use tidegate_lab::{Family, Outcome, TIMEOUT, Transport, eventually};
 use tidegate_scenarios::Lab;
 
 use super::{expect_on, lab_with_netfilter, remove_tidegate, start};
@@ -17,7 +17,7 @@ const EXTERNAL_PORT: u16 = 9000;
 const GLANCE: Duration = Duration::from_millis(10);
 
 #[test]
-fn t8_replies_are_not_taken_for_a_services_new_flows() -> Result<()> {
+fn replies_are_not_taken_for_a_services_new_flows() -> Result<()> {
     let mut lab = lab_with_netfilter(PODS)?;
     lab.play(SERVICE)?;
     let ports = [lab.target("web@node-a", 80, Family::V4)?.port(), EXTERNAL_PORT];
@@ -72,7 +72,7 @@ fn service_on_the_nodes_address(lab: &Lab) -> Result<String> {
 }
 
 #[test]
-fn t8_no_stored_miss_hides_a_service_that_has_since_appeared() -> Result<()> {
+fn no_stored_miss_hides_a_service_that_has_since_appeared() -> Result<()> {
     let mut lab = lab_with_netfilter(PODS)?;
     lab.play(SERVICE)?;
     let node_port = lab.target("web@node-a", 80, Family::V4)?.port();
@@ -95,7 +95,7 @@ fn t8_no_stored_miss_hides_a_service_that_has_since_appeared() -> Result<()> {
     }
     lab.play(SERVICE)?;
     for (path, client, transport, port, target) in tried {
-        let outcome = lab.host(client)?.open(transport, Some(port), target)?.ask(PATIENCE);
+        let outcome = lab.host(client)?.open(transport, Some(port), target)?.ask(TIMEOUT);
         outcome.and_then(Outcome::answer).with_context(|| format!("{path}, {transport:?} to {target}"))?;
     }
     Ok(())

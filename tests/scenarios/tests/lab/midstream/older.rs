@@ -10,7 +10,7 @@ use bytemuck::pod_read_unaligned;
 use tidegate::bpf::RawMap;
 use tidegate_common::FlowKey;
 use tidegate_lab::address::Node;
-use tidegate_lab::{Family, Outcome, PATIENCE, SILENCE, Transport, UPLINK, eventually};
+use tidegate_lab::{Family, Outcome, SILENCE, TIMEOUT, Transport, UPLINK, eventually};
 use tidegate_scenarios::{Kept, Lab};
 
 use super::{expect_on, lab_with_netfilter, remove_tidegate, start};
@@ -37,7 +37,7 @@ policies:
 ";
 
 #[test]
-fn t6_an_isolated_pods_connections_are_judged_as_they_were_opened() -> Result<()> {
+fn an_isolated_pods_connections_are_judged_as_they_were_opened() -> Result<()> {
     let mut lab = lab_with_netfilter(ISOLATED)?;
     remove_tidegate(&mut lab.agents[0])?;
     let connections = [
@@ -66,7 +66,7 @@ fn t6_an_isolated_pods_connections_are_judged_as_they_were_opened() -> Result<()
         expect_on(&mut lab, "hears", &[path.replace("->", "<-")], after)?;
     }
     for flow in unserved {
-        let answer = flow.ask(PATIENCE)?.answer().context("netfilter's entry hides the Service")?;
+        let answer = flow.ask(TIMEOUT)?.answer().context("netfilter's entry hides the Service")?;
         assert_eq!(answer.server, "far");
     }
     Ok(())

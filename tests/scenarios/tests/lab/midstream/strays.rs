@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use etherparse::{Ipv4HeaderSlice, TcpHeader};
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 use tidegate_lab::address::{LOAD_BALANCERS, Node, in_family};
-use tidegate_lab::{Family, Host, Outcome, PATIENCE, Transport, Xdp};
+use tidegate_lab::{Family, Host, Outcome, TIMEOUT, Transport, Xdp};
 use tidegate_scenarios::{Kept, Lab, WEB};
 
 use super::{expect_on, lab_with_netfilter, remove_tidegate, start};
@@ -17,7 +17,7 @@ use super::{expect_on, lab_with_netfilter, remove_tidegate, start};
 const IDLE: Duration = Duration::from_secs(15);
 
 #[test]
-fn t5_a_reset_far_outside_the_window_ends_nothing() -> Result<()> {
+fn a_reset_far_outside_the_window_ends_nothing() -> Result<()> {
     let mut lab = Lab::with_manifests(Xdp::Native)?;
     lab.play(WEB)?;
     let paths = [
@@ -33,13 +33,13 @@ fn t5_a_reset_far_outside_the_window_ends_nothing() -> Result<()> {
         for (is_from_client, port) in [true, false].into_iter().zip(&mut ports) {
             let client = lab.host(client)?;
             let connection = client.open(Transport::Tcp, Some(port), target)?;
-            let answer = connection.ask(PATIENCE)?.answer()?;
+            let answer = connection.ask(TIMEOUT)?.answer()?;
             let end = if is_from_client {
                 End::new(client, port, target)?
             } else {
                 End::new(lab.host(&answer.server)?, answer.port, answer.peer)?
             };
-            connection.ask(PATIENCE)?.answer()?;
+            connection.ask(TIMEOUT)?.answer()?;
             connections.push((connection, answer, end.next_sequence_number()?, end));
         }
     }
@@ -48,14 +48,14 @@ fn t5_a_reset_far_outside_the_window_ends_nothing() -> Result<()> {
     connections.iter().try_for_each(|(.., next, end)| end.send_reset(next.wrapping_add(1 << 30)))?;
     thread::sleep(IDLE);
     for (connection, answer, _, End { own, peer, .. }) in connections {
-        let outcome = connection.ask(PATIENCE)?;
+        let outcome = connection.ask(TIMEOUT)?;
         ensure!(outcome == Outcome::Answered(answer), "after a reset from {own} to {peer}: {outcome:?}");
     }
     Ok(())
 }
 
 #[test]
-fn t5_blind_syns_from_the_backends_address_end_nothing() -> Result<()> {
+fn blind_syns_from_the_backends_address_end_nothing() -> Result<()> {
     let mut lab = Lab::with_manifests(Xdp::Native)?;
     lab.play(WEB)?;
     for family in Family::ALL {
@@ -85,7 +85,7 @@ impl End {
             host.netns.run(|| socket(family, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::Tcp))?;
         let (socket, own) = (UdpSocket::from(raw), SocketAddr::new(host.ip(Family::of(peer.ip())), port));
         socket.connect((peer.ip(), 0))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
         Ok(Self { socket, own, peer })
     }
 
@@ -124,7 +124,7 @@ impl End {
 }
 
 #[test]
-fn t7_a_connection_that_cannot_go_on_is_reset() -> Result<()> {
+fn a_connection_that_cannot_go_on_is_reset() -> Result<()> {
     let mut lab = lab_with_netfilter(WEB)?;
     let route_to = |lab: &Lab, node: Node| {
         lab.cluster.outside.netns.ip_batch(&Family::ALL.map(|family| {

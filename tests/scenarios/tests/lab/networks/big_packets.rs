@@ -1,10 +1,10 @@
-//! Bulk transfers, path MTU discovery (S7) and fragments (S8).
+//! Bulk transfers, path MTU discovery and fragments.
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
 use anyhow::{Context, Result, ensure};
 use tidegate_lab::address::{Node, in_family};
-use tidegate_lab::{Cable, Family, Host, Neighbour, Network, OVERLAY, PATIENCE, Xdp};
+use tidegate_lab::{Cable, Family, Host, Neighbour, Network, OVERLAY, TIMEOUT, Xdp};
 use tidegate_scenarios::Lab;
 
 use super::{SIDE_LINK, in_both_families, transfer, web_lab};
@@ -45,7 +45,7 @@ fn exchange_datagram(client: &Host, service: SocketAddr, backend: &Host) -> Resu
     let family = Family::of(service.ip());
     let bind = |host: &Host, port| {
         let socket = host.netns.run(|| UdpSocket::bind((host.ip(family), port)))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
         anyhow::Ok(socket)
     };
     let (near_end, far_end) = (bind(client, 0)?, bind(backend, 9000)?);

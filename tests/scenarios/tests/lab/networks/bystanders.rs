@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6, UdpSocket};
 
 use anyhow::{Context, Result, ensure};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Family, Netns, Network, PATIENCE, SILENCE, UPLINK, Xdp, eventually, output_of};
+use tidegate_lab::{Family, Netns, Network, SILENCE, TIMEOUT, UPLINK, Xdp, eventually, output_of};
 use tidegate_scenarios::Lab;
 
 use super::web_lab;
@@ -15,7 +15,7 @@ const FLOW_RATE: &str = "--pod-flow-rate=20";
 
 /// Sends datagrams one at a time, and fails at the first that does not arrive.
 fn all_arrive(sender: &UdpSocket, receiver: &UdpSocket, to: SocketAddr) -> Result<()> {
-    receiver.set_read_timeout(Some(PATIENCE))?;
+    receiver.set_read_timeout(Some(TIMEOUT))?;
     (0..DATAGRAMS).try_for_each(|number| {
         sender.send_to(b"steady", to)?;
         receiver.recv(&mut [0; 16]).map(drop).with_context(|| format!("datagram {number} was lost"))
@@ -66,7 +66,7 @@ fn what_the_node_only_bridges_is_neither_tracked_nor_limited() -> Result<()> {
     let mut lab = web_lab(Network::Routed, Xdp::Off)?;
     let [from, to] = route_between_bridges(&mut lab, false)?;
     let receiver = to.run(|| UdpSocket::bind("172.20.2.2:5000"))?;
-    receiver.set_read_timeout(Some(PATIENCE))?;
+    receiver.set_read_timeout(Some(TIMEOUT))?;
     for number in 0..DATAGRAMS {
         from.run(|| UdpSocket::bind("0.0.0.0:0"))?.send_to(b"new", receiver.local_addr()?)?;
         receiver.recv(&mut [0; 16]).with_context(|| format!("flow {number} was lost"))?;
@@ -104,7 +104,7 @@ fn a_link_local_source_does_not_hide_a_pod_from_its_neighbours_policy() -> Resul
         socket.send_to(b"who\n", (lab.host("near")?.ip(Family::V6), 80))?;
         anyhow::Ok(socket.recv(&mut [0; 256]).is_ok())
     };
-    assert!(ask(&lab, PATIENCE)?);
+    assert!(ask(&lab, TIMEOUT)?);
     lab.play(
         "
 policies:

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
 
 use anyhow::{Context, Result};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Family, Netns, Network, PATIENCE, SILENCE, Xdp};
+use tidegate_lab::{Family, Netns, Network, SILENCE, TIMEOUT, Xdp};
 
 use super::web_lab;
 
@@ -26,8 +26,8 @@ fn node_ports_answer_on_localhost_to_the_node_alone_and_where_the_settings_say()
         anyhow::Ok(String::from_utf8_lossy(&answer[..length]).into_owned())
     };
     for (target, backend) in [(local, "near"), (remote, "far")] {
-        assert!(ask(&node, target, PATIENCE)?.starts_with(backend));
-        node.run(|| TcpStream::connect_timeout(&target, PATIENCE))?;
+        assert!(ask(&node, target, TIMEOUT)?.starts_with(backend));
+        node.run(|| TcpStream::connect_timeout(&target, TIMEOUT))?;
     }
 
     // A neighbour, and a pod, that route 127.0.0.1 to the node.
@@ -48,7 +48,7 @@ fn node_ports_answer_on_localhost_to_the_node_alone_and_where_the_settings_say()
         agent.flags = vec![flag.into()];
         agent.start()?;
         agent.wait_ready()?;
-        assert_eq!(ask(&node, local, PATIENCE).is_ok(), is_served, "{flag}");
+        assert_eq!(ask(&node, local, TIMEOUT).is_ok(), is_served, "{flag}");
     }
     Ok(())
 }
@@ -100,6 +100,6 @@ fn a_datagram_that_fits_only_loopback_reaches_a_backend() -> Result<()> {
 
 fn bind(netns: &Netns, address: SocketAddr) -> Result<UdpSocket> {
     let socket = netns.run(|| UdpSocket::bind(address))?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
     Ok(socket)
 }

@@ -15,7 +15,7 @@ use std::net::Ipv4Addr;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tidegate_lab::address::{Range, SERVICES, in_family};
-use tidegate_lab::{Cluster, Family, Host, Netns, Network, PATIENCE, SILENCE, Transport, Xdp, eventually};
+use tidegate_lab::{Cluster, Family, Host, Netns, Network, SILENCE, TIMEOUT, Transport, Xdp, eventually};
 use tidegate_scenarios::Lab;
 
 const WEB: &str = "
@@ -87,7 +87,7 @@ fn node_ports_serve(lab: &Lab, client: &Host, address: Ipv4Addr) -> Result<()> {
             };
             eventually(|| ask(Transport::Udp, SILENCE))?;
             for transport in [Transport::Udp, Transport::Tcp] {
-                assert_eq!(ask(transport, PATIENCE)?.server, backend);
+                assert_eq!(ask(transport, TIMEOUT)?.server, backend);
             }
             transfer(client, target)?;
         }

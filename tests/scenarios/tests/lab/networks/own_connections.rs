@@ -8,7 +8,7 @@ use nix::sys::socket::sockopt::BindToDevice;
 use serde_json::json;
 use tidegate_lab::address::{LOAD_BALANCERS, Node, OUTSIDE, SERVICES, WIRE, in_family};
 use tidegate_lab::{
-    Connection, Family, Netns, Network, Outcome, PATIENCE, SILENCE, Transport, UPLINK, Xdp, eventually,
+    Connection, Family, Netns, Network, Outcome, SILENCE, TIMEOUT, Transport, UPLINK, Xdp, eventually,
     output_of,
 };
 use tidegate_scenarios::Lab;
@@ -83,7 +83,7 @@ fn a_port_that_a_cluster_ip_lacks_ends_at_the_node() -> Result<()> {
     {
         let target = SocketAddr::new(lab.target("remote", 80, family)?.ip(), 4444);
         for transport in [Transport::Tcp, Transport::Udp] {
-            let outcome = lab.host(client)?.ask(transport, target, PATIENCE)?;
+            let outcome = lab.host(client)?.ask(transport, target, TIMEOUT)?;
             assert_eq!(outcome, Outcome::Refused, "{client} -> {target}, {transport:?}");
         }
     }
@@ -99,15 +99,15 @@ fn an_external_ip_of_another_host_keeps_its_other_ports_and_its_open_connections
     let older = Family::ALL.map(|family| {
         [20_000, 40_000].map(|port| node.open(Transport::Tcp, Some(port), at(family, 80)).unwrap())
     });
-    older.iter().flatten().try_for_each(|connection| connection.ask(PATIENCE)?.answer().map(drop))?;
+    older.iter().flatten().try_for_each(|connection| connection.ask(TIMEOUT)?.answer().map(drop))?;
 
     lab.save("shared.yaml", &service_at(OUTSIDE, 80, far.address))?;
     for (family, older) in Family::ALL.into_iter().zip(older) {
         wait_for_route(&lab, at(family, 80))?;
-        assert_eq!(node.ask(Transport::Tcp, at(family, 80), PATIENCE)?.answer()?.server, "far");
-        assert_eq!(node.ask(Transport::Tcp, at(family, 81), PATIENCE)?.answer()?.server, "outside");
+        assert_eq!(node.ask(Transport::Tcp, at(family, 80), TIMEOUT)?.answer()?.server, "far");
+        assert_eq!(node.ask(Transport::Tcp, at(family, 81), TIMEOUT)?.answer()?.server, "outside");
         for connection in older {
-            assert_eq!(connection.ask(PATIENCE)?.answer()?.server, "outside");
+            assert_eq!(connection.ask(TIMEOUT)?.answer()?.server, "outside");
         }
     }
     Ok(())
@@ -122,7 +122,7 @@ fn a_backend_may_have_its_frontends_address_and_port() -> Result<()> {
         let target = SocketAddr::new(in_family(family, OUTSIDE), 80);
         wait_for_route(&lab, target)?;
         for transport in [Transport::Tcp, Transport::Udp] {
-            assert_eq!(lab.host("node-a")?.ask(transport, target, PATIENCE)?.answer()?.server, "outside");
+            assert_eq!(lab.host("node-a")?.ask(transport, target, TIMEOUT)?.answer()?.server, "outside");
         }
     }
     Ok(())
@@ -261,14 +261,14 @@ fn an_open_connection_outlives_the_coming_and_going_of_its_route() -> Result<()>
         let in_family = |family| {
             let connection =
                 lab.host("node-a")?.open(Transport::Tcp, None, lab.target("remote", 80, family)?)?;
-            Ok((connection.ask(PATIENCE)?.answer()?.peer, connection))
+            Ok((connection.ask(TIMEOUT)?.answer()?.peer, connection))
         };
         Family::ALL.into_iter().map(in_family).collect::<Result<Vec<_>>>()
     };
     let server_speaks = |lab: &Lab, connections: Vec<(SocketAddr, Connection)>| {
         connections.into_iter().try_for_each(|(peer, connection)| {
             lab.host("far")?.speak_to(peer)?;
-            connection.listen(PATIENCE)?.answer().and_then(|_| connection.ask(PATIENCE)?.answer()).map(drop)
+            connection.listen(TIMEOUT)?.answer().and_then(|_| connection.ask(TIMEOUT)?.answer()).map(drop)
         })
     };
     let connections = open(&lab)?;
@@ -293,7 +293,7 @@ fn a_socket_that_is_bound_to_the_uplink_is_answered() -> Result<()> {
     for (service, family) in ["remote", "remote@lb"].into_iter().flat_map(|it| Family::ALL.map(|f| (it, f))) {
         let socket = node.run(|| UdpSocket::bind((in_family(family, Node::A.address()), 0)))?;
         setsockopt(&socket, BindToDevice, &UPLINK.into())?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
         socket.send_to(b"who\n", lab.target(service, 80, family)?)?;
         socket.recv(&mut [0; 256]).with_context(|| format!("{service} in {family:?}"))?;
     }

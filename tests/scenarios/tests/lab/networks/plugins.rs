@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Family, Network, PATIENCE, SILENCE, Transport, Xdp, eventually};
+use tidegate_lab::{Family, Network, SILENCE, TIMEOUT, Transport, Xdp, eventually};
 use tidegate_scenarios::Lab;
 
 use super::big_packets::{datagrams_arrive_whole, transfers_arrive_whole};
@@ -102,8 +102,8 @@ fn serves_the_node(network: Network) -> Result<()> {
     for (service, family) in ["local", "remote"].into_iter().flat_map(|name| Family::ALL.map(|f| (name, f))) {
         super::transfer(lab.host("node-a")?, lab.target(service, 80, family)?)?;
     }
-    a_cache_on_the_node_takes_over_a_cluster_ip(&mut lab).context("S13")?;
-    a_pod_starts_while_the_agent_is_down(&mut lab).context("S12")
+    a_cache_on_the_node_takes_over_a_cluster_ip(&mut lab).context("with a cache on the node")?;
+    a_pod_starts_while_the_agent_is_down(&mut lab).context("with the agent down")
 }
 
 /// The node has routed it to its default gateway before a backend is chosen.
@@ -111,7 +111,7 @@ fn a_first_datagram_waits_for_its_next_hop(lab: &Lab) -> Result<()> {
     let node = lab.host("node-a")?;
     for (service, family) in ["local", "remote"].into_iter().flat_map(|name| Family::ALL.map(|f| (name, f))) {
         node.netns.ip("neighbour flush all")?;
-        let outcome = node.ask(Transport::Udp, lab.target(service, 80, family)?, PATIENCE)?;
+        let outcome = node.ask(Transport::Udp, lab.target(service, 80, family)?, TIMEOUT)?;
         outcome.answer().with_context(|| format!("{service} in {family:?}, with no neighbour known"))?;
     }
     Ok(())
@@ -170,7 +170,7 @@ fn a_pod_starts_while_the_agent_is_down(lab: &mut Lab) -> Result<()> {
         for family in Family::ALL {
             for transport in [Transport::Udp, Transport::Tcp] {
                 let target = lab.target(service, 53, family)?;
-                let answer = pod.ask(transport, target, PATIENCE)?.answer();
+                let answer = pod.ask(transport, target, TIMEOUT)?.answer();
                 assert_eq!(
                     answer.with_context(|| format!("{service}, {transport:?} to {target}"))?.server,
                     backend

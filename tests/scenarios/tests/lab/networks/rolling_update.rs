@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Cluster, Family, Host, Network, PATIENCE, Transport, Xdp};
+use tidegate_lab::{Cluster, Family, Host, Network, TIMEOUT, Transport, Xdp};
 use tidegate_scenarios::Lab;
 
 const PAUSE: Duration = Duration::from_millis(20);
@@ -81,9 +81,9 @@ fn keep_asking(targets: &[(&Host, SocketAddr)], between_rounds: Receiver<()>) ->
     for round in 0..MOST_ROUNDS {
         for (&(client, target), flow) in targets.iter().zip(&lasting) {
             for (kind, outcome) in [
-                ("TCP", client.ask(Transport::Tcp, target, PATIENCE)?),
-                ("UDP", client.ask(Transport::Udp, target, PATIENCE)?),
-                ("the lasting flow", flow.ask(PATIENCE)?),
+                ("TCP", client.ask(Transport::Tcp, target, TIMEOUT)?),
+                ("UDP", client.ask(Transport::Udp, target, TIMEOUT)?),
+                ("the lasting flow", flow.ask(TIMEOUT)?),
             ] {
                 let answer =
                     outcome.answer().with_context(|| format!("round {round}: {kind} to {target}"))?;

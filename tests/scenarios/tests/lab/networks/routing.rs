@@ -5,7 +5,7 @@ use std::net::{SocketAddr, UdpSocket};
 use anyhow::{Context, Result, ensure};
 use tidegate_lab::address::{LOAD_BALANCERS, Node, OUTSIDE, Range, WIRE, in_family};
 use tidegate_lab::{
-    Cable, Family, Host, Neighbour, Network, PATIENCE, SILENCE, Transport, UPLINK, Xdp, eventually, output_of,
+    Cable, Family, Host, Neighbour, Network, SILENCE, TIMEOUT, Transport, UPLINK, Xdp, eventually, output_of,
 };
 use tidegate_scenarios::Lab;
 
@@ -46,7 +46,7 @@ fn wait_for_answers(client: &Host, server: &str) -> Result<()> {
             Ok(())
         };
         eventually(|| ask(Transport::Udp, SILENCE))?;
-        ask(Transport::Tcp, PATIENCE)?;
+        ask(Transport::Tcp, TIMEOUT)?;
     }
     Ok(())
 }
@@ -122,7 +122,7 @@ fn replies_follow_a_connection_that_moves_to_another_card() -> Result<()> {
     for gateway in [SIDE_LINK.host(1), Node::A.address(), SIDE_LINK.host(1)] {
         outside.ip(&format!("route replace {} via {gateway}", LOAD_BALANCERS.cidr(Family::V4)))?;
         for (service, connection) in &connections {
-            connection.ask(PATIENCE)?.answer().with_context(|| format!("{service} by {gateway}"))?;
+            connection.ask(TIMEOUT)?.answer().with_context(|| format!("{service} by {gateway}"))?;
         }
     }
     Ok(())
@@ -168,7 +168,7 @@ fn next_hop_changes_in_silence(lab: &Lab, reachable_ms: &str) -> Result<()> {
     let open =
         |family| lab.cluster.outside.open(Transport::Udp, None, lab.target("remote@node-a", 80, family)?);
     let flows = [open(Family::V4)?, open(Family::V6)?];
-    flows.iter().try_for_each(|flow| flow.ask(PATIENCE)?.answer().map(drop))?;
+    flows.iter().try_for_each(|flow| flow.ask(TIMEOUT)?.answer().map(drop))?;
 
     // The next hop never asks for the node's address, which would give its own away.
     let mac = node.ip(&format!("-brief link show {UPLINK}"))?;
@@ -239,7 +239,7 @@ fn no_reply_leaves_in_clear_whose_service_address_an_ipsec_policy_covers() -> Re
         let template = format!("tmpl src {own} dst {other} proto esp mode tunnel");
         for service in ["local@lb", "remote@lb"] {
             let target = lab.target(service, 80, family)?;
-            outside.ask(Transport::Udp, target, PATIENCE)?.answer()?;
+            outside.ask(Transport::Udp, target, TIMEOUT)?.answer()?;
             node.ip(&format!("xfrm policy add src {} dst {other} dir out {template}", target.ip()))?;
             eventually(|| {
                 ensure!(outside.ask(Transport::Udp, target, SILENCE)?.answer().is_err(), "{target} answers");

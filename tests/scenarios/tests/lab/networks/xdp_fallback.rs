@@ -1,4 +1,4 @@
-//! C7: XDP cannot be had on an uplink.
+//! XDP cannot be had on an uplink.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;

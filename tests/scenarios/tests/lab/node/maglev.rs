@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use tidegate_lab::address::Node;
-use tidegate_lab::{Family, PATIENCE, Transport, Xdp, output_of};
+use tidegate_lab::{Family, TIMEOUT, Transport, Xdp, output_of};
 use tidegate_scenarios::Lab;
 
 use super::{assert_applies, lose_kernel_state, wait_for_snapshot};
@@ -34,9 +34,9 @@ fn a_udp_flow_that_moves_keeps_its_backend_and_a_tcp_connection_ends() -> Result
         |node: Node| outside.netns.ip(&format!("route replace {} via {}", target.ip(), node.address()));
     route_by(Node::A)?;
     let flows = (0..40).map(|_| outside.open(Transport::Udp, None, target)).collect::<Result<Vec<_>>>()?;
-    let answers = || flows.iter().map(|flow| flow.ask(PATIENCE)?.answer()).collect::<Result<Vec<_>>>();
+    let answers = || flows.iter().map(|flow| flow.ask(TIMEOUT)?.answer()).collect::<Result<Vec<_>>>();
     let (before, connection) = (answers()?, outside.open(Transport::Tcp, None, target)?);
-    connection.ask(PATIENCE)?.answer()?;
+    connection.ask(TIMEOUT)?.answer()?;
     assert_eq!(BTreeSet::from_iter(before.iter().map(|answer| &answer.server)).len(), 3);
 
     route_by(Node::B)?;
@@ -44,6 +44,6 @@ fn a_udp_flow_that_moves_keeps_its_backend_and_a_tcp_connection_ends() -> Result
         assert_eq!(before.server, after.server);
         assert_ne!(before.peer.ip(), after.peer.ip(), "the flow has not moved");
     }
-    assert!(connection.ask(PATIENCE)?.answer().is_err());
+    assert!(connection.ask(TIMEOUT)?.answer().is_err());
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::net::{SocketAddr, UdpSocket};
 
 use anyhow::{Result, ensure};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Family, Network, PATIENCE, SILENCE, eventually, output_of};
+use tidegate_lab::{Family, Network, SILENCE, TIMEOUT, eventually, output_of};
 use tidegate_scenarios::Lab;
 
 use super::{has_line, printed, restart, send, shop, shop_on};
@@ -16,7 +16,7 @@ const ONLY_81: &str =
 fn audit_mode_lets_through_what_it_reports() -> Result<()> {
     let mut lab = shop(&["--policy-audit"])?;
     for target in ["shop", "client"] {
-        assert_eq!(send(&lab, "stranger", target, PATIENCE)?, 2);
+        assert_eq!(send(&lab, "stranger", target, TIMEOUT)?, 2);
     }
     let table = printed(&lab, "policies")?;
     assert!(has_line(&table, &["Would drop", " 4 policy_egress", " 4 policy_ingress"]), "{table}");
@@ -73,14 +73,14 @@ fn netfilter_sees_the_copied_mark() -> Result<()> {
     let nft = |lab: &Lab, line| output_of(lab.cluster.node(Node::A).netns.command("nft").arg(line));
     nft(&lab, rules)?;
     // Only the stranger has an egress rule to mark its packets.
-    assert_eq!([send(&lab, "client", "shop", PATIENCE)?, send(&lab, "stranger", "shop", SILENCE)?], [2, 0]);
+    assert_eq!([send(&lab, "client", "shop", TIMEOUT)?, send(&lab, "stranger", "shop", SILENCE)?], [2, 0]);
     let listed = nft(&lab, "list table inet marks")?;
     assert!(listed.contains("counter packets 2 "), "{listed}");
     Ok(())
 }
 
 #[test]
-fn p18_only_the_pods_that_the_operator_names_may_send_from_other_addresses() -> Result<()> {
+fn only_the_pods_that_the_operator_names_may_send_from_other_addresses() -> Result<()> {
     let mut lab = shop(&["--policy-any-source", "default:name in (client)", "--policy-any-source", "vpn"])?;
     // The node would not answer an ARP request from the other address.
     lab.expect(&["client -> web:81/tcp = web", "stranger -> web:81/tcp = web"])?;

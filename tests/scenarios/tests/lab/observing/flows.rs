@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tidegate::bpf::{LEASE, uptime};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Daemon, Family, PATIENCE, SILENCE, eventually};
+use tidegate_lab::{Daemon, Family, SILENCE, TIMEOUT, eventually};
 use tidegate_scenarios::Lab;
 
 use super::{has_line, json, printed, send, shop};
@@ -111,7 +111,7 @@ fn two_listeners_each_hear_what_they_asked_for() -> Result<()> {
     })?;
     let everything = Listener::start(&lab, "text", "-n default --limit 8")?;
     let denials = Listener::start(&lab, "json", "--verdict deny --pod default/stranger --limit 2 -o json")?;
-    assert_eq!([send(&lab, "client", "shop", PATIENCE)?, send(&lab, "stranger", "shop", SILENCE)?], [2, 0]);
+    assert_eq!([send(&lab, "client", "shop", TIMEOUT)?, send(&lab, "stranger", "shop", SILENCE)?], [2, 0]);
 
     let text = everything.finish()?;
     for words in [

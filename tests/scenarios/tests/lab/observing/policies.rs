@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tidegate_lab::address::Node;
-use tidegate_lab::{PATIENCE, SILENCE, eventually};
+use tidegate_lab::{SILENCE, TIMEOUT, eventually};
 use tidegate_scenarios::Lab;
 
 use super::{has_line, json, printed, restart, send, shop};
@@ -21,7 +21,7 @@ fn web_policy(lab: &Lab) -> Result<Value> {
 fn a_rule_counts_its_traffic_through_a_restart_until_it_goes() -> Result<()> {
     let mut lab = shop(&[])?;
     // A request and its answer, in each family.
-    assert_eq!([send(&lab, "client", "shop", PATIENCE)?, send(&lab, "stranger", "shop", SILENCE)?], [2, 0]);
+    assert_eq!([send(&lab, "client", "shop", TIMEOUT)?, send(&lab, "stranger", "shop", SILENCE)?], [2, 0]);
     for turn in 0..2 {
         let policy = web_policy(&lab)?;
         assert_eq!([&policy["pods"], &policy["isolates"]], [&json!(["default/web"]), &json!(["ingress"])]);

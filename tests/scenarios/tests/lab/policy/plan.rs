@@ -32,7 +32,7 @@ fn plan(lab: &Lab, change: &str) -> Result<(i32, Value)> {
 }
 
 /// Each line stands for one connection in each family.
-fn fates(plan: &Value) -> Vec<String> {
+fn effects(plan: &Value) -> Vec<String> {
     let line = |it: &Value| {
         let cells = [
             &it["fate"],
@@ -60,13 +60,16 @@ fn it_names_what_the_change_then_cuts_and_changes_nothing() -> Result<()> {
     let before = operations(&lab)?;
 
     let (code, audited) = plan(&lab, &NO_STRANGERS.replace("false", "true"))?;
-    assert_eq!(fates(&audited), ["would_drop 1 stranger far 81 null", "would_drop 1 stranger near 8080 web"]);
+    assert_eq!(
+        effects(&audited),
+        ["would_drop 1 stranger far 81 null", "would_drop 1 stranger near 8080 web"]
+    );
     assert_eq!(code, 0);
     assert_eq!(plan(&lab, &NO_STRANGERS.replace("from", "form"))?.0, 1);
     assert_eq!(run(&lab, Node::A, "plan", "--delete default/netpol/absent")?.0, 1);
     let (code, forecast) = plan(&lab, NO_STRANGERS)?;
     assert_eq!(
-        fates(&forecast),
+        effects(&forecast),
         ["cut 1 stranger far 81 null", "cut 1 stranger near 8080 web"],
         "{forecast:#}"
     );
@@ -95,7 +98,7 @@ fn it_names_what_the_change_then_cuts_and_changes_nothing() -> Result<()> {
 
     // As under `kubectl apply`, the pod keeps its address and the Service its own.
     let (code, relabelled) = plan(&lab, "{apiVersion: v1, kind: Pod, metadata: {name: client}}")?;
-    assert_eq!((code, fates(&relabelled)), (3, vec!["cut 1 client near 8080 web".into()]));
+    assert_eq!((code, effects(&relabelled)), (3, vec!["cut 1 client near 8080 web".into()]));
     let ports = "[{name: tcp-80, port: 80}, {name: udp-80, port: 80, protocol: UDP}]";
     let (_, same) = plan(
         &lab,
@@ -117,7 +120,7 @@ fn an_agent_that_keeps_connections_cuts_none() -> Result<()> {
     lab.expect(&OPEN[..2])?;
 
     let (code, forecast) = plan(&lab, NO_STRANGERS)?;
-    assert_eq!((code, fates(&forecast)), (0, vec!["kept 1 stranger near 8080 web".into()]));
+    assert_eq!((code, effects(&forecast)), (0, vec!["kept 1 stranger near 8080 web".into()]));
     lab.save("change.yaml", NO_STRANGERS)?;
     await_reason(&lab, "stranger", "near", 8080, "isolated by")?;
     lab.expect(&OPEN[..2])

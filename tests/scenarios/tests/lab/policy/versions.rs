@@ -54,7 +54,7 @@ fn stays_in_force(lab: &mut Lab, problem: &str) -> Result<()> {
 }
 
 #[test]
-fn e4_a_policy_goes_only_with_its_crd() -> Result<()> {
+fn a_policy_goes_only_with_its_crd() -> Result<()> {
     let mut lab = Lab::with_api_server(Xdp::Off)?;
     lab.play(SHOP)?;
     lab.agents[Node::B as usize].kill();

@@ -8,7 +8,7 @@ use tidegate::bpf::{FlowTable, KernelStore, State};
 use tidegate_common::table::Group;
 use tidegate_core::{MapId, Tables};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Agent, ApiServer, Family, PATIENCE, Transport, eventually, output_of, tidegate_binary};
+use tidegate_lab::{Agent, ApiServer, Family, TIMEOUT, Transport, eventually, output_of, tidegate_binary};
 use tidegate_scenarios::{Lab, Traffic};
 
 use super::{Pins, agent, map, restart, start, under_traffic};
@@ -19,7 +19,7 @@ fn capacities_change_and_maps_fill_up_with_nothing_lost() -> Result<()> {
         every_map_is_resized_though_agents_are_killed_on_the_way(agent(lab), traffic)?;
         what_old_programs_do_in_between_is_carried_over(lab)?;
         shrinking_below_what_is_in_use_is_refused(agent(lab))?;
-        c4_a_full_map_leaves_the_old_state_whole(lab, traffic)
+        a_full_map_leaves_the_old_state_whole(lab, traffic)
     };
     under_traffic(test).map(drop)
 }
@@ -99,7 +99,7 @@ fn what_old_programs_do_in_between_is_carried_over(lab: &mut Lab) -> Result<()> 
     };
     let target = lab.target("remote", 80, Family::V4)?;
     let closing = lab.host("client")?.open(Transport::Tcp, Some(CLOSING_PORT), target)?;
-    closing.ask(PATIENCE)?.answer()?;
+    closing.ask(TIMEOUT)?.answer()?;
 
     // With no API server to list from, it pins a new table and gets no further.
     let api = ApiServer::new(&lab.cluster)?;
@@ -138,7 +138,7 @@ fn shrinking_below_what_is_in_use_is_refused(agent: &mut Agent) -> Result<()> {
     Ok(())
 }
 
-fn c4_a_full_map_leaves_the_old_state_whole(lab: &mut Lab, traffic: &Traffic) -> Result<()> {
+fn a_full_map_leaves_the_old_state_whole(lab: &mut Lab, traffic: &Traffic) -> Result<()> {
     let frontends = map(agent(lab), "frontends")?.count()?;
     restart(agent(lab), &[&format!("--map-capacity=frontends={frontends}")])?;
     lab.change(
