@@ -3,13 +3,15 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use tidegate_core::model::Direction;
+
 use crate::answer::Answer;
-use crate::flows::{News, Poll, Thing};
+use crate::flows::{self, News, Poll, Thing};
 use crate::plan::{Change, Forecast};
 use crate::question::Question;
 use crate::sandbox::Sandbox;
 use crate::server::Reply;
-use crate::{VERSION, policies, services, status};
+use crate::{VERSION, history, policies, services, status};
 
 /// A request. On the wire it is its fields, and [`Self::NAME`] in the field `command`.
 pub trait Command: Serialize {
@@ -52,6 +54,11 @@ commands! {
     "verdicts" since 1: Verdicts(Poll) -> Result<News, String>;
     "whatif" since 1: Explain(Explain) -> Attempt<Answer>;
     "whatif" since 1: Plan(Plan) -> Attempt<Forecast>;
+    "plan" since 2: PlanWithHistory(PlanWithHistory) -> Attempt<Forecast>;
+    "history" since 2: History(History) -> Attempt<history::History>;
+    "progress" since 2: Progress(Progress) -> policies::Progress;
+    "isolation" since 2: Isolation(Isolation) -> Vec<Vec<flows::Isolator>>;
+    "flags" since 2: Flags(Flags) -> Vec<String>;
 }
 
 /// Asks for the agent's [`VERSION`]. It is answered while the agent's loop is busy, too.
@@ -99,6 +106,37 @@ pub struct Plan {
     #[serde(rename = "plan")]
     pub change: Change,
 }
+
+/// As [`Plan`], and also judges the paths that were used in the last `seconds`.
+#[derive(Serialize, Deserialize)]
+pub struct PlanWithHistory {
+    pub change: Change,
+    /// For the objects that name none.
+    pub namespace: Option<String>,
+    pub seconds: u64,
+}
+
+/// The paths that were used in the last `seconds`.
+#[derive(Serialize, Deserialize)]
+pub struct History {
+    pub seconds: u64,
+}
+
+/// Whether this very version of a policy is in force. It is the whole object, as the API server gave it.
+#[derive(Serialize, Deserialize)]
+pub struct Progress {
+    pub policy: serde_json::Value,
+}
+
+/// The NetworkPolicies that isolate the pod behind each veth. At most [`crate::flows::BATCH`] are answered, in order.
+#[derive(Serialize, Deserialize)]
+pub struct Isolation {
+    pub of: Vec<(u32, Direction)>,
+}
+
+/// The agent's command line, from after the word `agent`.
+#[derive(Serialize, Deserialize)]
+pub struct Flags {}
 
 /// The answer to a command that the agent works on one at a time.
 #[derive(Serialize, Deserialize)]

@@ -62,6 +62,13 @@ pub enum Thing {
     Rule(u32),
 }
 
+/// A NetworkPolicy that isolates a pod.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Isolator {
+    pub policy: String,
+    pub audited: bool,
+}
+
 /// Asks for the verdicts since the last poll, and renews the lease that makes the programs report them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Poll {

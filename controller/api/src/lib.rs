@@ -12,6 +12,7 @@ pub mod answer;
 pub mod client;
 pub mod command;
 pub mod flows;
+pub mod history;
 pub mod plan;
 pub mod policies;
 pub mod question;

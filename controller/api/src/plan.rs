@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::answer::Party;
+use crate::history::{self, Gap, Usage};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Change {
@@ -20,6 +21,11 @@ pub struct Forecast {
     /// How many connections would be cut. `None` if none was looked at.
     pub cut: Option<usize>,
     pub connections: Vec<Affected>,
+    /// The paths of the history that the change would deny. `None` if there is no history to judge.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub history: Option<Vec<LostPath>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gaps: Vec<Gap>,
     pub notes: Vec<String>,
     pub problems: Vec<String>,
 }
@@ -43,6 +49,28 @@ pub struct Affected {
     pub port: u16,
     pub service: Option<String>,
     pub reason: String,
+}
+
+/// A path that was used, is allowed now, and would not be after the change.
+#[derive(Serialize, Deserialize)]
+pub struct LostPath {
+    #[serde(rename = "fate")]
+    pub effect: Effect,
+    pub client: history::Party,
+    pub server: history::Party,
+    pub protocol: String,
+    pub port: u16,
+    pub service: Option<String>,
+    #[serde(flatten)]
+    pub usage: Usage,
+    pub reason: String,
+}
+
+impl Forecast {
+    /// Whether it would cut an open connection, or deny a path that was used.
+    pub fn denies_traffic(&self) -> bool {
+        self.cut.unwrap_or(0) > 0 || self.history.iter().flatten().any(|path| path.effect == Effect::Cut)
+    }
 }
 
 /// The worst comes first.

@@ -41,3 +41,15 @@ pub struct Rule {
     pub packets: Option<u64>,
     pub bytes: Option<u64>,
 }
+
+/// How far one node is with a version of a policy.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Progress {
+    /// It is in the maps, and these pods of the node, which it selects, have their hooks.
+    InForce { pods: Vec<String> },
+    /// Why not yet.
+    Pending(String),
+    /// Why waiting will not help.
+    Refused(String),
+}

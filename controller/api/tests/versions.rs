@@ -75,6 +75,7 @@ fn current_agent(state_dir: &Path) -> mpsc::Receiver<&'static str> {
                 Call::Verdicts(..) => "verdicts",
                 Call::Explain(..) => "explain",
                 Call::Plan(..) => "plan",
+                _ => "a later command",
             });
         }
     });

@@ -280,7 +280,13 @@ impl Engine {
 
     /// The enforced NetworkPolicies that isolate the pod, in order of name.
     pub fn isolating_policies(&self, interface: InterfaceIndex, direction: Direction) -> Vec<Name> {
-        self.policy.index.isolating_policies(interface, direction)
+        let all = self.isolators(interface, direction).into_iter();
+        all.filter(|(_, is_audited)| !is_audited).map(|(name, _)| name.clone()).collect()
+    }
+
+    /// Every NetworkPolicy that isolates the pod, in order of name, with whether it is only audited.
+    pub fn isolators(&self, interface: InterfaceIndex, direction: Direction) -> Vec<(&Name, bool)> {
+        self.policy.index.isolators(interface, direction)
     }
 
     /// In order of veth.

@@ -245,6 +245,19 @@ pub struct Pod {
     pub ports: Vec<NamedPort>,
 }
 
+impl Pod {
+    /// The kind and name of the workload that it belongs to, such as a Deployment. `None` for a pod with no controller.
+    pub fn owner(&self) -> Option<(&str, &str)> {
+        self.labels.get(Labels::OWNER)?.split_once('/')
+    }
+
+    /// Released callers build this struct, so it can gain no field. The owner is a label that no selector can name.
+    pub fn set_owner(&mut self, kind: &str, name: &str) {
+        let owner = (Labels::OWNER.into(), smol_str::format_smolstr!("{kind}/{name}"));
+        self.labels = self.labels.0.iter().cloned().chain([owner]).collect();
+    }
+}
+
 /// A namespace without an object has the one label [`Namespace::NAME_LABEL`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Namespace {
@@ -359,7 +372,8 @@ pub struct PeerNode {
     pub addresses: Vec<IpAddr>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Direction {
     Ingress,
     Egress,
@@ -405,12 +419,14 @@ pub enum RulePort {
 pub struct Labels(Box<[(Text, Text)]>);
 
 impl Labels {
+    const OWNER: &str = "owner workload";
+
     pub fn get(&self, key: &str) -> Option<&Text> {
         self.0.binary_search_by(|(other, _)| other.as_str().cmp(key)).ok().map(|found| &self.0[found].1)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &(Text, Text)> {
-        self.0.iter()
+        self.0.iter().filter(|(key, _)| key != Self::OWNER)
     }
 }
 

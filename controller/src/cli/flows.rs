@@ -2,19 +2,22 @@
 
 mod filter;
 mod lines;
+pub mod paths;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
-use filter::Filter;
+pub use filter::Filter;
 use tidegate_api::flows::{BATCH, News, Poll, Row};
 use tidegate_api::{Client, command};
 use tidegate_datapath::bpf::{FlowTable, LEASE};
 
 use super::Query;
+use super::history::Period;
 use super::output::{Format, Table, print_json, print_to_reader};
+use crate::config::parse_duration;
 
 /// The command may share the agent's memory limit, and a full table would not fit.
 const LISTED_ROWS: usize = 10_000;
@@ -29,7 +32,11 @@ pub struct Args {
     #[arg(short, long)]
     follow: bool,
 
-    /// Stop after this many rows [default: 10000, or none with --follow]
+    /// List the paths that were used in this period, up to now, from the history of the last day
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, conflicts_with_all = ["follow", "pod"])]
+    since: Option<Duration>,
+
+    /// Stop after this many rows [default: 10000, or none with --follow or --since]
     #[arg(long, value_name = "ROWS")]
     limit: Option<NonZeroUsize>,
 
@@ -38,6 +45,15 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    if let Some(since) = args.since {
+        let history = Period { since }.read(&args.query.client())?;
+        return paths::print(
+            history,
+            &args.filter,
+            args.limit.map(NonZeroUsize::get),
+            args.query.output.format,
+        );
+    }
     if args.follow { follow(args) } else { list(args) }
 }
 

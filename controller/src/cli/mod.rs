@@ -5,8 +5,11 @@ mod apply;
 mod cleanup;
 mod cni;
 mod doctor;
+mod draft;
 pub mod explain;
 mod flows;
+mod graph;
+mod history;
 mod log;
 mod manual;
 mod offline;
@@ -60,6 +63,12 @@ enum Command {
     Explain(explain::Args),
     /// Show what a change would write, and which open connections it would cut
     Plan(plan::Args),
+    /// Write the least NetworkPolicies that allow the traffic in the history
+    #[command(after_help = "Example:\n  sudo tidegate draft -n shop > policies.yaml")]
+    Draft(draft::Args),
+    /// Draw the workloads and their traffic, from the history
+    #[command(after_help = "Example:\n  sudo tidegate graph -n shop > shop.svg")]
+    Graph(graph::Args),
     /// Check whether this node can run an agent with these flags, and say what to do if not
     #[command(after_help = "Example:\n  sudo tidegate doctor")]
     Doctor(Box<doctor::Args>),
@@ -134,6 +143,8 @@ impl Cli {
             Command::Services(query) => services::run(&query),
             Command::Policies(query) => policies::run(&query),
             Command::Flows(args) => flows::run(&args),
+            Command::Draft(args) => draft::run(&args),
+            Command::Graph(args) => graph::run(&args),
             Command::Explain(args) => explain::run(args),
             Command::Cleanup { folders, stay: false } => cleanup::run(&folders),
             Command::Cleanup { folders, stay: true } => cleanup::run_and_stay(&folders),

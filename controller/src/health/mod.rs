@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::any;
-use k8s_openapi::jiff::Timestamp;
+use jiff::Timestamp;
 use prometheus::IntCounterVec;
 use serde::Serialize;
 

@@ -75,9 +75,9 @@ impl fmt::Display for Miss {
 }
 
 impl Index {
-    pub(crate) fn isolating_policies(&self, interface: InterfaceIndex, direction: Direction) -> Vec<Name> {
+    pub(crate) fn isolators(&self, interface: InterfaceIndex, direction: Direction) -> Vec<(&Name, bool)> {
         let policies = self.policies_on(interface, direction).into_iter();
-        policies.filter(|it| it.spec.isolates() && !it.spec.audited).map(|it| it.name.clone()).collect()
+        policies.filter(|it| it.spec.isolates()).map(|it| (&it.name, it.spec.audited)).collect()
     }
 
     pub(crate) fn isolation(&self, question: &Question) -> Vec<Isolation> {

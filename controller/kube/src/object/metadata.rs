@@ -21,6 +21,30 @@ pub(super) struct Metadata {
     pub annotations: Annotations,
     pub creation_timestamp: Time,
     pub deletion_timestamp: Option<Time>,
+    /// A `Value`, so that a bad one cannot cost a pod its policy.
+    owner_references: Value,
+}
+
+impl Metadata {
+    /// The kind and name of a pod's workload. A ReplicaSet's Deployment and a Job's CronJob are known by the
+    /// names that their controllers make, since the agent watches neither.
+    pub(super) fn workload(&self) -> Option<(&str, &str)> {
+        let owner = self.owner_references.as_array()?.iter().find(|it| it["controller"] == true)?;
+        let (kind, name) = (owner["kind"].as_str()?, owner["name"].as_str()?);
+        let (base, suffix) = name.rsplit_once('-').unwrap_or_default();
+        // A CronJob's suffix is its scheduled time, in minutes since 1970.
+        let is_minutes =
+            suffix.len() == 8 && suffix.starts_with(['2', '3', '4']) && suffix.parse::<u32>().is_ok();
+        match kind {
+            "ReplicaSet" if self.labels.get("pod-template-hash").is_some_and(|hash| hash == suffix) => {
+                Some(("Deployment", base))
+            }
+            "Job" if is_minutes => Some(("CronJob", base)),
+            // The mirror of a static pod.
+            "Node" => None,
+            _ => Some((kind, name)),
+        }
+    }
 }
 
 /// Those that are read. A `Value` cannot fail to decode, so a bad one does not reject its object.

@@ -108,13 +108,14 @@ pub(super) fn convert(
             protocol: port.protocol.0,
             port: port.container_port.0,
         });
+    let owner = metadata.workload().map(|(kind, name)| (kind.to_owned(), name.to_owned()));
     // The runtime knows a static pod by kubelet's own uid, not by that of its mirror in the API.
     let uid = [metadata.annotations.mirror_of, metadata.uid].into_iter().find(|uid| !uid.is_empty());
     let mut labels = metadata.labels;
     if is_local && addresses.is_empty() && !scope.drafts && !metadata.annotations.egress_bandwidth.is_null() {
         labels.insert(SHAPED.into(), String::new());
     }
-    let pod = Pod {
+    let mut pod = Pod {
         uid: is_local.then(|| uid.unwrap_or_default().into()),
         created: metadata.creation_timestamp.0,
         terminating: metadata.deletion_timestamp.is_some(),
@@ -122,6 +123,9 @@ pub(super) fn convert(
         addresses,
         ports: ports.collect(),
     };
+    if let Some((kind, name)) = owner {
+        pod.set_owner(&kind, &name);
+    }
     Ok((Some(pod), placement))
 }
 

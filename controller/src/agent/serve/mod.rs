@@ -12,7 +12,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use tidegate_api::command::Call;
-use tidegate_api::flows::{BATCH, Thing};
+use tidegate_api::flows::{BATCH, Isolator, Thing};
 use tidegate_common::{InterfaceIndex, RuleId};
 use tidegate_core::Engine;
 use tidegate_core::model::{Name, Protocol};
@@ -43,6 +43,18 @@ impl Handlers {
             Call::Names(names, reply) => {
                 reply.send(&names.of.iter().take(BATCH).map(|it| name(engine, it)).collect())
             }
+            Call::Flags(_, reply) => {
+                let flags = std::env::args_os().skip(2);
+                reply.send(&flags.map(|flag| flag.to_string_lossy().into()).collect());
+            }
+            Call::Isolation(request, reply) => {
+                let isolators = |&(id, direction)| {
+                    let policies = engine.isolators(InterfaceIndex { id }, direction).into_iter();
+                    policies.map(|(name, audited)| Isolator { policy: name.to_string(), audited }).collect()
+                };
+                reply.send(&request.of.iter().take(BATCH).map(isolators).collect());
+            }
+            Call::PlanWithHistory(..) | Call::History(..) | Call::Progress(..) => {}
             Call::Verdicts(poll, reply) => self.verdicts.answer(poll, reply),
             Call::Explain(request, reply) => explain::explain(syncer, request.question, reply),
             Call::Plan(request, reply) => explain::plan(syncer, self.reader.clone(), request.change, reply),

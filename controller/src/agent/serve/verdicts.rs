@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
-use k8s_openapi::jiff::Timestamp;
+use jiff::Timestamp;
 use tidegate_api::flows::{News, Poll, Position, Row};
 use tidegate_api::server::Reply;
 use tidegate_common::Event;

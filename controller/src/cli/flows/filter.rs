@@ -2,6 +2,7 @@
 
 use ipnet::IpNet;
 use tidegate_api::flows::{End, Named, Row, protocol_name};
+use tidegate_api::history::{Entry, Party};
 use tidegate_common::protocol;
 use tidegate_core::connection::Verdict;
 use tidegate_kube::{parse_address, parse_network};
@@ -53,9 +54,6 @@ impl Filter {
     }
 
     pub fn admits(&self, row: &Row) -> bool {
-        fn any<T>(values: &[T], matches: impl FnMut(&T) -> bool) -> bool {
-            values.is_empty() || values.iter().any(matches)
-        }
         let ends = || [&row.client, &row.server].into_iter().chain(&row.service);
         let pods = || {
             [&row.client.name, &row.server.name]
@@ -78,13 +76,37 @@ impl Filter {
                 pods().chain(service).any(|name| name.split('/').next() == Some(wanted))
             })
             && any(&self.service, |wanted| service == Some(wanted))
-            && any(&self.policy, |wanted| {
-                policies().any(|name| name == wanted || name.rsplit('/').next() == Some(wanted))
-            })
+            && any(&self.policy, |wanted| policies().any(|name| is_policy(name, wanted)))
             && any(&self.ip, |range| ends().any(|End { address, .. }| range.contains(address)))
             && any(&self.port, |&port| ends().any(|end| end.port == port))
             && any(&self.protocol, |protocol| *protocol == row.protocol)
     }
+
+    pub fn admits_path(&self, Entry { path, usage }: &Entry) -> bool {
+        let ends = [(&path.client, usage.client_address), (&path.server, usage.server_address)];
+        let namespaces =
+            || ends.iter().filter_map(|(party, _)| party.workload()).map(|it| it.namespace.as_str());
+        let of_service = path.service.as_deref().and_then(|name| name.split('/').next());
+        let overlaps = |range: &IpNet, party: &Party| matches!(party, Party::Block(block) if block.contains(range) || range.contains(block));
+        any(&self.verdict, |&verdict| verdict == path.verdict)
+            && any(&self.namespace, |wanted| namespaces().chain(of_service).any(|it| it == wanted))
+            && any(&self.service, |wanted| path.service.as_ref() == Some(wanted))
+            && any(&self.policy, |wanted| path.policies.iter().any(|name| is_policy(name, wanted)))
+            && any(&self.ip, |range| {
+                ends.iter().any(|(party, last)| range.contains(last) || overlaps(range, party))
+            })
+            && any(&self.port, |&port| port == path.port)
+            && any(&self.protocol, |protocol| *protocol == path.protocol)
+    }
+}
+
+fn any<T>(values: &[T], matches: impl FnMut(&T) -> bool) -> bool {
+    values.is_empty() || values.iter().any(matches)
+}
+
+/// The namespace may be left out.
+fn is_policy(name: &str, wanted: &str) -> bool {
+    name == wanted || name.rsplit('/').next() == Some(wanted)
 }
 
 fn parse_name(text: &str) -> Result<String, &'static str> {

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use k8s_openapi::jiff::SignedDuration;
+use jiff::SignedDuration;
 use tidegate_kube::{parse_address, parse_network};
 
 /// Go's spellings, and those of YAML 1.1.

@@ -16,6 +16,9 @@ pub(super) struct NotedPod {
     addresses: Vec<IpAddr>,
     /// Each with its name and its protocol's number.
     ports: Vec<(String, u8, u16)>,
+    /// As [`Pod::owner`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    owner: Option<(String, String)>,
 }
 
 impl NotedPod {
@@ -26,6 +29,7 @@ impl NotedPod {
             uid: pod.uid.clone(),
             labels: pod.labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
             addresses: pod.addresses.clone(),
+            owner: pod.owner().map(|(kind, name)| (kind.into(), name.into())),
             ports: pod.ports.iter().map(|it| (it.name.to_string(), it.protocol as u8, it.port)).collect(),
         }
     }
@@ -35,13 +39,16 @@ impl NotedPod {
             let protocol = Protocol::from_number(*number)?;
             Some(NamedPort { name: name.into(), protocol, port: *port })
         };
-        let pod = Pod {
+        let mut pod = Pod {
             uid: self.uid.clone(),
             labels: self.labels.clone().into_iter().collect(),
             addresses: self.addresses.clone(),
             ports: self.ports.iter().filter_map(port).collect(),
             ..Pod::default()
         };
+        if let Some((kind, name)) = &self.owner {
+            pod.set_owner(kind, name);
+        }
         (Name::new(&self.namespace, &self.name), pod)
     }
 }
