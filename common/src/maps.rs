@@ -1,7 +1,8 @@
 //! The registry of maps: one row for each, from which every list of names and capacities is derived.
 //!
 //! To add a map, add its row here, declare it in the kernel programs' `kernel/maps.rs`, and, if it is pinned, add
-//! what the layout test prints to `controller/datapath/tests/layouts/`.
+//! what the layout test prints to `controller/datapath/tests/layouts/`. A planned map also needs its key and value
+//! types in the core's `maps.rs`, which does not compile without them.
 
 use core::fmt;
 

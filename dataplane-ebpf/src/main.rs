@@ -1,4 +1,4 @@
-//! Tidegate's kernel programs. Start reading at `hook/`. A module uses only those to its right, or below it:
+//! Tidegate's kernel programs. Start reading at `hook/`. A module uses only those that come after it:
 //!
 //! ```text
 //! hook > flow_cache > host_dnat > forward > conntrack, observe, reject > policy, nat > route, route_cache
