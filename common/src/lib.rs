@@ -14,6 +14,7 @@ pub mod maglev;
 pub mod maps;
 mod net;
 mod observe;
+pub mod paths;
 mod policy;
 mod released;
 pub mod routing;

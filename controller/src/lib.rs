@@ -6,6 +6,7 @@ pub mod cni;
 mod config;
 mod doctor;
 mod health;
+mod history;
 mod http;
 mod metrics;
 mod path;

@@ -1,7 +1,7 @@
 //! Tidegate's kernel programs. Start reading at `hook/`. A module uses only those that come after it:
 //!
 //! ```text
-//! hook > flow_cache > host_dnat > forward > conntrack, observe, reject > policy, nat > route, route_cache
+//! hook > flow_cache > host_dnat > forward > conntrack, observe, reject > history, policy, nat > route, route_cache
 //!      > service > older, parse, crc > kernel > packet > action, checksum, wire
 //! ```
 //!
@@ -21,6 +21,7 @@ cfg_select! {
         mod crc;
         mod flow_cache;
         mod forward;
+        mod history;
         mod hook;
         mod host_dnat;
         #[allow(unsafe_code)]

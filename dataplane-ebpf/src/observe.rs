@@ -1,4 +1,4 @@
-//! Reports policy's verdicts: in counters, to a listener, and in the packet's fwmark.
+//! Reports policy's verdicts: in counters, to a listener, to the history, and in the packet's fwmark.
 
 use core::mem::offset_of;
 
@@ -7,6 +7,7 @@ use tidegate_common::{
     outcome,
 };
 
+use crate::history;
 use crate::kernel::frame::{Frame, Skb};
 use crate::kernel::maps::{RULE_COUNTERS, Table, VERDICT_LEASES, count, send_record, verdict_budget};
 use crate::kernel::{nanoseconds, setting};
@@ -25,6 +26,7 @@ pub fn note(packet: &Packet, flow: &Flow) {
     }
     if packet.judged == Judged::Anew {
         tell_listener(packet, flow);
+        history::record(packet, flow);
     }
 }
 

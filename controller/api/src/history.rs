@@ -103,17 +103,39 @@ pub struct Gap {
 impl History {
     /// Adds up the histories of several nodes.
     pub fn merge(all: impl IntoIterator<Item = Self>) -> Self {
-        let (mut merged, mut paths) = (None::<Self>, BTreeMap::<Path, Usage>::new());
+        let (mut merged, mut all_entries) = (None::<Self>, Vec::new());
         for Self { since, until, paths: entries, gaps } in all {
             let merged = merged.get_or_insert(Self { since, until, ..Self::default() });
             (merged.since, merged.until) = (merged.since.min(since), merged.until.max(until));
             merged.gaps.extend(gaps);
-            for Entry { path, usage } in entries {
-                paths.entry(path).and_modify(|sum| sum.add(usage)).or_insert(usage);
-            }
+            all_entries.extend(entries);
+        }
+        name_strangers(&mut all_entries);
+        let mut paths = BTreeMap::<Path, Usage>::new();
+        for Entry { path, usage } in all_entries {
+            paths.entry(path).and_modify(|sum| sum.add(usage)).or_insert(usage);
         }
         let paths = paths.into_iter().map(|(path, usage)| Entry { path, usage }).collect();
         Self { paths, ..merged.unwrap_or_default() }
+    }
+}
+
+/// A pod that ends before its address reaches the API server is known only on its own node. Its servers' nodes have
+/// the bare address, which the client's own entry for the same connection turns back into its workload.
+fn name_strangers(entries: &mut [Entry]) {
+    let ends = |Entry { path, usage }: &Entry| (usage.client_address, usage.server_address, path.port);
+    let sent = entries
+        .iter()
+        .filter(|it| it.path.direction == Direction::Egress && it.path.client.workload().is_some());
+    let sent = BTreeMap::from_iter(sent.map(|it| (ends(it), (it.path.client.clone(), it.usage.last))));
+    for entry in
+        entries.iter_mut().filter(|it| it.path.client == Party::Block(it.usage.client_address.into()))
+    {
+        // The nodes' clocks may differ.
+        let is_same_time = |last: Timestamp| last.duration_since(entry.usage.last).as_secs().abs() <= 10;
+        if let Some((client, _)) = sent.get(&ends(entry)).filter(|(_, last)| is_same_time(*last)) {
+            entry.path.client = client.clone();
+        }
     }
 }
 

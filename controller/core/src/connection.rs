@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tidegate_common::paths::Use;
 use tidegate_common::{
     Address, DropReason, Flow, FlowKey, InterfaceIndex, Port, Record, RuleId, audit, outcome, progress, side,
 };
@@ -98,6 +99,26 @@ impl Connection {
             is_spoofed: flow.audit == audit::SPOOFED,
             is_exempt: flow.has(Flow::EXEMPT),
             is_picked_up: flow.has(Flow::PICKED_UP),
+        }
+    }
+
+    /// From a slot of `paths`. It stands for all connections on the path, so its client has no port.
+    pub fn of_path(path: &Use) -> Self {
+        let has = |flag| path.flags & flag != 0;
+        Self {
+            protocol: path.protocol,
+            client: SocketAddr::new(path.client.ip(), 0),
+            destination: SocketAddr::new(path.destination.ip(), path.destination_port.number),
+            server: SocketAddr::new(path.server.ip(), path.port.number),
+            pod: Some((path.pod, if has(Use::EGRESS) { Direction::Egress } else { Direction::Ingress })),
+            state: State::New,
+            marks: 0,
+            decision: decision(!has(Use::DENIED), path.rule),
+            audited: (path.audit != audit::NONE)
+                .then(|| decision(path.audit == audit::ALLOWED, path.audited_rule)),
+            is_spoofed: path.audit == audit::SPOOFED,
+            is_exempt: has(Use::EXEMPT),
+            is_picked_up: false,
         }
     }
 

@@ -328,6 +328,19 @@ impl Engine {
         self.policy.index.veth_of(pod)
     }
 
+    /// Whether the event is a policy, and the engine has observed this very version of it.
+    pub fn has_policy(&self, event: &Event) -> bool {
+        match event {
+            Event::NetworkPolicy(name, Some(it)) => {
+                self.policy.has(PolicyKind::NetworkPolicy, name, it.clone())
+            }
+            Event::ClusterPolicy(kind, name, Some(it)) => {
+                self.policy.has(*kind, &Name::new("", name), it.clone())
+            }
+            _ => false,
+        }
+    }
+
     /// Whether the policy maps hold all that has been observed.
     pub fn policy_is_settled(&self) -> bool {
         self.policy.is_settled()

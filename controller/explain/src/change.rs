@@ -8,21 +8,22 @@ use tidegate_core::model::Event;
 use tidegate_kube::manifests::{self, Loaded};
 use tidegate_kube::{Key, Kind, Scope};
 
-/// The objects to apply, and those to delete.
-pub(crate) fn read(change: &Change, node_name: &str) -> Result<(Loaded, Vec<Key>)> {
+/// The objects to apply, and those to delete. `namespace` is for those that name none, and may be empty.
+pub(crate) fn read(change: &Change, node_name: &str, namespace: &str) -> Result<(Loaded, Vec<Key>)> {
     let files = change.files.iter().map(|(label, text)| (label.as_str(), text.as_bytes()));
-    let loaded = manifests::parse_all(files, Scope { node_name, drafts: true });
+    let loaded = manifests::parse_all_in(files, Scope { node_name, drafts: true }, namespace);
     let is_empty = loaded.events.is_empty() && loaded.skipped.is_empty() && loaded.problems.is_empty();
     ensure!(change.files.is_empty() || !is_empty, "the change holds no object of a kind that Tidegate reads");
-    Ok((loaded, change.deletions.iter().map(|text| deletion(text)).collect::<Result<_>>()?))
+    Ok((loaded, change.deletions.iter().map(|text| deletion(text, namespace)).collect::<Result<_>>()?))
 }
 
-fn deletion(text: &str) -> Result<Key> {
+fn deletion(text: &str, namespace: &str) -> Result<Key> {
     let key = Key::parse(text).with_context(|| {
         format!(
             "--delete {text:?}: expected NAMESPACE/KIND/NAME or KIND/NAME, such as shop/networkpolicy/web"
         )
     })?;
+    let key = if text.split('/').count() == 2 { Key::new(key.kind, namespace, &key.name.name) } else { key };
     // The cluster would go on to delete what they hold, in an order that nobody can foresee.
     ensure!(
         !matches!(key.kind, Kind::Namespace | Kind::Node),

@@ -9,6 +9,7 @@ mod explainer;
 mod forecast;
 mod inquiry;
 mod live_plan;
+mod lost_paths;
 mod offline;
 pub mod refusals;
 mod route;

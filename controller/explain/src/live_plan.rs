@@ -5,21 +5,23 @@ use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
+use tidegate_api::history::History;
 use tidegate_api::plan::{Change, Forecast};
 use tidegate_core::Engine;
 use tidegate_core::connection::Connection;
-use tidegate_core::model::{Event, Name};
+use tidegate_core::model::{Event, Name, Text};
 use tidegate_kube::Key;
 use tidegate_kube::manifests::Loaded;
 
 use crate::cuts::{Destination, affected, destination};
 use crate::forecast::forecast;
+use crate::lost_paths::lost_paths;
 use crate::refusals::refusals;
 use crate::route::Places;
 use crate::simulation::Simulation;
 use crate::stand_ins::StandIns;
 
-/// A change, and the open connections that it could cut.
+/// A change, and the traffic that it could cut.
 pub struct Proposal {
     loaded: Loaded,
     deletions: Vec<Key>,
@@ -27,23 +29,30 @@ pub struct Proposal {
     flows: Vec<Connection>,
     peers: BTreeSet<IpAddr>,
     destinations: BTreeSet<Destination>,
+    history: Option<History>,
+    /// Those of the history's workloads.
+    namespaces: BTreeSet<Text>,
 }
 
 /// A proposal, with as much of the agent's engine as it bears on.
 pub struct LivePlan {
     proposal: Proposal,
     before: Simulation,
+    /// The policies that bear on the history.
+    policies: Engine,
     services: BTreeMap<Destination, Name>,
 }
 
 impl Proposal {
-    /// `flows` reads the connections at this node's pods. It is not called for a change that cannot be read.
+    /// `flows` reads the connections at this node's pods. Neither that nor `history` is called for a change that
+    /// cannot be read.
     pub fn new(
-        change: &Change,
+        (change, namespace): (&Change, &str),
         node_name: &str,
+        history: impl FnOnce() -> Result<Option<History>>,
         flows: impl FnOnce() -> Result<Vec<Connection>>,
     ) -> Result<Self> {
-        let (mut loaded, deletions) = crate::change::read(change, node_name)?;
+        let (mut loaded, deletions) = crate::change::read(change, node_name, namespace)?;
         let workloads =
             loaded.events.extract_if(.., |it| matches!(it, Event::Pod(name, _) if is_workload(name)));
         let note = "Workloads are left out: a running agent knows only their pods.";
@@ -51,7 +60,12 @@ impl Proposal {
         let flows = flows()?;
         let peers = flows.iter().map(Connection::peer).collect();
         let destinations = flows.iter().filter_map(destination).collect();
-        Ok(Self { loaded, deletions, notes, flows, peers, destinations })
+        let history = history()?;
+        let parties =
+            history.iter().flat_map(|it| &it.paths).flat_map(|it| [&it.path.client, &it.path.server]);
+        let namespaces =
+            parties.filter_map(|party| Some(party.workload()?.namespace.as_str().into())).collect();
+        Ok(Self { loaded, deletions, notes, flows, peers, destinations, history, namespaces })
     }
 
     pub fn excerpt(mut self, engine: &Engine, places: Places, pod_ranges: &[IpNet]) -> Result<LivePlan> {
@@ -62,7 +76,8 @@ impl Proposal {
             engine.excerpt_for_change(&events, self.peers.iter().filter_map(|it| engine.pod_at(*it)));
         let named = |&asked: &Destination| Some((asked, engine.service_at(asked.0, asked.1)?.clone()));
         let services = self.destinations.iter().filter_map(named).collect();
-        Ok(LivePlan { proposal: self, before: Simulation::of(excerpt, places), services })
+        let policies = engine.excerpt_for_namespaces(&self.namespaces);
+        Ok(LivePlan { proposal: self, policies, before: Simulation::of(excerpt, places), services })
     }
 }
 
@@ -79,8 +94,17 @@ impl LivePlan {
 
     /// `unwatched` are objects that the change needs, and that the agent does not follow yet.
     pub fn finish(self, unwatched: Vec<Event>, keeps_connections: bool) -> Result<Forecast> {
-        let Self { proposal: Proposal { loaded, deletions, mut notes, flows, .. }, mut before, services } =
-            self;
+        let Self {
+            proposal: Proposal { loaded, deletions, mut notes, flows, history, .. },
+            mut before,
+            mut policies,
+            services,
+        } = self;
+        unwatched.iter().for_each(|event| policies.observe(event.clone()));
+        let removals = Vec::from_iter(deletions.iter().map(Key::removal));
+        let change = loaded.skipped.iter().chain(&loaded.events).chain(&removals);
+        let lost = history.as_ref().map(|history| lost_paths(&policies, change, history)).transpose()?;
+        let gaps = history.map(|history| history.gaps).unwrap_or_default();
         before.observe(unwatched);
         // Writes that the agent or the excerpt has yet to make are not the change's.
         before.sync()?;
@@ -99,6 +123,6 @@ impl LivePlan {
 
         let connections =
             affected([&mut before, &mut after], flows, &services, keeps_connections, &mut notes)?;
-        Ok(Forecast { notes, problems, ..forecast(&report, Some(connections)) })
+        Ok(Forecast { notes, problems, history: lost, gaps, ..forecast(&report, Some(connections)) })
     }
 }

@@ -95,11 +95,12 @@ impl Offline<'_> {
     pub fn plan(
         &self,
         manifests: &Path,
-        change: &Change,
+        (change, namespace): (&Change, &str),
         probes: Option<&[&Question]>,
         place: impl Fn(usize) -> String,
     ) -> Result<Forecast> {
-        let (base, (change, deletions)) = (self.load(manifests)?, change::read(change, self.node_name())?);
+        let (base, (change, deletions)) =
+            (self.load(manifests)?, change::read(change, self.node_name(), namespace)?);
         let mut problems: Vec<_> =
             base.problems.iter().chain(&change.problems).map(ToString::to_string).collect();
         let changed = overlay(base.clone(), change, &deletions)?;

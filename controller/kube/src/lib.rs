@@ -12,6 +12,7 @@ mod syntax;
 
 pub use object::{
     Key, Kind, Placement, Scope, Target, Wiring, awaits_shaping, check_label, parse_address, parse_network,
+    read_policy,
 };
 pub use problem::Problem;
 pub use released::printable;

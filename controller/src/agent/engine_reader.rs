@@ -33,6 +33,11 @@ impl Reads {
 }
 
 impl EngineReader {
+    /// Whether the loop has ended.
+    pub fn is_closed(&self) -> bool {
+        self.0.is_closed()
+    }
+
     /// Blocks until the loop has run `read`, which holds up every change meanwhile.
     pub fn read<T: Send + 'static>(&self, read: impl FnOnce(&Engine) -> T + Send + 'static) -> Result<T> {
         let (reply, answer) = oneshot::channel();

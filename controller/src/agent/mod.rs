@@ -7,6 +7,7 @@ mod devices;
 mod enforcement;
 mod engine_reader;
 mod event_loop;
+mod historian;
 mod inbox;
 pub(crate) mod index;
 pub(crate) mod once;
@@ -31,6 +32,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use self::historian::Historian;
 use self::shared::Shared;
 use self::sync::Syncer;
 use self::tasks::{flow_sweep, next_hops, taint};
@@ -70,12 +72,23 @@ pub async fn run(options: Options) -> Result<()> {
         }
         let control = Listener::bind(&options.folders.state_dir, Call::decode)?;
         let (reads, period) = (engine_reader::Reads::default(), options.check_period);
-        let flows = FlowTable::open(pin_dir)?;
-        tasks.spawn(flow_sweep::keep_sweeping(flows, reads.reader(), period, shared.metrics.clone()));
+        // An agent that enforces no policy knows no pods.
+        let keeps_history = options.only != Some(Duty::Services);
+        let history =
+            keeps_history.then(|| Historian::start(&options, reads.reader(), shared.clone())).transpose()?;
+        let (flows, historian) = (FlowTable::open(pin_dir)?, history.as_ref().map(|it| it.0.clone()));
+        tasks.spawn(flow_sweep::keep_sweeping(
+            flows,
+            reads.reader(),
+            historian.clone(),
+            period,
+            shared.metrics.clone(),
+        ));
         tasks.spawn(devices::keep_sweeping_older_flows(pin_dir.clone(), period));
         tasks.spawn(next_hops::keep_probing(programs.next_hops()?, period));
         let mut syncer = Syncer::adopt(&options, programs, network, shared)?;
         once::take_charge(&mut syncer)?;
+        syncer.index.followers.historian = historian;
         tokio::select! {
             Some(ended) = tasks.join_next() => ended.context("a task of the agent panicked")?,
             failed = event_loop::run(syncer, inbox, control, reads) => failed,

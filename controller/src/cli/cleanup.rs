@@ -11,9 +11,9 @@ use tidegate_datapath::host::{Role, ServiceRoutes, Switch, survey, untracked};
 use tidegate_kube::in_force;
 
 use super::output::print;
-use crate::agent;
 use crate::config::Folders;
 use crate::snapshot;
+use crate::{agent, history};
 
 pub fn run(Folders { pin_dir, state_dir }: &Folders) -> Result<()> {
     bpf::check_privileges()?;
@@ -91,7 +91,11 @@ fn restore_sysctls(pin_dir: &Path) -> Result<()> {
 /// Returns how many files there were.
 fn remove_state(state_dir: &Path) -> Result<usize> {
     let files = snapshot::file::files(state_dir).into_iter().chain([state_dir.join(SOCKET)]);
-    let removed = files.chain(in_force::files(state_dir)).map(|file| remove(&file).map(usize::from)).sum();
+    let removed = files
+        .chain(in_force::files(state_dir))
+        .chain(history::file::files(state_dir))
+        .map(|file| remove(&file).map(usize::from))
+        .sum();
     // It stays if it holds other files, or is a mount point.
     let _ = fs::remove_dir(state_dir);
     removed

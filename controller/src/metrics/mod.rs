@@ -9,6 +9,7 @@ mod routes;
 mod rules;
 mod services;
 mod tenants;
+mod workloads;
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
@@ -36,6 +37,7 @@ pub use self::routes::routes;
 use self::rules::RuleMetrics;
 use self::services::ServiceMetrics;
 use self::tenants::TenantMetrics;
+pub use self::workloads::WorkloadMetrics;
 
 pub struct Metrics {
     pub kube_proxy: KubeProxyMetrics,
@@ -44,6 +46,7 @@ pub struct Metrics {
     pub fill: FillMetrics,
     pub tenants: TenantMetrics,
     pub queue: QueueMetrics,
+    pub workloads: WorkloadMetrics,
     /// Held while gauges change and while they are read, so that a scrape never shows half a sync.
     registry: Mutex<Registry>,
     services: ServiceMetrics,
@@ -122,6 +125,7 @@ impl Metrics {
             rules: RuleMetrics::new(&registry)?,
             fill: FillMetrics::new(&registry)?,
             services: ServiceMetrics::new(&registry)?,
+            workloads: WorkloadMetrics::new(&registry)?,
             queue: QueueMetrics::new(&registry)?,
             kernel,
             problems,

@@ -2,6 +2,7 @@
 
 pub mod frame;
 pub mod maps;
+pub mod paths;
 pub mod stack;
 pub mod table;
 

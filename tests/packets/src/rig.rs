@@ -159,7 +159,7 @@ fn load(build: &Build) -> Result<(Bpffs, Programs)> {
     Verdicts::open(&bpffs.path().join(PINS))?.drain().for_each(drop);
     for name in map_names().filter(|name| !["verdicts", "flow_state"].contains(name)) {
         let (map, mut entries) = (RawMap::open(&bpffs.path().join(PINS).join(name))?, Vec::new());
-        let is_long_array = ["flow_table", "frontend_filter", "port_cursors"].contains(&name);
+        let is_long_array = ["flow_table", "frontend_filter", "paths", "port_cursors"].contains(&name);
         map.visit(|key, value| {
             let zero = vec![0; value.len()];
             entries.extend((!is_long_array || value != zero).then(|| (key.to_vec(), zero)));

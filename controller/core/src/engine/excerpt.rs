@@ -1,7 +1,7 @@
 //! Partial copies of an engine, which answer one question without the cost of a full copy.
 
 use super::Engine;
-use crate::model::{Event, Name, Node};
+use crate::model::{Event, Name, Node, Text};
 use crate::{LocalDetection, Tables};
 
 impl Engine {
@@ -9,6 +9,13 @@ impl Engine {
     pub fn excerpt_for_pods<'a>(&self, pods: impl IntoIterator<Item = &'a Name>) -> Self {
         let mut excerpt = self.blank(Tables::default());
         self.policy.index.copy_pods(pods, &mut excerpt.policy.index);
+        excerpt
+    }
+
+    /// An engine with these namespaces, every policy that reaches one, and no pod.
+    pub fn excerpt_for_namespaces<'a>(&self, namespaces: impl IntoIterator<Item = &'a Text>) -> Self {
+        let mut excerpt = self.blank(Tables::default());
+        self.policy.index.copy_namespaces(namespaces, &mut excerpt.policy.index);
         excerpt
     }
 

@@ -76,6 +76,12 @@ impl Policy {
         self.index.set_policy(kind, name, spec);
     }
 
+    pub(crate) fn has(&self, kind: PolicyKind, name: &Name, policy: impl Into<Spec>) -> bool {
+        let mut spec = policy.into();
+        spec.audited |= self.audit;
+        self.index.policies.get(kind, name).is_some_and(|stored| stored.spec == spec)
+    }
+
     pub(crate) fn rules(&self) -> &RulesInForce {
         &self.desired.rules
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use bytemuck::{bytes_of, pod_read_unaligned};
 use tidegate_common::table::Eviction;
-use tidegate_common::{DropReason, Event, RuleId, RuleTraffic, maps};
+use tidegate_common::{DropReason, Event, RuleId, RuleTraffic, maps, paths};
 
 use super::{RawMap, check_layout, pins};
 
@@ -39,6 +39,11 @@ impl Counters {
 
     pub fn evictions(&self, kind: Eviction) -> io::Result<u64> {
         sum_over_cpus(&self.events, kind as u32)
+    }
+
+    /// The connections that found no room in `paths`.
+    pub fn lost_paths(&self) -> io::Result<u64> {
+        sum_over_cpus(&self.events, paths::LOST.into())
     }
 
     /// A rule has a counter from its first packet on.

@@ -11,6 +11,7 @@ mod hooks;
 mod layout;
 mod object;
 pub mod older_flows;
+mod paths;
 mod pins;
 mod preflight;
 mod programs;
@@ -31,6 +32,7 @@ pub use handover::{catch_up_flows, finish_handover, remove_records};
 pub use hooks::{Hook, Hooks, Standing};
 pub use layout::check_layout;
 pub use object::{Program, XdpProgram};
+pub use paths::{Paths, Sighting};
 pub use pins::{map_names, remove_if_present};
 pub use preflight::{
     Lack, check_kernel, check_kernel_version, check_pin_dir, check_privileges, prepare_pin_dir,

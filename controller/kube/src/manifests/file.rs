@@ -39,7 +39,7 @@ impl Contents {
         let label = path.to_string_lossy();
         match state {
             State::Ready(_) => match listing::read_bytes(path) {
-                Ok(bytes) => Self::parse(&label, &bytes, scope),
+                Ok(bytes) => Self::parse(&label, &bytes, scope, ""),
                 Err(error) => Self::unreadable(&label, error),
             },
             State::BeingWritten => {
@@ -54,12 +54,13 @@ impl Contents {
         Self { objects: BTreeMap::new(), problems: vec![problem], incomplete: true }
     }
 
-    pub(super) fn parse(label: &str, bytes: &[u8], scope: Scope) -> Self {
+    /// `namespace` is for the objects that name none. If it is empty, they are in `default`.
+    pub(super) fn parse(label: &str, bytes: &[u8], scope: Scope, namespace: &str) -> Self {
         if bytes.len() as u64 > LARGEST_FILE {
             return Self::unreadable(label, listing::too_large());
         }
         let mut reader =
-            Reader { label, scope, contents: Self::default(), problem_count: 0, is_muted: false };
+            Reader { label, scope, namespace, contents: Self::default(), problem_count: 0, is_muted: false };
         syntax::for_each(&syntax::decode_text(bytes), |document| match document {
             Ok(document) => reader.document(&document),
             Err(SyntaxError { line, reason }) => reader.nameless(&format!("line {line}"), reason),
@@ -75,6 +76,7 @@ impl Contents {
 struct Reader<'a> {
     label: &'a str,
     scope: Scope<'a>,
+    namespace: &'a str,
     contents: Contents,
     problem_count: usize,
     is_muted: bool,
@@ -148,7 +150,7 @@ impl Reader<'_> {
         let by_shape = is_policy.then_some(Kind::NetworkPolicy).or(is_pod.then_some(Kind::Pod));
         let kind = kind_of((api_version, kind_name)).or(by_shape);
         let kind = kind.filter(|kind| self.scope.drafts || !kind.is_workload());
-        match kind.map(|kind| key_of(kind, &object["metadata"])) {
+        match kind.map(|kind| key_of(kind, &object["metadata"], self.namespace)) {
             None if api_version.starts_with(Kind::POLICY_GROUP) => {
                 self.nameless(place, format_args!("kind: {api_version} has no {kind_name}"));
             }
@@ -219,7 +221,7 @@ fn kind_of((api_version, name): Type) -> Option<Kind> {
     (!group.contains('.') || group.ends_with(".k8s.io")).then_some(kind)
 }
 
-fn key_of(kind: Kind, metadata: &Value) -> Result<Key, String> {
+fn key_of(kind: Kind, metadata: &Value, default_namespace: &str) -> Result<Key, String> {
     let text = |field| match &metadata[field] {
         Value::Null => Ok(""),
         value => {
@@ -228,6 +230,10 @@ fn key_of(kind: Kind, metadata: &Value) -> Result<Key, String> {
     };
     match text("name")? {
         "" => Err("metadata.name: is required".into()),
-        name => Ok(Key::new(kind, text("namespace")?, name)),
+        name => Ok(Key::new(
+            kind,
+            Some(text("namespace")?).filter(|it| !it.is_empty()).unwrap_or(default_namespace),
+            name,
+        )),
     }
 }

@@ -33,9 +33,18 @@ pub fn parse(file_label: &str, bytes: &[u8], node_name: &str) -> Loaded {
 
 /// Reads several files, each given as its label and its bytes.
 pub fn parse_all<'a>(files: impl IntoIterator<Item = (&'a str, &'a [u8])>, scope: Scope) -> Loaded {
+    parse_all_in(files, scope, "")
+}
+
+/// As [`parse_all`], with a namespace for the objects that name none.
+pub fn parse_all_in<'a>(
+    files: impl IntoIterator<Item = (&'a str, &'a [u8])>,
+    scope: Scope,
+    namespace: &str,
+) -> Loaded {
     let mut catalog = Catalog::default();
     for (label, bytes) in files {
-        catalog.replace(Path::new(label), Contents::parse(label, bytes, scope));
+        catalog.replace(Path::new(label), Contents::parse(label, bytes, scope, namespace));
     }
     catalog.into_loaded()
 }

@@ -116,6 +116,17 @@ pub(crate) fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -
     Ok(Accepted { event, details: details.map(Box::new), warning })
 }
 
+/// Reads a policy that an API server gave, as a watch does. Fails if any part of it would not be enforced as written.
+pub fn read_policy(object: &Value) -> Result<Event, String> {
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let kind =
+        Kind::called(&text(&object["kind"])).filter(|kind| kind.is_policy()).ok_or("it is no policy")?;
+    let key = Key::new(kind, &text(&object["metadata"]["namespace"]), &text(&object["metadata"]["name"]));
+    let origin =
+        if object["apiVersion"] == kind.api_version() { Origin::Server } else { Origin::OtherVersion };
+    convert_policy(&key, object, origin).map(|it| it.event).map_err(|it| it.fault.to_string())
+}
+
 fn convert_policy(key: &Key, object: &Value, origin: Origin) -> Result<Accepted, Rejected> {
     let name = key.name.clone();
     let audit = is_audited(object);

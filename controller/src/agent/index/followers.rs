@@ -1,4 +1,4 @@
-//! What follows the engine beside the maps: routes, the snapshot, health checks, and kube-proxy's metrics of changes.
+//! What follows the engine beside the maps: routes, the snapshot, the history, health checks, and kube-proxy's metrics of changes.
 
 use std::collections::BTreeSet;
 use std::mem;
@@ -11,6 +11,7 @@ use tidegate_core::{Engine, SyncReport};
 use tidegate_datapath::host::Topology;
 
 use super::router::Router;
+use crate::agent::historian::Historian;
 use crate::agent::shared::Shared;
 use crate::config::Options;
 use crate::health::ServiceHealth;
@@ -18,6 +19,9 @@ use crate::snapshot::Recorder;
 
 pub struct Followers {
     pub router: Router,
+    /// `None` in `tidegate apply`, and with `--only services`.
+    pub historian: Option<Historian>,
+    has_synced: bool,
     /// `None` while the snapshot itself is the source.
     recorder: Option<Recorder>,
     service_health: ServiceHealth,
@@ -34,6 +38,8 @@ impl Followers {
     pub fn start(options: &Options, shared: Shared) -> Result<Self> {
         Ok(Self {
             router: Router::start(shared.problems.clone())?,
+            historian: None,
+            has_synced: false,
             recorder: None,
             service_health: ServiceHealth::new(shared.health.clone(), shared.problems.clone()),
             triggers: Vec::new(),
@@ -72,6 +78,11 @@ impl Followers {
                 let trigger = slice.as_ref().and_then(|slice| slice.trigger);
                 self.triggers.extend(trigger.filter(|new| Some(*new) != known && new.time > self.started));
             }
+            Event::Pod(name, new) => {
+                if let Some((historian, old)) = self.historian.as_ref().zip(engine.pod(name)) {
+                    historian.departures().note(name, old, new.as_ref(), jiff::Timestamp::now());
+                }
+            }
             Event::Node(node) => {
                 self.shared
                     .health
@@ -103,6 +114,9 @@ impl Followers {
     ) {
         if let Some(recorder) = &mut self.recorder {
             recorder.synced(report, topology, engine.tables());
+        }
+        if !mem::replace(&mut self.has_synced, true) {
+            self.historian.iter().for_each(Historian::begin);
         }
         let triggers = mem::take(&mut self.triggers).into_iter().filter(|_| has_succeeded);
         triggers.for_each(|trigger| self.shared.metrics.kube_proxy.programmed(trigger));

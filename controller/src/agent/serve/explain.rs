@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use tidegate_api::answer::Answer;
 use tidegate_api::command::Attempt;
+use tidegate_api::history::History;
 use tidegate_api::plan::{Change, Forecast};
 use tidegate_api::question::Question;
 use tidegate_api::server::Reply;
@@ -31,10 +32,25 @@ pub fn explain(syncer: &mut Syncer, question: Question, reply: Reply<Attempt<Ans
     });
 }
 
-pub fn plan(syncer: &mut Syncer, reader: EngineReader, change: Change, reply: Reply<Attempt<Forecast>>) {
+/// Without a `period` in seconds, it judges only open connections.
+pub fn plan(
+    syncer: &mut Syncer,
+    reader: EngineReader,
+    (change, namespace, period): (Change, Option<String>, Option<u64>),
+    reply: Reply<Attempt<Forecast>>,
+) {
     attempt(syncer, reply, |syncer, places| {
-        let options = syncer.options.clone();
-        move || forecast(&reader, places, &change, &options)
+        let (options, historian) = (syncer.options.clone(), syncer.index.followers.historian.clone());
+        let history =
+            move || historian.zip(period).map(|(historian, period)| historian.read(period)).transpose();
+        move || forecast(&reader, places, (&change, &namespace.unwrap_or_default()), history, &options)
+    });
+}
+
+pub fn history(syncer: &mut Syncer, seconds: u64, reply: Reply<Attempt<History>>) {
+    attempt(syncer, reply, |syncer, _| {
+        let historian = syncer.index.followers.historian.clone();
+        move || historian.context("an agent with --only services keeps no history")?.read(seconds)
     });
 }
 
@@ -70,8 +86,14 @@ fn places(syncer: &Syncer) -> Places {
     Places { pods: pods.collect(), is_live: true, ..Places::default() }
 }
 
-fn forecast(reader: &EngineReader, places: Places, change: &Change, options: &Options) -> Result<Forecast> {
-    let proposal = Proposal::new(change, &options.proxy.node_name, || {
+fn forecast(
+    reader: &EngineReader,
+    places: Places,
+    change: (&Change, &str),
+    history: impl FnOnce() -> Result<Option<History>>,
+    options: &Options,
+) -> Result<Forecast> {
+    let proposal = Proposal::new(change, &options.proxy.node_name, history, || {
         let mut flows = Vec::new();
         FlowTable::open(&options.folders.pin_dir)?.visit(|flow| flows.extend(flow.pod.map(|_| flow)))?;
         Ok(flows)

@@ -4,6 +4,7 @@ mod admit;
 mod dry_run;
 mod explain;
 mod policies;
+mod progress;
 mod services;
 mod status;
 mod verdicts;
@@ -11,7 +12,7 @@ mod verdicts;
 use std::path::Path;
 
 use anyhow::Result;
-use tidegate_api::command::Call;
+use tidegate_api::command::{Call, PlanWithHistory};
 use tidegate_api::flows::{BATCH, Isolator, Thing};
 use tidegate_common::{InterfaceIndex, RuleId};
 use tidegate_core::Engine;
@@ -54,10 +55,16 @@ impl Handlers {
                 };
                 reply.send(&request.of.iter().take(BATCH).map(isolators).collect());
             }
-            Call::PlanWithHistory(..) | Call::History(..) | Call::Progress(..) => {}
+            Call::History(request, reply) => explain::history(syncer, request.seconds, reply),
+            Call::Progress(request, reply) => reply.send(&progress::answer(syncer, &request.policy)),
             Call::Verdicts(poll, reply) => self.verdicts.answer(poll, reply),
             Call::Explain(request, reply) => explain::explain(syncer, request.question, reply),
-            Call::Plan(request, reply) => explain::plan(syncer, self.reader.clone(), request.change, reply),
+            Call::Plan(request, reply) => {
+                explain::plan(syncer, self.reader.clone(), (request.change, None, None), reply)
+            }
+            Call::PlanWithHistory(PlanWithHistory { change, namespace, seconds }, reply) => {
+                explain::plan(syncer, self.reader.clone(), (change, namespace, Some(seconds)), reply);
+            }
         }
     }
 }

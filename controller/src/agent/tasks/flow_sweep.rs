@@ -8,23 +8,30 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tidegate_common::{Flow, SetId};
-use tidegate_core::model::Protocol;
+use tidegate_core::connection::{Connection, State};
+use tidegate_core::model::{Direction, Protocol};
 use tidegate_datapath::bpf::FlowTable;
 
 use crate::agent::engine_reader::EngineReader;
+use crate::agent::historian::Historian;
 use crate::metrics::Metrics;
 
 const LONGEST_PERIOD: Duration = Duration::from_secs(30);
 /// How many frontends the sync loop is asked to name, so that it is soon free again.
 const MOST_NAMED: usize = 1000;
+/// More than the history has room for.
+const MOST_OPEN_PATHS: usize = 32_768;
+/// Linux gives clients their ports from here on.
+const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 
 pub async fn keep_sweeping(
     table: FlowTable,
     reader: EngineReader,
+    historian: Option<Historian>,
     period: Duration,
     metrics: Arc<Metrics>,
 ) -> Result<()> {
-    let sweep = Arc::new(move || sweep(&table, &reader, &metrics));
+    let sweep = Arc::new(move || sweep(&table, &reader, historian.as_ref(), &metrics));
     loop {
         let sweep = sweep.clone();
         if let Err(error) = tokio::task::spawn_blocking(move || sweep()).await? {
@@ -34,15 +41,27 @@ pub async fn keep_sweeping(
     }
 }
 
-fn sweep(table: &FlowTable, reader: &EngineReader, metrics: &Metrics) -> Result<()> {
-    let mut by_frontend = HashMap::<_, i64>::new();
+fn sweep(
+    table: &FlowTable,
+    reader: &EngineReader,
+    historian: Option<&Historian>,
+    metrics: &Metrics,
+) -> Result<()> {
+    let (mut by_frontend, mut open) = (HashMap::<_, i64>::new(), HashMap::new());
     metrics.fill.swept(table.sweep_and_visit(|key, flow| {
+        if !flow.has(Flow::REPLY | Flow::OLDER)
+            && let Some(it) = open_path(Connection::of(key, flow))
+            && open.len() < MOST_OPEN_PATHS
+        {
+            open.insert((it.pod, it.client, it.destination, it.server, it.protocol), it);
+        }
         // Of a connection's entries, only one chose the backend.
         if flow.set != SetId::NONE && !flow.has(Flow::REPLY) {
             let address = SocketAddr::new(key.tuple.destination.ip(), key.tuple.destination_port.number);
             *by_frontend.entry((address, key.protocol)).or_default() += 1;
         }
     })?);
+    historian.iter().for_each(|historian| historian.note_open(open.values().copied().collect()));
     let total = by_frontend.values().sum();
     let mut busiest = Vec::from_iter(by_frontend);
     busiest.sort_by_key(|&(_, count)| Reverse(count));
@@ -59,4 +78,20 @@ fn sweep(table: &FlowTable, reader: &EngineReader, metrics: &Metrics) -> Result<
     })?;
     metrics.show_services(by_service, total);
     Ok(())
+}
+
+/// The path of a pod's connection that is in use. For one that was first seen in mid-stream, the ports tell the client.
+fn open_path(mut it: Connection) -> Option<Connection> {
+    let (veth, direction) = it.pod.filter(|_| it.state == State::Open && it.decision.allows())?;
+    if it.is_picked_up && it.server.port() >= FIRST_EPHEMERAL_PORT.max(it.client.port()) {
+        let opposite = if direction == Direction::Egress { Direction::Ingress } else { Direction::Egress };
+        (it.client, it.server, it.destination, it.pod) =
+            (it.server, it.client, it.client, Some((veth, opposite)));
+    }
+    it.client.set_port(0);
+    if Protocol::from_number(it.protocol).is_none() {
+        it.server.set_port(0);
+        it.destination.set_port(0);
+    }
+    Some(it)
 }

@@ -22,6 +22,16 @@ impl Index {
         self.copy(&pods, policies, to);
     }
 
+    pub(crate) fn copy_namespaces<'a>(&self, names: impl IntoIterator<Item = &'a Text>, to: &mut Self) {
+        let mut policies = Chosen::new();
+        for name in names {
+            self.copy_namespace(name, to);
+            policies.extend(self.policies.reaching(name).map(chosen));
+        }
+        self.copy(&BTreeSet::new(), policies, to);
+        self.copy_nodes(to);
+    }
+
     /// Copies the local pods, each policy that selects one before or after the change, and those policies' peers.
     pub(crate) fn copy_for_change(&self, change: &[Event], to: &mut Self) {
         let (mut policies, mut new_specs) = (Chosen::new(), Vec::new());

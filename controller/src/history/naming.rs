@@ -1,0 +1,182 @@
+//! From the addresses and numbers that the programs count by, to workloads, Services and rules.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+use tidegate_api::flows::protocol_name;
+use tidegate_api::history::{Entry, Party, Path, Usage, Workload};
+use tidegate_common::DropReason;
+use tidegate_core::connection::{Connection, Verdict};
+use tidegate_core::model::{Direction, Name, Pod, Protocol};
+use tidegate_core::{Decision, Engine};
+use tidegate_datapath::bpf::Sighting;
+
+/// Controllers make these up for each revision or run. With them, every rollout would be a new workload.
+const MADE_UP_LABELS: [&str; 6] = [
+    "pod-template-hash",
+    "controller-revision-hash",
+    "pod-template-generation",
+    "controller-uid",
+    "batch.kubernetes.io/controller-uid",
+    "rollouts-pod-template-hash",
+];
+const LABELS_OF_A_RUN: [&str; 2] = ["job-name", "batch.kubernetes.io/job-name"];
+/// Of a pod's labels, and of its named ports.
+const MOST_KEPT: usize = 64;
+
+/// Longer than a connection waits for its names.
+const DEPARTURE_LIFE: SignedDuration = SignedDuration::from_secs(60);
+const MOST_DEPARTURES: usize = 16_384;
+
+/// The pods that have lately given up an address, so that their last connections still get their names.
+#[derive(Default)]
+pub struct Departures {
+    by_address: BTreeMap<IpAddr, (Timestamp, Box<(Name, Pod)>)>,
+    in_order: VecDeque<(Timestamp, IpAddr)>,
+}
+
+impl Departures {
+    pub fn note(&mut self, name: &Name, old: &Pod, new: Option<&Pod>, now: Timestamp) {
+        for &address in old.addresses.iter().filter(|it| new.is_none_or(|new| !new.addresses.contains(it))) {
+            self.by_address.insert(address, (now, Box::new((name.clone(), old.clone()))));
+            self.in_order.push_back((now, address));
+        }
+        self.expire(now);
+    }
+
+    pub fn expire(&mut self, now: Timestamp) {
+        while let Some(&(time, address)) = self.in_order.front()
+            && (now.duration_since(time) > DEPARTURE_LIFE || self.in_order.len() > MOST_DEPARTURES)
+        {
+            self.in_order.pop_front();
+            if self.by_address.get(&address).is_some_and(|(newest, _)| *newest == time) {
+                self.by_address.remove(&address);
+            }
+        }
+    }
+}
+
+pub struct Namer<'a> {
+    engine: &'a Engine,
+    departures: &'a Departures,
+    workloads: BTreeMap<&'a Name, Arc<Workload>>,
+}
+
+impl<'a> Namer<'a> {
+    pub fn new(engine: &'a Engine, departures: &'a Departures) -> Self {
+        Self { engine, departures, workloads: BTreeMap::new() }
+    }
+
+    /// `boot` is when the monotonic clock began. `None` for traffic that stays on the pod's link, such as MLD.
+    pub fn name(&mut self, sighting: &Sighting, boot: Timestamp) -> Option<Entry> {
+        let &Sighting { connection, dropped, count, first, last } = sighting;
+        let Connection { client, server, destination, protocol, .. } = connection;
+        let (veth, direction) = connection.pod?;
+        if dropped.is_none() && [client, server].iter().any(|end| stays_on_link(end.ip())) {
+            return None;
+        }
+        let time = |second: u32| Timestamp::from_second(boot.as_second() + i64::from(second)).ok();
+        let (client_address, server_address) = (client.ip(), server.ip());
+        let usage = Usage {
+            count: count.into(),
+            first: time(first)?,
+            last: time(last)?,
+            client_address,
+            server_address,
+        };
+        let (own, peer) = match direction {
+            Direction::Egress => (client_address, server_address),
+            Direction::Ingress => (server_address, client_address),
+        };
+        // A pod is its veth, whatever address it claims.
+        let own = match self.engine.pod_on(veth) {
+            Some(pod) => self.workload(pod),
+            None => self.holder(own, &usage, false).unwrap_or(Party::UnknownPod),
+        };
+        let peer = self.holder(peer, &usage, false).unwrap_or(Party::Block(peer.into()));
+        let (client, server) = if direction == Direction::Egress { (own, peer) } else { (peer, own) };
+
+        let verdict = connection.verdict();
+        let spoofed = connection.is_spoofed.then_some(DropReason::SpoofedSource);
+        let by_policy =
+            if direction == Direction::Egress { DropReason::PolicyEgress } else { DropReason::PolicyIngress };
+        let reason = (verdict != Verdict::Allow).then(|| dropped.or(spoofed).unwrap_or(by_policy));
+        let decision = match (verdict, connection.decision) {
+            (Verdict::WouldDrop, _) | (_, Decision::NotIsolated) => connection.audited,
+            (_, enforced) => Some(enforced),
+        };
+        let rule = match decision {
+            Some(Decision::Marked(rule) | Decision::DeniedBy(rule)) => self.engine.rule(rule),
+            _ => None,
+        };
+        let mut policies = Vec::from_iter(rule.iter().map(|rule| rule.policy.to_string()));
+        if decision == Some(Decision::Denied) && reason == Some(by_policy) {
+            let isolators = self.engine.isolators(veth, direction).into_iter();
+            let to_blame = isolators.filter(|&(_, is_audited)| is_audited == (verdict == Verdict::WouldDrop));
+            policies.extend(to_blame.map(|(name, _)| name.to_string()));
+        }
+        let service = Protocol::from_number(protocol).and_then(|it| self.engine.service_at(destination, it));
+        let path = Path {
+            client,
+            server,
+            protocol: protocol_name(protocol),
+            port: connection.server.port(),
+            service: service.filter(|_| destination != connection.server).map(Name::to_string),
+            direction,
+            verdict,
+            reason: reason.map(|reason| reason.label().into()),
+            rule: rule.map(|rule| rule.to_string()),
+            policies,
+            exempt: connection.is_exempt,
+        };
+        Some(Entry { path, usage })
+    }
+
+    /// A pod's first connections can come before the API server has its address. This names such ends later.
+    pub fn name_again(&mut self, Entry { path, usage }: &mut Entry) {
+        for (party, address) in
+            [(&mut path.client, usage.client_address), (&mut path.server, usage.server_address)]
+        {
+            if party.workload().is_none()
+                && let Some(holder) = self.holder(address, usage, true)
+            {
+                *party = holder;
+            }
+        }
+    }
+
+    /// The pod that had the address then. One that had left before may still have been sending, which is believed
+    /// only `at_last`, when no successor has shown up.
+    fn holder(&mut self, address: IpAddr, usage: &Usage, at_last: bool) -> Option<Party> {
+        let engine = self.engine;
+        let present = engine.pod_at(address).and_then(|name| Some((name, engine.pod(name)?)));
+        let departed = self.departures.by_address.get(&address);
+        let departed = departed.filter(|(time, _)| usage.last <= *time || at_last && present.is_none());
+        Some(self.workload(departed.map(|(_, pod)| (&pod.0, &pod.1)).or(present)?))
+    }
+
+    fn workload(&mut self, (name, pod): (&'a Name, &Pod)) -> Party {
+        Party::Workload(self.workloads.entry(name).or_insert_with(|| workload_of(name, pod).into()).clone())
+    }
+}
+
+fn workload_of(name: &Name, pod: &Pod) -> Workload {
+    let (kind, owner) = pod.owner().unwrap_or(("Pod", &name.name));
+    let is_made_up =
+        |key: &str| MADE_UP_LABELS.contains(&key) || kind == "CronJob" && LABELS_OF_A_RUN.contains(&key);
+    let labels = pod.labels.iter().filter(|(key, _)| !is_made_up(key)).take(MOST_KEPT);
+    let ports = pod.ports.iter().take(MOST_KEPT);
+    Workload {
+        namespace: name.namespace.to_string(),
+        kind: kind.into(),
+        name: owner.into(),
+        labels: labels.map(|(key, value)| (key.to_string(), value.to_string())).collect(),
+        ports: ports.map(|it| (it.name.to_string(), it.protocol.to_string(), it.port)).collect(),
+    }
+}
+
+fn stays_on_link(address: IpAddr) -> bool {
+    address.is_unspecified() || matches!(address, IpAddr::V6(it) if it.is_unicast_link_local())
+}
