@@ -11,6 +11,7 @@ mod guest;
 mod manifests;
 mod nics;
 mod publish;
+mod queue;
 mod released;
 mod report;
 mod setup;

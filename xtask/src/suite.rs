@@ -3,16 +3,18 @@
 use std::io::{self, Seek, Write};
 use std::path::Path;
 use std::process::Command;
-use std::sync::Mutex;
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::cargo::Executable;
+use crate::queue::{self, Job};
 use crate::shell;
 
 /// They go first, so that none of them is left to run alone at the end.
-const LONGEST: [&str; 5] = ["layouts", "differential", "cases", "networks", "api_server"];
+const LONGEST: [&str; 5] = [LAB, "cases", "layouts", "kernel", "tasks"];
+/// It has most of the work, so it goes on alone after the others.
+const LAB: &str = "lab";
 
 pub struct Suite<'a> {
     /// Variables for the tests.
@@ -23,23 +25,20 @@ pub struct Suite<'a> {
 
 impl Suite<'_> {
     /// Runs them all, even after a failure. The output of each is printed whole when it ends.
-    pub fn run(&self, mut tests: Vec<&Executable>, arguments: &[&str]) -> Result<()> {
+    pub fn run(&self, tests: Vec<&Executable>, arguments: &[&str]) -> Result<()> {
+        self.run_each(tests.into_iter().map(|test| (test, arguments)).collect())
+    }
+
+    /// The same, with arguments for each.
+    pub fn run_each(&self, mut tests: Vec<(&Executable, &[&str])>) -> Result<()> {
         ensure!(!tests.is_empty(), "cargo built no tests");
-        tests.sort_by_key(|test| LONGEST.iter().position(|name| *name == test.target).unwrap_or(usize::MAX));
-        let queue = Mutex::new(tests.into_iter());
-        let next = || queue.lock().expect("nothing panics under the lock").next();
-        let work = || {
-            let failure = |test: &Executable| {
-                self.run_one(test, arguments).err().map(|error| format!("{}: {error:#}", test.name()))
-            };
-            std::iter::from_fn(next).filter_map(failure).collect::<Vec<_>>()
-        };
-        let failures: Vec<_> = thread::scope(|scope| {
-            let jobs: Vec<_> = (0..self.jobs).map(|_| scope.spawn(work)).collect();
-            jobs.into_iter().flat_map(|job| job.join().expect("a job does not panic")).collect()
+        tests.sort_by_key(|(test, _)| {
+            LONGEST.iter().position(|name| *name == test.target).unwrap_or(usize::MAX)
         });
-        ensure!(failures.is_empty(), "tests failed in\n  {}", failures.join("\n  "));
-        Ok(())
+        let jobs = tests.iter().map(|&(test, arguments)| -> Job {
+            (test.name(), Box::new(move || self.run_one(test, arguments)))
+        });
+        queue::run_all(jobs.collect(), self.jobs)
     }
 
     fn run_one(&self, test: &Executable, arguments: &[&str]) -> Result<()> {
@@ -62,7 +61,8 @@ impl Suite<'_> {
         let mut command = shell::env_as_root();
         command.current_dir(test.folder()).arg(format!("PATH={}", shell::search_path().display()));
         // A test in the lab waits about as long as it works.
-        command.arg(format!("RUST_TEST_THREADS={}", (2 * cores()).min(8)));
+        let threads = if test.target == LAB { (3 * cores()).min(24) } else { (2 * cores()).min(8) };
+        command.arg(format!("RUST_TEST_THREADS={threads}"));
         command.args(inherited_variables());
         command.args(self.paths.iter().map(|(name, path)| format!("{name}={}", path.display())));
         command.arg(&test.path);

@@ -4,9 +4,10 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
-use crate::cargo::{self, cargo};
+use crate::cargo::{self, Built, Executable, cargo};
+use crate::queue::{self, Job};
 use crate::report::Report;
 use crate::setup::{self, KERNELS, Kernel, Programs, linters};
 use crate::shell::{self, Run};
@@ -21,7 +22,10 @@ pub struct Options {
     /// Run every packet test on the other kernels, and not only a smoke test
     #[arg(long)]
     kernels: bool,
-    /// How many test executables run at once [default: one for each core, up to 4]
+    /// Run the lints, the tests that start no agent, and a few that do. No guest is booted
+    #[arg(long, conflicts_with_all = ["kernels", "filter"])]
+    quick: bool,
+    /// How many test executables or guests run at once [default: one for each core, up to 4]
     #[arg(long, value_name = "N")]
     jobs: Option<NonZeroUsize>,
     #[command(flatten)]
@@ -67,7 +71,10 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
     let paths =
         [("TIDEGATE_BIN", tidegate), ("TIDEGATE_PROGRAMS", &programs), ("TIDEGATE_MONITORING", &monitoring)];
     let suite = Suite { paths: &paths, jobs: options.jobs.map_or_else(suite::default_jobs, usize::from) };
-    report.step("tests", || suite.run(built.all_tests(), filter.as_slice()))?;
+    report.step("tests", || match options.quick {
+        true => suite.run_each(quick_part(&built)?),
+        false => suite.run(built.all_tests(), filter.as_slice()),
+    })?;
     report.step("doc tests", || cargo().args(["test", "--workspace", "--doc", "--"]).args(filter).run())?;
     match corpus {
         Some(folder) => report.step("corpus", || {
@@ -77,29 +84,11 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
         None => report.not_run("corpus", "no --corpus DIR was given"),
     }
 
-    let tests = built.tests(guest::PACKET_TESTS);
-    let in_guests = filter.or((!options.kernels).then_some(guest::SMOKE_TESTS));
-    let on_other_kernels = || guest::boot_each(KERNELS, tidegate, &tests, in_guests);
-    match filter {
-        Some(filter) if !any_matches(&tests, filter)? => {
-            report.not_run("other kernels", "no packet test matches")
-        }
-        Some(_) => report.step("other kernels", on_other_kernels)?,
-        None => report.step("other kernels, drivers", || {
-            // Three guests at once starve each other on two cores.
-            on_other_kernels()?;
-            nics::test(Kernel::OLDEST_WITH_DRIVERS, &built, &programs, &nics::SHORT)
-        })?,
-    }
-    if options.kernels && filter.is_none() {
-        report
-            .step("a kernel that is too old", || guest::test(Kernel::TOO_OLD, None, Some("doctor_names")))?;
-    }
-    match filter {
-        Some(_) => report.not_run("instruction counts", "a filter was given"),
-        None => report.step("instruction counts", || {
-            count::check(&count::measure(built.binary(count::COUNTER)?, count::CONNECTIONS)?)
-        })?,
+    if options.quick {
+        report.not_run("most tests with an agent", "--quick was given");
+        report.not_run("guests", "--quick was given");
+    } else {
+        run_guests(options, &built, suite.jobs, report)?;
     }
     report.not_run("all drivers and tunnels", "`cargo xtask nics` tries them");
     report.not_run(
@@ -109,6 +98,62 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
     report.not_run("the released binary", "`cargo xtask upgrade` upgrades from it, and goes back");
     report.not_run("a real cluster", "`cargo xtask e2e` runs one");
     Ok(())
+}
+
+/// The other kernels, the short part of `nics` and the instruction counts, the longest first.
+fn run_guests(options: &Options, built: &Built, at_once: usize, report: &mut Report) -> Result<()> {
+    let (filter, programs) = (options.filter.as_deref(), options.programs.folder()?);
+    let (tidegate, tests) = (built.binary("tidegate")?, &built.tests(guest::PACKET_TESTS));
+    let in_guests = filter.or((!options.kernels).then_some(guest::SMOKE_TESTS));
+    let mut jobs = Vec::from_iter(KERNELS.iter().map(|kernel| -> Job {
+        (
+            format!("Linux {}", kernel.series),
+            Box::new(move || guest::boot(kernel, tidegate, tests, in_guests)),
+        )
+    }));
+    if let Some(filter) = filter {
+        report.not_run("drivers, instructions", "a filter was given");
+        if !any_matches(tests, filter)? {
+            report.not_run("other kernels", "no packet test matches");
+            return Ok(());
+        }
+    } else {
+        let drivers = || nics::test(Kernel::OLDEST_WITH_DRIVERS, built, &programs, &nics::SHORT);
+        let counts = || count::check(&count::measure(built.binary(count::COUNTER)?, count::CONNECTIONS)?);
+        jobs.push(("the drivers' guest".into(), Box::new(drivers)));
+        jobs.push(("the instruction counts".into(), Box::new(counts)));
+    }
+    report.step("guests", || queue::run_all(jobs, at_once))?;
+    if options.kernels && filter.is_none() {
+        report
+            .step("a kernel that is too old", || guest::test(Kernel::TOO_OLD, None, Some("doctor_names")))?;
+    }
+    Ok(())
+}
+
+/// The executables that start agents, each with the filters that `--quick` runs it with. The others run whole.
+const QUICK: [(&str, &[&str]); 4] = [
+    ("lab", &["agent::lifecycle::", "networks::plugins::routed::"]),
+    ("cases", &["memory::"]),
+    ("layouts", &[]),
+    ("tasks", &[]),
+];
+
+fn quick_part(built: &Built) -> Result<Vec<(&Executable, &[&str])>> {
+    let mut part = Vec::new();
+    for test in built.all_tests() {
+        match QUICK.iter().find(|(target, _)| *target == test.target) {
+            None => part.push((test, &[][..])),
+            Some((_, [])) => {}
+            Some(&(_, filters)) => {
+                for filter in filters {
+                    ensure!(any_matches(&[&test.path], filter)?, "{} has no test {filter}", test.name());
+                }
+                part.push((test, filters));
+            }
+        }
+    }
+    Ok(part)
 }
 
 const SCRIPTS: &[&str] = &[

@@ -4,9 +4,8 @@ pub mod console;
 pub mod initramfs;
 
 use std::path::{Path, PathBuf};
-use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tempfile::TempDir;
 
 use crate::arch::Arch;
@@ -51,22 +50,8 @@ pub fn test(kernel: &Kernel, binary: Option<&Path>, filter: Option<&str>) -> Res
     boot(kernel, binary.map_or_else(|| built.binary("tidegate"), Ok)?, &built.tests(PACKET_TESTS), filter)
 }
 
-/// All at once: a guest keeps one core busy.
-pub fn boot_each(kernels: &[Kernel], tidegate: &Path, tests: &[&Path], filter: Option<&str>) -> Result<()> {
-    thread::scope(|scope| {
-        let start = |kernel| (kernel, scope.spawn(move || boot(kernel, tidegate, tests, filter)));
-        let guests: Vec<(&Kernel, _)> = kernels.iter().map(start).collect();
-        guests.into_iter().try_for_each(|(kernel, guest)| {
-            guest
-                .join()
-                .expect("booting does not panic")
-                .with_context(|| format!("on Linux {}", kernel.series))
-        })
-    })
-}
-
 /// `filter` may hold several, separated by spaces.
-fn boot(kernel: &Kernel, tidegate: &Path, tests: &[&Path], filter: Option<&str>) -> Result<()> {
+pub fn boot(kernel: &Kernel, tidegate: &Path, tests: &[&Path], filter: Option<&str>) -> Result<()> {
     let series = kernel.series;
     let kernel = kernel.files()?;
     let scratch = TempDir::with_prefix("tidegate-guest-")?;
