@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::address::{Node, PODS};
-use crate::host::http_get;
+use crate::http::http_get;
 use crate::process::log_tail;
 use crate::{Bpffs, Cluster, Daemon, Metrics, Netns, Xdp, eventually, output_of};
 
@@ -39,6 +39,8 @@ pub struct Agent {
     pub state_dir: PathBuf,
     /// Further flags for the next start.
     pub flags: Vec<String>,
+    /// Values of `--map-capacity`, for a start on a node that has no maps yet. `flags` override them.
+    pub first_capacities: Vec<String>,
     pub binary: PathBuf,
     pub cluster_cidr: Option<String>,
     source: Source,
@@ -70,6 +72,7 @@ impl Agent {
             pin_dir: bpffs.path().join(node.name()),
             state_dir: folder.join(node.name()),
             flags: Vec::new(),
+            first_capacities: Vec::new(),
             binary: binary.into(),
             source,
             cluster_cidr: Some(PODS.dual_stack()),
@@ -90,6 +93,9 @@ impl Agent {
             Source::Manifests(path) => command.arg("--manifests").arg(path),
             Source::Kubeconfig(path) => command.arg("--kubeconfig").arg(path),
         };
+        if !self.pin_dir.exists() {
+            command.args(self.first_capacities.iter().flat_map(|it| ["--map-capacity", it]));
+        }
         command.args(&self.flags);
         self.kill();
         self.process = Some(Daemon::start(command, &self.log)?);

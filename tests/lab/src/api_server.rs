@@ -1,21 +1,23 @@
 //! etcd and kube-apiserver, in a namespace of their own on the wire.
 
-use std::fs;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use crate::address::{API_SERVER, SERVICES};
-use crate::cluster::plug_in;
-use crate::process::output_for;
+use crate::api_client::ApiClient;
+use crate::cluster::{connect, plug_in};
 use crate::relay::Relay;
-use crate::{Cluster, Daemon, Netns, Source, output_of};
+use crate::{Cluster, Daemon, Netns, Source, UPLINK, output_of};
 
 const TOKENS: &str =
     "admin,admin,1,system:masters\nagent,agent,2\naccount,system:serviceaccount:kube-system:tidegate,3\n";
@@ -30,11 +32,13 @@ pub struct ApiServer {
     pub folder: PathBuf,
     /// Further flags of kube-apiserver, for the next start.
     pub flags: Vec<String>,
+    client: Option<ApiClient>,
     server: Option<Daemon>,
     processes: Vec<Daemon>,
     relays: Vec<Relay>,
     /// Whether pods get their service account's token, for which the account must exist.
     mounts_tokens: bool,
+    _files: TempDir,
 }
 
 impl ApiServer {
@@ -48,8 +52,8 @@ impl ApiServer {
             ensure!(programs.join(program).exists(), "{} has no {program}: {ADVICE}", programs.display());
         }
         let netns = plug_in(&cluster.wire, "api", API_SERVER, false)?;
-        let folder = cluster.folder().join("api");
-        fs::create_dir(&folder)?;
+        let files = TempDir::with_prefix("tidegate-api-")?;
+        let folder = files.path().to_owned();
         fs::write(folder.join("tokens.csv"), TOKENS)?;
         write_certificates(&folder)?;
         for user in ["admin", "agent", "account"] {
@@ -64,10 +68,12 @@ impl ApiServer {
             programs: programs.canonicalize()?,
             folder,
             flags: Vec::new(),
+            client: None,
             server: None,
             processes: Vec::new(),
             relays: Vec::new(),
             mounts_tokens: false,
+            _files: files,
         })
     }
 
@@ -80,6 +86,8 @@ impl ApiServer {
     /// With no role for the agents, as the chart expects.
     pub fn start_bare(&mut self) -> Result<()> {
         self.processes.push(self.start_etcd("etcd")?);
+        self.client =
+            Some(ApiClient::start(self.kubectl(), self.netns.clone(), &self.folder.join("proxy.log"))?);
         self.restart()
     }
 
@@ -143,9 +151,9 @@ impl ApiServer {
         let mut server = Daemon::start(server, &self.folder.join("server.log"))?;
         server
             .wait_until(|| {
-                // Asking the socket first spares the starting server a crowd of kubectl processes.
-                self.netns.run(|| TcpStream::connect((API_SERVER, 6443)))?;
-                output_of(self.kubectl().args(["get", "--raw=/readyz"])).map(drop)
+                // Each question takes a starting server's time, and fills its log.
+                thread::sleep(Duration::from_millis(250));
+                self.client()?.get("/readyz").map(drop)
             })
             .context("kube-apiserver did not get ready")?;
         self.server = Some(server);
@@ -159,9 +167,7 @@ impl ApiServer {
 
     /// Has etcd forget all that happened before now.
     pub fn compact(&self) -> Result<()> {
-        let list: Value = serde_json::from_str(&output_of(
-            self.kubectl().args(["get", "--raw=/api/v1/namespaces?limit=1"]),
-        )?)?;
+        let list: Value = serde_json::from_str(&self.client()?.get("/api/v1/namespaces?limit=1")?)?;
         let body = json!({"revision": list["metadata"]["resourceVersion"], "physical": true}).to_string();
         let mut etcd = self.netns.run(|| TcpStream::connect((Ipv4Addr::LOCALHOST, 2379)))?;
         write!(etcd, "POST /v3/kv/compaction HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len())?;
@@ -175,6 +181,17 @@ impl ApiServer {
     pub fn open_port(&self, port: u16) -> Result<Relay> {
         let (from, to) = ((API_SERVER, port).into(), (API_SERVER, 6443).into());
         Ok(Relay::start(self.netns.clone(), from, self.netns.clone(), to)?)
+    }
+
+    /// Leaves every wire, and goes on running.
+    pub fn unplug(&mut self) -> Result<()> {
+        self.relays.clear();
+        self.netns.ip(&format!("link delete {UPLINK}")).map(drop)
+    }
+
+    /// After [`Self::unplug`].
+    pub fn plug_into(&self, cluster: &Cluster) -> Result<()> {
+        connect(&cluster.wire, "api", &self.netns, API_SERVER)
     }
 
     /// Also answers, at the same address, on the wire of a second cluster.
@@ -240,34 +257,28 @@ impl ApiServer {
 
     /// Applies the objects in order, and then the status of those that have one.
     pub fn apply(&self, objects: &[Value]) -> Result<()> {
-        let apply = ["apply", "--server-side", "--force-conflicts", "--validate=false"];
-        self.send(&apply, objects.iter().collect())?;
-        let with_status = objects.iter().filter(|object| object.get("status").is_some());
-        self.send(&[&apply[..], &["--subresource=status"]].concat(), with_status.collect())
+        objects.iter().try_for_each(|object| self.client()?.apply(object, ""))?;
+        let mut with_status = objects.iter().filter(|object| object.get("status").is_some());
+        with_status.try_for_each(|object| self.client()?.apply(object, "/status"))
     }
 
     /// For Nodes: `create` keeps their status, and server-side apply refuses two addresses of one type.
     pub fn create(&self, objects: &[Value]) -> Result<()> {
-        self.send(&["create", "--validate=false"], objects.iter().collect())
+        objects.iter().try_for_each(|object| self.client()?.create(object))
     }
 
     /// With no kubelet to wait for, pods go at once.
     pub fn delete(&self, objects: &[Value]) -> Result<()> {
-        let delete = ["delete", "--force", "--grace-period=0", "--wait=false", "--ignore-not-found"];
-        self.send(&delete, objects.iter().collect())
+        objects.iter().try_for_each(|object| self.client()?.delete(object, Some(0)))
     }
 
     /// With no kubelet to finish the job, pods stay, marked as being deleted.
     pub fn begin_deleting(&self, objects: &[Value]) -> Result<()> {
-        self.send(&["delete", "--wait=false"], objects.iter().collect())
+        objects.iter().try_for_each(|object| self.client()?.delete(object, None))
     }
 
-    fn send(&self, arguments: &[&str], objects: Vec<&Value>) -> Result<()> {
-        if !objects.is_empty() {
-            let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
-            output_for(self.kubectl().args(arguments).arg("--filename=-"), &list.to_string())?;
-        }
-        Ok(())
+    fn client(&self) -> Result<&ApiClient> {
+        self.client.as_ref().context("the API server was not started")
     }
 
     fn program(&self, name: impl AsRef<Path>) -> Command {

@@ -230,14 +230,18 @@ pub(crate) fn add_address(owner: &Host, name: &str, address: Ipv4Addr) -> Result
 /// A new namespace whose uplink is on the wire, at a port called `name`.
 pub(crate) fn plug_in(wire: &Netns, name: &str, address: Ipv4Addr, forwards: bool) -> Result<Arc<Netns>> {
     let netns = quiet_namespace(forwards)?;
+    connect(wire, name, &netns, address).map(|()| netns)
+}
+
+/// Gives a namespace its uplink.
+pub(crate) fn connect(wire: &Netns, name: &str, netns: &Netns, address: Ipv4Addr) -> Result<()> {
     let path = netns.path();
     wire.ip(&format!(
         "link add {name} up master wire type veth peer name {UPLINK} netns {}",
         path.display()
     ))?;
     netns.ip_batch(&bring_up(UPLINK, Range(address, WIRE.1)))?;
-    notice_carrier(wire, name)?;
-    Ok(netns)
+    notice_carrier(wire, name)
 }
 
 /// Addresses work at once, routes stay as given, and nothing depends on the machine's own settings.

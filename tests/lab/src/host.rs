@@ -1,7 +1,6 @@
 //! Anything with an address: a node, a pod or an outside client.
 
-use std::io::{Read, Write};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use tidegate_common::Family;
 
 use crate::address::in_family;
 use crate::server::{PORTS, Server};
-use crate::{Answer, Connection, Netns, Outcome, TIMEOUT, Transport};
+use crate::{Answer, Connection, Netns, Outcome, Transport};
 
 /// It serves [`PORTS`] in both families, and makes connections from its own address.
 pub struct Host {
@@ -78,15 +77,4 @@ impl Host {
             );
         Ok(sent.with_context(|| format!("{} has not served {peer} on port {port}", self.name))??)
     }
-}
-
-/// The status and body of a page that is served on the namespace's own loopback address.
-pub fn http_get(netns: &Netns, port: u16, path: &str) -> Result<(u16, String)> {
-    let mut stream = netns.run(|| TcpStream::connect((Ipv4Addr::LOCALHOST, port)))?;
-    stream.set_read_timeout(Some(TIMEOUT))?;
-    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
-    let mut response = String::new();
-    stream.read_to_string(&mut response)?;
-    let (head, body) = response.split_once("\r\n\r\n").context("the response has no body")?;
-    Ok((head.split(' ').nth(1).context("the response has no status")?.parse()?, body.into()))
 }

@@ -4,6 +4,7 @@
 
 pub mod address;
 mod agent;
+mod api_client;
 mod api_server;
 mod bpffs;
 mod client;
@@ -12,6 +13,7 @@ mod cni;
 mod compat;
 pub mod greedy;
 mod host;
+mod http;
 mod kube_proxy;
 mod metrics;
 mod neighbour;
@@ -29,7 +31,8 @@ pub use bpffs::Bpffs;
 pub use client::{Answer, Connection, Outcome, SILENCE, TIMEOUT, Transport};
 pub use cluster::{Cluster, Options, Pod, UPLINK, Xdp, quiet_namespace};
 pub use compat::PATIENCE;
-pub use host::{Host, http_get};
+pub use host::Host;
+pub use http::http_get;
 pub use kube_proxy::KubeProxy;
 pub use metrics::Metrics;
 pub use neighbour::{Cable, Neighbour};

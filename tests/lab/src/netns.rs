@@ -26,7 +26,7 @@ impl Netns {
         Ok(namespace)
     }
 
-    /// Runs `work` on a thread inside the namespace. Sockets and threads that it makes stay there.
+    /// Runs `work` on a thread inside the namespace. Sockets, threads and processes that it makes stay there.
     pub fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         on_own_thread(|| {
             setns(&self.0, CloneFlags::CLONE_NEWNET).expect("whoever made a namespace may enter it");
@@ -44,18 +44,19 @@ impl Netns {
 
     /// Runs `ip` with these space-separated arguments, and returns what it printed.
     pub fn ip(&self, arguments: &str) -> Result<String> {
-        output_of(self.command("ip").args(arguments.split_whitespace()))
+        self.run(|| output_of(Command::new("ip").args(arguments.split_whitespace())))
     }
 
     /// Runs one `ip` command for each line.
     pub fn ip_batch(&self, lines: &[String]) -> Result<()> {
         let script = lines.join("\n");
-        output_for(self.command("ip").args(["-batch", "-"]), &script).map(drop).context(script)
+        self.run(|| output_for(Command::new("ip").args(["-batch", "-"]), &script)).map(drop).context(script)
     }
 
     /// Switches a device's features, such as `gro on tx off`.
     pub fn offloads(&self, device: &str, settings: &str) -> Result<()> {
-        output_of(self.command("ethtool").args(["--offload", device]).args(settings.split(' '))).map(drop)
+        self.run(|| output_of(Command::new("ethtool").args(["--offload", device]).args(settings.split(' '))))
+            .map(drop)
     }
 
     /// Sets a key under `net.`, such as `net.ipv4.ip_forward`.

@@ -15,7 +15,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 /// Long enough for a machine that is busy with other work.
-const DEADLINE: Duration = Duration::from_secs(60);
+pub(crate) const DEADLINE: Duration = Duration::from_secs(60);
 
 /// Repeats `attempt` until it succeeds. After a generous deadline, returns its last error.
 pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {

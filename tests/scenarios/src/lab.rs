@@ -14,8 +14,10 @@ use tidegate_lab::{
 
 use crate::check::{Check, Probe};
 use crate::hosts::{Guests, Hosts};
-use crate::objects::{changed, manifest, nodes, removed};
+use crate::lease::Lease;
+use crate::objects::{manifest, nodes};
 use crate::probe::{Held, ensure_counted};
+use crate::small_node::on_small_node;
 use crate::story::{Step, Story, from_yaml};
 use crate::world::World;
 
@@ -24,7 +26,7 @@ const MANIFESTS: &str = "manifests";
 pub struct Lab {
     pub agents: [Agent; 2],
     /// Without one, the agents follow a folder of manifests.
-    api: Option<ApiServer>,
+    pub(crate) api: Option<Lease>,
     pub(crate) world: World,
     pub(crate) barrier: World,
     turns: usize,
@@ -37,12 +39,20 @@ pub struct Lab {
 }
 
 impl Lab {
+    /// With a new one, for a test that disturbs it or reads its counters.
     pub fn with_api_server(options: impl Into<Options>) -> Result<Self> {
+        Self::with_lease(options.into(), false)
+    }
+
+    /// With one that another lab has finished with, if there is any.
+    pub fn with_shared_api_server(options: impl Into<Options>) -> Result<Self> {
+        Self::with_lease(options.into(), true)
+    }
+
+    fn with_lease(options: Options, is_shared: bool) -> Result<Self> {
         let (binary, cluster) = (tidegate_binary()?, Cluster::new(options)?);
-        let mut api = ApiServer::new(&cluster)?;
-        api.start()?;
-        api.create(&nodes())?;
-        let agents = Node::ALL.map(|node| Agent::new(&cluster, node, &binary, api.source()));
+        let api = Lease::new(&cluster, is_shared)?;
+        let agents = Node::ALL.map(|node| Agent::new(&cluster, node, &binary, api.server().source()));
         Self::start(cluster, agents, Some(api))
     }
 
@@ -59,9 +69,9 @@ impl Lab {
         Self::start(cluster, agents, None)
     }
 
-    fn start(cluster: Cluster, agents: [Agent; 2], api: Option<ApiServer>) -> Result<Self> {
+    fn start(cluster: Cluster, agents: [Agent; 2], api: Option<Lease>) -> Result<Self> {
         let mut lab = Self {
-            agents,
+            agents: agents.map(on_small_node),
             api,
             world: World::new(&Family::ALL),
             barrier: World::numbered_from(200, &[Family::V4]),
@@ -128,13 +138,16 @@ impl Lab {
         self.guests.on(&self.cluster)
     }
 
+    /// No later lab gets the server after this.
     pub fn api(&mut self) -> Result<&mut ApiServer> {
-        self.api.as_mut().context("this lab follows manifests")
+        let lease = self.api.as_mut().context("this lab follows manifests")?;
+        lease.is_reusable = false;
+        Ok(lease.server_mut())
     }
 
     /// One that is not running yet, beside the agent on that node.
     pub fn kube_proxy(&self, node: Node) -> Result<KubeProxy> {
-        KubeProxy::new(&self.cluster, node, self.api.as_ref().context("this lab follows manifests")?)
+        KubeProxy::new(&self.cluster, node, self.api.as_ref().context("this lab follows manifests")?.server())
     }
 
     /// The address of a target, named as under `expect`.
@@ -233,16 +246,8 @@ impl Lab {
     }
 
     fn publish_objects(&mut self, objects: Vec<Value>) -> Result<()> {
-        if let Some(api) = &self.api {
-            let mut removed = removed(&self.published, &objects);
-            // With no controller manager, a deleted namespace would be stuck terminating.
-            removed.retain(|object| object["kind"] != "Namespace");
-            api.delete(&removed)?;
-            let is_ending = |object: &Value| object["metadata"]["deletionTimestamp"].is_string();
-            let (ending, changed): (Vec<_>, Vec<_>) =
-                changed(&self.published, &objects).into_iter().partition(is_ending);
-            api.begin_deleting(&ending)?;
-            api.apply(&changed)?;
+        if let Some(api) = &mut self.api {
+            api.publish(&objects)?;
         } else {
             self.save("lab.yaml", &manifest(&objects))?;
         }

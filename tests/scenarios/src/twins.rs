@@ -30,10 +30,11 @@ pub struct Request {
 
 impl Twins {
     pub fn new(xdp: Xdp) -> Result<Self> {
-        let (mut lab, reference) = (Lab::with_api_server(xdp)?, Cluster::new(Xdp::Off)?);
+        let (mut lab, reference) = (Lab::with_shared_api_server(xdp)?, Cluster::new(Xdp::Off)?);
         // kube-proxy syncs each family by itself.
         lab.barrier.families = &Family::ALL;
-        lab.api()?.extend_to(&reference)?;
+        let api = lab.api.as_mut().context("the lab has no API server")?.server_mut();
+        api.extend_to(&reference)?;
         let mut proxies = Vec::new();
         for node in Node::ALL {
             // netfilter refuses by ICMP, which the kernel would ration.
@@ -41,7 +42,7 @@ impl Twins {
                 reference.node(node).netns.sysctl(key, nothing)?;
                 lab.cluster.node(node).netns.sysctl(key, nothing)?;
             }
-            proxies.push(KubeProxy::new(&reference, node, lab.api()?)?);
+            proxies.push(KubeProxy::new(&reference, node, api)?);
         }
         let routes = Family::ALL.map(|family| {
             format!("route replace {} via {}", SERVICES.cidr(family), in_family(family, Node::A.address()))

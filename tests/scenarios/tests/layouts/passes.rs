@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 use tidegate_lab::address::Node;
 use tidegate_lab::{Agent, Bpffs, KubeProxy, Source, output_of, tidegate_binary};
-use tidegate_scenarios::manifest;
+use tidegate_scenarios::{manifest, on_small_node};
 
 use crate::case::Case;
 use crate::judge::Judge;
@@ -76,7 +76,14 @@ impl<'a> Subject<'a> {
         let (binary, manifests) = (tidegate_binary()?, subject.publish(false)?);
         for node in Node::ALL {
             let (netns, source) = (lab.netns(node.name())?.clone(), Source::Manifests(manifests.clone()));
-            let mut agent = Agent::in_namespace(netns, node, &subject.bpffs, lab.folder(), &binary, source);
+            let mut agent = on_small_node(Agent::in_namespace(
+                netns,
+                node,
+                &subject.bpffs,
+                lab.folder(),
+                &binary,
+                source,
+            ));
             agent.cluster_cidr = lab.layout.cluster_cidr();
             agent.start()?;
             subject.agents.push(agent);

@@ -50,7 +50,7 @@ fn a_veth_gets_services_before_any_pod_names_it_and_takes_its_pins_along() -> Re
 fn the_kernel_carries_on_alone_and_a_restart_writes_nothing() -> Result<()> {
     let open = ["client -> remote:80 on inner = far", "outside -> remote@lb:80 on outer = far"];
     let traffic = [WEB_WORKS, &open].concat();
-    let mut lab = Lab::with_api_server(Xdp::Native)?;
+    let mut lab = Lab::with_shared_api_server(Xdp::Native)?;
     lab.play(WEB)?;
     lab.expect(&traffic)?;
 

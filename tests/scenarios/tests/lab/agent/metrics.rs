@@ -17,7 +17,7 @@ const OPERATIONS: &str = "tidegate_map_operations_total";
 
 #[test]
 fn gauges_follow_syncs_from_an_api_server() -> Result<()> {
-    gauges_follow_syncs(Lab::with_api_server(Xdp::Off)?)
+    gauges_follow_syncs(Lab::with_shared_api_server(Xdp::Off)?)
 }
 
 #[test]

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tidegate_lab::address::{API_SERVER, Node};
 use tidegate_lab::{Agent, ApiServer, Cluster, Daemon, Source, Xdp, eventually, output_of, tidegate_binary};
+use tidegate_scenarios::on_small_node;
 
 /// An address of the server that only a proxy beside it can reach.
 const HIDDEN: &str = "https://192.0.2.7:6443";
@@ -197,8 +198,12 @@ impl Site {
     }
 
     fn agent(&self, kubeconfig: PathBuf) -> Result<Agent> {
-        let mut agent =
-            Agent::new(&self.cluster, Node::A, &tidegate_binary()?, Source::Kubeconfig(kubeconfig));
+        let mut agent = on_small_node(Agent::new(
+            &self.cluster,
+            Node::A,
+            &tidegate_binary()?,
+            Source::Kubeconfig(kubeconfig),
+        ));
         agent.start().map(|()| agent)
     }
 

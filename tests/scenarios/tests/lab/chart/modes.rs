@@ -22,7 +22,7 @@ policies:
 
 #[test]
 fn each_mode_leaves_the_other_job_to_others() -> Result<()> {
-    let mut lab = Lab::with_api_server(Xdp::Off)?;
+    let mut lab = Lab::with_shared_api_server(Xdp::Off)?;
     lab.play(SHOP)?;
     let from_outside = ["outside -> web@lb:80 = web-1", "outside -> web@node-a:80 = web-1"];
     let policy = ["client -> stranger:80 = dropped", "client -> web:80 = web-1 from client"];

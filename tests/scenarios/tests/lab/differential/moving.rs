@@ -35,7 +35,7 @@ const PATHS: [(&str, &str); 7] = [
 
 #[test]
 fn a_live_node_moves_over_and_back() -> Result<()> {
-    let mut lab = Lab::with_api_server(Xdp::Native)?;
+    let mut lab = Lab::with_shared_api_server(Xdp::Native)?;
     lab.play(WEB)?;
     let (mut agent, mut proxy) = clear_for_kube_proxy(&mut lab)?;
     proxy.start()?;

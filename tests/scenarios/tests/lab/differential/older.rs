@@ -55,7 +55,7 @@ const MOST_KEPT: usize = 2000;
 
 #[test]
 fn older_connections_live_on_if_policy_allows_their_real_ends() -> Result<()> {
-    let mut lab = Lab::with_api_server(Xdp::Native)?;
+    let mut lab = Lab::with_shared_api_server(Xdp::Native)?;
     lab.play(CLUSTER)?;
     let (mut agent, mut proxy) = clear_for_kube_proxy(&mut lab)?;
     agent.flags.push("--check-period=1s".into());

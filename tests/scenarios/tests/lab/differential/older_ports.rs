@@ -8,7 +8,7 @@ use super::moving::{clear_for_kube_proxy, start_tidegate};
 
 #[test]
 fn no_new_connection_takes_the_port_of_an_older_one() -> Result<()> {
-    let mut lab = Lab::with_api_server(Xdp::Native)?;
+    let mut lab = Lab::with_shared_api_server(Xdp::Native)?;
     lab.play("{pods: {far: {node: b}}, services: {remote: {type: LoadBalancer, backends: [far]}}}")?;
     let (mut agent, mut proxy) = clear_for_kube_proxy(&mut lab)?;
     proxy.start()?;

@@ -27,7 +27,7 @@ policies:
 
 #[test]
 fn a_rebooted_node_reaches_the_api_server_by_its_cluster_ip_and_the_agent_adopts_that() -> Result<()> {
-    let mut lab = Lab::with_api_server(Xdp::Native)?;
+    let mut lab = Lab::with_shared_api_server(Xdp::Native)?;
     lab.play(STORY)?;
     let node = lab.cluster.node(Node::A).netns.clone();
     lose_kernel_state(&lab.cluster, &mut lab.agents[0])?;
