@@ -9,9 +9,10 @@ use serde::Serialize;
 use serde_json::Value;
 use tidegate::bpf::map_names;
 use tidegate_lab::address::Node;
+use tidegate_lab::objects::manifest;
 use tidegate_lab::{Agent, Cluster, Source, Xdp, output_of, tidegate_binary};
 
-use crate::objects::{ENDPOINTS, Service, manifest};
+use crate::objects::{ENDPOINTS, Service};
 use crate::process::Process;
 use crate::spread::Spread;
 

@@ -4,6 +4,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::Range;
 
 use serde_json::{Value, json};
+use tidegate_lab::Family;
+use tidegate_lab::objects::{self, Edit, Port};
 
 pub const ENDPOINTS: u32 = 10;
 /// What [`CLUSTER_IPS`] and the Service maps have room for.
@@ -44,25 +46,16 @@ impl Service {
     }
 
     pub fn object(self) -> Value {
-        json!({
-            "apiVersion": "v1",
-            "kind": "Service",
-            "metadata": {"name": self.name(), "namespace": "default", "labels": {"app": self.name()}},
-            "spec": {
-                "clusterIP": nth_address(FIRST_CLUSTER_IP, self.0),
-                "selector": {"app": self.name()},
-                "ports": [{"name": "http", "port": PORT, "targetPort": TARGET_PORT}],
-            },
-        })
+        objects::service(&self.name(), [nth_address(FIRST_CLUSTER_IP, self.0)], &[port()])
+            .label("app", &self.name())
+            .with("spec.selector.app", self.name())
     }
 
     /// The same as a LoadBalancer. It has no node port: a cluster has fewer than 3,000 of those.
     pub fn load_balancer_objects(self) -> [Value; 2] {
-        let [mut service, slice] = self.objects();
-        service["spec"]["type"] = json!("LoadBalancer");
-        service["spec"]["allocateLoadBalancerNodePorts"] = json!(false);
-        service["status"] = json!({"loadBalancer": {"ingress": [{"ip": self.load_balancer_address().ip()}]}});
-        [service, slice]
+        let [service, slice] = self.objects();
+        let service = service.load_balancer([self.load_balancer_address().ip()], "VIP");
+        [service.with("spec.allocateLoadBalancerNodePorts", false), slice]
     }
 
     /// Its slice, with the first endpoint replaced by one that no Service starts with.
@@ -73,51 +66,28 @@ impl Service {
     /// With the fields that the EndpointSlice controller writes for each endpoint.
     pub fn slice(self, pods: impl IntoIterator<Item = u32>) -> Value {
         let endpoint = |pod| {
-            json!({
-                "addresses": [nth_address(FIRST_POD, pod)],
-                "conditions": {"ready": true, "serving": true, "terminating": false},
-                "nodeName": node_name(pod),
-                "zone": format!("zone-{}", pod % 3),
-                "targetRef": {
-                    "kind": "Pod",
-                    "namespace": "default",
-                    "name": self.pod_name(pod),
-                    "uid": format!("00000000-0000-4000-8000-{pod:012x}"),
-                },
-            })
+            let uid = format!("00000000-0000-4000-8000-{pod:012x}");
+            let target =
+                json!({"kind": "Pod", "namespace": "default", "name": self.pod_name(pod), "uid": uid});
+            objects::endpoint(nth_address(FIRST_POD, pod), Some(&node_name(pod)))
+                .with("conditions", json!({"ready": true, "serving": true, "terminating": false}))
+                .with("zone", format!("zone-{}", pod % 3))
+                .with("targetRef", target)
         };
-        json!({
-            "apiVersion": "discovery.k8s.io/v1",
-            "kind": "EndpointSlice",
-            "metadata": {
-                "name": format!("{}-x7k2p", self.name()),
-                "namespace": "default",
-                "labels": {
-                    "app": self.name(),
-                    "kubernetes.io/service-name": self.name(),
-                    "endpointslice.kubernetes.io/managed-by": "endpointslice-controller.k8s.io",
-                },
-            },
-            "addressType": "IPv4",
-            "ports": [{"name": "http", "port": TARGET_PORT, "protocol": "TCP"}],
-            "endpoints": pods.into_iter().map(endpoint).collect::<Vec<_>>(),
-        })
+        objects::slice(&self.name(), Family::V4, &[port()], pods.into_iter().map(endpoint))
+            .with("metadata.name", format!("{}-x7k2p", self.name()))
+            .label("app", &self.name())
+            .label("endpointslice.kubernetes.io/managed-by", "endpointslice-controller.k8s.io")
     }
 
     pub fn pod_objects(self) -> impl Iterator<Item = Value> {
         self.pods().map(move |pod| {
             let labels = json!({"app": self.name(), "pod-template-hash": "5d8f7c9b64"});
             let ports = json!([{"name": "http", "containerPort": TARGET_PORT}]);
-            json!({
-                "apiVersion": "v1",
-                "kind": "Pod",
-                "metadata": {"name": self.pod_name(pod), "namespace": "default", "labels": labels},
-                "spec": {
-                    "nodeName": node_name(pod),
-                    "containers": [{"name": "web", "image": "web", "ports": ports}],
-                },
-                "status": {"phase": "Running", "podIPs": [{"ip": nth_address(FIRST_POD, pod)}]},
-            })
+            objects::pod(&self.pod_name(pod), [nth_address(FIRST_POD, pod)])
+                .with("metadata.labels", labels)
+                .on_node(&node_name(pod))
+                .with("spec.containers", [json!({"name": "web", "image": "web", "ports": ports})])
         })
     }
 
@@ -134,7 +104,6 @@ fn node_name(pod: u32) -> String {
     format!("worker-{}", pod / PODS_ON_A_NODE)
 }
 
-/// A YAML stream with one document for each object.
-pub fn manifest(objects: impl IntoIterator<Item = Value>) -> String {
-    objects.into_iter().map(|object| format!("---\n{object}\n")).collect()
+fn port() -> Port {
+    Port::tcp(PORT).to(TARGET_PORT).named("http")
 }

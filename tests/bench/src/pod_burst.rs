@@ -8,9 +8,9 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 use tidegate_lab::address::{Node, OUTSIDE};
+use tidegate_lab::objects::{self, Edit, manifest};
 use tidegate_lab::{Agent, Cluster, Netns, Source, Xdp, eventually, tidegate_binary};
 
-use crate::objects::manifest;
 use crate::process::Process;
 use crate::report::table;
 
@@ -50,16 +50,11 @@ fn beside(routes: u32) -> Result<Burst> {
     node.ip_batch(&Vec::from_iter((0..routes).map(route)))?;
 
     let addresses = Vec::from_iter((2..2 + PODS).map(|number| Node::A.pods().host(number)));
-    let pods = addresses.iter().enumerate().map(|(number, address)| {
-        json!({
-            "apiVersion": "v1", "kind": "Pod", "metadata": {"name": format!("pod-{number}")},
-            "spec": {"nodeName": Node::A.name()}, "status": {"podIP": address},
-        })
-    });
-    let deny_all = json!({
-        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "deny-all"},
-        "spec": {"podSelector": {}},
-    });
+    let pods = addresses
+        .iter()
+        .enumerate()
+        .map(|(number, address)| objects::pod(&format!("pod-{number}"), [*address]).on_node(Node::A.name()));
+    let deny_all = objects::policy("deny-all", json!({}));
     let file = cluster.folder().join("pods.yaml");
     fs::write(&file, manifest(pods.chain([deny_all])))?;
     let namespaces = addresses.iter().map(|_| Netns::new()).collect::<Result<Vec<_>>>()?;

@@ -7,9 +7,10 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::json;
 use tidegate_lab::address::Node;
+use tidegate_lab::objects::{self, manifest};
 use tidegate_lab::{Agent, Cluster, Source, Xdp, output_of, tidegate_binary};
 
-use crate::objects::{Service, manifest};
+use crate::objects::Service;
 use crate::process::Process;
 use crate::report::{table, verdict};
 
@@ -35,10 +36,8 @@ pub fn measure(services: u32) -> Result<Vec<Cost>> {
         fs::write(file(&format!("manifests/{number}.yaml")), manifest(objects))?;
     }
     fs::write(file("slice.yaml"), manifest([Service(0).slice_with_spare(0)]))?;
-    let policy = json!({
-        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "new"},
-        "spec": {"podSelector": {}, "ingress": [{"from": [{"podSelector": {"matchLabels": {"app": "service-0"}}}]}]},
-    });
+    let policy =
+        objects::policy("new", json!({"ingress": [{"from": [{"podSelector": objects::app("service-0")}]}]}));
     fs::write(file("policy.yaml"), manifest([policy]))?;
 
     let mut agent = Agent::new(&cluster, Node::A, &tidegate_binary()?, Source::Manifests(file("manifests")));

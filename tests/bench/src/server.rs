@@ -10,6 +10,7 @@ use hyper::{Method, Request};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use serde_json::{Value, json};
+use tidegate_lab::objects::Edit;
 use tidegate_lab::{ApiServer, Cluster, Metrics, eventually};
 use tokio::runtime::{self, Runtime};
 
@@ -54,11 +55,9 @@ impl Server {
 
     /// [`Self::store`] for Services, with the record and the fields that allocating a ClusterIP leaves.
     pub fn store_services(&self, services: impl Iterator<Item = Value>) -> Result<()> {
-        let allocated = |mut service: Value| {
-            let spec = &mut service["spec"];
-            (spec["clusterIPs"], spec["ipFamilies"]) = (json!([spec["clusterIP"]]), json!(["IPv4"]));
-            spec["ipFamilyPolicy"] = json!("SingleStack");
-            service
+        let allocated = |service: Value| {
+            let address = text(&service["spec"]["clusterIP"]).parse().expect("a Service has an address");
+            service.allocated(&[address])
         };
         let mut services = services.map(allocated).peekable();
         while services.peek().is_some() {

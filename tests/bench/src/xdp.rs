@@ -7,12 +7,13 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use tidegate::bpf::FlowTable;
 use tidegate_common::Event;
+use tidegate_lab::objects::manifest;
 use tidegate_packets::conversation::Speaker::{Client, Server};
 use tidegate_packets::conversation::{Conversation, Segment, Transport};
 use tidegate_packets::inspect::ends;
 use tidegate_packets::{Action, Hook, Rig, Yardsticks};
 
-use crate::objects::{Service, manifest, nth_address};
+use crate::objects::{Service, nth_address};
 use crate::timing::{Comparison, Frame, LASTING, Timing, compare, stay_on_this_cpu};
 
 /// Confirmed flows on each node.

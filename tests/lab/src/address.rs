@@ -23,6 +23,11 @@ pub fn in_family(family: Family, address: Ipv4Addr) -> IpAddr {
     }
 }
 
+/// The address and its twin.
+pub fn twins(address: Ipv4Addr) -> [IpAddr; 2] {
+    Family::ALL.map(|family| in_family(family, address))
+}
+
 /// A network and its prefix length.
 #[derive(Clone, Copy, Debug)]
 pub struct Range(pub Ipv4Addr, pub u8);

@@ -3,36 +3,27 @@
 use std::net::Ipv4Addr;
 
 use serde_json::{Value, json};
+use tidegate_common::Family;
+
+use crate::objects::{self, Edit, Port, endpoint};
 
 /// A Service at `cluster_ip` and its slices. With 1,000 ports and 1,100 endpoints it would fill the maps.
 pub fn service(namespace: &str, name: &str, cluster_ip: Ipv4Addr, ports: u16, endpoints: u32) -> Vec<Value> {
-    let ports = Vec::from_iter((1..=ports).map(|port| json!({"name": format!("p{port}"), "port": port})));
-    let addresses = Vec::from_iter(
-        (1..=endpoints).map(|host| json!({"addresses": [Ipv4Addr::from_bits(0x0a4d_0000 + host)]})),
-    );
-    let metadata = |own: String| json!({"namespace": namespace, "name": own, "labels": {"kubernetes.io/service-name": name}});
-    let slices = addresses.chunks(1000).enumerate().map(|(number, endpoints)| {
-        json!({
-            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice",
-            "metadata": metadata(format!("{name}-{number}")),
-            "addressType": "IPv4", "ports": ports, "endpoints": endpoints,
-        })
+    let (id, ports) = (format!("{namespace}/{name}"), Port::numbered(1..=ports));
+    let endpoints =
+        Vec::from_iter((1..=endpoints).map(|host| endpoint(Ipv4Addr::from_bits(0x0a4d_0000 + host), None)));
+    let slices = endpoints.chunks(1000).enumerate().map(|(number, endpoints)| {
+        objects::slice(&id, Family::V4, &ports, endpoints.to_vec())
+            .with("metadata.name", format!("{name}-{number}"))
     });
-    let spec = json!({"clusterIP": cluster_ip, "ports": ports});
-    let service =
-        json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata(name.into()), "spec": spec});
-    [service].into_iter().chain(slices).collect()
+    [objects::service(&id, [cluster_ip], &ports)].into_iter().chain(slices).collect()
 }
 
 /// So many `times` over: a policy of 1,000 rules with a /24 each, and five that allow the /8 around
 /// them on 500 ports each. They select every pod of the namespace.
 pub fn policies(namespace: &str, times: u32) -> Vec<Value> {
     let policy = |name: String, rules: Value| {
-        json!({
-            "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
-            "metadata": {"namespace": namespace, "name": name},
-            "spec": {"podSelector": {}, "policyTypes": ["Ingress"], "ingress": rules},
-        })
+        objects::policy(&format!("{namespace}/{name}"), json!({"policyTypes": ["Ingress"], "ingress": rules}))
     };
     let rule = |cidr: String, ports: Value| json!({"from": [{"ipBlock": {"cidr": cidr}}], "ports": ports});
     let narrow = (0..times).map(|round| {

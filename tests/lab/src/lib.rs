@@ -19,6 +19,7 @@ mod metrics;
 mod neighbour;
 mod netns;
 mod network;
+pub mod objects;
 mod process;
 mod relay;
 mod server;

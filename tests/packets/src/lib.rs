@@ -36,6 +36,10 @@ impl Host {
         }
     }
 
+    pub fn ips(self) -> [IpAddr; 2] {
+        Family::ALL.map(|family| self.ip(family))
+    }
+
     pub fn at(self, family: Family, port: u16) -> SocketAddr {
         SocketAddr::new(self.ip(family), port)
     }

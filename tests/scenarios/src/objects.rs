@@ -6,7 +6,8 @@ use std::net::{IpAddr, Ipv4Addr};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use tidegate_lab::Family;
-use tidegate_lab::address::{Node, Range, in_family};
+use tidegate_lab::address::{Node, Range, in_family, twins};
+use tidegate_lab::objects::{self, Edit, split_name};
 
 use crate::story::{Pod, Slice};
 use crate::world::World;
@@ -15,14 +16,7 @@ pub fn nodes() -> [Value; 2] {
     Node::ALL.map(|node| {
         let zone = node.name().replace("node", "zone");
         let ranges = Family::ALL.map(|family| node.pods().cidr(family));
-        let addresses = Family::ALL
-            .map(|family| json!({"type": "InternalIP", "address": in_family(family, node.address())}));
-        json!({
-            "apiVersion": "v1", "kind": "Node",
-            "metadata": {"name": node.name(), "labels": {"topology.kubernetes.io/zone": zone}},
-            "spec": {"podCIDR": ranges[0], "podCIDRs": ranges},
-            "status": {"addresses": addresses},
-        })
+        objects::node(node.name(), twins(node.address()), &ranges).label("topology.kubernetes.io/zone", &zone)
     })
 }
 
@@ -43,7 +37,7 @@ pub fn changed(old: &[Value], new: &[Value]) -> Vec<Value> {
 
 /// One YAML file.
 pub fn manifest(objects: &[Value]) -> String {
-    objects.iter().map(|object| format!("---\n{object}\n")).collect()
+    objects::manifest(objects)
 }
 
 impl World {
@@ -69,27 +63,23 @@ impl World {
 
     fn namespace(&self, name: &str) -> Value {
         let labels = self.namespaces.get(name).cloned().unwrap_or_default();
-        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+        objects::namespace(name).with("metadata.labels", labels)
     }
 
     fn pod(&self, name: &str, pod: &Pod) -> Value {
         let ports: Vec<_> =
             pod.ports.iter().map(|(name, port)| json!({"name": name, "containerPort": port})).collect();
-        let addresses: Vec<_> = self.ips(self.pod_address(name, pod)).map(|ip| json!({"ip": ip})).collect();
-        let mut object = object("v1", "Pod", name);
-        object["metadata"]["labels"] = json!(pod.labels);
-        object["metadata"]["labels"]["name"] = split_name(name).1.into();
+        let ready = json!({"type": "Ready", "status": if pod.unready { "False" } else { "True" }});
+        let mut object = objects::pod(name, self.ips(self.pod_address(name, pod)))
+            .with("metadata.labels", &pod.labels)
+            .label("name", split_name(name).1)
+            .on_node(pod.node.name())
+            .with("spec.hostNetwork", pod.host_network)
+            .with("status.conditions", [ready]);
+        object["spec"]["containers"][0]["ports"] = ports.into();
         if pod.terminated {
             object["metadata"]["deletionTimestamp"] = "2025-01-01T00:00:00Z".into();
         }
-        object["spec"] = json!({
-            "nodeName": pod.node.name(),
-            "hostNetwork": pod.host_network,
-            "containers": [{"name": "server", "image": "server", "ports": ports}],
-        });
-        object["status"] = json!({"phase": "Running", "podIP": addresses[0]["ip"], "podIPs": addresses});
-        object["status"]["conditions"] =
-            json!([{"type": "Ready", "status": if pod.unready { "False" } else { "True" }}]);
         object
     }
 
@@ -101,9 +91,7 @@ impl World {
                 }
             }
         }
-        let mut object = object("networking.k8s.io/v1", "NetworkPolicy", name);
-        object["spec"] = spec;
-        Ok(object)
+        Ok(objects::policy(name, spec))
     }
 
     /// An `ipBlock` becomes one for each family that the cluster has, a `foreignBlock` for each that it lacks.
@@ -137,13 +125,4 @@ impl World {
     pub fn ips(&self, address: Ipv4Addr) -> impl Iterator<Item = IpAddr> {
         self.families.iter().map(move |&family| in_family(family, address))
     }
-}
-
-pub fn split_name(name: &str) -> (&str, &str) {
-    name.split_once('/').unwrap_or(("default", name))
-}
-
-pub fn object(version: &str, kind: &str, name: &str) -> Value {
-    let (namespace, name) = split_name(name);
-    json!({"apiVersion": version, "kind": kind, "metadata": {"namespace": namespace, "name": name}})
 }

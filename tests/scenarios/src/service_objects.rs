@@ -5,37 +5,32 @@ use std::net::Ipv4Addr;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use tidegate_lab::address::{Node, in_family};
+use tidegate_lab::objects::{self, Edit, NO_ADDRESS, Port, split_name};
 use tidegate_lab::{Family, Transport};
 
-use crate::objects::{object, split_name};
 use crate::story::{Backend, Ports, Service, Slice};
 use crate::world::World;
 
 impl World {
     pub fn service(&self, name: &str, service: &Service) -> Result<Value> {
         let mut ports = Vec::new();
-        for (mut port, numbers) in named_ports(&service.ports) {
-            port["port"] = numbers.port.into();
-            port["targetPort"] = numbers.target.into();
-            if ["NodePort", "LoadBalancer"].contains(&service.kind.as_str()) {
-                port["nodePort"] = self.node_port(name, numbers.port)?.into();
-            }
-            ports.push(port);
+        for (port, number) in named_ports(&service.ports) {
+            let has_node_port = ["NodePort", "LoadBalancer"].contains(&service.kind.as_str());
+            ports.push(if has_node_port { port.node_port(self.node_port(name, number)?) } else { port });
         }
-        let mut object = object("v1", "Service", name);
-        object["metadata"]["labels"] = json!(service.labels);
-        let spec = &mut object["spec"];
-        *spec = json!(service.spec);
-        spec["type"] = service.kind.as_str().into();
-        spec["ports"] = ports.into();
+        let mut object = objects::service(name, NO_ADDRESS, &ports)
+            .with("metadata.labels", &service.labels)
+            .with("spec.type", &service.kind);
         if service.kind != "ExternalName" {
-            let families: Vec<_> = self.families_of(service.family).map(family_name).collect();
             let own = self.families_of(service.family).map(|family| in_family(family, self.cluster_ip(name)));
-            spec["ipFamilyPolicy"] =
-                if families.len() == 1 { "SingleStack" } else { "RequireDualStack" }.into();
-            spec["ipFamilies"] = families.into();
-            spec["clusterIPs"] = if service.headless { json!(["None"]) } else { json!(Vec::from_iter(own)) };
-            spec["clusterIP"] = spec["clusterIPs"][0].clone();
+            object = object.allocated(&Vec::from_iter(own));
+        }
+        let spec = &mut object["spec"];
+        for (field, value) in &service.spec {
+            spec[field] = value.clone();
+        }
+        if service.headless {
+            (spec["clusterIP"], spec["clusterIPs"]) = (json!("None"), json!(["None"]));
         }
         // Kubernetes lets these addresses, and the load balancer's, be of a family that the Service lacks.
         if service.external_ip {
@@ -47,8 +42,7 @@ impl World {
                 spec["healthCheckNodePort"] = self.health_port(name).into();
             }
             let mode = service.ip_mode.as_deref().unwrap_or("VIP");
-            let ingress = self.ips(self.balancer_ip(name)).map(|ip| json!({"ip": ip, "ipMode": mode}));
-            object["status"] = json!({"loadBalancer": {"ingress": Vec::from_iter(ingress)}});
+            object = object.load_balancer(self.ips(self.balancer_ip(name)), mode);
         }
         Ok(object)
     }
@@ -67,21 +61,13 @@ impl World {
     /// One for each family.
     pub fn slice(&self, name: &str, slice: &Slice) -> Result<Vec<Value>> {
         let service = self.services.get(&slice.service).with_context(|| format!("{name} has no Service"))?;
-        let ports = named_ports(slice.ports.as_ref().unwrap_or(&service.ports)).map(|(mut port, numbers)| {
-            port["port"] = numbers.target.into();
-            port
-        });
-        let ports: Vec<_> = ports.collect();
+        let ports = named_ports(slice.ports.as_ref().unwrap_or(&service.ports));
+        let (ports, (namespace, name)) = (Vec::from_iter(ports.map(|(port, _)| port)), split_name(name));
         let of_family = |&family: &Family| {
-            let mut object =
-                object("discovery.k8s.io/v1", "EndpointSlice", &format!("{name}-v{}", family as u8));
-            object["metadata"]["labels"] =
-                json!({"kubernetes.io/service-name": split_name(&slice.service).1});
-            object["addressType"] = family_name(family).into();
-            object["ports"] = ports.clone().into();
-            object["endpoints"] =
-                slice.backends.iter().map(|backend| self.endpoint(backend, family)).collect::<Result<_>>()?;
-            Ok(object)
+            let endpoints = slice.backends.iter().map(|backend| self.endpoint(backend, family));
+            Ok(objects::slice(&slice.service, family, &ports, endpoints.collect::<Result<Vec<_>>>()?)
+                .with("metadata.namespace", namespace)
+                .with("metadata.name", format!("{name}-v{}", family as u8)))
         };
         self.families.iter().map(of_family).collect()
     }
@@ -89,13 +75,8 @@ impl World {
     fn endpoint(&self, backend: &Backend, family: Family) -> Result<Value> {
         let Backend { host, ready, serving, terminating, hints } = backend;
         let (address, node) = self.place(host)?;
-        let mut endpoint = json!({
-            "addresses": [in_family(family, address)],
-            "conditions": {"ready": ready, "serving": serving, "terminating": terminating},
-        });
-        if let Some(node) = node {
-            endpoint["nodeName"] = node.name().into();
-        }
+        let mut endpoint = objects::endpoint(in_family(family, address), node.map(Node::name))
+            .with("conditions", json!({"ready": ready, "serving": serving, "terminating": terminating}));
         for (field, prefix) in [("forNodes", "node-"), ("forZones", "zone-")] {
             let names = hints.iter().filter(|hint| hint.starts_with(prefix));
             let names: Vec<_> = names.map(|name| json!({"name": name})).collect();
@@ -118,19 +99,13 @@ impl World {
     }
 }
 
-/// The fields that tie a Service's port to a slice's.
-fn named_ports(ports: &[Ports]) -> impl Iterator<Item = (Value, &Ports)> {
+/// Each with its number in the Service.
+fn named_ports(ports: &[Ports]) -> impl Iterator<Item = (Port, u16)> {
     ports.iter().flat_map(|numbers| {
         numbers.transports.iter().map(move |&transport| {
-            let protocol = if transport == Transport::Tcp { "tcp" } else { "udp" };
-            (
-                json!({"name": format!("{protocol}-{}", numbers.port), "protocol": protocol.to_uppercase()}),
-                numbers,
-            )
+            let protocol = if transport == Transport::Tcp { "TCP" } else { "UDP" };
+            let name = format!("{}-{}", protocol.to_lowercase(), numbers.port);
+            (Port::new(protocol, numbers.port).to(numbers.target).named(&name), numbers.port)
         })
     })
-}
-
-fn family_name(family: Family) -> String {
-    format!("IPv{}", family as u8)
 }

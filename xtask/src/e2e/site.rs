@@ -6,6 +6,7 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
+use tidegate_lab::objects::{self, Edit, NO_ADDRESS};
 use tidegate_lab::{ApiServer, Cluster, Xdp, output_of};
 
 use super::guest::{Guest, Place, patiently};
@@ -136,17 +137,14 @@ impl Site {
     /// Its label `app` is its name up to a dash.
     pub fn add_pod(&self, name: &str, place: Place, arguments: &[&str], timeout: u32) -> Result<()> {
         let env = [json!({"name": "TIMEOUT", "value": timeout.to_string()})];
-        self.api.create(&[json!({
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": {"name": name, "labels": {"app": name.split('-').next()}},
-            "spec": {
-                "nodeName": place.name(),
-                "automountServiceAccountToken": false,
-                "terminationGracePeriodSeconds": 1,
-                "containers": [{"name": "main", "image": BUSYBOX, "args": arguments, "env": env}],
-            },
-        })])
+        let container = json!({"name": "main", "image": BUSYBOX, "args": arguments, "env": env});
+        let pod = objects::pod(name, NO_ADDRESS)
+            .label("app", name.split('-').next().unwrap_or(name))
+            .on_node(&place.name())
+            .with("spec.automountServiceAccountToken", false)
+            .with("spec.terminationGracePeriodSeconds", 1)
+            .with("spec.containers", [container]);
+        self.api.create(&[pod])
     }
 
     pub fn wait_for_pod(&self, name: &str) -> Result<()> {

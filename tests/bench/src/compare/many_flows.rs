@@ -11,6 +11,7 @@ use serde::Serialize;
 use tidegate::bpf::Counters;
 use tidegate_common::Event;
 use tidegate_lab::address::Node;
+use tidegate_lab::objects::manifest;
 use tidegate_lab::{Agent, Cluster, Source, UPLINK, Xdp, tidegate_binary};
 use tidegate_packets::conversation::Segment::Data;
 use tidegate_packets::conversation::Speaker::{Client, Server};
@@ -18,7 +19,7 @@ use tidegate_packets::conversation::{Conversation, Transport};
 
 use super::lane::{Lane, frontend};
 use super::{Dataplane, probes};
-use crate::objects::{manifest, nth_address};
+use crate::objects::nth_address;
 use crate::report::{table, verdict};
 use crate::spread::Spread;
 use crate::timing::LASTING;

@@ -3,7 +3,9 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use serde_json::{Value, json};
+use tidegate_lab::Family;
 use tidegate_lab::address::{Node, SERVICES};
+use tidegate_lab::objects::{self, Edit, Port, endpoint, service};
 
 use crate::objects::{CLUSTER_IPS, ENDPOINTS, nth_address};
 
@@ -57,15 +59,16 @@ pub fn switch_address() -> SocketAddr {
 }
 
 pub fn switch_slice(backend: Role) -> Value {
-    slice("switch", &[("greeting", GREETING_PORT, "TCP")], [(backend.address(), backend.node().name())])
+    slice(
+        "switch",
+        &[Port::tcp(GREETING_PORT).named("greeting")],
+        [(backend.address(), backend.node().name())],
+    )
 }
 
 /// For `create`, which keeps a Node's status.
 pub fn surroundings() -> Vec<Value> {
-    let node = |node: Node| {
-        let status = json!({"addresses": [{"type": "InternalIP", "address": node.address()}]});
-        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": node.name()}, "status": status})
-    };
+    let node = |node: Node| objects::node(node.name(), [node.address()], &[]);
     // The lab's own range is too small.
     let range = json!({
         "apiVersion": "networking.k8s.io/v1",
@@ -81,12 +84,13 @@ pub fn objects() -> Vec<Value> {
     objects.push(policy());
     for role in [Role::Near, Role::Far] {
         for (number, address) in role.cluster_ips().enumerate() {
-            let (name, ports) = (format!("{}-{number}", role.name()), [("traffic", TRAFFIC_PORT, "TCP")]);
-            objects.push(service(&name, address, &ports));
+            let (name, ports) =
+                (format!("{}-{number}", role.name()), [Port::tcp(TRAFFIC_PORT).named("traffic")]);
+            objects.push(service(&name, [address], &ports));
             objects.push(slice(&name, &ports, [(role.address(), role.node().name())]));
         }
     }
-    objects.push(service("switch", SWITCH, &[("greeting", GREETING_PORT, "TCP")]));
+    objects.push(service("switch", [SWITCH], &[Port::tcp(GREETING_PORT).named("greeting")]));
     objects.push(switch_slice(Role::Near));
     objects.extend(entrance(ENDPOINTS));
     objects
@@ -94,56 +98,19 @@ pub fn objects() -> Vec<Value> {
 
 /// The Service at [`NODE_PORT`], and its slice.
 pub fn entrance(endpoints: u32) -> [Value; 2] {
-    let ports = [("udp", 80, "UDP"), ("tcp", 80, "TCP")];
-    let mut entrance = service("entrance", SERVICES.host(21), &ports);
-    entrance["spec"]["type"] = json!("NodePort");
-    (0..ports.len()).for_each(|port| entrance["spec"]["ports"][port]["nodePort"] = json!(NODE_PORT));
+    let ports = Port::udp(80).node_port(NODE_PORT).in_each(["UDP", "TCP"]);
+    let entrance = service("entrance", [SERVICES.host(21)], &ports);
     let backends = (0..endpoints).map(|number| (nth_address(REMOTE_BACKEND, number), "worker-0"));
     [entrance, slice("entrance", &ports, backends)]
 }
 
-type Port = (&'static str, u16, &'static str);
-
-fn ports(ports: &[Port]) -> Value {
-    ports
-        .iter()
-        .map(|(name, port, protocol)| json!({"name": name, "port": port, "protocol": protocol}))
-        .collect()
-}
-
-fn service(name: &str, address: Ipv4Addr, its_ports: &[Port]) -> Value {
-    json!({
-        "apiVersion": "v1",
-        "kind": "Service",
-        "metadata": {"name": name, "namespace": "default"},
-        "spec": {"clusterIP": address, "ports": ports(its_ports)},
-    })
-}
-
-fn slice(
-    name: &str,
-    its_ports: &[Port],
-    backends: impl IntoIterator<Item = (Ipv4Addr, &'static str)>,
-) -> Value {
-    let endpoint = |(address, node)| json!({"addresses": [address], "nodeName": node});
-    json!({
-        "apiVersion": "discovery.k8s.io/v1",
-        "kind": "EndpointSlice",
-        "metadata": {"name": name, "namespace": "default", "labels": {"kubernetes.io/service-name": name}},
-        "addressType": "IPv4",
-        "ports": ports(its_ports),
-        "endpoints": Vec::from_iter(backends.into_iter().map(endpoint)),
-    })
+fn slice(name: &str, ports: &[Port], backends: impl IntoIterator<Item = (Ipv4Addr, &'static str)>) -> Value {
+    let endpoints = backends.into_iter().map(|(address, node)| endpoint(address, Some(node)));
+    objects::slice(name, Family::V4, ports, endpoints).with("metadata.name", name)
 }
 
 fn pod(role: Role) -> Value {
-    json!({
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": {"name": role.name(), "namespace": "default", "labels": {"app": "probe"}},
-        "spec": {"nodeName": role.node().name(), "containers": [{"name": "probe", "image": "probe"}]},
-        "status": {"phase": "Running", "podIP": role.address(), "podIPs": [{"ip": role.address()}]},
-    })
+    objects::pod(role.name(), [role.address()]).label("app", "probe").on_node(role.node().name())
 }
 
 /// It isolates every pod in both directions.
@@ -151,14 +118,10 @@ fn policy() -> Value {
     let pods = json!({"matchLabels": {"app": "probe"}});
     let (peers, ports) =
         (json!([{"podSelector": pods}]), json!([{"port": TRAFFIC_PORT}, {"port": GREETING_PORT}]));
-    json!({
-        "apiVersion": "networking.k8s.io/v1",
-        "kind": "NetworkPolicy",
-        "metadata": {"name": "probes", "namespace": "default"},
-        "spec": {
-            "podSelector": pods,
-            "ingress": [{"from": peers, "ports": ports}],
-            "egress": [{"to": peers, "ports": ports}],
-        },
-    })
+    let spec = json!({
+        "podSelector": pods,
+        "ingress": [{"from": peers, "ports": ports}],
+        "egress": [{"to": peers, "ports": ports}],
+    });
+    objects::policy("probes", spec)
 }

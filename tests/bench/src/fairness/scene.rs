@@ -6,7 +6,8 @@ use std::net::Ipv4Addr;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tidegate_lab::address::{Node, SERVICES};
-use tidegate_lab::{Agent, Cluster, Pod, Source, Transport, Xdp, eventually, tidegate_binary};
+use tidegate_lab::objects::{self, Edit, Port, endpoint};
+use tidegate_lab::{Agent, Cluster, Family, Pod, Source, Transport, Xdp, eventually, tidegate_binary};
 
 use super::server::Server;
 use super::switch::Switch;
@@ -41,18 +42,12 @@ impl Scene {
         let agent = start_agent(&cluster, &server)?;
 
         for pod in &pods {
-            let spec = json!({"nodeName": Node::A.name(), "containers": [{"name": "web", "image": "web"}]});
-            let mut object = quiet("v1", "Pod", &pod.name, json!({"app": pod.name}));
-            if pod.name == GREEDY {
-                object["metadata"]["namespace"] = GREEDY.into();
-            }
-            (object["spec"], object["status"]) =
-                (spec, json!({"phase": "Running", "podIPs": [{"ip": pod.address}]}));
-            server.send(&object)?;
+            let name = format!("{}/{}", if pod.name == GREEDY { GREEDY } else { "quiet" }, pod.name);
+            server
+                .send(&objects::pod(&name, [pod.address]).label("app", &pod.name).on_node(Node::A.name()))?;
         }
-        let (mut service, cluster_ip) = (quiet("v1", "Service", "web", json!({})), SERVICES.host(10));
-        service["spec"] = json!({"clusterIP": cluster_ip, "ports": [{"port": 80, "protocol": "UDP"}]});
-        server.send(&service)?;
+        let cluster_ip = SERVICES.host(10);
+        server.send(&objects::service("quiet/web", [cluster_ip], &[Port::udp(80)]))?;
         server.send(&slice(one.address))?;
         Service::first(OTHER_SERVICES).try_for_each(|service| server.send(&service.objects()[0]))?;
         eventually(|| {
@@ -95,24 +90,14 @@ fn start_agent(cluster: &Cluster, server: &Server) -> Result<Agent> {
     Ok(agent)
 }
 
-fn quiet(version: &str, kind: &str, name: &str, labels: Value) -> Value {
-    json!({"apiVersion": version, "kind": kind, "metadata": {"namespace": "quiet", "name": name, "labels": labels}})
-}
-
 fn slice(backend: Ipv4Addr) -> Value {
-    let mut slice =
-        quiet("discovery.k8s.io/v1", "EndpointSlice", "web", json!({"kubernetes.io/service-name": "web"}));
-    slice["addressType"] = json!("IPv4");
-    slice["ports"] = json!([{"name": "", "port": 80, "protocol": "UDP"}]);
-    slice["endpoints"] = json!([{"addresses": [backend]}]);
-    slice
+    objects::slice("quiet/web", Family::V4, &[Port::udp(80)], [endpoint(backend, None)])
 }
 
 /// It also admits half of the churning pods, so that their changes reach the maps.
 fn policy(admitted: &str) -> Value {
     let pods = |key: &str, value: &str| json!({"matchLabels": {key: value}});
     let from = json!([{"podSelector": pods("app", admitted)}, {"namespaceSelector": {}, "podSelector": pods("side", "0")}]);
-    let mut policy = quiet("networking.k8s.io/v1", "NetworkPolicy", "guard", json!({}));
-    policy["spec"] = json!({"podSelector": pods("app", "guarded"), "policyTypes": ["Ingress"], "ingress": [{"from": from}]});
-    policy
+    let spec = json!({"podSelector": pods("app", "guarded"), "policyTypes": ["Ingress"], "ingress": [{"from": from}]});
+    objects::policy("quiet/guard", spec)
 }

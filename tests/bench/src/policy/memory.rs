@@ -5,11 +5,11 @@ use std::fs;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use tidegate_lab::address::Node;
+use tidegate_lab::objects::manifest;
 use tidegate_lab::{Agent, Cluster, Netns, Source, Xdp, tidegate_binary};
 
 use super::objects::{LOCAL_PODS, Objects, local_address};
 use crate::agent::{Start, measure_starts};
-use crate::objects::manifest;
 use crate::server::Server;
 
 /// The ordinary cluster's start, and the bad case's.

@@ -3,6 +3,7 @@
 use std::net::Ipv4Addr;
 
 use serde_json::{Value, json};
+use tidegate_lab::objects::{self, Edit};
 use tidegate_packets::CLIENT;
 
 use crate::objects::nth_address;
@@ -42,7 +43,7 @@ impl Objects {
     pub fn namespaces(self) -> impl Iterator<Item = Value> {
         (0..self.namespaces).map(|number| {
             let labels = json!({"team": format!("t{}", number % TEAMS)});
-            json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": ns(number), "labels": labels}})
+            objects::namespace(&ns(number)).with("metadata.labels", labels)
         })
     }
 
@@ -66,7 +67,8 @@ impl Objects {
     pub fn pod(self, workload: Workload, replica: u32) -> Value {
         let (app, address) = (APPS[workload.app as usize], self.address(workload, replica));
         let is_local = replica == 0 && is_local(workload);
-        let node = if is_local { self.node.into() } else { format!("worker-{}", address.to_bits() >> 8) };
+        let node: String =
+            if is_local { self.node.into() } else { format!("worker-{}", address.to_bits() >> 8) };
         let mut labels = json!({"app": app, "pod-template-hash": "5d8f7c9b64"});
         if is_local {
             (0..7).for_each(|bit| {
@@ -75,13 +77,10 @@ impl Objects {
         }
         let name = format!("{app}-5d8f7c9b64-{}-{replica}", workload.namespace);
         let ports = json!([{"name": "http", "containerPort": PORT}]);
-        json!({
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": {"name": name, "namespace": ns(workload.namespace), "labels": labels},
-            "spec": {"nodeName": node, "containers": [{"name": app, "image": app, "ports": ports}]},
-            "status": {"phase": "Running", "podIP": address, "podIPs": [{"ip": address}]},
-        })
+        objects::pod(&format!("{}/{name}", ns(workload.namespace)), [address])
+            .with("metadata.labels", labels)
+            .on_node(&node)
+            .with("spec.containers", [json!({"name": app, "image": app, "ports": ports})])
     }
 
     /// Ten in each namespace. Every pod of the cluster is a peer of some rule in force.
@@ -148,10 +147,8 @@ pub fn own_policy(workload: Workload) -> Value {
     policy(workload.namespace, APPS[workload.app as usize], app(workload.app), spec)
 }
 
-fn policy(namespace: u32, name: &str, pods: Value, mut spec: Value) -> Value {
-    spec["podSelector"] = pods;
-    let metadata = json!({"name": name, "namespace": ns(namespace)});
-    json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": spec})
+fn policy(namespace: u32, name: &str, pods: Value, spec: Value) -> Value {
+    objects::policy(&format!("{}/{name}", ns(namespace)), spec.with("podSelector", pods))
 }
 
 /// Whether its first replica is on this node.
@@ -160,7 +157,7 @@ fn is_local(workload: Workload) -> bool {
 }
 
 fn app(number: u32) -> Value {
-    json!({"matchLabels": {"app": APPS[number as usize % APPS.len()]}})
+    objects::app(APPS[number as usize % APPS.len()])
 }
 
 fn ns(number: u32) -> String {

@@ -6,12 +6,13 @@ use std::net::{Ipv4Addr, SocketAddr};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tidegate_common::{DropReason, Event};
+use tidegate_lab::objects::manifest;
 use tidegate_packets::craft::{SYN, tcp};
 use tidegate_packets::{Action, Device, Hook, Rig, Yardsticks};
 
 use super::objects::{Objects, PORT, REPLICAS, Workload, local_address, own_policy};
 use super::place_local_pods;
-use crate::objects::{manifest, nth_address};
+use crate::objects::nth_address;
 use crate::timing::{Comparison, Timing, compare, stay_on_this_cpu};
 
 const FLOWS: u16 = 5000;

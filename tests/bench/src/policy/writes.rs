@@ -7,11 +7,11 @@ use serde::Serialize;
 use serde_json::Value;
 use tidegate::source::manifests;
 use tidegate_core::MapId;
+use tidegate_lab::objects::manifest;
 use tidegate_packets::Rig;
 
 use super::objects::{Objects, REPLICAS, Workload, own_policy, tangled_policy};
 use super::place_local_pods;
-use crate::objects::manifest;
 
 #[derive(Serialize)]
 pub struct Cost {

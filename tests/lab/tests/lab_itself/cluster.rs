@@ -1,8 +1,8 @@
 //! Without any agent, the lab is a working network with a working API server.
 
 use anyhow::Result;
-use serde_json::json;
 use tidegate_lab::address::{LOAD_BALANCERS, Node, SERVICES, in_family};
+use tidegate_lab::objects::{self, Edit};
 use tidegate_lab::{
     ApiServer, Cluster, Family, Host, Options, Outcome, SILENCE, TIMEOUT, Transport, Xdp, output_of,
 };
@@ -48,11 +48,7 @@ fn the_api_server_keeps_status_and_lets_agents_only_read() -> Result<()> {
     let cluster = Cluster::new(Xdp::Off)?;
     let mut api = ApiServer::new(&cluster)?;
     api.start()?;
-    let pod = [json!({
-        "apiVersion": "v1", "kind": "Pod", "metadata": {"name": "web"},
-        "spec": {"nodeName": "node-a", "containers": [{"name": "web", "image": "web"}]},
-        "status": {"podIP": "10.244.1.10"},
-    })];
+    let pod = [objects::pod("web", [Node::A.pods().host(10)]).on_node(Node::A.name())];
     let as_agent = |arguments: &str| output_of(api.kubectl().arg("--token=agent").args(arguments.split(' ')));
     let addresses = || as_agent("get pods --output=jsonpath={.items[*].status.podIP}");
     api.apply(&pod)?;

@@ -5,7 +5,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use tidegate_lab::address::{Node, Range, SERVICES, in_family};
+use tidegate_lab::address::{Node, Range, SERVICES, in_family, twins};
+use tidegate_lab::objects::{self, Port, endpoint, manifest};
 use tidegate_lab::{
     Agent, Cluster, Family, Host, Netns, Outcome, SILENCE, Source, TIMEOUT, Transport, UPLINK, Xdp,
     output_of, tidegate_binary,
@@ -112,36 +113,16 @@ fn cluster_ip(node_port: u16) -> Ipv4Addr {
 }
 
 fn service(backend: &Host, node_port: u16) -> String {
-    let name = &backend.name;
-    let ports = |port: u16| {
-        ["TCP", "UDP"].map(
-            |protocol| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": port, "nodePort": node_port}),
-        )
-    };
-    let addresses = Family::ALL.map(|family| in_family(family, cluster_ip(node_port)));
-    let service = json!({
-        "apiVersion": "v1", "kind": "Service", "metadata": {"name": name},
-        "spec": {"type": "NodePort", "clusterIPs": addresses, "ports": ports(80)},
-    });
-    let slices = Family::ALL.map(|family| {
-        let slice = json!({
-            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": format!("IPv{}", family as u8),
-            "metadata": {"name": format!("{name}-{}", family as u8), "labels": {"kubernetes.io/service-name": name}},
-            "ports": ports(8080), "endpoints": [{"addresses": [backend.ip(family)]}],
-        });
-        format!("---\n{slice}\n")
-    });
-    format!("---\n{service}\n{}", slices.concat())
+    let (name, ports) = (&backend.name, Port::tcp(80).to(8080).node_port(node_port).and_udp());
+    let slice = |family| objects::slice(name, family, &ports, [endpoint(backend.ip(family), None)]);
+    manifest([
+        objects::service(name, twins(cluster_ip(node_port)), &ports),
+        slice(Family::V4),
+        slice(Family::V6),
+    ])
 }
 
 fn only_8080(pod: &Host) -> String {
-    let pod = json!({
-        "apiVersion": "v1", "kind": "Pod", "metadata": {"name": pod.name},
-        "status": {"podIPs": Family::ALL.map(|family| json!({"ip": pod.ip(family)}))},
-    });
-    let policy = json!({
-        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "only-8080"},
-        "spec": {"podSelector": {}, "ingress": [{"ports": [{"port": 8080}, {"port": 8080, "protocol": "UDP"}]}]},
-    });
-    format!("---\n{pod}\n---\n{policy}\n")
+    let spec = json!({"ingress": [{"ports": [{"port": 8080}, {"port": 8080, "protocol": "UDP"}]}]});
+    manifest([objects::pod(&pod.name, twins(pod.address)), objects::policy("only-8080", spec)])
 }

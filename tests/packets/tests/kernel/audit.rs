@@ -75,7 +75,7 @@ fn an_open_connection_follows_a_policy_from_audited_to_enforced() {
         rig.apply(&trial).unwrap();
         (0..2).for_each(|_| rig.expect_untouched(Hook::To(Server), &segment(ACK)));
         assert_eq!(would_drop(rig), [0, 2, 0, 0]);
-        rig.apply(&trial.replace("'true'", "'false'")).unwrap();
+        rig.apply(&trial.replace(r#""true""#, r#""false""#)).unwrap();
         rig.expect_drop(PolicyIngress, Hook::To(Server), &segment(ACK));
         assert_eq!(would_drop(rig), [0, 2, 0, 0]);
     });

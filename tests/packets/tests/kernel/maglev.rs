@@ -4,18 +4,18 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::Result;
+use tidegate_lab::objects::Edit;
 use tidegate_packets::Action::{Pass, Sent};
 use tidegate_packets::craft::*;
 use tidegate_packets::inspect::ends;
-use tidegate_packets::manifest::{NODE_PORT, PORT, pods, service};
+use tidegate_packets::manifest::{NODE_PORT, PORT, edited_service, pods};
 use tidegate_packets::{CLIENT, Device, Family, Hook, Host, NODE, OUTSIDE, Rig, SERVICE};
 
 const FLOWS: u16 = 60;
 
 fn hashed(spec: &str, hosts: impl IntoIterator<Item = u8>) -> String {
     let backends = Vec::from_iter(hosts.into_iter().map(|last| Host(Ipv4Addr::new(10, 2, 0, last))));
-    let annotated = "metadata: {name: web, annotations: {tidegate.io/maglev: 'true'}}";
-    pods() + &service(spec, &backends).replace("metadata: {name: web}", annotated)
+    pods() + &edited_service(spec, &backends, |service| service.annotation("tidegate.io/maglev", "true"))
 }
 
 /// On a new node that has seen these versions of the Service: the backends of outside flows, and of a pod's.

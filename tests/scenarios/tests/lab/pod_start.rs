@@ -6,10 +6,12 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tidegate_lab::address::Node;
+use tidegate_lab::objects::{self, Edit, NO_ADDRESS};
 use tidegate_lab::{
     Agent, ApiServer, Cluster, Family, Host, Network, Outcome, Pod, SILENCE, TIMEOUT, Transport, Xdp,
     eventually, output_of, tidegate_binary,
 };
+use tidegate_scenarios::on_small_node;
 
 const LONG_TIMEOUT_SECONDS: u16 = 60;
 
@@ -47,11 +49,9 @@ impl Lab {
         let mut api = ApiServer::new(&cluster)?;
         api.start()?;
         let rules = json!([{"ports": [{"protocol": "UDP", "port": 80}]}]);
-        api.create(&[json!({
-            "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "guard"},
-            "spec": {"podSelector": {"matchLabels": {"app": "guarded"}}, "ingress": rules, "egress": rules},
-        })])?;
-        let mut agent = Agent::new(&cluster, Node::A, &tidegate_binary()?, api.source());
+        let spec = json!({"podSelector": objects::app("guarded"), "ingress": rules, "egress": rules});
+        api.create(&[objects::policy("guard", spec)])?;
+        let mut agent = on_small_node(Agent::new(&cluster, Node::A, &tidegate_binary()?, api.source()));
         agent.start()?;
         agent.wait_ready()?;
         Ok(Self { agent, api, cluster })
@@ -63,10 +63,7 @@ impl Lab {
 
     /// A Pod as the scheduler leaves it, with no status. Returns its UID.
     fn schedule(&self, name: &str, app: &str) -> Result<String> {
-        self.api.create(&[json!({
-            "apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": {"app": app}},
-            "spec": {"nodeName": Node::A.name(), "containers": [{"name": "main", "image": "main"}]},
-        })])?;
+        self.api.create(&[objects::pod(name, NO_ADDRESS).label("app", app).on_node(Node::A.name())])?;
         output_of(self.api.kubectl().args(["get", "pod", name, "--output=jsonpath={.metadata.uid}"]))
     }
 

@@ -7,8 +7,8 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use serde_json::json;
 use tidegate_lab::address::{Node, SERVICES};
+use tidegate_lab::objects::{self, Edit};
 use tidegate_lab::{Agent, Cluster, Daemon, Outcome, SILENCE, Source, TIMEOUT, Transport, output_of};
 
 const PODS: [(&str, &str); 4] =
@@ -22,10 +22,7 @@ pub fn balances_and_filters(cluster: &Cluster, binary: &Path) -> Result<()> {
     for (number, (name, app)) in (11..).zip(PODS) {
         let address = Node::A.pods().host(number);
         pods.push(cluster.add_pod(name, Node::A, address)?);
-        let object = json!({
-            "apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": {"app": app}},
-            "spec": {"nodeName": Node::A.name()}, "status": {"podIP": address},
-        });
+        let object = objects::pod(name, [address]).label("app", app).on_node(Node::A.name());
         fs::write(folder.join(name).with_extension("json"), object.to_string())?;
     }
     let mut agent = Agent::new(cluster, Node::A, binary, Source::Manifests(folder));

@@ -10,13 +10,14 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use tidegate_lab::objects::{self, Edit, manifest};
 use tidegate_packets::Action::{Pass, Sent};
 use tidegate_packets::Family::{V4, V6};
 use tidegate_packets::conversation::Segment::{Ack, Data, Syn};
 use tidegate_packets::conversation::Speaker::{Client, Server};
 use tidegate_packets::conversation::Transport::{Tcp, Udp};
 use tidegate_packets::conversation::{SHORT_CONNECTION, Segment, Speaker};
-use tidegate_packets::manifest::{PORT, TARGET_PORT, pods, policy, service};
+use tidegate_packets::manifest::{PORT, TARGET_PORT, edited_service, pods, policy};
 use tidegate_packets::{CLIENT, Device, Family, Hook, Host, NODE, OUTSIDE, REMOTE, Rig, SERVER, SERVICE};
 
 use crate::count::Count;
@@ -97,15 +98,8 @@ fn main() -> Result<()> {
 
 /// The client pod is isolated both ways, and may reach the backends' port.
 fn manifests() -> String {
-    let addresses = Family::ALL.map(|family| format!("{{ip: '{}'}}", LOAD_BALANCER.ip(family))).join(", ");
-    let status = format!("status: {{loadBalancer: {{ingress: [{addresses}]}}}}, spec:");
-    let service =
-        service("", &BACKENDS).replacen("NodePort", "LoadBalancer", 1).replacen("spec:", &status, 1);
-    let [v4, v6] = Family::ALL.map(|family| BACKENDS[1].ip(family));
-    let second_backend = format!(
-        "---\n{{apiVersion: v1, kind: Pod, metadata: {{name: second, labels: {{app: remote}}}}, \
-         status: {{podIPs: [{{ip: '{v4}'}}, {{ip: '{v6}'}}]}}}}\n"
-    );
+    let service = edited_service("", &BACKENDS, |service| service.load_balancer(LOAD_BALANCER.ips(), "VIP"));
+    let second_backend = manifest([objects::pod("second", BACKENDS[1].ips()).label("app", "remote")]);
     let rules = format!(
         "policyTypes: [Ingress, Egress], egress: [{{to: [{{podSelector: {{matchLabels: {{app: remote}}}}}}], \
          ports: [{{port: {TARGET_PORT}}}, {{port: {TARGET_PORT}, protocol: UDP}}]}}]"

@@ -6,8 +6,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tidegate::source::manifests::documents;
 use tidegate_lab::address::{API_SERVER, Node, SERVICES};
+use tidegate_lab::objects::{self, Edit, Port, app, endpoint};
 use tidegate_lab::{
-    Cluster, Daemon, KubeProxy, Network, Outcome, Pod, SILENCE, TIMEOUT, Transport, Xdp, eventually,
+    Cluster, Daemon, Family, KubeProxy, Network, Outcome, Pod, SILENCE, TIMEOUT, Transport, Xdp, eventually,
     http_get, output_of,
 };
 
@@ -297,28 +298,12 @@ impl Site {
 }
 
 fn objects(pods: &[Pod; 3]) -> Vec<Value> {
-    let pod = |pod: &Pod| {
-        json!({
-            "apiVersion": "v1", "kind": "Pod", "metadata": {"name": pod.name, "labels": {"app": pod.name}},
-            "spec": {"nodeName": Node::A.name(), "containers": [{"name": "main", "image": "none"}]},
-            "status": {"phase": "Running", "podIP": pod.address, "podIPs": [{"ip": pod.address}]},
-        })
-    };
-    let service = json!({
-        "apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"},
-        "spec": {"type": "NodePort", "clusterIP": SERVICES.host(10), "ports": [{"port": 80, "nodePort": NODE_PORT}]},
-    });
-    let slice = json!({
-        "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
-        "metadata": {"name": "web", "labels": {"kubernetes.io/service-name": "web"}},
-        "ports": [{"port": 80}], "endpoints": [{"addresses": [pods[0].address]}],
-    });
-    let policy = json!({
-        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "web"},
-        "spec": {
-            "podSelector": {"matchLabels": {"app": "web"}},
-            "ingress": [{"from": [{"podSelector": {"matchLabels": {"app": "client"}}}]}],
-        },
-    });
+    let pod =
+        |pod: &Pod| objects::pod(&pod.name, [pod.address]).label("app", &pod.name).on_node(Node::A.name());
+    let ports = [Port::tcp(80).node_port(NODE_PORT)];
+    let service = objects::service("web", [SERVICES.host(10)], &ports);
+    let slice = objects::slice("web", Family::V4, &ports, [endpoint(pods[0].address, None)]);
+    let from_client = json!({"from": [{"podSelector": app("client")}]});
+    let policy = objects::policy("web", json!({"podSelector": app("web"), "ingress": [from_client]}));
     pods.iter().map(pod).chain([service, slice, policy]).collect()
 }

@@ -1,10 +1,12 @@
 //! The real `bandwidth` plugin limits a pod's egress. On Linux 6.1 it wants the qdisc that our hooks are on.
 
 use std::fs;
+use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
 use tidegate_lab::address::Node;
+use tidegate_lab::objects::{self, Edit, manifest};
 use tidegate_lab::{Outcome, SILENCE, TIMEOUT, Transport, Xdp, eventually};
 
 use super::card::statistic;
@@ -18,26 +20,22 @@ fn a_pod_with_an_egress_limit_starts_and_is_shaped_and_isolated() -> Result<()> 
     let mut node = TestNode::new(Uplink::Veth)?;
     let (file, address) = (node.cluster.folder().join("services.yaml"), Node::A.pods().host(20));
     let (services, draft) = (fs::read_to_string(&file)?, file.with_extension("draft"));
-    let publish = |status: Value| {
-        let pod = json!({
-            "apiVersion": "v1", "kind": "Pod", "spec": {"nodeName": Node::A.name()}, "status": status,
-            "metadata": {"name": "limited", "annotations": {"kubernetes.io/egress-bandwidth": "100M"}},
-        });
+    let publish = |address: Option<Ipv4Addr>| {
+        let pod = objects::pod("limited", address)
+            .on_node(Node::A.name())
+            .annotation("kubernetes.io/egress-bandwidth", "100M");
         let rules = json!([{"ports": [{"protocol": "TCP", "port": 80}]}]);
-        let policy = json!({
-            "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "guard"},
-            "spec": {"podSelector": {}, "ingress": rules, "egress": rules},
-        });
-        fs::write(&draft, format!("{services}---\n{pod}\n---\n{policy}\n"))?;
+        let policy = objects::policy("guard", json!({"ingress": rules, "egress": rules}));
+        fs::write(&draft, services.clone() + &manifest([pod, policy]))?;
         fs::rename(&draft, &file)
     };
-    publish(json!({}))?;
+    publish(None)?;
     node.start(Xdp::Auto)?;
 
     let pod = node.cluster.add_pod("limited", Node::A, address)?;
     eventually(|| find(&node.status()?["interfaces"], "name", &pod.veth).map(drop))?;
     pod.limit_egress(100_000_000).context("the pod cannot start")?;
-    publish(json!({"podIP": address}))?;
+    publish(Some(address))?;
 
     let shaper = node.run("ip -brief link show type ifb | grep -o '^bwp[0-9a-f]*'")?;
     let check = |node: &TestNode| {

@@ -6,8 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
-use tidegate_lab::address::{Node, OUTSIDE, Range, SERVICES, WIRE, in_family};
+use serde_json::Value;
+use tidegate_lab::address::{Node, OUTSIDE, Range, SERVICES, WIRE, in_family, twins};
+use tidegate_lab::objects::{self, Port, endpoint, manifest};
 use tidegate_lab::{
     Agent, Cluster, Family, Host, Netns, Pod, SILENCE, Source, TIMEOUT, Transport, UPLINK, Xdp, eventually,
     output_of, tidegate_binary,
@@ -55,9 +56,8 @@ impl TestNode {
             (REMOTE, far.address, Node::B),
             (JUMBO, Node::B.address(), Node::B),
         ];
-        let objects = backends.into_iter().flat_map(service).map(|object| format!("---\n{object}\n"));
         let manifests = cluster.folder().join("services.yaml");
-        fs::write(&manifests, String::from_iter(objects))?;
+        fs::write(&manifests, manifest(backends.into_iter().flat_map(service)))?;
         let agent = Agent::new(&cluster, Node::A, &tidegate_binary()?, Source::Manifests(manifests));
         let node = Self { agent, cards, near: Some(near), _far: far, cluster };
         node.wait_for_link()?;
@@ -262,29 +262,9 @@ fn cluster_ip(node_port: u16) -> Ipv4Addr {
 }
 
 fn service((node_port, backend, node): (u16, Ipv4Addr, Node)) -> [Value; 3] {
-    let name = format!("port-{node_port}");
-    let ports = |port: Value| {
-        ["TCP", "UDP"].map(|protocol| {
-            let mut port = port.clone();
-            (port["name"], port["protocol"]) = (protocol.to_lowercase().into(), protocol.into());
-            port
-        })
+    let (name, ports) = (format!("port-{node_port}"), Port::tcp(80).to(8080).node_port(node_port).and_udp());
+    let slice = |family| {
+        objects::slice(&name, family, &ports, [endpoint(in_family(family, backend), Some(node.name()))])
     };
-    let slice = |family, kind: &str| {
-        json!({
-            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": kind,
-            "metadata": {"name": format!("{name}-{}", kind.to_lowercase()), "labels": {"kubernetes.io/service-name": name}},
-            "ports": ports(json!({"port": 8080})),
-            "endpoints": [{"addresses": [in_family(family, backend)], "nodeName": node.name()}],
-        })
-    };
-    let addresses = Family::ALL.map(|family| in_family(family, cluster_ip(node_port)));
-    let service = json!({
-        "apiVersion": "v1", "kind": "Service", "metadata": {"name": name},
-        "spec": {
-            "type": "NodePort", "clusterIP": addresses[0], "clusterIPs": addresses,
-            "ports": ports(json!({"port": 80, "nodePort": node_port})),
-        },
-    });
-    [service, slice(Family::V4, "IPv4"), slice(Family::V6, "IPv6")]
+    [objects::service(&name, twins(cluster_ip(node_port)), &ports), slice(Family::V4), slice(Family::V6)]
 }

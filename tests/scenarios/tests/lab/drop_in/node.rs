@@ -8,11 +8,13 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use tidegate_lab::address::{Node, SERVICES, in_family};
+use tidegate_lab::address::{Node, SERVICES, twins};
+use tidegate_lab::objects::{self, Edit, Port, endpoint};
 use tidegate_lab::{
     Agent, Cluster, Daemon, Family, Host, Metrics, Source, TIMEOUT, Xdp, eventually, output_of,
     tidegate_binary,
 };
+use tidegate_scenarios::on_small_node;
 
 pub const CLUSTER_IP: Ipv4Addr = SERVICES.host(10);
 pub const NODE_PORT: u16 = 30080;
@@ -39,7 +41,7 @@ impl TestNode {
     pub fn new(objects: &[Value]) -> Result<Self> {
         let cluster = Cluster::new(Xdp::Off)?;
         let source = Source::Manifests(cluster.folder().join("objects.json"));
-        let agent = Agent::new(&cluster, Node::A, &tidegate_binary()?, source);
+        let agent = on_small_node(Agent::new(&cluster, Node::A, &tidegate_binary()?, source));
         let node = Self { process: None, agent, cluster };
         node.publish(objects)?;
         Ok(node)
@@ -149,33 +151,23 @@ pub fn is_refused(outcome: Result<Page>) -> bool {
 }
 
 pub fn node_object() -> Value {
-    let address = |family| json!({"type": "InternalIP", "address": in_family(family, Node::A.address())});
-    json!({
-        "apiVersion": "v1", "kind": "Node", "metadata": {"name": Node::A.name()},
-        "spec": {"podCIDRs": Family::ALL.map(|family| Node::A.pods().cidr(family))},
-        "status": {"addresses": Family::ALL.map(address)},
-    })
+    let ranges = Family::ALL.map(|family| Node::A.pods().cidr(family));
+    objects::node(Node::A.name(), twins(Node::A.address()), &ranges)
 }
 
 /// Dual-stack, with `externalTrafficPolicy: Local`.
 pub fn web_service() -> Value {
-    json!({
-        "apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"},
-        "spec": {
-            "type": "LoadBalancer", "externalTrafficPolicy": "Local", "healthCheckNodePort": CHECK_PORT,
-            "ipFamilyPolicy": "RequireDualStack", "clusterIP": CLUSTER_IP,
-            "clusterIPs": Family::ALL.map(|family| in_family(family, CLUSTER_IP)),
-            "ports": [{"port": 80, "nodePort": NODE_PORT}],
-        },
-    })
+    objects::service("web", twins(CLUSTER_IP), &[web_port()])
+        .with("spec.type", "LoadBalancer")
+        .with("spec.externalTrafficPolicy", "Local")
+        .with("spec.healthCheckNodePort", CHECK_PORT)
 }
 
 /// With one ready IPv4 endpoint.
 pub fn web_slice(node: Node, address: Ipv4Addr) -> Value {
-    json!({
-        "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
-        "metadata": {"name": "web-1", "labels": {"kubernetes.io/service-name": "web"}},
-        "ports": [{"port": 8080}],
-        "endpoints": [{"addresses": [address], "nodeName": node.name()}],
-    })
+    objects::slice("web", Family::V4, &[web_port()], [endpoint(address, Some(node.name()))])
+}
+
+fn web_port() -> Port {
+    Port::tcp(80).to(8080).node_port(NODE_PORT)
 }

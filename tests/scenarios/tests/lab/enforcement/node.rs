@@ -8,9 +8,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tidegate_lab::address::Node;
+use tidegate_lab::objects::{self, Edit};
 use tidegate_lab::{
     Agent, Cluster, Netns, SILENCE, Source, Xdp, eventually, output_of, quiet_namespace, tidegate_binary,
 };
+use tidegate_scenarios::on_small_node;
 use tidegate_scenarios::{manifest, nodes};
 
 const BRIDGE: &str = "cni0";
@@ -69,11 +71,7 @@ pub fn has_received(socket: &UdpSocket) -> bool {
 }
 
 pub fn pod(name: &str, node: Node, address: Ipv4Addr, app: &str) -> Value {
-    json!({
-        "apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": {"app": app}},
-        "spec": {"nodeName": node.name(), "containers": [{"name": "main", "image": "main"}]},
-        "status": {"podIP": address},
-    })
+    objects::pod(name, [address]).label("app", app).on_node(node.name())
 }
 
 pub struct TestNode {
@@ -88,16 +86,15 @@ impl TestNode {
         let cluster = Cluster::new(Xdp::Off)?;
         let folder = cluster.folder().join("manifests");
         fs::create_dir(&folder)?;
-        let mut agent = Agent::new(&cluster, Node::A, &tidegate_binary()?, Source::Manifests(folder));
+        let mut agent =
+            on_small_node(Agent::new(&cluster, Node::A, &tidegate_binary()?, Source::Manifests(folder)));
         // The background check must not make up for a missed event.
         agent.flags = vec!["--check-period=1h".into()];
-        let policy = json!({
-            "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "guard"},
-            "spec": {
-                "podSelector": {"matchLabels": {"app": "guarded"}}, "policyTypes": ["Ingress", "Egress"],
-                "ingress": [{"ports": [{"protocol": "UDP", "port": OPEN}]}],
-            },
+        let spec = json!({
+            "podSelector": objects::app("guarded"), "policyTypes": ["Ingress", "Egress"],
+            "ingress": [{"ports": [{"protocol": "UDP", "port": OPEN}]}],
         });
+        let policy = objects::policy("guard", spec);
         let mut node = Self { agent, objects: [("guard".into(), policy)].into(), cluster };
         node.netns().ip_batch(&[
             format!("link add {BRIDGE} address 02:00:00:00:00:01 up type bridge"),

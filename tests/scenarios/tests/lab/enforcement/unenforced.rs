@@ -4,9 +4,10 @@ use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
-use tidegate_lab::address::Node;
-use tidegate_lab::{UPLINK, eventually, output_of, quiet_namespace};
+use serde_json::Value;
+use tidegate_lab::address::{Node, SERVICES};
+use tidegate_lab::objects::{self, Port, endpoint};
+use tidegate_lab::{Family, UPLINK, eventually, output_of, quiet_namespace};
 
 use super::node::{TestNode, Wiring, pod};
 
@@ -72,16 +73,9 @@ fn a_hook_that_is_missing_or_not_first_and_a_failing_write_are_named() -> Result
         node.add_pod(10, 100, Wiring::Routed, "guarded")?,
         node.add_pod(11, 101, Wiring::Routed, "guarded")?,
     );
-    let ports = json!([{"protocol": "UDP", "port": 80}]);
-    let service = json!({
-        "apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"},
-        "spec": {"clusterIP": "10.96.0.10", "ports": ports},
-    });
-    let slice = json!({
-        "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4", "ports": ports,
-        "metadata": {"name": "web", "labels": {"kubernetes.io/service-name": "web"}},
-        "endpoints": [{"addresses": [second.address], "nodeName": Node::A.name()}],
-    });
+    let ports = [Port::udp(80)];
+    let service = objects::service("web", [SERVICES.host(10)], &ports);
+    let slice = objects::slice("web", Family::V4, &ports, [endpoint(second.address, Some(Node::A.name()))]);
     node.objects.extend([("service".into(), service), ("slice".into(), slice)]);
     node.catch_up()?;
     let outside = node.cluster.outside.address.to_string();

@@ -1,11 +1,11 @@
 //! A revocation arrives while a large Service change is being written.
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
 use tidegate::bpf::{KernelStore, RawMap};
 use tidegate_core::MapStore;
 use tidegate_lab::address::Node;
-use tidegate_lab::eventually;
+use tidegate_lab::objects::{self, Port, endpoint};
+use tidegate_lab::{Family, eventually};
 
 use super::{traffic, web_lab};
 
@@ -14,21 +14,15 @@ const PORTS: usize = 40;
 
 /// 240,000 backends, in little text.
 fn bulk() -> String {
-    let ports: Vec<_> = (1..=PORTS).map(|port| json!({"name": format!("p{port}"), "port": port})).collect();
-    let endpoints: Vec<_> = (1..=40).map(|host| json!({"addresses": [format!("10.77.0.{host}")]})).collect();
-    let objects = (1..=SERVICES).flat_map(|number| {
-        let name = format!("bulk-{number}");
-        let metadata = json!({"name": name, "labels": {"kubernetes.io/service-name": name}});
-        let spec = json!({"clusterIP": format!("10.78.0.{number}"), "ports": ports});
+    let ports = Port::numbered(1..=PORTS as u16);
+    objects::list((1..=SERVICES as u8).flat_map(|number| {
+        let (name, endpoints) =
+            (format!("bulk-{number}"), (1..=40).map(|host| endpoint([10, 77, 0, host], None)));
         [
-            json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}),
-            json!({
-                "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": metadata,
-                "addressType": "IPv4", "ports": ports, "endpoints": endpoints,
-            }),
+            objects::service(&name, [[10, 78, 0, number]], &ports),
+            objects::slice(&name, Family::V4, &ports, endpoints),
         ]
-    });
-    json!({"apiVersion": "v1", "kind": "List", "items": Value::from_iter(objects)}).to_string()
+    }))
 }
 
 fn until(complaint: &'static str, holds: impl Fn() -> Result<bool>) -> Result<()> {

@@ -9,39 +9,29 @@ use fastrand::Rng;
 use serde_json::json;
 use tidegate::bpf::RawMap;
 use tidegate_lab::address::Node;
-use tidegate_lab::{Agent, eventually};
+use tidegate_lab::objects::{self, Port, app, endpoint};
+use tidegate_lab::{Agent, Family, eventually};
 
 use super::{traffic, web_lab};
 
-const SERVICES: usize = 60;
-const ENDPOINTS: usize = 20;
+const SERVICES: u8 = 60;
+const ENDPOINTS: u8 = 20;
 
 /// Each turn replaces every endpoint of many Services, and many rules of the pod that the traffic goes to.
 fn churn(turn: usize) -> String {
-    let mut objects = Vec::new();
+    let (mut items, ports) = (Vec::new(), [Port::tcp(80)]);
     for number in 0..SERVICES {
-        let name = format!("churn-{number}");
-        let endpoints: Vec<_> = (1..=ENDPOINTS)
-            .map(|last| json!({"addresses": [format!("10.{}.{number}.{last}", 100 + turn % 100)]}))
-            .collect();
-        objects.push(json!({
-            "apiVersion": "v1", "kind": "Service", "metadata": {"name": name},
-            "spec": {"clusterIP": format!("10.97.0.{}", number + 1), "ports": [{"port": 80}]},
-        }));
-        objects.push(json!({
-            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
-            "metadata": {"name": name, "labels": {"kubernetes.io/service-name": name}},
-            "ports": [{"port": 80}], "endpoints": endpoints,
-        }));
+        let (name, network) = (format!("churn-{number}"), 100 + (turn % 100) as u8);
+        let endpoints = (1..=ENDPOINTS).map(|last| endpoint([10, network, number, last], None));
+        items.push(objects::service(&name, [[10, 97, 0, number + 1]], &ports));
+        items.push(objects::slice(&name, Family::V4, &ports, endpoints));
     }
     let ports: Vec<_> = (0..400)
         .map(|number| json!({"protocol": "UDP", "port": 10_000 + 101 * number + turn % 100}))
         .collect();
-    objects.push(json!({
-        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "churn"},
-        "spec": {"podSelector": {"matchLabels": {"app": "web"}}, "ingress": [{"from": [{"podSelector": {}}], "ports": ports}]},
-    }));
-    json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string()
+    let rule = json!({"from": [{"podSelector": {}}], "ports": ports});
+    items.push(objects::policy("churn", json!({"podSelector": app("web"), "ingress": [rule]})));
+    objects::list(items)
 }
 
 /// The sum of a map's bytes, which changes with nearly every write.

@@ -12,6 +12,7 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 use tidegate::agent::control::{Request, SOCKET};
 use tidegate_lab::address::Node;
+use tidegate_lab::objects::{self};
 use tidegate_lab::{TIMEOUT, tidegate_binary};
 use tidegate_scenarios::Lab;
 
@@ -71,7 +72,7 @@ fn requests() -> Vec<Value> {
     let sandbox = json!({"command": "admit", "namespace": "default", "name": "absent", "uid": "u", "addresses": ["10.244.1.77"], "interfaces": ["veth"]});
     let things = json!([{"PodAt": "10.244.1.10"}, {"PodBehind": 3}, {"Service": ["10.96.0.14:80", "TCP"]}, {"Rule": 1}]);
     let question = json!({"from": "default/client", "to": "default/service/local", "port": "80/TCP"});
-    let policy = "{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: new}, spec: {podSelector: {}}}";
+    let policy = objects::policy("new", json!({})).to_string();
     let change = json!({"files": [["new.yaml", policy]], "deletions": ["default/netpol/no-strangers"]});
     vec![
         sandbox,

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
-use tidegate_lab::address::{Node, SERVICES, in_family};
+use tidegate_lab::address::{Node, SERVICES, twins};
+use tidegate_lab::objects::{self, Edit, Port, endpoint};
 use tidegate_lab::{Family, Outcome, TIMEOUT, Transport, eventually};
 use tidegate_scenarios::Lab;
 
@@ -49,26 +49,12 @@ fn replies_are_not_taken_for_a_services_new_flows() -> Result<()> {
 }
 
 fn service_on_the_nodes_address(lab: &Lab) -> Result<String> {
-    let ports =
-        |port| ["TCP", "UDP"].map(|it| json!({"name": it.to_lowercase(), "protocol": it, "port": port}));
-    let both = |address| Family::ALL.map(|family| in_family(family, address));
-    let far = lab.host("far")?;
-    let mut items = vec![json!({
-        "apiVersion": "v1", "kind": "Service", "metadata": {"name": "external"},
-        "spec": {
-            "clusterIP": SERVICES.host(99), "clusterIPs": both(SERVICES.host(99)),
-            "externalIPs": both(Node::A.address()), "ports": ports(EXTERNAL_PORT),
-        },
-    })];
-    items.extend(Family::ALL.map(|family| {
-        json!({
-            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice",
-            "metadata": {"name": format!("external-{}", family as u8), "labels": {"kubernetes.io/service-name": "external"}},
-            "addressType": format!("IPv{}", family as u8), "ports": ports(8080),
-            "endpoints": [{"addresses": [far.ip(family)], "nodeName": Node::B.name()}],
-        })
-    }));
-    Ok(json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string())
+    let (far, ports) = (lab.host("far")?, Port::tcp(EXTERNAL_PORT).to(8080).and_udp());
+    let service = objects::service("external", twins(SERVICES.host(99)), &ports)
+        .with("spec.externalIPs", twins(Node::A.address()));
+    let slice =
+        |family| objects::slice("external", family, &ports, [endpoint(far.ip(family), Some(Node::B.name()))]);
+    Ok(objects::list([service, slice(Family::V4), slice(Family::V6)]))
 }
 
 #[test]

@@ -13,8 +13,8 @@ mod xdp_fallback;
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
 use tidegate_lab::address::{Range, SERVICES, in_family};
+use tidegate_lab::objects::{self, Edit, Port, endpoint, manifest};
 use tidegate_lab::{Cluster, Family, Host, Netns, Network, SILENCE, TIMEOUT, Transport, Xdp, eventually};
 use tidegate_scenarios::Lab;
 
@@ -52,28 +52,13 @@ fn add_default_route(node: &Netns) -> Result<()> {
 
 /// A Service in each family with an external IP, and a backend that need not be a pod.
 fn service_at(external_ip: Ipv4Addr, port: u16, backend: Ipv4Addr) -> String {
-    let ports =
-        json!(["TCP", "UDP"].map(|it| json!({"name": it.to_lowercase(), "protocol": it, "port": port})));
-    let documents = Family::ALL.map(|family| {
+    let ports = Port::tcp(port).and_udp();
+    manifest(Family::ALL.into_iter().flat_map(|family| {
         let name = format!("beyond-v{}", family as u8);
-        let service = json!({
-            "apiVersion": "v1", "kind": "Service", "metadata": {"name": name},
-            "spec": {
-                "clusterIP": in_family(family, SERVICES.host(99)),
-                "externalIPs": [in_family(family, external_ip)],
-                "ports": ports,
-            },
-        });
-        let slice = json!({
-            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice",
-            "metadata": {"name": name, "labels": {"kubernetes.io/service-name": name}},
-            "addressType": format!("IPv{}", family as u8),
-            "ports": ports,
-            "endpoints": [{"addresses": [in_family(family, backend)]}],
-        });
-        format!("---\n{service}\n---\n{slice}\n")
-    });
-    documents.concat()
+        let service = objects::service(&name, [in_family(family, SERVICES.host(99))], &ports)
+            .with("spec.externalIPs", [in_family(family, external_ip)]);
+        [service, objects::slice(&name, family, &ports, [endpoint(in_family(family, backend), None)])]
+    }))
 }
 
 /// Waits until the NodePorts of [`WEB`] answer at `address`. From then on, no request may be lost.

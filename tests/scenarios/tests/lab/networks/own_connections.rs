@@ -5,8 +5,8 @@ use std::net::{SocketAddr, UdpSocket};
 use anyhow::{Context, Result, ensure};
 use nix::sys::socket::setsockopt;
 use nix::sys::socket::sockopt::BindToDevice;
-use serde_json::json;
 use tidegate_lab::address::{LOAD_BALANCERS, Node, OUTSIDE, SERVICES, WIRE, in_family};
+use tidegate_lab::objects::{self, Edit, Port};
 use tidegate_lab::{
     Connection, Family, Netns, Network, Outcome, SILENCE, TIMEOUT, Transport, UPLINK, Xdp, eventually,
     output_of,
@@ -194,10 +194,8 @@ fn cleanup_removes_the_routes_when_the_pins_are_gone() -> Result<()> {
 fn ports_beyond_the_rules_are_named_and_served_by_the_nodes_own_routes() -> Result<()> {
     let lab = web_lab(Network::Routed, Xdp::Off)?;
     wait_for_routes(&lab)?;
-    let ports = Vec::from_iter((1000..1200).map(|port| json!({"name": format!("p{port}"), "port": port})));
-    let spec =
-        json!({"clusterIP": SERVICES.host(98), "externalIPs": [LOAD_BALANCERS.host(98)], "ports": ports});
-    let wide = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "wide"}, "spec": spec});
+    let wide = objects::service("wide", [SERVICES.host(98)], &Port::numbered(1000..1200))
+        .with("spec.externalIPs", [LOAD_BALANCERS.host(98)]);
     let file = lab.save("wide.yaml", &wide.to_string())?;
     let wait_for_status = |text: &str| {
         eventually(|| {

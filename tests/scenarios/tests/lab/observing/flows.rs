@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tidegate::bpf::{LEASE, uptime};
 use tidegate_lab::address::Node;
+use tidegate_lab::objects::{self, Edit};
 use tidegate_lab::{Daemon, Family, SILENCE, TIMEOUT, eventually};
 use tidegate_scenarios::Lab;
 
@@ -97,14 +98,12 @@ impl Listener {
     }
 }
 
-const AUDITED: &str = "{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy,
-  metadata: {name: trial, annotations: {tidegate.io/audit: 'true'}},
-  spec: {podSelector: {matchLabels: {name: client}}, policyTypes: [Egress]}}";
-
 #[test]
 fn two_listeners_each_hear_what_they_asked_for() -> Result<()> {
     let lab = shop(&[])?;
-    lab.save("audited.yaml", AUDITED)?;
+    let spec = json!({"podSelector": {"matchLabels": {"name": "client"}}, "policyTypes": ["Egress"]});
+    let audited = objects::policy("trial", spec).annotation("tidegate.io/audit", "true");
+    lab.save("audited.yaml", &audited.to_string())?;
     eventually(|| {
         ensure!(has_line(&printed(&lab, "policies")?, &["default/trial", "audited"]));
         Ok(())

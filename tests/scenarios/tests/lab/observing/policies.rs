@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tidegate_lab::address::Node;
+use tidegate_lab::objects::{self};
 use tidegate_lab::{SILENCE, TIMEOUT, eventually};
 use tidegate_scenarios::Lab;
 
@@ -70,7 +71,7 @@ fn status_names_a_policy_that_is_too_large_for_as_long_as_it_is() -> Result<()> 
         let wide = json!({"from": block("11.0.0.0/8".into()), "ports": ports});
         let rules: Vec<_> = (0..blocks).map(small).chain([wide]).collect();
         let spec = json!({"podSelector": {"matchLabels": {"app": "web"}}, "ingress": rules});
-        json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "wide"}, "spec": spec})
+        objects::policy("wide", spec)
     };
     for (blocks, is_named) in [(1100, true), (1, false)] {
         lab.save("wide.json", &policy(blocks).to_string())?;
