@@ -1,10 +1,11 @@
 //! What a node should do with a connection, read plainly from the Kubernetes spec.
 //!
-//! Every question is answered from the objects, with no index and no cache. Nothing here is shared with
-//! the compiler in `tidegate-core`, apart from the types in its `model`.
+//! Every question is answered from the objects, with no index and no cache. The evaluator shares nothing
+//! with the compiler in `tidegate-core`, apart from the types in its `model`. [`random`] makes cases for both.
 
 mod cluster;
 mod policy;
+pub mod random;
 mod service;
 
 pub use cluster::Cluster;

@@ -16,6 +16,7 @@ mod older;
 mod policy;
 mod ports;
 mod quick;
+mod reference;
 mod resizing;
 mod sequences;
 mod services;

@@ -7,11 +7,12 @@ use anyhow::{Context, Result, ensure};
 use tidegate_common::{Address, Frontend, FrontendKey, SetId, Staged};
 use tidegate_core::Tables;
 use tidegate_core::model::Family;
+use tidegate_reference::random::history::Coverage;
+use tidegate_reference::random::probes;
 use tidegate_reference::{Balancing, Cluster, Masquerade, Pool};
 
-use crate::history::Coverage;
 use crate::node::Node;
-use crate::{probes, verdicts};
+use crate::verdicts;
 
 pub fn check(node: &mut Node, coverage: &mut Coverage) -> Result<()> {
     verdicts::check(node, coverage)?;

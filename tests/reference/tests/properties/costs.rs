@@ -7,10 +7,10 @@ use anyhow::{Result, ensure};
 use ipnet::IpNet;
 use tidegate_common::protocol::ICMP;
 use tidegate_core::model::*;
+use tidegate_reference::random::generate::{BLOCKS, Topic, of_family, telling_ports};
+use tidegate_reference::random::history::{Coverage, History, Property, seeds};
 use tidegate_reference::{Cluster, Connection, End};
 
-use crate::generate::{BLOCKS, Topic, of_family, telling_ports};
-use crate::history::{Coverage, History, Property, seeds};
 use crate::node::Node;
 
 fn after(history: &History) -> Result<Node> {

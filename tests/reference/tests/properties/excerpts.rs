@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 use tidegate_core::model::Name;
 use tidegate_core::{Engine, MemoryStore, SyncReport};
+use tidegate_reference::random::history::{Coverage, History};
 
-use crate::history::{Coverage, History};
 use crate::node::Node;
 
 fn sync(engine: &mut Engine) -> SyncReport {

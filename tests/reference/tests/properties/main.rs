@@ -6,19 +6,16 @@ mod agreement;
 mod canonical;
 mod costs;
 mod excerpts;
-mod generate;
-mod history;
 mod node;
-mod probes;
 mod ranges;
 mod safety;
 mod verdicts;
 
 use anyhow::{Result, ensure};
 use tidegate_core::{MapId, Tables};
+use tidegate_reference::random::generate::Topic;
+use tidegate_reference::random::history::{Coverage, History, Mishap, Property};
 
-use crate::generate::Topic;
-use crate::history::{Coverage, History, Mishap, Property};
 use crate::node::Node;
 
 #[test]

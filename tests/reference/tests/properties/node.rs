@@ -4,13 +4,14 @@ use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use tidegate_common::Epoch;
 use tidegate_core::model::Event;
-use tidegate_core::{Config, Engine, Fault, MapId, MapStore, MemoryStore, StoreError, SyncReport, Tables};
+use tidegate_core::{Engine, Fault, MapId, MapStore, MemoryStore, StoreError, SyncReport, Tables};
 use tidegate_reference::Cluster;
+use tidegate_reference::random::generate::{config, empty_cluster};
+use tidegate_reference::random::history::{Coverage, Mishap};
+use tidegate_reference::random::probes;
 
-use crate::generate::NODE;
-use crate::history::{Coverage, Mishap};
+use crate::canonical;
 use crate::safety::Watch;
-use crate::{canonical, probes};
 
 #[derive(Clone)]
 pub struct Node {
@@ -20,15 +21,9 @@ pub struct Node {
     pub rng: Rng,
 }
 
-fn config(cluster: &Cluster) -> Config {
-    let cluster_cidrs = ["10.0.0.0/15", "fd00::/31"].map(|range| range.parse().unwrap()).into();
-    Config { node_name: NODE.into(), cluster_cidrs, audit: cluster.audit, ..Config::default() }
-}
-
 impl Node {
-    /// One in twenty is in audit mode.
     pub fn new(seed: u64) -> Self {
-        let cluster = Cluster { audit: seed % 20 == 19, ..Cluster::new(NODE) };
+        let cluster = empty_cluster(seed);
         Self {
             engine: Engine::new(config(&cluster), Tables::default()),
             cluster,

@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 use tidegate_common::InterfaceIndex;
 use tidegate_core::model::*;
+use tidegate_reference::random::history::seeds;
 use tidegate_reference::{Connection, End};
 
-use crate::history::seeds;
 use crate::node::Node;
 use crate::verdicts;
 

@@ -9,10 +9,9 @@ use anyhow::{Context, Result, ensure};
 use tidegate_common::{Frontend, FrontendKey, MemberKey, SetId, SlotKey};
 use tidegate_core::model::Family;
 use tidegate_core::{Op, Table, Tables};
+use tidegate_reference::random::history::Coverage;
+use tidegate_reference::random::probes::{self, DIRECTIONS};
 use tidegate_reference::{Cluster, Connection};
-
-use crate::history::Coverage;
-use crate::probes::{self, DIRECTIONS};
 
 /// Whether egress, and whether ingress, denies a connection.
 type Denials = [bool; 2];

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
+use tidegate_core::Question;
 use tidegate_core::model::{Action, Direction, Peer, PolicyKind, Rule, RulePort, Tier};
-use tidegate_core::{Decision, Question, RuleName};
-use tidegate_reference::{Cluster, Connection, RuleAt, Verdict};
+use tidegate_reference::random::history::Coverage;
+use tidegate_reference::random::probes::{self, DIRECTIONS};
+use tidegate_reference::{Cluster, Connection, Verdict};
 
-use crate::history::Coverage;
 use crate::node::Node;
-use crate::probes::{self, DIRECTIONS};
 
 pub fn check(node: &mut Node, coverage: &mut Coverage) -> Result<()> {
     let variants = variants(&node.cluster);
@@ -43,29 +43,10 @@ pub fn agree(node: &Node, connection: &Connection, direction: Direction) -> Resu
         [Cluster::verdict, Cluster::audited_verdict].map(|it| it(&node.cluster, connection, direction));
     for (audited, expected) in [false, true].into_iter().zip(&expected) {
         let found = probes::decision(node.tables(), connection, direction, audited);
-        let rule = match found {
-            Decision::Marked(id) | Decision::DeniedBy(id) => node.engine.rule(id),
-            Decision::NotIsolated | Decision::Denied => None,
-        };
-        let rule = rule.filter(|rule| rule.direction == direction).map(place);
-        let is_same = match (found, expected) {
-            (Decision::NotIsolated, Verdict::NotIsolated) | (Decision::Denied, Verdict::Isolated) => true,
-            (Decision::Marked(_), Verdict::Allowed(rules)) => {
-                rule.as_ref().is_some_and(|it| rules.contains(it))
-            }
-            (Decision::DeniedBy(_), Verdict::Denied(denying)) => rule.as_ref() == Some(denying),
-            _ => false,
-        };
-        ensure!(
-            is_same,
-            "{direction:?} of {connection:?} is {found:?} {rule:?}, not {expected:?}; audited: {audited}"
-        );
+        probes::agrees(&node.engine, direction, found, expected)
+            .with_context(|| format!("{direction:?} of {connection:?}; audited: {audited}"))?;
     }
     Ok(expected)
-}
-
-fn place(rule: RuleName) -> RuleAt {
-    (rule.kind, rule.policy, rule.index)
 }
 
 fn explanation_agrees(
@@ -81,7 +62,10 @@ fn explanation_agrees(
 
     let first = node.cluster.first_match(connection, direction, Tier::Admin);
     let passing = first.filter(|(action, _)| *action == Action::Pass).map(|(_, rule)| rule);
-    ensure!(node.engine.passing_rule(&question, Tier::Admin).map(place) == passing, "{passing:?} passes it");
+    ensure!(
+        node.engine.passing_rule(&question, Tier::Admin).map(probes::place) == passing,
+        "{passing:?} passes it"
+    );
 
     let mut isolating = node.engine.isolation(&question);
     isolating.retain(|policy| !policy.audited);

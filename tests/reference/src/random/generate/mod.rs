@@ -8,8 +8,10 @@ use std::net::IpAddr;
 
 use fastrand::Rng;
 use ipnet::IpNet;
+use tidegate_core::Config;
 use tidegate_core::model::*;
-use tidegate_reference::Cluster;
+
+use crate::Cluster;
 
 pub const NODE: &str = "here";
 
@@ -55,6 +57,17 @@ const NAMESPACES: [&str; 5] = ["a", "a", "a", "b", "c"];
 const KEYS: [&str; 2] = ["app", "tier"];
 const VALUES: [&str; 2] = ["x", "y"];
 const ZONES: [&str; 2] = ["east", "west"];
+
+/// One in twenty is in audit mode.
+pub fn empty_cluster(seed: u64) -> Cluster {
+    Cluster { audit: seed % 20 == 19, ..Cluster::new(NODE) }
+}
+
+/// For the engine on that cluster's node.
+pub fn config(cluster: &Cluster) -> Config {
+    let cluster_cidrs = ["10.0.0.0/15", "fd00::/31"].map(|range| range.parse().unwrap()).into();
+    Config { node_name: NODE.into(), cluster_cidrs, audit: cluster.audit, ..Config::default() }
+}
 
 /// Which objects a run is about.
 #[derive(Clone, Copy, Debug)]

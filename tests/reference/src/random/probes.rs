@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use anyhow::{Result, ensure};
 use fastrand::Rng;
 use tidegate_common::{FrontendKey, protocol};
 use tidegate_core::model::{Direction, Family, Protocol};
-use tidegate_core::{Decision, Tables};
-use tidegate_reference::{Cluster, Connection, End, Frontend};
+use tidegate_core::{Decision, Engine, RuleName, Tables};
 
-use crate::generate::{CONTAINER_PORTS, OTHER_ADDRESSES, POD_ADDRESSES, of_family, telling_ports};
+use super::generate::{CONTAINER_PORTS, OTHER_ADDRESSES, POD_ADDRESSES, of_family, telling_ports};
+use crate::{Cluster, Connection, End, Frontend, RuleAt, Verdict};
 
 pub const DIRECTIONS: [Direction; 2] = [Direction::Egress, Direction::Ingress];
 
@@ -54,6 +55,27 @@ pub fn decision(tables: &Tables, connection: &Connection, direction: Direction, 
     let Connection { protocol, port, .. } = *connection;
     (audited.then(|| tables.audited_verdict(veth, direction, address, protocol, port)).flatten())
         .unwrap_or_else(|| tables.verdict(veth, direction, address, protocol, port))
+}
+
+/// Fails unless a decision is the reference's verdict, by one of the rules that it names.
+pub fn agrees(engine: &Engine, direction: Direction, found: Decision, expected: &Verdict) -> Result<()> {
+    let rule = match found {
+        Decision::Marked(id) | Decision::DeniedBy(id) => engine.rule(id),
+        Decision::NotIsolated | Decision::Denied => None,
+    };
+    let rule = rule.filter(|rule| rule.direction == direction).map(place);
+    let is_same = match (found, expected) {
+        (Decision::NotIsolated, Verdict::NotIsolated) | (Decision::Denied, Verdict::Isolated) => true,
+        (Decision::Marked(_), Verdict::Allowed(rules)) => rule.as_ref().is_some_and(|it| rules.contains(it)),
+        (Decision::DeniedBy(_), Verdict::Denied(denying)) => rule.as_ref() == Some(denying),
+        _ => false,
+    };
+    ensure!(is_same, "it is {found:?} {rule:?}, not {expected:?}");
+    Ok(())
+}
+
+pub fn place(rule: RuleName) -> RuleAt {
+    (rule.kind, rule.policy, rule.index)
 }
 
 pub fn key(frontend: &Frontend) -> FrontendKey {

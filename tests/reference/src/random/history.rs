@@ -9,7 +9,7 @@ use fastrand::Rng;
 use tidegate_core::model::Event;
 use tidegate_core::{Fault, MapId};
 
-use crate::generate::{Generator, Topic};
+use super::generate::{Generator, Topic};
 
 #[derive(Clone)]
 pub struct History {

@@ -1,0 +1,5 @@
+//! Seeded random clusters, and the questions to ask about them.
+
+pub mod generate;
+pub mod history;
+pub mod probes;
