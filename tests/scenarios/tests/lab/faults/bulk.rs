@@ -7,7 +7,7 @@ use tidegate_lab::address::Node;
 use tidegate_lab::objects::{self, Port, endpoint};
 use tidegate_lab::{Family, eventually};
 
-use super::{traffic, web_lab};
+use super::{large_maps, traffic, web_lab};
 
 const SERVICES: usize = 150;
 const PORTS: usize = 40;
@@ -31,7 +31,7 @@ fn until(complaint: &'static str, holds: impl Fn() -> Result<bool>) -> Result<()
 
 #[test]
 fn a_revocation_overtakes_a_large_save_that_is_being_written() -> Result<()> {
-    let mut lab = web_lab(&[])?;
+    let mut lab = web_lab(&[&large_maps()])?;
     // It would only take CPU time from the other.
     lab.agents[Node::B as usize].kill();
     let (traffic, pin_dir) = (traffic(&lab)?, lab.agent(Node::A).pin_dir.clone());

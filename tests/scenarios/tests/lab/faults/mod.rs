@@ -7,6 +7,7 @@ mod tampering;
 mod tenants;
 
 use anyhow::Result;
+use tidegate::bpf::Capacity;
 use tidegate_lab::Xdp;
 use tidegate_lab::address::Node;
 use tidegate_scenarios::{Lab, Traffic, WEB};
@@ -26,6 +27,12 @@ fn web_lab(flags: &[&str]) -> Result<Lab> {
         agent.wait_ready()?;
     }
     Ok(lab)
+}
+
+/// For tests whose objects need the maps of a node with 16 GiB.
+fn large_maps() -> String {
+    let capacities = Vec::from_iter(Capacity::for_memory(16 << 30).map(|capacity| capacity.to_string()));
+    format!("--map-capacity={}", capacities.join(","))
 }
 
 fn traffic(lab: &Lab) -> Result<Traffic> {

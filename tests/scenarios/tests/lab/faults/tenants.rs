@@ -9,16 +9,17 @@ use serde_json::{Value, json};
 use tidegate::bpf::RawMap;
 use tidegate_common::{Frontend, FrontendKey};
 use tidegate_lab::address::Node;
+use tidegate_lab::objects::list;
 use tidegate_lab::{Agent, eventually, greedy, output_of};
 use tidegate_scenarios::Lab;
 
-use super::{traffic, web_lab};
+use super::{large_maps, traffic, web_lab};
 
 /// `/healthz` fails once a change has waited for two of these.
 const SHORT_PERIOD: &str = "--iptables-sync-period=1s";
 
 fn save(lab: &Lab, name: &str, objects: Vec<Value>) -> Result<()> {
-    lab.save(name, &json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string()).map(drop)
+    lab.save(name, &list(objects)).map(drop)
 }
 
 fn shows(agent: &Agent, series: &str, count: u64, words: &[&str]) -> Result<()> {
@@ -45,7 +46,7 @@ fn stays_healthy(agent: &Agent) -> Result<()> {
 
 #[test]
 fn a_greedy_namespace_is_refused_and_the_rest_goes_on() -> Result<()> {
-    let mut lab = web_lab(&[SHORT_PERIOD])?;
+    let mut lab = web_lab(&[SHORT_PERIOD, &large_maps()])?;
     lab.agents[Node::B as usize].kill();
     lab.change("pods: {greedy/tenant: {node: a}}")?;
     lab.expect(&["client -> greedy/tenant:80/udp in 4 = greedy/tenant"])?;
