@@ -108,6 +108,8 @@ pub mod agent {
         use serde::de::DeserializeOwned;
         use serde::{Deserialize, Serialize};
         use tidegate_api::client::retry_while_busy;
+        use tidegate_kube::Key;
+        use tidegate_kube::manifests::Loaded;
 
         use super::control;
 
@@ -115,7 +117,20 @@ pub mod agent {
         #[serde(rename_all = "lowercase")]
         pub enum Request {
             Explain(tidegate_api::question::Question),
-            Plan(tidegate_api::plan::Change),
+            Plan(Change),
+        }
+
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        pub struct Change {
+            pub files: Vec<(String, String)>,
+            pub deletions: Vec<String>,
+        }
+
+        impl Change {
+            pub fn read(&self, node_name: &str) -> anyhow::Result<(Loaded, Vec<Key>)> {
+                let Self { files, deletions } = self.clone();
+                tidegate_explain::read_change(&tidegate_api::plan::Change { files, deletions }, node_name, "")
+            }
         }
 
         pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: Request) -> anyhow::Result<T> {

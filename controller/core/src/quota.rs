@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tidegate_common::capacity;
+use tidegate_common::maps;
 
 use crate::model::Name;
 use crate::{MapId, Tables};
@@ -27,10 +27,10 @@ impl Default for Quotas {
     fn default() -> Self {
         Self {
             service_entries: 1 << 17,
-            namespace_service_entries: capacity::BACKENDS + capacity::FRONTENDS,
+            namespace_service_entries: maps::BACKEND_SLOTS.capacity + maps::FRONTENDS.capacity,
             namespace_policy_entries: 1 << 17,
             namespace_policy_work: 1 << 22,
-            capacities: MapId::ALL.map(default_capacity),
+            capacities: MapId::ALL.map(MapId::default_capacity),
             found: Default::default(),
         }
     }
@@ -62,22 +62,6 @@ impl Quotas {
             _ if found > capacity - capacity / 8 => capacity,
             _ => capacity - capacity / 8,
         }
-    }
-}
-
-fn default_capacity(map: MapId) -> usize {
-    match map {
-        MapId::Frontends => capacity::FRONTENDS,
-        MapId::BackendSets => capacity::BACKEND_SETS,
-        MapId::BackendSlots | MapId::BackendMembers => capacity::BACKENDS,
-        MapId::SourceRanges => capacity::SOURCE_RANGES,
-        MapId::NodeAddresses => capacity::NODE_ADDRESSES,
-        MapId::PodRanges => capacity::POD_RANGES,
-        MapId::Interfaces => capacity::INTERFACES,
-        MapId::PolicyPods => capacity::POLICY_PODS,
-        MapId::PolicyPeers => capacity::POLICY_PEERS,
-        MapId::PolicyRules => capacity::POLICY_RULES,
-        MapId::MaglevRows => capacity::MAGLEV_ROWS,
     }
 }
 

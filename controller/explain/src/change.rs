@@ -9,7 +9,7 @@ use tidegate_kube::manifests::{self, Loaded};
 use tidegate_kube::{Key, Kind, Scope};
 
 /// The objects to apply, and those to delete. `namespace` is for those that name none, and may be empty.
-pub(crate) fn read(change: &Change, node_name: &str, namespace: &str) -> Result<(Loaded, Vec<Key>)> {
+pub fn read(change: &Change, node_name: &str, namespace: &str) -> Result<(Loaded, Vec<Key>)> {
     let files = change.files.iter().map(|(label, text)| (label.as_str(), text.as_bytes()));
     let loaded = manifests::parse_all_in(files, Scope { node_name, drafts: true }, namespace);
     let is_empty = loaded.events.is_empty() && loaded.skipped.is_empty() && loaded.problems.is_empty();

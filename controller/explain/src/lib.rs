@@ -16,6 +16,7 @@ mod route;
 mod simulation;
 mod stand_ins;
 
+pub use change::read as read_change;
 pub use inquiry::Inquiry;
 pub use live_plan::{LivePlan, Proposal};
 pub use offline::{Offline, World};

@@ -3,7 +3,6 @@
 mod document;
 mod json;
 mod sections;
-mod tree;
 mod yaml;
 
 use std::borrow::Cow;
@@ -31,25 +30,21 @@ pub fn documents(bytes: &[u8]) -> anyhow::Result<Vec<serde_json::Value>> {
     roots.map_err(|error| anyhow::anyhow!("line {}: {}", error.line, error.reason))
 }
 
-pub(crate) fn for_each<'a>(text: &'a str, visit: impl FnMut(Result<Document<'a>, SyntaxError>)) {
-    stacker::maybe_grow(yaml::STACK, yaml::STACK, || parse_sections(text, visit));
-}
-
-fn parse_sections<'a>(text: &'a str, mut visit: impl FnMut(Result<Document<'a>, SyntaxError>)) {
-    let yaml = yaml::Parser::for_file_of(text.len());
+pub(crate) fn for_each<'a>(text: &'a str, mut visit: impl FnMut(Result<Document<'a>, SyntaxError>)) {
+    let mut allowance = yaml::alias_allowance(text.len());
     for (line, section) in sections::split(text) {
         let start = section.trim_start();
         if start.starts_with("//") {
             let reason = "neither JSON nor YAML has comments that start with //".into();
             visit(Err(SyntaxError { line, reason }));
         } else if !start.strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"')) {
-            visit(yaml.parse(section, line));
+            visit(yaml::parse(section, line, &mut allowance));
         } else {
             // Both parsers are needed: concatenated objects are not YAML, and a comment or a trailing comma
             // is not JSON.
             let (values, error) = json::split(section, line);
             if error.is_some()
-                && let Ok(document) = yaml.parse(section, line)
+                && let Ok(document) = yaml::parse(section, line, &mut allowance)
             {
                 visit(Ok(document));
                 continue;

@@ -115,6 +115,12 @@ fn the_documents_of_a_file_share_one_alias_allowance() {
 }
 
 #[test]
+fn tags_that_tools_write_lose_no_document() {
+    let text = "[!!timestamp 2024-05-01T10:00:00Z, !!int '80', !!bool no, !int 7, 0X50, 80_]";
+    assert_eq!(documents(text.as_bytes()).unwrap(), [json!(["2024-05-01T10:00:00Z", 80, "no", 7, 80, 80])]);
+}
+
+#[test]
 fn scalars_are_read_as_kubectl_reads_them() {
     let text = "{a: [010, 0x10, 1_000, 1e3, 12e3456, .inf, no, True, ~, '1', !!str 1], 80: x, b: 1, c: {d: 1, d: 2}}";
     let list = json!([8, 16, 1000, 1e3, "12e3456", ".inf", "no", true, null, "1", "1"]);
