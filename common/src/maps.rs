@@ -179,7 +179,7 @@ registry! {
     EVENTS = map("events", Counters, COUNTER_SLOTS);
     RULE_COUNTERS = map("rule_counters", Report, 1 << 16).scaled(2).swept().expendable().merged();
     VERDICTS = map("verdicts", Report, 1 << 19);
-    PATHS = map("paths", Report, 1 << 11);
+    PATHS = map("paths", Report, 1 << 12).scaled(3).expendable();
     VERDICT_LEASES = map("verdict_leases", Control, outcome::COUNT);
 
     // The node's routing, which the agent writes.

@@ -136,4 +136,6 @@ pub struct Shape {
     pub flows: u32,
     /// The last source port for host DNAT, which is below those that the node's sockets pick.
     pub last_host_dnat_port: u32,
+    /// The length of `paths`.
+    pub path_buckets: u64,
 }

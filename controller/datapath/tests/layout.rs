@@ -61,9 +61,9 @@ impl Types {
         let field = |field| self.of(self.of(members.iter().find(|member| member["name"] == field).unwrap()));
         let number = |name| field(name)["nr_elems"].as_u64().unwrap();
         write!(text, "{name}: type {}, flags {}", number("type"), number("map_flags")).unwrap();
-        // An array's length is no capacity: the programs count on it. That of the flow table they are told.
+        // An array's length is no capacity: the programs count on it. Those of the flow table and of `paths` they are told.
         if [MapType::Array as u64, MapType::PerCpuArray as u64].contains(&number("type"))
-            && name != maps::FLOW_TABLE.name
+            && ![maps::FLOW_TABLE.name, maps::PATHS.name].contains(&name)
         {
             write!(text, ", length {}", number("max_entries")).unwrap();
         }

@@ -1,6 +1,7 @@
 //! The thread that keeps the history. Each second it takes what the programs have counted, and has the sync loop name it.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -19,10 +20,12 @@ use crate::history::file::{self, Checkpoint};
 use crate::history::{Departures, Namer, Store};
 
 const PERIOD: Duration = Duration::from_secs(1);
+/// While more than an eighth of the kernel's table would fill in a period.
+const BUSY_PERIOD: Duration = Duration::from_millis(100);
 /// How many paths the sync loop names at a time, so that it is soon free again.
 const BATCH: usize = 512;
 /// The most batches in one period. The rest waits in the kernel.
-const BATCHES: usize = 32;
+const BATCHES: usize = 64;
 /// How long an address may wait for the API server to name its pod, and how many may wait.
 const NAMING_TIMEOUT: SignedDuration = SignedDuration::from_secs(10);
 const MOST_WAITING: usize = 4096;
@@ -71,6 +74,7 @@ impl Historian {
             node: options.proxy.node_name.clone(),
             departures: historian.departures.clone(),
             has_new_path: false,
+            taken: 0,
             reader,
             shared,
         };
@@ -123,6 +127,8 @@ struct Keeper {
     /// As of the last look at the kernel.
     last: Checkpoint,
     has_new_path: bool,
+    /// How many paths have been taken from the kernel since the last period began.
+    taken: usize,
     state_dir: PathBuf,
     node: String,
     departures: Arc<Mutex<Departures>>,
@@ -142,7 +148,7 @@ impl Keeper {
         self.restore();
         // From here on, the file must not say that its agent stopped cleanly.
         self.save(false);
-        let (mut saved, mut due) = (Instant::now(), Instant::now());
+        let (mut saved, mut due, mut period) = (Instant::now(), Instant::now(), PERIOD);
         loop {
             match inbox.recv_timeout(due.saturating_duration_since(Instant::now())) {
                 Ok(Message::Begin) => {}
@@ -154,7 +160,9 @@ impl Keeper {
             }
             if Instant::now() >= due {
                 self.warn(Self::collect);
-                due = Instant::now() + PERIOD;
+                let in_a_period = mem::take(&mut self.taken) as f64 * PERIOD.div_duration_f64(period);
+                period = if in_a_period > self.paths.slots() as f64 / 8.0 { BUSY_PERIOD } else { PERIOD };
+                due = Instant::now() + period;
                 let pause = Duration::from_secs((self.store.bytes() / BYTES_A_SECOND) as u64);
                 if saved.elapsed() >= pause.max(if self.has_new_path { SAVE_NEW } else { SAVE_COUNTS }) {
                     self.save(false);
@@ -193,7 +201,7 @@ impl Keeper {
         self.store.expire(now());
         self.shared.metrics.workloads.expire(now());
         if is_last {
-            std::mem::take(&mut self.waiting).into_iter().for_each(|(_, entry)| self.keep(entry));
+            mem::take(&mut self.waiting).into_iter().for_each(|(_, entry)| self.keep(entry));
         }
         let saved = self.waiting.front().map_or(now(), |(since, _)| *since);
         let written = file::write(&self.state_dir, &self.store, Checkpoint { saved, is_last, ..self.last });
@@ -226,6 +234,7 @@ impl Keeper {
             let entries = self.name(move |namer| {
                 Vec::from_iter(paths.take().take(BATCH).map(|it| namer.name(&it, boot)))
             })?;
+            self.taken += entries.len();
             let is_last = entries.len() < BATCH;
             self.add(entries.into_iter().flatten())?;
             if is_last {

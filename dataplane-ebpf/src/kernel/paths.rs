@@ -8,7 +8,9 @@ use aya_ebpf::macros::btf_map;
 use tidegate_common::maps;
 use tidegate_common::paths::{Bucket, Use};
 
-/// The flag lets the agent map it.
+use super::table::shape;
+
+/// The loader sets the length. The flag lets the agent map it.
 #[btf_map(name = "paths")]
 static PATHS: Array<Bucket, { maps::PATHS.capacity }, { BPF_F_MMAPABLE as usize }> = Array::new();
 
@@ -19,7 +21,7 @@ pub struct Slots(*mut Bucket);
 impl Slots {
     #[inline(always)]
     pub fn of(hash: u64) -> Option<Self> {
-        PATHS.get_ptr_mut((hash >> (u64::BITS - maps::PATHS.capacity.ilog2())) as u32).map(Self)
+        PATHS.get_ptr_mut((((hash >> 32) * shape(|shape| &shape.path_buckets)) >> 32) as u32).map(Self)
     }
 
     #[inline(always)]

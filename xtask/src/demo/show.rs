@@ -9,7 +9,7 @@ use std::sync::mpsc::Receiver;
 use anyhow::{Context, Result, bail, ensure};
 use tidegate_lab::address::{Node, SERVICES};
 use tidegate_lab::{
-    Agent, Cluster, Host, Outcome, Pod, SILENCE, Source, TIMEOUT, Transport, Xdp, eventually,
+    Agent, Cluster, Host, Outcome, Pod, SILENCE, Source, TIMEOUT, Transport, Xdp, eventually, output_of,
 };
 
 /// The addresses in `service.yaml`.
@@ -40,8 +40,14 @@ type Scene = fn(&mut Demo) -> Result<()>;
 
 /// Gives up between scenes once `stopped` has a message.
 pub fn run(binary: &Path, stopped: &Receiver<()>) -> Result<Demo> {
-    let scenes: [Scene; 5] =
-        [Demo::start_agents, Demo::cluster_ip, Demo::node_port, Demo::policy, Demo::endpoint_change];
+    let scenes: [Scene; 6] = [
+        Demo::start_agents,
+        Demo::cluster_ip,
+        Demo::node_port,
+        Demo::policy,
+        Demo::draft,
+        Demo::endpoint_change,
+    ];
     let mut demo = Demo::build(binary);
     for scene in scenes {
         demo = demo.and_then(|mut demo| scene(&mut demo).map(|()| demo));
@@ -124,6 +130,31 @@ impl Demo {
         ensure!(outcome == Outcome::Silence && after > before, "the stranger was not dropped: {outcome:?}");
         println!("    after:  stranger -> dropped; the policy_ingress counter went from {before} to {after}");
         println!("            client   -> answered by {}", ask("client", TIMEOUT)?.answer()?.server);
+        Ok(())
+    }
+
+    fn draft(&mut self) -> Result<()> {
+        println!(
+            "\n==> node-a's agent has kept who talked to whom: `tidegate flows --since 15m --verdict deny`"
+        );
+        let run =
+            |subcommand, flags: &str| output_of(self.agents[0].command(subcommand).args(flags.split(' ')));
+        let denied = run("flows", "--since 15m --verdict deny")?;
+        ensure!(denied.contains("default/pod/stranger"), "the history lacks the stranger:\n{denied}");
+        denied.lines().for_each(|line| println!("    {line}"));
+
+        println!("\n==> `tidegate draft` writes the policies that allow that traffic. This is the client's:");
+        let draft = run("draft", "-n default")?;
+        let is_clients = |policy: &&str| policy.contains("name: tidegate-pod-client");
+        let policy = draft
+            .split("---\n")
+            .find(is_clients)
+            .with_context(|| format!("no policy for the client:\n{draft}"))?;
+        ensure!(
+            policy.contains("app: web") && policy.contains("port: 8080"),
+            "it lacks the backends:\n{policy}"
+        );
+        policy.lines().for_each(|line| println!("    {line}"));
         Ok(())
     }
 

@@ -22,7 +22,11 @@ pub(super) fn doubled() -> impl Iterator<Item = (&'static Map, u32)> {
 }
 
 /// The pin leads to a whole map at every moment.
-pub(super) fn pin(pin_dir: &Path, &Map { name, handover, .. }: &Map, map: &aya::maps::Map) -> Result<()> {
+pub(super) fn pin(
+    pin_dir: &Path,
+    &Map { name, handover, is_expendable, .. }: &Map,
+    map: &aya::maps::Map,
+) -> Result<()> {
     let pin = pin_dir.join(name);
     replace_pin(pin_dir, name, |draft| {
         map.pin(draft)?;
@@ -33,7 +37,7 @@ pub(super) fn pin(pin_dir: &Path, &Map { name, handover, .. }: &Map, map: &aya::
         let copied = match handover {
             // A copy made now would hide the later writes of old programs.
             Handover::Doubled(_) => Ok(()),
-            Handover::Merged => old.try_visit(|key, value| new.put_unless_full(key, value).map(drop)),
+            _ if is_expendable => old.try_visit(|key, value| new.put_unless_full(key, value).map(drop)),
             _ => old.try_visit(|key, value| new.put(key, value)),
         };
         copied.context("the new map does not take the entries of the old")?;

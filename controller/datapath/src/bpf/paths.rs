@@ -28,7 +28,8 @@ pub struct Sighting {
 
 impl Paths {
     pub fn open(pin_dir: &Path) -> Result<Self> {
-        let memory = pins::open(pin_dir, &maps::PATHS)?.map(0..maps::PATHS.capacity * size_of::<Bucket>());
+        let map = pins::open(pin_dir, &maps::PATHS)?;
+        let memory = map.map(0..map.capacity() as usize * size_of::<Bucket>());
         Ok(Self(memory.context("cannot map the memory of paths")?))
     }
 
@@ -37,6 +38,11 @@ impl Paths {
         let buckets = self.0.words().chunks_exact(size_of::<Bucket>() / size_of::<u64>());
         let slots = buckets.flat_map(|it| it[..SLOTS].iter().zip(it[SLOTS..].chunks_exact(USE_WORDS)));
         slots.filter(|(seal, _)| !matches!(seal.load(Ordering::Acquire), seal::FREE | seal::CLAIMED))
+    }
+
+    /// How many paths it has room for.
+    pub fn slots(&self) -> usize {
+        size_of_val(self.0.words()) / size_of::<Bucket>() * SLOTS
     }
 
     pub fn is_empty(&self) -> bool {

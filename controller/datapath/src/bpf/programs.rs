@@ -10,7 +10,7 @@ use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use aya_log::{EbpfLogger, Level};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use tidegate_common::maps::{Kind, Map};
+use tidegate_common::maps::{self, Kind, Map};
 use tidegate_common::{LAYOUT_VERSION, Settings};
 
 use super::object::{OBJECT, Program, XdpProgram, load, no_such};
@@ -81,6 +81,10 @@ impl Programs {
             };
             if let Some(entries) = capacity.map(|it| it.entries).or(capacity::default_of(map)?) {
                 loader.map_max_entries(name, entries);
+                if *map == maps::PATHS {
+                    shape.path_buckets =
+                        if stays_unpinned { entries } else { RawMap::open(&pin)?.capacity() }.into();
+                }
             }
             if stays_unpinned {
                 unpinned.push(map);

@@ -5,6 +5,7 @@ mod audit;
 mod dry_run;
 mod floods;
 mod flows;
+mod history;
 mod late_syns;
 mod loading;
 mod maglev;

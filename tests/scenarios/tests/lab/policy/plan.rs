@@ -120,7 +120,15 @@ fn an_agent_that_keeps_connections_cuts_none() -> Result<()> {
     lab.expect(&OPEN[..2])?;
 
     let (code, forecast) = plan(&lab, NO_STRANGERS)?;
-    assert_eq!((code, effects(&forecast)), (0, vec!["kept 1 stranger near 8080 web".into()]));
+    assert_eq!(
+        (&forecast["cut"], effects(&forecast)),
+        (&json!(0), vec!["kept 1 stranger near 8080 web".into()])
+    );
+    assert_eq!(
+        (code, &forecast["history"][0]["fate"]),
+        (3, &json!("cut")),
+        "the next connection would be denied"
+    );
     lab.save("change.yaml", NO_STRANGERS)?;
     await_reason(&lab, "stranger", "near", 8080, "isolated by")?;
     lab.expect(&OPEN[..2])
