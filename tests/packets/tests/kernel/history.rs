@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use tidegate::bpf::{Paths, Verdict};
-use tidegate_common::DropReason;
+use tidegate_common::{DropReason, Settings};
 use tidegate_common::DropReason::PolicyIngress;
 use tidegate_common::paths::SLOTS_OF_A_POD;
 use tidegate_core::model::Direction::{self, Egress, Ingress};
@@ -77,7 +77,7 @@ fn a_path_has_both_the_service_and_its_backend_and_what_audit_would_do() {
 fn a_scan_fills_only_its_share_and_what_finds_no_room_is_counted() {
     const BUCKETS: usize = 64;
     const SCANNED: u16 = 2000;
-    Rig::with_capacities(&["paths=64"], |rig| {
+    Rig::with_capacities(Settings::DEFAULT, &["paths=64"], |rig| {
         rig.apply(&[pods(), deny_all("client")].concat())?;
         let family = Family::V4;
         for port in 1..=SCANNED {
