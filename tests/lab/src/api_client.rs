@@ -13,7 +13,8 @@ use crate::http::Request;
 use crate::process::DEADLINE;
 use crate::{Daemon, Netns};
 
-const PORT: u16 = 8001;
+/// Not the usual one, which a test may want for a proxy of its own.
+const PORT: u16 = 6444;
 const JSON: &str = "application/json";
 const NOT_FOUND: u16 = 404;
 
