@@ -1,5 +1,5 @@
 # For `promtool test rules`. In each case the node `bad` must fire, and the node `good` must not.
-rule_files: [../../../../deploy/helm/tidegate/files/alerts.yaml]
+rule_files: [../../../../../deploy/helm/tidegate/files/alerts.yaml]
 tests:
   - interval: 1m
     input_series:
