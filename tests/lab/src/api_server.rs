@@ -149,13 +149,14 @@ impl ApiServer {
         server.args((!self.mounts_tokens).then_some("--disable-admission-plugins=ServiceAccount"));
         server.args(&self.flags);
         let mut server = Daemon::start(server, &self.folder.join("server.log"))?;
-        server
-            .wait_until(|| {
-                // Each question takes a starting server's time, and fills its log.
-                thread::sleep(Duration::from_millis(250));
-                self.client()?.get("/readyz").map(drop)
-            })
-            .context("kube-apiserver did not get ready")?;
+        let is_ready = || {
+            // Each question takes a starting server's time, and fills its log.
+            thread::sleep(Duration::from_millis(250));
+            self.client()?.get("/readyz").map(drop)
+        };
+        // Beside many starting agents it may need a second wait.
+        let ready = server.wait_until(is_ready).or_else(|_| server.wait_until(is_ready));
+        ready.context("kube-apiserver did not get ready")?;
         self.server = Some(server);
         Ok(())
     }
