@@ -4,6 +4,7 @@
 
 mod change;
 mod cuts;
+pub mod draft;
 pub mod dry_run;
 mod explainer;
 mod forecast;
@@ -14,6 +15,7 @@ pub mod refusals;
 mod route;
 mod simulation;
 mod stand_ins;
+mod traffic;
 
 pub use inquiry::Inquiry;
 pub use live_plan::{LivePlan, Proposal};
