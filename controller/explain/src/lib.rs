@@ -8,6 +8,7 @@ pub mod draft;
 pub mod dry_run;
 mod explainer;
 mod forecast;
+pub mod graph;
 mod inquiry;
 mod live_plan;
 mod offline;

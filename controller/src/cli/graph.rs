@@ -3,8 +3,10 @@
 use anyhow::Result;
 use tidegate_api::Client;
 use tidegate_api::history::History;
+use tidegate_explain::graph;
 
 use super::history::{Period, warn_of_gaps};
+use super::output;
 use crate::config::Folders;
 
 #[derive(clap::Args)]
@@ -23,6 +25,19 @@ pub struct Args {
 pub struct Options {
     #[command(flatten)]
     pub period: Period,
+    /// What to write to standard output
+    #[arg(long, value_enum, default_value = "svg")]
+    format: Picture,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Picture {
+    /// A picture that highlights a workload's paths in a browser
+    Svg,
+    /// The same, with a filter and a table of every path
+    Html,
+    /// For Graphviz
+    Dot,
 }
 
 pub fn run(Args { namespaces, options, folders }: &Args) -> Result<()> {
@@ -30,7 +45,11 @@ pub fn run(Args { namespaces, options, folders }: &Args) -> Result<()> {
 }
 
 /// No `namespaces` means all.
-pub fn print(_options: &Options, _namespaces: &[String], history: &History) -> Result<()> {
+pub fn print(options: &Options, namespaces: &[String], history: &History) -> Result<()> {
     warn_of_gaps(&history.gaps);
-    unimplemented!()
+    output::print(match options.format {
+        Picture::Svg => graph::svg(history, namespaces),
+        Picture::Html => graph::html(history, namespaces),
+        Picture::Dot => graph::dot(history, namespaces),
+    })
 }
