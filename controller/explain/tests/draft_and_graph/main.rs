@@ -1,0 +1,7 @@
+//! `draft` and `graph`, from histories that the tests make up.
+
+mod draft;
+mod graph;
+mod histories;
+mod random_drafts;
+mod simulated;
