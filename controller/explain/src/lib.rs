@@ -4,9 +4,11 @@
 
 mod change;
 mod cuts;
+pub mod draft;
 pub mod dry_run;
 mod explainer;
 mod forecast;
+pub mod graph;
 mod inquiry;
 mod live_plan;
 mod lost_paths;
@@ -15,6 +17,7 @@ pub mod refusals;
 mod route;
 mod simulation;
 mod stand_ins;
+mod traffic;
 
 pub use change::read as read_change;
 pub use inquiry::Inquiry;
