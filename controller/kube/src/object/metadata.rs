@@ -86,3 +86,42 @@ fn switch(annotation: &str, value: &Value, otherwise: &str) -> Result<Option<boo
         )),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn workload(owners: Value) -> Option<String> {
+        let metadata = json!({"labels": {"pod-template-hash": "5d9c"}, "ownerReferences": owners});
+        let metadata: Metadata = serde_json::from_value(metadata).unwrap();
+        metadata.workload().map(|(kind, name)| format!("{kind}/{name}"))
+    }
+
+    #[test]
+    fn the_workload_is_the_topmost_controller() {
+        for (kind, name, expected) in [
+            ("ReplicaSet", "my-web-5d9c", Some("Deployment/my-web")),
+            ("ReplicaSet", "my-web", Some("ReplicaSet/my-web")),
+            ("ReplicaSet", "web", Some("ReplicaSet/web")),
+            ("Job", "report-29000000", Some("CronJob/report")),
+            ("Job", "report-2900000", Some("Job/report-2900000")),
+            ("Job", "report-19991231", Some("Job/report-19991231")),
+            ("StatefulSet", "db-5d9c", Some("StatefulSet/db-5d9c")),
+            ("Node", "node-a", None),
+        ] {
+            let other = json!({"kind": "ConfigMap", "name": "other"});
+            let owners = json!([other, {"kind": kind, "name": name, "controller": true}]);
+            assert_eq!(workload(owners).as_deref(), expected, "{kind} {name}");
+        }
+    }
+
+    #[test]
+    fn owners_that_cannot_be_read_give_none_and_no_error() {
+        let no_controller = json!([{"kind": "Job", "name": "report", "controller": false}]);
+        for owners in [json!(null), json!("web"), json!([7]), json!([{"controller": true}]), no_controller] {
+            assert_eq!(workload(owners), None);
+        }
+    }
+}
