@@ -1,6 +1,7 @@
 //! `tidegate flows`.
 
 mod filter;
+mod isolation;
 mod lines;
 pub mod paths;
 
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
 pub use filter::Filter;
+pub use isolation::Attributed;
 use tidegate_api::flows::{BATCH, News, Poll, Row};
 use tidegate_api::{Client, command};
 use tidegate_datapath::bpf::{FlowTable, LEASE};
@@ -63,16 +65,17 @@ fn list(Args { query, limit, filter, .. }: &Args) -> Result<()> {
         .context("cannot read the flow table: run this as root, with the agent's version and --pin-dir")?;
     let limit = limit.map_or(LISTED_ROWS, NonZeroUsize::get);
     let (mut rows, mut batch, mut matches, mut named) = (Vec::new(), Vec::new(), 0, Ok(()));
-    let mut sift = |batch: &mut Vec<Row>| {
+    let knows_isolation = isolation::is_known(&query.client(), filter);
+    let mut sift = |batch: &mut Vec<Attributed>| {
         if named.is_ok() {
-            named = fill_in_names(&query.client(), batch);
+            named = fill_in_names(&query.client(), batch, knows_isolation);
         }
         batch.retain(|row| filter.admits(row));
         matches += batch.len();
         rows.extend(batch.drain(..).take(limit - rows.len()));
     };
     table.visit(|connection| {
-        batch.push(Row { state: Some(connection.state.name().into()), ..Row::new(&connection, None) });
+        batch.push(Row { state: Some(connection.state.name().into()), ..Row::new(&connection, None) }.into());
         if batch.len() == BATCH {
             sift(&mut batch);
         }
@@ -87,7 +90,9 @@ fn list(Args { query, limit, filter, .. }: &Args) -> Result<()> {
         eprintln!("tidegate: showing {limit} of {matches} rows; filter them, or raise --limit");
     }
 
-    rows.sort_by_key(|row| (row.client.socket(), row.server.socket(), row.direction.clone()));
+    rows.sort_by_key(|Attributed { row, .. }| {
+        (row.client.socket(), row.server.socket(), row.direction.clone())
+    });
     if query.output.format == Format::Json {
         return print_json(&rows);
     }
@@ -98,11 +103,12 @@ fn list(Args { query, limit, filter, .. }: &Args) -> Result<()> {
 
 fn follow(Args { query, limit, filter, .. }: &Args) -> Result<()> {
     let client = query.client();
+    let knows_isolation = isolation::is_known(&client, filter);
     let (mut since, mut room, mut last_poll) =
         (None, limit.map_or(usize::MAX, NonZeroUsize::get), Instant::now());
     loop {
         let news = client.ask(&Poll { outcomes: filter.verdicts(), since })?;
-        let News { mut rows, lost, position } = news.map_err(Error::msg)?;
+        let News { rows, lost, position } = news.map_err(Error::msg)?;
         if since.replace(position).is_none() {
             eprintln!("tidegate: following verdicts");
         } else if last_poll.elapsed() > LEASE {
@@ -116,7 +122,8 @@ fn follow(Args { query, limit, filter, .. }: &Args) -> Result<()> {
             eprintln!("tidegate: {lost} verdicts were lost to the rate limit or a full buffer");
         }
 
-        fill_in_names(&client, &mut rows)?;
+        let mut rows = Vec::from_iter(rows.into_iter().map(Attributed::from));
+        fill_in_names(&client, &mut rows, knows_isolation)?;
         let mut text = String::new();
         for row in rows.iter().filter(|row| filter.admits(row)).take(room) {
             text += &if query.output.format == Format::Json {
@@ -134,15 +141,16 @@ fn follow(Args { query, limit, filter, .. }: &Args) -> Result<()> {
     }
 }
 
-fn fill_in_names(client: &Client, rows: &mut [Row]) -> Result<()> {
-    let things: BTreeSet<_> = rows.iter_mut().flat_map(Row::blanks).map(|(thing, _)| thing).collect();
+fn fill_in_names(client: &Client, rows: &mut [Attributed], knows_isolation: bool) -> Result<()> {
+    let things: BTreeSet<_> =
+        rows.iter_mut().flat_map(|it| it.row.blanks()).map(|(thing, _)| thing).collect();
     let mut names = BTreeMap::new();
     for batch in Vec::from_iter(things).chunks(BATCH) {
         let found = client.ask(&command::Names { of: batch.into() })?;
         names.extend(batch.iter().cloned().zip(found));
     }
-    for (thing, blank) in rows.iter_mut().flat_map(Row::blanks) {
+    for (thing, blank) in rows.iter_mut().flat_map(|it| it.row.blanks()) {
         *blank = names.get(&thing).cloned().flatten();
     }
-    Ok(())
+    if knows_isolation { isolation::fill_in(client, rows) } else { Ok(()) }
 }

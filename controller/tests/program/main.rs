@@ -3,6 +3,7 @@
 mod explain;
 mod imports;
 mod manual;
+mod older_agent;
 mod plan;
 mod released;
 

@@ -1,11 +1,13 @@
 //! Which rows `tidegate flows` prints.
 
 use ipnet::IpNet;
-use tidegate_api::flows::{End, Named, Row, protocol_name};
+use tidegate_api::flows::{End, Named, protocol_name};
 use tidegate_api::history::{Entry, Party};
 use tidegate_common::protocol;
 use tidegate_core::connection::Verdict;
 use tidegate_kube::{parse_address, parse_network};
+
+use super::Attributed;
 
 /// A row must match every flag that is given, in any of its values.
 #[derive(clap::Args)]
@@ -27,7 +29,7 @@ pub struct Filter {
     #[arg(long, value_name = "NS/NAME", value_delimiter = ',', value_parser = parse_name)]
     service: Vec<String>,
 
-    /// The policy whose rule decided, enforced or audited
+    /// The policy whose rule decided, or whose isolation drops or would drop
     #[arg(long, value_name = "[NS/]NAME", value_delimiter = ',')]
     policy: Vec<String>,
 
@@ -53,7 +55,11 @@ impl Filter {
         [&self.pod, &self.namespace, &self.service, &self.policy].iter().any(|values| !values.is_empty())
     }
 
-    pub fn admits(&self, row: &Row) -> bool {
+    pub fn has_policy(&self) -> bool {
+        !self.policy.is_empty()
+    }
+
+    pub fn admits(&self, Attributed { row, isolated_by }: &Attributed) -> bool {
         let ends = || [&row.client, &row.server].into_iter().chain(&row.service);
         let pods = || {
             [&row.client.name, &row.server.name]
@@ -68,6 +74,7 @@ impl Filter {
                 .iter()
                 .chain(&row.audited_rule)
                 .filter_map(|rule: &Named| rule.name.as_ref()?.rsplit(' ').nth(1))
+                .chain(isolated_by.iter().map(String::as_str))
         };
 
         any(&self.verdict, |&verdict| verdict == row.verdict)

@@ -4,10 +4,12 @@ use tidegate_api::flows::{End, Named, Row};
 use tidegate_core::connection::Verdict;
 use tidegate_core::text::printable;
 
+use super::Attributed;
+
 pub const HEADER: [&str; 9] =
     ["PROTO", "CLIENT", "SERVER", "SERVICE", "STATE", "AT", "VERDICT", "MARKS", "WHY"];
 
-pub fn cells(row: &Row) -> [String; 9] {
+pub fn cells(Attributed { row, isolated_by }: &Attributed) -> [String; 9] {
     [
         row.protocol.clone(),
         end(row, &row.client),
@@ -17,13 +19,14 @@ pub fn cells(row: &Row) -> [String; 9] {
         row.direction.clone().unwrap_or("uplink".into()),
         row.verdict.name().into(),
         format!("{:#06x}", row.marks),
-        why(row),
+        why(row, isolated_by),
     ]
 }
 
 /// For a stream, whose columns cannot be aligned.
-pub fn line(row: &Row) -> String {
-    let [protocol, client, server, service, _, direction, verdict, marks, why] = cells(row);
+pub fn line(attributed: &Attributed) -> String {
+    let row = &attributed.row;
+    let [protocol, client, server, service, _, direction, verdict, marks, why] = cells(attributed);
     let via = if row.service.is_some() { format!(" via {service}") } else { String::new() };
     let time = row.time.as_deref().unwrap_or_default();
     printable(&format!(
@@ -37,7 +40,7 @@ fn end(row: &Row, end: &End) -> String {
     end.name.as_ref().map_or(address.clone(), |name| format!("{name} ({address})"))
 }
 
-fn why(row: &Row) -> String {
+fn why(row: &Row, isolated_by: &[String]) -> String {
     let name = |rule: &Named| rule.name.clone().unwrap_or(format!("rule {}", rule.id));
     let rule = if row.verdict == Verdict::WouldDrop { &row.audited_rule } else { &row.rule };
     match (row.reason.as_deref(), rule, &row.pod) {
@@ -47,7 +50,8 @@ fn why(row: &Row) -> String {
         }
         (Some(reason), ..) if !reason.starts_with("policy_") => reason.replace('_', " "),
         (_, Some(rule), _) => name(rule),
-        (Some(_), None, _) => "isolated, and no rule matches".into(),
+        (Some(_), None, _) if isolated_by.is_empty() => "isolated, and no rule matches".into(),
+        (Some(_), None, _) => format!("isolated by {}, and no rule matches", isolated_by.join(", ")),
         (None, None, _) if row.exempt => "from the pod's own node, or itself".into(),
         (None, None, _) => row
             .audited_rule

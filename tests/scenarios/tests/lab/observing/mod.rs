@@ -2,6 +2,7 @@
 
 mod flags;
 mod flows;
+mod isolation;
 mod policies;
 
 use std::time::Duration;
