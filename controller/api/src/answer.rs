@@ -1,6 +1,6 @@
 //! The answer to `explain`.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 use tidegate_core::connection::Verdict;
@@ -11,13 +11,13 @@ pub struct Answer {
     pub to: String,
     pub protocol: String,
     pub port: u16,
-    /// For a Service, `allow` only if every backend can be reached.
+    /// For a Service, `allow` only if every backend can be reached, by every way in.
     pub verdict: Verdict,
     /// It is allowed, but would not be if audited policies were enforced.
     pub would_drop: bool,
     pub service: Option<String>,
     pub notes: Vec<String>,
-    /// One for each backend of a Service, else just one.
+    /// One for each backend of a Service and way to it, else just one.
     pub connections: Vec<Connection>,
     /// Only from a running agent.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -32,6 +32,15 @@ pub struct Connection {
     pub verdict: Verdict,
     pub egress: Explanation,
     pub ingress: Explanation,
+    /// The node that takes a Service's connection, if that is known.
+    #[serde(default)]
+    pub via: Option<String>,
+    /// The address that ingress policy sees, if SNAT has replaced the client's.
+    #[serde(default)]
+    pub masqueraded_as: Option<IpAddr>,
+    /// Another node's NodePort, which egress policy sees in place of the backend.
+    #[serde(default)]
+    pub node_port: Option<SocketAddr>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,7 +56,7 @@ impl Party {
 }
 
 /// The verdict in one direction, with its reasons.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Explanation {
     pub verdict: Verdict,
     pub reason: String,
@@ -68,7 +77,7 @@ pub struct Explanation {
     pub misses: Vec<Miss>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Miss {
     pub policy: String,
     pub audited: bool,

@@ -7,7 +7,10 @@ use std::net::{IpAddr, SocketAddr};
 use tidegate_common::{FrontendKey, InterfaceIndex, RuleId};
 
 use crate::host::Host;
-use crate::model::{Direction, EndpointSlice, Event, Family, Name, Node, Pod, PolicyKind, Protocol, Tier};
+use crate::model::{
+    Direction, EndpointSlice, Event, Family, Name, Node, PeerNode, Pod, PolicyKind, Protocol, Text, Tier,
+    TrafficPolicy,
+};
 use crate::policy::Policy;
 use crate::service::Services;
 use crate::trie::host_key;
@@ -217,6 +220,30 @@ impl Engine {
 
     pub fn service_of(&self, frontend: &FrontendKey) -> Option<&Name> {
         self.services.index.winner(frontend).map(|claim| &claim.service)
+    }
+
+    /// The traffic policy that a frontend has for a client, and the backends that some node would choose from.
+    /// Each comes with its own node, which is empty if its slice does not say.
+    pub fn backends_anywhere(
+        &self,
+        frontend: &FrontendKey,
+        is_outsider: bool,
+    ) -> (TrafficPolicy, Vec<(SocketAddr, Text)>) {
+        self.services.index.backends_anywhere(frontend, is_outsider).unwrap_or_default()
+    }
+
+    pub fn config(&self) -> &Config {
+        self.services.config()
+    }
+
+    /// In order of name.
+    pub fn pods_in(&self, namespace: &Text) -> impl Iterator<Item = (&Text, &Pod)> + use<'_> {
+        self.policy.index.pods.named_in(namespace)
+    }
+
+    /// An agent with an API server has them only while a policy names some.
+    pub fn peer_nodes(&self) -> impl Iterator<Item = (&Text, &PeerNode)> {
+        self.policy.index.peer_nodes()
     }
 
     /// Finds a rule among those in force at the last plan.

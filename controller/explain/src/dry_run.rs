@@ -5,12 +5,13 @@ use std::net::SocketAddr;
 use tidegate_api::answer;
 use tidegate_common::DropReason;
 use tidegate_core::connection::VerdictEvent;
-use tidegate_core::model::{Direction, Name};
-use tidegate_core::{Decision, Engine};
+use tidegate_core::model::Name;
+use tidegate_core::{Decision, Engine, Question};
 use tidegate_datapath::bpf::DryRun;
 
 use crate::explainer::{decide, rule_label};
-use crate::route::{Places, Route};
+use crate::route::{Route, Target};
+use crate::ways::Way;
 
 /// What happens to a packet at one veth.
 #[derive(PartialEq)]
@@ -25,16 +26,19 @@ enum Handling {
     Dropped(DropReason),
 }
 
-/// `seen` is what the programs did with the packet at the pod's veth.
+/// `seen` is what the programs did with the packet at the pod's veth. `arrival` is `None` at the client's.
 pub fn compare(
     engine: &Engine,
-    (places, route): (&Places, &Route),
+    (route, arrival): (&Route, Option<&(&Target, Way)>),
     pod: &Name,
     packet: &DryRun,
     seen: &VerdictEvent,
 ) -> answer::DryRun {
     let kernel = Handling::of(seen);
-    let model = expected(engine, places, route, packet, &kernel);
+    let model = match arrival {
+        Some((target, way)) => expected(engine, packet.destination, route.ingress(engine, target, way)),
+        None => expected_at_client(engine, route, &kernel),
+    };
     answer::DryRun {
         direction: packet.direction.as_str().into(),
         pod: pod.to_string(),
@@ -45,16 +49,21 @@ pub fn compare(
 }
 
 /// The kernel picks a backend by chance, so the model follows its choice if it could have made it.
-fn expected(engine: &Engine, places: &Places, route: &Route, packet: &DryRun, kernel: &Handling) -> Handling {
-    let chosen = match kernel {
-        Handling::Decided { server, .. } if packet.direction == Direction::Egress => *server,
-        _ => packet.destination,
+fn expected_at_client(engine: &Engine, route: &Route, kernel: &Handling) -> Handling {
+    let is_chosen = |target: &&Target| matches!(kernel, Handling::Decided { server, .. } if *server == route.first_hop(target).into());
+    if route.passage.is_relayed {
+        let server = (route.destination, route.port);
+        return expected(engine, server.into(), route.egress_to(engine, server));
+    }
+    let Some(target) = route.targets.iter().find(is_chosen).or(route.targets.first()) else {
+        return Handling::Refused;
     };
-    let same = route.targets.iter().find(|(host, port)| chosen == (host.address, *port).into());
-    let Some(target) = same.or(route.targets.first()) else { return Handling::Refused };
-    let question = places.question_at(engine, route, target, packet.direction);
+    expected(engine, route.first_hop(target).into(), route.egress(engine, target))
+}
+
+fn expected(engine: &Engine, server: SocketAddr, question: Result<Question, &str>) -> Handling {
     let (decision, audited) = question.map_or((Decision::NotIsolated, None), |asked| decide(engine, &asked));
-    Handling::decided((target.0.address, target.1).into(), decision, audited)
+    Handling::decided(server, decision, audited)
 }
 
 impl Handling {

@@ -3,10 +3,14 @@
 use tidegate_api::answer::{Explanation, Miss};
 use tidegate_common::RuleId;
 use tidegate_core::connection::Verdict;
-use tidegate_core::model::{Direction, Name, PolicyKind, Tier};
+use tidegate_core::model::{Name, PolicyKind, Tier};
 use tidegate_core::{Decision, Engine, PolicyView, Question, RuleName};
 
-use crate::route::{Host, Places, Route};
+use crate::route::{Route, Target};
+use crate::ways::Way;
+
+/// How many ways to one target are shown, of those that are decided alike. A cluster may have thousands of nodes.
+const ALIKE_WAYS: usize = 3;
 
 /// What is enforced, and what would be if audited policies were.
 pub(crate) fn decide(engine: &Engine, question: &Question) -> (Decision, Option<Decision>) {
@@ -45,6 +49,14 @@ pub(crate) fn objection(explanation: &Explanation, direction: &str) -> String {
     }
 }
 
+/// Ingress at one target.
+#[derive(Default)]
+pub(crate) struct Arrivals {
+    pub ways: Vec<(Way, Explanation)>,
+    /// The number of further ways, each decided like one of those.
+    pub omitted: usize,
+}
+
 /// The policies in force, looked up once for many explanations.
 pub(crate) struct Explainer<'a> {
     engine: &'a Engine,
@@ -56,15 +68,27 @@ impl<'a> Explainer<'a> {
         Self { engine, policies: engine.policies() }
     }
 
-    /// At one end of the connection to a target.
-    pub(crate) fn explain_at(
-        &self,
-        places: &Places,
-        route: &Route,
-        target: &(Host, u16),
-        direction: Direction,
-    ) -> Explanation {
-        match places.question_at(self.engine, route, target, direction) {
+    pub(crate) fn egress(&self, route: &Route, target: &Target) -> Explanation {
+        self.explain_unless_exempt(route.egress(self.engine, target))
+    }
+
+    pub(crate) fn ingress(&self, route: &Route, target: &Target) -> Arrivals {
+        let (mut arrivals, mut shown) = (Arrivals::default(), Vec::new());
+        for way in route.ways(target) {
+            let question = route.ingress(self.engine, target, &way);
+            let decisions = question.as_ref().ok().map(|asked| decide(self.engine, asked));
+            if shown.iter().filter(|other| **other == decisions).count() < ALIKE_WAYS {
+                shown.push(decisions);
+                arrivals.ways.push((way, self.explain_unless_exempt(question)));
+            } else {
+                arrivals.omitted += 1;
+            }
+        }
+        arrivals
+    }
+
+    fn explain_unless_exempt(&self, question: Result<Question, &str>) -> Explanation {
+        match question {
             Ok(asked) => self.explain(&asked),
             Err(exemption) => Explanation { reason: exemption.into(), ..Explanation::default() },
         }

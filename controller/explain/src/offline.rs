@@ -17,13 +17,14 @@ use crate::forecast::{affected, forecast};
 use crate::refusals::refusals;
 use crate::route::Places;
 use crate::simulation::Simulation;
-use crate::stand_ins::StandIns;
+use crate::stand_ins::{self, StandIns};
 
 /// The settings of the agent that is simulated.
 pub struct Offline<'a> {
     /// Without one, a single node has every pod.
     pub node_name: Option<&'a str>,
     pub audit: bool,
+    pub masquerade_all: bool,
     /// Where pods without an address get one.
     pub pod_ranges: &'a [IpNet],
 }
@@ -56,7 +57,13 @@ impl Offline<'_> {
     }
 
     fn simulate(&self, world: &World, node_name: &str) -> Result<Simulation> {
-        let config = Config { node_name: node_name.into(), audit: self.audit, ..Config::default() };
+        let config = Config {
+            node_name: node_name.into(),
+            audit: self.audit,
+            masquerade_all: self.masquerade_all,
+            cluster_cidrs: stand_ins::pod_ranges(self.pod_ranges),
+            ..Config::default()
+        };
         Simulation::new(config, &world.events, world.places.clone())
     }
 

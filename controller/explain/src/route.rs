@@ -1,14 +1,17 @@
-//! From a question to real endpoints: which address each end has, and which backends a Service leads to.
+//! From a question to real endpoints: which address each end has.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use tidegate_api::question::{End, Question};
-use tidegate_common::Frontend;
 use tidegate_core::Engine;
-use tidegate_core::model::{Direction, Family, Name, Protocol};
+use tidegate_core::model::{Family, Name, Protocol, Text};
 use tidegate_kube::{Key, Kind, Placement};
+
+use crate::nodes::Nodes;
+use crate::passage::Passage;
+use crate::workloads;
 
 /// Where pods run, which the engine's model does not say.
 #[derive(Clone, Default)]
@@ -18,6 +21,7 @@ pub struct Places {
     pub stand_ins: BTreeSet<Name>,
     /// Whether `pods` come from a running agent, which knows only those of its own node.
     pub is_live: bool,
+    pub nodes: Nodes,
 }
 
 /// One end of a connection.
@@ -27,15 +31,29 @@ pub struct Host {
     pub pod: Option<Name>,
 }
 
+/// A backend of a Service, or else the destination.
+pub struct Target {
+    pub host: Host,
+    pub port: u16,
+    pub(crate) node: Option<Text>,
+    /// The client is a node, and this one.
+    pub(crate) is_on_clients_node: bool,
+    /// What the running agent's node masquerades a connection to it as.
+    pub(crate) snat_source: Option<IpAddr>,
+}
+
 pub struct Route {
     pub source: Host,
     /// What the client asks for.
     pub destination: IpAddr,
+    pub port: u16,
     pub protocol: Protocol,
     pub service: Option<Name>,
-    /// The backends of a Service, or else the destination. Each has its port.
-    pub targets: Vec<(Host, u16)>,
+    pub targets: Vec<Target>,
     pub notes: Vec<String>,
+    /// The cluster's Nodes are not listed, and could change the answer.
+    pub lacks_nodes: bool,
+    pub(crate) passage: Passage,
 }
 
 impl Places {
@@ -51,12 +69,15 @@ impl Places {
         let mut route = Route {
             source: source.clone(),
             destination: destination.address,
+            port: port.number,
             protocol: port.protocol,
             service: None,
-            targets: vec![(destination.clone(), port.number)],
+            targets: vec![self.target(source, destination.clone(), port.number)],
             notes,
+            lacks_nodes: false,
+            passage: Passage::default(),
         };
-        route.translate(engine, port.number);
+        self.balance(engine, &mut route);
         if matches!(to, End::Pod(_)) && destination.pod.is_none() && route.service.is_none() {
             bail!("Service {to} has no port {port}");
         }
@@ -91,7 +112,14 @@ impl Places {
                 name.namespace, name.name
             ));
         }
-        let pod = key.name_in_model();
+        let mut pod = key.name_in_model();
+        if key.kind.is_workload()
+            && !self.pods.contains_key(&pod)
+            && let Some(owned) = workloads::pod_of(engine, &key)
+        {
+            notes.push(format!("Pod {owned} stands for the {key}."));
+            pod = owned.clone();
+        }
         let addresses = self.addresses(engine, &key, &pod)?;
         Ok(addresses.into_iter().map(|address| Host { address, pod: Some(pod.clone()) }).collect())
     }
@@ -100,15 +128,19 @@ impl Places {
     fn find(&self, engine: &Engine, name: &Name) -> Result<Key> {
         let exists = |key: &Key| match key.kind {
             Kind::Service => engine.service(&key.name).is_some(),
-            Kind::Pod if engine.pod(&key.name).is_some() => true,
-            kind => (kind == Kind::Pod || kind.is_workload()) && self.pods.contains_key(&key.name_in_model()),
+            Kind::Pod => engine.pod(&key.name).is_some() || self.pods.contains_key(&key.name),
+            kind if kind.is_workload() => {
+                self.pods.contains_key(&key.name_in_model()) || workloads::pod_of(engine, key).is_some()
+            }
+            _ => false,
         };
         let of_kind = |kind| Key { kind, name: name.clone() };
         let stated = name.name.contains('/').then(|| Key::parse(&name.to_string())).flatten();
-        let workloads: Vec<_> = Kind::WORKLOADS.map(of_kind).into_iter().filter(exists).collect();
-        let key = match (stated, &workloads[..]) {
+        let named = stated.or_else(|| Some(of_kind(Kind::Pod)).filter(exists));
+        let kinds = Kind::WORKLOADS.into_iter().filter(|_| named.is_none());
+        let workloads: Vec<_> = kinds.map(of_kind).filter(exists).collect();
+        let key = match (named, &workloads[..]) {
             (Some(key), _) => key,
-            _ if exists(&of_kind(Kind::Pod)) => of_kind(Kind::Pod),
             (_, [only]) => only.clone(),
             (_, [one, other, ..]) => {
                 bail!("there is both a {one} and a {other}; write {}", one.name_in_model())
@@ -120,6 +152,9 @@ impl Places {
             Kind::Service => "; for a headless one, name one of its pods",
             Kind::Pod if self.is_live => {
                 " with an address of its own; for a hostNetwork pod, give its node's address"
+            }
+            kind if kind.is_workload() && self.is_live => {
+                " with a running pod that has an address of its own"
             }
             _ => "",
         };
@@ -150,29 +185,15 @@ impl Places {
         Ok(addresses)
     }
 
-    /// What to ask the tables about a connection at one end, or why policy does not apply there.
-    pub fn question_at(
-        &self,
-        engine: &Engine,
-        route: &Route,
-        (target, port): &(Host, u16),
-        direction: Direction,
-    ) -> Result<tidegate_core::Question, &'static str> {
-        let (at, peer) = match direction {
-            Direction::Egress => (&route.source, target),
-            Direction::Ingress => (target, &route.source),
-        };
-        let pod = at.pod.as_ref().ok_or("not a pod")?;
-        let interface = engine.veth_of(pod).ok_or("a hostNetwork pod is never isolated")?;
-        // Only by way of a Service does such a packet leave the pod.
-        if at.pod == peer.pod && route.service.is_none() {
-            return Err("a pod can always reach itself");
-        }
-        if direction == Direction::Ingress && self.is_node_of(peer, pod) {
-            return Err("a node can always reach its own pods");
-        }
-        let protocol = route.protocol as u8;
-        Ok(tidegate_core::Question { interface, direction, peer: peer.address, protocol, port: *port })
+    pub(crate) fn target(&self, client: &Host, host: Host, port: u16) -> Target {
+        let node = host.pod.as_ref().and_then(|pod| self.node_of(pod));
+        let is_on_clients_node = host.pod.as_ref().is_some_and(|pod| self.is_node_of(client, pod));
+        Target { host, port, node, is_on_clients_node, snat_source: None }
+    }
+
+    pub(crate) fn node_of(&self, pod: &Name) -> Option<Text> {
+        let Placement { node, node_addresses, .. } = self.pods.get(pod)?;
+        if node.is_empty() { self.nodes.at(*node_addresses.first()?).cloned() } else { Some(node.clone()) }
     }
 
     /// The programs let a node's own traffic in before they look at the tables.
@@ -194,28 +215,10 @@ impl Host {
 
 impl Route {
     pub fn pods(&self) -> impl Iterator<Item = &Name> {
-        self.targets.iter().map(|(host, _)| host).chain([&self.source]).filter_map(|host| host.pod.as_ref())
-    }
-
-    fn translate(&mut self, engine: &Engine, port: u16) {
-        let tables = engine.tables();
-        let Some((key, frontend)) = tables.frontend(self.destination, port, self.protocol) else { return };
-        self.service = engine.service_of(&key).cloned();
-        self.targets.clear();
-        let client = self.source.address;
-        if !tables.admits(&key, client) {
-            return self.notes.push(format!("{client} is outside the Service's loadBalancerSourceRanges."));
-        }
-        // An outside client may come in at any node, so a `Local` external policy rules out no backend.
-        let mut backends = tables.backends(frontend.internal_set);
-        backends.sort();
-        self.targets.extend(backends.iter().map(|backend| (Host::at(engine, backend.ip()), backend.port())));
-        if backends.is_empty() {
-            self.notes.push("The Service has no endpoint for this client.".into());
-        } else if frontend.flags & Frontend::MASQUERADE_ALL != 0 {
-            let note = "Ingress is shown for a backend on the node that takes the connection. \
-                        A backend on another node sees that node's address as the client.";
-            self.notes.push(note.into());
-        }
+        self.targets
+            .iter()
+            .map(|target| &target.host)
+            .chain([&self.source])
+            .filter_map(|host| host.pod.as_ref())
     }
 }

@@ -1,16 +1,17 @@
 //! The agent's own engine over maps in memory, on a node where any pod can be made local.
 
 use anyhow::Result;
-use tidegate_api::answer::{Answer, Connection, Explanation, Party};
+use tidegate_api::answer::Answer;
 use tidegate_api::question::Question;
 use tidegate_common::InterfaceIndex;
 use tidegate_core::connection::Verdict;
-use tidegate_core::model::{Direction, Event, Name};
+use tidegate_core::model::{Event, Name};
 use tidegate_core::{Config, Engine, MemoryStore, SyncReport, Tables};
 
 use crate::explainer::{Explainer, decide, verdict};
+use crate::findings::assemble;
 use crate::refusals::refusals;
-use crate::route::{Host, Places, Route};
+use crate::route::{Places, Route};
 
 /// The kernel numbers interfaces below this.
 const FIRST_SIMULATED_VETH: u32 = 1 << 31;
@@ -72,60 +73,21 @@ impl Simulation {
     /// The verdict of [`Self::answer`], without the cost of working out its reasons.
     pub fn verdict(&mut self, question: &Question) -> Result<Verdict> {
         let route = self.prepare(question)?;
-        let allows = |target, direction| {
-            let question = self.places.question_at(&self.engine, &route, target, direction);
+        let allows = |question: Result<_, _>| {
             question.ok().is_none_or(|asked| decide(&self.engine, &asked).0.allows())
         };
-        let is_open = |target| Direction::ALL.into_iter().all(|direction| allows(target, direction));
+        let is_open = |target| {
+            allows(route.egress(&self.engine, target))
+                && route.ways(target).all(|way| allows(route.ingress(&self.engine, target, &way)))
+        };
         Ok(verdict(!route.targets.is_empty() && route.targets.iter().all(is_open)))
     }
 
     pub fn answer(&mut self, question: &Question) -> Result<Answer> {
         let route = self.prepare(question)?;
         let explainer = Explainer::new(&self.engine);
-        let explain = |target| {
-            [Direction::Egress, Direction::Ingress]
-                .map(|it| explainer.explain_at(&self.places, &route, target, it))
-        };
-        let explanations = route.targets.iter().map(explain).collect();
-        Ok(assemble(question, route, explanations, refusals(&self.engine).collect()))
-    }
-}
-
-/// `explanations` are those on egress and ingress, for each of the route's targets.
-pub(crate) fn assemble(
-    question: &Question,
-    route: Route,
-    explanations: Vec<[Explanation; 2]>,
-    refused: Vec<String>,
-) -> Answer {
-    let party = |host: &Host| Party { address: host.address, pod: host.pod.as_ref().map(Name::to_string) };
-    let connect = |((target, port), [egress, ingress]): (&(Host, u16), [Explanation; 2])| Connection {
-        source: party(&route.source),
-        destination: party(target),
-        port: *port,
-        verdict: verdict(egress.verdict == Verdict::Allow && ingress.verdict == Verdict::Allow),
-        egress,
-        ingress,
-    };
-    let connections: Vec<_> = route.targets.iter().zip(explanations).map(connect).collect();
-    let (total, mut notes) = (connections.len(), route.notes);
-    let denied = connections.iter().filter(|connection| connection.verdict == Verdict::Deny).count();
-    if 0 < denied && denied < total {
-        notes.push(format!("Only {denied} of {total} backends are denied: some connections work."));
-    }
-    notes.extend(refused);
-    let is_audited = |it: &Connection| it.egress.would_drop.is_some() || it.ingress.would_drop.is_some();
-    Answer {
-        from: question.from.to_string(),
-        to: question.to.to_string(),
-        protocol: question.port.protocol.to_string(),
-        port: question.port.number,
-        verdict: verdict(denied == 0 && total > 0),
-        would_drop: denied == 0 && connections.iter().any(is_audited),
-        service: route.service.as_ref().map(Name::to_string),
-        notes,
-        connections,
-        kernel: None,
+        let explain = |target| (explainer.egress(&route, target), explainer.ingress(&route, target));
+        let findings = route.targets.iter().map(explain).collect();
+        Ok(assemble(question, route, findings, refusals(&self.engine).collect()))
     }
 }

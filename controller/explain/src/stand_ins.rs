@@ -17,6 +17,21 @@ const POD_RANGES: [&str; 2] = ["10.244.0.0/16", "fd00:10:244::/64"];
 const SERVICE_RANGES: [&str; 2] = ["10.96.0.0/16", "fd00:10:96::/64"];
 const NODE_RANGES: [&str; 2] = ["192.168.0.0/16", "fd00:192:168::/64"];
 
+/// The pod ranges that are given, or else the usual ones.
+pub(crate) fn pod_ranges(given: &[IpNet]) -> Vec<IpNet> {
+    if given.is_empty() { POD_RANGES.map(range).into() } else { given.into() }
+}
+
+/// The address of a node that has none in the manifests.
+pub(crate) fn unknown_node(family: Family) -> IpAddr {
+    let mut hosts = range(NODE_RANGES[usize::from(family == Family::V6)]).hosts();
+    hosts.nth_back(255).expect("the range is larger")
+}
+
+fn range(constant: &str) -> IpNet {
+    constant.parse().expect("a constant")
+}
+
 /// Hands out each range from its top, where real addresses are least likely.
 struct Pool(Vec<(Family, IpNet, ipnet::IpAddrRange)>);
 
@@ -26,7 +41,7 @@ impl Pool {
     }
 
     fn of(ranges: [&str; 2]) -> Self {
-        Self::new(ranges.map(|range| range.parse().expect("a constant")))
+        Self::new(ranges.map(range))
     }
 
     /// One address of each of the families that there is a range for.
@@ -51,9 +66,9 @@ pub(crate) struct StandIns {
 }
 
 impl StandIns {
-    pub(crate) fn new(pod_ranges: &[IpNet]) -> Self {
+    pub(crate) fn new(given_ranges: &[IpNet]) -> Self {
         Self {
-            pods: if pod_ranges.is_empty() { Pool::of(POD_RANGES) } else { Pool::new(pod_ranges.to_vec()) },
+            pods: Pool::new(pod_ranges(given_ranges)),
             services: Pool::of(SERVICE_RANGES),
             nodes: Pool::of(NODE_RANGES),
             made_up_pods: BTreeSet::new(),
@@ -112,7 +127,16 @@ impl StandIns {
         let mut of_nodes: BTreeSet<IpAddr> = nodes.values().flatten().copied().collect();
         of_nodes.extend(places.pods.values().flat_map(|placement| &placement.node_addresses));
         places.stand_ins = self.made_up_pods.clone();
+        places.nodes.add_listed(nodes.iter().map(|(name, addresses)| (name, &addresses[..])));
         for (name, placement) in &mut places.pods {
+            match (placement.node.is_empty(), placement.node_addresses.first()) {
+                (false, _) => places.nodes.add(&placement.node, &placement.node_addresses),
+                // A node without a name goes by its address.
+                (true, Some(first)) if places.nodes.at(*first).is_none() => {
+                    places.nodes.add(&first.to_string().into(), &placement.node_addresses);
+                }
+                (true, _) => {}
+            }
             placement.node_addresses.extend(nodes.get(&placement.node).into_iter().flatten());
             if placement.host_network && placement.node_addresses.is_empty() {
                 placement.node_addresses =

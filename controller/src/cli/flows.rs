@@ -65,7 +65,7 @@ fn list(Args { query, limit, filter, .. }: &Args) -> Result<()> {
         .context("cannot read the flow table: run this as root, with the agent's version and --pin-dir")?;
     let limit = limit.map_or(LISTED_ROWS, NonZeroUsize::get);
     let (mut rows, mut batch, mut matches, mut named) = (Vec::new(), Vec::new(), 0, Ok(()));
-    let knows_isolation = isolation::is_known(&query.client(), filter);
+    let knows_isolation = isolation::is_known(&query.client(), filter.has_policy());
     let mut sift = |batch: &mut Vec<Attributed>| {
         if named.is_ok() {
             named = fill_in_names(&query.client(), batch, knows_isolation);
@@ -103,7 +103,7 @@ fn list(Args { query, limit, filter, .. }: &Args) -> Result<()> {
 
 fn follow(Args { query, limit, filter, .. }: &Args) -> Result<()> {
     let client = query.client();
-    let knows_isolation = isolation::is_known(&client, filter);
+    let knows_isolation = isolation::is_known(&client, filter.has_policy());
     let (mut since, mut room, mut last_poll) =
         (None, limit.map_or(usize::MAX, NonZeroUsize::get), Instant::now());
     loop {

@@ -22,6 +22,9 @@ pub struct OfflineArgs {
     /// Answer as an agent with --policy-audit would
     #[arg(long, requires = "manifests")]
     policy_audit: bool,
+    /// Answer as an agent with --masquerade-all would
+    #[arg(long, requires = "manifests")]
+    masquerade_all: bool,
     /// Where pods without an address get one [default: 10.244.0.0/16,fd00:10:244::/64]
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = parse_network, requires = "manifests")]
     cluster_cidr: Vec<IpNet>,
@@ -32,6 +35,7 @@ impl OfflineArgs {
         Offline {
             node_name: self.node_name.as_deref(),
             audit: self.policy_audit,
+            masquerade_all: self.masquerade_all,
             pod_ranges: &self.cluster_cidr,
         }
     }

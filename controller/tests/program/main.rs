@@ -6,6 +6,7 @@ mod manual;
 mod older_agent;
 mod plan;
 mod released;
+mod ways_in;
 
 use std::path::Path;
 

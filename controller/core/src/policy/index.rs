@@ -122,6 +122,10 @@ impl Index {
         self.dirty_veths.iter().copied()
     }
 
+    pub(crate) fn peer_nodes(&self) -> impl Iterator<Item = (&Text, &PeerNode)> {
+        self.nodes.all()
+    }
+
     pub(crate) fn namespace_count(&self) -> usize {
         self.namespaces.len()
     }

@@ -89,6 +89,10 @@ impl Pods {
         self.by_namespace.keys()
     }
 
+    pub(crate) fn named_in(&self, namespace: &Text) -> impl Iterator<Item = (&Text, &Pod)> + use<'_> {
+        self.by_namespace.get(namespace).into_iter().flatten().map(|(name, pod)| (name, pod.as_ref()))
+    }
+
     pub(super) fn in_namespace(&self, namespace: &Text) -> impl Iterator<Item = &Pod> + use<'_> {
         self.by_namespace.get(namespace).into_iter().flat_map(BTreeMap::values).map(Box::as_ref)
     }

@@ -1,6 +1,7 @@
 //! Which endpoints a backend set gets, by kube-proxy's rules.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 
 use tidegate_common::{Backend, BackendSet, Member};
 
@@ -47,6 +48,21 @@ pub(super) fn select<'a>(
     let count = members.values().filter(|member| member.draining == 0).count() as u32;
     let drop_when_empty = u8::from(count == 0 && any_usable);
     Selection { set: BackendSet { count, drop_when_empty, family: key.family as u8, _pad: [0; 2] }, members }
+}
+
+/// The backends that get a slot on some node, each with its own node. Hints are left out.
+pub(super) fn select_anywhere<'a>(
+    slices: impl Iterator<Item = &'a EndpointSlice>,
+    key: &SetKey,
+) -> Vec<(SocketAddr, Text)> {
+    let endpoints = distinct_endpoints(slices, key, Location { node: &Text::default(), zone: None });
+    let set_of = |endpoint: &'a Endpoint| (key.scope == TrafficPolicy::Local).then_some(&endpoint.node);
+    let with_ready = BTreeSet::from_iter(endpoints.values().filter(|it| it.ready).map(|it| set_of(it)));
+    let gets_slot = |it: &'a Endpoint| it.ready || is_last_resort(it) && !with_ready.contains(&set_of(it));
+    let chosen = endpoints.into_iter().filter(|(_, endpoint)| gets_slot(endpoint));
+    chosen
+        .map(|(backend, it)| ((backend.address.ip(), backend.port.number).into(), it.node.clone()))
+        .collect()
 }
 
 impl Location<'_> {

@@ -2,12 +2,13 @@
 
 use std::net::SocketAddr;
 
-use tidegate_common::Frontend;
+use tidegate_common::{Frontend, FrontendKey};
 
+use super::endpoints::select_anywhere;
 use super::frontend::{Claim, FrontendAddress, claims};
 use super::index::Index;
 use crate::Tables;
-use crate::model::{Name, Service};
+use crate::model::{Name, Service, Text, TrafficPolicy};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServiceView<'a> {
@@ -37,6 +38,16 @@ pub struct LostFrontend<'a> {
 }
 
 impl Index {
+    pub(crate) fn backends_anywhere(
+        &self,
+        frontend: &FrontendKey,
+        is_outsider: bool,
+    ) -> Option<(TrafficPolicy, Vec<(SocketAddr, Text)>)> {
+        let (claim, service) = self.holder(frontend)?;
+        let set = &claim.sets(service)[usize::from(is_outsider)];
+        Some((set.scope, select_anywhere(self.slices_of(&claim.service), set)))
+    }
+
     pub(crate) fn views<'a>(&'a self, tables: &'a Tables) -> impl Iterator<Item = ServiceView<'a>> {
         self.services().map(move |(name, service)| {
             let mut view = ServiceView { name, service, frontends: Vec::new(), lost: Vec::new() };

@@ -15,6 +15,7 @@ mod pod_addresses;
 mod request;
 mod routing;
 mod service_routes;
+mod snat;
 pub mod survey;
 mod sysctl;
 pub mod tc;

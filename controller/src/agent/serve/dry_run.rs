@@ -4,30 +4,33 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use tidegate_api::answer::{self, KernelCheck};
-use tidegate_api::question::Question;
 use tidegate_core::model::Direction;
 use tidegate_datapath::bpf::DryRun;
 use tidegate_datapath::host::Role;
+use tidegate_explain::Route;
 use tidegate_explain::dry_run::compare;
-use tidegate_explain::{Places, Route};
 
 use crate::agent::devices::Devices;
 use crate::agent::enforcement::NO_VETH;
 use crate::agent::sync::Syncer;
 
-/// Runs it at the client's veth and at each server's, as far as they are on this node.
-pub fn check(syncer: &mut Syncer, places: &Places, question: &Question) -> Result<KernelCheck> {
-    let (engine, devices) = (syncer.index.engine(), &mut syncer.devices);
-    let route = places.route(engine, question)?;
-    let asked = SocketAddr::new(route.destination, question.port.number);
-    // A packet for the pod's own address never reaches its veth, and a dry run cannot show the hook that one came back.
-    let others = route.targets.iter().filter(|(host, _)| host.pod != route.source.pod);
-    let client =
-        (route.source.address != route.destination).then_some((&route.source, asked, Direction::Egress));
-    let servers = others.map(|(host, port)| (host, SocketAddr::new(host.address, *port), Direction::Ingress));
+/// How many of the ways to one server are run. A cluster may have thousands of nodes.
+const MOST_WAYS: usize = 4;
 
-    let (mut runs, mut is_whole) = (unhooked_frontends(devices, &route), true);
-    for (host, destination, direction) in client.into_iter().chain(servers) {
+/// Runs it at the client's veth and at each server's, as far as they are on this node.
+pub fn check(syncer: &mut Syncer, route: &Route) -> Result<KernelCheck> {
+    let (engine, devices) = (syncer.index.engine(), &mut syncer.devices);
+    // A packet for the pod's own address never reaches its veth, and a dry run cannot show the hook that one came back.
+    let client = (route.source.address != route.destination).then_some(None);
+    let ways = route.targets.iter().flat_map(|it| route.ways(it).take(MOST_WAYS).map(move |way| (it, way)));
+    let arrivals = ways.filter(|(target, way)| target.host.address != way.client.address);
+
+    let (mut runs, mut is_whole) = (unhooked_frontends(devices, route), true);
+    for arrival in client.into_iter().chain(arrivals.map(Some)) {
+        let (host, source, destination, direction) = match &arrival {
+            None => (&route.source, &route.source, (route.destination, route.port), Direction::Egress),
+            Some((it, way)) => (&it.host, &way.client, (it.host.address, it.port), Direction::Ingress),
+        };
         let Some(pod) = &host.pod else { continue };
         let Some(veth) = engine.veth_of(pod) else {
             let Some(local) = engine.pod(pod).filter(|it| it.uid.is_some()) else { continue };
@@ -37,11 +40,11 @@ pub fn check(syncer: &mut Syncer, places: &Places, question: &Question) -> Resul
             }
             continue;
         };
-        let from_node = direction == Direction::Ingress && places.is_node_of(&route.source, pod);
-        let (source, protocol) = (route.source.address, route.protocol);
+        let from_node = arrival.as_ref().is_some_and(|(target, way)| route.is_from_node(target, way));
+        let (source, destination, protocol) = (source.address, SocketAddr::from(destination), route.protocol);
         let packet = DryRun { veth, direction, source, destination, protocol, from_node };
         let seen = devices.programs().dry_run(&packet)?;
-        let mut run = compare(engine, (places, &route), pod, &packet, &seen);
+        let mut run = compare(engine, (route, arrival.as_ref()), pod, &packet, &seen);
         if let Some(fault) = devices.hook_fault(veth) {
             (run.agrees, run.kernel) = (false, fault);
         }

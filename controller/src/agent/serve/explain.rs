@@ -1,19 +1,17 @@
-//! Answers `explain` and `plan` from an excerpt of the engine, and changes nothing.
+//! Answers `plan` from an excerpt of the engine, one question at a time, and changes nothing.
 
 use anyhow::{Context, Result};
 use serde::Serialize;
-use tidegate_api::answer::Answer;
 use tidegate_api::command::Attempt;
 use tidegate_api::plan::{Change, Forecast};
-use tidegate_api::question::Question;
 use tidegate_api::server::Reply;
 use tidegate_datapath::bpf::{FlowTable, return_freed_memory};
-use tidegate_explain::{Inquiry, Places, Proposal};
-use tidegate_kube::{Placement, cluster};
+use tidegate_explain::{Places, Proposal};
+use tidegate_kube::cluster;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
-use super::dry_run;
+use super::places::places;
 use crate::agent::engine_reader::EngineReader;
 use crate::agent::index::narrow;
 use crate::agent::sync::Syncer;
@@ -21,15 +19,6 @@ use crate::config::Options;
 
 /// One question at a time, which bounds the memory that they take.
 static TURN: Semaphore = Semaphore::const_new(1);
-
-/// The local verdicts and the dry runs must be of one moment, so they are worked out on the sync loop.
-pub fn explain(syncer: &mut Syncer, question: Question, reply: Reply<Attempt<Answer>>) {
-    attempt(syncer, reply, |syncer, places| {
-        let kernel = dry_run::check(syncer, &places, &question);
-        let inquiry = Inquiry::begin(syncer.index.engine(), places, question);
-        move || Ok(Answer { kernel: Some(kernel?), ..inquiry?.finish()? })
-    });
-}
 
 pub fn plan(syncer: &mut Syncer, reader: EngineReader, change: Change, reply: Reply<Attempt<Forecast>>) {
     attempt(syncer, reply, |syncer, places| {
@@ -39,7 +28,7 @@ pub fn plan(syncer: &mut Syncer, reader: EngineReader, change: Change, reply: Re
 }
 
 /// `begin` runs on the sync loop, and the work that it returns on another thread.
-fn attempt<T: Serialize + 'static, Work: FnOnce() -> Result<T> + Send + 'static>(
+pub(super) fn attempt<T: Serialize + 'static, Work: FnOnce() -> Result<T> + Send + 'static>(
     syncer: &mut Syncer,
     reply: Reply<Attempt<T>>,
     begin: impl FnOnce(&mut Syncer, Places) -> Work,
@@ -59,15 +48,6 @@ fn attempt<T: Serialize + 'static, Work: FnOnce() -> Result<T> + Send + 'static>
         return_freed_memory();
         drop(turn);
     });
-}
-
-fn places(syncer: &Syncer) -> Places {
-    let here = Placement {
-        node_addresses: syncer.devices.topology().node_addresses.iter().copied().collect(),
-        ..Placement::default()
-    };
-    let pods = syncer.index.engine().local_pods().map(|(_, name, _)| (name.clone(), here.clone()));
-    Places { pods: pods.collect(), is_live: true, ..Places::default() }
 }
 
 fn forecast(reader: &EngineReader, places: Places, change: &Change, options: &Options) -> Result<Forecast> {

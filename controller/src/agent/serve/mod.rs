@@ -3,6 +3,9 @@
 mod admit;
 mod dry_run;
 mod explain;
+mod inquiry;
+mod node_list;
+mod places;
 mod policies;
 mod services;
 mod status;
@@ -56,7 +59,7 @@ impl Handlers {
             }
             Call::PlanWithHistory(..) | Call::History(..) | Call::Progress(..) => {}
             Call::Verdicts(poll, reply) => self.verdicts.answer(poll, reply),
-            Call::Explain(request, reply) => explain::explain(syncer, request.question, reply),
+            Call::Explain(request, reply) => inquiry::explain(syncer, request.question, reply),
             Call::Plan(request, reply) => explain::plan(syncer, self.reader.clone(), request.change, reply),
         }
     }

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::net::SocketAddr;
 
-use tidegate_api::answer::{Answer, Connection, DryRun, Explanation, KernelCheck, Miss, Party};
+use tidegate_api::answer::{Answer, Connection, DryRun, Explanation, KernelCheck, Miss};
 use tidegate_core::text::printable;
 
 use crate::cli::output::Table;
@@ -22,10 +22,19 @@ pub fn of(answer: &Answer) -> impl Display {
         }
         if !answer.connections.is_empty() {
             let mut table = Table::new(["DESTINATION", "DIRECTION", "AT", "VERDICT", "REASON"]);
-            for Connection { source, destination, port, egress, ingress, .. } in &answer.connections {
-                let target = SocketAddr::new(destination.address, *port).to_string();
-                add_rows(egress, &mut table, &target, "egress", source);
-                add_rows(ingress, &mut table, &target, "ingress", destination);
+            for (index, connection) in answer.connections.iter().enumerate() {
+                let Connection { source, destination, egress, ingress, .. } = connection;
+                let (first_hop, backend) = hops(connection);
+                if index == 0 || hops(&answer.connections[index - 1]).0 != first_hop {
+                    add_rows(egress, &mut table, first_hop, "egress", &source.label());
+                }
+                add_rows(
+                    ingress,
+                    &mut table,
+                    backend,
+                    "ingress",
+                    &(destination.label() + &arrival(connection)),
+                );
             }
             write!(f, "\n{table}")?;
         }
@@ -33,8 +42,20 @@ pub fn of(answer: &Answer) -> impl Display {
     })
 }
 
-fn add_rows(explanation: &Explanation, table: &mut Table, target: &str, direction: &str, party: &Party) {
-    table.row([target, direction, &party.label(), explanation.verdict.name(), &explanation.reason]);
+/// The destination that egress policy sees, and the one that ingress policy sees.
+fn hops(connection: &Connection) -> (SocketAddr, SocketAddr) {
+    let backend = SocketAddr::new(connection.destination.address, connection.port);
+    (connection.node_port.unwrap_or(backend), backend)
+}
+
+fn arrival(Connection { via, masqueraded_as, .. }: &Connection) -> String {
+    let Some(address) = masqueraded_as else { return String::new() };
+    let via = via.as_ref().map(|node| format!(" via {}", printable(node))).unwrap_or_default();
+    format!(" (from {address}{via})")
+}
+
+fn add_rows(explanation: &Explanation, table: &mut Table, target: SocketAddr, direction: &str, at: &str) {
+    table.row([&target.to_string(), direction, at, explanation.verdict.name(), &explanation.reason]);
     let mut add = |verdict: &str, reason: &str| table.row(["", "", "", verdict, reason]);
     for rule in &explanation.passed_by {
         add("", &format!("  after the Pass of {rule}"));

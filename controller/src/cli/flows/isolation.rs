@@ -11,8 +11,6 @@ use tidegate_common::DropReason;
 use tidegate_core::connection::Verdict;
 use tidegate_core::model::Direction;
 
-use super::Filter;
-
 /// What `flows` prints. [`Row`] is released, and can gain no field.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -30,11 +28,11 @@ impl From<Row> for Attributed {
     }
 }
 
-/// Whether the agent can be asked. It warns if the filter needs that, and the agent is too old.
-pub fn is_known(client: &Client, filter: &Filter) -> bool {
+/// Whether the agent can be asked. It warns if a filter needs that, and the agent is too old.
+pub fn is_known(client: &Client, filters_by_policy: bool) -> bool {
     // The request for names reports an agent that does not answer.
     let Ok(version) = client.version() else { return false };
-    if version < Isolation::SINCE && filter.has_policy() {
+    if version < Isolation::SINCE && filters_by_policy {
         eprintln!("tidegate: --policy omits the drops that a policy's isolation causes: upgrade the agent");
     }
     version >= Isolation::SINCE

@@ -6,6 +6,7 @@ mod plan;
 mod tiers;
 mod versions;
 mod watches;
+mod ways_in;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
