@@ -3,8 +3,10 @@
 mod explain;
 mod imports;
 mod manual;
+mod older_agent;
 mod plan;
 mod released;
+mod ways_in;
 
 use std::path::Path;
 

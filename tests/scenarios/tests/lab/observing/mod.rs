@@ -3,6 +3,7 @@
 mod flags;
 mod flows;
 mod history;
+mod isolation;
 mod policies;
 
 use std::time::Duration;
