@@ -11,6 +11,9 @@ fn main() -> ExitCode {
     if tidegate::cni::is_called() {
         return tidegate::cni::run();
     }
+    if tidegate::cli::kubectl::is_called() {
+        return tidegate::cli::kubectl::run();
+    }
     match tidegate::cli::Cli::parse().run() {
         Ok(code) => code,
         Err(error) => {

@@ -11,8 +11,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tidegate_core::text::printable;
 
+use crate::VERSION;
 use crate::command::{Attempt, Command, GET_VERSION};
-use crate::socket::{TIMEOUT, short_path};
+use crate::socket::{MAX_REQUEST_BYTES, TIMEOUT, short_path};
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
 const BUSY_RETRY: Duration = Duration::from_millis(50);
@@ -68,7 +69,24 @@ impl Client {
         serde_json::from_reader(self.send(request)?).context(NOT_UNDERSTOOD)
     }
 
+    /// Passes on a request that [`encode`] made, and copies the answer to `out`.
+    pub fn pass_on(&self, line: &str, out: &mut impl Write) -> Result<()> {
+        if io::copy(&mut self.send_line(line.trim_end())?, out).context("cannot pass the answer on")? == 0 {
+            let version = self.version()?;
+            ensure!(
+                version >= VERSION,
+                "the agent is too old for this, with version {version} of the control API: upgrade it"
+            );
+            bail!(NOT_UNDERSTOOD);
+        }
+        Ok(out.flush()?)
+    }
+
     fn send(&self, request: &impl Serialize) -> Result<BufReader<UnixStream>> {
+        self.send_line(&serde_json::to_string(request)?)
+    }
+
+    fn send_line(&self, line: &str) -> Result<BufReader<UnixStream>> {
         let connected = File::open(&self.state_dir).and_then(|it| UnixStream::connect(short_path(&it)));
         let mut stream = connected.map_err(|error| match error.kind() {
             io::ErrorKind::PermissionDenied => anyhow!("only root may ask the agent: run this with sudo"),
@@ -78,9 +96,20 @@ impl Client {
             ),
         })?;
         stream.set_read_timeout(Some(TIMEOUT))?;
-        writeln!(stream, "{}", serde_json::to_string(request)?)?;
+        writeln!(stream, "{line}")?;
         Ok(BufReader::new(stream))
     }
+}
+
+/// The line that asks for this, with its newline, for a caller that is not on the agent's node.
+pub fn encode<C: Command>(request: &C) -> Result<String> {
+    let line = serde_json::to_string(&Envelope { command: C::NAME, fields: request })? + "\n";
+    ensure!(
+        line.len() as u64 <= MAX_REQUEST_BYTES,
+        "the request is larger than {} MiB",
+        MAX_REQUEST_BYTES >> 20
+    );
+    Ok(line)
 }
 
 pub fn retry_while_busy<T>(mut ask: impl FnMut() -> Result<Attempt<T>>) -> Result<T> {

@@ -1,6 +1,6 @@
 //! `tidegate explain`: what the compiled tables make of a connection.
 
-mod text;
+pub mod text;
 
 use std::path::{Path, PathBuf};
 

@@ -1,7 +1,7 @@
 //! `tidegate flows`.
 
 mod filter;
-mod lines;
+pub mod lines;
 pub mod paths;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,7 +20,7 @@ use super::output::{Format, Table, print_json, print_to_reader};
 use crate::config::parse_duration;
 
 /// The command may share the agent's memory limit, and a full table would not fit.
-const LISTED_ROWS: usize = 10_000;
+pub const LISTED_ROWS: usize = 10_000;
 const POLL_PERIOD: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]

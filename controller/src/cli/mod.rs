@@ -10,6 +10,7 @@ pub mod explain;
 mod flows;
 mod graph;
 mod history;
+pub mod kubectl;
 mod log;
 mod manual;
 mod offline;
@@ -18,6 +19,7 @@ mod plan;
 mod policies;
 mod prepare_node;
 mod probes;
+mod remote;
 mod services;
 mod status;
 
@@ -115,6 +117,15 @@ enum Command {
         #[arg(value_name = "DIR")]
         folder: PathBuf,
     },
+    /// For `kubectl tidegate`: pass one line of the control API from standard input to the agent
+    #[command(hide = true, after_help = "Example:\n  tidegate ask")]
+    Ask(Folders),
+    /// For `kubectl tidegate`: run a command until standard input closes
+    #[command(hide = true, after_help = "Example:\n  tidegate attached flows")]
+    Attached {
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<String>,
+    },
 }
 
 /// The flags of a command that asks a running agent.
@@ -139,6 +150,11 @@ impl Cli {
             Command::Doctor(args) => return doctor::run(&args),
             Command::Apply(args) => return apply::run(*args),
             Command::Agent(args) => return agent::run(*args),
+            Command::Attached { command } => {
+                remote::exit_when_input_closes();
+                return <Self as clap::Parser>::parse_from([vec!["tidegate".into()], command].concat()).run();
+            }
+            Command::Ask(folders) => remote::ask(&folders),
             Command::Status(query) => status::run(&query),
             Command::Services(query) => services::run(&query),
             Command::Policies(query) => policies::run(&query),

@@ -16,7 +16,7 @@ use super::probes;
 use crate::config::Folders;
 
 /// 1 is any error, and 2 a mistake on the command line.
-const WOULD_CUT: u8 = 3;
+pub const WOULD_CUT: u8 = 3;
 
 const EXAMPLES: &str = "Exit status: 0 if it would cut no connection, 3 if it would, 1 or 2 after an error.
 
@@ -82,7 +82,7 @@ impl Args {
     }
 }
 
-fn text(forecast: &Forecast) -> impl Display {
+pub fn text(forecast: &Forecast) -> impl Display {
     fmt::from_fn(move |f| {
         write!(
             f,

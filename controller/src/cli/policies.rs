@@ -1,11 +1,10 @@
 //! `tidegate policies`.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 
 use anyhow::{Error, Result};
 use tidegate_api::command;
-use tidegate_api::policies::Policy;
+use tidegate_api::policies::{Policy, Report};
 use tidegate_core::text::printable;
 
 use super::Query;
@@ -20,18 +19,15 @@ pub fn run(query: &Query) -> Result<()> {
     if query.output.format == Format::Json {
         return print_json(&report);
     }
-    let mut text = String::new();
-    for policy in &report.policies {
-        writeln!(text, "{}\n{}", printable(&heading(policy)), rules(policy))?;
-    }
-    if report.policies.is_empty() {
-        text += "No policy selects a pod on this node.\n\n";
-    }
-    print(format_args!(
-        "{text}Dropped:     {}\nWould drop:  {}\n",
-        totals(&report.dropped),
-        totals(&report.would_drop)
-    ))
+    let none = if report.policies.is_empty() { "No policy selects a pod on this node.\n\n" } else { "" };
+    print(text(&report, none))
+}
+
+/// `remarks` go between the policies and the totals.
+pub fn text(report: &Report, remarks: &str) -> String {
+    let policies = report.policies.iter().map(|it| format!("{}\n{}\n", printable(&heading(it)), rules(it)));
+    let [dropped, would_drop] = [&report.dropped, &report.would_drop].map(|it| printable(&totals(it)));
+    format!("{}{remarks}Dropped:     {dropped}\nWould drop:  {would_drop}\n", String::from_iter(policies))
 }
 
 fn heading(policy: &Policy) -> String {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use tidegate_api::command;
-use tidegate_api::status::Report;
+use tidegate_api::status::{ApiStatus, Report, Status};
 use tidegate_core::text::printable;
 
 use super::Query;
@@ -14,26 +14,17 @@ pub fn run(query: &Query) -> Result<()> {
     if query.output.format == Format::Json {
         return print_json(&report);
     }
-    let Report { status, paths, unenforced } = report;
+    let problems: String = problems(&report).map(|problem| format!("\n  {}", printable(&problem))).collect();
+    let Report { status, paths, .. } = report;
 
-    let state = match (status.ready, status.listed) {
-        (true, _) => "ready",
-        (false, true) => "not ready: the first sync is incomplete",
-        (false, false) => "not ready: waiting for the first list",
-    };
     let objects: Vec<String> = status.objects.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
     let mut summary = Table::default();
     summary.row(["Node:", &status.node]);
     summary.row(["Version:", &status.version]);
-    summary.row(["State:", state]);
+    summary.row(["State:", state(&status)]);
     summary.row(["Source:", &status.source]);
     if let Some(api) = status.api_server {
-        let stale = Vec::from_iter(api.stale_resources).join(", ");
-        let lag = format!("up to {:.0} s behind on {stale}", api.staleness_seconds);
-        summary.row([
-            "Server:",
-            &format!("{}, {}", api.address, if stale.is_empty() { "up to date" } else { &lag }),
-        ]);
+        summary.row(["Server:", &format!("{}, {}", api.address, lag(&api))]);
         for class in api.flow_control {
             let text = format!("flow schema {}, priority level {}", class.flow_schema, class.priority_level);
             summary.row(["Flow control:", &text]);
@@ -60,10 +51,28 @@ pub fn run(query: &Query) -> Result<()> {
         ]);
     }
 
-    let open =
-        unenforced.iter().map(|it| format!("the policy of Pod {} is not in force: {}", it.pod, it.reason));
-    let problems: String =
-        open.chain(status.problems).map(|problem| format!("\n  {}", printable(&problem))).collect();
     let problems = if problems.is_empty() { " none" } else { &problems };
     print(format_args!("{summary}\n{interfaces}\n{maps}\nProblems:{problems}\n"))
+}
+
+pub fn state(status: &Status) -> &'static str {
+    match (status.ready, status.listed) {
+        (true, _) => "ready",
+        (false, true) => "not ready: the first sync is incomplete",
+        (false, false) => "not ready: waiting for the first list",
+    }
+}
+
+pub fn lag(api: &ApiStatus) -> String {
+    if api.stale_resources.is_empty() {
+        return "up to date".into();
+    }
+    let stale = Vec::from_iter(api.stale_resources.iter().map(String::as_str)).join(", ");
+    format!("up to {:.0} s behind on {stale}", api.staleness_seconds)
+}
+
+pub fn problems(Report { status, unenforced, .. }: &Report) -> impl Iterator<Item = String> {
+    let open =
+        unenforced.iter().map(|it| format!("the policy of Pod {} is not in force: {}", it.pod, it.reason));
+    open.chain(status.problems.iter().cloned())
 }

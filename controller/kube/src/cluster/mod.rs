@@ -15,6 +15,7 @@ mod peer_nodes;
 mod servers;
 #[cfg(test)]
 mod tests;
+pub mod user;
 mod watch;
 
 use std::path::PathBuf;
