@@ -15,6 +15,7 @@ mod fairness;
 mod instructions;
 mod objects;
 mod output;
+mod plugin;
 mod pod_burst;
 mod policy;
 mod process;
@@ -112,6 +113,8 @@ enum Part {
     PolicyCluster,
     /// The memory that `explain` and `plan` take in the agent
     Questions,
+    /// Time `kubectl tidegate` against 500 simulated agents
+    Plugin,
 }
 
 fn main() -> Result<()> {
@@ -163,6 +166,7 @@ fn measure(options: &Options, objects: Objects, report: &mut Report) -> Result<(
     run(Part::Questions, "measure `explain` and `plan`", &|report| {
         questions::measure(options.services).map(|costs| report.questions = costs)
     })?;
+    run(Part::Plugin, "time the plugin", &|report| plugin::measure().map(|runs| report.plugin = runs))?;
     run(Part::Fairness, "time changes beside churn", &|report| {
         fairness::measure().map(|latencies| report.fairness = latencies)
     })?;

@@ -12,7 +12,7 @@ use crate::fairness::{self, Latency};
 use crate::objects::{ENDPOINTS, MOST_SERVICES};
 use crate::pod_burst::{self, Burst};
 use crate::timing::Comparison;
-use crate::{instructions, policy, questions};
+use crate::{instructions, plugin, policy, questions};
 
 pub const START_HEADINGS: [&str; 5] =
     ["Agent on", "First sync, s", "Kernel maps, MiB", "Peak memory, MiB", "Target"];
@@ -41,6 +41,7 @@ pub struct Report {
     pub pod_bursts: Vec<Burst>,
     pub starts: Vec<Start>,
     pub questions: Vec<questions::Cost>,
+    pub plugin: Vec<plugin::Run>,
     pub fairness: Vec<Latency>,
     pub tenants: Vec<Neighbour>,
     pub policy: policy::Figures,
@@ -68,6 +69,7 @@ impl Report {
             pod_bursts: Vec::new(),
             starts: Vec::new(),
             questions: Vec::new(),
+            plugin: Vec::new(),
             fairness: Vec::new(),
             tenants: Vec::new(),
             policy,
@@ -112,6 +114,7 @@ impl Report {
             Section::new("pod-burst", pod_burst::show(&self.pod_bursts)),
             Section::new("starts", starts).under(&size),
             Section::new("questions", questions::show(&self.questions)).under(&size),
+            Section::new("plugin", plugin::show(&self.plugin)),
             Section::new("fairness", fairness::show(&self.fairness)),
             Section::new("tenants", greedy::show(&self.tenants)),
         ];

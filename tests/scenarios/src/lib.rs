@@ -7,6 +7,7 @@ mod kept;
 mod lab;
 pub mod memory;
 mod objects;
+mod plugin;
 mod probe;
 mod service_objects;
 pub mod soak;

@@ -9,6 +9,7 @@ mod drivers;
 mod drop_in;
 mod enforcement;
 mod faults;
+mod kubectl;
 mod midstream;
 mod networks;
 mod node;

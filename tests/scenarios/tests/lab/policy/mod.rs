@@ -31,7 +31,7 @@ fn version(kind: &str) -> &'static str {
 }
 
 /// It checks nothing, so it also lets through what a newer CRD would.
-fn crd(kind: &str) -> Value {
+pub fn crd(kind: &str) -> Value {
     let plural = kind.to_lowercase().replace("policy", "policies");
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     json!({
@@ -47,7 +47,7 @@ fn crd(kind: &str) -> Value {
     })
 }
 
-fn policy(kind: &str, name: &str, spec: &str) -> Result<Value> {
+pub fn policy(kind: &str, name: &str, spec: &str) -> Result<Value> {
     let spec: Value = serde_saphyr::from_str(spec)?;
     Ok(
         json!({"apiVersion": format!("{GROUP}/{}", version(kind)), "kind": kind, "metadata": {"name": name}, "spec": spec}),
@@ -55,7 +55,7 @@ fn policy(kind: &str, name: &str, spec: &str) -> Result<Value> {
 }
 
 /// A new CRD takes a moment to be served.
-fn apply(lab: &mut Lab, objects: &[Value]) -> Result<()> {
+pub fn apply(lab: &mut Lab, objects: &[Value]) -> Result<()> {
     let api = lab.api()?;
     eventually(|| api.apply(objects))
 }
