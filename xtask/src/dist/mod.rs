@@ -22,6 +22,8 @@ use crate::{cargo, shell};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const REPOSITORY: &str = "localhost/tidegate";
+/// By this name, the binary is kubectl's plugin.
+pub const PLUGIN: &str = "kubectl-tidegate";
 
 pub const BOTH: [Arch; 2] = [Arch::NATIVE, Arch::FOREIGN];
 

@@ -28,6 +28,7 @@ const COMPLETIONS: [(&str, &str); 3] = [
 pub fn fill(prefix: &Path, (arch, binary): (Arch, &Path), native: &Path) -> Result<PathBuf> {
     let stripped = prefix.join("bin/tidegate");
     shell::command(arch.tool("strip")).arg("-o").args([place(&stripped)?, binary]).run()?;
+    std::os::unix::fs::symlink("tidegate", prefix.join("bin").join(super::PLUGIN))?;
     for (file, folder) in COPIED {
         let file = shell::checkout().join(file);
         fs::copy(&file, place(&prefix.join(folder).join(file.file_name().expect("it is a file")))?)?;

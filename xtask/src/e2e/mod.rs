@@ -1,6 +1,7 @@
 //! `cargo xtask e2e`: the chart and the packages on two nodes with real kubelets, in QEMU guests.
 
 mod guest;
+mod plugin;
 mod site;
 mod story;
 mod traffic;

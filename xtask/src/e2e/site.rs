@@ -22,6 +22,12 @@ const FILES: [(&str, &str); 4] = [
     ("/etc/kubernetes/kubelet.yaml", include_str!("files/kubelet.yaml")),
     ("/etc/systemd/system/kubelet.service", include_str!("files/kubelet.service")),
 ];
+/// The nodes' names resolve nowhere, and their kubelets trust the server's authority.
+const TO_KUBELETS: [&str; 3] = [
+    "--kubelet-preferred-address-types=InternalIP",
+    "--kubelet-client-certificate=server.crt",
+    "--kubelet-client-key=server.key",
+];
 /// Of every sandbox and of the test's own pods.
 const BUSYBOX: &str = "localhost/busybox:lab";
 
@@ -38,6 +44,7 @@ impl Site {
     pub fn boot(disk: NodeDisk) -> Result<Self> {
         let cluster = Cluster::new(Xdp::Auto)?;
         let mut api = ApiServer::with_programs(&cluster, &disk.programs.folder()?)?;
+        api.flags.extend(TO_KUBELETS.map(String::from));
         api.start_control_plane(&disk.programs.node_folder()?.join("kube-scheduler"))?;
         let [first, second] = Place::BOTH.map(|place| Guest::start(&cluster, disk, place));
         let site = Self { guests: [first?, second?], api, cluster };
@@ -68,6 +75,7 @@ impl Site {
             let pods = guest.place.pods();
             FILES.iter().try_for_each(|(file, text)| guest.write(file, &text.replace("POD_RANGE", &pods)))?;
             guest.write(KUBECONFIG, &kubeconfig)?;
+            guest.write("/etc/kubernetes/ca.crt", &fs::read_to_string(self.api.authority())?)?;
             guest.feed_file("cat > /tmp/tidegate.deb; dpkg --install /tmp/tidegate.deb", &packages.deb)?;
             guest.run("mkdir -p /opt/cni/bin; ln /usr/lib/cni/* /opt/cni/bin; systemctl start containerd")?;
             for image in images.iter().chain((guest.place.index() == 1).then_some(&coredns)) {

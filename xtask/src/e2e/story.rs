@@ -8,6 +8,7 @@ use tidegate_lab::address::{API_SERVER, PODS};
 use tidegate_lab::{Family, output_of};
 
 use super::guest::{Place, patiently};
+use super::plugin;
 use super::site::{CONFLIST, KUBECONFIG, RELEASED, Site, is_ready};
 use super::traffic::{self, FAR, FAR_BACKEND, FAR_PORT, Mark, ROLLING_PORT, WEB_PORT};
 use crate::dist::{Packages, VERSION};
@@ -34,6 +35,7 @@ pub fn play(report: &mut Report, disk: NodeDisk, packages: &Packages, release: &
         })?;
         report.step("a canary pool", || without_loss(site, || upgrade_canary(site)))?;
         report.step("helm upgrade", || without_loss(site, || upgrade(site)))?;
+        report.step("kubectl tidegate", || plugin::check(site, packages))?;
         report.step("rolling update", || roll(site))?;
         report.step("reboot, API server down", || reboot(site))?;
         report.step("API server back", || recover(site))?;
@@ -60,7 +62,6 @@ fn examine(site: &Site, untouched: &[String]) -> Result<()> {
     site.run("umount /sys/fs/bpf; echo 1 > /proc/sys/net/ipv4/ip_forward; iptables -P FORWARD DROP")?;
     site.deploy(&chart(), &[&settings(), "--set=doctor.only=true"])?;
     site.helm("test", &[])?;
-    // The API server has no way to the kubelets' logs.
     let report = site.run("cat /var/log/pods/*doctor*/doctor/0.log || true")?.concat();
     ensure!(
         report.contains("nftables table ip filter") && !report.contains("cannot tell"),

@@ -1,11 +1,12 @@
 //! `cargo xtask publish`: all that the workflow does for a tag, but the upload of its files.
 
+mod krew;
 mod sbom;
 
-use std::fs;
 use std::path::{self, Path, PathBuf};
+use std::{env, fs};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::dist::{self, BOTH, Packages, REPOSITORY, VERSION};
@@ -21,6 +22,9 @@ pub struct Options {
     /// Gets `tidegate` and `charts/tidegate`. Log in to it first, as with `docker login`
     #[arg(long, value_name = "HOST/PATH")]
     registry: String,
+    /// The project's page. krew downloads from URL/releases/download/TAG [default: in a workflow, its repository]
+    #[arg(long, value_name = "URL")]
+    homepage: Option<String>,
     /// Speak HTTP to it, and not HTTPS
     #[arg(long)]
     plain_http: bool,
@@ -32,9 +36,10 @@ pub struct Options {
 }
 
 /// Nothing is pushed before all is built.
-pub fn run(Options { tag, registry, plain_http, packages, programs }: &Options) -> Result<()> {
+pub fn run(Options { tag, registry, homepage, plain_http, packages, programs }: &Options) -> Result<()> {
     ensure!(*tag == format!("v{VERSION}"), "--tag: this commit is v{VERSION}, and not {tag:?}");
     ensure!(!registry.is_empty(), "--registry is empty: in GitHub, set the repository's variable REGISTRY");
+    let homepage = homepage.clone().or_else(repository_of_workflow).context("--homepage is missing")?;
     // An owner's name may have capitals, and an image's may not.
     let registry = registry.trim_end_matches('/').to_lowercase();
     setup::ensure(&[Need::Kubernetes(programs), Need::Tools(&[("skopeo", "skopeo")])])?;
@@ -48,7 +53,11 @@ pub fn run(Options { tag, registry, plain_http, packages, programs }: &Options) 
     let bill = folder.join(format!("tidegate-{VERSION}.cdx.json"));
     fs::write(&bill, format!("{:#}\n", sbom::of_binary()?))?;
     let each = BOTH.map(|arch| Packages::within(&folder, arch)).map(|it| [it.tarball, it.deb, it.image]);
-    dist::write_checksums(&folder, &[each.as_flattened(), &[image.clone(), chart.clone(), bill]].concat())?;
+    let for_krew = krew::pack(&folder, homepage.trim_end_matches('/'))?;
+    dist::write_checksums(
+        &folder,
+        &[each.as_flattened(), &for_krew, &[image.clone(), chart.clone(), bill]].concat(),
+    )?;
 
     shell::command("skopeo")
         .args(["copy", "--all", &format!("--dest-tls-verify={}", !plain_http)])
@@ -57,6 +66,10 @@ pub fn run(Options { tag, registry, plain_http, packages, programs }: &Options) 
     let mut push = helm(programs)?;
     push.arg("push").arg(chart).arg(format!("oci://{registry}/charts"));
     push.args(plain_http.then_some("--plain-http")).run()
+}
+
+fn repository_of_workflow() -> Option<String> {
+    Some(format!("{}/{}", env::var("GITHUB_SERVER_URL").ok()?, env::var("GITHUB_REPOSITORY").ok()?))
 }
 
 /// Its default image is the published one.

@@ -1,7 +1,6 @@
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
-address: 127.0.0.1
-authentication: {webhook: {enabled: false}}
+authentication: {webhook: {enabled: false}, x509: {clientCAFile: /etc/kubernetes/ca.crt}}
 authorization: {mode: AlwaysAllow}
 cgroupDriver: systemd
 clusterDNS: [10.96.0.2]

@@ -85,12 +85,20 @@ fn install_image(folder: &Path) -> Result<PathBuf> {
     Ok(runner)
 }
 
+fn assert_is_plugin(prefix: &Path) -> Result<()> {
+    let help = output_of(Command::new(prefix.join("bin/kubectl-tidegate")).arg("--help"))?;
+    assert!(help.contains("Usage: kubectl tidegate"), "{help}");
+    Ok(())
+}
+
 #[test]
 fn the_tarball_serves_and_has_completions_and_a_manual() -> Result<()> {
     let cluster = Cluster::new(Xdp::Auto)?;
     let prefix = cluster.folder().join("local");
     install_tarball(cluster.folder(), &prefix)?;
     balances_and_filters(&cluster, &prefix.join("bin/tidegate"))?;
+
+    assert_is_plugin(&prefix)?;
 
     let complete = r#"source "$0"; COMP_WORDS=(tidegate agent --upl); COMP_CWORD=2
         _tidegate tidegate --upl agent; echo "${COMPREPLY[*]}""#;
@@ -127,6 +135,7 @@ fn the_deb_serves_and_a_purge_leaves_nothing() -> Result<()> {
         assert!(root.join("usr").join(file).exists(), "{file}");
     }
     balances_and_filters(&cluster, &root.join("usr/bin/tidegate"))?;
+    assert_is_plugin(&root.join("usr"))?;
 
     output_of(dpkg("--purge").arg("tidegate"))?;
     assert_eq!(output_of(Command::new("find").arg(&root).args(["-name", "*tidegate*"]))?, "");

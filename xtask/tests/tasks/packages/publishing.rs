@@ -31,7 +31,7 @@ fn the_registry_gets_the_image_and_a_chart_that_names_it() -> Result<()> {
 
     let publish = |tag: &str| {
         let line = format!("publish --tag={tag} --registry={REGISTRY}/Team --plain-http --packages=dist");
-        run(env!("CARGO_BIN_EXE_xtask").into(), line)
+        run(env!("CARGO_BIN_EXE_xtask").into(), line + " --homepage=https://example.org/tidegate")
     };
     assert!(publish("v9.9.9").is_err_and(|error| error.to_string().contains(&format!("v{VERSION}"))));
     publish(&format!("v{VERSION}"))?;
