@@ -9,12 +9,14 @@ mod explainer;
 mod forecast;
 mod inquiry;
 mod live_plan;
+mod lost_paths;
 mod offline;
 pub mod refusals;
 mod route;
 mod simulation;
 mod stand_ins;
 
+pub use change::read as read_change;
 pub use inquiry::Inquiry;
 pub use live_plan::{LivePlan, Proposal};
 pub use offline::{Offline, World};
