@@ -8,6 +8,7 @@ mod lab;
 mod lease;
 pub mod memory;
 mod objects;
+mod plugin;
 mod probe;
 mod service_objects;
 mod small_node;

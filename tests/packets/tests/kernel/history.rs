@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use tidegate::bpf::{Paths, Verdict};
-use tidegate_common::{DropReason, Settings};
 use tidegate_common::DropReason::PolicyIngress;
 use tidegate_common::paths::SLOTS_OF_A_POD;
+use tidegate_common::{DropReason, Settings};
 use tidegate_core::model::Direction::{self, Egress, Ingress};
 use tidegate_core::{Config, Decision};
 use tidegate_packets::Device::{Client, Server};

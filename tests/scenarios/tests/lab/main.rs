@@ -4,11 +4,13 @@
 mod agent;
 mod api_server;
 mod chart;
+mod default_deny;
 mod differential;
 mod drivers;
 mod drop_in;
 mod enforcement;
 mod faults;
+mod kubectl;
 mod midstream;
 mod networks;
 mod node;
