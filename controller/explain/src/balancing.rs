@@ -75,7 +75,9 @@ impl Places {
         if entry.is_none() && origin == Client::Pod {
             entries.retain(|entry| !entry.is_here);
         }
-        route.lacks_nodes = !self.nodes.are_listed && entry.is_none() && masquerades && !is_local;
+        let has_any_entry = entry.is_none() && masquerades && !is_local;
+        let has_any_exit = !exits.is_empty() && home.is_none();
+        route.lacks_nodes = !self.nodes.are_listed && (has_any_entry || has_any_exit);
         route.passage = Passage { entries, is_local, masquerades, is_relayed, exits };
         route.note_passage(entry, origin == Client::Pod && home.is_none());
     }

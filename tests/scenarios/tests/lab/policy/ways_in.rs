@@ -146,7 +146,12 @@ fn every_way_in_is_explained_as_packets_find_it() -> Result<()> {
         ("client -> on-b@node-b:80", true),
     ];
     play(&mut lab, NODES_TOO, &lines)?;
-    play(&mut lab, ONLY_TO_PODS, &[("client -> on-b@node-b:80", false), ("client -> on-b@node-a:80", true)])
+    play(&mut lab, ONLY_TO_PODS, &[("client -> on-b@node-b:80", false)])?;
+    // Node b does not know that this is the client's own node.
+    let line = "client -> on-b@node-a:80";
+    let all =
+        [answers(&lab, &[Node::A], line, Family::V4)?, vec![answer_on_manifests(&lab, line, Family::V4)?]];
+    judge(&lab, line, Family::V4, true, &all.concat())
 }
 
 /// The answer has a way for either kind of CNI. From here on, node a has the kind that masquerades.
