@@ -49,7 +49,7 @@ impl Cluster {
         }
         let loaded = manifests::parse("pods.yaml", text.as_bytes(), "");
         assert!(loaded.problems.is_empty(), "{:?}", loaded.problems);
-        let offline = Offline { node_name: None, audit: false, pod_ranges: &[] };
+        let offline = Offline { node_name: None, audit: false, masquerade_all: false, pod_ranges: &[] };
         let world = offline.world(loaded).unwrap();
         let any = question(Ipv4Addr::LOCALHOST.into(), Ipv4Addr::LOCALHOST.into(), "1");
         let simulation = offline.ask_each(&world, &[&any], |it, _| Ok(it.clone())).unwrap().remove(0);
