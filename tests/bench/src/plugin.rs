@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::{Value, json};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Cluster, Exec, ExecServer, Plugin, Reaction, Xdp};
+use tidegate_lab::{Cluster, Exec, ExecServer, Plugin, Reaction, Xdp, objects};
 
 use crate::report::table;
 use crate::server::Server;
@@ -35,9 +35,7 @@ pub fn measure() -> Result<Vec<Run>> {
     let _kubelet =
         ExecServer::start(&server.api.folder, &cluster.node(Node::A).netns, Node::A.address(), answer)?;
     let names = Vec::from_iter((0..AGENTS).map(|number| format!("node-{number}")));
-    let status = json!({"addresses": [{"type": "InternalIP", "address": Node::A.address()}]});
-    let node =
-        |name| json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "status": status});
+    let node = |name: &String| objects::node(name, [Node::A.address()], &[]);
     server.api.create(&Vec::from_iter(names.iter().map(node)))?;
     server.store(names.iter().map(|name| Plugin::agent_pod(name, name)))?;
 

@@ -11,6 +11,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rustls::crypto::ring;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
@@ -60,8 +61,12 @@ impl ExecServer {
     ) -> Result<Self> {
         let certificate = CertificateDer::from_pem_file(certificates.join("server.crt"))?;
         let key = PrivateKeyDer::from_pem_file(certificates.join("server.key"))?;
-        let tls =
-            Arc::new(ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate], key)?);
+        let tls = ServerConfig::builder_with_provider(ring::default_provider().into());
+        let tls = Arc::new(
+            tls.with_safe_default_protocol_versions()?
+                .with_no_client_auth()
+                .with_single_cert(vec![certificate], key)?,
+        );
         let server =
             Self { listener: netns.run(|| TcpListener::bind((address, PORT)))?, running: Arc::default() };
         let (incoming, running, react) =

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use crate::exec_server::{Exec, ExecServer, Reaction};
+use crate::objects::{self, Edit, NO_ADDRESS};
 use crate::process::output_for;
 use crate::{Agent, ApiServer, Cluster, Netns, eventually, output_of, tidegate_binary};
 
@@ -94,12 +95,12 @@ impl Plugin {
 
     /// A running pod with the marks of the chart's.
     pub fn agent_pod(name: &str, node: &str) -> Value {
-        json!({
-            "apiVersion": "v1", "kind": "Pod",
-            "metadata": {"namespace": "kube-system", "name": name, "labels": {"app.kubernetes.io/name": "tidegate"}},
-            "spec": {"nodeName": node, "hostNetwork": true, "containers": [{"name": "agent", "image": "tidegate"}]},
-            "status": {"phase": "Running"},
-        })
+        objects::pod(&format!("kube-system/{name}"), NO_ADDRESS)
+            .on_node(node)
+            .with("metadata.labels", json!({"app.kubernetes.io/name": "tidegate"}))
+            .with("spec.hostNetwork", true)
+            .with("spec.containers", [json!({"name": "agent", "image": "tidegate"})])
+            .with("status", json!({"phase": "Running"}))
     }
 
     /// `kubectl tidegate`, with these space-separated arguments.

@@ -2,21 +2,20 @@
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use tidegate_api::client::encode;
 use tidegate_api::command::PlanWithHistory;
-use tidegate_api::plan::{Affected, Change, Effect, Forecast, LostPath, MapCost};
-use tidegate_kube::manifests;
+use tidegate_api::plan::{Affected, Effect, Forecast, LostPath, MapCost};
 
 use super::fleet::Fleet;
 use super::history;
 use super::report::Output;
-use crate::cli::history::Period;
+use crate::cli::history::{Period, warn_of_gaps};
 use crate::cli::offline::{ensure_no_problems, list_problems};
-use crate::cli::plan::{WOULD_CUT, text};
+use crate::cli::plan::{WOULD_CUT, read_change, text};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -33,12 +32,7 @@ pub(super) struct Args {
 }
 
 pub(super) async fn run(fleet: &Fleet, Args { files, deletions, period, output }: Args) -> Result<ExitCode> {
-    let mut change = Change { files: Vec::new(), deletions };
-    for path in &files {
-        let texts = manifests::read_texts(if path == "-" { Path::new("/dev/stdin") } else { path })?;
-        ensure!(!texts.is_empty(), "{} holds no .yaml, .yml or .json file", path.display());
-        change.files.extend(texts);
-    }
+    let change = read_change(&files, &deletions)?;
     let namespace = Some(fleet.namespace()?.into());
     let request = PlanWithHistory { change, namespace, seconds: period.since.as_secs() };
     // One that is too large is no node's fault.
@@ -46,8 +40,12 @@ pub(super) async fn run(fleet: &Fleet, Args { files, deletions, period, output }
     let (forecasts, coverage) = fleet.collect(async |agent| agent.ask_in_turn(&request).await).await?;
     let mut forecast = merge(forecasts.into_values());
     forecast.gaps.splice(..0, history::gaps(&coverage, period));
+    forecast
+        .notes
+        .extend((!coverage.is_complete()).then(|| "Only the nodes that answered are counted.".into()));
 
     list_problems(&forecast.problems);
+    warn_of_gaps(&forecast.gaps);
     let outcome = coverage.print(output, &forecast, || text(&forecast));
     let outcome = outcome.and_then(|()| ensure_no_problems(forecast.problems.len()));
     let status = if forecast.denies_traffic() { WOULD_CUT.into() } else { ExitCode::SUCCESS };

@@ -61,6 +61,7 @@ pub(super) async fn run(mut fleet: Fleet, args: &Args) -> Result<ExitCode> {
         print_data(args.output, data)?;
     } else if is_in_force {
         let text = match (state.needed.len(), state.needed.values().map(BTreeSet::len).sum::<usize>()) {
+            (0, _) if !fleet.is_whole_cluster() => format!("{key} selects no running pod on these nodes."),
             (0, _) => format!("{key} selects no running pod, so no node needs it."),
             (nodes, pods) => {
                 format!("{key}, generation {generation}, is in force for {pods} pod(s) on {nodes} node(s).")

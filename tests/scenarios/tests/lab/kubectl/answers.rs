@@ -29,8 +29,8 @@ pub fn status_and_doctor(lab: &mut Lab, plugin: &Plugin) -> Result<()> {
 pub fn services_and_policies(lab: &mut Lab, plugin: &Plugin) -> Result<()> {
     let services = plugin.json("-n shop services", 0)?;
     let is_alike = |it: &Value| it["service"] == "shop/web" && it["differences"] == json!([]);
-    // One for each family.
-    ensure!(items(&services["frontends"]).map(is_alike).eq([true; 2]), "{services}");
+    // One for each family and protocol.
+    ensure!(items(&services["frontends"]).map(is_alike).eq([true; 4]), "{services}");
     ensure!(!says(plugin, "services", 0, &["default/kubernetes"])?.contains("shop/"));
     says(plugin, "services -A", 0, &["default/kubernetes", "shop/web", "same"])?;
 
