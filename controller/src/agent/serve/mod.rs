@@ -3,6 +3,9 @@
 mod admit;
 mod dry_run;
 mod explain;
+mod inquiry;
+mod node_list;
+mod places;
 mod policies;
 mod progress;
 mod services;
@@ -58,7 +61,7 @@ impl Handlers {
             Call::History(request, reply) => explain::history(syncer, request.seconds, reply),
             Call::Progress(request, reply) => reply.send(&progress::answer(syncer, &request.policy)),
             Call::Verdicts(poll, reply) => self.verdicts.answer(poll, reply),
-            Call::Explain(request, reply) => explain::explain(syncer, request.question, reply),
+            Call::Explain(request, reply) => inquiry::explain(syncer, request.question, reply),
             Call::Plan(request, reply) => {
                 explain::plan(syncer, self.reader.clone(), (request.change, None, None), reply)
             }

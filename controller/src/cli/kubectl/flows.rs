@@ -7,14 +7,13 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::json;
-use tidegate_api::flows::Row;
 
 use super::agent::{Agent, remark};
 use super::filters::Filters;
 use super::fleet::Fleet;
 use super::history;
 use super::report::{Format, Output, warn};
-use crate::cli::flows::{LISTED_ROWS, lines, paths};
+use crate::cli::flows::{Attributed, LISTED_ROWS, lines, paths};
 use crate::cli::history::Period;
 use crate::cli::output::{self, Table};
 use crate::config::parse_duration;
@@ -40,7 +39,7 @@ pub(super) struct Args {
 pub(super) struct NodeRow<'a> {
     pub node: &'a str,
     #[serde(flatten)]
-    pub row: Row,
+    pub row: Attributed,
 }
 
 pub(super) async fn run(fleet: &Fleet, args: &Args) -> Result<ExitCode> {
@@ -54,9 +53,9 @@ async fn list_connections(fleet: &Fleet, args: &Args) -> Result<ExitCode> {
     let limit = args.limit.map_or(LISTED_ROWS, NonZeroUsize::get);
     let command = [vec!["flows".into(), format!("--limit={limit}")], args.filters.flags(fleet)].concat();
     let command = Vec::from_iter(command.iter().map(String::as_str));
-    let ask = async |agent: &Agent| agent.run_with_remarks::<Vec<Row>>(&command).await;
+    let ask = async |agent: &Agent| agent.run_with_remarks::<Vec<Attributed>>(&command).await;
     let (mut rows, mut found, mut notes) = (Vec::new(), 0, Vec::new());
-    let take = |node, (more, remarks): (Vec<Row>, String)| {
+    let take = |node, (more, remarks): (Vec<Attributed>, String)| {
         notes.extend(remarks.lines().map(|line| format!("{node}: {}", remark(line))));
         found += more.len();
         rows.extend(more.into_iter().take(limit - rows.len()).map(|row| NodeRow { node, row }));
@@ -69,7 +68,7 @@ async fn list_connections(fleet: &Fleet, args: &Args) -> Result<ExitCode> {
     notes.iter().for_each(warn);
 
     // The two ends of a connection come together.
-    rows.sort_by_key(|NodeRow { node, row }| {
+    rows.sort_by_key(|NodeRow { node, row: Attributed { row, .. } }| {
         (row.client.socket(), row.server.socket(), row.direction.clone(), *node)
     });
     let table = || {

@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, bail};
 use serde_json::{Value, json};
-use tidegate_api::flows::Row;
 use tidegate_core::text::printable;
 use tidegate_kube::cluster::user::{Line, Pod, Process};
 use tokio::sync::{Semaphore, mpsc};
@@ -19,7 +18,7 @@ use super::agent::{Agent, TooOld, complaint, remark};
 use super::fleet::Fleet;
 use super::flows::{Args, NodeRow};
 use super::report::{Coverage, Format, escape_json, warn, yaml};
-use crate::cli::flows::lines;
+use crate::cli::flows::{Attributed, lines};
 use crate::cli::output::print_to_reader;
 use crate::cli::until_stopped;
 
@@ -31,7 +30,7 @@ const QUEUED_EVENTS: usize = 1024;
 
 enum Event {
     Connected,
-    Verdict(Box<Row>),
+    Verdict(Box<Attributed>),
     Remark(String),
     Lost(Error),
 }

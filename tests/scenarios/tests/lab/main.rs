@@ -4,6 +4,7 @@
 mod agent;
 mod api_server;
 mod chart;
+mod default_deny;
 mod differential;
 mod drivers;
 mod drop_in;

@@ -2,6 +2,8 @@
 
 mod flags;
 mod flows;
+mod history;
+mod isolation;
 mod policies;
 
 use std::time::Duration;
