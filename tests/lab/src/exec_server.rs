@@ -61,6 +61,7 @@ impl ExecServer {
     ) -> Result<Self> {
         let certificate = CertificateDer::from_pem_file(certificates.join("server.crt"))?;
         let key = PrivateKeyDer::from_pem_file(certificates.join("server.key"))?;
+        #[expect(deprecated, reason = "kube uses ring too, and a lab needs no post-quantum key exchange")]
         let tls = ServerConfig::builder_with_provider(ring::default_provider().into());
         let tls = Arc::new(
             tls.with_safe_default_protocol_versions()?
@@ -100,7 +101,6 @@ impl Drop for ExecServer {
 fn serve(stream: TcpStream, tls: Arc<ServerConfig>, react: &impl Fn(Exec) -> Reaction) -> Result<()> {
     stream.set_nodelay(true)?;
     let mut exec = Exec::default();
-    #[expect(clippy::result_large_err, reason = "tungstenite sets the type")]
     let accept = |request: &Request, mut response: Response| {
         // The path is /exec/NAMESPACE/POD/CONTAINER.
         exec.pod = request.uri().path().split('/').nth(3).unwrap_or_default().into();

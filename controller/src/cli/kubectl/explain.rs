@@ -146,7 +146,7 @@ fn merge(
     let (first, mut merged) = first.or_else(|| answers.pop_first())?;
     let mut is_amended = false;
     for (node, other) in answers {
-        let ends = |it: &Connection| (it.source.address, it.destination.address, it.port);
+        let ends = |it: &Connection| (it.source.address, it.masqueraded_as, it.destination.address, it.port);
         for theirs in other.connections {
             let Some(ours) = merged.connections.iter_mut().find(|it| ends(it) == ends(&theirs)) else {
                 continue;
@@ -193,4 +193,39 @@ fn merge_checks(checks: impl Iterator<Item = KernelCheck>) -> Option<KernelCheck
         all.runs.extend(more.runs);
         all
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use tidegate_api::answer::Explanation;
+
+    use super::*;
+
+    fn answer(ingress: Verdict, agrees: Option<bool>) -> Answer {
+        let run = |agrees| json!({"direction": "ingress", "pod": "shop/web", "agrees": agrees, "kernel": "", "model": ""});
+        let connection = json!({
+            "source": {"address": "10.0.0.1"}, "destination": {"address": "10.0.1.1", "pod": "shop/web"}, "port": 80,
+            "verdict": ingress, "egress": Explanation::default(),
+            "ingress": Explanation { verdict: ingress, ..Explanation::default() },
+        });
+        let answer = json!({
+            "from": "", "to": "", "protocol": "TCP", "port": 80, "verdict": ingress, "would_drop": false, "notes": [],
+            "connections": [connection], "kernel": {"agrees": agrees, "runs": Vec::from_iter(agrees.map(run))},
+        });
+        serde_json::from_value(answer).unwrap()
+    }
+
+    #[test]
+    fn the_servers_node_decides_ingress_and_one_kernel_that_disagrees_is_enough() {
+        let homes = Homes::from([("shop/web".into(), "b".into())]);
+        for (client, server, both) in [(None, Some(true), Some(true)), (Some(true), Some(false), Some(false))]
+        {
+            let answers =
+                [("a".into(), answer(Verdict::Allow, client)), ("b".into(), answer(Verdict::Deny, server))];
+            let merged = merge(answers.into(), Some("a".into()), &homes).unwrap();
+            assert_eq!((merged.verdict, merged.kernel.unwrap().agrees), (Verdict::Deny, both));
+            assert!(merged.notes[0].starts_with("a and b judge ingress at shop/web differently"));
+        }
+    }
 }

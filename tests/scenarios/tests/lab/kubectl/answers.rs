@@ -89,6 +89,9 @@ pub fn history_and_plan(lab: &mut Lab, plugin: &Plugin) -> Result<()> {
         Ok(())
     })?;
 
+    says(plugin, "draft -n shop", 0, &["kind: NetworkPolicy", "name: far", "name: near"])?;
+    says(plugin, "graph -n shop --format dot", 0, &["digraph", "far", "near"])?;
+
     let file = lab.cluster.folder().join("closed.json");
     let closed = json!({
         "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "no-strangers"},

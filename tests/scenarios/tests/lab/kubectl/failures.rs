@@ -53,6 +53,7 @@ pub fn node_without_agent(lab: &mut Lab, plugin: &Plugin) -> Result<()> {
     let texts = ["linux no answer", "linux: no agent pod is on this node", "the answer is partial"];
     ensure!(!says(plugin, "status", 4, &texts)?.contains("windows"));
     says(plugin, "status --node linux", 1, &["no node answered"])?;
+    says(plugin, "draft -n shop", 4, &["on linux is incomplete"])?;
     let history = plugin.json("flows -A --since 1h", 4)?;
     ensure!(items(&history["gaps"]).any(|gap| gap["node"] == "linux"), "{history}");
     Ok(())
