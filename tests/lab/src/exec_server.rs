@@ -11,6 +11,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rustls::crypto::ring;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
@@ -60,8 +61,13 @@ impl ExecServer {
     ) -> Result<Self> {
         let certificate = CertificateDer::from_pem_file(certificates.join("server.crt"))?;
         let key = PrivateKeyDer::from_pem_file(certificates.join("server.key"))?;
-        let tls =
-            Arc::new(ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate], key)?);
+        #[expect(deprecated, reason = "kube uses ring too, and a lab needs no post-quantum key exchange")]
+        let tls = ServerConfig::builder_with_provider(ring::default_provider().into());
+        let tls = Arc::new(
+            tls.with_safe_default_protocol_versions()?
+                .with_no_client_auth()
+                .with_single_cert(vec![certificate], key)?,
+        );
         let server =
             Self { listener: netns.run(|| TcpListener::bind((address, PORT)))?, running: Arc::default() };
         let (incoming, running, react) =
@@ -95,7 +101,6 @@ impl Drop for ExecServer {
 fn serve(stream: TcpStream, tls: Arc<ServerConfig>, react: &impl Fn(Exec) -> Reaction) -> Result<()> {
     stream.set_nodelay(true)?;
     let mut exec = Exec::default();
-    #[expect(clippy::result_large_err, reason = "tungstenite sets the type")]
     let accept = |request: &Request, mut response: Response| {
         // The path is /exec/NAMESPACE/POD/CONTAINER.
         exec.pod = request.uri().path().split('/').nth(3).unwrap_or_default().into();
