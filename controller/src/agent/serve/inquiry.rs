@@ -17,7 +17,7 @@ pub fn explain(syncer: &mut Syncer, question: Question, reply: Reply<Attempt<Ans
     let mut places = places(syncer);
     // The agent watches other nodes only while a policy names some.
     if places.route(syncer.index.engine(), &question).is_ok_and(|route| route.lacks_nodes) {
-        match node_list::poll(&syncer.options) {
+        match node_list::poll(syncer.options) {
             None => return reply.send(&Attempt::Busy),
             Some(Err(reason)) => return reply.send(&Attempt::Failed(reason)),
             Some(Ok(nodes)) => places.nodes.add_listed(nodes.iter().map(|(name, it)| (name, &it[..]))),
