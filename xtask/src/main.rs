@@ -35,7 +35,7 @@ enum Task {
     /// Install what the other tasks need, and nothing that is already there
     #[command(after_help = "Example:\n  cargo xtask setup")]
     Setup(setup::Options),
-    /// Check formatting and lints, and run every test
+    /// Check formatting and lints, and run the tests
     #[command(after_help = "Example:\n  cargo xtask test maglev")]
     Test(test::Options),
     /// Render the plain manifests in deploy/ from the Helm chart

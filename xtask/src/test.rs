@@ -19,11 +19,14 @@ pub struct Options {
     /// A folder of policies with expected verdicts, to check `tidegate explain` and the kernel programs against
     #[arg(long, value_name = "DIR")]
     corpus: Option<PathBuf>,
-    /// Run every packet test on the other kernels, and not only a smoke test
+    /// Also run the node layouts and the guests: other kernels, drivers and the instruction counts
+    #[arg(long)]
+    all: bool,
+    /// The same, with every packet test on the other kernels, and not only a smoke test
     #[arg(long)]
     kernels: bool,
-    /// Run the lints, the tests that start no agent, and a few that do. No guest is booted
-    #[arg(long, conflicts_with_all = ["kernels", "filter"])]
+    /// Run the lints, the tests that start no agent, and a few that do
+    #[arg(long, conflicts_with_all = ["all", "kernels", "filter"])]
     quick: bool,
     /// How many test executables or guests run at once [default: one for each core, up to 4]
     #[arg(long, value_name = "N")]
@@ -32,6 +35,13 @@ pub struct Options {
     programs: Programs,
     /// Run only the tests whose names contain this
     filter: Option<String>,
+}
+
+impl Options {
+    /// A filter looks through all tests.
+    fn is_whole(&self) -> bool {
+        self.all || self.kernels || self.filter.is_some()
+    }
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -73,7 +83,11 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
     let suite = Suite { paths: &paths, jobs: options.jobs.map_or_else(suite::default_jobs, usize::from) };
     report.step("tests", || match options.quick {
         true => suite.run_each(quick_part(&built)?),
-        false => suite.run(built.all_tests(), filter.as_slice()),
+        false => {
+            let mut tests = built.all_tests();
+            tests.retain(|test| options.is_whole() || test.target != "layouts");
+            suite.run(tests, filter.as_slice())
+        }
     })?;
     report.step("doc tests", || cargo().args(["test", "--workspace", "--doc", "--"]).args(filter).run())?;
     match corpus {
@@ -86,9 +100,11 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
 
     if options.quick {
         report.not_run("most tests with an agent", "--quick was given");
-        report.not_run("guests", "--quick was given");
-    } else {
+    }
+    if options.is_whole() {
         run_guests(options, &built, suite.jobs, report)?;
+    } else {
+        report.not_run("node layouts, guests", "`cargo xtask test --all` runs them");
     }
     report.not_run("all drivers and tunnels", "`cargo xtask nics` tries them");
     report.not_run(

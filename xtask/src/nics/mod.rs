@@ -16,7 +16,7 @@ use crate::shell::{self, Run};
 /// The test targets, each with the start of the names of its tests that need the guest.
 const TARGETS: [(&str, &str); 2] = [("lab", "drivers::"), ("layouts", "guest::")];
 
-/// The part that `cargo xtask test` runs.
+/// The part that `cargo xtask test --all` runs.
 pub const SHORT: [&str; 2] = ["drivers::conntrack::", "drivers::life::virtio_keeps_its_offloads"];
 
 #[derive(clap::Args)]
