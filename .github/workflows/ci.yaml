@@ -20,7 +20,7 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
-      - run: cargo xtask test
+      - run: cargo xtask test --all
 
   publish:
     if: github.ref_type == 'tag'

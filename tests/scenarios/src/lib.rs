@@ -1,7 +1,6 @@
 //! Stories of pods, Services and policies, played in memory and in the lab. `README.md` has their format.
 
 mod check;
-mod compat;
 mod hosts;
 mod kept;
 mod lab;

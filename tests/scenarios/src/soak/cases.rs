@@ -186,3 +186,13 @@ fn busy_pod(length: Duration) -> Plan {
     let phases = [Load { ports: PORTS, ..load(1) }, load(10)].map(|load| (length / 2, vec![load]));
     Plan::new(phases, Some(Demand::NoLoss))
 }
+
+#[test]
+fn a_released_case_name_still_selects_its_case() {
+    use Case::{AfterBusyDns, BackendTimeWait, DnsPod, UdpSourcePorts};
+    for (name, case) in
+        [("t1", AfterBusyDns), ("t2", DnsPod), ("t3", UdpSourcePorts), ("t4", BackendTimeWait)]
+    {
+        assert_eq!(clap::ValueEnum::from_str(name, false), Ok(case));
+    }
+}

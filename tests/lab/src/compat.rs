@@ -1,3 +1,0 @@
-//! Released names of what has since been renamed.
-
-pub use crate::client::TIMEOUT as PATIENCE;
