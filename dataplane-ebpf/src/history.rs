@@ -55,7 +55,7 @@ fn pair(first: Port, second: Port) -> u32 {
 }
 
 /// `details` are the eight bytes of a [`Use`] from its port on.
-#[inline(never)]
+#[inline(always)]
 fn count(packet: &Packet, flow: &Flow, ends: &Ends, details: u64) {
     let seed = shape(|shape| &shape.seed);
     // No tenant chooses a frontend's address freely, so that is folded before it is hashed.

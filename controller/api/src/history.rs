@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 use tidegate_core::connection::Verdict;
 use tidegate_core::model::Direction;
 
+/// Linux gives clients their ports from here on.
+pub const FIRST_EPHEMERAL_PORT: u16 = 32_768;
+
 /// The paths that were used between two times, on one node or on many.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct History {

@@ -103,7 +103,8 @@ impl LivePlan {
         unwatched.iter().for_each(|event| policies.observe(event.clone()));
         let removals = Vec::from_iter(deletions.iter().map(Key::removal));
         let change = loaded.skipped.iter().chain(&loaded.events).chain(&removals);
-        let lost = history.as_ref().map(|history| lost_paths(&policies, change, history)).transpose()?;
+        let lost =
+            history.as_ref().map(|history| lost_paths(&policies, change, history, &mut notes)).transpose()?;
         let gaps = history.map(|history| history.gaps).unwrap_or_default();
         before.observe(unwatched);
         // Writes that the agent or the excerpt has yet to make are not the change's.

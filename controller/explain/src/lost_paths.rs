@@ -32,17 +32,29 @@ pub(crate) fn lost_paths<'a>(
     policies: &Engine,
     change: impl Iterator<Item = &'a Event>,
     history: &History,
+    notes: &mut Vec<String>,
 ) -> Result<Vec<LostPath>> {
     use Event::{ClusterPolicy, Namespace, NetworkPolicy, PeerNode};
-    let change = Vec::from_iter(
-        change
-            .filter(|it| matches!(it, NetworkPolicy(..) | ClusterPolicy(..) | Namespace(..) | PeerNode(..))),
-    );
+    let mut change = Vec::from_iter(change);
+    if !history.paths.is_empty() && change.iter().any(|it| matches!(it, Event::Pod(_, Some(_)))) {
+        notes.push(
+            "The history has the labels that its pods had, so it does not judge a change to a Pod.".into(),
+        );
+    }
+    change.retain(|it| matches!(it, NetworkPolicy(..) | ClusterPolicy(..) | Namespace(..) | PeerNode(..)));
     let mut lost = Vec::new();
     if change.is_empty() {
         return Ok(lost);
     }
-    for paths in used(history).chunks(PATHS_AT_ONCE) {
+    let used = used(history);
+    let has = |is_such: fn(&Party) -> bool| used.iter().any(|it| is_such(it.ends.0) || is_such(it.ends.1));
+    if has(|party| *party == Party::UnknownPod) {
+        notes.push("The history has paths of an unknown pod, which cannot be judged.".into());
+    }
+    if has(|party| !edges(party).is_empty()) {
+        notes.push("The history keeps many addresses as one block. That is judged by its two ends and its latest address.".into());
+    }
+    for paths in used.chunks(PATHS_AT_ONCE) {
         let (mut before, cast) = (Simulation::of(policies.clone(), Places::default()), Cast::of(paths));
         before.observe(
             cast.pods
@@ -58,7 +70,11 @@ pub(crate) fn lost_paths<'a>(
         let explainer = Explainer::new(after);
         for path in paths {
             let questions = cast.questions(before, path);
-            let Some((effect, question)) = effect(before, after, &questions) else { continue };
+            let at = |peer| Vec::from_iter(questions.iter().map(|it| Question { peer, ..*it }));
+            let others = [path.ends.0, path.ends.1].into_iter().flat_map(edges).map(at);
+            let all = Vec::from_iter([questions.clone()].into_iter().chain(others));
+            let effects = all.iter().filter_map(|questions| effect(before, after, questions));
+            let Some((effect, question)) = effects.min_by_key(|(effect, _)| *effect) else { continue };
             let Used { ends: (client, server, protocol, port, _), service, usage } = *path;
             let reason = objection(&explainer.explain(question), question.direction.as_str());
             let (client, server, protocol) = (client.clone(), server.clone(), protocol.into());
@@ -76,6 +92,14 @@ pub(crate) fn lost_paths<'a>(
     }
     lost.sort_by_key(|path| path.effect);
     Ok(lost)
+}
+
+/// The first and the last address of a block that stands for many.
+fn edges(party: &Party) -> Vec<IpAddr> {
+    match party {
+        Party::Block(it) if it.prefix_len() < it.max_prefix_len() => vec![it.network(), it.broadcast()],
+        _ => Vec::new(),
+    }
 }
 
 /// Each path that carried traffic, once. Two local pods' hooks have both counted its connections.
@@ -173,5 +197,36 @@ fn next(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V4(address) => Ipv4Addr::from_bits(address.to_bits().wrapping_add(1)).into(),
         IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits().wrapping_add(1)).into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use tidegate_core::{Config, Tables};
+    use tidegate_kube::manifests;
+
+    use super::*;
+
+    #[test]
+    fn a_block_of_many_clients_must_stay_allowed_beyond_its_latest() {
+        let web = json!({"namespace": "shop", "kind": "Pod", "name": "web", "labels": {}, "ports": []});
+        let time = "2026-01-01T00:00:00Z";
+        let path = json!({
+            "client": {"block": "192.0.2.0/24"}, "server": {"workload": web}, "protocol": "TCP", "port": 80,
+            "direction": Direction::Ingress, "verdict": "allow", "policies": [], "exempt": false,
+            "count": 1, "first": time, "last": time, "clientAddress": "192.0.2.1", "serverAddress": "10.244.1.2",
+        });
+        let history = History { paths: vec![serde_json::from_value(path).unwrap()], ..History::default() };
+        let lost = |cidr| {
+            let policy = json!({
+                "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "web", "namespace": "shop"},
+                "spec": {"podSelector": {}, "ingress": [{"from": [{"ipBlock": {"cidr": cidr}}]}]},
+            });
+            let change = manifests::parse("web.json", policy.to_string().as_bytes(), "").events;
+            let (engine, mut notes) = (Engine::new(Config::default(), Tables::default()), Vec::new());
+            (lost_paths(&engine, change.iter(), &history, &mut notes).unwrap().len(), notes.len())
+        };
+        assert_eq!(["192.0.2.0/24", "192.0.2.0/30"].map(lost), [(0, 1), (1, 1)]);
     }
 }

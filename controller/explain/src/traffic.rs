@@ -55,10 +55,12 @@ impl Records<'_> {
     }
 }
 
-/// The links that are subject to policy.
+/// The links that are subject to policy. A pod that calls itself is one: its Service may lead to another replica.
 pub(crate) fn links(history: &History) -> BTreeMap<Link<'_>, Records<'_>> {
     let mut links = BTreeMap::<_, Records>::new();
-    for Entry { path, usage } in history.paths.iter().filter(|entry| !entry.path.exempt) {
+    for Entry { path, usage } in
+        history.paths.iter().filter(|it| !it.path.exempt || it.path.client.workload().is_some())
+    {
         let link =
             Link { client: &path.client, server: &path.server, protocol: &path.protocol, port: path.port };
         let records = links.entry(link).or_default();

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp};
 use tidegate_api::history::{Entry, History};
-use tidegate_core::connection::Connection;
 use tidegate_datapath::bpf::{Counters, Paths, Sighting, uptime};
 
 use super::engine_reader::EngineReader;
@@ -44,7 +43,7 @@ const OVERFLOW: &str = "the kernel's table of paths was full";
 enum Message {
     /// The engine knows the cluster's pods.
     Begin,
-    Open(Vec<Connection>),
+    Open(Vec<Sighting>),
     Read(SignedDuration, mpsc::Sender<Result<History>>),
     Stop(mpsc::Sender<()>),
 }
@@ -73,6 +72,7 @@ impl Historian {
             state_dir: options.folders.state_dir.clone(),
             node: options.proxy.node_name.clone(),
             departures: historian.departures.clone(),
+            boot: boot()?,
             has_new_path: false,
             taken: 0,
             reader,
@@ -93,7 +93,7 @@ impl Historian {
     }
 
     /// The programs count a connection once, so this keeps the paths of those that last.
-    pub fn note_open(&self, connections: Vec<Connection>) {
+    pub fn note_open(&self, connections: Vec<Sighting>) {
         self.send(Message::Open(connections));
     }
 
@@ -126,6 +126,8 @@ struct Keeper {
     counters: Counters,
     /// As of the last look at the kernel.
     last: Checkpoint,
+    /// It moves when the clock is set, or the node sleeps.
+    boot: Timestamp,
     has_new_path: bool,
     /// How many paths have been taken from the kernel since the last period began.
     taken: usize,
@@ -224,6 +226,9 @@ impl Keeper {
         if lost != self.last.lost {
             self.store.add_gap(self.last.saved, now, OVERFLOW, None);
         }
+        if mem::replace(&mut self.boot, boot).duration_since(boot).abs() > SHORT_ABSENCE {
+            self.store.add_gap(self.last.saved.min(now), self.last.saved.max(now), "the clock jumped", None);
+        }
         self.last = Checkpoint { saved: now, is_last: false, lost };
         for _ in 0..BATCHES {
             if self.paths.is_empty() {
@@ -244,14 +249,10 @@ impl Keeper {
         self.add([])
     }
 
-    fn note_open(&mut self, connections: Vec<Connection>) -> Result<()> {
-        let (boot, second) = (boot()?, uptime()?.as_secs() as u32);
-        let open =
-            move |&connection| Sighting { connection, dropped: None, count: 0, first: second, last: second };
-        for batch in connections.chunks(BATCH) {
-            let batch = Vec::from_iter(batch.iter().map(open));
-            let entries =
-                self.name(move |namer| Vec::from_iter(batch.iter().filter_map(|it| namer.name(it, boot))))?;
+    fn note_open(&mut self, connections: Vec<Sighting>) -> Result<()> {
+        let boot = boot()?;
+        for batch in connections.chunks(BATCH).map(Vec::from) {
+            let entries = self.name(move |namer| namer.name_open(&batch, boot))?;
             self.add(entries)?;
         }
         Ok(())

@@ -1,12 +1,13 @@
 //! From the addresses and numbers that the programs count by, to workloads, Services and rules.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::net::IpAddr;
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 use tidegate_api::flows::protocol_name;
-use tidegate_api::history::{Entry, Party, Path, Usage, Workload};
+use tidegate_api::history::{Entry, FIRST_EPHEMERAL_PORT, Party, Path, Usage, Workload};
 use tidegate_common::DropReason;
 use tidegate_core::connection::{Connection, Verdict};
 use tidegate_core::model::{Direction, Name, Pod, Protocol};
@@ -29,6 +30,8 @@ const MOST_KEPT: usize = 64;
 /// Longer than a connection waits for its names.
 const DEPARTURE_LIFE: SignedDuration = SignedDuration::from_secs(60);
 const MOST_DEPARTURES: usize = 16_384;
+/// A connection's time is rounded down twice, each time to a second.
+const ROUNDING: SignedDuration = SignedDuration::from_secs(2);
 
 /// The pods that have lately given up an address, so that their last connections still get their names.
 #[derive(Default)]
@@ -134,6 +137,32 @@ impl<'a> Namer<'a> {
         Some(Entry { path, usage })
     }
 
+    /// For entries of the flow table. One that was first seen in mid-stream counts both ways, if nothing tells its server.
+    pub fn name_open(&mut self, open: &[Sighting], boot: Timestamp) -> Vec<Entry> {
+        let engine = self.engine;
+        let backends = LazyCell::new(|| {
+            let all =
+                engine.tables().backend_slots.values().filter(|it| it.port.number >= FIRST_EPHEMERAL_PORT);
+            BTreeSet::from_iter(all.map(|it| SocketAddr::new(it.address.ip(), it.port.number)))
+        });
+        let listens = |end: SocketAddr| {
+            let pod = engine.pod_at(end.ip()).and_then(|name| engine.pod(name));
+            end.port() < FIRST_EPHEMERAL_PORT
+                || pod.is_some_and(|pod| pod.ports.iter().any(|it| it.port == end.port()))
+                || backends.contains(&end)
+        };
+        let mut entries = Vec::new();
+        for sighting in open {
+            let it = sighting.connection;
+            let is_forward = !it.is_picked_up || listens(it.server) || !listens(it.client);
+            let is_backward = it.is_picked_up && !listens(it.server);
+            let ways = [is_forward.then_some(it), is_backward.then(|| reversed(it))].into_iter().flatten();
+            entries
+                .extend(ways.filter_map(|connection| self.name(&Sighting { connection, ..*sighting }, boot)));
+        }
+        entries
+    }
+
     /// A pod's first connections can come before the API server has its address. This names such ends later.
     pub fn name_again(&mut self, Entry { path, usage }: &mut Entry) {
         for (party, address) in
@@ -153,13 +182,23 @@ impl<'a> Namer<'a> {
         let engine = self.engine;
         let present = engine.pod_at(address).and_then(|name| Some((name, engine.pod(name)?)));
         let departed = self.departures.by_address.get(&address);
-        let departed = departed.filter(|(time, _)| usage.last <= *time || at_last && present.is_none());
+        let departed = departed.filter(|(time, _)| match present {
+            Some(_) => time.duration_since(usage.last) >= ROUNDING,
+            None => usage.last <= *time || at_last,
+        });
         Some(self.workload(departed.map(|(_, pod)| (&pod.0, &pod.1)).or(present)?))
     }
 
     fn workload(&mut self, (name, pod): (&'a Name, &Pod)) -> Party {
         Party::Workload(self.workloads.entry(name).or_insert_with(|| workload_of(name, pod).into()).clone())
     }
+}
+
+fn reversed(it: Connection) -> Connection {
+    let opposite =
+        |direction| if direction == Direction::Egress { Direction::Ingress } else { Direction::Egress };
+    let pod = it.pod.map(|(veth, direction)| (veth, opposite(direction)));
+    Connection { client: it.server, server: it.client, destination: it.client, pod, ..it }
 }
 
 fn workload_of(name: &Name, pod: &Pod) -> Workload {

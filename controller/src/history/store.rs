@@ -15,7 +15,7 @@ pub const RETENTION: SignedDuration = SignedDuration::from_hours(24);
 pub const LIMIT_BYTES: usize = 16 << 20;
 /// What a label or a named port takes in memory beside its text. A workload's paths share them.
 const LABEL_BYTES: usize = 128;
-/// How many paths with outside addresses a workload has in each direction, before new ones are widened to a subnet.
+/// How many outside addresses a workload has for one port and direction, before new ones are widened to a subnet.
 /// At twice as many they are widened to the whole family.
 pub const MOST_ADDRESSES: usize = 256;
 const MOST_GAPS: usize = 64;
@@ -49,8 +49,8 @@ struct Totals {
 /// Who pays for a path: the client's namespace, or else the server's. Denied paths are paid for apart, so that a
 /// scan cannot push out the paths that work.
 type Owner = (String, bool);
-/// The pod whose hook saw a path, in which direction, and whether it was denied.
-type Side = (Party, Direction, bool);
+/// The pod whose hook saw a path, in which direction, its protocol and port, and whether it was denied.
+type Side = (Party, Direction, String, u16, bool);
 
 fn owner(path: &Path) -> Owner {
     let workload = path.client.workload().or(path.server.workload());
@@ -63,7 +63,9 @@ fn side(path: &Path) -> Option<Side> {
         Direction::Egress => [&path.client, &path.server],
         Direction::Ingress => [&path.server, &path.client],
     };
-    matches!(peer, Party::Block(_)).then(|| (own.clone(), path.direction, path.verdict == Verdict::Deny))
+    let is_denied = path.verdict == Verdict::Deny;
+    matches!(peer, Party::Block(_))
+        .then(|| (own.clone(), path.direction, path.protocol.clone(), path.port, is_denied))
 }
 
 impl Totals {

@@ -133,6 +133,16 @@ fn many_outside_clients_become_subnets_and_then_one_block() {
 }
 
 #[test]
+fn a_scan_of_other_ports_widens_no_client() {
+    let (mut store, client) = (Store::new("a", at(0)), |text: &str| Party::Block(text.parse().unwrap()));
+    for port in 1..=3 * MOST_ADDRESSES as u16 {
+        store.add(entry(client("192.0.2.7/32"), workload("shop", "db"), port, 1));
+    }
+    store.add(entry(client("198.51.100.1/32"), workload("shop", "db"), 5432, 2));
+    assert_eq!(last(&store, 0, 2).paths[0].path.client, client("198.51.100.1/32"));
+}
+
+#[test]
 fn gaps_stay_few_and_still_cover_every_loss() {
     let mut store = Store::new("a", at(0));
     (0..1000).for_each(|it| store.add_gap(at(it * 1000), at(it * 1000), "lost", Some(format!("n{it}"))));
@@ -215,7 +225,20 @@ fn an_address_is_named_for_the_pod_that_had_it_then() {
     assert_eq!(again(&engine, after.clone()), "shop/cronjob/backup");
     engine.observe(Event::Pod(Name::new("shop", "report-2"), Some(pod("report", "2"))));
     assert_eq!(again(&engine, after), "shop/cronjob/report");
-    assert_eq!(name(&engine, 10).path.client.to_string(), "shop/cronjob/backup");
+    assert_eq!(
+        [8, 9].map(|it| name(&engine, it).path.client.to_string()),
+        ["shop/cronjob/backup", "shop/cronjob/report"]
+    );
+
+    let picked_up = |ports: [u16; 2]| {
+        let mut it = seen(20);
+        it.connection.is_picked_up = true;
+        it.connection.client.set_port(ports[0]);
+        it.connection.server.set_port(ports[1]);
+        Vec::from_iter(Namer::new(&engine, &departures).name_open(&[it], at(0)).iter().map(|it| it.path.port))
+    };
+    assert_eq!([[40_000, 80], [80, 40_000]].map(picked_up), [[80], [80]]);
+    assert_eq!(picked_up([40_000, 50_051]), [50_051, 40_000]);
 }
 
 #[test]

@@ -51,6 +51,15 @@ enum Retention {
     Other,
 }
 
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Activity {
+    pub is_kept: bool,
+    /// The second of the flow's last packet, on the monotonic clock, and the seconds since.
+    pub seen: u32,
+    pub idle: u32,
+}
+
 impl FlowTable {
     pub fn open(pin_dir: &Path) -> Result<Self> {
         check_layout(pin_dir)?;
@@ -60,13 +69,15 @@ impl FlowTable {
         Ok(Self { pin_dir: pin_dir.into() })
     }
 
-    /// Shows each direction of each flow, and ends those for which the visitor returns `false`.
-    fn retain(&self, mut visitor: impl FnMut(&FlowKey, &Flow, Retention) -> bool) -> Result<()> {
+    /// Shows each direction of each flow with the second of its last packet, and ends those for which the visitor
+    /// returns `false`.
+    fn retain(&self, mut visitor: impl FnMut(&FlowKey, &Flow, Retention, u32) -> bool) -> Result<()> {
         let now = clock::now()?;
         if let Some(maps) = layout1::Maps::open(&self.pin_dir)? {
             maps.visit(|key, flow, is_confirmed| {
-                let stays =
-                    visitor(key, flow, if is_confirmed { Retention::Kept } else { Retention::Pending });
+                let retention = if is_confirmed { Retention::Kept } else { Retention::Pending };
+                // That layout does not store the second.
+                let stays = visitor(key, flow, retention, now);
                 // A new connection may have taken the key since it was listed.
                 if !stays && maps.confirmed.get(bytes_of(key))?.as_deref() == Some(bytes_of(flow)) {
                     maps.confirmed.delete(bytes_of(key))?;
@@ -87,7 +98,7 @@ impl FlowTable {
                 let stays = [false, true].map(|is_reply| {
                     record.export(is_reply, &mut flow);
                     flow.deadline = if life.is_live(now) { flow.deadline } else { 0 };
-                    visitor(record.key(is_reply), &flow, retention)
+                    visitor(record.key(is_reply), &flow, retention, life.seen)
                 });
                 if stays.contains(&false) {
                     shared.replace_life(life, life.ended());
@@ -101,7 +112,7 @@ impl FlowTable {
     /// Every connection that has not expired, once for each hook that tracks it.
     pub fn visit(&self, mut visitor: impl FnMut(Connection)) -> Result<()> {
         let now = clock::now()?;
-        self.retain(|key, flow, _| {
+        self.retain(|key, flow, _, _| {
             if flow.deadline > now && !flow.has(Flow::REPLY) {
                 visitor(Connection::of(key, flow));
             }
@@ -112,11 +123,11 @@ impl FlowTable {
     /// Gives back the room of kept flows that have expired, and of those of pods that are gone. The programs reuse
     /// the other records without help.
     pub fn sweep(&self) -> Result<FlowCounts> {
-        self.sweep_and_visit(|_, _| {})
+        self.sweep_and_visit(|_, _, _| {})
     }
 
-    /// `visitor` sees both directions of the kept flows that stay.
-    pub fn sweep_and_visit(&self, mut visitor: impl FnMut(&FlowKey, &Flow)) -> Result<FlowCounts> {
+    /// `visitor` sees both directions of the kept and the pending flows that stay.
+    pub fn sweep_and_visit(&self, mut visitor: impl FnMut(&FlowKey, &Flow, Activity)) -> Result<FlowCounts> {
         let (now, usage) = (clock::now()?, pins::open(&self.pin_dir, &maps::FLOW_USAGE)?);
         let mut gone = read_usage(&usage)?;
         // Listed second, so that a veth which has just come is not taken for gone.
@@ -124,16 +135,21 @@ impl FlowTable {
             gone.remove(&InterfaceIndex { id: interface.index() });
         }
         let (mut counts, mut shares) = (FlowCounts::default(), BTreeMap::new());
-        self.retain(|key, flow, retention| {
+        self.retain(|key, flow, retention, seen| {
             let stays = flow.deadline > now && !gone.contains_key(&flow.payer);
+            let is_kept = matches!(retention, Retention::Kept);
+            let activity = Activity { is_kept, seen, idle: now.saturating_sub(seen) };
             match retention {
                 Retention::Kept if stays => {
                     counts.entries[0] += 1;
-                    visitor(key, flow);
+                    visitor(key, flow, activity);
                     *shares.entry(share::owner(key, flow)).or_default() += 1;
                 }
                 Retention::Kept => counts.expired += 1,
-                Retention::Pending if stays => counts.entries[1] += 1,
+                Retention::Pending if stays => {
+                    counts.entries[1] += 1;
+                    visitor(key, flow, activity);
+                }
                 _ => {}
             }
             stays

@@ -27,7 +27,7 @@ pub use capacity::Capacity;
 pub use clock::uptime;
 pub use counters::Counters;
 pub use dry_run::DryRun;
-pub use flows::{FlowCounts, FlowTable, SWEPT_MAPS};
+pub use flows::{Activity, FlowCounts, FlowTable, SWEPT_MAPS};
 pub use handover::{catch_up_flows, finish_handover, remove_records};
 pub use hooks::{Hook, Hooks, Standing};
 pub use layout::check_layout;

@@ -54,7 +54,8 @@ pub(super) fn complete<'a>(
     let parties: BTreeSet<_> =
         history.paths.iter().flat_map(|it| [&it.path.client, &it.path.server]).collect();
     let labelled = || parties.iter().copied().find(|party| has_usual_label(party));
-    let cluster = most_asked(&lookups).unwrap_or_else(|| (labelled().unwrap_or(usual), PORT));
+    let cluster =
+        most_asked(&lookups, &on_other_ports).unwrap_or_else(|| (labelled().unwrap_or(usual), PORT));
 
     // The cluster's server does not ask itself.
     let served = lookups.iter().map(|link| link.client).chain([cluster.0]);
@@ -72,20 +73,21 @@ pub(super) fn complete<'a>(
     cluster.0
 }
 
-fn most_asked<'a>(lookups: &[&Link<'a>]) -> Option<Resolver<'a>> {
+fn most_asked<'a>(lookups: &[&Link<'a>], of_services: &BTreeSet<Resolver>) -> Option<Resolver<'a>> {
     let mut clients = BTreeMap::<Resolver, BTreeSet<&Party>>::new();
-    for link in lookups.iter().filter(|link| serves_the_cluster(link)) {
+    for link in lookups
+        .iter()
+        .filter(|link| of_services.contains(&(link.server, link.port)) || serves_the_cluster(link))
+    {
         clients.entry((link.server, link.port)).or_default().insert(link.client);
     }
     clients.into_iter().max_by_key(|(_, clients)| clients.len()).map(|(resolver, _)| resolver)
 }
 
-/// A public resolver, or a namespace's own, is not opened to those that never asked it.
+/// A public resolver, or a tenant's, is not opened to those that never asked it.
 fn serves_the_cluster(link: &Link) -> bool {
     match (link.client, link.server) {
-        (Party::Workload(client), Party::Workload(server)) => {
-            server.namespace == NAMESPACE || server.namespace != client.namespace
-        }
+        (Party::Workload(_), Party::Workload(server)) => server.namespace == NAMESPACE,
         // NodeLocal DNSCache. A server in kube-system may forward to a cloud's link-local resolver.
         (Party::Workload(client), Party::Block(block)) => {
             client.namespace != NAMESPACE

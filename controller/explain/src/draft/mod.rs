@@ -1,6 +1,7 @@
 //! Drafts the least NetworkPolicies that allow a history.
 
 mod dns;
+mod doubts;
 mod names;
 mod needs;
 mod rules;
@@ -66,6 +67,7 @@ impl Draft {
             draft.warn("the history is empty, so there is nothing to draft");
         }
         needs.omissions(&selectors).iter().for_each(|omission| draft.warn(omission));
+        doubts::doubts(&links, &needs, history).iter().for_each(|doubt| draft.warn(doubt));
 
         // A policy allows all that its pods need, so these are safe in any order, if the default-denies come last.
         let mut names = Names::default();

@@ -39,7 +39,7 @@ impl<'a> Needs<'a> {
         let mut needs = Self { drafted, by_workload, include_denied, inexpressible, denied: 0 };
         for (link, records) in links {
             let Link { client, server, .. } = *link;
-            if ![client, server].into_iter().filter_map(Party::workload).any(|it| needs.is_drafted(it)) {
+            if !needs.concerns(link) {
                 continue;
             }
             if !needs.is_wanted(records) {
@@ -64,6 +64,10 @@ impl<'a> Needs<'a> {
 
     pub(super) fn is_drafted(&self, workload: &Workload) -> bool {
         self.drafted.contains(workload.namespace.as_str())
+    }
+
+    pub(super) fn concerns(&self, link: &Link) -> bool {
+        [link.client, link.server].into_iter().filter_map(Party::workload).any(|it| self.is_drafted(it))
     }
 
     pub(super) fn is_wanted(&self, records: &Records) -> bool {

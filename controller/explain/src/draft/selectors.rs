@@ -37,6 +37,9 @@ const UNSTABLE_WORDS: [&str; 18] = [
     "ver",
 ];
 
+/// The next run of a Job may have another name, so these select only a pod that has no other label.
+const OF_A_RUN: [&str; 2] = ["job-name", "batch.kubernetes.io/job-name"];
+
 type Labels<'a> = BTreeMap<&'a str, &'a str>;
 
 /// A workload, whatever its pods' labels.
@@ -81,7 +84,10 @@ impl<'a> Selectors<'a> {
         let mut controllers = BTreeMap::<Controller, BTreeSet<Labels>>::new();
         for workload in workloads {
             let all = workload.labels.iter().map(|(key, value)| (key.as_str(), value.as_str()));
-            let labels: Labels = all.filter(|(key, _)| is_stable(key)).collect();
+            let mut labels: Labels = all.filter(|(key, _)| is_stable(key)).collect();
+            if !labels.keys().all(|key| OF_A_RUN.contains(key)) {
+                labels.retain(|key, _| !OF_A_RUN.contains(key));
+            }
             sets.entry(&workload.namespace).or_default().entry(labels.clone()).or_default().push(workload);
             controllers.entry(Controller::of(workload)).or_default().insert(labels);
         }

@@ -86,6 +86,51 @@ fn a_selector_survives_a_release_and_a_new_replica() {
 }
 
 #[test]
+fn a_run_of_a_job_by_hand_cuts_off_no_later_run() {
+    let run = |name| labelled("shop", name, &[("app", "report"), ("batch.kubernetes.io/job-name", name)]);
+    let (db, next) = (app("shop", "db"), run("report-3"));
+    let history = history([app("shop", "report"), run("by-hand")].map(|it| allowed(&it, &db, "5432/TCP")));
+    assert_eq!(enforce(&history, EXACT, std::slice::from_ref(&next)).ends(&next, &db, "5432"), OPEN);
+}
+
+#[test]
+fn a_pod_that_called_itself_may_call_its_replicas() {
+    let web = app("shop", "web");
+    let mut hairpin = allowed(&web, &web, "80/TCP");
+    hairpin.iter_mut().for_each(|it| it.path.exempt = true);
+    assert_eq!(draft(&history([hairpin]), EXACT).yaml.matches("port: 80").count(), 2);
+}
+
+#[test]
+fn a_scan_an_unclear_server_and_a_nameless_pod_are_warnings() {
+    let (web, db) = (app("shop", "web"), app("shop", "db"));
+    let scan = (1..=100).map(|port| allowed(&block("192.0.2.7/32"), &db, &format!("{port}/TCP")));
+    let mut older = [allowed(&web, &db, "50051/TCP"), allowed(&db, &web, "40000/TCP")];
+    older.iter_mut().flatten().for_each(|it| it.usage.count = 0);
+    let mut nameless = allowed(&block("10.244.1.99/32"), &db, "5432/TCP");
+    nameless[0].usage.server_address = "10.244.1.2".parse().unwrap();
+    let warnings = draft(&history(scan.chain(older).chain([nameless])), EXACT).warnings;
+    let expected =
+        ["either may be its server", "192.0.2.7 tried 100 ports", "10.244.1.99 is among the pods'"];
+    assert_eq!(warnings.len(), expected.len(), "{warnings:?}");
+    assert!(warnings.iter().zip(expected).all(|(warning, part)| warning.contains(part)), "{warnings:?}");
+}
+
+#[test]
+fn a_tenants_port_53_is_not_taken_for_the_clusters_dns() {
+    let (db, other) = (app("shop", "db"), app("team2", "y"));
+    let history = history([
+        allowed(&app("team1", "x"), &other, "53/TCP"),
+        allowed(&block("192.0.2.1/32"), &db, "80/TCP"),
+    ]);
+    let mut cluster = enforce(&history, Settings::default(), &[coredns()]);
+    assert_eq!(
+        [cluster.ends(&db, &coredns(), "53/UDP"), cluster.ends(&db, &other, "53/UDP")],
+        [OPEN, CLOSED]
+    );
+}
+
+#[test]
 fn workloads_that_differ_only_in_version_share_a_policy() {
     let [old, new] = ["v1", "v2"].map(|it| labelled("shop", it, &[("app", "web"), ("version", it)]));
     let draft = draft(&history([allowed(&old, &new, "80/TCP")]), EXACT);

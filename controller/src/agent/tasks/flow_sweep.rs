@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use tidegate_common::{Flow, SetId};
+use tidegate_common::{Flow, SetId, protocol};
 use tidegate_core::connection::{Connection, State};
-use tidegate_core::model::{Direction, Protocol};
-use tidegate_datapath::bpf::FlowTable;
+use tidegate_core::model::Protocol;
+use tidegate_datapath::bpf::{FlowTable, Sighting};
 
 use crate::agent::engine_reader::EngineReader;
 use crate::agent::historian::Historian;
@@ -21,8 +21,8 @@ const LONGEST_PERIOD: Duration = Duration::from_secs(30);
 const MOST_NAMED: usize = 1000;
 /// More than the history has room for.
 const MOST_OPEN_PATHS: usize = 32_768;
-/// Linux gives clients their ports from here on.
-const FIRST_EPHEMERAL_PORT: u16 = 32_768;
+/// In seconds: more than a period. The peer of a flow that has been silent for longer may have lost its address.
+const MOST_IDLE: u32 = 45;
 
 pub async fn keep_sweeping(
     table: FlowTable,
@@ -48,20 +48,27 @@ fn sweep(
     metrics: &Metrics,
 ) -> Result<()> {
     let (mut by_frontend, mut open) = (HashMap::<_, i64>::new(), HashMap::new());
-    metrics.fill.swept(table.sweep_and_visit(|key, flow| {
+    metrics.fill.swept(table.sweep_and_visit(|key, flow, activity| {
         if !flow.has(Flow::REPLY | Flow::OLDER)
+            && activity.idle <= MOST_IDLE
             && let Some(it) = open_path(Connection::of(key, flow))
             && open.len() < MOST_OPEN_PATHS
         {
-            open.insert((it.pod, it.client, it.destination, it.server, it.protocol), it);
+            let path = open.entry((it.pod, it.client, it.destination, it.server, it.protocol));
+            let (_, seen) = path.or_insert((it, activity.seen));
+            *seen = activity.seen.max(*seen);
         }
         // Of a connection's entries, only one chose the backend.
-        if flow.set != SetId::NONE && !flow.has(Flow::REPLY) {
+        if activity.is_kept && flow.set != SetId::NONE && !flow.has(Flow::REPLY) {
             let address = SocketAddr::new(key.tuple.destination.ip(), key.tuple.destination_port.number);
             *by_frontend.entry((address, key.protocol)).or_default() += 1;
         }
     })?);
-    historian.iter().for_each(|historian| historian.note_open(open.values().copied().collect()));
+    if let Some(historian) = historian {
+        let sighting =
+            |(connection, seen)| Sighting { connection, dropped: None, count: 0, first: seen, last: seen };
+        historian.note_open(open.into_values().map(sighting).collect());
+    }
     let total = by_frontend.values().sum();
     let mut busiest = Vec::from_iter(by_frontend);
     busiest.sort_by_key(|&(_, count)| Reverse(count));
@@ -80,15 +87,14 @@ fn sweep(
     Ok(())
 }
 
-/// The path of a pod's connection that is in use. For one that was first seen in mid-stream, the ports tell the client.
+/// The path of a pod's connection that is in use. Datagrams may never get an answer.
 fn open_path(mut it: Connection) -> Option<Connection> {
-    let (veth, direction) = it.pod.filter(|_| it.state == State::Open && it.decision.allows())?;
-    if it.is_picked_up && it.server.port() >= FIRST_EPHEMERAL_PORT.max(it.client.port()) {
-        let opposite = if direction == Direction::Egress { Direction::Ingress } else { Direction::Egress };
-        (it.client, it.server, it.destination, it.pod) =
-            (it.server, it.client, it.client, Some((veth, opposite)));
+    let is_in_use = it.state == State::Open || it.state == State::New && it.protocol != protocol::TCP;
+    it.pod.filter(|_| is_in_use && it.decision.allows())?;
+    // In mid-stream, either port may be the server's.
+    if !it.is_picked_up || Protocol::from_number(it.protocol).is_none() {
+        it.client.set_port(0);
     }
-    it.client.set_port(0);
     if Protocol::from_number(it.protocol).is_none() {
         it.server.set_port(0);
         it.destination.set_port(0);

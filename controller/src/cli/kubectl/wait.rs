@@ -50,6 +50,12 @@ struct State {
 pub(super) async fn run(mut fleet: Fleet, args: &Args) -> Result<ExitCode> {
     let (key, mut state) = (Key::new(args.policy.0, fleet.namespace()?, &args.policy.1), State::default());
     let ended = tokio::time::timeout(args.timeout, state.follow(&mut fleet, &key)).await.ok().transpose()?;
+    if state.needed.is_empty() && !fleet.is_whole_cluster() {
+        // A misspelt node has no pod either.
+        for (node, agent) in fleet.agents() {
+            agent.running().with_context(|| format!("--node {node}"))?;
+        }
+    }
     let (lacking, generation) = (state.lacking(), &state.policy["metadata"]["generation"]);
     let is_in_force = ended.is_some() && lacking.is_empty();
     if args.output.format != Format::Table {

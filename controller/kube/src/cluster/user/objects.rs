@@ -18,6 +18,7 @@ pub struct Pod {
     /// Empty until it is scheduled.
     pub node: String,
     pub phase: String,
+    pub has_address: bool,
     pub host_network: bool,
     pub containers: Vec<String>,
     /// In RFC 3339 and UTC, so it sorts by time.
@@ -63,6 +64,7 @@ impl From<Value> for Pod {
             name: text(&metadata["name"]),
             node: text(&spec["nodeName"]),
             phase: text(&pod["status"]["phase"]),
+            has_address: !text(&pod["status"]["podIP"]).is_empty(),
             host_network: spec["hostNetwork"] == true,
             containers: each(&spec["containers"], "name").collect(),
             created: text(&metadata["creationTimestamp"]),

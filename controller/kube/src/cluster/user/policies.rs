@@ -40,14 +40,16 @@ impl User {
         Ok(all)
     }
 
-    /// Those that run, and have a network of their own. Policy applies to no other.
+    /// Those that run, or whose init containers do, and have a network of their own. Policy applies to no other.
     pub async fn selected_pods(&self, key: &Key, policy: &Value) -> Result<Vec<Pod>> {
         let mut pods = if key.kind.is_namespaced() {
             self.pods(Some(&key.name.namespace), &selector(&policy["spec"]["podSelector"])?).await?
         } else {
             self.subjects(&policy["spec"]["subject"]).await?
         };
-        pods.retain(|pod| pod.is_running() && !pod.host_network);
+        pods.retain(|pod| {
+            (pod.is_running() || pod.phase == "Pending" && pod.has_address) && !pod.host_network
+        });
         Ok(pods)
     }
 
