@@ -155,7 +155,7 @@ fn load(build: &Build) -> Result<(Bpffs, Programs)> {
         let programs = install(bpffs.path().join(PINS), build.clone())?;
         return Ok((bpffs, programs));
     };
-    programs.forget_shortcuts()?;
+    programs.forget_cached_routes()?;
     Verdicts::open(&bpffs.path().join(PINS))?.drain().for_each(drop);
     for name in map_names().filter(|name| !["verdicts", "flow_state"].contains(name)) {
         let (map, mut entries) = (RawMap::open(&bpffs.path().join(PINS).join(name))?, Vec::new());

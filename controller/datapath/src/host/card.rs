@@ -117,9 +117,9 @@ fn set_mtu(id: u32, mtu: u32) -> io::Result<()> {
     call::route(&link_request(RTM_SETLINK, 0, id, &attribute(IFLA_MTU, mtu.to_ne_bytes()))).map(drop)
 }
 
-/// A fixture for other crates' tests: the only uplink of a node.
-#[doc(hidden)]
-pub fn example_card() -> super::Device {
+/// The only uplink of a node.
+#[cfg(test)]
+pub(crate) fn example_card() -> super::Device {
     let link =
         super::network::Link { mac: Some([2; 6]), mtu: 1500, has_default_route: true, ..Default::default() };
     let network = super::Network { links: [(InterfaceIndex { id: 2 }, link)].into(), ..Default::default() };

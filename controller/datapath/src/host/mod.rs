@@ -23,7 +23,9 @@ mod topology;
 pub mod untracked;
 mod xdp_support;
 
-pub use card::{Card, example_card};
+pub use card::Card;
+#[cfg(test)]
+pub(crate) use card::example_card;
 pub(crate) use card::{has_xdp_program, while_xdp_can_detach};
 pub use device::{Device, Role, Sides};
 pub use netlink::{follow, identity_of};

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use tidegate::bpf::{DryRun, Judgement, Outcome, Verdicts};
+use tidegate::bpf::{DryRun, Verdict, VerdictEvent, Verdicts};
 use tidegate_common::DropReason::{NoBackend, PolicyEgress, PolicyIngress, SpoofedSource};
 use tidegate_common::{MARK_EGRESS, MARK_INGRESS};
 use tidegate_core::model::{Direction, Protocol};
@@ -36,10 +36,10 @@ fn to_server(source: Host, destination: SocketAddr, protocol: Protocol) -> DryRu
 
 /// A listener is there, and all maps must be afterwards as they were before.
 #[track_caller]
-fn ask(rig: &mut Rig, question: DryRun) -> Judgement {
+fn ask(rig: &mut Rig, question: DryRun) -> VerdictEvent {
     let mut verdicts = Verdicts::open(&rig.pin_dir).unwrap();
     verdicts.drain().for_each(drop);
-    Outcome::ALL.into_iter().for_each(|outcome| verdicts.renew(outcome, u32::MAX).unwrap());
+    Verdict::ALL.into_iter().for_each(|outcome| verdicts.renew(outcome, u32::MAX).unwrap());
     let before = rig.snapshot();
     let judgement = rig.programs.dry_run(&question).unwrap();
     for (name, entries) in rig.snapshot() {
@@ -65,16 +65,16 @@ fn it_names_the_backend_the_rules_and_the_marks() {
     from_scratch(&Config::default(), &manifests(), |rig, family| {
         let (frontend, backend) = (SERVICE.at(family, PORT), SERVER.at(family, TARGET_PORT));
         for protocol in Protocol::ALL {
-            let Judgement { connection, dropped, .. } = ask(rig, from_client(CLIENT, frontend, protocol));
+            let VerdictEvent { connection, dropped, .. } = ask(rig, from_client(CLIENT, frontend, protocol));
             assert_eq!((dropped, connection.server, connection.marks), (None, backend, MARK_EGRESS));
             assert_eq!(connection.decision, Decision::Marked(rule(rig, "/client egress[0]")));
             assert_eq!(connection.audited, None);
 
-            let Judgement { connection, dropped, .. } = ask(rig, to_server(CLIENT, backend, protocol));
+            let VerdictEvent { connection, dropped, .. } = ask(rig, to_server(CLIENT, backend, protocol));
             assert_eq!((dropped, connection.marks), (None, MARK_INGRESS));
             assert_eq!(connection.decision, Decision::Marked(rule(rig, "/server ingress[0]")));
         }
-        let Judgement { connection, dropped, .. } =
+        let VerdictEvent { connection, dropped, .. } =
             ask(rig, to_server(REMOTE, SERVER.at(family, 81), Protocol::Tcp));
         assert_eq!((dropped, connection.decision), (Some(PolicyIngress), Decision::Denied));
         assert_eq!(connection.audited, Some(Decision::Marked(rule(rig, "/audited-server ingress[0]"))));

@@ -1,6 +1,6 @@
 //! Counters by rule, the list of connections, and the stream of verdicts.
 
-use tidegate::bpf::{Connection, FlowTable, Outcome, State, Verdicts};
+use tidegate::bpf::{Connection, FlowTable, State, Verdict, Verdicts};
 use tidegate_common::DropReason::{PolicyIngress, SpoofedSource};
 use tidegate_common::{Event, Lease, MARK_INGRESS, RuleTraffic};
 use tidegate_core::model::Direction;
@@ -44,7 +44,7 @@ fn connections(rig: &Rig) -> Vec<Connection> {
     all
 }
 
-fn listen(rig: &Rig, outcomes: &[Outcome], rate: u32) -> Verdicts {
+fn listen(rig: &Rig, outcomes: &[Verdict], rate: u32) -> Verdicts {
     let verdicts = Verdicts::open(&rig.pin_dir).unwrap();
     outcomes.iter().for_each(|&outcome| verdicts.renew(outcome, rate).unwrap());
     verdicts
@@ -97,18 +97,18 @@ fn the_list_has_a_connection_once_and_shows_a_cut_from_either_end() {
 #[test]
 fn a_listener_hears_each_new_verdict_and_each_denied_packet() {
     guarded_server(|rig, family| {
-        let mut verdicts = listen(rig, &Outcome::ALL, u32::MAX);
+        let mut verdicts = listen(rig, &Verdict::ALL, u32::MAX);
         let mut heard = || -> Vec<_> {
             verdicts
                 .drain()
-                .map(|said| (said.outcome(), said.connection.server.port(), said.dropped))
+                .map(|said| (said.verdict(), said.connection.server.port(), said.dropped))
                 .collect()
         };
         connect(rig, family, 80);
         connect(rig, family, 81);
         (0..2).for_each(|_| rig.expect_drop(PolicyIngress, Hook::To(Server), &inward(family, 22, SYN)));
-        let denied = |port| (Outcome::Deny, port, Some(PolicyIngress));
-        assert_eq!(heard(), [(Outcome::Allow, 80, None), (Outcome::Allow, 81, None), denied(22), denied(22)]);
+        let denied = |port| (Verdict::Deny, port, Some(PolicyIngress));
+        assert_eq!(heard(), [(Verdict::Allow, 80, None), (Verdict::Allow, 81, None), denied(22), denied(22)]);
 
         rig.apply(&policy("server", "ingress: [{ports: [{port: 80}]}]")).unwrap();
         rig.expect_untouched(Hook::To(Server), &inward(family, 80, ACK));
@@ -121,7 +121,7 @@ fn a_listener_hears_each_new_verdict_and_each_denied_packet() {
         rig.expect_drop(SpoofedSource, Hook::From(Server), &udp(client, REMOTE.at(family, 53), 8).frame());
         assert_eq!(
             heard(),
-            [(Outcome::WouldDrop, TARGET_PORT, None), (Outcome::Deny, 53, Some(SpoofedSource))]
+            [(Verdict::WouldDrop, TARGET_PORT, None), (Verdict::Deny, 53, Some(SpoofedSource))]
         );
     });
 }
@@ -129,12 +129,12 @@ fn a_listener_hears_each_new_verdict_and_each_denied_packet() {
 #[test]
 fn nothing_is_sent_or_lost_without_a_lease_for_it() {
     guarded_server(|rig, family| {
-        let mut verdicts = listen(rig, &[Outcome::Deny], u32::MAX);
+        let mut verdicts = listen(rig, &[Verdict::Deny], u32::MAX);
         connect(rig, family, 80);
         assert_eq!(verdicts.drain().count(), 0);
 
         let lapsed = Lease { deadline: tidegate::bpf::uptime().unwrap().as_secs() as u32, rate: u32::MAX };
-        let key = (Outcome::Deny as u32).to_ne_bytes();
+        let key = (Verdict::Deny as u32).to_ne_bytes();
         rig.map("verdict_leases").put(&key, bytemuck::bytes_of(&lapsed)).unwrap();
         rig.expect_drop(PolicyIngress, Hook::To(Server), &inward(family, 22, SYN));
         assert_eq!((verdicts.drain().count(), rig.counted(Event::VerdictLost)), (0, 0));
@@ -148,7 +148,7 @@ fn what_the_rate_or_a_full_buffer_holds_back_is_counted() {
         for (rate, packets) in [(1, 500), (u32::MAX, 5000)] {
             let mut verdicts = listen(rig, &[], rate);
             for _ in 0..packets {
-                verdicts.renew(Outcome::Deny, rate).unwrap();
+                verdicts.renew(Verdict::Deny, rate).unwrap();
                 rig.expect(Action::Drop, Hook::To(Server), &inward(family, 22, SYN));
             }
             let (heard, before) = (verdicts.drain().count() as u64, lost);

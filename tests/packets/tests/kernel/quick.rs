@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::thread::sleep;
 
-use tidegate::bpf::SHORTCUT_LIFE;
+use tidegate::bpf::ROUTE_CACHE_LIFE;
 use tidegate_common::DropReason;
 use tidegate_packets::Action::{Pass, Sent};
 use tidegate_packets::Device::Client;
@@ -168,7 +168,7 @@ fn xdp_leaves_to_tc_what_is_too_big_or_too_old_and_follows_a_new_neighbour() {
 
         let router = ROUTER.ip(family);
         rig.netns.ip(&format!("neighbour replace {router} lladdr 02:00:00:00:00:09 dev uplink")).unwrap();
-        sleep(SHORTCUT_LIFE);
+        sleep(ROUTE_CACHE_LIFE);
         assert_eq!(busy.exchange(rig)[0][..6], [2, 0, 0, 0, 0, 9]);
     });
 }

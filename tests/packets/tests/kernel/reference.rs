@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use tidegate::bpf::{DryRun, Judgement, KernelStore};
+use tidegate::bpf::{DryRun, KernelStore, VerdictEvent};
 use tidegate_common::{DropReason, InterfaceIndex};
 use tidegate_core::model::{Direction, PolicyKind, Protocol, Tier};
 use tidegate_core::{Engine, Tables};
@@ -172,7 +172,7 @@ impl Comparison<'_, '_> {
         &mut self,
         connection: &Connection,
         direction: Direction,
-        found: &Judgement,
+        found: &VerdictEvent,
         is_hairpin: bool,
     ) -> Result<()> {
         let [enforced, audited] = [Cluster::verdict, Cluster::audited_verdict].map(|of| {
