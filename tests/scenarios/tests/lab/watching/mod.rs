@@ -9,7 +9,7 @@ mod prometheus;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use tidegate_lab::Xdp;
+use tidegate_lab::{Xdp, output_of};
 use tidegate_scenarios::{Lab, Traffic};
 
 const SHOP: &str = "
@@ -25,6 +25,9 @@ policies:
   web:
     podSelector: {matchLabels: {app: web}}
     ingress: [{from: [{podSelector: {matchLabels: {name: client}}}], ports: [{port: 8080}, {port: 8080, protocol: UDP}]}]
+  audited:
+    podSelector: {matchLabels: {name: client}}
+    policyTypes: [Egress]
 ";
 
 #[test]
@@ -36,6 +39,8 @@ fn a_busy_lab_shows_in_every_panel_metric_and_recipe() -> Result<()> {
     }
     let prometheus = prometheus::Prometheus::scraping(&lab)?;
     lab.play(SHOP)?;
+    output_of(lab.api()?.kubectl().args(["annotate", "networkpolicy", "audited", "tidegate.io/audit=true"]))?;
+    lab.touch()?;
     let traffic =
         Traffic::start(&lab, &["client -> web:80", "outside -> api@node-a:80"], &["stranger -> web:80"])?;
 
