@@ -4,8 +4,9 @@ use std::mem;
 use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::Result;
+use bytemuck::{bytes_of, pod_read_unaligned};
 use tidegate::bpf::{FlowTable, finish_handover};
-use tidegate_common::Settings;
+use tidegate_common::{Flow, FlowKey, Settings};
 use tidegate_packets::Action::Pass;
 use tidegate_packets::Device::Client;
 use tidegate_packets::craft::*;
@@ -113,6 +114,35 @@ fn connections_move_to_layout_1_and_back_and_between_sizes_with_old_and_new_prog
             assert_eq!(listed, connections.0.len());
             connections.go_on(rig);
         }
+        Ok(())
+    })
+}
+
+#[test]
+fn the_reply_entry_of_an_earlier_connection_does_not_take_the_place_of_a_moved_one() -> Result<()> {
+    Rig::with_capacities(Settings::DEFAULT, &["fragments=997"], |rig| {
+        let backends = Vec::from_iter((1..=200).map(|last| Host(Ipv4Addr::new(10, 2, 0, last))));
+        rig.apply(&[pods(), service("", &backends)].concat())?;
+        rig.programs = rig.successor_for_layout(1)?;
+        finish_handover(&rig.pin_dir)?;
+        let mut connections = Connections(Vec::new());
+        connections.go_on(rig);
+
+        // The release leaves such an entry when a client's port is used again, and another backend is chosen.
+        let mut replies = Vec::new();
+        rig.map("flows").visit(|key, value| {
+            let (key, flow) = (pod_read_unaligned::<FlowKey>(key), pod_read_unaligned::<Flow>(value));
+            replies.extend(flow.has(Flow::REPLY).then_some((key, flow)));
+        })?;
+        assert_eq!(replies.len(), 1);
+        let (mut key, flow) = replies[0];
+        key.tuple.source = IpAddr::from([10, 2, 0, 201]).into();
+        rig.map("flows_pending").put(bytes_of(&key), bytes_of(&flow))?;
+
+        rig.programs = rig.successor(&[])?;
+        finish_handover(&rig.pin_dir)?;
+        let (port, backend) = connections.0[0];
+        assert_eq!(Connections::send(rig, port, ACK), backend);
         Ok(())
     })
 }

@@ -62,8 +62,12 @@ impl Maps {
         })
     }
 
-    /// Hands each live connection to `taker`, and then deletes it.
-    pub(crate) fn drain(&self, mut taker: impl FnMut(&FlowRecord, u32)) -> io::Result<()> {
+    /// Hands each live connection to `taker`, and then deletes it. `has_moved` tells whether the new place has a key.
+    pub(crate) fn drain(
+        &self,
+        has_moved: impl Fn(&FlowKey, u32) -> bool,
+        mut taker: impl FnMut(&FlowRecord, u32),
+    ) -> io::Result<()> {
         self.visit(|key, _, _| {
             // It may have changed since it was listed, or gone with its other half.
             let now = clock::now()?;
@@ -73,8 +77,11 @@ impl Maps {
             let (is_reply, mut other) = (flow.has(Flow::REPLY), Flow::zeroed());
             record.export(!is_reply, &mut other);
             let other_key = record.key(!is_reply);
-            // A later flow may have taken the key of a half that was evicted.
-            let is_whole = self.get(other_key)?.is_none_or(|found| found.rewritten == other.rewritten);
+            // A later flow may have taken the other half's key, and may have been moved already.
+            let is_whole = match self.get(other_key)? {
+                Some(found) => found.rewritten == other.rewritten,
+                None => !has_moved(other_key, now),
+            };
             if is_whole && flow.deadline > now {
                 taker(&record, now);
             }

@@ -64,9 +64,13 @@ impl Mapped {
         Ok(Self { memory: map.map(bytes(groups.start)..bytes(groups.end))?, seed: 0, evicted: Cell::new(0) })
     }
 
+    pub fn find(&self, key: &FlowKey, now: u32) -> Option<Found<Shared<'_>>> {
+        Found::at(table::candidate(self, key)?, key, now)
+    }
+
     /// Ends the flow that has this key, if one has.
     pub fn end(&self, key: &FlowKey, now: u32) {
-        while let Some(found) = table::candidate(self, key).and_then(|record| Found::at(record, key, now)) {
+        while let Some(found) = self.find(key, now) {
             if found.record.replace_life(found.life, found.life.ended()) {
                 return;
             }

@@ -64,7 +64,7 @@ fn move_flows(pin_dir: &Path, state: &State) -> Result<()> {
                 |record: &_, now| *(if to.put(record, now) { &mut moved } else { &mut left_out }) += 1;
             match (from, old) {
                 (Some(from), _) => between_tables(&from, &to, put)?,
-                (None, Some(old)) => old.drain(&mut put)?,
+                (None, Some(old)) => old.drain(|key, now| to.find(key, now).is_some(), &mut put)?,
                 (None, None) => {}
             }
             left_out += to.evicted.get();
