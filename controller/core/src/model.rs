@@ -138,6 +138,11 @@ impl Protocol {
         Self::ALL.into_iter().find(|&known| known as u8 == number)
     }
 
+    /// The reverse of [`Self::as_str`].
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|known| known.as_str() == name)
+    }
+
     /// The spelling of the Kubernetes API.
     pub fn as_str(self) -> &'static str {
         match self {
@@ -381,6 +386,13 @@ pub enum Direction {
 
 impl Direction {
     pub const ALL: [Self; 2] = [Self::Ingress, Self::Egress];
+
+    pub fn opposite(self) -> Self {
+        match self {
+            Self::Ingress => Self::Egress,
+            Self::Egress => Self::Ingress,
+        }
+    }
 
     pub fn as_str(self) -> &'static str {
         match self {

@@ -107,14 +107,14 @@ fn questions(engine: &Engine, flow: &Connection, remote: &BTreeSet<Name>) -> imp
     let there = here.and_then(|here| {
         let interface = engine.veth_of(engine.pod_at(here.peer).filter(|pod| remote.contains(pod))?)?;
         let peer = if here.direction == Direction::Egress { flow.client.ip() } else { flow.server.ip() };
-        Some(Question { interface, direction: opposite(here.direction), peer, ..here })
+        Some(Question { interface, direction: here.direction.opposite(), peer, ..here })
     });
     here.into_iter().chain(there)
 }
 
 fn effect(before: &Engine, after: &Engine, flow: &Connection, question: &Question) -> Option<Effect> {
     let reversed =
-        Question { direction: opposite(question.direction), port: port_of(flow, flow.client), ..*question };
+        Question { direction: question.direction.opposite(), port: port_of(flow, flow.client), ..*question };
     let allows = |engine, with_audited: bool| {
         let passes = |question| {
             let (enforced, audited) = decide(engine, question);
@@ -124,13 +124,6 @@ fn effect(before: &Engine, after: &Engine, flow: &Connection, question: &Questio
     };
     let is_lost = |with_audited| allows(before, with_audited) && !allows(after, with_audited);
     if is_lost(false) { Some(Effect::Cut) } else { is_lost(true).then_some(Effect::WouldDrop) }
-}
-
-fn opposite(direction: Direction) -> Direction {
-    match direction {
-        Direction::Ingress => Direction::Egress,
-        Direction::Egress => Direction::Ingress,
-    }
 }
 
 fn port_of(flow: &Connection, end: SocketAddr) -> u16 {

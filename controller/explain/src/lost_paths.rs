@@ -165,7 +165,7 @@ impl<'a> Cast<'a> {
     fn questions(&self, engine: &Engine, path: &Used) -> Vec<Question> {
         let (_, _, name, port, is_ipv6) = path.ends;
         let icmp = if is_ipv6 { protocol::ICMPV6 } else { protocol::ICMP };
-        let protocol = protocol_called(name).map_or_else(|| name.parse().unwrap_or(icmp), |it| it as u8);
+        let protocol = Protocol::from_name(name).map_or_else(|| name.parse().unwrap_or(icmp), |it| it as u8);
         let [client, server] = parties(path).map(|(party, direction, address)| {
             let pod = party.workload().and_then(|workload| self.pods.get(&(workload, direction, is_ipv6)));
             (pod.and_then(|(name, _)| engine.veth_of(name)), direction, pod.map_or(address, |it| it.1))
@@ -180,13 +180,9 @@ impl<'a> Cast<'a> {
     }
 }
 
-fn protocol_called(name: &str) -> Option<Protocol> {
-    Protocol::ALL.into_iter().find(|protocol| protocol.as_str() == name)
-}
-
 fn pod(workload: &Workload, address: IpAddr) -> Pod {
     let port = |(name, protocol, port): &(String, String, u16)| {
-        Some(NamedPort { name: name.into(), protocol: protocol_called(protocol)?, port: *port })
+        Some(NamedPort { name: name.into(), protocol: Protocol::from_name(protocol)?, port: *port })
     };
     let (labels, ports) =
         (workload.labels.clone().into_iter().collect(), workload.ports.iter().filter_map(port).collect());

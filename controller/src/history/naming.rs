@@ -195,9 +195,7 @@ impl<'a> Namer<'a> {
 }
 
 fn reversed(it: Connection) -> Connection {
-    let opposite =
-        |direction| if direction == Direction::Egress { Direction::Ingress } else { Direction::Egress };
-    let pod = it.pod.map(|(veth, direction)| (veth, opposite(direction)));
+    let pod = it.pod.map(|(veth, direction)| (veth, direction.opposite()));
     Connection { client: it.server, server: it.client, destination: it.client, pod, ..it }
 }
 

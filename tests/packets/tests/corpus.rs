@@ -66,8 +66,7 @@ fn check(rig: &mut Rig, case: &Path) -> Result<usize> {
         else {
             bail!("cannot read the row {row:?}");
         };
-        let protocol =
-            Protocol::ALL.into_iter().find(|known| known.as_str() == protocol).context(row.to_string())?;
+        let protocol = Protocol::from_name(protocol).context(row.to_string())?;
         let source = SocketAddr::new(address(rig, from)?, source_port);
         let destination = SocketAddr::new(address(rig, to)?, port.parse()?);
         if passes(rig, &veths, source, destination, protocol).context(row.to_string())?

@@ -50,8 +50,7 @@ impl<'a> Needs<'a> {
                 let port = link.port_label();
                 needs.inexpressible.insert(format!("{client} -> {server} {port} will be denied: {why}"))
             };
-            let protocol = Protocol::ALL.into_iter().find(|known| known.as_str() == link.protocol);
-            match protocol.filter(|_| link.port != 0) {
+            match Protocol::from_name(link.protocol).filter(|_| link.port != 0) {
                 _ if [client, server].contains(&&Party::UnknownPod) => {
                     _ = omit("that pod's labels are not known")
                 }

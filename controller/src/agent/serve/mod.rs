@@ -77,7 +77,7 @@ fn name(engine: &Engine, thing: &Thing) -> Option<String> {
         &Thing::PodAt(address) => engine.pod_at(address).map(Name::to_string),
         &Thing::PodBehind(id) => engine.pod_behind(InterfaceIndex { id }).map(Name::to_string),
         Thing::Service(address, protocol) => {
-            let protocol = Protocol::ALL.into_iter().find(|known| known.as_str() == protocol)?;
+            let protocol = Protocol::from_name(protocol)?;
             engine.service_at(*address, protocol).map(Name::to_string)
         }
         &Thing::Rule(id) => engine.rule(RuleId { id }).map(|rule| rule.to_string()),

@@ -81,7 +81,7 @@ impl Comparison<'_, '_> {
     fn connections(&mut self, rng: &mut Rng, count: usize) -> Result<()> {
         for mut connection in probes::connections(self.cluster, self.rig.engine.tables(), rng, count) {
             // A dry run needs a protocol with ports.
-            let Some(protocol) = Protocol::ALL.into_iter().find(|it| *it as u8 == connection.protocol) else {
+            let Some(protocol) = Protocol::from_number(connection.protocol) else {
                 continue;
             };
             let destination = SocketAddr::new(connection.to.address, connection.port);

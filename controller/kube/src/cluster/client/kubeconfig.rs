@@ -36,25 +36,34 @@ pub(crate) fn read(path: &Path, master: Option<&Uri>) -> Result<Config> {
     cluster.server = Some(master.cloned().map_or_else(own, Ok)?.to_string());
     let file = cluster.certificate_authority.clone().filter(|_| cluster.certificate_authority_data.is_none());
     let proxy = cluster.proxy_url.clone();
-    // Without one, kube would read the environment's, whatever `NO_PROXY` says.
-    cluster.proxy_url.get_or_insert_with(|| "unused".into());
 
     let context = Context { user: Some(String::new()), ..Context::default() };
-    let mut config = Config::try_from(Kubeconfig {
+    let only = Kubeconfig {
         current_context: Some(String::new()),
         contexts: vec![NamedContext { context: Some(context), ..NamedContext::default() }],
         clusters: vec![NamedCluster { cluster: Some(cluster), ..NamedCluster::default() }],
         auth_infos: vec![NamedAuthInfo { auth_info: Some(user), ..NamedAuthInfo::default() }],
         ..Kubeconfig::default()
-    })?;
-    config.proxy_url.take_if(|_| proxy.is_none());
-    if let Some(for_plugin) = config.auth_info.exec.as_mut().and_then(|plugin| plugin.cluster.as_mut()) {
-        for_plugin.proxy_url = proxy;
-    }
+    };
+    let mut config = with_proxy(only, proxy)?;
     if config.accept_invalid_certs {
         tracing::warn!("insecure-skip-tls-verify is set: the API server's certificate is not checked");
     }
     config.root_cert_file = file.map(Into::into);
+    Ok(config)
+}
+
+/// `proxy` is that of the current context's cluster.
+pub(crate) fn with_proxy(mut file: Kubeconfig, proxy: Option<String>) -> Result<Config> {
+    // Without one, kube would read the environment's, whatever `NO_PROXY` says.
+    for cluster in file.clusters.iter_mut().filter_map(|it| it.cluster.as_mut()) {
+        cluster.proxy_url = Some(proxy.clone().unwrap_or("unused".into()));
+    }
+    let mut config = Config::try_from(file)?;
+    config.proxy_url.take_if(|_| proxy.is_none());
+    if let Some(for_plugin) = config.auth_info.exec.as_mut().and_then(|plugin| plugin.cluster.as_mut()) {
+        for_plugin.proxy_url = proxy;
+    }
     Ok(config)
 }
 

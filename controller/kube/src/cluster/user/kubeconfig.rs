@@ -6,6 +6,8 @@ use anyhow::{Context, Result};
 use kube::Config;
 use kube::config::Kubeconfig;
 
+use crate::cluster::client::kubeconfig::with_proxy;
+
 pub(super) fn read(path: Option<&Path>, context: Option<&str>) -> Result<Config> {
     let mut file = path.map_or_else(Kubeconfig::read, Kubeconfig::read_from)?;
     let name = context.map(String::from).or(file.current_context.take());
@@ -17,13 +19,6 @@ pub(super) fn read(path: Option<&Path>, context: Option<&str>) -> Result<Config>
         .with_context(|| format!("it has no cluster {:?}", context.cluster))?;
 
     let proxy = cluster.proxy_url.take().filter(|url| !url.is_empty());
-    // Without one, kube would read the environment's, whatever `NO_PROXY` says.
-    cluster.proxy_url = Some(proxy.clone().unwrap_or("unused".into()));
     file.current_context = Some(name);
-    let mut config = Config::try_from(file)?;
-    config.proxy_url.take_if(|_| proxy.is_none());
-    if let Some(for_plugin) = config.auth_info.exec.as_mut().and_then(|plugin| plugin.cluster.as_mut()) {
-        for_plugin.proxy_url = proxy;
-    }
-    Ok(config)
+    with_proxy(file, proxy)
 }
