@@ -77,9 +77,13 @@ fn a_datagram_that_fits_only_loopback_reaches_a_backend() -> Result<()> {
     let node = &lab.host("node-a")?.netns;
     for (service, backend) in [("local@node-a", "near"), ("remote@node-a", "far")] {
         let [ipv4, ipv6] = [lab.target(service, 90, Family::V4)?, lab.target(service, 90, Family::V6)?];
-        for target in [(Ipv4Addr::LOCALHOST, ipv4.port()).into(), ipv4, ipv6] {
-            let backend = lab.host(backend)?;
-            let server = bind(&backend.netns, (backend.ip(Family::of(target.ip())), 9000).into())?;
+        // Each is bound once: a process that another test is starting can hold a closed socket for a moment.
+        let backend = lab.host(backend)?;
+        let serve = |family| bind(&backend.netns, (backend.ip(family), 9000).into());
+        let (narrow, wide) = (serve(Family::V4)?, serve(Family::V6)?);
+        for (target, server) in
+            [((Ipv4Addr::LOCALHOST, ipv4.port()).into(), &narrow), (ipv4, &narrow), (ipv6, &wide)]
+        {
             let client = bind(node, (target.ip(), 0).into())?;
             // In IPv6 the first may be spent on learning the MTU.
             for _ in 0..if target.is_ipv6() { 2 } else { 1 } {
