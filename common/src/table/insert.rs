@@ -101,7 +101,12 @@ fn hash_of<T: Table>(table: T, key: &FlowKey) -> u64 {
 fn look<T: Table>(table: T, probe: u32, now: u32, search: &mut Search) {
     let number = if search.crowded != 0 {
         let Some(bucket) = bucket(table, search.crowded) else { return };
-        cast::<_, Slot>(bucket.get(probe as usize % SLOTS)).record
+        let slot: Slot = cast(bucket.get(probe as usize % SLOTS));
+        // The last try may have left the request's slot here. Taking that record again would make no room.
+        if slot.tag == tag(search.hash) {
+            return;
+        }
+        slot.record
     } else if probe < RECORDS as u32 {
         below(search.hash, table.groups()) * RECORDS as u32 + probe
     } else {

@@ -1,12 +1,13 @@
 //! A small table that two CPUs turn over many times.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::thread;
 
 use anyhow::Result;
 use bytemuck::pod_read_unaligned;
-use tidegate_common::Settings;
-use tidegate_common::table::{Group, State, hash, phase};
+use tidegate_common::table::{FlowRecord, Group, State, hash, phase};
+use tidegate_common::{FlowKey, Settings, Tuple, protocol, side};
 use tidegate_packets::Action::Pass;
 use tidegate_packets::Device::Client;
 use tidegate_packets::conversation::{Conversation, SHORT_CONNECTION, Transport};
@@ -15,13 +16,14 @@ use tidegate_packets::inspect::ends;
 use tidegate_packets::manifest::{PORT, pods, service};
 use tidegate_packets::{CLIENT, Family::V4, Hook, REMOTE, Rig, SERVICE, Yardsticks};
 
+const SETTINGS: Settings = Settings { flow_rate: u32::MAX, ..Settings::DEFAULT };
+const CAPACITIES: [&str; 2] = ["flows=1024", "flows_pending=1024"];
 const FLOWS: u16 = 4096;
 const PACKETS: u32 = 100_000;
 
 #[test]
 fn two_cpus_leave_the_index_whole_and_evict_no_kept_flow() -> Result<()> {
-    let settings = Settings { flow_rate: u32::MAX, ..Settings::DEFAULT };
-    Rig::with_capacities(settings, &["flows=1024", "flows_pending=1024"], |rig| {
+    Rig::with_capacities(SETTINGS, &CAPACITIES, |rig| {
         rig.apply(&(pods() + &service("", &[REMOTE])))?;
         let frontend = SERVICE.at(V4, PORT);
         for port in 1000..1100 {
@@ -48,6 +50,35 @@ fn two_cpus_leave_the_index_whole_and_evict_no_kept_flow() -> Result<()> {
         expect_whole_index(rig)?;
         assert_eq!((rig.kept_flows(), rig.drops()), (kept, Vec::new()));
         Ok(())
+    })
+}
+
+#[test]
+fn a_flow_whose_bucket_is_full_takes_the_place_of_another() -> Result<()> {
+    Rig::with_capacities(SETTINGS, &CAPACITIES, |rig| {
+        rig.apply(&pods())?;
+        let state: State = pod_read_unaligned(&rig.map("flow_state").get(&[0; 4])?.unwrap());
+        let bucket = |source: SocketAddr, destination: SocketAddr, side| {
+            let (source_port, destination_port) = (source.port().into(), destination.port().into());
+            let (source, destination) = (source.ip().into(), destination.ip().into());
+            let tuple = Tuple { source, destination, source_port, destination_port };
+            let hash = hash(&FlowKey { tuple, protocol: protocol::UDP, side, _pad: [0; 2] }, state.seed);
+            ((hash >> 32) * u64::from(state.active)) >> 32
+        };
+        // Whether the request's key falls into the first bucket, and whether the reply's does.
+        for wanted in [[true, false], [false, true], [true, true], [false, true], [true, true]] {
+            let all = (1..).flat_map(|server| (1..u16::MAX).map(move |port| (port, server)));
+            let all = all.map(|(port, server)| (CLIENT.at(V4, port), REMOTE.at(V4, server)));
+            let mut crowding = all.filter(|&(client, server)| {
+                [bucket(client, server, side::IN) == 0, bucket(server, client, side::OUT) == 0] == wanted
+            });
+            for (client, server) in crowding.by_ref().take(if wanted == [true; 2] { 2 } else { 40 }) {
+                rig.expect(Pass, Hook::From(Client), &udp(client, server, 8).frame());
+                let is_its = |flow: &FlowRecord| flow.request.tuple.source_port.number == client.port();
+                assert!(rig.flows().iter().any(is_its), "{wanted:?}");
+            }
+        }
+        expect_whole_index(rig)
     })
 }
 
