@@ -102,6 +102,8 @@ impl Flow {
     pub const OLDER: u16 = 1 << 12;
     /// It is addressed to a frontend, but a socket on the node takes it instead.
     pub const YIELDED: u16 = 1 << 13;
+    /// The client is a pod that a `domainNames` rule selects, and asks port 53. Its packets are read.
+    pub const DNS: u16 = 1 << 14;
     /// The node routed the request from another of its pods. Replies must not cut across their bridge.
     pub const REPLY_BY_NODE: u16 = 1 << 15;
 

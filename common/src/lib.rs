@@ -7,6 +7,7 @@
 #![warn(unreachable_pub)]
 
 mod counter;
+pub mod dns;
 pub mod filter;
 mod flow;
 mod host;

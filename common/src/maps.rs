@@ -8,7 +8,7 @@ use core::fmt;
 
 use self::Kind::*;
 use self::Table::{Filter, Nat};
-use crate::{COUNTER_SLOTS, Settings, filter, outcome};
+use crate::{COUNTER_SLOTS, Settings, dns, filter, outcome};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -175,6 +175,13 @@ registry! {
     OLDER_FLOWS = map("older_flows", Control, 1 << 16);
     OLDER_KINDS = map("older_kinds", Control, 1);
 
+    DNS_SERVERS = map("dns_servers", Control, 64);
+    DNS_IN_USE = map("dns_in_use", Control, 1 << 18);
+    DNS_CLIENTS = map("dns_clients", FlowState, DNS_PODS);
+    DNS_BUFFERS = map("dns_buffers", FlowState, DNS_PODS * dns::Client::ASSEMBLIES as usize);
+    DNS_ADDRESSES = map("dns_addresses", FlowState, DNS_PODS * dns::Bucket::OF_A_POD as usize);
+    DNS_NAMES = map("dns_names", FlowState, DNS_PODS * dns::LearntName::OF_A_POD as usize);
+
     DROPS = map("drops", Counters, COUNTER_SLOTS);
     EVENTS = map("events", Counters, COUNTER_SLOTS);
     RULE_COUNTERS = map("rule_counters", Report, 1 << 16).scaled(2).swept().expendable().merged();
@@ -198,10 +205,14 @@ registry! {
     OTHER_KEY = map("other_key", Unpinned, 2);
     DRAFT = map("draft", Unpinned, 1);
     COPIED = map("copied", Unpinned, 1);
+    DNS_READING = map("dns_reading", Unpinned, 1);
+    DNS_MATCHING = map("dns_matching", Unpinned, 2);
 }
 
 /// For maps with an entry for each interface or local pod.
 const DEVICES: usize = 1 << 13;
+/// The pods that can learn names. The maps have room for the whole quota of each.
+const DNS_PODS: usize = 512;
 
 impl MapId {
     /// The file name of the map's pin.

@@ -67,4 +67,6 @@ impl Use {
     pub const EGRESS: u8 = 1 << 0;
     pub const EXEMPT: u8 = 1 << 1;
     pub const DENIED: u8 = 1 << 2;
+    /// See [`crate::ANSWER_EXPIRED`].
+    pub const EXPIRED: u8 = 1 << 3;
 }

@@ -10,6 +10,8 @@ use crate::{Address, id, order_by_data};
 pub const MARK_EGRESS: u16 = 0x1000;
 /// Set on a connection that an ingress rule allows.
 pub const MARK_INGRESS: u16 = 0x2000;
+/// Beside the marks of a connection that a `domainNames` rule would allow, had its answer not expired.
+pub const ANSWER_EXPIRED: u16 = 0x0001;
 
 id! {
     /// Local pods under the same rules in one direction. `NONE` is a pod that no policy selects.
@@ -100,6 +102,8 @@ impl LocalPod {
     pub const ANY_SOURCE: u32 = 1 << 0;
     /// The node is in audit mode: what the source check would drop is only reported.
     pub const SOURCE_AUDITED: u32 = 1 << 1;
+    /// A `domainNames` rule selects it, so it learns from its DNS answers.
+    pub const LEARNS_NAMES: u32 = 1 << 2;
 }
 
 /// The entry for the peer's class decides. If it is absent or zero, that for any peer does. If that is too,
@@ -119,9 +123,42 @@ impl Verdict {
     /// No rule decides and the pod is not isolated, so the connection passes unmarked.
     pub const OPEN: u16 = 1 << 1;
 
+    /// The flags' other bits hold the [level](Self::level).
+    const LEVEL_SHIFT: u32 = 2;
+
     #[inline(always)]
     pub fn decides(&self) -> bool {
-        self.mark | self.flags != 0
+        self.mark | self.flags & (Self::DENY | Self::OPEN) != 0
+    }
+
+    #[inline(always)]
+    pub fn allows(&self) -> bool {
+        self.mark & !ANSWER_EXPIRED | self.flags & Self::OPEN != 0
+    }
+
+    /// Orders a subject's `domainNames` rules among its other Admin rules. In the entry of a name it is the rule's own
+    /// level. In that of an address it is the first level that comes after the matching Admin rule, or 0 if none does.
+    #[inline(always)]
+    pub fn level(&self) -> u16 {
+        self.flags >> Self::LEVEL_SHIFT
+    }
+
+    /// Levels too high to store count as the highest, at which a name overrides no Admin rule.
+    pub fn at_level(self, level: u16) -> Self {
+        let level = level.min(u16::MAX >> Self::LEVEL_SHIFT) << Self::LEVEL_SHIFT;
+        Self { flags: self.flags & (Self::DENY | Self::OPEN) | level, ..self }
+    }
+
+    /// Whether this entry of a name comes before the entry of its address.
+    #[inline(always)]
+    pub fn overrides(&self, for_address: &Self) -> bool {
+        self.mark != 0 && self.level() <= for_address.level().wrapping_sub(1)
+    }
+
+    /// Of several names that allow a connection, the one whose entry has the least decides.
+    #[inline(always)]
+    pub fn precedence(&self) -> u64 {
+        u64::from(self.level()) << 32 | u64::from(self.rule.id)
     }
 }
 

@@ -160,13 +160,13 @@ impl<const SIDE: u8, const AT_POD: bool> Hook for InTc<SIDE, AT_POD> {
             _ => return None,
         };
         let is_leaving = !AT_POD && SIDE == side::OUT;
-        let is_redirected = flow.has(Flow::DIRECT | Flow::HOST_DNAT)
+        let needs_handler = flow.has(Flow::DIRECT | Flow::HOST_DNAT | Flow::DNS)
             || flow.has(Flow::REPLY) && flow.has(Flow::REPLY_BY_LOOPBACK)
             || is_leaving
                 && (packet.device == InterfaceIndex::LOOPBACK
                     || route::is_off_return_path(&flow, packet.device))
             || is_leaving && conntrack::has_moved(packet, &flow) && !skb.is_from_node();
-        if is_redirected || flow.audit != audit::NONE || !conntrack::holds(packet, &flow, life) {
+        if needs_handler || flow.audit != audit::NONE || !conntrack::holds(packet, &flow, life) {
             return None;
         }
         conntrack::keep_up(packet, &flow, record, life);

@@ -2,7 +2,7 @@
 
 use tidegate_common::paths::{LOST, SLOTS, SLOTS_OF_A_POD, Use, seal};
 use tidegate_common::table::{absorb, hash_ends, mix};
-use tidegate_common::{Address, Flow, Port, side};
+use tidegate_common::{ANSWER_EXPIRED, Address, Flow, Port, side};
 
 use crate::kernel::maps::count_slot;
 use crate::kernel::paths::Slots;
@@ -36,7 +36,7 @@ pub fn record(packet: &Packet, flow: &Flow) {
     let mut verdict = u32::from(packet.key.protocol) | u32::from(flow.audit) << 16;
     let flags =
         if is_egress { Use::EGRESS } else { 0 } | if flow.has(Flow::EXEMPT) { Use::EXEMPT } else { 0 };
-    verdict |= u32::from(flags) << 8;
+    verdict |= (u32::from(flags) | u32::from(flow.marks & ANSWER_EXPIRED) * u32::from(Use::EXPIRED)) << 8;
     if flow.has(Flow::DENIED) {
         verdict |= u32::from(Use::DENIED) << 8 | (packet.drop_reason as u32) << 24;
     }

@@ -1,8 +1,8 @@
 //! Tidegate's kernel programs. Start reading at `hook/`. A module uses only those that come after it:
 //!
 //! ```text
-//! hook > flow_cache > host_dnat > forward > conntrack, observe, reject > history, policy, nat > route, route_cache
-//!      > service > older, parse, crc > kernel > packet > action, checksum, wire
+//! hook > flow_cache > host_dnat > forward > conntrack, observe, reject, dns > history, policy, nat > route, route_cache
+//!      > service > names, older, parse, crc > kernel > packet > action, checksum, wire
 //! ```
 //!
 //! The verifier of Linux 6.1 shapes this code. Frames share 512 bytes of stack, so large values are
@@ -19,6 +19,7 @@ cfg_select! {
         mod checksum;
         mod conntrack;
         mod crc;
+        mod dns;
         mod flow_cache;
         mod forward;
         mod history;
@@ -26,6 +27,7 @@ cfg_select! {
         mod host_dnat;
         #[allow(unsafe_code)]
         mod kernel;
+        mod names;
         mod nat;
         mod observe;
         mod older;

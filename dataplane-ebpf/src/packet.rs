@@ -39,6 +39,9 @@ pub struct Packet {
     pub payload: u16,
     /// The MTU of the next link, once the packet has turned out too big for it.
     pub mtu: u16,
+    /// Of a fragment. Its key loses the protocol if the first was not seen.
+    pub fragment_offset: u16,
+    pub fragment_protocol: u8,
     pub kind: Kind,
     pub part: Part,
     /// Not a `bool`: the compiler would use that as an index, and the verifier does not know its range.
@@ -59,6 +62,8 @@ pub struct Packet {
     pub has_leftover: bool,
     /// It answers a SYN from that flow's server.
     pub has_turned_round: bool,
+    /// Once policy has decided: a `domainNames` rule selects the pod.
+    pub learns_names: bool,
 }
 
 /// Whether the flow in the workspace holds a verdict of policy on this packet.
@@ -111,6 +116,8 @@ impl Packet {
         transport: 0,
         payload: 0,
         mtu: 0,
+        fragment_offset: 0,
+        fragment_protocol: 0,
         kind: Kind::Ordinary,
         part: Part::Whole,
         family: Family::V4,
@@ -124,6 +131,7 @@ impl Packet {
         is_handed_over: false,
         has_leftover: false,
         has_turned_round: false,
+        learns_names: false,
     };
 
     #[inline(always)]

@@ -1,14 +1,15 @@
 //! Network policy at a pod's veth: mark, then drop.
 
+use bytemuck::cast;
 use tidegate_common::{
-    Address, ClassId, DropReason, Epoch, Event, Family, Flow, InterfaceIndex, LocalPod, MARK_EGRESS,
+    ANSWER_EXPIRED, Address, ClassId, DropReason, Epoch, Event, Family, Flow, InterfaceIndex, LocalPod, MARK_EGRESS,
     MARK_INGRESS, Network, RuleId, RuleMatch, Settings, Staged, SubjectId, Verdict, audit, progress,
     protocol, side,
 };
 
 use crate::kernel::maps::{self, POLICY_PEERS, POLICY_PODS, POLICY_RULES, Table, count, longest_match};
 use crate::kernel::{in_order, is_set};
-use crate::older;
+use crate::{names, older};
 use crate::packet::{Judged, Kind, Packet, Part};
 use crate::parse::Unparsed;
 
@@ -41,14 +42,15 @@ pub fn decide(packet: &mut Packet, flow: &mut Flow) -> Result<(), DropReason> {
 #[inline(never)]
 fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
     flow.epoch = epoch as u32;
-    flow.flags &= !Flow::DENIED;
-    flow.marks &= if packet.is_egress(flow) { !MARK_EGRESS } else { !MARK_INGRESS };
+    flow.flags &= !(Flow::DENIED | Flow::DNS);
+    flow.marks &= if packet.is_egress(flow) { !(MARK_EGRESS | ANSWER_EXPIRED) } else { !MARK_INGRESS };
     (flow.rule, flow.audited_rule, flow.audit) = (RuleId::NONE, RuleId::NONE, audit::NONE);
 
     let (mut subject, mut audited, mut source) = (SubjectId::NONE, SubjectId::NONE, Source::Fine);
-    let known = POLICY_PODS.read_settled(&packet.pod, |pod| {
+    let known = POLICY_PODS.read_settled(&{ packet.pod }, |pod| {
         let pod = pod.at(epoch);
         (subject, audited) = subjects(pod, packet.is_egress(flow));
+        packet.learns_names = pod.flags & LocalPod::LEARNS_NAMES != 0;
         let tuple = &packet.key.tuple;
         source = check_source(
             pod,
@@ -66,6 +68,9 @@ fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
         }
         Source::Reported => flow.audit = audit::SPOOFED,
         Source::Refused => return deny(packet, flow, DropReason::SpoofedSource),
+    }
+    if packet.learns_names {
+        names::flag_lookup(packet, flow);
     }
     if subject.id | audited.id == 0 {
         return;
@@ -93,19 +98,27 @@ fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
     };
     let mut question = RuleMatch::new(audited, class_of(peer, epoch), packet.key.protocol, port.number);
     if audited != SubjectId::NONE {
-        let verdict = spare_hairpin(look_up(&question, epoch), flow);
+        let verdict = spare_hairpin(judge(packet, peer, &question, epoch), flow);
+        flow.marks |= verdict.mark & ANSWER_EXPIRED;
         flow.audited_rule = verdict.rule;
-        flow.audit = flow.audit.max(if allows(verdict) { audit::ALLOWED } else { audit::DENIED });
+        flow.audit = flow.audit.max(if verdict.allows() { audit::ALLOWED } else { audit::DENIED });
     }
     if subject != SubjectId::NONE {
         question.subject = subject;
-        let verdict = spare_hairpin(look_up(&question, epoch), flow);
+        let verdict = spare_hairpin(judge(packet, peer, &question, epoch), flow);
         flow.marks |= verdict.mark;
         flow.rule = verdict.rule;
-        if !allows(verdict) {
+        if !verdict.allows() {
             deny(packet, flow, reason_for_denial(packet, flow));
         }
     }
+}
+
+/// Only an egress subject has entries for names.
+#[inline(always)]
+fn judge(packet: &Packet, peer: &Address, question: &RuleMatch, epoch: Epoch) -> Verdict {
+    let verdict = look_up(question, epoch);
+    if packet.learns_names { cast(names::judge_by_name(packet, peer, question, epoch, cast(verdict))) } else { verdict }
 }
 
 /// A pod's connection to itself is subject to a cluster policy's `Deny` alone.
@@ -113,11 +126,6 @@ fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
 fn spare_hairpin(verdict: Verdict, flow: &Flow) -> Verdict {
     let is_spared = flow.has(Flow::EXEMPT) && verdict.flags & Verdict::DENY == 0;
     if is_spared { Verdict { flags: Verdict::OPEN, ..Verdict::default() } } else { verdict }
-}
-
-#[inline(always)]
-fn allows(verdict: Verdict) -> bool {
-    verdict.mark | (verdict.flags & Verdict::OPEN) != 0
 }
 
 #[inline(always)]

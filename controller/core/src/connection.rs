@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tidegate_common::paths::Use;
 use tidegate_common::{
-    Address, DropReason, Flow, FlowKey, InterfaceIndex, Port, Record, RuleId, audit, outcome, progress, side,
+    ANSWER_EXPIRED, Address, DropReason, Flow, FlowKey, InterfaceIndex, Port, Record, RuleId, audit, outcome, progress, side,
 };
 
 use crate::Decision;
@@ -112,7 +112,7 @@ impl Connection {
             server: SocketAddr::new(path.server.ip(), path.port.number),
             pod: Some((path.pod, if has(Use::EGRESS) { Direction::Egress } else { Direction::Ingress })),
             state: State::New,
-            marks: 0,
+            marks: if has(Use::EXPIRED) { ANSWER_EXPIRED } else { 0 },
             decision: decision(!has(Use::DENIED), path.rule),
             audited: (path.audit != audit::NONE)
                 .then(|| decision(path.audit == audit::ALLOWED, path.audited_rule)),
@@ -128,6 +128,11 @@ impl Connection {
             Some((_, Direction::Ingress)) => self.client.ip(),
             _ => self.server.ip(),
         }
+    }
+
+    /// Whether a `domainNames` rule would have allowed it, had the pod's answer not expired.
+    pub fn has_expired_answer(&self) -> bool {
+        self.marks & ANSWER_EXPIRED != 0
     }
 
     pub fn verdict(&self) -> Verdict {

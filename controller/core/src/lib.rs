@@ -8,6 +8,7 @@
 mod backoff;
 mod config;
 pub mod connection;
+mod domain;
 mod engine;
 mod groups;
 mod host;

@@ -5,11 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 
 use tidegate_common::{
     Address, ClassId, Frontend, FrontendKey, InterfaceIndex, LocalPod, RuleId, RuleKey, RuleMatch, SetId,
-    SlotKey, Staged, SubjectId, Verdict,
+    SlotKey, Staged, StagedPod, SubjectId, Verdict,
 };
 
-use crate::Tables;
-use crate::model::{Direction, Protocol};
+use crate::{Question, Tables};
+use crate::model::{Direction, DomainName, Protocol};
 use crate::trie::{host_key, longest_match, source_range_key};
 
 /// What policy says of a connection, at one pod and in one direction.
@@ -49,13 +49,6 @@ pub fn find_frontend<E>(
     }
 }
 
-fn subject_of(pod: &LocalPod, direction: Direction) -> SubjectId {
-    match direction {
-        Direction::Ingress => pod.ingress,
-        Direction::Egress => pod.egress,
-    }
-}
-
 impl Tables {
     /// The frontend at this very address, or else the NodePort if the address is the node's.
     pub fn frontend(&self, ip: IpAddr, port: u16, protocol: Protocol) -> Option<(FrontendKey, Frontend)> {
@@ -87,9 +80,7 @@ impl Tables {
         protocol: u8,
         port: u16,
     ) -> Decision {
-        let pod = self.policy_pods.get(&interface).map(|pod| pod.at(self.epoch));
-        let subject = pod.map_or(SubjectId::NONE, |pod| subject_of(pod, direction));
-        self.decide(subject, peer, protocol, port)
+        self.decide(&Question { interface, direction, peer, protocol, port }, &[]).0
     }
 
     /// What [`Self::verdict`] would be if audited policies were enforced. `None` if none selects the pod.
@@ -101,30 +92,43 @@ impl Tables {
         protocol: u8,
         port: u16,
     ) -> Option<Decision> {
-        let pod = self.policy_pods.get(&interface)?.at(self.epoch);
-        let subject = match direction {
-            Direction::Ingress => pod.audited_ingress,
-            Direction::Egress => pod.audited_egress,
-        };
-        (subject != SubjectId::NONE).then(|| self.decide(subject, peer, protocol, port))
+        self.decide(&Question { interface, direction, peer, protocol, port }, &[]).1
     }
 
-    fn decide(&self, subject: SubjectId, peer: IpAddr, protocol: u8, port: u16) -> Decision {
-        if subject == SubjectId::NONE {
-            return Decision::NotIsolated;
-        }
-        let deciding = |class| {
-            let data = RuleMatch::new(subject, class, protocol, port);
-            let entry =
-                longest_match(&self.policy_rules, RuleKey { prefix_len: RuleMatch::PORT_BITS, data })?;
-            Some(*entry.at(self.epoch)).filter(Verdict::decides)
+    /// [`Self::verdict`] and [`Self::audited_verdict`], if the pod has learnt these names for the peer's address.
+    pub fn decide(&self, question: &Question, names: &[DomainName]) -> (Decision, Option<Decision>) {
+        let pod = self.policy_pods.get(&question.interface).map_or_else(LocalPod::default, |pod| *pod.at(self.epoch));
+        let subjects = match question.direction {
+            Direction::Ingress => [pod.ingress, pod.audited_ingress],
+            Direction::Egress => [pod.egress, pod.audited_egress],
         };
-        let class = longest_match(&self.policy_peers, host_key(peer));
-        match class.and_then(|class| deciding(*class.at(self.epoch))).or_else(|| deciding(ClassId::NONE)) {
-            None => Decision::Denied,
-            Some(Verdict { flags: Verdict::DENY, rule, .. }) => Decision::DeniedBy(rule),
-            Some(Verdict { flags: Verdict::OPEN, .. }) => Decision::NotIsolated,
-            Some(Verdict { rule, .. }) => Decision::Marked(rule),
+        let [enforced, audited] =
+            subjects.map(|subject| (subject != SubjectId::NONE).then(|| self.decide_for(subject, question, names)));
+        (enforced.unwrap_or(Decision::NotIsolated), audited)
+    }
+
+    /// The veths whose pods a `domainNames` rule selects.
+    pub fn learning_pods(&self) -> impl Iterator<Item = InterfaceIndex> {
+        let learns = |pod: &StagedPod| pod.at(self.epoch).flags & LocalPod::LEARNS_NAMES != 0;
+        self.policy_pods.iter().filter(move |(_, pod)| learns(pod)).map(|(&veth, _)| veth)
+    }
+
+    fn decide_for(&self, subject: SubjectId, question: &Question, names: &[DomainName]) -> Decision {
+        let entry = |class| {
+            let data = RuleMatch::new(subject, class, question.protocol, question.port);
+            let entry = longest_match(&self.policy_rules, RuleKey { prefix_len: RuleMatch::PORT_BITS, data });
+            entry.map_or_else(Verdict::default, |entry| *entry.at(self.epoch))
+        };
+        let class = |key| longest_match(&self.policy_peers, key).map_or(ClassId::NONE, |class| *class.at(self.epoch));
+        let for_address = entry(class(host_key(question.peer)));
+        let classes = names.iter().filter_map(|name| name.keys().into_iter().map(class).find(|it| *it != ClassId::NONE));
+        let by_name = classes.map(entry).filter(|it| it.overrides(&for_address)).min_by_key(Verdict::precedence);
+        let verdict = by_name.or(Some(for_address).filter(Verdict::decides)).unwrap_or_else(|| entry(ClassId::NONE));
+        match verdict.flags & (Verdict::DENY | Verdict::OPEN) {
+            Verdict::DENY => Decision::DeniedBy(verdict.rule),
+            Verdict::OPEN => Decision::NotIsolated,
+            _ if verdict.decides() => Decision::Marked(verdict.rule),
+            _ => Decision::Denied,
         }
     }
 }

@@ -10,6 +10,8 @@ pub use smol_str::SmolStr as Text;
 pub use tidegate_common::Family;
 use tidegate_common::{Interface, InterfaceIndex, protocol};
 
+pub use crate::domain::{BadDomainName, DomainName, DomainPattern};
+
 /// One change. `None` removes the object.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
@@ -415,8 +417,33 @@ pub enum Peer {
     Pods { namespaces: Option<Selector>, pods: Selector },
     /// Host bits are zero.
     Block { network: IpNet, except: Vec<IpNet> },
-    /// Every address of the nodes that it selects.
+    /// Every address of the nodes that it selects. [`Self::of_domain_names`] makes one that selects none.
     Nodes(Selector),
+}
+
+impl Peer {
+    const DOMAIN_NAME: &str = "domain name";
+
+    /// A `domainNames` peer, which counts only in an Admin rule that allows egress. Released callers match this enum,
+    /// so it can gain no variant. The names are the values of a label that no node can have.
+    pub fn of_domain_names(patterns: impl IntoIterator<Item = DomainPattern>) -> Self {
+        let operator = Operator::In(patterns.into_iter().map(|pattern| pattern.as_str().into()).collect());
+        Self::Nodes(Selector(vec![Requirement { key: Self::DOMAIN_NAME.into(), operator }]))
+    }
+
+    /// The text of each [`DomainPattern`]. `None` for another kind of peer.
+    pub fn domain_names(&self) -> Option<&[Text]> {
+        let Self::Nodes(Selector(requirements)) = self else { return None };
+        match &requirements[..] {
+            [Requirement { key, operator: Operator::In(names) }] if key == Self::DOMAIN_NAME => Some(names),
+            _ => None,
+        }
+    }
+
+    /// `None` for another kind of peer.
+    pub fn nodes(&self) -> Option<&Selector> {
+        if let Self::Nodes(nodes) = self { Some(nodes).filter(|_| self.domain_names().is_none()) } else { None }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -164,10 +164,11 @@ fn decide_again(packet: &mut Packet, record: Shared, flow: &mut Flow) -> Result<
 /// A denied flow keeps its old epoch, so that no race with an older verdict can let it pass.
 #[inline(never)]
 fn store_verdict(packet: &mut Packet, record: Shared, flow: &Flow) {
+    const DECIDED: u16 = Flow::DENIED | Flow::DNS;
     let differences = record.view(|old| {
         (old.rule.id ^ flow.rule.id)
             | (old.audited_rule.id ^ flow.audited_rule.id)
-            | u32::from((old.marks ^ flow.marks) | (old.flags ^ flow.flags) & Flow::DENIED)
+            | u32::from((old.marks ^ flow.marks) | (old.flags ^ flow.flags) & DECIDED)
             | u32::from(old.audit ^ flow.audit)
     });
     if record.life().generation != packet.life.generation {
@@ -177,7 +178,7 @@ fn store_verdict(packet: &mut Packet, record: Shared, flow: &Flow) {
         record.change(|old| {
             (old.rule, old.audited_rule) = (flow.rule, flow.audited_rule);
             (old.marks, old.audit) = (flow.marks, flow.audit);
-            old.flags = old.flags & !Flow::DENIED | flow.flags & Flow::DENIED;
+            old.flags = old.flags & !DECIDED | flow.flags & DECIDED;
         });
     }
     if !flow.has(Flow::DENIED) {

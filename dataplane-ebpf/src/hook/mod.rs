@@ -16,8 +16,8 @@ use crate::action::Action;
 use crate::kernel::frame::{Frame, Skb, Xdp};
 use crate::kernel::maps::{count, count_drop, with_workspace};
 use crate::kernel::{is_set, padded_label};
-use crate::packet::Packet;
-use crate::{flow_cache, host_dnat, nat, observe, reject};
+use crate::packet::{Judged, Packet};
+use crate::{dns, flow_cache, host_dnat, nat, observe, reject};
 
 /// The packet's fwmark on a refusal from `to_pod`, which enters the node as if the pod had sent it. No pod can
 /// forge it: a packet loses its fwmark when it leaves a network namespace.
@@ -127,7 +127,13 @@ fn at_pod<const SIDE: u8>(
             return observe::answer_dry_run(skb, packet, flow).map_or(TC_ACT_SHOT, |()| action);
         }
         observe::note(packet, flow);
-        if packet.is_dropped { drop_packet(skb, packet) } else { action }
+        if packet.is_dropped {
+            return drop_packet(skb, packet);
+        }
+        if flow.has(Flow::DNS) && packet.judged != Judged::No {
+            dns::read_dns(skb.context().cast(), packet, flow);
+        }
+        action
     });
     action.unwrap_or(TC_ACT_SHOT)
 }

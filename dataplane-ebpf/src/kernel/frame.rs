@@ -275,6 +275,12 @@ impl Skb {
         Self(context.as_ptr().cast())
     }
 
+    /// For the argument of a [global](super::global) function, which the verifier knows by its type.
+    #[inline(always)]
+    pub fn at(context: *mut __sk_buff) -> Self {
+        Self(context)
+    }
+
     #[inline(always)]
     pub fn ether_type(self) -> u16 {
         u16::from_be(field!(self, protocol) as u16)

@@ -1,5 +1,6 @@
 //! Safe wrappers for what the kernel offers: all the `unsafe` of this crate.
 
+pub mod dns;
 pub mod frame;
 pub mod maps;
 pub mod paths;
@@ -119,6 +120,27 @@ pub fn repeat<F: FnMut(u32) -> ControlFlow<()>>(times: u32, mut body: F) {
     }
     // SAFETY: `turn` has the callback's signature, and `body` outlives the call.
     unsafe { helpers::bpf_loop(times, turn::<F> as *mut c_void, (&raw mut body).cast(), 0) };
+}
+
+/// Defines a function that the verifier checks once, by itself, and not on every path that calls it. It knows nothing
+/// of the arguments but their types, so a reference may be missing. On Linux 6.1, none can be a map's key.
+macro_rules! global {
+    ($(#[$doc:meta])* pub fn $name:ident($($argument:ident: $type:ty),+) -> $result:ty $body:block) => {
+        $(#[$doc])*
+        #[allow(unsafe_code)]
+        // SAFETY: nothing else has the name.
+        #[unsafe(no_mangle)]
+        #[inline(never)]
+        pub extern "C" fn $name($($argument: $type),+) -> $result $body
+    };
+}
+pub(crate) use global;
+
+/// An argument of a [`global`] function.
+#[inline(always)]
+pub fn argument<'a, T>(pointer: *const T) -> Option<&'a T> {
+    // SAFETY: the verifier has checked that the caller passed that much memory, or null.
+    unsafe { pointer.as_ref() }
 }
 
 /// The reason's label, padded: the verifier accepts only a copy of constant length.

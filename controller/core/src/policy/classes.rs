@@ -29,6 +29,8 @@ pub(super) struct Signature {
     pub matches: Arc<[Match]>,
     /// Whether this is a subject that no NetworkPolicy isolates, so that traffic passes unless a rule denies it.
     pub is_open: bool,
+    /// Whether this is a class of domain names, and not of addresses.
+    pub is_for_names: bool,
 }
 
 impl Signature {

@@ -5,9 +5,10 @@ use std::mem;
 
 use tidegate_common::{ClassId, InterfaceIndex, LocalPod, NetworkKey, Staged, SubjectId, Verdict};
 
-use super::classes::{Classes, Signature};
+use super::classes::{Class, Classes, Signature};
 use super::in_force::{PeerClassifier, RulesInForce};
 use super::index::Index;
+use super::names;
 use super::rule::RuleRef;
 use super::subject::Subject;
 use super::verdicts::{self, Grant, Pair, Verdicts, all_protocols};
@@ -82,9 +83,17 @@ impl DesiredClasses {
             dirty.add_pairs(subjects, self.peers.holders(rule));
             dirty.add_pairs(subjects, &[ClassId::NONE.id]);
         };
+        // One rule's change can move the levels of all the others, if the subject has names before or after it.
+        let (mut edited, had_names) = (BTreeSet::<u32>::new(), self.rules.names.rules.clone());
         for (key, (name, rank, rule)) in rules {
             if self.rules.set(key, name, rank, rule) {
                 invalidate(self.subjects.holders(key), key);
+                edited.extend(self.subjects.holders(key).iter().filter(|_| rank.is_some()));
+            }
+        }
+        for (id, Class { signature, .. }) in edited.into_iter().filter_map(|id| Some((id, self.subjects.get(id)?))) {
+            if self.rules.names.are_in(signature) || signature.rules().any(|rule| had_names.contains(&rule)) {
+                signature.rules().for_each(|rule| invalidate(&[id], rule));
             }
         }
         for (subject, signature) in touched {
@@ -126,20 +135,27 @@ impl DesiredClasses {
         }
     }
 
-    /// The veth's `policy_pods` entry, without its flags.
+    /// The veth's `policy_pods` entry, without the flags that come from settings.
     pub(super) fn pod(&self, index: &Index, interface: InterfaceIndex) -> Option<LocalPod> {
         let [ipv4, ipv6] = index.source_addresses(interface)?;
         let mut entry = LocalPod { ipv4, ipv6, ..LocalPod::default() };
         for subject in Subject::all_at(interface) {
             subject.field(&mut entry).id = self.subjects.members().get(&subject).copied().unwrap_or(0);
         }
+        if [entry.egress, entry.audited_egress].into_iter().any(|subject| self.has_names(subject.id)) {
+            entry.flags = LocalPod::LEARNS_NAMES;
+        }
         Some(entry)
+    }
+
+    fn has_names(&self, subject: u32) -> bool {
+        self.subjects.get(subject).is_some_and(|it| self.rules.names.are_in(&it.signature))
     }
 
     /// `None` if the subject or the class no longer exists, so that no lookup can reach the pair.
     pub(super) fn entries(&self, pair @ (subject, class): Pair) -> Option<Verdicts> {
         let subject = &self.subjects.get(subject.id)?.signature;
-        let grant = |key: RuleRef, named_ports| Grant { id: key.id, rule: self.rules.get(key), named_ports };
+        let grant = |key: RuleRef, named_ports| Grant { id: key.id, rule: self.rules.get(key), named_ports, level: 0 };
         if class == ClassId::NONE {
             if subject.is_open {
                 return Some(
@@ -152,10 +168,13 @@ impl DesiredClasses {
 
         let class = &self.peers.get(class.id)?.signature;
         let shorter = if subject.matches.len() < class.matches.len() { subject } else { class };
+        let has_names = self.rules.names.are_in(subject);
+        let rules = subject.rules().take_while(|_| has_names).map(|rule| (rule, self.rules.get(rule)));
+        let levels = names::levels(rules.filter(|(_, rule)| rule.is_admin()), class.is_for_names);
         let grants = shorter.rules().filter_map(|rule| {
             let (local, peer) = (subject.find(rule)?, class.find(rule)?);
             let destination = if rule.direction == Direction::Ingress { local } else { peer };
-            Some(grant(rule, &destination.named_ports))
+            Some(Grant { level: levels.get(&rule).copied().unwrap_or(0), ..grant(rule, &destination.named_ports) })
         });
         Some(verdicts::entries(pair, grants))
     }
@@ -178,7 +197,8 @@ impl DesiredClasses {
         subjects.into_iter().all(|&id| {
             let [any, old, new] = [ClassId::NONE, from, to]
                 .map(|class| self.entries((SubjectId { id }, class)).unwrap_or_default());
-            verdicts::allows_no_less(&any, &old, &new)
+            // A name may have allowed what the entries of its address do not.
+            !self.has_names(id) && verdicts::allows_no_less(&any, &old, &new)
         })
     }
 }

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
+use tidegate_common::dns::Patterns;
 use tidegate_common::{NetworkKey, RuleId};
 
 use super::classes::{Match, Signature};
 use super::index::Index;
+use super::names::Names;
 use super::nodes::node_addresses;
 use super::pods::addresses;
 use super::rule::{BlockEdge, NamedRule, Rank, RuleName, RuleRef, resolve_port_names, selects};
@@ -21,6 +23,7 @@ pub(crate) struct RulesInForce {
     by_reach: Groups<Option<Text>, RuleRef>,
     blocks: Groups<NetworkKey, BlockEdge>,
     with_nodes: BTreeSet<RuleRef>,
+    pub(super) names: Names,
     /// Goes up when a rule comes or goes.
     pub revision: u64,
     /// Rule versions that were added or removed, and whose peers are not dirty yet.
@@ -60,6 +63,7 @@ impl RulesInForce {
             self.by_reach.insert(reach(&new), key);
             new.block_edges(key).into_iter().for_each(|(prefix, edge)| self.blocks.insert(prefix, edge));
             self.with_nodes.extend(new.node_selectors().next().map(|_| key));
+            self.names.add(key, &new);
             self.changed.push((key, new.clone()));
             self.revision += 1;
         }
@@ -72,6 +76,7 @@ impl RulesInForce {
             self.by_reach.remove(&reach(&old), &key);
             old.block_edges(key).iter().for_each(|(prefix, edge)| self.blocks.remove(prefix, edge));
             self.with_nodes.remove(&key);
+            self.names.remove(key, &old);
             self.changed.push((key, old));
             self.revision += 1;
         }
@@ -113,6 +118,7 @@ impl RulesInForce {
                 }
             }
         }
+        dirty.extend(mem::take(&mut self.names.dirty));
     }
 
     /// The rules with a block that covers the whole prefix.
@@ -159,6 +165,9 @@ impl<'a> PeerClassifier<'a> {
     /// `None` if the key needs no entry, because the prefix around it has the same class.
     pub(super) fn classify(&mut self, key: NetworkKey) -> Option<Signature> {
         let Self { rules, index, .. } = *self;
+        if [Patterns::EXACT, Patterns::WILDCARD].contains(&key.data.family) {
+            return rules.names.classify(key);
+        }
         let mut matching = self.matching_blocks(key);
         for labels in index.nodes.labels_at(&key) {
             let selects_node =
@@ -186,6 +195,6 @@ impl<'a> PeerClassifier<'a> {
             .collect();
         let around = key.parent().map(|parent| self.matching_blocks(parent)).unwrap_or_default();
         let differs = !class.iter().cloned().eq(around.into_iter().map(Match::plain));
-        differs.then(|| Signature { matches: class.into(), is_open: false })
+        differs.then(|| Signature { matches: class.into(), ..Signature::default() })
     }
 }

@@ -8,6 +8,7 @@ mod estimate;
 mod in_force;
 mod index;
 mod miss;
+mod names;
 mod nodes;
 mod pods;
 mod policies;
@@ -138,7 +139,8 @@ impl Policy {
             .any(|(namespace, pods)| *namespace == name.namespace && selects(pods, &pod.labels));
         let flag = |is_set, flag| if is_set { flag } else { 0 };
         let flags = flag(is_exempt, LocalPod::ANY_SOURCE) | flag(self.audit, LocalPod::SOURCE_AUDITED);
-        Some(LocalPod { flags, ..self.desired.pod(&self.index, interface)? })
+        let entry = self.desired.pod(&self.index, interface)?;
+        Some(LocalPod { flags: flags | entry.flags, ..entry })
     }
 
     fn pod_changes(&self, tables: &Tables) -> Vec<Change<InterfaceIndex, LocalPod>> {

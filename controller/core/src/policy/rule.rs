@@ -7,7 +7,7 @@ use tidegate_common::{NetworkKey, RuleId};
 
 use super::ports::prefixes;
 use crate::model::{
-    Action, Direction, Labels, Name, Operator, Peer, Pod, PolicyKind, Protocol, Rule, RulePort, Selector,
+    Action, Direction, DomainPattern, Labels, Name, Operator, Peer, Pod, PolicyKind, Protocol, Rule, RulePort, Selector,
     Text, Tier,
 };
 use crate::trie::network_key;
@@ -106,7 +106,7 @@ impl NamedRule {
 
     /// Whether both rules put addresses into the same peer classes.
     pub(super) fn classifies_like(&self, other: &Self) -> bool {
-        self.rule.peers == other.rule.peers && self.peer_port_names().eq(other.peer_port_names())
+        self.rule.peers == other.rule.peers && self.has_names() == other.has_names() && self.peer_port_names().eq(other.peer_port_names())
     }
 
     /// Whether pods outside the policy's namespace can be its peers.
@@ -126,10 +126,29 @@ impl NamedRule {
     }
 
     pub(super) fn node_selectors(&self) -> impl Iterator<Item = &Selector> {
-        self.peers().filter_map(|peer| match peer {
-            Peer::Nodes(selector) => Some(selector),
-            _ => None,
-        })
+        self.peers().filter_map(Peer::nodes)
+    }
+
+    pub(super) fn is_admin(&self) -> bool {
+        matches!(self.rank, Some((Tier::Admin, _)))
+    }
+
+    fn domain_names(&self) -> impl Iterator<Item = &Text> {
+        let may_have = self.is_admin() && self.action == Action::Allow && self.name.direction == Direction::Egress;
+        self.peers().filter(move |_| may_have).filter_map(Peer::domain_names).flatten()
+    }
+
+    pub(super) fn has_names(&self) -> bool {
+        self.domain_names().next().is_some()
+    }
+
+    pub(super) fn has_addresses(&self) -> bool {
+        self.rule.peers.is_none() || self.peers().any(|peer| peer.domain_names().is_none())
+    }
+
+    /// For each of its domain names, the [keys](DomainPattern::keys).
+    pub(super) fn pattern_keys(&self) -> impl Iterator<Item = Vec<NetworkKey>> {
+        self.domain_names().filter_map(|text| Some(text.parse::<DomainPattern>().ok()?.keys()))
     }
 
     pub(super) fn block_edges(&self, rule: RuleRef) -> Vec<(NetworkKey, BlockEdge)> {

@@ -65,6 +65,6 @@ impl Subject {
             }
         }
         matches.sort_unstable();
-        Some(Signature { matches: matches.into(), is_open })
+        Some(Signature { matches: matches.into(), is_open, is_for_names: false })
     }
 }

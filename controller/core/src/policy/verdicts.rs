@@ -6,7 +6,7 @@ use tidegate_common::{ClassId, MARK_EGRESS, MARK_INGRESS, RuleId, RuleKey, RuleM
 
 use super::ports::prefixes;
 use super::rule::NamedRule;
-use crate::model::{Action, Direction, Protocol, Tier};
+use crate::model::{Action, Direction, Protocol};
 use crate::trie::{Prefix, longest_match};
 
 pub(super) type Verdicts = BTreeMap<RuleKey, Verdict>;
@@ -19,6 +19,8 @@ pub(super) struct Grant<'a> {
     pub id: RuleId,
     pub rule: &'a NamedRule,
     pub named_ports: &'a [(Protocol, u16)],
+    /// See [`Verdict::level`].
+    pub level: u16,
 }
 
 /// Covers every entry of the pair.
@@ -35,12 +37,12 @@ pub(super) fn entries<'a>(pair: Pair, grants: impl Iterator<Item = Grant<'a>>) -
     }
     ordered.sort_by_key(|grant| (grant.rule.rank, &grant.rule.name));
     let (admin, baseline) =
-        ordered.split_at(ordered.partition_point(|grant| matches!(grant.rule.rank, Some((Tier::Admin, _)))));
+        ordered.split_at(ordered.partition_point(|grant| grant.rule.is_admin()));
     let tiers = [first_match(pair, admin), allowed, first_match(pair, baseline)];
 
     let mut entries = Verdicts::new();
     for &key in tiers.iter().flat_map(Verdicts::keys).collect::<BTreeSet<_>>() {
-        let verdict = deciding(&tiers, key);
+        let verdict = deciding(&tiers, key).at_level(lookup(&tiers[0], key).level());
         if verdict != lookup(&entries, key) {
             entries.insert(key, verdict);
         }
@@ -66,10 +68,7 @@ pub(super) fn allows_no_less(any: &Verdicts, first: &Verdicts, second: &Verdicts
         entries.iter().map(|(key, &verdict)| (RuleKey { data: blank(key.data), ..*key }, verdict)).collect()
     };
     let [first, second] = [first, second].map(|class| [class, any].map(without_ids));
-    let allows = |layers: &[Verdicts], key| {
-        let verdict = deciding(layers, key);
-        verdict.decides() && verdict.flags != Verdict::DENY
-    };
+    let allows = |layers: &[Verdicts], key| deciding(layers, key).allows();
     first
         .iter()
         .chain(&second)
@@ -83,7 +82,7 @@ fn first_match(pair: Pair, grants: &[Grant]) -> Verdicts {
     for grant in grants {
         for key in grant.keys(pair) {
             if longest_match(&entries, key).is_none() {
-                entries.insert(key, grant.verdict());
+                entries.insert(key, grant.verdict().at_level(grant.level));
             }
         }
     }

@@ -32,7 +32,10 @@ fn peer(peer: &Peer) -> String {
         Peer::Block { network, except } => {
             format!("{network} except {}", list(except, ", ", ToString::to_string))
         }
-        Peer::Nodes(nodes) => selected("nodes", nodes),
+        Peer::Nodes(nodes) => match peer.domain_names() {
+            Some(names) => list(names, ", ", ToString::to_string),
+            None => selected("nodes", nodes),
+        },
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use tidegate_core::model::{Event, Peer};
+use tidegate_core::model::Event;
 use tokio::sync::watch;
 
 use crate::Key;
@@ -14,7 +14,7 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(10);
 pub fn has_node_peer(event: &Event) -> bool {
     let Event::ClusterPolicy(_, _, Some(policy)) = event else { return false };
     let rules = policy.ingress.iter().chain(&policy.egress);
-    rules.flat_map(|ordered| ordered.rule.peers.iter().flatten()).any(|peer| matches!(peer, Peer::Nodes(_)))
+    rules.flat_map(|ordered| ordered.rule.peers.iter().flatten()).any(|peer| peer.nodes().is_some())
 }
 
 #[derive(Default)]

@@ -4,7 +4,7 @@
 use serde::Deserialize;
 use serde_json::Value;
 use tidegate_core::model::{
-    Action, ClusterPolicy, OrderedRule, Peer, PolicyKind, Rule, RulePort, Selector, Tier,
+    Action, ClusterPolicy, DomainPattern, OrderedRule, Peer, PolicyKind, Rule, RulePort, Selector, Tier,
 };
 
 use super::cluster_ports;
@@ -15,7 +15,8 @@ use super::selector::LabelSelector;
 
 const LAST_PRIORITY: i64 = 1_000;
 const POD_PEERS: &[&str] = &["namespaces", "pods"];
-const EGRESS_PEERS: &[&str] = &["namespaces", "pods", "nodes", "networks"];
+const EGRESS_PEERS: &[&str] = &["namespaces", "pods", "nodes", "networks", DOMAIN_NAMES];
+const DOMAIN_NAMES: &str = "domainNames";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -28,14 +29,14 @@ pub(super) struct Read {
     pub policy: ClusterPolicy,
     /// The first mistake.
     pub fault: Option<Fault>,
-    /// The first peer of a kind that we do not know, for which the API prescribes what to do.
+    /// The first peer that we do not know or that cannot count there, for which the API prescribes what to do.
     pub unsupported: Option<Fault>,
 }
 
 /// Fails if the subject, the tier or the priority cannot be read.
 pub(super) fn convert(kind: PolicyKind, name: &str, object: &Value, origin: Origin) -> Result<Read, Fault> {
     let unknown = origin.unknown_policy_fields();
-    let mut reader = Reader { kind, origin, unknown, fault: None, unsupported: None };
+    let mut reader = Reader { kind, tier: Tier::Admin, origin, unknown, fault: None, unsupported: None };
     let spec = &object["spec"];
     let fields: &[_] = match kind {
         PolicyKind::ClusterNetworkPolicy => &["tier", "priority", "subject", "ingress", "egress"],
@@ -50,6 +51,7 @@ pub(super) fn convert(kind: PolicyKind, name: &str, object: &Value, origin: Orig
     let blame = |fault| reader.fault.clone().unwrap_or(fault);
     let (tier, priority) = rank(kind, spec).map_err(blame)?;
     let (namespaces, pods) = reader.subject(&spec["subject"]).map_err(blame)?;
+    reader.tier = tier;
     let ingress = reader.rules("spec.ingress", "from", &spec["ingress"]);
     let egress = reader.rules("spec.egress", "to", &spec["egress"]);
     let policy = ClusterPolicy { tier, priority, namespaces, pods, ingress, egress, audited: false };
@@ -80,7 +82,6 @@ fn only_field<'a>(field: &str, value: &'a Value, known: &[&str]) -> Result<(&'a 
     let set: Vec<_> = value.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()).collect();
     match set[..] {
         [(name, value)] if known.contains(&name.as_str()) => Ok((name, value)),
-        [(name, _)] if name == "domainNames" => Err(Fault::new(field, "domainNames peers are not supported")),
         [(name, _)] => Err(Fault::new(field, format!("`{name}` is not one of {}", known.join(", ")))),
         _ => Err(Fault::new(field, format!("needs exactly one of {}", known.join(", ")))),
     }
@@ -88,6 +89,7 @@ fn only_field<'a>(field: &str, value: &'a Value, known: &[&str]) -> Result<(&'a 
 
 struct Reader {
     kind: PolicyKind,
+    tier: Tier,
     origin: Origin,
     unknown: Unknown,
     fault: Option<Fault>,
@@ -154,7 +156,7 @@ impl Reader {
             _ => &[("Allow", Action::Allow), ("Deny", Action::Deny)],
         };
         let action = required(&format!("{field}.action"), &rule["action"], actions);
-        let unreadable = match (self.traffic(field, side, rule), &action) {
+        let unreadable = match (self.traffic(field, side, rule, matches!(action, Ok(Action::Allow))), &action) {
             (Ok(rule), Ok(action)) => return OrderedRule { name, action: *action, rule },
             (Ok(rule), Err(fault)) => {
                 self.fault.get_or_insert(fault.clone().with_effect("the rule counts as Deny"));
@@ -176,7 +178,7 @@ impl Reader {
         OrderedRule { name, action, rule }
     }
 
-    fn traffic(&self, field: &str, side: &str, rule: &Value) -> Result<Rule, Unreadable> {
+    fn traffic(&mut self, field: &str, side: &str, rule: &Value, allows: bool) -> Result<Rule, Unreadable> {
         let is_newer = self.kind == PolicyKind::ClusterNetworkPolicy;
         let port_list = if is_newer { "protocols" } else { "ports" };
         let read_port = if is_newer { cluster_ports::protocol } else { cluster_ports::port };
@@ -202,9 +204,40 @@ impl Reader {
             if !POD_PEERS.contains(&name) && ports.iter().any(|port| matches!(port, RulePort::Named(..))) {
                 return Err(Fault::new(field, "may not be combined with a named port").into());
             }
-            peers.extend(self.peers(&field, name, value)?);
+            if name == DOMAIN_NAMES {
+                peers.extend(self.domain_names(&field, value, allows)?);
+            } else {
+                peers.extend(self.peers(&field, name, value)?);
+            }
         }
         Ok(Rule { peers: Some(peers), ports: (!ports.is_empty()).then_some(ports) })
+    }
+
+    /// In a rule that allows, what cannot count is left out, which fails closed and keeps the other peers.
+    fn domain_names(&mut self, field: &str, value: &Value, allows: bool) -> Result<Option<Peer>, Unreadable> {
+        if !allows {
+            return Err(Unreadable::UnknownPeer(Fault::new(field, "is only for rules that allow")));
+        }
+        if self.tier != Tier::Admin {
+            let fault = Fault::new(field, "is only for the Admin tier");
+            self.unsupported.get_or_insert(fault.with_effect("the peer matches no traffic"));
+            return Ok(None);
+        }
+        let names: Vec<String> = decode(field, value, self.unknown)?;
+        if names.is_empty() {
+            return Err(Fault::new(field, "needs a list with at least one item").into());
+        }
+        let mut patterns = Vec::new();
+        for (index, name) in names.iter().enumerate() {
+            match name.parse::<DomainPattern>() {
+                Ok(pattern) => patterns.push(pattern),
+                Err(error) => {
+                    let fault = Fault::new(&format!("{field}[{index}]"), error.to_string());
+                    self.unsupported.get_or_insert(fault.with_effect("the name matches no traffic"));
+                }
+            }
+        }
+        Ok((!patterns.is_empty()).then(|| Peer::of_domain_names(patterns)))
     }
 
     fn peers(&self, field: &str, name: &str, value: &Value) -> Result<Vec<Peer>, Fault> {

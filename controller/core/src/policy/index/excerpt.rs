@@ -91,7 +91,7 @@ impl Index {
         let has_node_peer = |(_, spec): &(_, &Spec)| {
             rules(spec)
                 .flat_map(|(_, rule)| rule.peers.iter().flatten())
-                .any(|it| matches!(it, Peer::Nodes(_)))
+                .any(|it| it.nodes().is_some())
         };
         if policies.iter().any(has_node_peer) {
             self.copy_nodes(to);

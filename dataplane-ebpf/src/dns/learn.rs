@@ -1,0 +1,146 @@
+//! Enters an answer's name and addresses in the pod's places, and chooses what gives way when those are full.
+
+use core::ops::ControlFlow;
+
+use bytemuck::Zeroable;
+use tidegate_common::dns::{Answer, Bucket, Buffer, Client, EVICTED, InUse, LearntName, Place, Term};
+use tidegate_common::{Address, ClassId};
+
+use crate::kernel::dns::{DNS_IN_USE, InKernel, Reading, bucket, name_at, put_name, write_link};
+use crate::kernel::maps::{count_slot, longest_match, policy_epoch};
+use crate::kernel::repeat;
+use crate::names;
+
+/// The places that a name may have. With half of a pod's names needed, all are once in 65,000 times.
+const PROBES: u32 = 16;
+
+/// What a place is worth: the start of its class, and the second in which its term ends.
+const EMPTY: u64 = 0;
+const SPARE: u64 = 1 << 32;
+const IN_USE: u64 = 2 << 32;
+const NEEDED: u64 = 3 << 32;
+/// It has this very name, or this address of it.
+const FOUND: u64 = 1;
+
+#[inline(always)]
+pub fn learn(client: &mut Client, buffer: &Buffer, reading: &mut Reading) -> Answer {
+    if reading.reader.addresses == 0 {
+        return Answer::Empty;
+    }
+    reading.is_lost = 0;
+    find_place_for_name(reading);
+    if reading.worth == FOUND || add_name(client, reading) {
+        learn_addresses(buffer, reading);
+    }
+    if reading.is_lost == 0 { Answer::Learnt } else { Answer::Lost }
+}
+
+#[inline(always)]
+fn consider(reading: &mut Reading, place: u32, term: &Term, held: InUse) {
+    let class = match term.needed_until {
+        until if until >= reading.now => NEEDED,
+        1.. if longest_match(&DNS_IN_USE, held).is_some() => IN_USE,
+        _ => SPARE,
+    };
+    let worth = class | u64::from(term.deadline.max(term.needed_until));
+    if worth < reading.worth {
+        (reading.worth, reading.place) = (worth, place);
+    }
+}
+
+/// Whether the cheapest place may be taken. A name that no rule lists is kept only to be shown.
+#[inline(always)]
+fn may_evict(reading: &Reading) -> bool {
+    if reading.worth >= IN_USE && reading.is_listed != 0 {
+        count_slot(EVICTED);
+    }
+    reading.worth < IN_USE || reading.is_listed != 0
+}
+
+#[inline(never)]
+fn find_place_for_name(reading: &mut Reading) {
+    (reading.name.link, reading.worth) = (reading.reader.question.digest(), u64::MAX);
+    repeat(PROBES, |probe| {
+        let (first, stride) = ((reading.name.link >> 32) as u32, reading.name.link as u32 >> 16 | 1);
+        let place = Place::of_name(reading.pod, first.wrapping_add(probe.wrapping_mul(stride)).into());
+        // No place is ever emptied, so the name cannot come after an empty one.
+        let worth = match name_at(place) {
+            None => EMPTY,
+            Some(known) if known.name.is(&reading.reader.question) => FOUND,
+            Some(other) => {
+                consider(reading, place.number, &other.term, InUse::new(reading.pod, other.link, &Address::NONE));
+                return ControlFlow::Continue(());
+            }
+        };
+        (reading.worth, reading.place) = (worth, place.number);
+        ControlFlow::Break(())
+    });
+}
+
+#[inline(never)]
+fn add_name(client: &mut Client, reading: &mut Reading) -> bool {
+    let name = &mut reading.name;
+    client.names += 1;
+    name.link = client.names * u64::from(LearntName::OF_A_POD) + u64::from(reading.place);
+    name.name.copy_from(&reading.reader.question);
+name.term = Term::zeroed();
+    name.patterns.fill::<InKernel>(&name.name);
+    reading.is_listed = (names::class_of(&name.patterns, policy_epoch()) != ClassId::NONE).into();
+    if !may_evict(reading) {
+        return false;
+    }
+    reading.is_lost = (!put_name(Place::new(reading.pod, reading.place), &reading.name)).into();
+    reading.is_lost == 0
+}
+
+#[inline(never)]
+fn learn_addresses(buffer: &Buffer, reading: &mut Reading) {
+    let Some(name) = name_at(Place::new(reading.pod, reading.place)) else { return };
+    reading.name.link = name.link;
+    reading.is_listed = (names::class_of(&name.patterns, policy_epoch()) != ClassId::NONE).into();
+    repeat(reading.reader.addresses, |place| {
+        let ttl;
+        (reading.address, ttl) = reading.reader.address(buffer, place);
+        reading.deadline = (reading.now + ttl).saturating_add(reading.grace).max(1);
+        name.term.extend(reading.deadline, reading.is_listed != 0);
+        match bucket(&Place::of_address(reading.pod, &reading.address), true) {
+            Some(bucket) => learn_address(bucket, reading),
+            None => reading.is_lost = 1,
+        }
+        ControlFlow::Continue(())
+    });
+}
+
+#[inline(always)]
+fn learn_address(bucket: &mut Bucket, reading: &mut Reading) {
+    (reading.worth, reading.namesakes) = (u64::MAX, 0);
+    repeat(Bucket::SLOTS as u32, |place| {
+        let Some(slot) = bucket.slots.get(place as usize) else { return ControlFlow::Break(()) };
+        let is_namesake = slot.address.is(&reading.address);
+        if slot.link != 0 && !(is_namesake && slot.link == reading.name.link) {
+            reading.namesakes += u32::from(is_namesake);
+            return ControlFlow::Continue(());
+        }
+        (reading.worth, reading.place) = (if slot.link == 0 { EMPTY } else { FOUND }, place);
+        ControlFlow::Break(())
+    });
+    if reading.worth != FOUND && (reading.worth != EMPTY || reading.namesakes >= Bucket::SLOTS_OF_AN_ADDRESS) {
+        reading.worth = u64::MAX;
+        repeat(Bucket::SLOTS as u32, |place| {
+            let Some(slot) = bucket.slots.get(place as usize) else { return ControlFlow::Break(()) };
+            if reading.namesakes < Bucket::SLOTS_OF_AN_ADDRESS || slot.link != 0 && slot.address.is(&reading.address) {
+                consider(reading, place, &slot.term, InUse::new(reading.pod, slot.link, &slot.address));
+            }
+            ControlFlow::Continue(())
+        });
+    }
+    let Some(slot) = bucket.slots.get_mut(reading.place as usize) else { return };
+    if reading.worth == FOUND {
+        slot.term.extend(reading.deadline, reading.is_listed != 0);
+    } else if may_evict(reading) {
+        write_link(&mut slot.link, 0);
+        (slot.address, slot.term.deadline, slot.term.needed_until) = (reading.address, reading.deadline, 0);
+        slot.term.extend(reading.deadline, reading.is_listed != 0);
+        write_link(&mut slot.link, reading.name.link);
+    }
+}
