@@ -59,7 +59,7 @@ fn good_enough(probe: u32) -> u32 {
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 pub fn insert<T: Table>(table: T, new: &FlowRecord, now: u32, search: &mut Search) -> Inserted {
     (search.hash, search.worth) = (hash_of(table, &new.request), UNEVICTABLE);
     T::repeat(PROBES, |probe| {

@@ -19,7 +19,7 @@ pub struct Answer {
     pub notes: Vec<String>,
     /// One for each backend of a Service and way to it, else just one.
     pub connections: Vec<Connection>,
-    /// Only from a running agent.
+    /// Only from a running agent, and not for a domain name that the client has yet to resolve.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kernel: Option<KernelCheck>,
 }

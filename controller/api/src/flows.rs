@@ -1,12 +1,13 @@
 //! Connections and verdicts, as `tidegate flows` prints them. A row comes with numbers, and gets its names last.
 
+use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 use tidegate_common::{DropReason, protocol};
 use tidegate_core::Decision;
 use tidegate_core::connection::{Connection, Verdict};
-use tidegate_core::model::{Direction, Protocol};
+use tidegate_core::model::{Direction, DomainName, Protocol};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -149,5 +150,14 @@ pub fn protocol_name(number: u8) -> String {
         Some(known) => known.as_str().into(),
         None if matches!(number, protocol::ICMP | protocol::ICMPV6) => "ICMP".into(),
         None => number.to_string(),
+    }
+}
+
+/// An address after its first name and the number of others, such as `api.example.com +1 (192.0.2.7)`.
+pub fn with_domains(address: impl Display, domains: &[DomainName]) -> String {
+    match domains {
+        [] => address.to_string(),
+        [only] => format!("{only} ({address})"),
+        [first, others @ ..] => format!("{first} +{} ({address})", others.len()),
     }
 }

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tidegate_core::connection::Verdict;
-use tidegate_core::model::Direction;
+use tidegate_core::model::{Direction, DomainName};
 
 /// Linux gives clients their ports from here on.
 pub const FIRST_EPHEMERAL_PORT: u16 = 32_768;
@@ -55,6 +55,12 @@ pub struct Path {
     pub policies: Vec<String>,
     /// The client is the pod's own node or the pod itself, which no NetworkPolicy can deny.
     pub exempt: bool,
+    /// The names that the client had learnt for an outside server, in order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub domains: Vec<DomainName>,
+    /// It is denied, or would be, because their answers had expired.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub answer_expired: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! The request and the answer of `plan`.
 
 use serde::{Deserialize, Serialize};
+use tidegate_core::model::DomainName;
 
 use crate::answer::Party;
 use crate::history::{self, Gap, Usage};
@@ -58,6 +59,8 @@ pub struct LostPath {
     pub effect: Effect,
     pub client: history::Party,
     pub server: history::Party,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub domains: Vec<DomainName>,
     pub protocol: String,
     pub port: u16,
     pub service: Option<String>,

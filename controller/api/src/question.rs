@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
-use tidegate_core::model::{Name, Protocol};
+use tidegate_core::model::{DomainName, Name, Protocol};
 use tidegate_core::text::parse_address;
 use tidegate_core::text::printable;
 
@@ -23,6 +23,8 @@ pub enum End {
     /// Or a workload or a Service. The name may start with a kind, as in `shop/service/web`.
     Pod(Name),
     Address(IpAddr),
+    /// Only a server can be one.
+    Domain(DomainName),
 }
 
 impl FromStr for End {
@@ -35,8 +37,15 @@ impl FromStr for End {
             let plausible = !namespace.is_empty() && !name.is_empty() && parse_address(namespace).is_none();
             plausible.then(|| Self::Pod(Name::new(namespace, name)))
         };
-        (parse_address(bare).map(Self::Address).or_else(pod))
-            .with_context(|| format!("{text:?} is neither NAMESPACE/POD nor an IP address"))
+        // No top-level domain is a number, so a mistyped address stays a mistake.
+        let domain = || {
+            let name: DomainName = text.parse().ok()?;
+            let is_plain = name.as_str().bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+            let (_, top) = name.as_str().rsplit_once('.')?;
+            (is_plain && !top.bytes().all(|byte| byte.is_ascii_digit())).then_some(Self::Domain(name))
+        };
+        (parse_address(bare).map(Self::Address).or_else(pod).or_else(domain))
+            .with_context(|| format!("{text:?} is neither NAMESPACE/POD nor an IP address, nor a domain name"))
     }
 }
 
@@ -45,6 +54,7 @@ impl fmt::Display for End {
         match self {
             Self::Pod(name) => f.write_str(&printable(&name.to_string())),
             Self::Address(address) => address.fmt(f),
+            Self::Domain(name) => name.fmt(f),
         }
     }
 }

@@ -261,6 +261,11 @@ impl Engine {
         self.policy.rules().all().map(|(key, rule)| (key.id, &rule.name))
     }
 
+    /// Whether one of [`Self::rules_in_force`] has `domainNames`.
+    pub fn has_domain_names(&self) -> bool {
+        self.policy.rules().has_names()
+    }
+
     /// Changes whenever [`Self::rules_in_force`] does.
     pub fn rules_revision(&self) -> u64 {
         self.policy.rules().revision

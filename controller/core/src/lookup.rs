@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use tidegate_common::{
     Address, ClassId, Frontend, FrontendKey, InterfaceIndex, LocalPod, RuleId, RuleKey, RuleMatch, SetId,
-    SlotKey, Staged, StagedPod, SubjectId, Verdict,
+    SlotKey, Staged, SubjectId, Verdict,
 };
 
 use crate::{Question, Tables};
@@ -105,12 +105,6 @@ impl Tables {
         let [enforced, audited] =
             subjects.map(|subject| (subject != SubjectId::NONE).then(|| self.decide_for(subject, question, names)));
         (enforced.unwrap_or(Decision::NotIsolated), audited)
-    }
-
-    /// The veths whose pods a `domainNames` rule selects.
-    pub fn learning_pods(&self) -> impl Iterator<Item = InterfaceIndex> {
-        let learns = |pod: &StagedPod| pod.at(self.epoch).flags & LocalPod::LEARNS_NAMES != 0;
-        self.policy_pods.iter().filter(move |(_, pod)| learns(pod)).map(|(&veth, _)| veth)
     }
 
     fn decide_for(&self, subject: SubjectId, question: &Question, names: &[DomainName]) -> Decision {

@@ -23,6 +23,7 @@ const LOOKUP_BATCH: u32 = 24;
 const UPDATE_BATCH: u32 = 26;
 
 const BATCH_ENTRIES: usize = 2048;
+const BATCH_BYTES: usize = 1 << 20;
 
 /// The part of `union bpf_attr` for one element.
 #[repr(C)]
@@ -302,8 +303,10 @@ impl RawMap {
     }
 
     pub fn visit(&self, mut visitor: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
-        let mut keys = vec![0; BATCH_ENTRIES * self.key_size];
-        let mut values = vec![0; BATCH_ENTRIES * self.value_size];
+        // A batch must have room for a whole bucket of a hash.
+        let batch = (BATCH_BYTES / self.value_size.max(1)).clamp(64, BATCH_ENTRIES);
+        let mut keys = vec![0; batch * self.key_size];
+        let mut values = vec![0; batch * self.value_size];
         // A bucket's number for a hash, a key for other maps.
         let mut position = vec![0_u8; self.key_size.max(size_of::<u32>())];
         let stopped_at = position.as_mut_ptr() as u64;
@@ -314,7 +317,7 @@ impl RawMap {
                 stopped_at,
                 keys: keys.as_mut_ptr() as u64,
                 values: values.as_mut_ptr() as u64,
-                count: BATCH_ENTRIES as u32,
+                count: batch as u32,
                 map: self.descriptor(),
                 ..BatchCall::default()
             };

@@ -9,9 +9,10 @@ use tidegate_api::plan::{Affected, Effect};
 use tidegate_common::protocol;
 use tidegate_core::connection::{Connection, State};
 use tidegate_core::model::{Direction, Name, Protocol};
-use tidegate_core::{Decision, Engine, Question};
+use tidegate_core::{Decision, Engine};
 
 use crate::explainer::{Explainer, decide, objection};
+use crate::question::Question;
 use crate::simulation::Simulation;
 
 /// Each costs a compilation of its policies, before and after.
@@ -43,14 +44,16 @@ pub(crate) fn affected(
         simulation.sync()?;
     }
 
-    let (before, after) = (&before.engine, &after.engine);
+    let (places, before, after) = (&before.places, &before.engine, &after.engine);
     let explainer = Explainer::new(after);
     // Only the client's hook knows the Service, and the server's may be the one that objects.
     let services: BTreeMap<_, _> =
         flows.iter().filter_map(|flow| Some((group_of(flow), services.get(&destination(flow)?)?))).collect();
     let mut groups: BTreeMap<_, (Affected, BTreeSet<u16>)> = BTreeMap::new();
     for flow in &flows {
-        for question in questions(before, flow, &remote) {
+        for connection in questions(before, flow, &remote) {
+            let learnt = places.memory(Some(connection.interface)).at(connection.peer)?;
+            let question = Question { connection, names: learnt.into_iter().map(|it| it.name).collect() };
             let Some(mut effect) = effect(before, after, flow, &question) else { continue };
             if effect == Effect::Cut && keeps_connections && flow.state != State::New {
                 effect = Effect::Kept;
@@ -95,9 +98,9 @@ fn is_open(flow: &Connection) -> bool {
 }
 
 /// At the pod's own veth, and at its peer's if that is on another node.
-fn questions(engine: &Engine, flow: &Connection, remote: &BTreeSet<Name>) -> impl Iterator<Item = Question> {
+fn questions(engine: &Engine, flow: &Connection, remote: &BTreeSet<Name>) -> impl Iterator<Item = tidegate_core::Question> {
     let port = port_of(flow, flow.server);
-    let here = flow.pod.map(|(interface, direction)| Question {
+    let here = flow.pod.map(|(interface, direction)| tidegate_core::Question {
         interface,
         direction,
         peer: flow.peer(),
@@ -107,14 +110,15 @@ fn questions(engine: &Engine, flow: &Connection, remote: &BTreeSet<Name>) -> imp
     let there = here.and_then(|here| {
         let interface = engine.veth_of(engine.pod_at(here.peer).filter(|pod| remote.contains(pod))?)?;
         let peer = if here.direction == Direction::Egress { flow.client.ip() } else { flow.server.ip() };
-        Some(Question { interface, direction: here.direction.opposite(), peer, ..here })
+        Some(tidegate_core::Question { interface, direction: here.direction.opposite(), peer, ..here })
     });
     here.into_iter().chain(there)
 }
 
 fn effect(before: &Engine, after: &Engine, flow: &Connection, question: &Question) -> Option<Effect> {
-    let reversed =
-        Question { direction: question.direction.opposite(), port: port_of(flow, flow.client), ..*question };
+    let mut reversed = question.clone();
+    reversed.connection.direction = question.direction.opposite();
+    reversed.connection.port = port_of(flow, flow.client);
     let allows = |engine, with_audited: bool| {
         let passes = |question| {
             let (enforced, audited) = decide(engine, question);

@@ -6,10 +6,11 @@ use tidegate_api::answer;
 use tidegate_common::DropReason;
 use tidegate_core::connection::VerdictEvent;
 use tidegate_core::model::Name;
-use tidegate_core::{Decision, Engine, Question};
+use tidegate_core::{Decision, Engine};
 use tidegate_datapath::bpf::DryRun;
 
 use crate::explainer::{decide, rule_label};
+use crate::question::Question;
 use crate::route::{Route, Target};
 use crate::ways::Way;
 

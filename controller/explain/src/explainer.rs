@@ -4,8 +4,9 @@ use tidegate_api::answer::{Explanation, Miss};
 use tidegate_common::RuleId;
 use tidegate_core::connection::Verdict;
 use tidegate_core::model::{Name, PolicyKind, Tier};
-use tidegate_core::{Decision, Engine, PolicyView, Question, RuleName};
+use tidegate_core::{Decision, Engine, PolicyView, RuleName};
 
+use crate::question::Question;
 use crate::route::{Route, Target};
 use crate::ways::Way;
 
@@ -14,16 +15,13 @@ const ALIKE_WAYS: usize = 3;
 
 /// What is enforced, and what would be if audited policies were.
 pub(crate) fn decide(engine: &Engine, question: &Question) -> (Decision, Option<Decision>) {
-    let (tables, &Question { interface, direction, peer, protocol, port }) = (engine.tables(), question);
+    let (enforced, audited) = engine.tables().decide(question, &question.names);
     let is_hairpin = is_hairpin(engine, question);
     let spare = |decision| match decision {
         Decision::Marked(_) | Decision::Denied if is_hairpin => Decision::NotIsolated,
         other => other,
     };
-    (
-        spare(tables.verdict(interface, direction, peer, protocol, port)),
-        tables.audited_verdict(interface, direction, peer, protocol, port).map(spare),
-    )
+    (spare(enforced), audited.map(spare))
 }
 
 /// A pod's connection to itself through a Service. Only a cluster policy's `Deny` applies to it.
@@ -118,8 +116,11 @@ impl<'a> Explainer<'a> {
             (explanation.policy, explanation.rule) =
                 (Some(rule.name.policy.to_string()), Some(rule.name.index));
         }
-        let tiers = if decision == Decision::NotIsolated {
-            &[Tier::Admin, Tier::Baseline][..]
+        let tiers: &[Tier] = if decision == Decision::NotIsolated {
+            &[Tier::Admin, Tier::Baseline]
+        } else if explanation.tier.as_deref() == Some(Tier::Admin.as_str()) {
+            // A name may have decided before the `Pass` that its address matches.
+            &[]
         } else {
             &[Tier::Admin]
         };

@@ -5,6 +5,7 @@
 mod balancing;
 mod change;
 mod cuts;
+mod domains;
 pub mod draft;
 pub mod dry_run;
 mod explainer;
@@ -17,6 +18,7 @@ mod lost_paths;
 mod nodes;
 mod offline;
 mod passage;
+mod question;
 pub mod refusals;
 mod route;
 mod simulation;

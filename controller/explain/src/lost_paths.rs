@@ -8,10 +8,11 @@ use tidegate_api::history::{Entry, History, Party, Usage, Workload};
 use tidegate_api::plan::{Effect, LostPath};
 use tidegate_common::protocol;
 use tidegate_core::connection::Verdict;
-use tidegate_core::model::{Direction, Event, Name, NamedPort, Pod, Protocol};
-use tidegate_core::{Decision, Engine, Question};
+use tidegate_core::model::{Direction, DomainName, Event, Name, NamedPort, Pod, Protocol};
+use tidegate_core::{Decision, Engine};
 
 use crate::explainer::{Explainer, decide, objection};
+use crate::question::Question;
 use crate::route::Places;
 use crate::simulation::Simulation;
 
@@ -23,6 +24,7 @@ type Ends<'a> = (&'a Party, &'a Party, &'a str, u16, bool);
 
 struct Used<'a> {
     ends: Ends<'a>,
+    domains: &'a [DomainName],
     service: Option<&'a String>,
     usage: Usage,
 }
@@ -70,18 +72,23 @@ pub(crate) fn lost_paths<'a>(
         let explainer = Explainer::new(after);
         for path in paths {
             let questions = cast.questions(before, path);
-            let at = |peer| Vec::from_iter(questions.iter().map(|it| Question { peer, ..*it }));
+            let at = |peer| {
+                let mut questions = questions.clone();
+                questions.iter_mut().for_each(|it| it.connection.peer = peer);
+                questions
+            };
             let others = [path.ends.0, path.ends.1].into_iter().flat_map(edges).map(at);
             let all = Vec::from_iter([questions.clone()].into_iter().chain(others));
             let effects = all.iter().filter_map(|questions| effect(before, after, questions));
             let Some((effect, question)) = effects.min_by_key(|(effect, _)| *effect) else { continue };
-            let Used { ends: (client, server, protocol, port, _), service, usage } = *path;
+            let Used { ends: (client, server, protocol, port, _), domains, service, usage } = *path;
             let reason = objection(&explainer.explain(question), question.direction.as_str());
             let (client, server, protocol) = (client.clone(), server.clone(), protocol.into());
             lost.push(LostPath {
                 effect,
                 client,
                 server,
+                domains: domains.into(),
                 protocol,
                 port,
                 service: service.cloned(),
@@ -104,14 +111,14 @@ fn edges(party: &Party) -> Vec<IpAddr> {
 
 /// Each path that carried traffic, once. Two local pods' hooks have both counted its connections.
 fn used(history: &History) -> Vec<Used<'_>> {
-    let mut by_end = BTreeMap::<(Ends, Direction), Used>::new();
+    let mut by_end = BTreeMap::<((Ends, &[DomainName]), Direction), Used>::new();
     for Entry { path, usage } in
         history.paths.iter().filter(|it| it.path.verdict != Verdict::Deny && !it.path.exempt)
     {
         let ends =
             (&path.client, &path.server, path.protocol.as_str(), path.port, usage.server_address.is_ipv6());
-        let sum = by_end.entry((ends, path.direction)).and_modify(|sum| sum.usage.add(*usage));
-        let sum = sum.or_insert(Used { ends, service: None, usage: *usage });
+        let sum = by_end.entry(((ends, &path.domains), path.direction)).and_modify(|sum| sum.usage.add(*usage));
+        let sum = sum.or_insert(Used { ends, domains: &path.domains, service: None, usage: *usage });
         sum.service = sum.service.or(path.service.as_ref());
     }
     // Egress comes last, and knows the Service.
@@ -171,7 +178,8 @@ impl<'a> Cast<'a> {
             (pod.and_then(|(name, _)| engine.veth_of(name)), direction, pod.map_or(address, |it| it.1))
         });
         let question = |((veth, direction, _), (_, _, peer)): ((Option<_>, _, _), (_, _, _))| {
-            Some(Question { interface: veth?, direction, peer, protocol, port })
+            let connection = tidegate_core::Question { interface: veth?, direction, peer, protocol, port };
+            Some(Question { connection, names: path.domains.into() })
         };
         // A pod that nobody could name would be judged as a stranger.
         let is_known = |party: &Party| *party != Party::UnknownPod;

@@ -82,6 +82,7 @@ impl Offline<'_> {
             let client = match &question.from {
                 End::Pod(name) => Some(name),
                 End::Address(address) => simulation.engine.pod_at(*address),
+                End::Domain(_) => None,
             };
             let placement = client.and_then(|pod| world.places.pods.get(pod)).filter(|_| node_matters);
             by_node.entry(placement.map(|placement| placement.node.as_str())).or_default().push(index);

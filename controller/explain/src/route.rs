@@ -2,13 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use tidegate_api::question::{End, Question};
+use tidegate_common::InterfaceIndex;
 use tidegate_core::Engine;
+use tidegate_datapath::bpf::Dns;
 use tidegate_core::model::{Family, Name, Protocol, Text};
 use tidegate_kube::{Key, Kind, Placement};
 
+use crate::domains::{Domains, Memory};
 use crate::nodes::Nodes;
 use crate::passage::Passage;
 use crate::workloads;
@@ -22,6 +26,8 @@ pub struct Places {
     /// Whether `pods` come from a running agent, which knows only those of its own node.
     pub is_live: bool,
     pub nodes: Nodes,
+    /// A running agent's.
+    pub dns: Option<Arc<Dns>>,
 }
 
 /// One end of a connection.
@@ -54,13 +60,22 @@ pub struct Route {
     /// The cluster's Nodes are not listed, and could change the answer.
     pub lacks_nodes: bool,
     pub(crate) passage: Passage,
+    pub(crate) domains: Domains,
 }
 
 impl Places {
     pub fn route(&self, engine: &Engine, Question { from, to, port }: &Question) -> Result<Route> {
         let mut notes = Vec::new();
         let sources = self.hosts(engine, from, false, &mut notes)?;
-        let destinations = self.hosts(engine, to, true, &mut notes)?;
+        let memory = self.memory(sources.first().and_then(|it| engine.veth_of(it.pod.as_ref()?)));
+        let domain = if let End::Domain(name) = to { Some(name) } else { None };
+        let destinations = match domain {
+            Some(name) => {
+                let families = Vec::from_iter(sources.iter().map(|it| Family::of(it.address)));
+                memory.resolve(name, &families, &mut notes)?.into_iter().map(|it| Host::at(engine, it)).collect()
+            }
+            None => self.hosts(engine, to, true, &mut notes)?,
+        };
         let mut pairs =
             sources.iter().flat_map(|source| destinations.iter().map(move |other| (source, other)));
         let (source, destination) = (pairs
@@ -76,8 +91,14 @@ impl Places {
             notes,
             lacks_nodes: false,
             passage: Passage::default(),
+            domains: Domains::default(),
         };
         self.balance(engine, &mut route);
+        if route.service.is_none() || route.passage.is_relayed {
+            route.domains = memory.domains(route.destination, domain, &mut route.notes)?;
+        } else if domain.is_some() {
+            route.notes.push("A domain name allows no Service's address: policy sees the backends.".into());
+        }
         if matches!(to, End::Pod(_)) && destination.pod.is_none() && route.service.is_none() {
             bail!("Service {to} has no port {port}");
         }
@@ -86,6 +107,10 @@ impl Places {
             route.notes.push(note.into());
         }
         Ok(route)
+    }
+
+    pub(crate) fn memory(&self, veth: Option<InterfaceIndex>) -> Memory<'_> {
+        Memory(self.dns.as_deref().zip(veth))
     }
 
     /// One for each address of the end.
@@ -98,6 +123,7 @@ impl Places {
     ) -> Result<Vec<Host>> {
         let name = match end {
             End::Address(address) => return Ok(vec![Host::at(engine, *address)]),
+            End::Domain(name) => bail!("{name} is a domain name, which only a server can be; a pod is NAMESPACE/POD"),
             End::Pod(name) => name,
         };
         let key = self.find(engine, name)?;
@@ -214,6 +240,11 @@ impl Host {
 }
 
 impl Route {
+    /// Whether the verdict is for after a lookup, so that the kernel cannot confirm it yet.
+    pub fn assumes_lookup(&self) -> bool {
+        self.domains.is_assumed
+    }
+
     pub fn pods(&self) -> impl Iterator<Item = &Name> {
         self.targets
             .iter()

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tidegate_api::history::{Entry, History, Party, Workload};
 use tidegate_core::connection::Verdict;
-use tidegate_core::model::Direction;
+use tidegate_core::model::{Direction, DomainName};
 
 /// Connections from one party to one port of another.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Link<'a> {
     pub(crate) client: &'a Party,
     pub(crate) server: &'a Party,
+    pub(crate) domains: &'a [DomainName],
     pub(crate) protocol: &'a str,
     pub(crate) port: u16,
 }
@@ -62,7 +63,7 @@ pub(crate) fn links(history: &History) -> BTreeMap<Link<'_>, Records<'_>> {
         history.paths.iter().filter(|it| !it.path.exempt || it.path.client.workload().is_some())
     {
         let link =
-            Link { client: &path.client, server: &path.server, protocol: &path.protocol, port: path.port };
+            Link { client: &path.client, server: &path.server, domains: &path.domains, protocol: &path.protocol, port: path.port };
         let records = links.entry(link).or_default();
         records.services.extend(path.service.as_deref());
         let end =

@@ -3,9 +3,10 @@
 use std::net::IpAddr;
 
 use tidegate_core::model::{Direction, Text};
-use tidegate_core::{Engine, Question};
+use tidegate_core::Engine;
 
 use crate::passage::{Gateway, Passage};
+use crate::question::Question;
 use crate::route::{Host, Route, Target};
 
 pub struct Way {
@@ -118,6 +119,7 @@ impl Route {
         if at.address == peer && self.service.is_none() {
             return Err("a pod can always reach itself");
         }
-        Ok(Question { interface, direction, peer, protocol: self.protocol as u8, port })
+        let connection = tidegate_core::Question { interface, direction, peer, protocol: self.protocol as u8, port };
+        Ok(Question { connection, names: self.domains.names.clone() })
     }
 }

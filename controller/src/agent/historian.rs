@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp};
 use tidegate_api::history::{Entry, History};
-use tidegate_datapath::bpf::{Counters, Paths, Sighting, uptime};
+use tidegate_datapath::bpf::{Counters, Dns, Paths, Sighting, uptime};
 
 use super::engine_reader::EngineReader;
 use super::shared::Shared;
@@ -67,6 +67,7 @@ impl Historian {
             store: Store::new(&options.proxy.node_name, now),
             waiting: VecDeque::new(),
             paths: Arc::new(Paths::open(pin_dir)?),
+            dns: Arc::new(Dns::open(pin_dir)?),
             counters: Counters::open(pin_dir)?,
             last: Checkpoint { saved: now, is_last: false, lost: 0 },
             state_dir: options.folders.state_dir.clone(),
@@ -123,6 +124,7 @@ struct Keeper {
     /// Entries with an end that is no known pod, and since when.
     waiting: VecDeque<(Timestamp, Entry)>,
     paths: Arc<Paths>,
+    dns: Arc<Dns>,
     counters: Counters,
     /// As of the last look at the kernel.
     last: Checkpoint,
@@ -213,11 +215,13 @@ impl Keeper {
 
     /// Runs `work` on the sync loop.
     fn name<T: Send + 'static>(&self, work: impl FnOnce(&mut Namer) -> T + Send + 'static) -> Result<T> {
-        let departures = self.departures.clone();
+        let (departures, dns) = (self.departures.clone(), self.dns.clone());
         self.reader.read(move |engine| {
             let mut departures = departures.lock().unwrap_or_else(PoisonError::into_inner);
             departures.expire(now());
-            work(&mut Namer::new(engine, &departures))
+            let mut namer = Namer::new(engine, &departures);
+            namer.dns = Some(&dns);
+            work(&mut namer)
         })
     }
 

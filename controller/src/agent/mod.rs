@@ -11,6 +11,7 @@ mod historian;
 mod inbox;
 pub(crate) mod index;
 pub(crate) mod once;
+mod resolvers;
 mod serve;
 mod shared;
 mod standby;
@@ -25,7 +26,7 @@ use anyhow::{Context, Result};
 use tidegate_api::command::Call;
 use tidegate_api::server::Listener;
 use tidegate_core::Problems;
-use tidegate_datapath::bpf::FlowTable;
+use tidegate_datapath::bpf::{Dns, FlowTable};
 use tidegate_datapath::host;
 use tidegate_kube::{Update, cluster, manifests};
 use tokio::signal::unix::{SignalKind, signal};
@@ -78,7 +79,7 @@ pub async fn run(options: Options) -> Result<()> {
             keeps_history.then(|| Historian::start(&options, reads.reader(), shared.clone())).transpose()?;
         let (flows, historian) = (FlowTable::open(pin_dir)?, history.as_ref().map(|it| it.0.clone()));
         tasks.spawn(flow_sweep::keep_sweeping(
-            flows,
+            (flows, Dns::open(pin_dir)?),
             reads.reader(),
             historian.clone(),
             period,

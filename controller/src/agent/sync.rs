@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use super::devices::Devices;
 use super::enforcement::Enforcement;
 use super::index::Index;
+use super::resolvers::Resolvers;
 use super::shared::Shared;
 use super::writer::{Reading, Writer};
 use crate::config::Options;
@@ -21,6 +22,7 @@ pub struct Syncer<'a> {
     pub index: Index<'a>,
     pub devices: Devices<'a>,
     pub writer: Writer,
+    pub resolvers: Resolvers,
     pub enforcement: Enforcement,
 }
 
@@ -36,7 +38,7 @@ impl<'a> Syncer<'a> {
         let mut index = Index::new(options, engine, &shared)?;
         let devices = Devices::adopt(options, programs, network, &mut index, shared.clone())?;
         let enforcement = Enforcement::new(shared.metrics.clone());
-        Ok(Self { options, shared, index, devices, writer, enforcement })
+        Ok(Self { options, shared, index, devices, writer, resolvers: Resolvers::open(options)?, enforcement })
     }
 
     /// Whether [`Self::reconcile`] has work. Until every source has listed, the maps are more complete than the index.
@@ -83,7 +85,14 @@ impl<'a> Syncer<'a> {
     }
 
     fn write(&mut self) {
+        // Before, so that a rule finds its resolver. After, since the part may have observed that Service or the rule.
+        self.follow_resolvers();
         self.writer.write_part(&mut self.index, self.devices.topology());
+        self.follow_resolvers();
+    }
+
+    fn follow_resolvers(&mut self) {
+        self.resolvers.follow(self.options, self.index.engine(), &self.shared);
     }
 
     /// Whether nothing is left to do or to retry.
@@ -121,6 +130,8 @@ impl<'a> Syncer<'a> {
         }
         self.shared.metrics.drift.checked(hooks);
         self.index.followers.router.check();
+        self.resolvers.doubt();
+        self.follow_resolvers();
     }
 
     pub fn unenforced_pods(&self) -> BTreeSet<Unenforced> {

@@ -37,6 +37,9 @@ pub struct Options {
     /// Allow only the DNS traffic that was seen, instead of UDP and TCP for every workload
     #[arg(long)]
     no_dns: bool,
+    /// Allow outside servers by the domain names that were learnt for them, in ClusterNetworkPolicies
+    #[arg(long)]
+    domain_names: bool,
 }
 
 pub fn run(Args { namespaces, options, folders }: &Args) -> Result<()> {
@@ -47,9 +50,9 @@ pub fn run(Args { namespaces, options, folders }: &Args) -> Result<()> {
 
 /// No `namespaces` means all.
 pub fn print(options: &Options, namespaces: &[String], history: &History) -> Result<()> {
-    let Options { audit, include_denied, no_dns, .. } = *options;
+    let Options { audit, include_denied, no_dns, domain_names, .. } = *options;
     let Draft { yaml, warnings } =
-        Draft::new(history, Settings { namespaces, audit, include_denied, no_dns })?;
+        Draft::new(history, Settings { namespaces, audit, include_denied, no_dns, domain_names })?;
     warn_of_gaps(&history.gaps);
     for warning in warnings.iter().take(SHOWN_WARNINGS) {
         eprintln!("tidegate: {warning}");

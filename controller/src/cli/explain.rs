@@ -16,7 +16,7 @@ use crate::config::Folders;
 
 const EXAMPLES: &str = "Examples:
   sudo tidegate explain --from shop/client --to shop/service/web --port 80/TCP
-  tidegate explain --manifests ./deploy --from shop/deployment/client --to 203.0.113.7 --port 443
+  tidegate explain --manifests ./deploy --from shop/deployment/client --to api.example.com --port 443
   tidegate explain --manifests ./deploy --probes probes.tsv";
 
 #[derive(Debug, clap::Args)]
@@ -25,8 +25,8 @@ pub struct Args {
     /// The client: a pod, a workload or an address
     #[arg(long, value_name = "NS/POD|IP", required_unless_present = "probes")]
     from: Option<End>,
-    /// The server: a pod, a workload, NS/service/NAME, or any address, a Service's included
-    #[arg(long, value_name = "NS/POD|IP", required_unless_present = "probes")]
+    /// The server: a pod, a workload, NS/service/NAME, a domain name, or any address, a Service's included
+    #[arg(long, value_name = "NS/POD|DOMAIN|IP", required_unless_present = "probes")]
     to: Option<End>,
     /// The destination port, with TCP (the default), UDP or SCTP
     #[arg(long, value_name = "80/TCP", required_unless_present = "probes")]

@@ -1,5 +1,6 @@
 //! `tidegate flows`.
 
+mod attributed;
 mod filter;
 mod isolation;
 pub mod lines;
@@ -11,10 +12,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
 pub use filter::Filter;
-pub use isolation::Attributed;
+pub use attributed::Attributed;
 use tidegate_api::flows::{BATCH, News, Poll, Row};
 use tidegate_api::{Client, command};
-use tidegate_datapath::bpf::{FlowTable, LEASE};
+use tidegate_datapath::bpf::{Dns, FlowTable, LEASE};
 
 use super::Query;
 use super::history::Period;
@@ -66,11 +67,13 @@ fn list(Args { query, limit, filter, .. }: &Args) -> Result<()> {
     let limit = limit.map_or(LISTED_ROWS, NonZeroUsize::get);
     let (mut rows, mut batch, mut matches, mut named) = (Vec::new(), Vec::new(), 0, Ok(()));
     let knows_isolation = isolation::is_known(&query.client(), filter.has_policy());
+    let dns = learnt_names(query);
     let mut sift = |batch: &mut Vec<Attributed>| {
         if named.is_ok() {
             named = fill_in_names(&query.client(), batch, knows_isolation);
         }
         batch.retain(|row| filter.admits(row));
+        dns.iter().for_each(|dns| batch.iter_mut().for_each(|row| row.fill_in_domains(dns)));
         matches += batch.len();
         rows.extend(batch.drain(..).take(limit - rows.len()));
     };
@@ -102,7 +105,7 @@ fn list(Args { query, limit, filter, .. }: &Args) -> Result<()> {
 }
 
 fn follow(Args { query, limit, filter, .. }: &Args) -> Result<()> {
-    let client = query.client();
+    let (client, dns) = (query.client(), learnt_names(query));
     let knows_isolation = isolation::is_known(&client, filter.has_policy());
     let (mut since, mut room, mut last_poll) =
         (None, limit.map_or(usize::MAX, NonZeroUsize::get), Instant::now());
@@ -124,6 +127,7 @@ fn follow(Args { query, limit, filter, .. }: &Args) -> Result<()> {
 
         let mut rows = Vec::from_iter(rows.into_iter().map(Attributed::from));
         fill_in_names(&client, &mut rows, knows_isolation)?;
+        dns.iter().for_each(|dns| rows.iter_mut().for_each(|row| row.fill_in_domains(dns)));
         let mut text = String::new();
         for row in rows.iter().filter(|row| filter.admits(row)).take(room) {
             text += &if query.output.format == Format::Json {
@@ -139,6 +143,11 @@ fn follow(Args { query, limit, filter, .. }: &Args) -> Result<()> {
         }
         std::thread::sleep(POLL_PERIOD.saturating_sub(last_poll.elapsed()));
     }
+}
+
+/// An agent of the last release has no such maps.
+fn learnt_names(query: &Query) -> Option<Dns> {
+    Dns::open(&query.folders.pin_dir).ok()
 }
 
 fn fill_in_names(client: &Client, rows: &mut [Attributed], knows_isolation: bool) -> Result<()> {

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use tidegate_api::command::Command;
+use tidegate_api::flows::with_domains;
 use tidegate_api::plan::{Affected, Change, Effect, Forecast, LostPath, MapCost};
 use tidegate_api::{Client, MAX_REQUEST_BYTES, command};
 use tidegate_core::text::printable;
@@ -173,13 +174,13 @@ pub fn text(forecast: &Forecast) -> impl Display {
 fn history_table(lost: &[LostPath]) -> Table {
     let mut table =
         Table::new(["FATE", "COUNT", "LAST USED", "CLIENT", "SERVER", "PORT", "SERVICE", "REASON"]);
-    for LostPath { effect, client, server, protocol, port, service, usage, reason } in lost {
+    for LostPath { effect, client, server, domains, protocol, port, service, usage, reason } in lost {
         table.row([
             if *effect == Effect::Cut { "denied" } else { "would drop" }.into(),
             usage.count.to_string(),
             paths::ago(Timestamp::now().duration_since(usage.last).as_secs()),
             client.to_string(),
-            server.to_string(),
+            with_domains(server, domains),
             paths::port(protocol, *port),
             service.clone().unwrap_or("-".into()),
             reason.clone(),

@@ -1,11 +1,14 @@
 //! The agent's flags for network policy.
 
+use std::net::IpAddr;
+use std::time::Duration;
+
 use clap::ArgAction;
 use tidegate_common::Settings;
 use tidegate_core::model::{Operator, Requirement, Selector, Text};
-use tidegate_kube::check_label;
+use tidegate_kube::{check_label, parse_address};
 
-use super::proxy::parse_switch;
+use super::proxy::{parse_duration, parse_switch};
 
 const HEADING: &str = "Network policy";
 
@@ -38,6 +41,16 @@ pub struct PolicyOptions {
     #[arg(long = "policy-mark-bits", value_name = "EGRESS,INGRESS", value_parser = parse_bits)]
     #[arg(help_heading = HEADING)]
     pub mark_bits: Option<[u32; 2]>,
+
+    /// A resolver whose answers count for `domainNames`; repeatable [default: the ClusterIPs of kube-system/kube-dns]
+    #[arg(long = "dns-server", value_name = "ADDRESS", value_delimiter = ',', value_parser = parse_server)]
+    #[arg(help_heading = HEADING)]
+    pub dns_servers: Vec<IpAddr>,
+
+    /// How long after its TTL an answer still allows new connections
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
+    #[arg(help_heading = HEADING)]
+    pub dns_grace: Duration,
 }
 
 impl PolicyOptions {
@@ -48,6 +61,10 @@ impl PolicyOptions {
         let [egress_mark, ingress_mark] = self.mark_bits.unwrap_or_default();
         Settings { flags, egress_mark, ingress_mark, ..Settings::DEFAULT }
     }
+}
+
+fn parse_server(text: &str) -> Result<IpAddr, &'static str> {
+    parse_address(text.trim()).ok_or("expected an IP address with no port, as in a pod's resolv.conf")
 }
 
 /// Only masks in hexadecimal, so that `4,8` is not taken for bit numbers by one reader and masks by another.

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use tidegate_api::flows::protocol_name;
 use tidegate_api::history::{Entry, FIRST_EPHEMERAL_PORT, Party, Path, Usage, Workload};
-use tidegate_common::DropReason;
+use tidegate_common::{DropReason, InterfaceIndex};
 use tidegate_core::connection::{Connection, Verdict};
-use tidegate_core::model::{Direction, Name, Pod, Protocol};
+use tidegate_core::model::{Direction, DomainName, Name, Pod, Protocol};
 use tidegate_core::{Decision, Engine};
-use tidegate_datapath::bpf::Sighting;
+use tidegate_datapath::bpf::{Dns, Sighting};
 
 /// Controllers make these up for each revision or run. With them, every rollout would be a new workload.
 const MADE_UP_LABELS: [&str; 6] = [
@@ -64,12 +64,13 @@ impl Departures {
 pub struct Namer<'a> {
     engine: &'a Engine,
     departures: &'a Departures,
+    pub dns: Option<&'a Dns>,
     workloads: BTreeMap<&'a Name, Arc<Workload>>,
 }
 
 impl<'a> Namer<'a> {
     pub fn new(engine: &'a Engine, departures: &'a Departures) -> Self {
-        Self { engine, departures, workloads: BTreeMap::new() }
+        Self { engine, departures, dns: None, workloads: BTreeMap::new() }
     }
 
     /// `boot` is when the monotonic clock began. `None` for traffic that stays on the pod's link, such as MLD.
@@ -121,6 +122,10 @@ impl<'a> Namer<'a> {
             policies.extend(to_blame.map(|(name, _)| name.to_string()));
         }
         let service = Protocol::from_number(protocol).and_then(|it| self.engine.service_at(destination, it));
+        let domains = match (&server, direction) {
+            (Party::Block(_), Direction::Egress) => self.domains(veth, sighting),
+            _ => Vec::new(),
+        };
         let path = Path {
             client,
             server,
@@ -133,8 +138,18 @@ impl<'a> Namer<'a> {
             rule: rule.map(|rule| rule.to_string()),
             policies,
             exempt: connection.is_exempt,
+            domains,
+            answer_expired: connection.has_expired_answer(),
         };
         Some(Entry { path, usage })
+    }
+
+    /// An answer that had expired names only what it did allow or would have: an older connection, or a denied one.
+    fn domains(&self, veth: InterfaceIndex, Sighting { connection, count, first, .. }: &Sighting) -> Vec<DomainName> {
+        let learnt = self.dns.and_then(|dns| dns.names_at(veth, connection.server.ip()).ok()).unwrap_or_default();
+        let counts_expired = *count == 0 || connection.has_expired_answer();
+        let names = learnt.into_iter().filter(|it| counts_expired || it.deadline >= *first).map(|it| it.name);
+        BTreeSet::from_iter(names).into_iter().collect()
     }
 
     /// For entries of the flow table. One that was first seen in mid-stream counts both ways, if nothing tells its server.
@@ -173,6 +188,9 @@ impl<'a> Namer<'a> {
             {
                 *party = holder;
             }
+        }
+        if path.server.workload().is_some() {
+            path.domains.clear();
         }
     }
 

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
 use tidegate_api::history::{Entry, Gap, History, Party, Path, Usage, Workload};
 use tidegate_core::connection::Verdict;
-use tidegate_core::model::Direction;
+use tidegate_core::model::{Direction, DomainName};
 
 pub const RETENTION: SignedDuration = SignedDuration::from_hours(24);
 /// A path's size is that of its line in the file, which is more than it takes in memory.
@@ -49,8 +49,9 @@ struct Totals {
 /// Who pays for a path: the client's namespace, or else the server's. Denied paths are paid for apart, so that a
 /// scan cannot push out the paths that work.
 type Owner = (String, bool);
-/// The pod whose hook saw a path, in which direction, its protocol and port, and whether it was denied.
-type Side = (Party, Direction, String, u16, bool);
+/// The pod whose hook saw a path, in which direction, its protocol and port, whether it was denied, and
+/// the server's names. So a name whose addresses rotate widens no other's.
+type Side = (Party, Direction, String, u16, bool, Vec<DomainName>);
 
 fn owner(path: &Path) -> Owner {
     let workload = path.client.workload().or(path.server.workload());
@@ -65,7 +66,7 @@ fn side(path: &Path) -> Option<Side> {
     };
     let is_denied = path.verdict == Verdict::Deny;
     matches!(peer, Party::Block(_))
-        .then(|| (own.clone(), path.direction, path.protocol.clone(), path.port, is_denied))
+        .then(|| (own.clone(), path.direction, path.protocol.clone(), path.port, is_denied, path.domains.clone()))
 }
 
 impl Totals {

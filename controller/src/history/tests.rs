@@ -35,6 +35,7 @@ fn workload(namespace: &str, name: &str) -> Party {
 
 fn entry(client: Party, server: Party, port: u16, second: i64) -> Entry {
     let path = Path {
+ domains: Vec::new(), answer_expired: false,
         client,
         server,
         protocol: "TCP".into(),

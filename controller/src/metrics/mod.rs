@@ -22,7 +22,7 @@ use prometheus::{
     TextEncoder, exponential_buckets,
 };
 use tidegate_common::table::Eviction;
-use tidegate_common::{DropReason, Event};
+use tidegate_common::{DropReason, Event, dns};
 use tidegate_core::Problems;
 use tidegate_core::model::Name;
 use tidegate_core::{Engine, MapId, SyncReport, Tables};
@@ -67,6 +67,8 @@ pub struct Metrics {
     flows_evicted: IntCounterVec,
     flow_table_full: IntCounter,
     flow_quota_reached: IntCounter,
+    dns_answers: IntCounterVec,
+    dns_evictions: IntCounter,
 }
 
 /// One map's series. Looking them up by label in every sync would take as long as its writes.
@@ -174,6 +176,15 @@ impl Metrics {
                 "tidegate_flow_quota_reached_total",
                 "Packets of a lasting flow that found its owner's share of the flow table used up.",
             )?,
+            dns_answers: counters(
+                "tidegate_dns_answers_total",
+                "DNS answers to pods that a domainNames rule selects.",
+                &["outcome"],
+            )?,
+            dns_evictions: counter(
+                "tidegate_dns_evictions_total",
+                "Names and addresses that a pod lost to its quota while a rule needed them.",
+            )?,
             registry: Mutex::new(registry),
         };
         metrics.show(&Tables::default(), &SyncReport::default());
@@ -246,6 +257,10 @@ impl Metrics {
         }
         raise(&self.flow_table_full, self.kernel.events(Event::FlowTableFull)?);
         raise(&self.flow_quota_reached, self.kernel.events(Event::FlowQuotaReached)?);
+        for outcome in dns::Answer::ALL {
+            raise(&self.dns_answers.with_label_values(&[outcome.label()]), self.kernel.dns_answers(outcome)?);
+        }
+        raise(&self.dns_evictions, self.kernel.dns_evictions()?);
         self.problem_count.set(self.problems.count() as i64);
         Ok(TextEncoder::new().encode_to_string(&registry.gather())?)
     }

@@ -6,7 +6,7 @@ use tidegate_common::{FlowKey, Settings};
 
 use super::{layout1, quota};
 use crate::kernel::table::{CURRENT, Draft, OUTGOING, Shared, state};
-use crate::kernel::{is_set, order_reads};
+use crate::kernel::{argument_mut, global, is_set, order_reads};
 
 pub type Found = table::Found<Shared>;
 
@@ -64,7 +64,17 @@ pub fn insert(draft: &mut Draft, now: u32) -> Inserted {
     } else if is_set(Settings::OUTGOING_FLOW_TABLE) && is_active(OUTGOING.groups()) {
         table::insert(OUTGOING, &draft.record, now, &mut draft.search)
     } else {
-        table::insert(CURRENT, &draft.record, now, &mut draft.search)
+        match insert_flow(draft, now) {
+            0 => Inserted::Yes,
+            1 => Inserted::Contested,
+            _ => Inserted::Full,
+        }
+    }
+}
+
+global! {
+    pub fn insert_flow(draft: *mut Draft, now: u32) -> u32 {
+        argument_mut(draft).map_or(Inserted::Full, |it| table::insert(CURRENT, &it.record, now, &mut it.search)) as u32
     }
 }
 

@@ -143,6 +143,12 @@ pub fn argument<'a, T>(pointer: *const T) -> Option<&'a T> {
     unsafe { pointer.as_ref() }
 }
 
+#[inline(always)]
+pub fn argument_mut<'a, T>(pointer: *mut T) -> Option<&'a mut T> {
+    // SAFETY: as in `argument`, and the caller made it from a `&mut`.
+    unsafe { pointer.as_mut() }
+}
+
 /// The reason's label, padded: the verifier accepts only a copy of constant length.
 #[inline(always)]
 pub fn padded_label(reason: DropReason) -> &'static str {

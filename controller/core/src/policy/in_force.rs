@@ -48,6 +48,10 @@ impl RulesInForce {
         self.rules.iter().map(|(key, rule)| (*key, rule))
     }
 
+    pub(crate) fn has_names(&self) -> bool {
+        !self.names.rules.is_empty()
+    }
+
     /// Returns whether anything changed.
     pub(super) fn set(&mut self, key: RuleRef, name: RuleName, rank: Rank, listed: &OrderedRule) -> bool {
         let OrderedRule { name: title, action, rule } = listed;

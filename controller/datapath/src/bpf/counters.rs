@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use bytemuck::{bytes_of, pod_read_unaligned};
 use tidegate_common::table::Eviction;
-use tidegate_common::{DropReason, Event, RuleId, RuleTraffic, maps, paths};
+use tidegate_common::{DropReason, Event, RuleId, RuleTraffic, dns, maps, paths};
 
 use super::{RawMap, check_layout, pins};
 
@@ -39,6 +39,15 @@ impl Counters {
 
     pub fn evictions(&self, kind: Eviction) -> io::Result<u64> {
         sum_over_cpus(&self.events, kind as u32)
+    }
+
+    pub fn dns_answers(&self, outcome: dns::Answer) -> io::Result<u64> {
+        sum_over_cpus(&self.events, outcome as u32)
+    }
+
+    /// The names and addresses that pods lost to their quota while a rule needed them.
+    pub fn dns_evictions(&self) -> io::Result<u64> {
+        sum_over_cpus(&self.events, dns::EVICTED.into())
     }
 
     /// The connections that found no room in `paths`.

@@ -3,6 +3,7 @@
 mod capacity;
 mod clock;
 mod counters;
+mod dns;
 mod dry_run;
 mod filter;
 mod flows;
@@ -26,6 +27,7 @@ mod verdicts;
 pub use capacity::Capacity;
 pub use clock::uptime;
 pub use counters::Counters;
+pub use dns::{Dns, Learnt};
 pub use dry_run::DryRun;
 pub use flows::{Activity, FlowCounts, FlowTable, SWEPT_MAPS};
 pub use handover::{catch_up_flows, finish_handover, remove_records};

@@ -1,6 +1,7 @@
 //! Drafts the least NetworkPolicies that allow a history.
 
 mod dns;
+mod domains;
 mod doubts;
 mod names;
 mod needs;
@@ -16,7 +17,7 @@ use tidegate_core::model::Direction;
 use tidegate_core::text::printable;
 
 use self::names::Names;
-use self::needs::Needs;
+use self::needs::{DomainPorts, Needs};
 use self::selectors::{Selectors, Subject};
 use self::yaml::Policy;
 use crate::traffic::{self, is_chosen};
@@ -32,6 +33,8 @@ pub struct Settings<'a> {
     pub include_denied: bool,
     /// Allows only the DNS traffic that was seen.
     pub no_dns: bool,
+    /// Allows outside servers by the names that were learnt for them.
+    pub domain_names: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -49,7 +52,7 @@ impl Draft {
         let drafted: BTreeSet<_> = seen.filter(|it| is_chosen(settings.namespaces, it)).collect();
 
         let links = traffic::links(history);
-        let mut needs = Needs::of(&links, &drafted, settings.include_denied);
+        let mut needs = Needs::of(&links, &drafted, settings.include_denied, settings.domain_names);
         if !settings.no_dns {
             let server = dns::complete(&mut needs, &links, history, &usual_dns);
             workloads.extend(server.workload());
@@ -91,6 +94,15 @@ impl Draft {
         audit: bool,
     ) -> Result<()> {
         let namespace = subject.owner.namespace;
+        let mut wanted = DomainPorts::new();
+        for (name, ports) in subject.members.iter().filter_map(|it| needs.domains_of(it)).flatten() {
+            wanted.entry(name).or_default().extend(ports);
+        }
+        for document in domains::to_yaml((namespace, name), subject.selector, &wanted, audit)? {
+            self.yaml += "---\n";
+            self.comment(&format!("The domain names of {}. No NetworkPolicy can deny them.", subject.owner));
+            self.yaml += &document;
+        }
         self.yaml += "---\n";
         self.comment(&subject.owner.to_string());
         if let Some(others) = list(subject.others().iter().map(ToString::to_string).collect()) {

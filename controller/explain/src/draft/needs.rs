@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tidegate_api::history::{Party, Workload};
-use tidegate_core::model::{Direction, Protocol};
+use tidegate_core::model::{Direction, DomainName, DomainPattern, Protocol};
 
 use super::selectors::{Controller, Selectors};
 use crate::traffic::{Link, Records};
@@ -21,9 +21,15 @@ pub(super) struct Need<'a> {
     pub(super) port: Port,
 }
 
+pub(super) type DomainPorts<'a> = BTreeMap<&'a str, BTreeSet<Port>>;
+
 pub(super) struct Needs<'a> {
     drafted: &'a BTreeSet<&'a str>,
     by_workload: BTreeMap<(&'a Workload, Direction), Vec<Need<'a>>>,
+    /// The ports of each domain name. `None` if those servers get blocks.
+    domains: Option<BTreeMap<&'a Workload, DomainPorts<'a>>>,
+    /// How many paths with a name get a block.
+    named_blocks: usize,
     include_denied: bool,
     inexpressible: BTreeSet<String>,
     denied: usize,
@@ -34,9 +40,10 @@ impl<'a> Needs<'a> {
         links: &BTreeMap<Link<'a>, Records>,
         drafted: &'a BTreeSet<&'a str>,
         include_denied: bool,
+        by_domain: bool,
     ) -> Self {
         let (by_workload, inexpressible) = Default::default();
-        let mut needs = Self { drafted, by_workload, include_denied, inexpressible, denied: 0 };
+        let mut needs = Self { drafted, by_workload, domains: by_domain.then(BTreeMap::new), named_blocks: 0, include_denied, inexpressible, denied: 0 };
         for (link, records) in links {
             let Link { client, server, .. } = *link;
             if !needs.concerns(link) {
@@ -55,7 +62,7 @@ impl<'a> Needs<'a> {
                     _ = omit("that pod's labels are not known")
                 }
                 None => _ = omit("only a rule for all ports and protocols could allow it"),
-                Some(protocol) => needs.allow(client, server, Port { number: link.port, protocol }),
+                Some(protocol) => needs.allow_link(link, Port { number: link.port, protocol }),
             }
         }
         needs
@@ -71,6 +78,22 @@ impl<'a> Needs<'a> {
 
     pub(super) fn is_wanted(&self, records: &Records) -> bool {
         records.passed().is_some() || (self.include_denied && records.is_denied_by_policy())
+    }
+
+    /// Any of an address's names may be the one that was meant, so each is allowed. A pod can ask for `*.example.com`
+    /// as it stands, which must not become a wildcard.
+    fn allow_link(&mut self, link: &Link<'a>, port: Port) {
+        let names = || link.domains.iter().map(DomainName::as_str);
+        let is_named = !link.domains.is_empty() && names().all(|it| !it.contains('*') && it.parse::<DomainPattern>().is_ok());
+        if let Some((domains, client)) = self.domains.as_mut().zip(link.client.workload()).filter(|_| is_named) {
+            return names().for_each(|name| _ = domains.entry(client).or_default().entry(name).or_default().insert(port));
+        }
+        self.named_blocks += usize::from(is_named);
+        self.allow(link.client, link.server, port);
+    }
+
+    pub(super) fn domains_of(&self, workload: &Workload) -> Option<&DomainPorts<'a>> {
+        self.domains.as_ref()?.get(workload)
     }
 
     /// At both ends, though the history may have only one.
@@ -91,7 +114,7 @@ impl<'a> Needs<'a> {
     /// A sentence for each part of the history that the policies will not allow.
     pub(super) fn omissions(&self, selectors: &Selectors) -> Vec<String> {
         let peers = self.by_workload.values().flatten().filter_map(|need| need.peer.workload());
-        let involved = self.by_workload.keys().map(|(workload, _)| *workload).chain(peers);
+        let involved = self.by_workload.keys().map(|(workload, _)| *workload).chain(peers).chain(self.domains.iter().flatten().map(|(workload, _)| *workload));
         let unlabelled: BTreeSet<_> =
             involved.map(Controller::of).filter(|it| selectors.of(*it).is_none()).collect();
         let advise = |controller| {
@@ -104,6 +127,9 @@ impl<'a> Needs<'a> {
             1 => Some("1 denied path gets no rule; --include-denied allows it".into()),
             count => Some(format!("{count} denied paths get no rule; --include-denied allows them")),
         };
-        unlabelled.into_iter().map(advise).chain(denied).chain(self.inexpressible.iter().cloned()).collect()
+        let named = (self.named_blocks > 0).then(|| {
+            "some ipBlocks are the addresses that a domain name had, and may change; --domain-names allows the names".into()
+        });
+        unlabelled.into_iter().map(advise).chain(denied).chain(named).chain(self.inexpressible.iter().cloned()).collect()
     }
 }

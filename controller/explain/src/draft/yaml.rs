@@ -28,13 +28,7 @@ impl<'a> Policy<'a> {
     }
 
     pub(super) fn to_yaml(&self, audit: bool) -> Result<String> {
-        let flag = |key| Map::from([(Text(key), Text("true"))]);
-        let metadata = Metadata {
-            name: self.name,
-            namespace: Text(self.namespace),
-            labels: flag(DRAFTED_LABEL),
-            annotations: audit.then(|| flag(AUDIT_ANNOTATION)),
-        };
+        let metadata = Metadata::new(Some(self.namespace), self.name, audit);
         let spec = Spec {
             pod_selector: self.selector.map(LabelSelector::of).unwrap_or_default(),
             policy_types: ["Ingress", "Egress"],
@@ -51,10 +45,7 @@ impl<'a> Policy<'a> {
                 PolicyPeer::Block { ip_block: IpBlock { cidr: DoubleQuoted(block.to_string()) } }
             }
             Peer::Pods { namespace, selector } => PolicyPeer::Pods {
-                namespace_selector: (namespace != self.namespace).then(|| LabelSelector {
-                    match_labels: [(Text(NAMESPACE_LABEL), Text(namespace))].into(),
-                    match_expressions: Vec::new(),
-                }),
+                namespace_selector: (namespace != self.namespace).then(|| LabelSelector::of_namespace(namespace)),
                 pod_selector: LabelSelector::of(selector),
             },
         };
@@ -66,7 +57,7 @@ impl<'a> Policy<'a> {
 
 /// Text from the cluster. It is quoted unless no reader of any YAML version can take it for anything but a string.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Text<'a>(&'a str);
+pub(super) struct Text<'a>(pub &'a str);
 
 impl Serialize for Text<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -82,20 +73,29 @@ type Map<'a> = BTreeMap<Text<'a>, Text<'a>>;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Object<'a> {
-    api_version: &'a str,
-    kind: &'a str,
-    metadata: Metadata<'a>,
-    spec: Spec<'a>,
+pub(super) struct Object<'a, S> {
+    pub api_version: &'a str,
+    pub kind: &'a str,
+    pub metadata: Metadata<'a>,
+    pub spec: S,
 }
 
 #[derive(Serialize)]
-struct Metadata<'a> {
-    name: &'a str,
-    namespace: Text<'a>,
+pub(super) struct Metadata<'a> {
+    name: Text<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    namespace: Option<Text<'a>>,
     labels: Map<'a>,
     #[serde(skip_serializing_if = "Option::is_none")]
     annotations: Option<Map<'a>>,
+}
+
+impl<'a> Metadata<'a> {
+    pub(super) fn new(namespace: Option<&'a str>, name: &'a str, audit: bool) -> Self {
+        let flag = |key| Map::from([(Text(key), Text("true"))]);
+        let annotations = audit.then(|| flag(AUDIT_ANNOTATION));
+        Self { name: Text(name), namespace: namespace.map(Text), labels: flag(DRAFTED_LABEL), annotations }
+    }
 }
 
 #[derive(Serialize)]
@@ -111,7 +111,7 @@ struct Spec<'a> {
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct LabelSelector<'a> {
+pub(super) struct LabelSelector<'a> {
     #[serde(skip_serializing_if = "Map::is_empty")]
     match_labels: Map<'a>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -119,7 +119,11 @@ struct LabelSelector<'a> {
 }
 
 impl<'a> LabelSelector<'a> {
-    fn of(selector: &Selector<'a>) -> Self {
+    pub(super) fn of_namespace(namespace: &'a str) -> Self {
+        Self { match_labels: [(Text(NAMESPACE_LABEL), Text(namespace))].into(), ..Self::default() }
+    }
+
+    pub(super) fn of(selector: &Selector<'a>) -> Self {
         let absent =
             selector.absent.iter().map(|key| Requirement { key: Text(key), operator: "DoesNotExist" });
         Self {

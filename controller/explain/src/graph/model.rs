@@ -10,6 +10,8 @@ use crate::traffic::{self, Link, Records, is_chosen};
 
 /// A workload with more outside clients than this, or more outside servers, gets one node for them.
 const MAX_ADDRESSES: usize = 4;
+/// The same for the domain names that it asks.
+const MAX_DOMAINS: usize = 12;
 /// A hub has this many clients or servers, or fewer that are in other namespaces.
 const HUB_PEERS: usize = 25;
 const HUB_FOREIGN_PEERS: usize = 6;
@@ -31,6 +33,8 @@ pub(super) struct Graph<'a> {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Node<'a> {
     Workload { namespace: &'a str, name: &'a str, kind: &'a str },
+    /// All the addresses of one name.
+    Domain(&'a str),
     Block(IpNet),
     ManyAddresses,
     UnknownPod,
@@ -130,20 +134,25 @@ type Counts<'a> = BTreeMap<(Node<'a>, Node<'a>, Class), BTreeMap<Detail<'a>, u64
 
 fn count<'a>(links: &BTreeMap<Link<'a>, Records>) -> Counts<'a> {
     let mut addresses = BTreeMap::<(Node, bool), BTreeSet<IpNet>>::new();
+    let mut domains = BTreeMap::<Node, BTreeSet<&str>>::new();
     for link in links.keys() {
-        for (node, peer, is_server) in [(link.server, link.client, true), (link.client, link.server, false)] {
-            if let Party::Block(block) = peer {
-                addresses.entry((Node::of(node), is_server)).or_default().insert(*block);
+        let [client, server] = Node::ends(link);
+        for (node, peer, is_server) in [(server, client, true), (client, server, false)] {
+            if let Node::Block(block) = peer {
+                addresses.entry((node, is_server)).or_default().insert(block);
+            } else if let Node::Domain(name) = peer {
+                domains.entry(node).or_default().insert(name);
             }
         }
     }
     let fold = |node, peer, is_server| match node {
         Node::Block(_) if addresses[&(peer, is_server)].len() > MAX_ADDRESSES => Node::ManyAddresses,
+        Node::Domain(_) if domains[&peer].len() > MAX_DOMAINS => Node::ManyAddresses,
         _ => node,
     };
     let mut counts = Counts::new();
     for (link, records) in links {
-        let (client, server) = (Node::of(link.client), Node::of(link.server));
+        let [client, server] = Node::ends(link);
         let allowed = match (records.passed(), records.would_drop()) {
             (Some(passed), Some(would_drop)) => (passed > would_drop).then(|| passed - would_drop),
             (passed, _) => passed,
@@ -160,6 +169,11 @@ fn count<'a>(links: &BTreeMap<Link<'a>, Records>) -> Counts<'a> {
 }
 
 impl<'a> Node<'a> {
+    fn ends(link: &Link<'a>) -> [Self; 2] {
+        let domain = link.domains.first().map(|name| Self::Domain(name.as_str()));
+        [Self::of(link.client), domain.unwrap_or_else(|| Self::of(link.server))]
+    }
+
     fn of(party: &'a Party) -> Self {
         match party {
             Party::Workload(it) => {
@@ -176,7 +190,7 @@ impl<'a> Node<'a> {
 
     pub(super) fn name(self) -> String {
         match self {
-            Self::Workload { name, .. } => name.into(),
+            Self::Workload { name, .. } | Self::Domain(name) => name.into(),
             Self::Block(block) => Party::Block(block).to_string(),
             Self::ManyAddresses => "many addresses".into(),
             Self::UnknownPod => Party::UnknownPod.to_string(),

@@ -10,7 +10,7 @@ use tidegate_explain::draft::{Draft, Settings};
 use crate::histories::*;
 use crate::simulated::{CLOSED, Cluster, OPEN, policies};
 
-const EXACT: Settings = Settings { namespaces: &[], audit: false, include_denied: false, no_dns: true };
+const EXACT: Settings = Settings { namespaces: &[], audit: false, include_denied: false, no_dns: true, domain_names: false };
 
 fn draft(history: &History, settings: Settings) -> Draft {
     Draft::new(history, settings).unwrap()

@@ -37,7 +37,7 @@ fn begin(
     let engine = syncer.index.engine();
     let mut route = places.route(engine, &question)?;
     route.learn_sources(|backend| syncer.devices.topology().snat_source(engine.tables(), backend));
-    let kernel = dry_run::check(syncer, &route)?;
+    let kernel = (!route.assumes_lookup()).then(|| dry_run::check(syncer, &route)).transpose()?;
     let inquiry = Inquiry::begin(syncer.index.engine(), route, question);
-    Ok(move || Ok(Answer { kernel: Some(kernel), ..inquiry.finish()? }))
+    Ok(move || Ok(Answer { kernel, ..inquiry.finish()? }))
 }

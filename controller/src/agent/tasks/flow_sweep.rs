@@ -1,16 +1,16 @@
 //! Clears out the flow table in the background, and shows what it holds.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use tidegate_common::{Flow, SetId, protocol};
+use tidegate_common::{Flow, SetId, protocol, side};
 use tidegate_core::connection::{Connection, State};
 use tidegate_core::model::Protocol;
-use tidegate_datapath::bpf::{FlowTable, Sighting};
+use tidegate_datapath::bpf::{Dns, FlowTable, Sighting};
 
 use crate::agent::engine_reader::EngineReader;
 use crate::agent::historian::Historian;
@@ -21,17 +21,19 @@ const LONGEST_PERIOD: Duration = Duration::from_secs(30);
 const MOST_NAMED: usize = 1000;
 /// More than the history has room for.
 const MOST_OPEN_PATHS: usize = 32_768;
+/// Of the addresses that pods with `domainNames` rules have connections to.
+const MOST_IN_USE: usize = 65_536;
 /// In seconds: more than a period. The peer of a flow that has been silent for longer may have lost its address.
 const MOST_IDLE: u32 = 45;
 
 pub async fn keep_sweeping(
-    table: FlowTable,
+    (table, dns): (FlowTable, Dns),
     reader: EngineReader,
     historian: Option<Historian>,
     period: Duration,
     metrics: Arc<Metrics>,
 ) -> Result<()> {
-    let sweep = Arc::new(move || sweep(&table, &reader, historian.as_ref(), &metrics));
+    let sweep = Arc::new(move || sweep(&table, &dns, &reader, historian.as_ref(), &metrics));
     loop {
         let sweep = sweep.clone();
         if let Err(error) = tokio::task::spawn_blocking(move || sweep()).await? {
@@ -43,12 +45,18 @@ pub async fn keep_sweeping(
 
 fn sweep(
     table: &FlowTable,
+    dns: &Dns,
     reader: &EngineReader,
     historian: Option<&Historian>,
     metrics: &Metrics,
 ) -> Result<()> {
     let (mut by_frontend, mut open) = (HashMap::<_, i64>::new(), HashMap::new());
+    let (learners, mut named) = (dns.pods()?, HashSet::new());
     metrics.fill.swept(table.sweep_and_visit(|key, flow, activity| {
+        let is_from_learner = key.side == side::IN && !flow.has(Flow::REPLY) && learners.contains(&flow.interface);
+        if is_from_learner && named.len() < MOST_IN_USE {
+            named.insert((flow.interface, flow.rewritten.destination.ip()));
+        }
         if !flow.has(Flow::REPLY | Flow::OLDER)
             && activity.idle <= MOST_IDLE
             && let Some(it) = open_path(Connection::of(key, flow))
@@ -84,7 +92,8 @@ fn sweep(
         by_service
     })?;
     metrics.show_services(by_service, total);
-    Ok(())
+    dns.set_in_use(named)?;
+    dns.forget_departed(learners)
 }
 
 /// The path of a pod's connection that is in use. Datagrams may never get an answer.

@@ -59,7 +59,7 @@ impl Filter {
         !self.policy.is_empty()
     }
 
-    pub fn admits(&self, Attributed { row, isolated_by }: &Attributed) -> bool {
+    pub fn admits(&self, Attributed { row, isolated_by, .. }: &Attributed) -> bool {
         let ends = || [&row.client, &row.server].into_iter().chain(&row.service);
         let pods = || {
             [&row.client.name, &row.server.name]

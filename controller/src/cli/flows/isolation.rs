@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 use tidegate_api::Client;
 use tidegate_api::command::{Command, Isolation};
 use tidegate_api::flows::{BATCH, Row};
@@ -11,22 +10,7 @@ use tidegate_common::DropReason;
 use tidegate_core::connection::Verdict;
 use tidegate_core::model::Direction;
 
-/// What `flows` prints. [`Row`] is released, and can gain no field.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Attributed {
-    #[serde(flatten)]
-    pub row: Row,
-    /// The policies whose isolation drops the connection, or would.
-    #[serde(default)]
-    pub isolated_by: Vec<String>,
-}
-
-impl From<Row> for Attributed {
-    fn from(row: Row) -> Self {
-        Self { row, isolated_by: Vec::new() }
-    }
-}
+use super::attributed::Attributed;
 
 /// Whether the agent can be asked. It warns if a filter needs that, and the agent is too old.
 pub fn is_known(client: &Client, filters_by_policy: bool) -> bool {
@@ -44,7 +28,7 @@ pub fn fill_in(client: &Client, rows: &mut [Attributed]) -> Result<()> {
     for batch in Vec::from_iter(hooks).chunks(BATCH) {
         isolators.extend(batch.iter().copied().zip(client.ask(&Isolation { of: batch.into() })?));
     }
-    for Attributed { row, isolated_by } in rows {
+    for Attributed { row, isolated_by, .. } in rows {
         let all = isolated_at(row).and_then(|hook| isolators.get(&hook)).into_iter().flatten();
         let causes = all.filter(|it| it.audited == (row.verdict == Verdict::WouldDrop));
         *isolated_by = causes.map(|it| it.policy.clone()).collect();

@@ -1,6 +1,6 @@
 //! A row of `tidegate flows` as text.
 
-use tidegate_api::flows::{End, Named, Row};
+use tidegate_api::flows::{End, Named, Row, with_domains};
 use tidegate_core::connection::Verdict;
 use tidegate_core::text::printable;
 
@@ -9,17 +9,19 @@ use super::Attributed;
 pub const HEADER: [&str; 9] =
     ["PROTO", "CLIENT", "SERVER", "SERVICE", "STATE", "AT", "VERDICT", "MARKS", "WHY"];
 
-pub fn cells(Attributed { row, isolated_by }: &Attributed) -> [String; 9] {
+pub const EXPIRED: &str = "; the name was resolved, but its answer had expired";
+
+pub fn cells(Attributed { row, isolated_by, domains, answer_expired }: &Attributed) -> [String; 9] {
     [
         row.protocol.clone(),
         end(row, &row.client),
-        end(row, &row.server),
+        with_domains(end(row, &row.server), domains),
         row.service.as_ref().map_or("-".into(), |service| end(row, service)),
         row.state.clone().unwrap_or_default(),
         row.direction.clone().unwrap_or("uplink".into()),
         row.verdict.name().into(),
         format!("{:#06x}", row.marks),
-        why(row, isolated_by),
+        why(row, isolated_by) + if *answer_expired { EXPIRED } else { "" },
     ]
 }
 

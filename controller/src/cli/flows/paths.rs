@@ -1,10 +1,12 @@
 //! `tidegate flows --since`: the history as a table.
 
 use anyhow::Result;
+use tidegate_api::flows::with_domains;
 use tidegate_api::history::{Entry, History, Path};
 use tidegate_core::connection::Verdict;
 
 use super::Filter;
+use super::lines::EXPIRED;
 use crate::cli::history::warn_of_gaps;
 use crate::cli::output::{Format, Table, print_json};
 
@@ -23,7 +25,7 @@ pub fn print(mut history: History, filter: &Filter, limit: Option<usize>, format
     for Entry { path, usage } in &history.paths {
         table.row([
             path.client.to_string(),
-            path.server.to_string(),
+            with_domains(&path.server, &path.domains),
             port(&path.protocol, path.port),
             path.service.clone().unwrap_or("-".into()),
             path.direction.as_str().into(),
@@ -31,7 +33,7 @@ pub fn print(mut history: History, filter: &Filter, limit: Option<usize>, format
             usage.count.to_string(),
             ago(history.until.duration_since(usage.first).as_secs()),
             ago(history.until.duration_since(usage.last).as_secs()),
-            why(path),
+            why(path) + if path.answer_expired { EXPIRED } else { "" },
         ]);
     }
     table.print()

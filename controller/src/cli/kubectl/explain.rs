@@ -23,8 +23,8 @@ pub(super) struct Args {
     /// The client: a pod, a workload or an address
     #[arg(long, value_name = "[NS/][KIND/]NAME|IP")]
     from: String,
-    /// The server: a pod, a workload, a Service, or any address, a Service's or a node's included
-    #[arg(long, value_name = "[NS/][KIND/]NAME|IP")]
+    /// The server: a pod, a workload, a Service, a domain name, or any address, a Service's or a node's included
+    #[arg(long, value_name = "[NS/][KIND/]NAME|DOMAIN|IP")]
     to: String,
     /// The destination port, with TCP (the default), UDP or SCTP
     #[arg(long, value_name = "80/TCP")]
@@ -45,7 +45,7 @@ struct Inquiry<'a> {
 type Homes = BTreeMap<String, String>;
 
 pub(super) async fn run(fleet: &Fleet, args: &Args) -> Result<ExitCode> {
-    let (from, to) = (end(&args.from, fleet.namespace()?)?, end(&args.to, fleet.namespace()?)?);
+    let (from, to) = (end(&args.from, fleet.namespace()?, false)?, end(&args.to, fleet.namespace()?, true)?);
     let command =
         ["explain".into(), format!("--from={from}"), format!("--to={to}"), format!("--port={}", args.port)];
     let mut inquiry = Inquiry { fleet, command, answers: BTreeMap::new(), coverage: Coverage::default() };
@@ -79,10 +79,13 @@ pub(super) async fn run(fleet: &Fleet, args: &Args) -> Result<ExitCode> {
     coverage.conclude(outcome)
 }
 
-/// `NAME` and `KIND/NAME` are in `namespace`.
-fn end(text: &str, namespace: &str) -> Result<End> {
+/// `NAME` and `KIND/NAME` are in `namespace`. A server's `NAME` with a dot is a domain name.
+fn end(text: &str, namespace: &str, is_server: bool) -> Result<End> {
     match text.split('/').collect::<Vec<_>>()[..] {
-        [_] => text.parse().or_else(|_| format!("{namespace}/{text}").parse()),
+        [_] => match text.parse() {
+            Ok(end) if is_server || !matches!(end, End::Domain(_)) => Ok(end),
+            _ => format!("{namespace}/{text}").parse(),
+        },
         [kind, _] if Kind::called(kind).is_some() => format!("{namespace}/{text}").parse(),
         _ => text.parse(),
     }
