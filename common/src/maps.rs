@@ -212,7 +212,7 @@ registry! {
 /// For maps with an entry for each interface or local pod.
 const DEVICES: usize = 1 << 13;
 /// The pods that can learn names. The maps have room for the whole quota of each.
-const DNS_PODS: usize = 512;
+const DNS_PODS: usize = 1 << 10;
 
 impl MapId {
     /// The file name of the map's pin.

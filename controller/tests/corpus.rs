@@ -2,7 +2,7 @@
 //!
 //!     cargo test -p tidegate --test corpus -- --corpus FOLDER
 //!
-//! Each `np-*` and `anp-*` folder in it holds `cluster.yaml`, and `expected.tsv` with the columns that `explain` prints.
+//! Each `np-*`, `anp-*` and `cnp-*` folder in it holds `cluster.yaml`, and `expected.tsv` with the columns that `explain` prints.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -12,23 +12,29 @@ use clap::Parser;
 
 #[derive(Parser)]
 struct Args {
-    /// The folder of cases. It is not part of the repository
-    #[arg(long, value_name = "FOLDER")]
-    corpus: PathBuf,
+    /// A folder of cases; repeatable. None is part of the repository
+    #[arg(long, value_name = "FOLDER", required = true)]
+    corpus: Vec<PathBuf>,
 }
 
 fn main() -> anyhow::Result<()> {
-    let corpus = Args::parse().corpus;
+    Args::parse().corpus.iter().try_for_each(|corpus| check_all(corpus))
+}
+
+fn check_all(corpus: &Path) -> anyhow::Result<()> {
     let mut cases = Vec::new();
     for entry in
         corpus.read_dir().with_context(|| format!("cannot read the corpus at {}", corpus.display()))?
     {
         let entry = entry?;
-        if ["np-", "anp-"].iter().any(|prefix| entry.file_name().to_string_lossy().starts_with(prefix)) {
+        if ["np-", "anp-", "cnp-"]
+            .iter()
+            .any(|prefix| entry.file_name().to_string_lossy().starts_with(prefix))
+        {
             cases.push(entry.path());
         }
     }
-    ensure!(!cases.is_empty(), "{} has no np-* or anp-* case", corpus.display());
+    ensure!(!cases.is_empty(), "{} has no np-*, anp-* or cnp-* case", corpus.display());
     cases.sort();
 
     let (mut rows, mut failures) = (0, 0);

@@ -36,7 +36,8 @@ pub fn record(packet: &Packet, flow: &Flow) {
     let mut verdict = u32::from(packet.key.protocol) | u32::from(flow.audit) << 16;
     let flags =
         if is_egress { Use::EGRESS } else { 0 } | if flow.has(Flow::EXEMPT) { Use::EXEMPT } else { 0 };
-    verdict |= (u32::from(flags) | u32::from(flow.marks & ANSWER_EXPIRED) * u32::from(Use::EXPIRED)) << 8;
+    let expired = if flow.marks & ANSWER_EXPIRED != 0 { Use::EXPIRED } else { 0 };
+    verdict |= u32::from(flags | expired) << 8;
     if flow.has(Flow::DENIED) {
         verdict |= u32::from(Use::DENIED) << 8 | (packet.drop_reason as u32) << 24;
     }

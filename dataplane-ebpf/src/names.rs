@@ -39,8 +39,14 @@ global! {
 }
 
 #[inline(always)]
-fn judge(packet: &Packet, peer: &Address, question: &RuleMatch, epoch: Epoch, verdict: Verdict) -> Option<Verdict> {
-    let (bucket, it) = (bucket(&Place::of_address(packet.pod, peer), false)?, matching(packet.is_dry_run)?);
+fn judge(
+    packet: &Packet,
+    peer: &Address,
+    question: &RuleMatch,
+    epoch: Epoch,
+    verdict: Verdict,
+) -> Option<Verdict> {
+    let (bucket, it) = (bucket(Place::of_address(packet.pod, peer), false)?, matching(packet.is_dry_run)?);
     (it.epoch, it.question, it.address, it.pod, it.now) = (epoch, *question, *peer, packet.pod, packet.now);
     (it.best, it.has_expired, it.is_dry_run) = (Verdict::default(), 0, packet.is_dry_run.into());
     // A connection that is judged again has no deadline.
@@ -83,7 +89,8 @@ fn try_name(slot: &mut LearntAddress, it: &mut Matching) -> Option<()> {
 
 #[inline(never)]
 fn entry(it: &Matching, peer: ClassId) -> Verdict {
-    longest_match(&POLICY_RULES, RuleMatch { peer, ..it.question }).map_or_else(Verdict::default, |entry| *entry.at(it.epoch))
+    longest_match(&POLICY_RULES, RuleMatch { peer, ..it.question })
+        .map_or_else(Verdict::default, |entry| *entry.at(it.epoch))
 }
 
 /// That of the most specific pattern that a rule lists. It has the rules of the wider patterns too.

@@ -2,16 +2,16 @@
 
 use bytemuck::cast;
 use tidegate_common::{
-    ANSWER_EXPIRED, Address, ClassId, DropReason, Epoch, Event, Family, Flow, InterfaceIndex, LocalPod, MARK_EGRESS,
-    MARK_INGRESS, Network, RuleId, RuleMatch, Settings, Staged, SubjectId, Verdict, audit, progress,
-    protocol, side,
+    ANSWER_EXPIRED, Address, ClassId, DropReason, Epoch, Event, Family, Flow, InterfaceIndex, LocalPod,
+    MARK_EGRESS, MARK_INGRESS, Network, RuleId, RuleMatch, Settings, Staged, SubjectId, Verdict, audit,
+    progress, protocol, side,
 };
 
 use crate::kernel::maps::{self, POLICY_PEERS, POLICY_PODS, POLICY_RULES, Table, count, longest_match};
 use crate::kernel::{in_order, is_set};
-use crate::{names, older};
 use crate::packet::{Judged, Kind, Packet, Part};
 use crate::parse::Unparsed;
+use crate::{names, older};
 
 /// Whether the verdict in a known flow still holds for this packet.
 #[inline(always)]
@@ -118,7 +118,11 @@ fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
 #[inline(always)]
 fn judge(packet: &Packet, peer: &Address, question: &RuleMatch, epoch: Epoch) -> Verdict {
     let verdict = look_up(question, epoch);
-    if packet.learns_names { cast(names::judge_by_name(packet, peer, question, epoch, cast(verdict))) } else { verdict }
+    if packet.learns_names {
+        cast(names::judge_by_name(packet, peer, question, epoch, cast(verdict)))
+    } else {
+        verdict
+    }
 }
 
 /// A pod's connection to itself is subject to a cluster policy's `Deny` alone.

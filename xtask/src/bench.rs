@@ -18,7 +18,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    setup::ensure(&[Need::Toolchain, Need::NetworkTools, Need::Kubernetes(&options.programs)])?;
+    setup::ensure(&[Need::Toolchain, Need::NetworkTools, Need::Dns, Need::Kubernetes(&options.programs)])?;
     // Here, since the guest's kernel is in the user's cache and not in root's.
     let counts = wants_counts(&options.arguments).then(|| count::build_and_measure(count::CONNECTIONS));
     let counts = counts.transpose()?.map(|counts| format!("TIDEGATE_INSTRUCTIONS={counts}"));

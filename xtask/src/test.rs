@@ -16,9 +16,9 @@ use crate::{count, guest, nics};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A folder of policies with expected verdicts, to check `tidegate explain` and the kernel programs against
+    /// A folder of policies with expected verdicts, to check `tidegate explain` and the kernel programs against; repeatable
     #[arg(long, value_name = "DIR")]
-    corpus: Option<PathBuf>,
+    corpus: Vec<PathBuf>,
     /// Also run the node layouts and the guests: other kernels, drivers and the instruction counts
     #[arg(long)]
     all: bool,
@@ -53,10 +53,10 @@ pub fn run(options: &Options) -> Result<()> {
 fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
     let filter = options.filter.as_deref();
     let corpus = report.step("set-up", || {
-        let corpus = options.corpus.as_ref().map(|folder| {
+        let corpus = options.corpus.iter().map(|folder| {
             folder.canonicalize().with_context(|| format!("cannot find the corpus {}", folder.display()))
         });
-        let corpus = corpus.transpose()?;
+        let corpus = corpus.collect::<Result<Vec<_>>>()?;
         setup::ensure(&setup::everything(&options.programs))?;
         shell::require_root("loading BPF programs in the tests")?;
         Ok(corpus)
@@ -90,12 +90,14 @@ fn run_steps(options: &Options, report: &mut Report) -> Result<()> {
         }
     })?;
     report.step("doc tests", || cargo().args(["test", "--workspace", "--doc", "--"]).args(filter).run())?;
-    match corpus {
-        Some(folder) => report.step("corpus", || {
+    if corpus.is_empty() {
+        report.not_run("corpus", "no --corpus DIR was given");
+    } else {
+        report.step("corpus", || {
             let built = cargo::build(&["--workspace", "--test", "corpus"])?;
-            suite.run(built.all_tests(), &["--corpus", &folder.to_string_lossy()])
-        })?,
-        None => report.not_run("corpus", "no --corpus DIR was given"),
+            let flags = Vec::from_iter(corpus.iter().map(|folder| format!("--corpus={}", folder.display())));
+            suite.run(built.all_tests(), &Vec::from_iter(flags.iter().map(String::as_str)))
+        })?;
     }
 
     if options.quick {

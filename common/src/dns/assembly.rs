@@ -20,7 +20,10 @@ impl Buffer {
     /// Past the capacity, the bytes mean nothing.
     #[inline(always)]
     pub fn get<const LENGTH: usize>(&self, at: u32) -> [u8; LENGTH] {
-        self.bytes.get(at as usize..at as usize + LENGTH).and_then(|it| it.try_into().ok()).unwrap_or([0; LENGTH])
+        self.bytes
+            .get(at as usize..at as usize + LENGTH)
+            .and_then(|it| it.try_into().ok())
+            .unwrap_or([0; LENGTH])
     }
 
     #[inline(always)]

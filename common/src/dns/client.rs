@@ -10,8 +10,8 @@ use super::{Assembly, Loop, until};
 #[non_exhaustive]
 pub struct Client {
     pub lock: u64,
-    /// How many names it has learnt.
-    pub names: u64,
+    /// How many of its answers have had addresses.
+    pub answers: u64,
     pub last_question: u32,
     pub last_stream: u32,
     /// What the last search found.

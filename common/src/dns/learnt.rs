@@ -24,7 +24,7 @@ impl Server {
     }
 }
 
-/// The key of `dns_addresses` and `dns_buffers`, and what `dns_names` matches.
+/// What `dns_addresses`, `dns_names` and `dns_buffers` match.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[non_exhaustive]
@@ -74,7 +74,7 @@ impl Term {
     /// A connection keeps it for longer than the agent takes to enter it in `dns_in_use`.
     #[inline(always)]
     pub fn note_use(&mut self, now: u32) {
-        self.needed_until = self.needed_until.max(self.deadline).max(now + 120);
+        self.needed_until = self.needed_until.max(now + 120);
     }
 }
 
@@ -84,12 +84,15 @@ impl Term {
 #[non_exhaustive]
 pub struct Bucket {
     pub slots: [LearntAddress; Bucket::SLOTS],
+    /// The value of `turn` when an answer last had each.
+    pub turns: [u16; Bucket::SLOTS],
+    pub turn: u64,
 }
 
 impl Bucket {
     pub const OF_A_POD: u32 = 128;
     /// With the kernel's header they take 1 KiB.
-    pub const SLOTS: usize = 30;
+    pub const SLOTS: usize = 28;
     /// The most names of one address, so that a CDN's address leaves room for the others.
     pub const SLOTS_OF_AN_ADDRESS: u32 = 16;
 }
@@ -110,8 +113,10 @@ pub struct LearntAddress {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[non_exhaustive]
 pub struct LearntName {
-    /// A serial number, with its place in the low bits.
+    /// The number of its first answer, with its place in the low bits.
     pub link: u64,
+    /// The number of the pod's last answer for it.
+    pub answer: u64,
     pub term: Term,
     pub patterns: Patterns,
     pub name: Name,

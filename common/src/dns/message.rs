@@ -63,12 +63,10 @@ pub struct Reader {
     alias_pointer: u32,
     has_skipped: u32,
     needs_pass: u32,
-    /// Within a name: the next byte, the bytes left of its label, and what a pointer must lead before.
+    /// Within a name: the next byte, and the bytes left of its label.
     cursor: u32,
     label: u32,
-    floor: u32,
     has_jumped: u32,
-    _pad: u32,
 }
 
 impl Reader {
@@ -83,7 +81,7 @@ impl Reader {
         }
         self.read_name::<L>(buffer);
         self.question.copy_from(&self.name);
- self.kind = buffer.long(self.at);
+        self.kind = buffer.long(self.at);
         self.at += 4;
         self.state == FINE && self.at <= self.end
     }
@@ -110,7 +108,7 @@ impl Reader {
     pub fn read_records<L: Loop>(&mut self, buffer: &Buffer, is_cut: bool) -> bool {
         self.flags |= if is_cut { TRUNCATED } else { 0 };
         self.alias.copy_from(&self.question);
-(self.alias_pointer, self.ttl) = (0xc000 | HEADER, LONGEST_TTL);
+        (self.alias_pointer, self.ttl) = (0xc000 | HEADER, LONGEST_TTL);
         let first = self.at;
         L::repeat(MOST_PASSES, |_| {
             (self.at, self.addresses, self.has_skipped, self.needs_pass) = (first, 0, 0, 0);
@@ -171,7 +169,7 @@ impl Reader {
             self.has_skipped = 1;
         } else if kind == CNAME {
             self.alias.copy_from(&self.name);
-(self.alias_pointer, self.addresses) = (u32::MAX, 0);
+            (self.alias_pointer, self.addresses) = (u32::MAX, 0);
             self.ttl = self.ttl.min(ttl_at(buffer, fields));
             self.needs_pass = self.has_skipped;
         } else if self.kind == kind || self.kind == ANY {
@@ -200,7 +198,7 @@ impl Reader {
     #[inline(never)]
     fn read_name<L: Loop>(&mut self, buffer: &Buffer) {
         self.name = Name::zeroed();
-        (self.cursor, self.floor, self.label, self.has_jumped) = (self.at, self.at, 0, 0);
+        (self.cursor, self.label, self.has_jumped) = (self.at, 0, 0);
         L::repeat(self.steps + 1, |_| match self.step(buffer) {
             Ok(flow) => flow,
             Err(state) => {
@@ -229,7 +227,8 @@ impl Reader {
             self.name.push(byte)
         } else if is_pointer {
             self.cursor = self.start + (buffer.short(next - 2) & 0x3fff);
-            self.cursor < core::mem::replace(&mut self.floor, self.cursor)
+            // A loop must then pass a label, and ends when the name is too long.
+            self.cursor < next - 2
         } else if byte == 0 {
             return Ok(ControlFlow::Break(()));
         } else {

@@ -55,7 +55,8 @@ impl Answer {
         [Self::Learnt, Self::Empty, Self::Malformed, Self::Unasked, Self::OtherServer, Self::Lost];
 
     pub fn label(self) -> &'static str {
-        ["learnt", "empty", "malformed", "unasked", "other_server", "lost"][self as usize - Self::Learnt as usize]
+        ["learnt", "empty", "malformed", "unasked", "other_server", "lost"]
+            [self as usize - Self::Learnt as usize]
     }
 }
 

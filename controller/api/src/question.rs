@@ -40,12 +40,14 @@ impl FromStr for End {
         // No top-level domain is a number, so a mistyped address stays a mistake.
         let domain = || {
             let name: DomainName = text.parse().ok()?;
-            let is_plain = name.as_str().bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+            let is_plain =
+                name.as_str().bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
             let (_, top) = name.as_str().rsplit_once('.')?;
             (is_plain && !top.bytes().all(|byte| byte.is_ascii_digit())).then_some(Self::Domain(name))
         };
-        (parse_address(bare).map(Self::Address).or_else(pod).or_else(domain))
-            .with_context(|| format!("{text:?} is neither NAMESPACE/POD nor an IP address, nor a domain name"))
+        (parse_address(bare).map(Self::Address).or_else(pod).or_else(domain)).with_context(|| {
+            format!("{text:?} is neither NAMESPACE/POD nor an IP address, nor a domain name")
+        })
     }
 }
 

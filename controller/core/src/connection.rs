@@ -6,7 +6,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tidegate_common::paths::Use;
 use tidegate_common::{
-    ANSWER_EXPIRED, Address, DropReason, Flow, FlowKey, InterfaceIndex, Port, Record, RuleId, audit, outcome, progress, side,
+    ANSWER_EXPIRED, Address, DropReason, Flow, FlowKey, InterfaceIndex, Port, Record, RuleId, audit, outcome,
+    progress, side,
 };
 
 use crate::Decision;

@@ -102,7 +102,9 @@ impl FromStr for DomainPattern {
         };
         let reason = match labels.iter().find(|label| !is_plain(label)) {
             Some(label) if label.contains('*') => "may have a `*` only as its whole first label".into(),
-            Some(label) => format!("has the label {label:?}, which is not letters and digits with `-` or `_` between them"),
+            Some(label) => format!(
+                "has the label {label:?}, which is not letters and digits with `-` or `_` between them"
+            ),
             None if labels.len() < 2 => "needs at least two labels, not counting a `*`".into(),
             None if below.is_some() && labels.len() > Patterns::DEEPEST => {
                 format!("has more than {} labels after its `*`", Patterns::DEEPEST)

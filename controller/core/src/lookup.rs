@@ -8,9 +8,9 @@ use tidegate_common::{
     SlotKey, Staged, SubjectId, Verdict,
 };
 
-use crate::{Question, Tables};
 use crate::model::{Direction, DomainName, Protocol};
 use crate::trie::{host_key, longest_match, source_range_key};
+use crate::{Question, Tables};
 
 /// What policy says of a connection, at one pod and in one direction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,13 +97,16 @@ impl Tables {
 
     /// [`Self::verdict`] and [`Self::audited_verdict`], if the pod has learnt these names for the peer's address.
     pub fn decide(&self, question: &Question, names: &[DomainName]) -> (Decision, Option<Decision>) {
-        let pod = self.policy_pods.get(&question.interface).map_or_else(LocalPod::default, |pod| *pod.at(self.epoch));
+        let pod = self
+            .policy_pods
+            .get(&question.interface)
+            .map_or_else(LocalPod::default, |pod| *pod.at(self.epoch));
         let subjects = match question.direction {
             Direction::Ingress => [pod.ingress, pod.audited_ingress],
             Direction::Egress => [pod.egress, pod.audited_egress],
         };
-        let [enforced, audited] =
-            subjects.map(|subject| (subject != SubjectId::NONE).then(|| self.decide_for(subject, question, names)));
+        let [enforced, audited] = subjects
+            .map(|subject| (subject != SubjectId::NONE).then(|| self.decide_for(subject, question, names)));
         (enforced.unwrap_or(Decision::NotIsolated), audited)
     }
 
@@ -113,11 +116,16 @@ impl Tables {
             let entry = longest_match(&self.policy_rules, RuleKey { prefix_len: RuleMatch::PORT_BITS, data });
             entry.map_or_else(Verdict::default, |entry| *entry.at(self.epoch))
         };
-        let class = |key| longest_match(&self.policy_peers, key).map_or(ClassId::NONE, |class| *class.at(self.epoch));
+        let class =
+            |key| longest_match(&self.policy_peers, key).map_or(ClassId::NONE, |class| *class.at(self.epoch));
         let for_address = entry(class(host_key(question.peer)));
-        let classes = names.iter().filter_map(|name| name.keys().into_iter().map(class).find(|it| *it != ClassId::NONE));
-        let by_name = classes.map(entry).filter(|it| it.overrides(&for_address)).min_by_key(Verdict::precedence);
-        let verdict = by_name.or(Some(for_address).filter(Verdict::decides)).unwrap_or_else(|| entry(ClassId::NONE));
+        let classes = names
+            .iter()
+            .filter_map(|name| name.keys().into_iter().map(class).find(|it| *it != ClassId::NONE));
+        let by_name =
+            classes.map(entry).filter(|it| it.overrides(&for_address)).min_by_key(Verdict::precedence);
+        let verdict =
+            by_name.or(Some(for_address).filter(Verdict::decides)).unwrap_or_else(|| entry(ClassId::NONE));
         match verdict.flags & (Verdict::DENY | Verdict::OPEN) {
             Verdict::DENY => Decision::DeniedBy(verdict.rule),
             Verdict::OPEN => Decision::NotIsolated,

@@ -442,7 +442,11 @@ impl Peer {
 
     /// `None` for another kind of peer.
     pub fn nodes(&self) -> Option<&Selector> {
-        if let Self::Nodes(nodes) = self { Some(nodes).filter(|_| self.domain_names().is_none()) } else { None }
+        if let Self::Nodes(nodes) = self {
+            Some(nodes).filter(|_| self.domain_names().is_none())
+        } else {
+            None
+        }
     }
 }
 

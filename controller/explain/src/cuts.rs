@@ -98,7 +98,11 @@ fn is_open(flow: &Connection) -> bool {
 }
 
 /// At the pod's own veth, and at its peer's if that is on another node.
-fn questions(engine: &Engine, flow: &Connection, remote: &BTreeSet<Name>) -> impl Iterator<Item = tidegate_core::Question> {
+fn questions(
+    engine: &Engine,
+    flow: &Connection,
+    remote: &BTreeSet<Name>,
+) -> impl Iterator<Item = tidegate_core::Question> {
     let port = port_of(flow, flow.server);
     let here = flow.pod.map(|(interface, direction)| tidegate_core::Question {
         interface,

@@ -25,7 +25,12 @@ pub(crate) struct Domains {
 
 impl Memory<'_> {
     /// An address of the name, in one of the client's families.
-    pub(crate) fn resolve(self, name: &DomainName, families: &[Family], notes: &mut Vec<String>) -> Result<Vec<IpAddr>> {
+    pub(crate) fn resolve(
+        self,
+        name: &DomainName,
+        families: &[Family],
+        notes: &mut Vec<String>,
+    ) -> Result<Vec<IpAddr>> {
         let mut learnt = self.0.map_or(Ok(Vec::new()), |(dns, veth)| dns.addresses_of(veth, name))?;
         learnt.retain(|it| families.contains(&Family::of(it.address)));
         let Some(Learnt { address, expired, .. }) = learnt.iter().min_by_key(|it| it.expired) else {
@@ -45,11 +50,18 @@ impl Memory<'_> {
     }
 
     /// For a new connection to the address. The client resolves the name that is `asked` first.
-    pub(crate) fn domains(self, address: IpAddr, asked: Option<&DomainName>, notes: &mut Vec<String>) -> Result<Domains> {
+    pub(crate) fn domains(
+        self,
+        address: IpAddr,
+        asked: Option<&DomainName>,
+        notes: &mut Vec<String>,
+    ) -> Result<Domains> {
         let mut names = Vec::new();
         for Learnt { name, expired, .. } in self.at(address)? {
             notes.extend((asked != Some(&name)).then(|| match expired {
-                Some(seconds) => format!("The pod resolved {name} to {address}, but its answer expired {seconds} s ago."),
+                Some(seconds) => {
+                    format!("The pod resolved {name} to {address}, but its answer expired {seconds} s ago.")
+                }
                 None => format!("The pod has resolved {name} to {address}."),
             }));
             names.extend(expired.is_none().then_some(name));

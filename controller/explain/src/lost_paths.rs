@@ -117,7 +117,8 @@ fn used(history: &History) -> Vec<Used<'_>> {
     {
         let ends =
             (&path.client, &path.server, path.protocol.as_str(), path.port, usage.server_address.is_ipv6());
-        let sum = by_end.entry(((ends, &path.domains), path.direction)).and_modify(|sum| sum.usage.add(*usage));
+        let sum =
+            by_end.entry(((ends, &path.domains), path.direction)).and_modify(|sum| sum.usage.add(*usage));
         let sum = sum.or_insert(Used { ends, domains: &path.domains, service: None, usage: *usage });
         sum.service = sum.service.or(path.service.as_ref());
     }

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 use tidegate_api::question::{End, Question};
 use tidegate_common::InterfaceIndex;
 use tidegate_core::Engine;
-use tidegate_datapath::bpf::Dns;
 use tidegate_core::model::{Family, Name, Protocol, Text};
+use tidegate_datapath::bpf::Dns;
 use tidegate_kube::{Key, Kind, Placement};
 
 use crate::domains::{Domains, Memory};
@@ -72,7 +72,11 @@ impl Places {
         let destinations = match domain {
             Some(name) => {
                 let families = Vec::from_iter(sources.iter().map(|it| Family::of(it.address)));
-                memory.resolve(name, &families, &mut notes)?.into_iter().map(|it| Host::at(engine, it)).collect()
+                memory
+                    .resolve(name, &families, &mut notes)?
+                    .into_iter()
+                    .map(|it| Host::at(engine, it))
+                    .collect()
             }
             None => self.hosts(engine, to, true, &mut notes)?,
         };
@@ -123,7 +127,9 @@ impl Places {
     ) -> Result<Vec<Host>> {
         let name = match end {
             End::Address(address) => return Ok(vec![Host::at(engine, *address)]),
-            End::Domain(name) => bail!("{name} is a domain name, which only a server can be; a pod is NAMESPACE/POD"),
+            End::Domain(name) => {
+                bail!("{name} is a domain name, which only a server can be; a pod is NAMESPACE/POD")
+            }
             End::Pod(name) => name,
         };
         let key = self.find(engine, name)?;

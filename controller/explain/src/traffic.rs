@@ -62,8 +62,13 @@ pub(crate) fn links(history: &History) -> BTreeMap<Link<'_>, Records<'_>> {
     for Entry { path, usage } in
         history.paths.iter().filter(|it| !it.path.exempt || it.path.client.workload().is_some())
     {
-        let link =
-            Link { client: &path.client, server: &path.server, domains: &path.domains, protocol: &path.protocol, port: path.port };
+        let link = Link {
+            client: &path.client,
+            server: &path.server,
+            domains: &path.domains,
+            protocol: &path.protocol,
+            port: path.port,
+        };
         let records = links.entry(link).or_default();
         records.services.extend(path.service.as_deref());
         let end =

@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use tidegate_core::model::{Direction, Text};
 use tidegate_core::Engine;
+use tidegate_core::model::{Direction, Text};
 
 use crate::passage::{Gateway, Passage};
 use crate::question::Question;
@@ -119,7 +119,8 @@ impl Route {
         if at.address == peer && self.service.is_none() {
             return Err("a pod can always reach itself");
         }
-        let connection = tidegate_core::Question { interface, direction, peer, protocol: self.protocol as u8, port };
+        let connection =
+            tidegate_core::Question { interface, direction, peer, protocol: self.protocol as u8, port };
         Ok(Question { connection, names: self.domains.names.clone() })
     }
 }

@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
-use tidegate_datapath::bpf::Dns;
 use tidegate_core::Engine;
 use tidegate_core::model::Name;
+use tidegate_datapath::bpf::Dns;
 
 use super::shared::Shared;
 use crate::config::Options;
@@ -30,7 +30,9 @@ impl Resolvers {
     pub fn follow(&mut self, options: &Options, engine: &Engine, shared: &Shared) {
         let mut servers = BTreeSet::from_iter(options.policy.dns_servers.iter().copied());
         if servers.is_empty() {
-            servers.extend(engine.service(&Name::new("kube-system", "kube-dns")).iter().flat_map(|it| &it.cluster_ips));
+            servers.extend(
+                engine.service(&Name::new("kube-system", "kube-dns")).iter().flat_map(|it| &it.cluster_ips),
+            );
         }
         let mut problem = (servers.is_empty() && engine.has_domain_names()).then(|| NONE.into());
         if self.written.as_ref() != Some(&servers) {

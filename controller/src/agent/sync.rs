@@ -38,7 +38,15 @@ impl<'a> Syncer<'a> {
         let mut index = Index::new(options, engine, &shared)?;
         let devices = Devices::adopt(options, programs, network, &mut index, shared.clone())?;
         let enforcement = Enforcement::new(shared.metrics.clone());
-        Ok(Self { options, shared, index, devices, writer, resolvers: Resolvers::open(options)?, enforcement })
+        Ok(Self {
+            options,
+            shared,
+            index,
+            devices,
+            writer,
+            resolvers: Resolvers::open(options)?,
+            enforcement,
+        })
     }
 
     /// Whether [`Self::reconcile`] has work. Until every source has listed, the maps are more complete than the index.

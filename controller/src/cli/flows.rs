@@ -11,8 +11,8 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
-pub use filter::Filter;
 pub use attributed::Attributed;
+pub use filter::Filter;
 use tidegate_api::flows::{BATCH, News, Poll, Row};
 use tidegate_api::{Client, command};
 use tidegate_datapath::bpf::{Dns, FlowTable, LEASE};

@@ -145,8 +145,13 @@ impl<'a> Namer<'a> {
     }
 
     /// An answer that had expired names only what it did allow or would have: an older connection, or a denied one.
-    fn domains(&self, veth: InterfaceIndex, Sighting { connection, count, first, .. }: &Sighting) -> Vec<DomainName> {
-        let learnt = self.dns.and_then(|dns| dns.names_at(veth, connection.server.ip()).ok()).unwrap_or_default();
+    fn domains(
+        &self,
+        veth: InterfaceIndex,
+        Sighting { connection, count, first, .. }: &Sighting,
+    ) -> Vec<DomainName> {
+        let learnt =
+            self.dns.and_then(|dns| dns.names_at(veth, connection.server.ip()).ok()).unwrap_or_default();
         let counts_expired = *count == 0 || connection.has_expired_answer();
         let names = learnt.into_iter().filter(|it| counts_expired || it.deadline >= *first).map(|it| it.name);
         BTreeSet::from_iter(names).into_iter().collect()

@@ -65,8 +65,9 @@ fn side(path: &Path) -> Option<Side> {
         Direction::Ingress => [&path.server, &path.client],
     };
     let is_denied = path.verdict == Verdict::Deny;
-    matches!(peer, Party::Block(_))
-        .then(|| (own.clone(), path.direction, path.protocol.clone(), path.port, is_denied, path.domains.clone()))
+    matches!(peer, Party::Block(_)).then(|| {
+        (own.clone(), path.direction, path.protocol.clone(), path.port, is_denied, path.domains.clone())
+    })
 }
 
 impl Totals {

@@ -35,7 +35,8 @@ fn workload(namespace: &str, name: &str) -> Party {
 
 fn entry(client: Party, server: Party, port: u16, second: i64) -> Entry {
     let path = Path {
- domains: Vec::new(), answer_expired: false,
+        domains: Vec::new(),
+        answer_expired: false,
         client,
         server,
         protocol: "TCP".into(),

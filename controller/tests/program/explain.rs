@@ -234,3 +234,34 @@ fn a_closed_pipe_is_no_error() {
     });
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
 }
+
+#[test]
+fn a_domain_name_is_judged_as_after_its_lookup() {
+    let manifests = "
+{apiVersion: v1, kind: Pod, metadata: {name: client, namespace: shop}, status: {podIP: 10.244.1.5}}
+---
+{apiVersion: policy.networking.k8s.io/v1alpha1, kind: AdminNetworkPolicy, metadata: {name: outward}, spec: {
+  priority: 1, subject: {namespaces: {}}, egress: [
+    {action: Deny, to: [networks: [0.0.0.0/0]], ports: [portNumber: {port: 22}]},
+    {action: Allow, to: [domainNames: ['*.example.com'], networks: [192.0.2.0/24]]},
+    {action: Deny, to: [networks: [0.0.0.0/0]]}]}}";
+    let rule = |to, port| ask(manifests, "shop/client", to, port)["connections"][0]["egress"]["rule"].clone();
+    let questions = [
+        ("API.example.com.", "443"),
+        ("192.0.2.1", "443"),
+        ("api.example.com", "22"),
+        ("example.com", "443"),
+    ];
+    assert_eq!(questions.map(|(to, port)| rule(to, port)), [1, 1, 0, 2]);
+
+    let probes = "from\tto\tprotocol\tport\nshop/client\ta.b.example.com\tTCP\t80\n";
+    assert!(explain(manifests, probes, "--probes probes.tsv").1.ends_with("80\tallow\n"));
+    for (question, complaint) in [
+        ("--from example.com --to shop/client --port 80", "only a server can be"),
+        ("--from shop/client --to *.example.com --port 80", "nor a domain name"),
+        ("--from shop/client --to 10.0.0 --port 80", "nor an IP address"),
+    ] {
+        let (succeeded, _, stderr) = explain(manifests, "", question);
+        assert!(!succeeded && stderr.contains(complaint), "{stderr}");
+    }
+}

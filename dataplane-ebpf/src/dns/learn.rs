@@ -14,35 +14,39 @@ use crate::names;
 /// The places that a name may have. With half of a pod's names needed, all are once in 65,000 times.
 const PROBES: u32 = 16;
 
-/// What a place is worth: the start of its class, and the second in which its term ends.
+/// What a place is worth: the start of its class, and then how recent it is.
 const EMPTY: u64 = 0;
-const SPARE: u64 = 1 << 32;
-const IN_USE: u64 = 2 << 32;
-const NEEDED: u64 = 3 << 32;
 /// It has this very name, or this address of it.
 const FOUND: u64 = 1;
+const SPARE: u64 = 1 << 32;
+/// These two have expired, and may have an open connection or do have one.
+const JUST_USED: u64 = 2 << 32;
+const IN_USE: u64 = 3 << 32;
+const NEEDED: u64 = 4 << 32;
 
 #[inline(always)]
 pub fn learn(client: &mut Client, buffer: &Buffer, reading: &mut Reading) -> Answer {
     if reading.reader.addresses == 0 {
         return Answer::Empty;
     }
-    reading.is_lost = 0;
+    client.answers += 1;
+    (reading.name.answer, reading.is_lost) = (client.answers, 0);
     find_place_for_name(reading);
-    if reading.worth == FOUND || add_name(client, reading) {
+    if reading.worth == FOUND || add_name(reading) {
         learn_addresses(buffer, reading);
     }
     if reading.is_lost == 0 { Answer::Learnt } else { Answer::Lost }
 }
 
+/// `age` counts later answers. Of those that are needed the newest goes last, since its connection is still to come.
 #[inline(always)]
-fn consider(reading: &mut Reading, place: u32, term: &Term, held: InUse) {
-    let class = match term.needed_until {
-        until if until >= reading.now => NEEDED,
-        1.. if longest_match(&DNS_IN_USE, held).is_some() => IN_USE,
-        _ => SPARE,
+fn consider(reading: &mut Reading, place: u32, (term, age): (&Term, u32), held: InUse) {
+    let worth = match term.needed_until {
+        0 => SPARE | u64::from(term.deadline),
+        _ if term.deadline >= reading.now => NEEDED | u64::from(!age),
+        until if longest_match(&DNS_IN_USE, held).is_some() => IN_USE | u64::from(until),
+        until => u64::from(until) | if until >= reading.now { JUST_USED } else { SPARE },
     };
-    let worth = class | u64::from(term.deadline.max(term.needed_until));
     if worth < reading.worth {
         (reading.worth, reading.place) = (worth, place);
     }
@@ -54,7 +58,7 @@ fn may_evict(reading: &Reading) -> bool {
     if reading.worth >= IN_USE && reading.is_listed != 0 {
         count_slot(EVICTED);
     }
-    reading.worth < IN_USE || reading.is_listed != 0
+    reading.worth < JUST_USED || reading.is_listed != 0
 }
 
 #[inline(never)]
@@ -68,7 +72,12 @@ fn find_place_for_name(reading: &mut Reading) {
             None => EMPTY,
             Some(known) if known.name.is(&reading.reader.question) => FOUND,
             Some(other) => {
-                consider(reading, place.number, &other.term, InUse::new(reading.pod, other.link, &Address::NONE));
+                consider(
+                    reading,
+                    place.number,
+                    (&other.term, reading.name.answer.wrapping_sub(other.answer) as u32),
+                    InUse::new(reading.pod, other.link, &Address::NONE),
+                );
                 return ControlFlow::Continue(());
             }
         };
@@ -78,12 +87,11 @@ fn find_place_for_name(reading: &mut Reading) {
 }
 
 #[inline(never)]
-fn add_name(client: &mut Client, reading: &mut Reading) -> bool {
+fn add_name(reading: &mut Reading) -> bool {
     let name = &mut reading.name;
-    client.names += 1;
-    name.link = client.names * u64::from(LearntName::OF_A_POD) + u64::from(reading.place);
+    name.link = name.answer * u64::from(LearntName::OF_A_POD) + u64::from(reading.place);
     name.name.copy_from(&reading.reader.question);
-name.term = Term::zeroed();
+    name.term = Term::zeroed();
     name.patterns.fill::<InKernel>(&name.name);
     reading.is_listed = (names::class_of(&name.patterns, policy_epoch()) != ClassId::NONE).into();
     if !may_evict(reading) {
@@ -96,14 +104,14 @@ name.term = Term::zeroed();
 #[inline(never)]
 fn learn_addresses(buffer: &Buffer, reading: &mut Reading) {
     let Some(name) = name_at(Place::new(reading.pod, reading.place)) else { return };
-    reading.name.link = name.link;
+    (reading.name.link, name.answer) = (name.link, reading.name.answer);
     reading.is_listed = (names::class_of(&name.patterns, policy_epoch()) != ClassId::NONE).into();
     repeat(reading.reader.addresses, |place| {
         let ttl;
         (reading.address, ttl) = reading.reader.address(buffer, place);
         reading.deadline = (reading.now + ttl).saturating_add(reading.grace).max(1);
         name.term.extend(reading.deadline, reading.is_listed != 0);
-        match bucket(&Place::of_address(reading.pod, &reading.address), true) {
+        match bucket(Place::of_address(reading.pod, &reading.address), true) {
             Some(bucket) => learn_address(bucket, reading),
             None => reading.is_lost = 1,
         }
@@ -124,23 +132,37 @@ fn learn_address(bucket: &mut Bucket, reading: &mut Reading) {
         (reading.worth, reading.place) = (if slot.link == 0 { EMPTY } else { FOUND }, place);
         ControlFlow::Break(())
     });
-    if reading.worth != FOUND && (reading.worth != EMPTY || reading.namesakes >= Bucket::SLOTS_OF_AN_ADDRESS) {
+    if reading.worth != FOUND && (reading.worth != EMPTY || reading.namesakes >= Bucket::SLOTS_OF_AN_ADDRESS)
+    {
         reading.worth = u64::MAX;
         repeat(Bucket::SLOTS as u32, |place| {
             let Some(slot) = bucket.slots.get(place as usize) else { return ControlFlow::Break(()) };
-            if reading.namesakes < Bucket::SLOTS_OF_AN_ADDRESS || slot.link != 0 && slot.address.is(&reading.address) {
-                consider(reading, place, &slot.term, InUse::new(reading.pod, slot.link, &slot.address));
+            if reading.namesakes < Bucket::SLOTS_OF_AN_ADDRESS
+                || slot.link != 0 && slot.address.is(&reading.address)
+            {
+                let age =
+                    (bucket.turn as u16).wrapping_sub(bucket.turns.get(place as usize).copied().unwrap_or(0));
+                consider(
+                    reading,
+                    place,
+                    (&slot.term, age.into()),
+                    InUse::new(reading.pod, slot.link, &slot.address),
+                );
             }
             ControlFlow::Continue(())
         });
     }
-    let Some(slot) = bucket.slots.get_mut(reading.place as usize) else { return };
-    if reading.worth == FOUND {
-        slot.term.extend(reading.deadline, reading.is_listed != 0);
-    } else if may_evict(reading) {
+    let place = reading.place as usize;
+    let (Some(slot), Some(turn)) = (bucket.slots.get_mut(place), bucket.turns.get_mut(place)) else { return };
+    if reading.worth != FOUND {
+        if !may_evict(reading) {
+            return;
+        }
         write_link(&mut slot.link, 0);
         (slot.address, slot.term.deadline, slot.term.needed_until) = (reading.address, reading.deadline, 0);
-        slot.term.extend(reading.deadline, reading.is_listed != 0);
         write_link(&mut slot.link, reading.name.link);
     }
+    slot.term.extend(reading.deadline, reading.is_listed != 0);
+    bucket.turn += 1;
+    *turn = bucket.turn as u16;
 }

@@ -34,8 +34,13 @@ global! {
 #[inline(always)]
 fn read(skb: Skb, packet: &Packet, flow: &Flow, reading: &mut Reading) {
     let is_tcp = packet.key.protocol == protocol::TCP;
-    let is_udp = protocol::UDP == if packet.part == Part::Whole { packet.key.protocol } else { packet.fragment_protocol };
-    let is_readable = if is_tcp { packet.part == Part::Whole && packet.sequence_span() != 0 || packet.tcp_flags & Tcp::RST != 0 } else { is_udp };
+    let is_udp = protocol::UDP
+        == if packet.part == Part::Whole { packet.key.protocol } else { packet.fragment_protocol };
+    let is_readable = if is_tcp {
+        packet.part == Part::Whole && packet.sequence_span() != 0 || packet.tcp_flags & Tcp::RST != 0
+    } else {
+        is_udp
+    };
     if !is_readable || packet.kind == Kind::Error {
         return;
     }
@@ -50,7 +55,10 @@ fn read(skb: Skb, packet: &Packet, flow: &Flow, reading: &mut Reading) {
         (packet.key.tuple.source_port, &flow.rewritten.destination)
     };
     let Some(server) = DNS_SERVERS.entry(&reading.address) else {
-        if packet.key.side == side::OUT && packet.kind != Kind::Loose && packet.tcp_flags & (Tcp::SYN | Tcp::FIN | Tcp::RST) == 0 {
+        if packet.key.side == side::OUT
+            && packet.kind != Kind::Loose
+            && packet.tcp_flags & (Tcp::SYN | Tcp::FIN | Tcp::RST) == 0
+        {
             count_slot(Answer::OtherServer as u8);
         }
         return;
@@ -79,7 +87,13 @@ fn read(skb: Skb, packet: &Packet, flow: &Flow, reading: &mut Reading) {
 }
 
 #[inline(always)]
-fn read_message(client: &mut Client, buffer: &Buffer, reading: &mut Reading, (start, length): (u32, u32), is_cut: bool) {
+fn read_message(
+    client: &mut Client,
+    buffer: &Buffer,
+    reading: &mut Reading,
+    (start, length): (u32, u32),
+    is_cut: bool,
+) {
     let is_well_formed = reading.reader.read_question::<InKernel>(buffer, start, length)
         && u32::from(reading.reader.is_response()) == reading.is_answer;
     if is_well_formed && !reading.reader.asks_for_addresses() {

@@ -48,13 +48,15 @@ fn direction(reading: &Reading) -> usize {
 #[inline(never)]
 fn follow_stream(packet: &Packet, port: u16, client: &mut Client, reading: &mut Reading) -> bool {
     let is_syn = packet.tcp_flags & Tcp::SYN != 0;
-    let Some(place) = client.find_stream::<InKernel>(mix(reading.server ^ u64::from(port), ODD), is_syn) else {
+    let Some(place) = client.find_stream::<InKernel>(mix(reading.server ^ u64::from(port), ODD), is_syn)
+    else {
         return false;
     };
     reading.stream = place;
     let (stream, direction) = (client.stream(place), direction(reading));
     if is_syn && (stream.is_known[direction] == 0 || stream.first[direction] != packet.sequence) {
-        (stream.first[direction], stream.next[direction]) = (packet.sequence, packet.sequence.wrapping_add(1));
+        (stream.first[direction], stream.next[direction]) =
+            (packet.sequence, packet.sequence.wrapping_add(1));
         // It is open once the server has answered.
         (stream.is_known[direction], stream.is_open) = (1, reading.is_answer);
     }
@@ -75,7 +77,11 @@ fn follow_stream(packet: &Packet, port: u16, client: &mut Client, reading: &mut 
 
 pub enum Step {
     /// With `is_cut`, the rest does not fit the buffer.
-    Message { start: u32, length: u32, is_cut: bool },
+    Message {
+        start: u32,
+        length: u32,
+        is_cut: bool,
+    },
     Other,
     Done,
 }
@@ -92,7 +98,11 @@ pub fn step(skb: Skb, client: &mut Client, buffer: &mut Buffer, reading: &mut Re
     let is_full = assembly.start == 0 && assembly.filled >= Buffer::CAPACITY;
     if assembly.filled >= end || is_full {
         assembly.start = end;
-        return Step::Message { start, length: end.min(assembly.filled) - start, is_cut: end > assembly.filled };
+        return Step::Message {
+            start,
+            length: end.min(assembly.filled) - start,
+            is_cut: end > assembly.filled,
+        };
     }
     if advance(skb, client, buffer, reading) { Step::Other } else { Step::Done }
 }
@@ -122,7 +132,8 @@ fn advance(skb: Skb, client: &mut Client, buffer: &mut Buffer, reading: &mut Rea
         return false;
     }
     assembly.compact::<InKernel>(buffer);
-    (reading.from, reading.to) = (reading.from + taken.saturating_sub(reading.to), reading.to.saturating_sub(taken));
+    (reading.from, reading.to) =
+        (reading.from + taken.saturating_sub(reading.to), reading.to.saturating_sub(taken));
     let next = &mut client.stream(reading.stream).next[direction(reading)];
     *next = next.wrapping_add(taken);
     true

@@ -23,11 +23,11 @@ pub static DNS_SERVERS: Hash<Address, Server, { maps::DNS_SERVERS.capacity }> = 
 pub static DNS_IN_USE: LpmTrie<InUse, Present, { maps::DNS_IN_USE.capacity }> = LpmTrie::new();
 #[btf_map(name = "dns_clients")]
 static DNS_CLIENTS: Hash<InterfaceIndex, Client, { maps::DNS_CLIENTS.capacity }> = Hash::new();
+// A trie takes no memory while it is empty, and replaces a value in one step.
 #[btf_map(name = "dns_buffers")]
-static DNS_BUFFERS: Hash<Place, Buffer, { maps::DNS_BUFFERS.capacity }> = Hash::new();
+static DNS_BUFFERS: LpmTrie<Place, Buffer, { maps::DNS_BUFFERS.capacity }> = LpmTrie::new();
 #[btf_map(name = "dns_addresses")]
-static DNS_ADDRESSES: Hash<Place, Bucket, { maps::DNS_ADDRESSES.capacity }> = Hash::new();
-/// A trie takes no memory while it is empty, and replaces a value in one step.
+static DNS_ADDRESSES: LpmTrie<Place, Bucket, { maps::DNS_ADDRESSES.capacity }> = LpmTrie::new();
 #[btf_map(name = "dns_names")]
 static DNS_NAMES: LpmTrie<Place, LearntName, { maps::DNS_NAMES.capacity }> = LpmTrie::new();
 
@@ -105,15 +105,39 @@ impl Loop for InKernel {
     }
 }
 
-/// The value, which starts as zeroes. Only the agent deletes one, after the pod's veth has gone.
 #[inline(always)]
-fn get_or_add<K, V: Pod, const CAPACITY: usize>(map: &Hash<K, V, CAPACITY>, key: &K) -> Option<*mut V> {
+fn zeroes<V: Pod>() -> &'static V {
     static ZEROES: Buffer = bytemuck::zeroed();
     const { assert!(size_of::<V>() <= size_of::<Buffer>()) };
-    map.get_ptr_mut(key).or_else(|| {
-        // SAFETY: there are enough zeroes, they are aligned, and any bytes are a valid `V`.
-        let _ = map.insert(key, unsafe { &*(&raw const ZEROES).cast::<V>() }, BPF_NOEXIST.into());
-        map.get_ptr_mut(key)
+    // SAFETY: there are enough of them, they are aligned, and any bytes are a valid `V`.
+    unsafe { &*(&raw const ZEROES).cast() }
+}
+
+#[inline(always)]
+fn whole(place: Place) -> Key<Place> {
+    Key::new(8 * size_of::<Place>() as u32, place)
+}
+
+#[inline(always)]
+fn get<V: Pod, const CAPACITY: usize>(
+    trie: &LpmTrie<Place, V, CAPACITY>,
+    key: &Key<Place>,
+) -> Option<&'static mut V> {
+    let (trie, key) = (core::ptr::from_ref(trie).cast_mut(), core::ptr::from_ref(key));
+    // SAFETY: the key has the map's type, and a trie frees a node only after programs are done with it.
+    unsafe { helpers::bpf_map_lookup_elem(trie.cast(), key.cast()).cast::<V>().as_mut() }
+}
+
+/// For the holder of the pod's lock. A value starts as zeroes, and stays until the pod's veth has gone.
+#[inline(always)]
+fn get_or_add<V: Pod, const CAPACITY: usize>(
+    trie: &LpmTrie<Place, V, CAPACITY>,
+    place: Place,
+) -> Option<&'static mut V> {
+    let key = whole(place);
+    get(trie, &key).or_else(|| {
+        trie.insert(&key, zeroes::<V>(), BPF_ANY.into()).ok()?;
+        get(trie, &key)
     })
 }
 
@@ -123,7 +147,10 @@ pub fn with_client(pod: InterfaceIndex, body: impl FnOnce(&mut Client) -> Option
     const ORDER: AtomicOrdering = AtomicOrdering::SeqCst;
     /// Tens of milliseconds. A hook cannot be preempted, so only a hypervisor can stop the holder for so long.
     const SPINS: u32 = 1 << 23;
-    let client = get_or_add(&DNS_CLIENTS, &pod)?;
+    let client = DNS_CLIENTS.get_ptr_mut(pod).or_else(|| {
+        let _ = DNS_CLIENTS.insert(pod, zeroes::<Client>(), BPF_NOEXIST.into());
+        DNS_CLIENTS.get_ptr_mut(pod)
+    })?;
     let mut is_locked = false;
     // SAFETY: the value stays while the program runs. Its first word is the lock, whose holder has it to itself.
     unsafe {
@@ -142,8 +169,7 @@ pub fn with_client(pod: InterfaceIndex, body: impl FnOnce(&mut Client) -> Option
 /// For the holder of the pod's lock.
 #[inline(always)]
 pub fn buffer(place: Place) -> Option<&'static mut Buffer> {
-    // SAFETY: the value stays while the program runs, and the lock keeps others from it.
-    get_or_add(&DNS_BUFFERS, &place).map(|buffer| unsafe { &mut *buffer })
+    get_or_add(&DNS_BUFFERS, place)
 }
 
 /// Copies 1 to [`Buffer::CHUNK`] bytes of the packet.
@@ -153,15 +179,16 @@ pub fn copy(skb: Skb, from: u32, length: u32, buffer: &mut Buffer, to: u32) -> b
     let to = (to as usize).min(Buffer::CAPACITY as usize);
     let length = core::hint::black_box(length.wrapping_sub(1)) % Buffer::CHUNK + 1;
     // SAFETY: the buffer has room for a chunk after its capacity.
-    unsafe { helpers::bpf_skb_load_bytes(skb.context(), from, buffer.bytes.as_mut_ptr().add(to).cast(), length) == 0 }
+    unsafe {
+        helpers::bpf_skb_load_bytes(skb.context(), from, buffer.bytes.as_mut_ptr().add(to).cast(), length)
+            == 0
+    }
 }
 
 /// Verdicts read these with no lock. Each access is to a single field, and a slot's link tells whether it has changed.
 #[inline(always)]
-pub fn bucket(place: &Place, may_add: bool) -> Option<&'static mut Bucket> {
-    let bucket = if may_add { get_or_add(&DNS_ADDRESSES, place) } else { DNS_ADDRESSES.get_ptr_mut(place) };
-    // SAFETY: the value stays while the program runs, and any bytes are a valid bucket.
-    bucket.map(|bucket| unsafe { &mut *bucket })
+pub fn bucket(place: Place, may_add: bool) -> Option<&'static mut Bucket> {
+    if may_add { get_or_add(&DNS_ADDRESSES, place) } else { get(&DNS_ADDRESSES, &whole(place)) }
 }
 
 #[inline(always)]
@@ -177,17 +204,10 @@ pub fn write_link(link: &mut u64, new: u64) {
     core::hint::black_box(unsafe { atomic_xchg::<u64, { AtomicOrdering::SeqCst }>(link, new) });
 }
 
-#[inline(always)]
-fn whole(place: Place) -> Key<Place> {
-    Key::new(8 * size_of::<Place>() as u32, place)
-}
-
 /// Only its term changes in place.
 #[inline(always)]
 pub fn name_at(place: Place) -> Option<&'static mut LearntName> {
-    let (map, key) = ((&raw const DNS_NAMES).cast_mut(), whole(place));
-    // SAFETY: the key has the map's type, and a trie frees a node only after programs are done with it.
-    unsafe { helpers::bpf_map_lookup_elem(map.cast(), (&raw const key).cast()).cast::<LearntName>().as_mut() }
+    get(&DNS_NAMES, &whole(place))
 }
 
 #[inline(always)]

@@ -164,7 +164,10 @@ static OTHER_KEY: PerCpuArray<FlowKey, 2> = PerCpuArray::new();
 
 /// This CPU's own. Its user must be done with it before it is asked for again.
 #[inline(always)]
-pub(super) fn own<V: Pod, const LENGTH: usize>(map: &PerCpuArray<V, LENGTH>, slot: u32) -> Option<&'static mut V> {
+pub(super) fn own<V: Pod, const LENGTH: usize>(
+    map: &PerCpuArray<V, LENGTH>,
+    slot: u32,
+) -> Option<&'static mut V> {
     // SAFETY: network hooks do not interrupt each other, and any bytes are a valid `V`.
     map.get_ptr_mut(slot).map(|value| unsafe { &mut *value })
 }

@@ -102,7 +102,8 @@ fn skip_extensions(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparse
 
 #[inline(always)]
 fn note_fragment(packet: &mut Packet, id: u32, offset: u16) -> Result<(), Unparsed> {
-    (packet.fragment_id, packet.fragment_offset, packet.fragment_protocol) = (id, offset, packet.key.protocol);
+    (packet.fragment_id, packet.fragment_offset, packet.fragment_protocol) =
+        (id, offset, packet.key.protocol);
     packet.part = if offset == 0 { Part::FirstFragment } else { Part::LaterFragment };
     // It would overwrite the flags that the first fragment was judged by (RFC 1858).
     let overlaps_header =

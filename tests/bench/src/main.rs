@@ -11,6 +11,7 @@ macro_rules! progress {
 mod agent;
 mod chart;
 mod compare;
+mod domains;
 mod fairness;
 mod instructions;
 mod objects;
@@ -115,6 +116,8 @@ enum Part {
     Questions,
     /// Time `kubectl tidegate` against 500 simulated agents
     Plugin,
+    /// Time a lookup and a new connection under a `domainNames` rule
+    Domains,
 }
 
 fn main() -> Result<()> {
@@ -167,6 +170,9 @@ fn measure(options: &Options, objects: Objects, report: &mut Report) -> Result<(
         questions::measure(options.services).map(|costs| report.questions = costs)
     })?;
     run(Part::Plugin, "time the plugin", &|report| plugin::measure().map(|runs| report.plugin = runs))?;
+    run(Part::Domains, "time domain names", &|report| {
+        domains::measure().map(|costs| report.domains = costs)
+    })?;
     run(Part::Fairness, "time changes beside churn", &|report| {
         fairness::measure().map(|latencies| report.fairness = latencies)
     })?;

@@ -12,7 +12,7 @@ use crate::fairness::{self, Latency};
 use crate::objects::{ENDPOINTS, MOST_SERVICES};
 use crate::pod_burst::{self, Burst};
 use crate::timing::Comparison;
-use crate::{instructions, plugin, policy, questions};
+use crate::{domains, instructions, plugin, policy, questions};
 
 pub const START_HEADINGS: [&str; 5] =
     ["Agent on", "First sync, s", "Kernel maps, MiB", "Peak memory, MiB", "Target"];
@@ -42,6 +42,7 @@ pub struct Report {
     pub starts: Vec<Start>,
     pub questions: Vec<questions::Cost>,
     pub plugin: Vec<plugin::Run>,
+    pub domains: Vec<domains::Cost>,
     pub fairness: Vec<Latency>,
     pub tenants: Vec<Neighbour>,
     pub policy: policy::Figures,
@@ -70,6 +71,7 @@ impl Report {
             starts: Vec::new(),
             questions: Vec::new(),
             plugin: Vec::new(),
+            domains: Vec::new(),
             fairness: Vec::new(),
             tenants: Vec::new(),
             policy,
@@ -115,6 +117,7 @@ impl Report {
             Section::new("starts", starts).under(&size),
             Section::new("questions", questions::show(&self.questions)).under(&size),
             Section::new("plugin", plugin::show(&self.plugin)),
+            Section::new("domains", domains::show(&self.domains)),
             Section::new("fairness", fairness::show(&self.fairness)),
             Section::new("tenants", greedy::show(&self.tenants)),
         ];

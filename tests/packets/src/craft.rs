@@ -69,8 +69,11 @@ pub fn segment(from: SocketAddr, to: SocketAddr, flags: u8, numbers: [u32; 2], t
 }
 
 pub fn udp(from: SocketAddr, to: SocketAddr, payload_length: usize) -> Datagram {
-    let mut body = [&ports(from, to)[..], &(8 + payload_length as u16).to_be_bytes(), &[0, 0]].concat();
-    body.extend((0..payload_length).map(|index| index as u8));
+    udp_with(from, to, &Vec::from_iter((0..payload_length).map(|index| index as u8)))
+}
+
+pub fn udp_with(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Datagram {
+    let body = [&ports(from, to)[..], &(8 + payload.len() as u16).to_be_bytes(), &[0, 0], payload].concat();
     Datagram::new(from.ip(), to.ip(), protocol::UDP, body).with_checksum_at(6)
 }
 
@@ -109,6 +112,13 @@ impl Datagram {
 
     pub fn with_options(self) -> Self {
         Self { has_options: true, ..self }
+    }
+
+    /// For a TCP segment.
+    pub fn with_data(mut self, data: &[u8]) -> Self {
+        self.body[16..18].fill(0);
+        self.body.extend(data);
+        self.with_checksum_at(16)
     }
 
     pub fn with_ttl(self, ttl: u8) -> Self {

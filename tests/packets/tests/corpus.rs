@@ -23,13 +23,16 @@ const FIRST_VETH: u32 = 100;
 
 #[derive(Parser)]
 struct Args {
-    /// The folder of cases. It is not part of the repository
-    #[arg(long, value_name = "FOLDER")]
-    corpus: PathBuf,
+    /// A folder of cases; repeatable. None is part of the repository
+    #[arg(long, value_name = "FOLDER", required = true)]
+    corpus: Vec<PathBuf>,
 }
 
 fn main() -> Result<()> {
-    let corpus = Args::parse().corpus;
+    Args::parse().corpus.iter().try_for_each(|corpus| check_all(corpus))
+}
+
+fn check_all(corpus: &Path) -> Result<()> {
     let entries =
         corpus.read_dir().with_context(|| format!("cannot read the corpus at {}", corpus.display()))?;
     let mut cases = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
@@ -54,7 +57,7 @@ fn main() -> Result<()> {
 
 /// Gives the number of rows compared.
 fn check(rig: &mut Rig, case: &Path) -> Result<usize> {
-    let veths = install(rig, &case.join("cluster.yaml"))?;
+    let Node { veths, host_pods } = install(rig, &case.join("cluster.yaml"))?;
     let expected = std::fs::read_to_string(case.join("expected.tsv")).context("cannot read expected.tsv")?;
     let rows: Vec<_> = expected.lines().skip(1).collect();
     ensure!(!rows.is_empty(), "expected.tsv has no rows");
@@ -67,8 +70,8 @@ fn check(rig: &mut Rig, case: &Path) -> Result<usize> {
             bail!("cannot read the row {row:?}");
         };
         let protocol = Protocol::from_name(protocol).context(row.to_string())?;
-        let source = SocketAddr::new(address(rig, from)?, source_port);
-        let destination = SocketAddr::new(address(rig, to)?, port.parse()?);
+        let source = SocketAddr::new(address(rig, &host_pods, from)?, source_port);
+        let destination = SocketAddr::new(address(rig, &host_pods, to)?, port.parse()?);
         if passes(rig, &veths, source, destination, protocol).context(row.to_string())?
             != (verdict == "allow")
         {
@@ -84,8 +87,14 @@ fn check(rig: &mut Rig, case: &Path) -> Result<usize> {
     Ok(rows.len())
 }
 
+struct Node {
+    veths: BTreeMap<IpAddr, InterfaceIndex>,
+    /// A `hostNetwork` pod has its node's address, and no veth.
+    host_pods: BTreeMap<Name, IpAddr>,
+}
+
 /// Gives each pod a veth, which stays down, and writes the maps.
-fn install(rig: &mut Rig, cluster: &Path) -> Result<BTreeMap<IpAddr, InterfaceIndex>> {
+fn install(rig: &mut Rig, cluster: &Path) -> Result<Node> {
     let loaded = manifests::load(cluster, Scope::agent("here"))?;
     let pods = loaded.events.iter().filter_map(|event| match event {
         Event::Pod(_, pod) => pod.as_ref(),
@@ -99,13 +108,19 @@ fn install(rig: &mut Rig, cluster: &Path) -> Result<BTreeMap<IpAddr, InterfaceIn
     rig.netns.ip_batch(&links)?;
     let routes = veths.iter().map(|(&address, &veth)| Event::PodAddress(address, Some(veth)));
     rig.sync(loaded.events.into_iter().chain(routes))?;
-    Ok(veths)
+    let placements = manifests::load(cluster, Scope { drafts: true, ..Scope::agent("here") })?.placements;
+    let on_host = placements.into_iter().filter(|(_, it)| it.host_network);
+    Ok(Node {
+        veths,
+        host_pods: on_host.filter_map(|(name, it)| Some((name, *it.node_addresses.first()?))).collect(),
+    })
 }
 
-fn address(rig: &Rig, end: &str) -> Result<IpAddr> {
+fn address(rig: &Rig, host_pods: &BTreeMap<Name, IpAddr>, end: &str) -> Result<IpAddr> {
     let Some((namespace, name)) = end.split_once('/') else { return Ok(end.parse()?) };
-    let pod = rig.engine.pod(&Name::new(namespace, name));
-    pod.and_then(|pod| pod.addresses.first().copied()).with_context(|| format!("{end} has no address"))
+    let name = Name::new(namespace, name);
+    let own = rig.engine.pod(&name).and_then(|pod| pod.addresses.first());
+    own.or(host_pods.get(&name)).copied().with_context(|| format!("{end} has no address"))
 }
 
 fn passes(

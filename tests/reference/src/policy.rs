@@ -19,6 +19,8 @@ pub struct Connection {
     pub protocol: u8,
     /// 0 if the protocol has no ports.
     pub port: u16,
+    /// The domain names that the client has learnt for the server's address.
+    pub names: &'static [&'static str],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,12 +128,24 @@ impl Cluster {
 impl Case<'_> {
     fn verdict(&self) -> Verdict {
         let tier = |tier| match self.first_match(tier)? {
-            (Action::Allow, rule) => Some(Verdict::Allowed(vec![rule])),
+            (Action::Allow, rule) => Some(Verdict::Allowed(self.with_rules_of_other_names(rule))),
             (Action::Deny, rule) => Some(Verdict::Denied(rule)),
             (Action::Pass, _) => None,
         };
         (tier(Tier::Admin).or_else(|| self.network_policies()).or_else(|| tier(Tier::Baseline)))
             .unwrap_or(Verdict::NotIsolated)
+    }
+
+    /// If the address has several names, the first rule of any of them may be the one that is named.
+    fn with_rules_of_other_names(&self, first: RuleAt) -> Vec<RuleAt> {
+        let others =
+            self.connection.names.chunks(1).filter(|_| self.connection.names.len() > 1).filter_map(|names| {
+                let connection = &Connection { names, ..*self.connection };
+                Case { connection, ..*self }
+                    .first_match(Tier::Admin)
+                    .filter(|(action, _)| *action == Action::Allow)
+            });
+        [first].into_iter().chain(others.map(|(_, rule)| rule)).collect()
     }
 
     fn counts(&self, audited: bool) -> bool {
@@ -151,7 +165,11 @@ impl Case<'_> {
                 Direction::Ingress => &policy.ingress,
                 Direction::Egress => &policy.egress,
             };
-            if applies && let Some(index) = rules.iter().position(|listed| self.matches(&listed.rule)) {
+            let may_name =
+                |action| (tier, self.direction, action) == (Tier::Admin, Direction::Egress, Action::Allow);
+            if applies
+                && let Some(index) = rules.iter().position(|it| self.matches(&it.rule, may_name(it.action)))
+            {
                 return Some((rules[index].action, (*kind, Name::new("", name), index)));
             }
         }
@@ -169,7 +187,7 @@ impl Case<'_> {
             let Some(rules) = rules.as_ref().filter(|_| self.counts(policy.audited)) else { continue };
             if name.namespace == *self.namespace && selects(&policy.pods, &self.pod.labels) {
                 is_isolated = true;
-                let matching = (0..rules.len()).filter(|&index| self.matches(&rules[index]));
+                let matching = (0..rules.len()).filter(|&index| self.matches(&rules[index], false));
                 allowing.extend(matching.map(|index| (PolicyKind::NetworkPolicy, name.clone(), index)));
             }
         }
@@ -180,17 +198,27 @@ impl Case<'_> {
         })
     }
 
-    fn matches(&self, rule: &Rule) -> bool {
+    fn matches(&self, rule: &Rule, may_name: bool) -> bool {
         let peer = self.connection.subject_and_peer(self.direction).1.address;
         let destination = match self.direction {
             Direction::Ingress => Some(self.pod),
             Direction::Egress => self.cluster.pod_at(peer).map(|(_, pod)| pod),
         };
         let is_port = |port: &RulePort| port_matches(port, self.connection, destination);
-        let is_peer = |listed: &Peer| self.cluster.peer_matches(listed, self.namespace, peer);
+        let is_peer = |listed: &Peer| match listed.domain_names() {
+            Some(patterns) => {
+                may_name
+                    && patterns.iter().any(|it| self.connection.names.iter().any(|name| is_named(it, name)))
+            }
+            None => self.cluster.peer_matches(listed, self.namespace, peer),
+        };
         rule.ports.as_ref().is_none_or(|ports| ports.iter().any(is_port))
             && rule.peers.as_ref().is_none_or(|peers| peers.iter().any(is_peer))
     }
+}
+
+fn is_named(pattern: &str, name: &str) -> bool {
+    pattern.strip_prefix('*').map_or(pattern == name, |suffix| name.ends_with(suffix))
 }
 
 fn selects(selector: &Selector, labels: &Labels) -> bool {

@@ -37,6 +37,8 @@ pub enum Need<'a> {
     /// rustfmt, clippy and the other linters.
     Lints,
     NetworkTools,
+    /// dnsmasq, and what builds a client with musl.
+    Dns,
     /// etcd, the API server and their relatives.
     Kubernetes(&'a Programs),
     /// Prometheus, and Grafana's schema.
@@ -51,8 +53,14 @@ pub enum Need<'a> {
 
 /// Everything that `cargo xtask test` needs.
 pub fn everything(programs: &Programs) -> Vec<Need<'_>> {
-    let here =
-        [Need::Toolchain, Need::Lints, Need::NetworkTools, Need::Kubernetes(programs), Need::Monitoring];
+    let here = [
+        Need::Toolchain,
+        Need::Lints,
+        Need::NetworkTools,
+        Need::Dns,
+        Need::Kubernetes(programs),
+        Need::Monitoring,
+    ];
     let guests = KERNELS.iter().chain([Kernel::OLDEST_WITH_DRIVERS]).map(Need::Guest);
     here.into_iter()
         .chain([Need::Tools(&[("tinyproxy", "tinyproxy-bin")])])
@@ -109,6 +117,11 @@ impl<'a> Missing<'a> {
                     linters::check(&mut missing)?;
                 }
                 Need::NetworkTools => missing.check_network_tools()?,
+                Need::Dns => {
+                    missing.program("dnsmasq", "dnsmasq-base");
+                    missing.program("curl", "curl");
+                    toolchain::check_musl(&mut missing)?;
+                }
                 Need::Kubernetes(programs) => programs.check(&mut missing)?,
                 Need::Monitoring => monitoring::check(&mut missing)?,
                 Need::Guest(kernel) => kernel.check(&mut missing)?,

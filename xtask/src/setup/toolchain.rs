@@ -59,6 +59,17 @@ pub fn check_compiler(missing: &mut Missing) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn check_musl(missing: &mut Missing) -> Result<()> {
+    let target = format!("{}-unknown-linux-musl", std::env::consts::ARCH);
+    let libraries = shell::command("rustc").args(["--print", "target-libdir", "--target", &target]).read()?;
+    if !Path::new(libraries.trim()).exists() {
+        missing.step(format!("the target {target}, with rustup"), move || {
+            shell::command("rustup").args(["target", "add", &target]).run()
+        });
+    }
+    Ok(())
+}
+
 fn add_component(missing: &mut Missing, component: &'static str) {
     missing.step(format!("{component}, with rustup"), move || {
         ensure!(shell::find("rustup").is_some(), "there is no rustup: install it from where your Rust came");

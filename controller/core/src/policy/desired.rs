@@ -91,7 +91,9 @@ impl DesiredClasses {
                 edited.extend(self.subjects.holders(key).iter().filter(|_| rank.is_some()));
             }
         }
-        for (id, Class { signature, .. }) in edited.into_iter().filter_map(|id| Some((id, self.subjects.get(id)?))) {
+        for (id, Class { signature, .. }) in
+            edited.into_iter().filter_map(|id| Some((id, self.subjects.get(id)?)))
+        {
             if self.rules.names.are_in(signature) || signature.rules().any(|rule| had_names.contains(&rule)) {
                 signature.rules().for_each(|rule| invalidate(&[id], rule));
             }
@@ -155,7 +157,12 @@ impl DesiredClasses {
     /// `None` if the subject or the class no longer exists, so that no lookup can reach the pair.
     pub(super) fn entries(&self, pair @ (subject, class): Pair) -> Option<Verdicts> {
         let subject = &self.subjects.get(subject.id)?.signature;
-        let grant = |key: RuleRef, named_ports| Grant { id: key.id, rule: self.rules.get(key), named_ports, level: 0 };
+        let grant = |key: RuleRef, named_ports| Grant {
+            id: key.id,
+            rule: self.rules.get(key),
+            named_ports,
+            level: 0,
+        };
         if class == ClassId::NONE {
             if subject.is_open {
                 return Some(
@@ -174,7 +181,10 @@ impl DesiredClasses {
         let grants = shorter.rules().filter_map(|rule| {
             let (local, peer) = (subject.find(rule)?, class.find(rule)?);
             let destination = if rule.direction == Direction::Ingress { local } else { peer };
-            Some(Grant { level: levels.get(&rule).copied().unwrap_or(0), ..grant(rule, &destination.named_ports) })
+            Some(Grant {
+                level: levels.get(&rule).copied().unwrap_or(0),
+                ..grant(rule, &destination.named_ports)
+            })
         });
         Some(verdicts::entries(pair, grants))
     }

@@ -46,7 +46,8 @@ impl Names {
 
     /// `None` if no rule lists the pattern.
     pub(super) fn classify(&self, pattern: NetworkKey) -> Option<Signature> {
-        let rules = BTreeSet::from_iter(self.covering.get(&pattern)?.iter().flat_map(|it| self.listing.get(it)));
+        let rules =
+            BTreeSet::from_iter(self.covering.get(&pattern)?.iter().flat_map(|it| self.listing.get(it)));
         let matches = rules.into_iter().map(|&rule| Match::plain(rule)).collect();
         Some(Signature { matches, is_for_names: true, ..Signature::default() })
     }
@@ -69,7 +70,8 @@ pub(super) fn levels<'a>(
         if rule.has_names() {
             level = level.saturating_add((!since_names.is_empty()).into());
             let before = std::mem::take(&mut since_names);
-            levels.extend((if is_for_names { vec![key] } else { before }).into_iter().map(|key| (key, level)));
+            levels
+                .extend((if is_for_names { vec![key] } else { before }).into_iter().map(|key| (key, level)));
         }
         since_names.extend(rule.has_addresses().then_some(key));
     }

@@ -7,8 +7,8 @@ use tidegate_common::{NetworkKey, RuleId};
 
 use super::ports::prefixes;
 use crate::model::{
-    Action, Direction, DomainPattern, Labels, Name, Operator, Peer, Pod, PolicyKind, Protocol, Rule, RulePort, Selector,
-    Text, Tier,
+    Action, Direction, DomainPattern, Labels, Name, Operator, Peer, Pod, PolicyKind, Protocol, Rule,
+    RulePort, Selector, Text, Tier,
 };
 use crate::trie::network_key;
 
@@ -106,7 +106,9 @@ impl NamedRule {
 
     /// Whether both rules put addresses into the same peer classes.
     pub(super) fn classifies_like(&self, other: &Self) -> bool {
-        self.rule.peers == other.rule.peers && self.has_names() == other.has_names() && self.peer_port_names().eq(other.peer_port_names())
+        self.rule.peers == other.rule.peers
+            && self.has_names() == other.has_names()
+            && self.peer_port_names().eq(other.peer_port_names())
     }
 
     /// Whether pods outside the policy's namespace can be its peers.
@@ -134,7 +136,8 @@ impl NamedRule {
     }
 
     fn domain_names(&self) -> impl Iterator<Item = &Text> {
-        let may_have = self.is_admin() && self.action == Action::Allow && self.name.direction == Direction::Egress;
+        let may_have =
+            self.is_admin() && self.action == Action::Allow && self.name.direction == Direction::Egress;
         self.peers().filter(move |_| may_have).filter_map(Peer::domain_names).flatten()
     }
 

@@ -36,8 +36,7 @@ pub(super) fn entries<'a>(pair: Pair, grants: impl Iterator<Item = Grant<'a>>) -
         return allowed;
     }
     ordered.sort_by_key(|grant| (grant.rule.rank, &grant.rule.name));
-    let (admin, baseline) =
-        ordered.split_at(ordered.partition_point(|grant| grant.rule.is_admin()));
+    let (admin, baseline) = ordered.split_at(ordered.partition_point(|grant| grant.rule.is_admin()));
     let tiers = [first_match(pair, admin), allowed, first_match(pair, baseline)];
 
     let mut entries = Verdicts::new();

@@ -97,7 +97,7 @@ impl Dns {
     }
 
     fn slots(&self, place: Place) -> io::Result<impl Iterator<Item = LearntAddress> + use<>> {
-        let bucket = get::<Bucket>(&self.addresses, bytes_of(&place))?;
+        let bucket = get::<Bucket>(&self.addresses, &whole(&place))?;
         Ok(bucket.into_iter().flat_map(|bucket| bucket.slots).filter(|slot| slot.link != 0))
     }
 
@@ -113,7 +113,12 @@ impl Dns {
             let name = get::<LearntName>(&self.names, &whole(&Place::of_name(pod, link)))?;
             let name = name.filter(|it| it.link == link).and_then(|it| it.name.as_str().parse().ok());
             let expired = now.checked_sub(term.deadline).filter(|&seconds| seconds > 0);
-            all.extend(name.map(|name| Learnt { name, address: address.ip(), deadline: term.deadline, expired }));
+            all.extend(name.map(|name| Learnt {
+                name,
+                address: address.ip(),
+                deadline: term.deadline,
+                expired,
+            }));
         }
         Ok(all)
     }
@@ -131,8 +136,8 @@ impl Dns {
         for pod in pods {
             let places = |count| (0..count).map(|number| Place::new(pod, number));
             places(LearntName::OF_A_POD).try_for_each(|place| self.names.delete(&whole(&place)))?;
-            places(Bucket::OF_A_POD).try_for_each(|place| self.addresses.delete(bytes_of(&place)))?;
-            places(Client::ASSEMBLIES).try_for_each(|place| self.buffers.delete(bytes_of(&place)))?;
+            places(Bucket::OF_A_POD).try_for_each(|place| self.addresses.delete(&whole(&place)))?;
+            places(Client::ASSEMBLIES).try_for_each(|place| self.buffers.delete(&whole(&place)))?;
             // Last, so that the next sweep finishes what an interrupted one began.
             self.clients.delete(bytes_of(&pod))?;
         }
@@ -144,12 +149,14 @@ impl Dns {
         let mut desired = BTreeSet::new();
         for (pod, address) in open {
             for slot in self.slots_at(pod, address)?.iter().filter(|slot| slot.term.needed_until != 0) {
-                desired.extend([slot.address, Address::NONE].map(|it| whole(&InUse::new(pod, slot.link, &it))));
+                desired
+                    .extend([slot.address, Address::NONE].map(|it| whole(&InUse::new(pod, slot.link, &it))));
             }
         }
         let found = keys(&self.in_use)?;
         found.difference(&desired).try_for_each(|key| self.in_use.delete(key))?;
         let mut new = desired.difference(&found);
-        new.try_for_each(|key| self.in_use.put(key, bytes_of(&Present::default()))).context("cannot write dns_in_use")
+        new.try_for_each(|key| self.in_use.put(key, bytes_of(&Present::default())))
+            .context("cannot write dns_in_use")
     }
 }

@@ -30,8 +30,12 @@ pub(super) fn to_yaml(
         }
     }
     let document = |(place, egress)| {
-        let name = if place == 0 { format!("{name}.{namespace}") } else { format!("{name}.{namespace}.{place}") };
-        let pods = Pods { namespace_selector: LabelSelector::of_namespace(namespace), pod_selector: LabelSelector::of(selector) };
+        let name =
+            if place == 0 { format!("{name}.{namespace}") } else { format!("{name}.{namespace}.{place}") };
+        let pods = Pods {
+            namespace_selector: LabelSelector::of_namespace(namespace),
+            pod_selector: LabelSelector::of(selector),
+        };
         Ok(serde_saphyr::to_string(&Object {
             api_version: "policy.networking.k8s.io/v1alpha2",
             kind: "ClusterNetworkPolicy",

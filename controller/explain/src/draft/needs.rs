@@ -43,7 +43,15 @@ impl<'a> Needs<'a> {
         by_domain: bool,
     ) -> Self {
         let (by_workload, inexpressible) = Default::default();
-        let mut needs = Self { drafted, by_workload, domains: by_domain.then(BTreeMap::new), named_blocks: 0, include_denied, inexpressible, denied: 0 };
+        let mut needs = Self {
+            drafted,
+            by_workload,
+            domains: by_domain.then(BTreeMap::new),
+            named_blocks: 0,
+            include_denied,
+            inexpressible,
+            denied: 0,
+        };
         for (link, records) in links {
             let Link { client, server, .. } = *link;
             if !needs.concerns(link) {
@@ -84,9 +92,14 @@ impl<'a> Needs<'a> {
     /// as it stands, which must not become a wildcard.
     fn allow_link(&mut self, link: &Link<'a>, port: Port) {
         let names = || link.domains.iter().map(DomainName::as_str);
-        let is_named = !link.domains.is_empty() && names().all(|it| !it.contains('*') && it.parse::<DomainPattern>().is_ok());
-        if let Some((domains, client)) = self.domains.as_mut().zip(link.client.workload()).filter(|_| is_named) {
-            return names().for_each(|name| _ = domains.entry(client).or_default().entry(name).or_default().insert(port));
+        let is_named = !link.domains.is_empty()
+            && names().all(|it| !it.contains('*') && it.parse::<DomainPattern>().is_ok());
+        if let Some((domains, client)) =
+            self.domains.as_mut().zip(link.client.workload()).filter(|_| is_named)
+        {
+            return names().for_each(|name| {
+                _ = domains.entry(client).or_default().entry(name).or_default().insert(port)
+            });
         }
         self.named_blocks += usize::from(is_named);
         self.allow(link.client, link.server, port);
@@ -114,7 +127,12 @@ impl<'a> Needs<'a> {
     /// A sentence for each part of the history that the policies will not allow.
     pub(super) fn omissions(&self, selectors: &Selectors) -> Vec<String> {
         let peers = self.by_workload.values().flatten().filter_map(|need| need.peer.workload());
-        let involved = self.by_workload.keys().map(|(workload, _)| *workload).chain(peers).chain(self.domains.iter().flatten().map(|(workload, _)| *workload));
+        let involved = self
+            .by_workload
+            .keys()
+            .map(|(workload, _)| *workload)
+            .chain(peers)
+            .chain(self.domains.iter().flatten().map(|(workload, _)| *workload));
         let unlabelled: BTreeSet<_> =
             involved.map(Controller::of).filter(|it| selectors.of(*it).is_none()).collect();
         let advise = |controller| {
@@ -130,6 +148,12 @@ impl<'a> Needs<'a> {
         let named = (self.named_blocks > 0).then(|| {
             "some ipBlocks are the addresses that a domain name had, and may change; --domain-names allows the names".into()
         });
-        unlabelled.into_iter().map(advise).chain(denied).chain(named).chain(self.inexpressible.iter().cloned()).collect()
+        unlabelled
+            .into_iter()
+            .map(advise)
+            .chain(denied)
+            .chain(named)
+            .chain(self.inexpressible.iter().cloned())
+            .collect()
     }
 }

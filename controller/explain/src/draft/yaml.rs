@@ -45,7 +45,8 @@ impl<'a> Policy<'a> {
                 PolicyPeer::Block { ip_block: IpBlock { cidr: DoubleQuoted(block.to_string()) } }
             }
             Peer::Pods { namespace, selector } => PolicyPeer::Pods {
-                namespace_selector: (namespace != self.namespace).then(|| LabelSelector::of_namespace(namespace)),
+                namespace_selector: (namespace != self.namespace)
+                    .then(|| LabelSelector::of_namespace(namespace)),
                 pod_selector: LabelSelector::of(selector),
             },
         };

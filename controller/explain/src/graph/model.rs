@@ -32,7 +32,11 @@ pub(super) struct Graph<'a> {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Node<'a> {
-    Workload { namespace: &'a str, name: &'a str, kind: &'a str },
+    Workload {
+        namespace: &'a str,
+        name: &'a str,
+        kind: &'a str,
+    },
     /// All the addresses of one name.
     Domain(&'a str),
     Block(IpNet),

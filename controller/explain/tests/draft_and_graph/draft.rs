@@ -10,7 +10,8 @@ use tidegate_explain::draft::{Draft, Settings};
 use crate::histories::*;
 use crate::simulated::{CLOSED, Cluster, OPEN, policies};
 
-const EXACT: Settings = Settings { namespaces: &[], audit: false, include_denied: false, no_dns: true, domain_names: false };
+const EXACT: Settings =
+    Settings { namespaces: &[], audit: false, include_denied: false, no_dns: true, domain_names: false };
 
 fn draft(history: &History, settings: Settings) -> Draft {
     Draft::new(history, settings).unwrap()

@@ -35,7 +35,8 @@ pub fn record(client: &Party, server: &Party, port: &str, direction: Direction, 
     let (port, protocol) = port.split_once('/').unwrap();
     let reason = (verdict != Verdict::Allow).then(|| format!("policy_{}", direction.as_str()));
     let path = Path {
- domains: Vec::new(), answer_expired: false,
+        domains: Vec::new(),
+        answer_expired: false,
         client: client.clone(),
         server: server.clone(),
         protocol: protocol.into(),

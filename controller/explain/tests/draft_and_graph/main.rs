@@ -1,5 +1,6 @@
 //! `draft` and `graph`, from histories that the tests make up.
 
+mod domains;
 mod draft;
 mod graph;
 mod histories;

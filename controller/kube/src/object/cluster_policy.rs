@@ -156,7 +156,8 @@ impl Reader {
             _ => &[("Allow", Action::Allow), ("Deny", Action::Deny)],
         };
         let action = required(&format!("{field}.action"), &rule["action"], actions);
-        let unreadable = match (self.traffic(field, side, rule, matches!(action, Ok(Action::Allow))), &action) {
+        let unreadable = match (self.traffic(field, side, rule, matches!(action, Ok(Action::Allow))), &action)
+        {
             (Ok(rule), Ok(action)) => return OrderedRule { name, action: *action, rule },
             (Ok(rule), Err(fault)) => {
                 self.fault.get_or_insert(fault.clone().with_effect("the rule counts as Deny"));

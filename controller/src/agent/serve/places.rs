@@ -13,7 +13,12 @@ pub(super) fn places(syncer: &Syncer) -> Places {
         ..Placement::default()
     };
     let pods = engine.local_pods().map(|(_, name, _)| (name.clone(), here.clone()));
-    let mut places = Places { pods: pods.collect(), is_live: true, dns: Some(syncer.resolvers.dns.clone()), ..Places::default() };
+    let mut places = Places {
+        pods: pods.collect(),
+        is_live: true,
+        dns: Some(syncer.resolvers.dns.clone()),
+        ..Places::default()
+    };
     places.nodes.add(&here.node, syncer.index.node_addresses());
     places.nodes.add(&here.node, &here.node_addresses);
     places.nodes.add_listed(engine.peer_nodes().map(|(name, node)| (name, &node.addresses[..])));

@@ -53,7 +53,8 @@ fn sweep(
     let (mut by_frontend, mut open) = (HashMap::<_, i64>::new(), HashMap::new());
     let (learners, mut named) = (dns.pods()?, HashSet::new());
     metrics.fill.swept(table.sweep_and_visit(|key, flow, activity| {
-        let is_from_learner = key.side == side::IN && !flow.has(Flow::REPLY) && learners.contains(&flow.interface);
+        let is_from_learner =
+            key.side == side::IN && !flow.has(Flow::REPLY) && learners.contains(&flow.interface);
         if is_from_learner && named.len() < MOST_IN_USE {
             named.insert((flow.interface, flow.rewritten.destination.ip()));
         }

@@ -2,6 +2,7 @@
 
 mod attached;
 mod audit;
+mod dns;
 mod dry_run;
 mod floods;
 mod flows;

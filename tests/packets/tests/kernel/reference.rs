@@ -80,6 +80,8 @@ impl Comparison<'_, '_> {
     /// Connections to no Service, at the veth of each end that has one.
     fn connections(&mut self, rng: &mut Rng, count: usize) -> Result<()> {
         for mut connection in probes::connections(self.cluster, self.rig.engine.tables(), rng, count) {
+            // These pods have learnt nothing.
+            connection.names = &[];
             // A dry run needs a protocol with ports.
             let Some(protocol) = Protocol::from_number(connection.protocol) else {
                 continue;
@@ -152,6 +154,7 @@ impl Comparison<'_, '_> {
                     to: End { address: backend.ip(), veth: None },
                     protocol: question.protocol as u8,
                     port: backend.port(),
+                    names: &[],
                 };
                 let is_hairpin = backend.ip() == question.source;
                 self.verdict(&connection, Direction::Egress, &found, is_hairpin)

@@ -7,12 +7,24 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use tidegate_common::{FrontendKey, protocol};
 use tidegate_core::model::{Direction, Family, Protocol};
-use tidegate_core::{Decision, Engine, RuleName, Tables};
+use tidegate_core::{Decision, Engine, Question, RuleName, Tables};
 
 use super::generate::{CONTAINER_PORTS, OTHER_ADDRESSES, POD_ADDRESSES, of_family, telling_ports};
 use crate::{Cluster, Connection, End, Frontend, RuleAt, Verdict};
 
 pub const DIRECTIONS: [Direction; 2] = [Direction::Egress, Direction::Ingress];
+
+/// What a client may have learnt for an address.
+const NAMES: [&[&str]; 8] = [
+    &[],
+    &[],
+    &[],
+    &["a.test"],
+    &["x.a.test"],
+    &["y.x.a.test"],
+    &["x.a.test", "b.test"],
+    &["a.test", "z.a.test"],
+];
 
 pub fn addresses(family: Family) -> Vec<IpAddr> {
     POD_ADDRESSES.into_iter().chain(OTHER_ADDRESSES).map(|pair| of_family(pair, family)).collect()
@@ -43,7 +55,7 @@ pub fn connections(cluster: &Cluster, tables: &Tables, rng: &mut Rng, count: usi
             7..9 => (rng.choice(Protocol::ALL)? as u8, rng.choice(CONTAINER_PORTS)?),
             _ => (rng.choice(Protocol::ALL)? as u8, *rng.choice(&ports)?),
         };
-        Some(Connection { from: ends[0], to: ends[1], protocol, port })
+        Some(Connection { from: ends[0], to: ends[1], protocol, port, names: rng.choice(NAMES)? })
     };
     (0..count).filter_map(connection).collect()
 }
@@ -52,9 +64,11 @@ pub fn connections(cluster: &Cluster, tables: &Tables, rng: &mut Rng, count: usi
 pub fn decision(tables: &Tables, connection: &Connection, direction: Direction, audited: bool) -> Decision {
     let (subject, End { address, .. }) = connection.subject_and_peer(direction);
     let Some(veth) = subject.veth else { return Decision::NotIsolated };
-    let Connection { protocol, port, .. } = *connection;
-    (audited.then(|| tables.audited_verdict(veth, direction, address, protocol, port)).flatten())
-        .unwrap_or_else(|| tables.verdict(veth, direction, address, protocol, port))
+    let Connection { protocol, port, names, .. } = *connection;
+    let names = Vec::from_iter(names.iter().map(|name| name.parse().expect("the probes' names are valid")));
+    let question = Question { interface: veth, direction, peer: address, protocol, port };
+    let (enforced, with_audited) = tables.decide(&question, &names);
+    with_audited.filter(|_| audited).unwrap_or(enforced)
 }
 
 /// Fails unless a decision is the reference's verdict, by one of the rules that it names.

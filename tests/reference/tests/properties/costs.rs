@@ -95,8 +95,10 @@ fn loses_something(before: &Cluster, after: &Cluster, address: IpAddr) -> bool {
             [(local, remote, Direction::Egress), (remote, local, Direction::Ingress)].into_iter().any(
                 |(from, to, direction)| {
                     [Cluster::verdict, Cluster::audited_verdict].iter().any(|verdict| {
-                        let denies =
-                            |it| verdict(it, &Connection { from, to, protocol, port }, direction).denies();
+                        let denies = |it| {
+                            verdict(it, &Connection { from, to, protocol, port, names: &[] }, direction)
+                                .denies()
+                        };
                         denies(after) && !denies(before)
                     })
                 },

@@ -34,13 +34,14 @@ fn policy_tables_agree_with_the_reference() {
 
 #[test]
 fn tiers_and_audit_mode_agree_with_the_reference() {
-    let property = Property { topic: Topic::Tiers, cases: 100, syncs: 4, mishaps: &[] };
+    let property = Property { topic: Topic::Tiers, cases: 150, syncs: 4, mishaps: &[] };
     property.check(agrees_after_each_sync).require(&[
         "hangs on Admin",
         "hangs on Baseline",
         "hangs on a priority",
         "hangs on a Pass",
         "hangs on a node",
+        "hangs on a domain name",
         "hangs on a named port",
         "denied in IPv6",
         "would be dropped",

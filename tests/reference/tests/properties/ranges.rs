@@ -58,7 +58,7 @@ fn every_range_holds_at_its_bounds() -> Result<()> {
             }]);
             node.sync()?;
             for port in bounds.iter().flat_map(|port| [port.wrapping_sub(1), *port, port.wrapping_add(1)]) {
-                let connection = Connection { from, to, protocol: Protocol::Tcp as u8, port };
+                let connection = Connection { names: &[], from, to, protocol: Protocol::Tcp as u8, port };
                 verdicts::agree(&node, &connection, Direction::Egress)
                     .context(format!("TIDEGATE_SEED={seed}"))?;
             }

@@ -29,6 +29,8 @@ pub fn check(node: &mut Node, coverage: &mut Coverage) -> Result<()> {
             coverage.count("denied in IPv6", verdict.denies() && connection.to.address.is_ipv6());
             coverage.count("would be dropped", audited.denies() && !verdict.denies());
             coverage.count("would be allowed, and is not", verdict.denies() && !audited.denies());
+            let nameless = node.cluster.verdict(&Connection { names: &[], ..connection }, direction);
+            coverage.count("hangs on a domain name", nameless.denies() != verdict.denies());
             for (situation, other) in &variants {
                 coverage.count(situation, other.verdict(&connection, direction).denies() != verdict.denies());
             }
@@ -60,7 +62,7 @@ fn explanation_agrees(
     let interface = subject.veth.context("the pod is not local")?;
     let question = Question { interface, direction, peer: peer.address, protocol, port };
 
-    let first = node.cluster.first_match(connection, direction, Tier::Admin);
+    let first = node.cluster.first_match(&Connection { names: &[], ..*connection }, direction, Tier::Admin);
     let passing = first.filter(|(action, _)| *action == Action::Pass).map(|(_, rule)| rule);
     ensure!(
         node.engine.passing_rule(&question, Tier::Admin).map(probes::place) == passing,

@@ -6,6 +6,7 @@ mod api_server;
 mod chart;
 mod default_deny;
 mod differential;
+mod domains;
 mod drivers;
 mod drop_in;
 mod enforcement;

@@ -89,9 +89,7 @@ impl Index {
         let mut policies = Vec::from_iter(policies);
         policies.sort_by_key(|((kind, name), _)| self.policies.get(*kind, name).map(|policy| policy.serial));
         let has_node_peer = |(_, spec): &(_, &Spec)| {
-            rules(spec)
-                .flat_map(|(_, rule)| rule.peers.iter().flatten())
-                .any(|it| it.nodes().is_some())
+            rules(spec).flat_map(|(_, rule)| rule.peers.iter().flatten()).any(|it| it.nodes().is_some())
         };
         if policies.iter().any(has_node_peer) {
             self.copy_nodes(to);

@@ -77,10 +77,8 @@ fn both_versions_spell_the_same_rules() {
 #[test]
 fn an_unreadable_rule_matches_nothing_if_it_allows_and_else_denies_everything() {
     for (rest, field) in [
-        (
-            "to: [namespaces: {}, domainNames: [example.com]], ports: [portNumber: {port: 1}]",
-            ".to[1]: domainNames",
-        ),
+        ("to: [namespaces: {}, domainNames: []], ports: [portNumber: {port: 1}]", ".to[1].domainNames: "),
+        ("to: [domainNames: [a.test]], ports: [namedPort: a]", ".to[0].domainNames: may not be combined"),
         ("to: [{}]", ".to[0]: needs exactly one"),
         ("to: [future: {}]", ".to[0]: `future`"),
         ("to: [{namespaces: {}, nodes: {}}]", ".to[0]: needs exactly one"),
@@ -104,6 +102,54 @@ fn an_unreadable_rule_matches_nothing_if_it_allows_and_else_denies_everything() 
             let start = format!("f.yaml, line 1: AdminNetworkPolicy default: spec.egress[0]{field}");
             assert!(problems.len() == 1 && problems[0].starts_with(&start), "{problems:?}");
         }
+    }
+}
+
+#[test]
+fn domain_names_count_in_an_admin_rule_that_allows_and_fail_closed_elsewhere() {
+    let rule = |action| {
+        format!("{{action: {action}, to: [domainNames: [API.Example.com., '*.a_b.test'], nodes: {{}}]}}")
+    };
+    let names = Peer::of_domain_names(["api.example.com", "*.a_b.test"].map(|it| it.parse().unwrap()));
+    let (nodes, allowing) = (Peer::Nodes(Selector::default()), |peers| {
+        vec![(Action::Allow, Rule { peers: Some(peers), ports: None })]
+    });
+    for (kind, action) in [(CLUSTER, "Accept"), (ADMIN, "Allow")] {
+        assert_eq!(egress(kind, &rule(action)), (allowing(vec![names.clone(), nodes.clone()]), Vec::new()));
+    }
+    for action in ["Deny", "Pass"] {
+        let (rules, problems) = egress(ADMIN, &rule(action));
+        assert_eq!(rules, [(Action::Deny, Rule::default())]);
+        assert!(
+            problems[0]
+                .ends_with("to[0].domainNames: is only for rules that allow; the rule denies all traffic"),
+            "{problems:?}"
+        );
+    }
+    let (rules, problems) = egress(BASELINE, &rule("Allow"));
+    assert_eq!(rules, allowing(vec![nodes]));
+    assert!(problems[0].contains("to[0].domainNames: is only for the Admin tier"), "{problems:?}");
+}
+
+#[test]
+fn a_bad_domain_name_is_named_and_the_others_count() {
+    let (long, deep) = (format!("{}.test", "a".repeat(64)), format!("*{}", ".a".repeat(11)));
+    for (name, reason) in [
+        ("*.com", "needs at least two labels"),
+        ("localhost", "needs at least two labels"),
+        ("a*.example.com", "only as its whole first label"),
+        ("a.*.example.com", "only as its whole first label"),
+        ("https://example.com", "has the label \"https://example\""),
+        ("-a.test", "has the label"),
+        ("a..test", "is no domain name"),
+        ("bücher.test", "is no domain name"),
+        (&long, "is no domain name"),
+        (&deep, "more than 10 labels"),
+    ] {
+        let (rules, problems) =
+            egress(ADMIN, &format!("{{action: Allow, to: [domainNames: [a.test, '{name}']]}}"));
+        assert_eq!(rules[0].1.peers, Some(vec![Peer::of_domain_names(["a.test".parse().unwrap()])]));
+        assert!(problems[0].contains(".domainNames[1]: ") && problems[0].contains(reason), "{problems:?}");
     }
 }
 

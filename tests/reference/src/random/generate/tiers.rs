@@ -10,6 +10,8 @@ const KINDS: [PolicyKind; 3] = [
     PolicyKind::BaselineAdminNetworkPolicy,
 ];
 
+const PATTERNS: [&str; 5] = ["a.test", "*.a.test", "x.a.test", "*.x.a.test", "b.test"];
+
 impl Generator {
     pub(super) fn tier_event(&mut self) -> Event {
         let mut event = match self.rng.u8(..100) {
@@ -74,6 +76,15 @@ impl Generator {
                 namespaces.get_or_insert_default();
             }
         }
-        OrderedRule { name: Text::default(), action: self.action(), rule }
+        let mut action = self.action();
+        if self.chance(25) {
+            let pattern = |it: &mut Self| it.pick(&PATTERNS).parse().expect("the patterns are valid");
+            let (names, peers) =
+                (Peer::of_domain_names(self.list(&[1, 1, 2], pattern)), rule.peers.get_or_insert_default());
+            peers.truncate(self.rng.usize(..2));
+            peers.push(names);
+            action = Action::Allow;
+        }
+        OrderedRule { name: Text::default(), action, rule }
     }
 }

@@ -22,7 +22,7 @@ fn crds_come_and_go_and_their_policies_decide() -> Result<()> {
 
     each_tier_has_its_turn(&mut lab)?;
     a_node_peer_follows_the_nodes(&mut lab)?;
-    a_domain_name_fails_closed(&mut lab)?;
+    an_unknown_peer_fails_closed(&mut lab)?;
     a_hairpin_meets_a_deny(&mut lab)?;
     an_audited_policy_drops_nothing(&mut lab)?;
 
@@ -129,20 +129,24 @@ fn a_node_peer_follows_the_nodes(lab: &mut Lab) -> Result<()> {
     await_watches(lab, idle)
 }
 
-fn a_domain_name_fails_closed(lab: &mut Lab) -> Result<()> {
+fn an_unknown_peer_fails_closed(lab: &mut Lab) -> Result<()> {
     let spec = format!(
         "{{tier: Admin, priority: 4, {CLIENT}, egress: [
-           {{action: Accept, to: [domainNames: [example.com], namespaces: {{}}]}},
+           {{action: Accept, to: [domainNames: [example.com], pods: {{podSelector: {{matchLabels: {{name: near}}}}}}]}},
            {{action: Pass, to: [future: {{}}], protocols: [tcp: {{destinationPort: {{number: 1}}}}]}}]}}"
     );
     let names = [policy(KINDS[0], "names", &spec)?];
     apply(lab, &names)?;
-    let problem = "ClusterNetworkPolicy names: spec.egress[0].to[0]: domainNames peers are not supported";
-    await_status(lab, |status| has_problem(status, problem))?;
+    let problem = "ClusterNetworkPolicy names: spec.egress[1].to[0]: `future` is not one of";
+    await_status(lab, |status| has_problem(status, problem) && has_problem(status, "--dns-server"))?;
     await_reason(lab, "client", "stranger", 80, "names (Admin tier, priority 4), spec.egress[1]")?;
-    lab.expect(&["client -> stranger:80 = dropped", "client -> outside:80 = dropped"])?;
+    lab.expect(&[
+        "client -> stranger:80 = dropped",
+        "client -> outside:80 = dropped",
+        "client -> near:80 = near",
+    ])?;
     lab.api()?.delete(&names)?;
-    await_status(lab, |status| !has_problem(status, "names"))
+    await_status(lab, |status| !has_problem(status, "names") && !has_problem(status, "--dns-server"))
 }
 
 fn a_hairpin_meets_a_deny(lab: &mut Lab) -> Result<()> {
