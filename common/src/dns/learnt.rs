@@ -2,12 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Name, Patterns};
+use super::{Name, ODD, Patterns};
 use crate::table::mix;
 use crate::{Address, InterfaceIndex};
-
-/// Hashes need no secret here: a pod can crowd only its own places.
-pub(super) const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The value of `dns_servers`, whose key is a trusted resolver's [`Address`].
 #[repr(C)]

@@ -18,6 +18,8 @@ pub use message::Reader;
 pub use name::{Name, NameHash, Patterns};
 
 pub const PORT: u16 = 53;
+/// For quick hashes. They need no secret: a pod can crowd only its own places.
+pub const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// A loop that the verifier walks once.
 pub trait Loop {

@@ -82,7 +82,7 @@ impl Name {
     /// A quick hash, which anyone can make collide.
     #[inline(never)]
     pub fn digest(&self) -> u64 {
-        self.words().iter().fold(0, |hash, word| mix(hash ^ word, super::learnt::ODD))
+        self.words().iter().fold(0, |hash, word| mix(hash ^ word, super::ODD))
     }
 }
 

@@ -6,11 +6,11 @@ mod pieces;
 use core::ops::ControlFlow;
 
 use aya_ebpf::bindings::__sk_buff;
-use tidegate_common::dns::{Answer, Buffer, Client, Place};
+use tidegate_common::dns::{Answer, Buffer, Client, ODD, Place};
 use tidegate_common::table::{hash_ends, mix};
 use tidegate_common::{Flow, protocol, side};
 
-use self::pieces::{ODD, Step};
+use self::pieces::Step;
 use crate::kernel::dns::{DNS_SERVERS, InKernel, Reading, buffer, reading, with_client};
 use crate::kernel::frame::Skb;
 use crate::kernel::maps::{Table, count_slot};

@@ -1,15 +1,13 @@
 //! From packets to whole messages. A packet is copied into a buffer, to which later ones may add.
 
 use bytemuck::Zeroable;
-use tidegate_common::dns::{Assembly, Buffer, Client};
+use tidegate_common::dns::{Assembly, Buffer, Client, ODD};
 use tidegate_common::table::mix;
 
 use crate::kernel::dns::{InKernel, Reading, copy};
 use crate::kernel::frame::Skb;
 use crate::packet::{Packet, Part};
 use crate::wire::{Tcp, Udp};
-
-pub const ODD: u64 = 0xd6e8_feb8_6659_fd93;
 
 /// A stream that is this far past its last whole message has lost one. Its sequence numbers must not come round.
 const FURTHEST: i32 = 1 << 24;

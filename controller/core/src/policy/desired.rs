@@ -205,10 +205,18 @@ impl DesiredClasses {
             .filter(|found| old.find(found.rule) != Some(found));
         let subjects: BTreeSet<_> = restricting.flat_map(|found| self.subjects.holders(found.rule)).collect();
         subjects.into_iter().all(|&id| {
-            let [any, old, new] = [ClassId::NONE, from, to]
-                .map(|class| self.entries((SubjectId { id }, class)).unwrap_or_default());
-            // A name may have allowed what the entries of its address do not.
-            !self.has_names(id) && verdicts::allows_no_less(&any, &old, &new)
+            let entries = |class| self.entries((SubjectId { id }, class)).unwrap_or_default();
+            let [any, old, new] = [ClassId::NONE, from, to].map(entries);
+            let names = self.name_classes(id).into_iter().map(entries);
+            names.chain([Verdicts::new()]).all(|name| verdicts::allows_no_less([&any, &name], &old, &new))
         })
+    }
+
+    fn name_classes(&self, subject: u32) -> BTreeSet<ClassId> {
+        let rules =
+            self.rules.names.rules.iter().filter(|&&rule| self.subjects.holders(rule).contains(&subject));
+        let classes = rules.flat_map(|&rule| self.peers.holders(rule));
+        let is_for_names = |&&id: &&u32| self.peers.get(id).is_some_and(|class| class.signature.is_for_names);
+        classes.filter(is_for_names).map(|&id| ClassId { id }).collect()
     }
 }

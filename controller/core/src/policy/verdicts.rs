@@ -59,20 +59,20 @@ pub(super) fn lookup(entries: &Verdicts, key: RuleKey) -> Verdict {
     longest_match(entries, key).copied().unwrap_or_default()
 }
 
-/// Whether the second class is allowed wherever the first is. The arguments are one subject's entries for any peer and
-/// for each class.
-pub(super) fn allows_no_less(any: &Verdicts, first: &Verdicts, second: &Verdicts) -> bool {
+/// Whether the second class is allowed wherever the first is. The arguments are one subject's entries for any peer, for
+/// a domain name that the address has, and for each class.
+pub(super) fn allows_no_less([any, name]: [&Verdicts; 2], first: &Verdicts, second: &Verdicts) -> bool {
     let without_ids = |entries: &Verdicts| -> Verdicts {
         let blank = |data| RuleMatch { subject: SubjectId::NONE, peer: ClassId::NONE, ..data };
         entries.iter().map(|(key, &verdict)| (RuleKey { data: blank(key.data), ..*key }, verdict)).collect()
     };
-    let [first, second] = [first, second].map(|class| [class, any].map(without_ids));
-    let allows = |layers: &[Verdicts], key| deciding(layers, key).allows();
-    first
-        .iter()
-        .chain(&second)
-        .flat_map(Verdicts::keys)
-        .all(|&key| !allows(&first, key) || allows(&second, key))
+    let ([first, second], name) =
+        ([first, second].map(|class| [class, any].map(without_ids)), without_ids(name));
+    let allows = |layers: &[Verdicts], key| {
+        deciding(layers, key).allows() || lookup(&name, key).overrides(&lookup(&layers[0], key))
+    };
+    let mut keys = first.iter().chain(&second).chain([&name]).flat_map(Verdicts::keys);
+    keys.all(|&key| !allows(&first, key) || allows(&second, key))
 }
 
 /// Skips prefixes inside an earlier rule's, so that the longest match is the first rule. `Pass` leaves a zero verdict.

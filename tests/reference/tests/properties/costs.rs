@@ -89,15 +89,22 @@ fn loses_something(before: &Cluster, after: &Cluster, address: IpAddr) -> bool {
     let with_ports = Protocol::ALL.iter().flat_map(|&it| ports.iter().map(move |&port| (it as u8, port)));
     let local_pods = before.pod_addresses.values().filter(|&&veth| before.pod_behind(veth).is_some());
     let veths: BTreeSet<_> = local_pods.copied().collect();
-    with_ports.chain([(ICMP, 0)]).any(|(protocol, port)| {
+    let has_names = before
+        .cluster_policies
+        .values()
+        .flat_map(|it| &it.egress)
+        .any(|it| it.rule.peers.iter().flatten().any(|peer| peer.domain_names().is_some()));
+    let names: [&[&str]; 6] = [&[], &["a.test"], &["x.a.test"], &["y.x.a.test"], &["z.a.test"], &["b.test"]];
+    let names = &names[..if has_names { names.len() } else { 1 }];
+    let mut cases = with_ports.chain([(ICMP, 0)]).flat_map(|it| names.iter().map(move |&names| (it, names)));
+    cases.any(|((protocol, port), names)| {
         veths.iter().any(|&veth| {
             let (local, remote) = (End { address, veth: Some(veth) }, End { address, veth: None });
             [(local, remote, Direction::Egress), (remote, local, Direction::Ingress)].into_iter().any(
                 |(from, to, direction)| {
                     [Cluster::verdict, Cluster::audited_verdict].iter().any(|verdict| {
                         let denies = |it| {
-                            verdict(it, &Connection { from, to, protocol, port, names: &[] }, direction)
-                                .denies()
+                            verdict(it, &Connection { from, to, protocol, port, names }, direction).denies()
                         };
                         denies(after) && !denies(before)
                     })

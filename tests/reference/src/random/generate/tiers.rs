@@ -83,6 +83,8 @@ impl Generator {
                 (Peer::of_domain_names(self.list(&[1, 1, 2], pattern)), rule.peers.get_or_insert_default());
             peers.truncate(self.rng.usize(..2));
             peers.push(names);
+            // The API forbids port names beside domain names.
+            rule.ports.iter_mut().for_each(|ports| ports.retain(|port| matches!(port, RulePort::Range(..))));
             action = Action::Allow;
         }
         OrderedRule { name: Text::default(), action, rule }
