@@ -52,7 +52,7 @@ fn judge(
     // A connection that is judged again has no deadline.
     it.is_new = (packet.judged == Judged::No || packet.kind == Kind::Opening && packet.has_ports()).into();
     it.for_address = entry(it, question.peer);
-    repeat(Bucket::SLOTS as u32, |place| match bucket.slots.get_mut(place as usize) {
+    repeat(Bucket::SLOTS as u32, |place| match bucket.slots.get_mut(dns::index(place)) {
         Some(slot) if slot.term.deadline != 0 => {
             try_name(slot, it);
             ControlFlow::Continue(())

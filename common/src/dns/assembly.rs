@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Loop, until};
+use super::{Loop, index, until};
 
 /// The value of `dns_buffers`. With the kernel's header it takes 16 KiB.
 #[repr(C, align(8))]
@@ -20,10 +20,8 @@ impl Buffer {
     /// Past the capacity, the bytes mean nothing.
     #[inline(always)]
     pub fn get<const LENGTH: usize>(&self, at: u32) -> [u8; LENGTH] {
-        self.bytes
-            .get(at as usize..at as usize + LENGTH)
-            .and_then(|it| it.try_into().ok())
-            .unwrap_or([0; LENGTH])
+        let at = index(at);
+        self.bytes.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; LENGTH])
     }
 
     #[inline(always)]
@@ -108,7 +106,7 @@ impl Assembly {
     pub fn compact<L: Loop>(&mut self, buffer: &mut Buffer) {
         L::repeat(self.end().saturating_sub(self.start), |at| {
             let [byte] = buffer.get(self.start + at);
-            buffer.bytes.get_mut(at as usize).into_iter().for_each(|place| *place = byte);
+            buffer.bytes.get_mut(index(at)).into_iter().for_each(|place| *place = byte);
             until(false)
         });
         L::repeat(Self::ISLANDS as u32, |place| {

@@ -69,3 +69,9 @@ pub const EVICTED: u8 = 41;
 fn until(is_done: bool) -> ControlFlow<()> {
     if is_done { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
 }
+
+/// The compiler may compare one copy of a 32-bit number and index with another, and Linux 6.1 does not connect the two.
+#[inline(always)]
+pub fn index(number: u32) -> usize {
+    core::hint::black_box(number as usize)
+}

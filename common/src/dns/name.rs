@@ -5,7 +5,7 @@ use core::hash::Hasher;
 use bytemuck::{Pod, Zeroable, cast, cast_ref};
 use siphasher::sip128::{Hasher128, SipHasher24};
 
-use super::Loop;
+use super::{Loop, index};
 use crate::table::mix;
 use crate::{Network, NetworkKey};
 
@@ -145,7 +145,7 @@ impl Patterns {
             self.word = self.word << 8 | u64::from(byte);
             return;
         }
-        if let Some(parent) = self.parents.get_mut((self.labels as usize).wrapping_sub(1)) {
+        if let Some(parent) = self.parents.get_mut(index(self.labels.wrapping_sub(1))) {
             *parent = self.exact;
         }
         self.labels += 1;
@@ -160,7 +160,7 @@ impl Patterns {
     /// The exact pattern is the first, and the wildcards follow from the longest to the shortest.
     #[inline(always)]
     pub fn get(&self, place: u32) -> Network {
-        match self.parents.get(self.count().wrapping_sub(place + 1) as usize) {
+        match self.parents.get(index(self.count().wrapping_sub(place + 1))) {
             Some(parent) if place != 0 => network(Self::WILDCARD, parent),
             _ => network(Self::EXACT, &self.exact),
         }

@@ -3,7 +3,7 @@
 use core::ops::ControlFlow;
 
 use bytemuck::Zeroable;
-use tidegate_common::dns::{Answer, Bucket, Buffer, Client, EVICTED, InUse, LearntName, Place, Term};
+use tidegate_common::dns::{Answer, Bucket, Buffer, Client, EVICTED, InUse, LearntName, Place, Term, index};
 use tidegate_common::{Address, ClassId};
 
 use crate::kernel::dns::{DNS_IN_USE, InKernel, Reading, bucket, name_at, put_name, write_link};
@@ -123,7 +123,7 @@ fn learn_addresses(buffer: &Buffer, reading: &mut Reading) {
 fn learn_address(bucket: &mut Bucket, reading: &mut Reading) {
     (reading.worth, reading.namesakes) = (u64::MAX, 0);
     repeat(Bucket::SLOTS as u32, |place| {
-        let Some(slot) = bucket.slots.get(place as usize) else { return ControlFlow::Break(()) };
+        let Some(slot) = bucket.slots.get(index(place)) else { return ControlFlow::Break(()) };
         let is_namesake = slot.address.is(&reading.address);
         if slot.link != 0 && !(is_namesake && slot.link == reading.name.link) {
             reading.namesakes += u32::from(is_namesake);
@@ -136,12 +136,12 @@ fn learn_address(bucket: &mut Bucket, reading: &mut Reading) {
     {
         reading.worth = u64::MAX;
         repeat(Bucket::SLOTS as u32, |place| {
-            let Some(slot) = bucket.slots.get(place as usize) else { return ControlFlow::Break(()) };
+            let Some(slot) = bucket.slots.get(index(place)) else { return ControlFlow::Break(()) };
             if reading.namesakes < Bucket::SLOTS_OF_AN_ADDRESS
                 || slot.link != 0 && slot.address.is(&reading.address)
             {
                 let age =
-                    (bucket.turn as u16).wrapping_sub(bucket.turns.get(place as usize).copied().unwrap_or(0));
+                    (bucket.turn as u16).wrapping_sub(bucket.turns.get(index(place)).copied().unwrap_or(0));
                 consider(
                     reading,
                     place,
@@ -152,7 +152,7 @@ fn learn_address(bucket: &mut Bucket, reading: &mut Reading) {
             ControlFlow::Continue(())
         });
     }
-    let place = reading.place as usize;
+    let place = index(reading.place);
     let (Some(slot), Some(turn)) = (bucket.slots.get_mut(place), bucket.turns.get_mut(place)) else { return };
     if reading.worth != FOUND {
         if !may_evict(reading) {

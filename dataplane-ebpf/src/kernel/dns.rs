@@ -9,7 +9,7 @@ use aya_ebpf::btf_maps::{HashMap, LpmTrie, PerCpuArray};
 use aya_ebpf::helpers;
 use aya_ebpf::macros::btf_map;
 use bytemuck::{Pod, Zeroable};
-use tidegate_common::dns::{Bucket, Buffer, Client, InUse, LearntName, Loop, Place, Reader, Server};
+use tidegate_common::dns::{Bucket, Buffer, Client, InUse, LearntName, Loop, Place, Reader, Server, index};
 use tidegate_common::{Address, InterfaceIndex, Present, RuleMatch, Verdict, maps};
 
 use super::frame::{Frame, Skb};
@@ -176,8 +176,11 @@ pub fn buffer(place: Place) -> Option<&'static mut Buffer> {
 #[inline(always)]
 pub fn copy(skb: Skb, from: u32, length: u32, buffer: &mut Buffer, to: u32) -> bool {
     // The verifier must see these bounds.
-    let to = (to as usize).min(Buffer::CAPACITY as usize);
     let length = core::hint::black_box(length.wrapping_sub(1)) % Buffer::CHUNK + 1;
+    let to = index(to);
+    if to > Buffer::CAPACITY as usize {
+        return false;
+    }
     // SAFETY: the buffer has room for a chunk after its capacity.
     unsafe {
         helpers::bpf_skb_load_bytes(skb.context(), from, buffer.bytes.as_mut_ptr().add(to).cast(), length)
