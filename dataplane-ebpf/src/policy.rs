@@ -8,7 +8,7 @@ use tidegate_common::{
 };
 
 use crate::kernel::maps::{self, POLICY_PEERS, POLICY_PODS, POLICY_RULES, Table, count, longest_match};
-use crate::kernel::{in_order, is_set};
+use crate::kernel::{argument_mut, global, in_order, is_set};
 use crate::packet::{Judged, Kind, Packet, Part};
 use crate::parse::Unparsed;
 use crate::{names, older};
@@ -39,8 +39,17 @@ pub fn decide(packet: &mut Packet, flow: &mut Flow) -> Result<(), DropReason> {
     if flow.has(Flow::DENIED) { Err(packet.drop_reason) } else { Ok(()) }
 }
 
-#[inline(never)]
-fn decide_at(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
+global! {
+    pub fn decide_at(packet: *mut Packet, flow: *mut Flow, epoch: u64) -> i32 {
+        if let (Some(packet), Some(flow)) = (argument_mut(packet), argument_mut(flow)) {
+            record_verdict(packet, flow, epoch);
+        }
+        0
+    }
+}
+
+#[inline(always)]
+fn record_verdict(packet: &mut Packet, flow: &mut Flow, epoch: Epoch) {
     flow.epoch = epoch as u32;
     flow.flags &= !(Flow::DENIED | Flow::DNS);
     flow.marks &= if packet.is_egress(flow) { !(MARK_EGRESS | ANSWER_EXPIRED) } else { !MARK_INGRESS };
