@@ -14,12 +14,17 @@ use crate::packet::{Judged, Kind, Packet, Part};
 /// Has the packets of a pod's own lookups read. A fragment that overtook the first has no flow, and may be one of them.
 #[inline(never)]
 pub fn flag_lookup(packet: &Packet, flow: &mut Flow) {
-    let is_from_pod = packet.key.side == side::IN;
-    let port = if is_from_pod { packet.key.tuple.destination_port } else { flow.rewritten.source_port };
     let is_orphan = packet.kind == Kind::Loose && packet.part == Part::LaterFragment;
-    if packet.is_egress(flow) && port.number == dns::PORT || is_orphan && !is_from_pod {
+    if is_lookup(packet, flow) || is_orphan && packet.key.side == side::OUT {
         flow.flags |= Flow::DNS;
     }
+}
+
+#[inline(always)]
+pub fn is_lookup(packet: &Packet, flow: &Flow) -> bool {
+    let is_from_pod = packet.key.side == side::IN;
+    let port = if is_from_pod { packet.key.tuple.destination_port } else { flow.rewritten.source_port };
+    packet.is_egress(flow) && port.number == dns::PORT
 }
 
 global! {

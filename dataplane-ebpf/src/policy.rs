@@ -22,6 +22,26 @@ pub fn is_current(packet: &Packet, flow: &Flow) -> bool {
     !flow.has(Flow::DENIED) && (is_kept || flow.epoch == maps::policy_epoch() as u32)
 }
 
+/// Whether the flow may be a lookup that is never decided again, so that each packet needs [`flag_kept_lookup`].
+#[inline(always)]
+pub fn may_be_kept_lookup(packet: &Packet, flow: &Flow) -> bool {
+    is_set(Settings::KEEP_CONNECTIONS)
+        && packet.key.protocol == protocol::UDP
+        && names::is_lookup(packet, flow)
+}
+
+/// A `domainNames` rule may have come after the socket's first question.
+#[inline(never)]
+pub fn flag_kept_lookup(packet: &Packet, flow: &mut Flow) {
+    let epoch = maps::policy_epoch();
+    if POLICY_PODS
+        .entry(&packet.pod)
+        .is_some_and(|pod| pod.read(|it| it.at(epoch).flags & LocalPod::LEARNS_NAMES != 0))
+    {
+        flow.flags |= Flow::DNS;
+    }
+}
+
 /// Checks the source, and the connection against the pod's policy. Records the verdict in `flow`.
 #[inline(never)]
 pub fn decide(packet: &mut Packet, flow: &mut Flow) -> Result<(), DropReason> {

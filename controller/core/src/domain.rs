@@ -80,6 +80,10 @@ impl DomainPattern {
         self.0.as_str()
     }
 
+    pub(crate) fn matches(&self, name: &DomainName) -> bool {
+        self.keys().first().is_some_and(|own| name.keys().contains(own))
+    }
+
     /// Its own key, and then those of the wildcards that cover it.
     pub(crate) fn keys(&self) -> Vec<NetworkKey> {
         // The star counts as a label, so its parents are the wildcard itself and the wider ones.

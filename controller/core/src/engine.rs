@@ -8,8 +8,8 @@ use tidegate_common::{FrontendKey, InterfaceIndex, RuleId};
 
 use crate::host::Host;
 use crate::model::{
-    Direction, EndpointSlice, Event, Family, Name, Node, PeerNode, Pod, PolicyKind, Protocol, Text, Tier,
-    TrafficPolicy,
+    Direction, DomainName, EndpointSlice, Event, Family, Name, Node, PeerNode, Pod, PolicyKind, Protocol,
+    Text, Tier, TrafficPolicy,
 };
 use crate::policy::Policy;
 use crate::service::Services;
@@ -254,6 +254,11 @@ impl Engine {
     /// Like [`Self::rule`], with the rule's peers and ports.
     pub fn rule_view(&self, id: RuleId) -> Option<RuleView> {
         self.policy.rule_view(id)
+    }
+
+    /// Whether the `domainNames` of [that rule](Self::rule) match the name.
+    pub fn rule_lists(&self, id: RuleId, name: &DomainName) -> bool {
+        self.policy.lists_name(id, name)
     }
 
     /// The rules that were in force at the last plan, audited ones included, in order of id.

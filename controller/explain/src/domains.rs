@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use tidegate_common::InterfaceIndex;
 use tidegate_core::model::{DomainName, Family};
 use tidegate_datapath::bpf::{Dns, Learnt};
@@ -31,6 +31,11 @@ impl Memory<'_> {
         families: &[Family],
         notes: &mut Vec<String>,
     ) -> Result<Vec<IpAddr>> {
+        if let [service, namespace, "svc", ..] = Vec::from_iter(name.as_str().split('.'))[..] {
+            bail!(
+                "{name} is a Service's name, which no `domainNames` rule can allow: ask for {namespace}/service/{service}"
+            );
+        }
         let mut learnt = self.0.map_or(Ok(Vec::new()), |(dns, veth)| dns.addresses_of(veth, name))?;
         learnt.retain(|it| families.contains(&Family::of(it.address)));
         let Some(Learnt { address, expired, .. }) = learnt.iter().min_by_key(|it| it.expired) else {

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use tidegate_common::maps;
 use tidegate_core::Engine;
 use tidegate_core::model::Name;
 use tidegate_datapath::bpf::Dns;
@@ -24,6 +25,8 @@ pub struct Resolvers {
 
 impl Resolvers {
     pub fn open(options: &Options) -> Result<Self> {
+        let (given, most) = (options.policy.dns_servers.len(), maps::DNS_SERVERS.capacity);
+        ensure!(given <= most, "--dns-server names {given} resolvers, and at most {most} can be trusted");
         Ok(Self { dns: Dns::open(&options.folders.pin_dir)?.into(), written: None, problem: None })
     }
 

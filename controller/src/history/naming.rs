@@ -8,11 +8,11 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use tidegate_api::flows::protocol_name;
 use tidegate_api::history::{Entry, FIRST_EPHEMERAL_PORT, Party, Path, Usage, Workload};
-use tidegate_common::{DropReason, InterfaceIndex};
+use tidegate_common::{DropReason, InterfaceIndex, RuleId};
 use tidegate_core::connection::{Connection, Verdict};
 use tidegate_core::model::{Direction, DomainName, Name, Pod, Protocol};
 use tidegate_core::{Decision, Engine};
-use tidegate_datapath::bpf::{Dns, Sighting};
+use tidegate_datapath::bpf::{Dns, Learnt, Sighting};
 
 /// Controllers make these up for each revision or run. With them, every rollout would be a new workload.
 const MADE_UP_LABELS: [&str; 6] = [
@@ -144,17 +144,31 @@ impl<'a> Namer<'a> {
         Some(Entry { path, usage })
     }
 
-    /// An answer that had expired names only what it did allow or would have: an older connection, or a denied one.
+    /// The names that the deciding rule lists, or else all. Of those, an expired answer names only an older connection, or
+    /// a denied one.
     fn domains(
         &self,
         veth: InterfaceIndex,
         Sighting { connection, count, first, .. }: &Sighting,
     ) -> Vec<DomainName> {
-        let learnt =
+        let mut learnt =
             self.dns.and_then(|dns| dns.names_at(veth, connection.server.ip()).ok()).unwrap_or_default();
-        let counts_expired = *count == 0 || connection.has_expired_answer();
-        let names = learnt.into_iter().filter(|it| counts_expired || it.deadline >= *first).map(|it| it.name);
-        BTreeSet::from_iter(names).into_iter().collect()
+        let rules = [Some(connection.decision), connection.audited].map(|decision| match decision {
+            Some(Decision::Marked(rule)) => rule,
+            _ => RuleId::NONE,
+        });
+        let is_listed = |it: &Learnt| rules.iter().any(|&rule| self.engine.rule_lists(rule, &it.name));
+        let is_live = |it: &Learnt| it.deadline >= *first;
+        if learnt.iter().any(is_listed) {
+            learnt.retain(is_listed);
+            // A change of policy has an open connection judged again, and then its answer may have expired.
+            if learnt.iter().any(is_live) {
+                learnt.retain(is_live);
+            }
+        } else if *count != 0 && !connection.has_expired_answer() {
+            learnt.retain(is_live);
+        }
+        BTreeSet::from_iter(learnt.into_iter().map(|it| it.name)).into_iter().collect()
     }
 
     /// For entries of the flow table. One that was first seen in mid-stream counts both ways, if nothing tells its server.

@@ -99,6 +99,9 @@ fn follow(packet: &mut Packet, record: Shared, flow: &mut Flow) -> Result<Found,
             outcome => outcome?,
         }
     }
+    if at_pod && policy::may_be_kept_lookup(packet, flow) {
+        policy::flag_kept_lookup(packet, flow);
+    }
     if !at_pod && has_new_arrival(packet, flow) {
         record.change(|record| record.epoch = packet.device.id);
     }
@@ -247,7 +250,7 @@ pub fn holds(packet: &Packet, flow: &Flow, life: Life) -> bool {
     }
     let is_judged = match packet.pod {
         InterfaceIndex::NONE => !has_new_arrival(packet, flow),
-        _ => policy::is_current(packet, flow),
+        _ => policy::is_current(packet, flow) && !policy::may_be_kept_lookup(packet, flow),
     };
     is_judged
         && match packet.key.protocol {

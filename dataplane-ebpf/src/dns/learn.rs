@@ -52,6 +52,23 @@ fn consider(reading: &mut Reading, place: u32, (term, age): (&Term, u32), held: 
     }
 }
 
+/// A rule may have come to list the name of the cheapest place since its answer.
+#[inline(never)]
+fn reconsider(reading: &mut Reading, term: &mut Term, link: u64) {
+    if term.needed_until == 0
+        && term.deadline >= reading.now
+        && name_at(Place::of_name(reading.pod, link)).is_some_and(|it| it.link == link && is_listed(it))
+    {
+        term.extend(term.deadline, true);
+        reading.worth = NEEDED;
+    }
+}
+
+#[inline(always)]
+fn is_listed(name: &LearntName) -> bool {
+    names::class_of(&name.patterns, policy_epoch()) != ClassId::NONE
+}
+
 /// Whether the cheapest place may be taken. A name that no rule lists is kept only to be shown.
 #[inline(always)]
 fn may_evict(reading: &Reading) -> bool {
@@ -93,7 +110,10 @@ fn add_name(reading: &mut Reading) -> bool {
     name.name.copy_from(&reading.reader.question);
     name.term = Term::zeroed();
     name.patterns.fill::<InKernel>(&name.name);
-    reading.is_listed = (names::class_of(&name.patterns, policy_epoch()) != ClassId::NONE).into();
+    reading.is_listed = is_listed(name).into();
+    if let Some(other) = name_at(Place::new(reading.pod, reading.place)) {
+        reconsider(reading, &mut other.term, other.link);
+    }
     if !may_evict(reading) {
         return false;
     }
@@ -105,7 +125,7 @@ fn add_name(reading: &mut Reading) -> bool {
 fn learn_addresses(buffer: &Buffer, reading: &mut Reading) {
     let Some(name) = name_at(Place::new(reading.pod, reading.place)) else { return };
     (reading.name.link, name.answer) = (name.link, reading.name.answer);
-    reading.is_listed = (names::class_of(&name.patterns, policy_epoch()) != ClassId::NONE).into();
+    reading.is_listed = is_listed(name).into();
     repeat(reading.reader.addresses, |place| {
         let ttl;
         (reading.address, ttl) = reading.reader.address(buffer, place);
@@ -155,6 +175,7 @@ fn learn_address(bucket: &mut Bucket, reading: &mut Reading) {
     let place = index(reading.place);
     let (Some(slot), Some(turn)) = (bucket.slots.get_mut(place), bucket.turns.get_mut(place)) else { return };
     if reading.worth != FOUND {
+        reconsider(reading, &mut slot.term, slot.link);
         if !may_evict(reading) {
             return;
         }

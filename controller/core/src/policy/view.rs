@@ -6,7 +6,7 @@ use tidegate_common::RuleId;
 
 use super::rule::RuleName;
 use super::{Policy, wording};
-use crate::model::{Action, Direction, Name, PolicyKind, Rule, Text, Tier};
+use crate::model::{Action, Direction, DomainName, DomainPattern, Name, Peer, PolicyKind, Rule, Text, Tier};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PolicyView {
@@ -49,6 +49,12 @@ impl Policy {
     pub(crate) fn rule_view(&self, id: RuleId) -> Option<RuleView> {
         let found = self.desired.rules.with_id(id)?;
         Some(RuleView::new(found.name.clone(), &found.title, found.action, &found.rule))
+    }
+
+    pub(crate) fn lists_name(&self, id: RuleId, name: &DomainName) -> bool {
+        let peers = self.desired.rules.with_id(id).into_iter().flat_map(|it| it.rule.peers.iter().flatten());
+        let mut patterns = peers.filter_map(Peer::domain_names).flatten();
+        patterns.any(|text| text.parse::<DomainPattern>().is_ok_and(|pattern| pattern.matches(name)))
     }
 
     pub(crate) fn views(&self) -> Vec<PolicyView> {

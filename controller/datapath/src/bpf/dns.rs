@@ -133,15 +133,20 @@ impl Dns {
         if !pods.is_empty() {
             if_nameindex()?.iter().for_each(|it| _ = pods.remove(&InterfaceIndex { id: it.index() }));
         }
-        for pod in pods {
-            let places = |count| (0..count).map(|number| Place::new(pod, number));
-            places(LearntName::OF_A_POD).try_for_each(|place| self.names.delete(&whole(&place)))?;
-            places(Bucket::OF_A_POD).try_for_each(|place| self.addresses.delete(&whole(&place)))?;
-            places(Client::ASSEMBLIES).try_for_each(|place| self.buffers.delete(&whole(&place)))?;
-            // Last, so that the next sweep finishes what an interrupted one began.
-            self.clients.delete(bytes_of(&pod))?;
+        pods.into_iter().try_for_each(|pod| self.forget(pod))
+    }
+
+    /// For a veth that has gone. Another pod's may get its index.
+    pub fn forget(&self, pod: InterfaceIndex) -> Result<()> {
+        if self.clients.get(bytes_of(&pod))?.is_none() {
+            return Ok(());
         }
-        Ok(())
+        let places = |count| (0..count).map(|number| Place::new(pod, number));
+        places(LearntName::OF_A_POD).try_for_each(|place| self.names.delete(&whole(&place)))?;
+        places(Bucket::OF_A_POD).try_for_each(|place| self.addresses.delete(&whole(&place)))?;
+        places(Client::ASSEMBLIES).try_for_each(|place| self.buffers.delete(&whole(&place)))?;
+        // Last, so that the next call finishes what an interrupted one began.
+        Ok(self.clients.delete(bytes_of(&pod))?)
     }
 
     /// Keeps the names of these addresses, to which pods have connections, ahead of others that have expired.

@@ -32,6 +32,8 @@ pub(super) struct Needs<'a> {
     named_blocks: usize,
     include_denied: bool,
     inexpressible: BTreeSet<String>,
+    /// Warnings about names that may have been allowed needlessly.
+    doubts: BTreeSet<String>,
     denied: usize,
 }
 
@@ -50,6 +52,7 @@ impl<'a> Needs<'a> {
             named_blocks: 0,
             include_denied,
             inexpressible,
+            doubts: BTreeSet::new(),
             denied: 0,
         };
         for (link, records) in links {
@@ -91,13 +94,18 @@ impl<'a> Needs<'a> {
     /// Any of an address's names may be the one that was meant, so each is allowed. A pod can ask for `*.example.com`
     /// as it stands, which must not become a wildcard.
     fn allow_link(&mut self, link: &Link<'a>, port: Port) {
-        let names = || link.domains.iter().map(DomainName::as_str);
-        let is_named = !link.domains.is_empty()
-            && names().all(|it| !it.contains('*') && it.parse::<DomainPattern>().is_ok());
+        let names = link.domains.iter().map(DomainName::as_str);
+        let names =
+            Vec::from_iter(names.filter(|it| !it.contains('*') && it.parse::<DomainPattern>().is_ok()));
+        let is_named = !names.is_empty();
         if let Some((domains, client)) =
             self.domains.as_mut().zip(link.client.workload()).filter(|_| is_named)
         {
-            return names().for_each(|name| {
+            self.doubts.extend((names.len() > 1).then(|| {
+                let (client, names) = (link.client, names.join(", "));
+                format!("{client} used an address that {names} share: each is allowed, so delete those that it does not need")
+            }));
+            return names.into_iter().for_each(|name| {
                 _ = domains.entry(client).or_default().entry(name).or_default().insert(port)
             });
         }
@@ -153,7 +161,7 @@ impl<'a> Needs<'a> {
             .map(advise)
             .chain(denied)
             .chain(named)
-            .chain(self.inexpressible.iter().cloned())
+            .chain(self.doubts.iter().chain(&self.inexpressible).cloned())
             .collect()
     }
 }

@@ -53,7 +53,7 @@ fn a_draft_allows_the_names_that_the_api_takes_and_the_addresses_of_the_rest() {
     let history = history([
         named(1, "443/TCP", &["api.example.com"]),
         named(3, "443/TCP", &["api.example.com", "cdn.example.com"]),
-        named(5, "5432/TCP", &["db.example.com"]),
+        named(5, "5432/TCP", &["db.example.com", "x+y.test"]),
         named(7, "443/TCP", &["*.evil.test"]),
         named(9, "443/TCP", &["a'\"<b>.test"]),
         named(11, "443/TCP", &[]),
@@ -61,6 +61,9 @@ fn a_draft_allows_the_names_that_the_api_takes_and_the_addresses_of_the_rest() {
     let (names, blocks) = read(&draft(&history, true));
     assert_eq!(names, [vec![vec!["api.example.com", "cdn.example.com"], vec!["db.example.com"]]]);
     assert_eq!(blocks, ["198.18.0.7/32", "198.18.0.9/32", "198.18.0.11/32"]);
+
+    let warnings = draft(&history, true).warnings;
+    assert!(warnings.iter().any(|it| it.contains("api.example.com, cdn.example.com share")), "{warnings:?}");
 
     let plain = draft(&history, false);
     assert_eq!((read(&plain).0.len(), read(&plain).1.len()), (0, 6));

@@ -110,7 +110,7 @@ impl<'a> Devices<'a> {
         let mut topology = self.topology.next_after(&past, &network, self.uplinks, index.node_addresses());
         drop(network);
         index.prune_sandboxes(&topology, &past);
-        self.veths.note_devices(&topology, &past, index.engine_mut());
+        self.veths.note_devices(&topology, &past, index.engine_mut())?;
         let mut deferred = self.veths.held(&topology, &self.attacher);
         if self.attacher.needs_qdisc() {
             deferred.extend(self.shaping.deferred([&self.topology, &topology], &past, index.engine()));

@@ -17,7 +17,7 @@ use tidegate_common::{Address, InterfaceIndex, Staged};
 use tidegate_core::Engine;
 use tidegate_core::Problems;
 use tidegate_datapath::attach::Attacher;
-use tidegate_datapath::bpf::Standing;
+use tidegate_datapath::bpf::{Dns, Standing};
 use tidegate_datapath::host::{Identity, Network, Past, Role, Topology};
 
 use crate::config::{Duty, Options};
@@ -38,6 +38,7 @@ struct Veth {
 pub(super) struct Veths {
     known: BTreeMap<InterfaceIndex, Veth>,
     notes: Notes,
+    dns: Dns,
     unsaved: BTreeSet<InterfaceIndex>,
     /// How often netlink had lost notifications, at the last review.
     overruns: Option<u64>,
@@ -73,6 +74,7 @@ impl Veths {
             unsaved: known.keys().copied().collect(),
             known,
             notes,
+            dns: Dns::open(&options.folders.pin_dir)?,
             overruns: None,
             is_blank,
             problems,
@@ -104,12 +106,13 @@ impl Veths {
     }
 
     /// Call it before a new device gets hooks. They would make it pass for the old device with that index.
-    pub fn note_devices(&mut self, topology: &Topology, past: &Past, engine: &mut Engine) {
+    pub fn note_devices(&mut self, topology: &Topology, past: &Past, engine: &mut Engine) -> Result<()> {
         let is_pods =
             |index: &InterfaceIndex| topology.devices.get(index).is_some_and(|it| it.role == Role::Pod);
         let has_gone =
             |index: &InterfaceIndex, _: &mut Veth| past.replaced.contains(index) || !is_pods(index);
         for (index, _) in self.known.extract_if(.., has_gone) {
+            self.dns.forget(index).context("cannot forget the domain names of a pod that has gone")?;
             engine.set_last_pod(index, None);
             self.unsaved.insert(index);
         }
@@ -127,6 +130,7 @@ impl Veths {
             }
         }
         self.save();
+        Ok(())
     }
 
     /// The veths that keep an earlier agent's programs for now. If `policy_pods` has lost its pin, those programs

@@ -168,3 +168,15 @@ fn a_pod_that_has_gone_leaves_nothing() {
         assert!(pod.reaches(1));
     });
 }
+
+#[test]
+fn an_answer_that_a_rule_comes_to_list_outlasts_unlisted_ones() {
+    with_names("other.test", |pod| {
+        let question = pod.question("example.com");
+        pod.exchange(&question, &question.resolved(TTL / 2, [pod.address(1)]));
+        pod.rig.apply(&allow_list("client", "example.com")).unwrap();
+        (0..40).for_each(|name| pod.resolve(&format!("n{name}.unlisted.test"), [1]));
+        pod.flood("unlisted.test");
+        assert!(pod.reaches(1));
+    });
+}

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use bytemuck::{bytes_of, pod_read_unaligned};
 use tidegate::bpf::{Dns, DryRun, VerdictEvent};
+use tidegate_common::Settings;
 use tidegate_common::dns::{Answer, Bucket};
 use tidegate_core::model::{Direction, Protocol};
 use tidegate_lab::dns::Message;
@@ -54,6 +55,10 @@ fn cluster() -> String {
 
 /// Runs the test for each family, on empty maps.
 fn with_policies(policies: &str, test: impl Fn(&mut Pod) + Sync) {
+    with_settings(Settings::DEFAULT, policies, test);
+}
+
+fn with_settings(settings: Settings, policies: &str, test: impl Fn(&mut Pod) + Sync) {
     for family in Family::ALL {
         let run = |rig: &mut Rig| {
             rig.apply(&(cluster() + policies))?;
@@ -62,7 +67,7 @@ fn with_policies(policies: &str, test: impl Fn(&mut Pod) + Sync) {
             test(&mut Pod { rig, family, device: Device::Client, server: SERVICE, port: 10_000 });
             Ok(())
         };
-        Rig::with(run).unwrap();
+        Rig::with_settings(settings, run).unwrap();
     }
 }
 

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use tidegate::bpf::{Paths, uptime};
+use tidegate_common::Settings;
 use tidegate_lab::dns::Record;
 use tidegate_packets::Action::{self, Drop, Pass};
 use tidegate_packets::Hook;
@@ -10,7 +11,7 @@ use tidegate_packets::conversation::Speaker::{self, Client, Server};
 use tidegate_packets::conversation::{Conversation, SHORT_CONNECTION, Segment, Transport};
 use tidegate_packets::manifest::deny_all;
 
-use super::{GRACE, Pod, TTL, allow_list, with_names};
+use super::{GRACE, Pod, TTL, allow_list, with_names, with_settings};
 
 impl Pod<'_, '_> {
     pub(super) fn connect(&mut self, number: u32) -> Conversation {
@@ -100,5 +101,17 @@ fn new_programs_go_on_with_what_was_learnt_and_asked() {
         pod.receive(ends, &question.resolved(TTL, [pod.address(2)]).bytes());
         assert!(pod.reaches(1) && pod.reaches(2));
         pod.rig.programs = old;
+    });
+}
+
+#[test]
+fn a_socket_that_is_older_than_the_rule_is_read_even_if_connections_are_kept() {
+    with_settings(Settings { flags: Settings::KEEP_CONNECTIONS, ..Settings::DEFAULT }, "", |pod| {
+        let port = pod.port;
+        pod.resolve("example.com", [1]);
+        pod.rig.apply(&allow_list("client", "example.com")).unwrap();
+        pod.port = port;
+        pod.resolve("example.com", [2]);
+        assert_eq!([1, 2].map(|number| pod.reaches(number)), [false, true]);
     });
 }

@@ -39,6 +39,8 @@ pub fn check(lab: &mut Lab, site: &Site, resolver: IpAddr) -> Result<()> {
 
     let explain = |to: &str| format!("explain --from shop/client --to {to} --port {PORT}");
     await_text(lab, &explain(NAME), &["allow: ", "once the client has resolved", "spec.egress[1]"])?;
+    let refusal = run(lab, &explain("kube-dns.kube-system.svc.cluster.local")).unwrap_err();
+    assert!(format!("{refusal:#}").contains("kube-system/service/kube-dns"), "{refusal:#}");
     await_text(lab, &explain("example.com"), &["deny: ", "spec.egress[2]"])?;
     let pod = lab.host("shop/client")?.netns.clone();
     let connect = |address, wait| pod.run(|| TcpStream::connect_timeout(&(address, PORT).into(), wait));
@@ -71,7 +73,13 @@ pub fn check(lab: &mut Lab, site: &Site, resolver: IpAddr) -> Result<()> {
         &[&format!("{NAME} ({address})"), "its answer had expired"],
     )?;
     await_text(lab, "graph --since 1h -n shop --format dot", &[NAME])?;
-    lab.play("{policies: {unrelated: {podSelector: {matchLabels: {name: nobody}}}}}")?;
+    // The connection is judged again, by a rule in another place, and keeps its name in the history.
+    let earlier = "{action: Deny, to: [networks: [192.0.2.99/32]]}, {action: Accept, to: [domainNames";
+    lab.save(
+        "outward.yaml",
+        &allow_list("'*.example.com'").replace("{action: Accept, to: [domainNames", earlier),
+    )?;
+    await_text(lab, &explain(NAME), &["allow: ", "spec.egress[2]"])?;
     assert!(echoes(TIMEOUT));
 
     let without = lab.cluster.folder().join("without.yaml");
