@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Address, InterfaceIndex, Port, RuleId, SetId};
+use crate::{Address, Backend, InterfaceIndex, MemberKey, Port, RuleId, SetId};
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -107,6 +107,11 @@ impl Flow {
     /// The node routed the request from another of its pods. Replies must not cut across their bridge.
     pub const REPLY_BY_NODE: u16 = 1 << 15;
 
+    /// The flags are used up, so these two are among the `marks`. The flow counts in `backend_loads` while it is open.
+    pub const COUNTED: u16 = 1 << 1;
+    /// Another node chose its backend, under direct server return.
+    pub const UNWRAPPED: u16 = 1 << 2;
+
     #[inline(always)]
     pub fn has(&self, flags: u16) -> bool {
         self.flags & flags != 0
@@ -116,6 +121,15 @@ impl Flow {
     #[inline(always)]
     pub fn is_balanced(&self) -> bool {
         self.set != SetId::NONE
+    }
+
+    /// The backend of a request that [is balanced](Self::is_balanced).
+    #[inline(always)]
+    pub fn member(&self) -> MemberKey {
+        MemberKey {
+            set: self.set,
+            backend: Backend::new(self.rewritten.destination, self.rewritten.destination_port),
+        }
     }
 
     /// For a Service's flow at an uplink, the device that its last request came in by. Otherwise none.

@@ -8,6 +8,7 @@
 
 mod counter;
 pub mod dns;
+pub mod dsr;
 pub mod filter;
 mod flow;
 mod host;

@@ -11,6 +11,22 @@ pub const CELLS: u32 = 16_381;
 /// A map entry for each cell would take ten times the memory.
 pub const CELLS_IN_ROW: u32 = 16;
 
+/// A set of few backends has a short table, with four bits in a cell. Its rows have other numbers, so that release
+/// 0.1.0 does not misread them.
+pub mod short {
+    use super::Row;
+
+    pub const MOST_BACKENDS: usize = 16;
+    pub const CELLS: u32 = 509;
+    pub const CELLS_IN_ROW: u32 = 64;
+    pub const FIRST_ROW: u32 = 1 << 16;
+
+    #[inline(always)]
+    pub fn slot(row: &Row, cell: u32) -> u32 {
+        u32::from(row.slots[(cell % CELLS_IN_ROW / 4) as usize]) >> (cell % 4 * 4) & 0xf
+    }
+}
+
 /// The key of `maglev_rows`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]

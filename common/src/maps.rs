@@ -8,7 +8,7 @@ use core::fmt;
 
 use self::Kind::*;
 use self::Table::{Filter, Nat};
-use crate::{COUNTER_SLOTS, Settings, dns, filter, outcome};
+use crate::{COUNTER_SLOTS, Settings, dns, dsr, filter, outcome};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -172,6 +172,7 @@ registry! {
         .doubled(Settings::OUTGOING_FRAGMENTS);
     AFFINITY = map("affinity", FlowState, 1 << 16).scaled(2).swept().expendable()
         .doubled(Settings::OUTGOING_AFFINITY);
+    BACKEND_LOADS = map("backend_loads", FlowState, 1 << 16).scaled(3).expendable();
     OLDER_FLOWS = map("older_flows", Control, 1 << 16);
     OLDER_KINDS = map("older_kinds", Control, 1);
 
@@ -182,6 +183,10 @@ registry! {
     DNS_ADDRESSES = map("dns_addresses", FlowState, DNS_PODS * dns::Bucket::OF_A_POD as usize);
     DNS_NAMES = map("dns_names", FlowState, DNS_PODS * dns::LearntName::OF_A_POD as usize);
 
+    DSR_STATE = map("dsr_state", Control, 1);
+    DSR_NODES = map("dsr_nodes", Control, 1 << 16);
+    DSR_FLOWS = map("dsr_flows", FlowState, dsr::Page::COUNT as usize);
+
     DROPS = map("drops", Counters, COUNTER_SLOTS);
     EVENTS = map("events", Counters, COUNTER_SLOTS);
     RULE_COUNTERS = map("rule_counters", Report, 1 << 16).scaled(2).swept().expendable().merged();
@@ -191,6 +196,7 @@ registry! {
 
     // The node's routing, which the agent writes.
     HAZARDS = map(".data.routing", Unpinned, 1);
+    DSR_IS_ON = map(".data.dsr", Unpinned, 1);
     ENCRYPTED = map("encrypted", Unpinned, 1 << 16);
     SOURCE_ADDRESSES = map("source_addresses", Unpinned, 1 << 14);
     BRIDGE_PORTS = map("bridge_ports", Unpinned, DEVICES);
@@ -201,7 +207,7 @@ registry! {
     NEXT_HOPS = map("next_hops", Unpinned, 1 << 13);
     ROUTE_CACHE = map("route_cache", Unpinned, 1 << 15);
     VERDICT_BUDGETS = map("verdict_budgets", Unpinned, outcome::COUNT);
-    WORKSPACE = map("workspace", Unpinned, 2);
+    WORKSPACE = map("workspace", Unpinned, 4);
     OTHER_KEY = map("other_key", Unpinned, 2);
     DRAFT = map("draft", Unpinned, 1);
     COPIED = map("copied", Unpinned, 1);

@@ -46,6 +46,11 @@ impl Frontend {
     pub const YIELDS_TO_SOCKET: u32 = 1 << 5;
     /// Clients outside the cluster get the backend that the external set's Maglev table names.
     pub const MAGLEV: u32 = 1 << 6;
+    /// Other clients get the backends in turn, or the one with the fewest connections. Without either, a random one.
+    pub const ROUND_ROBIN: u32 = 1 << 7;
+    pub const LEAST_CONNECTION: u32 = 1 << 8;
+    /// Clients outside the cluster get [direct server return](crate::dsr) in place of SNAT, where the node can give it.
+    pub const DSR: u32 = 1 << 9;
 }
 
 #[repr(C)]
@@ -96,6 +101,23 @@ pub struct MemberKey {
 pub struct Member {
     /// 1 if the backend still serves but takes no new connections, and so has no slot.
     pub draining: u32,
+}
+
+/// The value of `backend_loads`, whose key is a [`MemberKey`]. With a backend of zeroes, `opened` is the set's turn.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[non_exhaustive]
+pub struct Load {
+    /// The programs only raise them, so the agent can tell how much has happened while it counted.
+    pub opened: u64,
+    pub closed: u64,
+}
+
+impl Load {
+    #[inline(always)]
+    pub fn connections(&self) -> u64 {
+        self.opened.saturating_sub(self.closed)
+    }
 }
 
 #[repr(C)]

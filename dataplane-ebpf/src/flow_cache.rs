@@ -4,8 +4,6 @@
 //! It takes the same steps as the hook's handler, on a packet that stays in registers, and is compiled once for each
 //! family and protocol. Any other packet is a miss, and reaches the handler unchanged.
 
-use core::mem::offset_of;
-
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
 use bytemuck::Zeroable;
@@ -14,21 +12,19 @@ use tidegate_common::{
 };
 
 use crate::conntrack::{self, Lookup};
+use crate::dsr::send;
 use crate::kernel::frame::{Frame, Head, Skb, Xdp};
 use crate::kernel::maps::{count, count_drop};
-use crate::kernel::rarely;
+use crate::kernel::{dsr, rarely};
 use crate::packet::{Kind, Packet};
-use crate::wire::{Be16, Ipv4, Ipv6, Tcp, Udp, ethernet};
-use crate::{forward, nat, observe, parse, route, route_cache, service};
+use crate::parse::head::{TCP4, TCP6, UDP4, UDP6, kind_of, parse_as};
+use crate::wire::{Be16, ethernet};
+use crate::{forward, nat, observe, route, route_cache, service};
 
-/// What a function that is not inlined returns in place of `None`. No action has this number.
-const MISS: i32 = i32::MAX;
-
-/// The bytes of the shortest packet of each kind, which stand for that kind.
-const UDP4: u32 = ethernet::LENGTH + (size_of::<Ipv4>() + size_of::<Udp>()) as u32;
-const TCP4: u32 = ethernet::LENGTH + (size_of::<Ipv4>() + size_of::<Tcp>()) as u32;
-const UDP6: u32 = ethernet::LENGTH + (size_of::<Ipv6>() + size_of::<Udp>()) as u32;
-const TCP6: u32 = ethernet::LENGTH + (size_of::<Ipv6>() + size_of::<Tcp>()) as u32;
+/// In place of an action, and above all of them.
+pub const MISS: i32 = i32::MAX;
+/// A miss on an uplink's way in, of a packet for which no flow was found.
+pub const NO_FLOW: i32 = MISS - 1;
 
 trait Hook {
     type Frame: Frame;
@@ -40,33 +36,20 @@ trait Hook {
 
 #[inline(always)]
 fn try_at<H: Hook>(head: Head<H::Frame, UDP4>, ether_type: Be16) -> Option<i32> {
-    let (frame, protocol_at) = (head.frame(), |offset| head.load(ethernet::LENGTH + offset as u32).ok());
-    let action = if ether_type == Be16::new(ethernet::IPV4) {
-        match protocol_at(offset_of!(Ipv4, protocol))? {
-            protocol::TCP => try_as::<H, TCP4>(frame),
-            protocol::UDP => try_as::<H, UDP4>(frame),
-            _ => return None,
-        }
-    } else if ether_type == Be16::new(ethernet::IPV6) {
-        match protocol_at(offset_of!(Ipv6, next_header))? {
-            protocol::TCP => try_as::<H, TCP6>(frame),
-            protocol::UDP => try_as::<H, UDP6>(frame),
-            _ => return None,
-        }
-    } else {
-        return None;
-    };
-    (action != MISS).then_some(action)
+    match kind_of(head, ether_type)? {
+        (Family::V4, protocol::TCP) => Some(try_as::<H, TCP4>(head.frame())),
+        (Family::V4, protocol::UDP) => Some(try_as::<H, UDP4>(head.frame())),
+        (Family::V6, protocol::TCP) => Some(try_as::<H, TCP6>(head.frame())),
+        (Family::V6, protocol::UDP) => Some(try_as::<H, UDP6>(head.frame())),
+        _ => None,
+    }
 }
 
 #[inline(never)]
 fn try_as<H: Hook, const HEAD: u32>(frame: H::Frame) -> i32 {
     let mut packet = Packet::BLANK;
-    packet.family = if matches!(HEAD, UDP4 | TCP4) { Family::V4 } else { Family::V6 };
     (packet.key.side, packet.device) = (H::SIDE, frame.interface());
-    let protocol = if matches!(HEAD, TCP4 | TCP6) { protocol::TCP } else { protocol::UDP };
-    if let Some(head) = Head::<_, HEAD>::of(frame)
-        && parse::plain(head, protocol, &mut packet).is_some()
+    if let Some(head) = parse_as::<_, HEAD>(frame, &mut packet)
         && let Some(action) = H::run(head, &mut packet)
     {
         return action;
@@ -75,9 +58,10 @@ fn try_as<H: Hook, const HEAD: u32>(frame: H::Frame) -> i32 {
 }
 
 #[inline(always)]
-pub fn in_xdp(frame: Xdp) -> Option<u32> {
-    let head = Head::of(frame)?;
-    try_at::<InXdp>(head, head.load(ethernet::TYPE_OFFSET).ok()?).map(|action| action as u32)
+pub fn in_xdp(frame: Xdp) -> i32 {
+    Head::of(frame)
+        .and_then(|head| try_at::<InXdp>(head, head.load(ethernet::TYPE_OFFSET).ok()?))
+        .unwrap_or(MISS)
 }
 
 struct InXdp;
@@ -95,7 +79,13 @@ impl Hook for InXdp {
             if packet.kind == Kind::Opening { Lookup::Unknown } else { conntrack::lookup(packet, &mut flow) };
         let (record, life) = match lookup {
             Lookup::Known(record, life) if flow.has(Flow::DIRECT) => (record, life),
-            Lookup::Unknown if may_open(packet) => return None,
+            Lookup::Unknown
+                if (packet.can_start_connection() || dsr::is_on()) && service::may_be_frontend(packet) =>
+            {
+                let may_be_known = dsr::is_on() && packet.kind != Kind::Opening;
+                let action = if may_be_known { send::known_in_xdp(head, packet, &mut flow) } else { None };
+                return Some(action.map_or_else(rarely::<NO_FLOW>, |action| action as i32));
+            }
             Lookup::Unclear => return None,
             _ => return Some(rarely::<PASS>()),
         };
@@ -119,7 +109,7 @@ fn may_open(packet: &Packet) -> bool {
 }
 
 #[inline(always)]
-pub fn in_tc<const SIDE: u8, const AT_POD: bool>(skb: Skb) -> Option<i32> {
+pub fn in_tc<const SIDE: u8, const AT_POD: bool>(skb: Skb) -> i32 {
     let is_odd = if AT_POD {
         // A dry run.
         skb.interface() == InterfaceIndex::LOOPBACK
@@ -128,9 +118,11 @@ pub fn in_tc<const SIDE: u8, const AT_POD: bool>(skb: Skb) -> Option<i32> {
             || route::has_flag(skb.interface(), Interface::NO_ETHERNET | Interface::BRIDGE_PORT)
     };
     if is_odd || skb.has_vlan_tag() {
-        return None;
+        return MISS;
     }
-    try_at::<InTc<SIDE, AT_POD>>(Head::of(skb)?, Be16::new(skb.ether_type()))
+    Head::of(skb)
+        .and_then(|head| try_at::<InTc<SIDE, AT_POD>>(head, Be16::new(skb.ether_type())))
+        .unwrap_or(MISS)
 }
 
 struct InTc<const SIDE: u8, const AT_POD: bool>;
@@ -150,10 +142,11 @@ impl<const SIDE: u8, const AT_POD: bool> Hook for InTc<SIDE, AT_POD> {
         }
         let (record, life) = match conntrack::lookup(packet, &mut flow) {
             Lookup::Unknown if !AT_POD => {
-                let is_ours = match SIDE {
-                    side::IN => may_open(packet),
-                    _ => packet.can_start_connection() || service::may_be_frontend(packet),
-                };
+                if SIDE == side::IN && (dsr::is_on() || may_open(packet)) {
+                    return Some(rarely::<NO_FLOW>());
+                }
+                let is_ours =
+                    SIDE == side::OUT && (packet.can_start_connection() || service::may_be_frontend(packet));
                 return (!is_ours).then(rarely::<TC_ACT_UNSPEC>);
             }
             Lookup::Known(record, life) => (record, life),

@@ -135,7 +135,7 @@ fn aim_frame(frame: Xdp, packet: &Packet, flow: &Flow) -> u32 {
 }
 
 #[inline(never)]
-fn aim_by_route(frame: Xdp, packet: &Packet, flow: &Flow) -> InterfaceIndex {
+pub fn aim_by_route(frame: Xdp, packet: &Packet, flow: &Flow) -> InterfaceIndex {
     let mut route = Route::zeroed();
     if route::is_encrypted(packet, flow)
         || route::find_onward(frame, packet, flow, packet.length as u16, &mut route) != Reach::Resolved
@@ -195,15 +195,19 @@ fn aim(skb: Skb, packet: &mut Packet, flow: &Flow) -> Reach {
     reach
 }
 
-/// Notes the MTU if the packet, or each of its segments, is too big.
 #[inline(always)]
-fn find(skb: Skb, packet: &mut Packet, flow: &Flow, route: &mut Route) -> Reach {
-    let length = match skb.segment_size() {
+pub fn longest_segment(skb: Skb, packet: &Packet) -> u32 {
+    match skb.segment_size() {
         0 => packet.length,
         UNEVEN_SEGMENTS => Route::ANY_LENGTH.into(),
         segment => u32::from(packet.payload - packet.network) + segment,
-    };
-    let reach = route::find_onward(skb, packet, flow, length as u16, route);
+    }
+}
+
+/// Notes the MTU if the packet, or each of its segments, is too big.
+#[inline(always)]
+fn find(skb: Skb, packet: &mut Packet, flow: &Flow, route: &mut Route) -> Reach {
+    let reach = route::find_onward(skb, packet, flow, longest_segment(skb, packet) as u16, route);
     if reach == Reach::TooBig {
         packet.mtu = route.mtu();
     }
@@ -211,7 +215,7 @@ fn find(skb: Skb, packet: &mut Packet, flow: &Flow, route: &mut Route) -> Reach 
 }
 
 #[inline(always)]
-fn redirect(skb: Skb, route: &Route, reach: Reach) {
+pub fn redirect(skb: Skb, route: &Route, reach: Reach) {
     // IPIP and its like take the far end from the packet's route, which a named next hop would not give it.
     if route::has_flag(route.interface, Interface::NO_ETHERNET) {
         return skb.route_by(route.interface);

@@ -1,8 +1,8 @@
 //! Tidegate's kernel programs. Start reading at `hook/`. A module uses only those that come after it:
 //!
 //! ```text
-//! hook > flow_cache > host_dnat > forward > conntrack, observe, reject, dns > history, policy, nat > route, route_cache
-//!      > service > names, older, parse, crc > kernel > packet > action, checksum, wire
+//! hook > flow_cache > dsr > host_dnat > forward > conntrack, observe, reject, dns > history, policy, nat
+//!      > route, route_cache > service > scheduler, names, older, parse, crc > kernel > packet > action, checksum, wire
 //! ```
 //!
 //! The verifier of Linux 6.1 shapes this code. Frames share 512 bytes of stack, so large values are
@@ -20,6 +20,7 @@ cfg_select! {
         mod conntrack;
         mod crc;
         mod dns;
+        mod dsr;
         mod flow_cache;
         mod forward;
         mod history;
@@ -37,6 +38,7 @@ cfg_select! {
         mod reject;
         mod route;
         mod route_cache;
+        mod scheduler;
         mod service;
         mod wire;
     }

@@ -6,9 +6,9 @@ use bytemuck::cast;
 use tidegate_common::dns::{self, Bucket, LearntAddress, Patterns, Place};
 use tidegate_common::{ANSWER_EXPIRED, Address, ClassId, Epoch, Flow, RuleMatch, Staged, Verdict, side};
 
-use crate::kernel::dns::{Matching, bucket, matching, name_at, read_link};
+use crate::kernel::dns::{Matching, bucket, matching, name_at};
 use crate::kernel::maps::{POLICY_PEERS, POLICY_RULES, longest_match};
-use crate::kernel::{argument, global, repeat};
+use crate::kernel::{argument, global, read_link, repeat};
 use crate::packet::{Judged, Kind, Packet, Part};
 
 /// Has the packets of a pod's own lookups read. A fragment that overtook the first has no flow, and may be one of them.

@@ -2,12 +2,14 @@
 
 use core::mem::offset_of;
 
+use aya_ebpf::bindings::__sk_buff;
 use bytemuck::Zeroable;
 use tidegate_common::{Address, DropReason, Flow, Interface, InterfaceIndex, Tuple, protocol};
 
 use crate::checksum::Sum;
-use crate::kernel::frame::Frame;
+use crate::kernel::frame::{Frame, Skb};
 use crate::kernel::maps::{INTERFACES, Table};
+use crate::kernel::{argument, global};
 use crate::packet::{Kind, Packet, Part};
 use crate::wire::{Icmp, Ipv4, Ipv6, Ports, Sctp, Tcp, Udp};
 use crate::{crc, route};
@@ -53,7 +55,26 @@ fn take_address(packet: &Packet, exit: InterfaceIndex, flow: &mut Flow) -> Taken
 
 /// With `is_hop`, the packet also loses one from its TTL.
 #[inline(always)]
-pub fn rewrite(frame: impl Frame, packet: &Packet, new: &Tuple, is_hop: bool) -> Result<(), DropReason> {
+pub fn rewrite<F: Frame>(frame: F, packet: &Packet, new: &Tuple, is_hop: bool) -> Result<(), DropReason> {
+    if F::IS_XDP {
+        return rewrite_any(frame, packet, new, is_hop);
+    }
+    match rewrite_in_tc(frame.context().cast(), packet, new, is_hop.into()) {
+        0 => Ok(()),
+        1 => Err(DropReason::Malformed),
+        _ => Err(DropReason::RewriteFailed),
+    }
+}
+
+global! {
+    pub fn rewrite_in_tc(context: *mut __sk_buff, packet: *const Packet, new: *const Tuple, is_hop: u32) -> u32 {
+        let (Some(packet), Some(new)) = (argument(packet), argument(new)) else { return 2 };
+        rewrite_any(Skb::at(context), packet, new, is_hop != 0).map_or_else(|why| 1 + u32::from(why != DropReason::Malformed), |()| 0)
+    }
+}
+
+#[inline(always)]
+fn rewrite_any(frame: impl Frame, packet: &Packet, new: &Tuple, is_hop: bool) -> Result<(), DropReason> {
     if packet.kind == Kind::Error {
         rewrite_error(frame, packet, new, is_hop)
     } else {

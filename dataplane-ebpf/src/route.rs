@@ -125,7 +125,21 @@ pub fn is_neighbours_turn(packet: &Packet, route: &Route) -> bool {
     match NEXT_HOPS.entry(&key) {
         Some(last) if last.read(|&second| second + NEIGHBOUR_SECONDS > packet.now) => return false,
         Some(last) => last.change(|second| *second = packet.now),
-        None => drop(NEXT_HOPS.put_recent(&key, &packet.now)),
+        None => drop(NEXT_HOPS.put_recent(&key, &{ packet.now })),
     }
     !is_set(Settings::FIXED_NEIGHBOURS)
+}
+
+/// Whether the device's MAC address stands at `offset`. A hook also sees frames that are flooded or bridged, and
+/// those of a macvlan on its device.
+#[inline(never)]
+pub fn has_own_mac(frame: impl Frame, offset: usize) -> bool {
+    let interface = INTERFACES.entry(&frame.interface());
+    interface.is_some_and(|entry| has_mac(frame, offset, entry.read(|it| bytemuck::cast(it.mac))))
+}
+
+#[inline(always)]
+pub fn has_mac(frame: impl Frame, offset: usize, mac: [u16; 3]) -> bool {
+    let found = frame.load::<[u16; 3]>(offset as u32);
+    found.is_ok_and(|found| (found[0] ^ mac[0]) | (found[1] ^ mac[1]) | (found[2] ^ mac[2]) == 0)
 }

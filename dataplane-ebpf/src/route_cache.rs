@@ -113,8 +113,10 @@ pub fn direct_exit<E>(
     find: impl FnOnce(&mut Flow) -> Result<InterfaceIndex, E>,
 ) -> Result<InterfaceIndex, E> {
     // The answer depends on `interfaces` too.
-    let place = Place::of(packet, flow, true, write_turn() as u32);
-    if let Some(CachedRoute { exit, answer, .. }) = place.and_then(Place::answer) {
+    let Some(place) = Place::of(packet, flow, true, write_turn() as u32) else {
+        return Ok(InterfaceIndex::NONE);
+    };
+    if let Some(CachedRoute { exit, answer, .. }) = place.answer() {
         if exit != InterfaceIndex::NONE {
             flow.rewritten.source = cast(answer);
         }
@@ -123,7 +125,7 @@ pub fn direct_exit<E>(
     let exit = find(flow)?;
     // Between two devices, the answer for an IPv4 datagram depends on the way back to its client.
     if packet.key.protocol == protocol::TCP || packet.is_ipv6() || exit == packet.device {
-        place.inspect(|place| place.fill(exit, cast(flow.rewritten.source)));
+        place.fill(exit, cast(flow.rewritten.source));
     }
     Ok(exit)
 }

@@ -4,26 +4,24 @@ use core::ops::ControlFlow;
 
 use bytemuck::Zeroable;
 use tidegate_common::filter::Bit;
-use tidegate_common::maglev::{self, CELLS, CELLS_IN_ROW, RowKey};
 use tidegate_common::{
-    Address, Affinity, AffinityKey, Backend, BackendSet, DropReason, Family, Flow, FlowKey, Frontend,
-    FrontendClient, FrontendKey, InterfaceIndex, MemberKey, Network, Port, SetId, SlotKey, side,
+    Address, DropReason, Family, Flow, FlowKey, Frontend, FrontendClient, FrontendKey, InterfaceIndex,
+    MemberKey, Network, Port, SetId, side,
 };
 
 use crate::kernel::frame::Frame;
 use crate::kernel::maps::{
-    AFFINITY, BACKEND_MEMBERS, BACKEND_SETS, BACKEND_SLOTS, FRONTENDS, MAGLEV_ROWS, NODE_ADDRESSES,
-    POD_RANGES, SOURCE_RANGES, Table, longest_match, passes_filter,
+    BACKEND_MEMBERS, BACKEND_SETS, FRONTENDS, NODE_ADDRESSES, POD_RANGES, SOURCE_RANGES, Table,
+    longest_match, passes_filter,
 };
 use crate::kernel::stack::{Reach, Route, Socket, socket_for};
-use crate::kernel::{random_below, repeat};
+use crate::kernel::{argument, argument_mut, dsr, global, repeat};
 use crate::older;
 use crate::packet::{Packet, is_loopback};
+use crate::scheduler::{self, Method};
 
 /// A change under way can take away the set or the slot that was just read.
 const ATTEMPTS: u32 = 8;
-/// In place of a Maglev cell: any backend will do.
-const NO_CELL: u32 = CELLS;
 /// In `node_addresses` it stands for every loopback address.
 const LOCALHOST: u32 = u32::from_ne_bytes([127, 0, 0, 1]);
 
@@ -99,8 +97,7 @@ fn is_listed(bit: Bit, key: &FrontendKey) -> bool {
 /// Whether the backend that a client's flow was given still serves.
 #[inline(always)]
 pub fn still_serves(flow: &Flow) -> bool {
-    let backend = Backend::new(flow.rewritten.destination, flow.rewritten.destination_port);
-    BACKEND_MEMBERS.contains(&MemberKey { set: flow.set, backend })
+    BACKEND_MEMBERS.contains(&flow.member())
 }
 
 #[inline(always)]
@@ -116,11 +113,24 @@ fn frontend_key(address: Address, key: &FlowKey) -> FrontendKey {
 /// The frontend that the packet must be balanced by.
 #[inline(always)]
 fn find(packet: &Packet, key: &mut FrontendKey, frontend: &mut Frontend) -> bool {
-    look_up(packet, key, frontend)
+    find_frontend(packet, key, frontend) != 0
         && !(older::may_be_datagram(packet) && stays_with_netfilter(packet, frontend))
 }
 
-#[inline(never)]
+global! {
+    /// Returns 1 if there is one.
+    pub fn find_frontend(packet: *const Packet, key: *mut FrontendKey, frontend: *mut Frontend) -> u32 {
+        let (Some(packet), Some(key), Some(frontend)) = (argument(packet), argument_mut(key), argument_mut(frontend)) else {
+            return 0;
+        };
+        let mut own = FrontendKey::zeroed();
+        let is_found = look_up(packet, &mut own, frontend);
+        *key = own;
+        is_found.into()
+    }
+}
+
+#[inline(always)]
 fn look_up(packet: &Packet, key: &mut FrontendKey, frontend: &mut Frontend) -> bool {
     let (destination, any) = (&packet.key.tuple.destination, any_address(packet.is_ipv6()));
     *key = frontend_key(*destination, &packet.key);
@@ -137,7 +147,7 @@ fn look_up(packet: &Packet, key: &mut FrontendKey, frontend: &mut Frontend) -> b
         let is_own = packet.key.side == side::OUT && !packet.is_handed_over;
         is_own && NODE_ADDRESSES.contains(&Address::from_v4_word(LOCALHOST))
     } else {
-        NODE_ADDRESSES.contains(destination)
+        NODE_ADDRESSES.contains(&{ *destination })
     };
     is_nodes && FRONTENDS.read_settled(key, |found| *frontend = *found)
 }
@@ -161,13 +171,7 @@ fn serve(packet: &Packet, key: &FrontendKey, frontend: &Frontend, flow: &mut Flo
     let is_outsider = !(from_pod || from_node || in_pod_range);
     flow.set = if is_outsider { frontend.external_set } else { frontend.internal_set };
 
-    let is_hashed = is_outsider && frontend.flags & Frontend::MAGLEV != 0;
-    let cell = if is_hashed { cell_of(packet, frontend) } else { NO_CELL };
-    if frontend.affinity_seconds == 0 {
-        pick(cell, flow)?;
-    } else {
-        pick_sticky(packet, frontend.affinity_seconds, cell, flow)?;
-    }
+    scheduler::choose(packet, frontend, Method::of(packet, frontend, is_outsider), flow)?;
 
     // A pod would answer its own address itself, and the reply would never be translated back.
     let hairpin = flow.rewritten.destination.is(client);
@@ -184,6 +188,45 @@ fn serve(packet: &Packet, key: &FrontendKey, frontend: &Frontend, flow: &mut Flo
     Ok(())
 }
 
+/// Finds the frontend of a packet that gets direct server return. Any other is left to [`balance`].
+#[inline(never)]
+pub fn find_for_dsr(frame: impl Frame, packet: &Packet, frontend: &mut Frontend) -> bool {
+    let mut key = FrontendKey::zeroed();
+    if !find(packet, &mut key, frontend) || frontend.flags & Frontend::DSR == 0 {
+        return false;
+    }
+    let is_node_port = !key.address.is(&packet.key.tuple.destination);
+    // In mid-stream, the connection may be netfilter's, or a socket's that has a NodePort's number.
+    let is_anothers = || {
+        older::backend(packet).is_some()
+            || is_node_port && socket_for(frame, &packet.key, packet.is_ipv6()) != Socket::None
+    };
+    (packet.can_start_connection() || !is_anothers()) && may_return_directly(packet, &key, frontend)
+}
+
+/// Whether another node may have sent this packet to the backend in `flow`. Sets `flow.set`.
+#[inline(never)]
+pub fn accepts_wrapped(packet: &Packet, flow: &mut Flow) -> bool {
+    let (mut key, mut frontend) =
+        (frontend_key(packet.key.tuple.destination, &packet.key), Frontend::zeroed());
+    let found = FRONTENDS.read_settled(&key, |found| frontend = *found) || {
+        key.address = any_address(packet.is_ipv6());
+        FRONTENDS.read_settled(&key, |found| frontend = *found)
+    };
+    flow.set = frontend.external_set;
+    found && still_serves(flow) && may_return_directly(packet, &key, &frontend)
+}
+
+/// A client inside the cluster may be on the backend's own node, where no uplink would see its replies.
+#[inline(always)]
+fn may_return_directly(packet: &Packet, key: &FrontendKey, frontend: &Frontend) -> bool {
+    let (client, asked) = (&packet.key.tuple.source, &packet.key.tuple.destination);
+    (key.address.is(asked) || dsr::is_node(asked))
+        && (frontend.flags & Frontend::SOURCE_RANGES == 0 || admits(key, client))
+        && !is_in_pod_range(client)
+        && !dsr::is_node(client)
+}
+
 #[inline(never)]
 fn admits(frontend: &FrontendKey, client: &Address) -> bool {
     longest_match(&SOURCE_RANGES, FrontendClient { frontend: *frontend, client: *client }).is_some()
@@ -197,72 +240,4 @@ fn refuses(set: SetId) -> bool {
 #[inline(never)]
 pub fn is_in_pod_range(address: &Address) -> bool {
     longest_match(&POD_RANGES, Network::of(address)).is_some()
-}
-
-#[inline(always)]
-fn send_to(backend: &Backend, flow: &mut Flow) {
-    flow.rewritten.destination = backend.address;
-    flow.rewritten.destination_port = backend.port;
-}
-
-/// Under affinity all of a client's connections share a cell, and so a backend, on every node.
-#[inline(never)]
-fn cell_of(packet: &Packet, frontend: &Frontend) -> u32 {
-    let tuple = &packet.key.tuple;
-    maglev::cell(
-        &tuple.source,
-        if frontend.affinity_seconds == 0 { tuple.source_port } else { Port::zeroed() },
-    )
-}
-
-/// Fails if the set has no table, or no room was found for this row of it.
-#[inline(always)]
-fn pick_by_table(cell: u32, flow: &mut Flow) -> bool {
-    let (row, mut slot) = (RowKey { set: flow.set, row: cell / CELLS_IN_ROW }, 0);
-    MAGLEV_ROWS.read_settled(&row, |row| slot = row.slots[(cell % CELLS_IN_ROW) as usize].into())
-        && BACKEND_SLOTS.read_settled(&SlotKey { set: flow.set, slot }, |backend| send_to(backend, flow))
-}
-
-#[inline(never)]
-fn pick(cell: u32, flow: &mut Flow) -> Result<(), DropReason> {
-    if cell != NO_CELL && pick_by_table(cell, flow) {
-        return Ok(());
-    }
-    let mut set = BackendSet::zeroed();
-    if !BACKEND_SETS.read_settled(&flow.set, |found| set = *found) {
-        return Err(DropReason::BackendsChanging);
-    }
-    if set.count == 0 {
-        return Err(if set.drop_when_empty == 0 {
-            DropReason::NoBackend
-        } else {
-            DropReason::NoLocalBackend
-        });
-    }
-    let slot = SlotKey { set: flow.set, slot: random_below(set.count) };
-    let found = BACKEND_SLOTS.read_settled(&slot, |backend| send_to(backend, flow));
-    if found { Ok(()) } else { Err(DropReason::BackendsChanging) }
-}
-
-/// ClientIP affinity: the client's last backend, while that takes new connections.
-#[inline(never)]
-fn pick_sticky(packet: &Packet, seconds: u32, cell: u32, flow: &mut Flow) -> Result<(), DropReason> {
-    let key = AffinityKey { set: flow.set, client: packet.key.tuple.source };
-    if let Some(entry) = AFFINITY.entry(&key) {
-        let member = MemberKey { set: flow.set, backend: entry.read(|last| last.backend) };
-        let is_fresh = entry.read(|last| last.last_used) + seconds >= packet.now;
-        if is_fresh && BACKEND_MEMBERS.entry(&member).is_some_and(|found| found.read(|m| m.draining == 0)) {
-            if !packet.is_dry_run {
-                entry.change(|last| last.last_used = packet.now);
-            }
-            send_to(&member.backend, flow);
-            return Ok(());
-        }
-    }
-    pick(cell, flow)?;
-    let backend = Backend::new(flow.rewritten.destination, flow.rewritten.destination_port);
-    if !packet.is_dry_run {
-        AFFINITY.put_recent(&key, &Affinity { backend, last_used: packet.now });
-    }
-    Ok(())
 }

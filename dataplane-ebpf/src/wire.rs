@@ -104,6 +104,20 @@ impl Extension {
     pub const DESTINATION: u8 = 60;
 }
 
+/// With a key, which is two halves to us.
+#[repr(C, align(4))]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Gre {
+    pub flags: Be16,
+    pub ether_type: Be16,
+    pub tag: Be16,
+    pub port: Be16,
+}
+
+impl Gre {
+    pub const HAS_KEY: u16 = 0x2000;
+}
+
 /// How TCP, UDP and SCTP headers start.
 #[repr(C, align(4))]
 #[derive(Clone, Copy, Pod, Zeroable)]

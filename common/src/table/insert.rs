@@ -80,6 +80,9 @@ pub fn insert<T: Table>(table: T, new: &FlowRecord, now: u32, search: &mut Searc
     }
     // A record keeps its slots until it is reused, however its flow ended.
     record.view(|old| {
+        if old.is_counted() && search.life.is_open() {
+            table.uncount(old);
+        }
         unlink(table, hash_of(table, &old.request), search.number);
         unlink(table, hash_of(table, &old.reply), search.number);
     });

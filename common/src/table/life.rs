@@ -147,6 +147,12 @@ impl Life {
             == bits(SEQUENCED, phase::KEPT)
     }
 
+    /// From its first packet until it is closed, reset or ended, even if it has expired.
+    #[inline(always)]
+    pub fn is_open(self) -> bool {
+        (phase::OPENING..=phase::ANSWERED).contains(&(self.phase % phase::KEPT))
+    }
+
     #[inline(always)]
     pub fn is_closed(self) -> bool {
         matches!(self.phase, phase::CLOSED | phase::RESET)

@@ -78,6 +78,8 @@ pub trait Table: Copy {
     fn repeat(times: u32, body: impl FnMut(u32) -> ControlFlow<()>);
     /// Notes that a flow lost its record before its time.
     fn count(self, eviction: Eviction);
+    /// Notes that a [counted](FlowRecord::is_counted) flow lost its record while it was open.
+    fn uncount(self, _: &FlowRecord) {}
 
     #[inline(always)]
     fn records(self) -> u32 {

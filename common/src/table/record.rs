@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::Life;
-use crate::{Flow, FlowKey, InterfaceIndex, RuleId, SetId};
+use crate::{Backend, Flow, FlowKey, InterfaceIndex, MemberKey, RuleId, SetId};
 
 /// Two cache lines. [`Flow`] describes the fields that the two share.
 #[repr(C)]
@@ -35,6 +35,20 @@ impl FlowRecord {
     #[inline(always)]
     pub fn key(&self, is_reply: bool) -> &FlowKey {
         if is_reply { &self.reply } else { &self.request }
+    }
+
+    /// As [`Flow::member`].
+    #[inline(always)]
+    pub fn member(&self) -> MemberKey {
+        MemberKey {
+            set: self.set,
+            backend: Backend::new(self.reply.tuple.source, self.reply.tuple.source_port),
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_counted(&self) -> bool {
+        self.marks & Flow::COUNTED != 0
     }
 
     /// Fills in `flow` for one direction, all but its deadline.

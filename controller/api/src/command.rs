@@ -48,7 +48,7 @@ macro_rules! commands {
 commands! {
     "admit" since 1: Admit(Sandbox) -> Result<(), String>;
     "status" since 1: Status(Status) -> status::Report;
-    "services" since 1: Services(Services) -> Vec<services::Frontend>;
+    "services" since 1: Services(Services) -> Vec<services::Served>;
     "policies" since 1: Policies(Policies) -> Result<policies::Report, String>;
     "names" since 1: Names(Names) -> Vec<Option<String>>;
     "verdicts" since 1: Verdicts(Poll) -> Result<News, String>;

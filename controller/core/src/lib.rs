@@ -6,6 +6,7 @@
 #![warn(unreachable_pub)]
 
 mod backoff;
+mod balancing;
 mod config;
 pub mod connection;
 mod domain;
@@ -29,6 +30,7 @@ pub mod text;
 mod trie;
 
 pub use backoff::Backoff;
+pub use balancing::{Algorithm, Balancing, Forwarding};
 pub use config::{Config, LocalDetection};
 pub use engine::{Engine, ObjectCounts};
 pub use lookup::{Decision, find_frontend};

@@ -171,6 +171,7 @@ pub struct Service {
     pub external_ips: Vec<IpAddr>,
     /// Those in `VIP` mode.
     pub load_balancer_ips: Vec<IpAddr>,
+    /// Read them by [`Self::client_ranges`].
     pub source_ranges: Vec<IpNet>,
     pub ports: Vec<ServicePort>,
     pub internal_policy: TrafficPolicy,

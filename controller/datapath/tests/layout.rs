@@ -83,7 +83,10 @@ fn describe_maps(names: Vec<&str>) -> String {
 fn the_registry_has_each_map_of_the_programs_with_its_capacity() {
     let object = aya_obj::Object::parse(&std::fs::read(OBJECT).unwrap()).unwrap();
     // The compiler and aya-log make maps of their own.
-    let is_ours = |name: &str| name == maps::HAZARDS.name || !(name.starts_with('.') || name == "AYA_LOGS");
+    let is_ours = |name: &str| {
+        [maps::HAZARDS.name, maps::DSR_IS_ON.name].contains(&name)
+            || !(name.starts_with('.') || name == "AYA_LOGS")
+    };
     let built = object.maps.iter().filter(|(name, _)| is_ours(name));
     let built = BTreeMap::from_iter(built.map(|(name, map)| (name.clone(), map.max_entries() as usize)));
 

@@ -71,7 +71,13 @@ impl Places {
             if is_relayed && origin == Client::Pod { gateways(home.as_ref()) } else { Vec::new() };
         exits.retain(|exit| exit.node.as_ref() != asked_node && (home.is_some() || !exit.is_here));
         let mut entries = gateways(entry);
-        let masquerades = masquerades(frontend.flags, client, in_pod_range);
+        let is_direct = frontend.flags & Frontend::DSR != 0 && origin == Client::Other && !in_pod_range;
+        if is_direct {
+            route.notes.push(
+                "The Service has direct server return, so its backends see the client's address.".into(),
+            );
+        }
+        let masquerades = !is_direct && masquerades(frontend.flags, client, in_pod_range);
         if entry.is_none() && origin == Client::Pod {
             entries.retain(|entry| !entry.is_here);
         }

@@ -4,6 +4,7 @@
 //! [`index`], hooks any new [`devices`], and has the [`writer`] plan and apply it.
 
 mod devices;
+mod direct_return;
 mod enforcement;
 mod engine_reader;
 mod event_loop;
@@ -36,7 +37,7 @@ use tokio::task::JoinSet;
 use self::historian::Historian;
 use self::shared::Shared;
 use self::sync::Syncer;
-use self::tasks::{flow_sweep, next_hops, taint};
+use self::tasks::{balancing, flow_sweep, next_hops, taint};
 use crate::health::{self, Health};
 use crate::http::{Server, Wildcard};
 use crate::metrics;
@@ -85,6 +86,7 @@ pub async fn run(options: Options) -> Result<()> {
             period,
             shared.metrics.clone(),
         ));
+        tasks.spawn(balancing::keep_checking(pin_dir.clone(), period, shared.problems.clone()));
         tasks.spawn(devices::keep_sweeping_older_flows(pin_dir.clone(), period));
         tasks.spawn(next_hops::keep_probing(programs.next_hops()?, period));
         let mut syncer = Syncer::adopt(&options, programs, network, shared)?;

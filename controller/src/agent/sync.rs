@@ -9,6 +9,7 @@ use tidegate_datapath::host::{Network, Role};
 use tokio::sync::watch;
 
 use super::devices::Devices;
+use super::direct_return::DirectReturn;
 use super::enforcement::Enforcement;
 use super::index::Index;
 use super::resolvers::Resolvers;
@@ -23,6 +24,7 @@ pub struct Syncer<'a> {
     pub devices: Devices<'a>,
     pub writer: Writer,
     pub resolvers: Resolvers,
+    pub direct_return: DirectReturn,
     pub enforcement: Enforcement,
 }
 
@@ -45,6 +47,7 @@ impl<'a> Syncer<'a> {
             devices,
             writer,
             resolvers: Resolvers::open(options)?,
+            direct_return: DirectReturn::open(options)?,
             enforcement,
         })
     }
@@ -73,6 +76,7 @@ impl<'a> Syncer<'a> {
             self.follow_network()?;
             self.write();
         }
+        self.follow_direct_return();
         if !self.index.has_unobserved() {
             self.index.followers.router.send();
         }
@@ -89,14 +93,26 @@ impl<'a> Syncer<'a> {
 
     fn follow_network(&mut self) -> Result<()> {
         self.enforcement.soon();
+        self.direct_return.doubt();
         self.devices.follow(&mut self.index, self.writer.has_synced())
     }
 
     fn write(&mut self) {
         // Before, so that a rule finds its resolver. After, since the part may have observed that Service or the rule.
         self.follow_resolvers();
+        self.follow_direct_return();
         self.writer.write_part(&mut self.index, self.devices.topology());
         self.follow_resolvers();
+    }
+
+    fn follow_direct_return(&mut self) {
+        if self.index.wants_direct_return() {
+            self.direct_return.want();
+        }
+        if self.index.take_peer_node_change() {
+            self.direct_return.doubt();
+        }
+        self.direct_return.follow(self.options, self.index.engine(), &mut self.devices, &self.shared);
     }
 
     fn follow_resolvers(&mut self) {

@@ -42,6 +42,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 fn obey(Args { options, cleanup, write_config_to, init_only, version }: Args) -> Result<()> {
     options.proxy.notes.iter().for_each(|note| tracing::warn!("{note}"));
+    options.scheduler_note().inspect(|note| tracing::info!("{note}"));
     match version.as_deref() {
         Some("true" | "raw") => return print(format_args!("tidegate {}\n", env!("CARGO_PKG_VERSION"))),
         Some("false") | None => {}

@@ -4,6 +4,7 @@ use clap::value_parser;
 use tidegate_common::LAYOUT_VERSION;
 use tidegate_datapath::bpf::Capacity;
 
+use super::balancing::BalancingOptions;
 use super::quotas::QuotaOptions;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -27,4 +28,8 @@ pub struct MapOptions {
 
     #[command(flatten)]
     pub quotas: QuotaOptions,
+
+    // Here, since released callers may take `Options` apart, so that it can gain no field.
+    #[command(flatten)]
+    pub(super) balancing: BalancingOptions,
 }

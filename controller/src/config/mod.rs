@@ -1,5 +1,6 @@
 //! Everything that configures the agent: its flags, and kube-proxy's flags and file.
 
+mod balancing;
 mod maps;
 mod policy;
 pub mod proxy;
@@ -10,7 +11,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use tidegate_common::Settings;
-use tidegate_core::{Config, LocalDetection, MapId};
+use tidegate_core::{Algorithm, Balancing, Config, LocalDetection, MapId};
 pub use tidegate_datapath::attach::xdp::XdpMode;
 use tidegate_datapath::bpf::{Programs, Recipe};
 use tidegate_kube::cluster::{ApiOptions, Servers};
@@ -18,7 +19,7 @@ use tidegate_kube::{Kind, check_label};
 
 use self::maps::MapOptions;
 use self::policy::PolicyOptions;
-use self::proxy::{DetectLocal, ProxySettings};
+use self::proxy::{DetectLocal, Mode, ProxySettings};
 pub use self::proxy::{parse_duration, parse_switch};
 
 #[derive(Clone, Debug, clap::Args)]
@@ -119,6 +120,30 @@ impl Options {
         }
     }
 
+    /// For the Services that have no annotation.
+    pub(crate) fn balancing(&self) -> Balancing {
+        let (flags, is_ipvs) = (&self.maps.balancing, self.proxy.mode == Mode::Ipvs);
+        let of_ipvs = balancing::nearest_to(&self.proxy.ipvs_scheduler).filter(|_| is_ipvs);
+        Balancing::new(flags.algorithm.or(of_ipvs), flags.forwarding)
+    }
+
+    pub(crate) fn uses_maglev(&self) -> bool {
+        self.maglev || self.balancing().algorithm == Some(Algorithm::Maglev)
+    }
+
+    /// For the log, in IPVS mode.
+    pub(crate) fn scheduler_note(&self) -> Option<String> {
+        let scheduler = Some(self.proxy.ipvs_scheduler.as_str()).filter(|it| !it.is_empty()).unwrap_or("rr");
+        let ours = self.balancing().algorithm.unwrap_or(Algorithm::Random).as_str();
+        let relation = match balancing::nearest_to(scheduler) {
+            _ if self.maps.balancing.algorithm.is_some() => "gives way to --algorithm",
+            Some(_) => "has a counterpart",
+            None => "has no counterpart",
+        };
+        (self.proxy.mode == Mode::Ipvs)
+            .then(|| format!("the IPVS scheduler {scheduler:?} {relation}: the algorithm is {ours}"))
+    }
+
     /// Returns the problems. Under `--only policy` the limits are left to kube-proxy.
     pub(crate) fn set_conntrack_limits(&self) -> Vec<String> {
         if self.only == Some(Duty::Policy) { Vec::new() } else { self.proxy.conntrack.apply() }
@@ -162,7 +187,7 @@ impl Options {
             node_name: proxy.node_name.as_str().into(),
             cluster_cidrs: proxy.cluster_cidrs.clone(),
             masquerade_all: proxy.masquerade_all,
-            maglev: self.maglev,
+            maglev: self.uses_maglev(),
             local_detection: match proxy.detect_local {
                 DetectLocal::ClusterCidr => LocalDetection::ClusterCidr,
                 DetectLocal::NodeCidr => LocalDetection::NodeCidr,

@@ -22,7 +22,7 @@ use prometheus::{
     TextEncoder, exponential_buckets,
 };
 use tidegate_common::table::Eviction;
-use tidegate_common::{DropReason, Event, dns};
+use tidegate_common::{DropReason, Event, dns, dsr};
 use tidegate_core::Problems;
 use tidegate_core::model::Name;
 use tidegate_core::{Engine, MapId, SyncReport, Tables};
@@ -69,6 +69,7 @@ pub struct Metrics {
     flow_quota_reached: IntCounter,
     dns_answers: IntCounterVec,
     dns_evictions: IntCounter,
+    dsr_packets: IntCounterVec,
 }
 
 /// One map's series. Looking them up by label in every sync would take as long as its writes.
@@ -185,6 +186,11 @@ impl Metrics {
                 "tidegate_dns_evictions_total",
                 "Names and addresses that a pod lost to its quota while a rule needed them.",
             )?,
+            dsr_packets: counters(
+                "tidegate_dsr_packets_total",
+                "Packets of direct server return, by what was done.",
+                &["event"],
+            )?,
             registry: Mutex::new(registry),
         };
         metrics.show(&Tables::default(), &SyncReport::default());
@@ -259,6 +265,9 @@ impl Metrics {
         raise(&self.flow_quota_reached, self.kernel.events(Event::FlowQuotaReached)?);
         for outcome in dns::Answer::ALL {
             raise(&self.dns_answers.with_label_values(&[outcome.label()]), self.kernel.dns_answers(outcome)?);
+        }
+        for event in dsr::Event::ALL {
+            raise(&self.dsr_packets.with_label_values(&[event.label()]), self.kernel.dsr_packets(event)?);
         }
         raise(&self.dns_evictions, self.kernel.dns_evictions()?);
         self.problem_count.set(self.problems.count() as i64);

@@ -10,7 +10,7 @@ use crate::snapshot::file::{PodDetection, Settings, Xdp};
 /// Version 1 has no field for these ranges. They go among the capacities, where a release passes over what it does not know.
 const BESIDE_PRIMARY: &str = "nodeport-addresses=";
 
-pub(super) fn save(Options { uplinks, xdp, source_ports, proxy, maps, maglev, .. }: &Options) -> Settings {
+pub(super) fn save(options @ Options { uplinks, xdp, source_ports, proxy, maps, .. }: &Options) -> Settings {
     let source_ports = NonZeroU16::new(*source_ports.start()).zip(NonZeroU16::new(*source_ports.end()));
     let beside_primary = match &proxy.node_port_addresses {
         NodePortAddresses::Primary(ranges) => &ranges[..],
@@ -38,7 +38,7 @@ pub(super) fn save(Options { uplinks, xdp, source_ports, proxy, maps, maglev, ..
             NodePortAddresses::Within(ranges) => Some(ranges.clone()),
         },
         primary_address: proxy.primary_address,
-        maglev: *maglev,
+        maglev: options.uses_maglev(),
         capacities: maps.capacities.iter().map(ToString::to_string).chain(others).collect(),
     }
 }

@@ -142,3 +142,13 @@ fn a_pod_stands_for_its_owner() {
         assert!(text.starts_with("allow") && text.contains(note), "{text}");
     }
 }
+
+#[test]
+fn under_direct_server_return_every_backend_sees_an_outside_client() {
+    let manifests =
+        cluster(2, "").replace("{name: front}", "{name: front, annotations: {tidegate.io/forwarding: dsr}}");
+    let question = "--from 198.51.100.7 --to 192.0.2.2 --port 30080";
+    let ways = ways(&manifests, question);
+    assert!(ways.len() == 2 && ways.iter().all(|way| way.ends_with("- allow")), "{ways:?}");
+    assert!(explain(&manifests, question).contains("direct server return"));
+}

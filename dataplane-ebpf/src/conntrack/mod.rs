@@ -11,7 +11,7 @@ mod step;
 mod store;
 mod tcp;
 
-pub use open::{begin, open};
+pub use open::{begin, forget, open};
 pub use quota::limit_rate;
 pub use related::{
     Entered, could_clash, expects_reply, flags_at, has_moved, inherit, only_holds_port, was_sent_direct,
@@ -54,6 +54,51 @@ pub fn track(packet: &mut Packet, flow: &mut Flow) -> Result<Found, DropReason> 
         }
     }
     Ok(found)
+}
+
+#[inline(never)]
+pub fn has_flow(packet: &Packet) -> bool {
+    store::find(&packet.key, packet.now).is_some()
+}
+
+/// What [`track`] would find at an uplink, with no change to the flow.
+#[inline(never)]
+pub fn peek(packet: &mut Packet, flow: &mut Flow) -> Found {
+    if read(packet, flow).is_none() {
+        return Found::Nothing;
+    }
+    if flow.interface != InterfaceIndex::NONE && !flow.has(Flow::HOST_DNAT) {
+        return Found::Foreign;
+    }
+    packet.has_leftover = is_superseded(packet, flow);
+    if packet.has_leftover { Found::Leftover } else { Found::Known }
+}
+
+/// Whether a Service's flow at an uplink leads to a backend on this node, with no SNAT.
+#[inline(always)]
+pub fn keeps_client(flow: &Flow) -> bool {
+    flow.is_balanced()
+        && flow.interface == InterfaceIndex::NONE
+        && !flow.has(Flow::DIRECT | Flow::SNAT_ON_EXIT | Flow::HOST_DNAT | Flow::REPLY)
+}
+
+/// Like [`track`], for a request that has had the DNAT of a flow that [keeps its client](keeps_client).
+#[inline(never)]
+pub fn track_translated(packet: &mut Packet, flow: &mut Flow) -> bool {
+    let Some(found) = related::of_reverse(side::OUT, packet).filter(|found| found.is_reply) else {
+        return false;
+    };
+    packet.life = found.life;
+    let mut request = found;
+    request.is_reply = false;
+    if copy(request, flow).is_none() || !keeps_client(flow) {
+        return false;
+    }
+    if packet.kind == Kind::Ordinary && packet.part != Part::LaterFragment {
+        advance(packet, flow, found.record);
+        layout1::write_back(found.record);
+    }
+    true
 }
 
 /// Fills in `flow`, and notes its life in the packet.

@@ -2,16 +2,17 @@
 
 use core::ops::ControlFlow;
 
+use aya_ebpf::bindings::{__sk_buff, xdp_md};
 use bytemuck::Zeroable;
 use tidegate_common::table::{Inserted, Search, Words};
 use tidegate_common::{DropReason, Event, Flow, progress, protocol, side};
 
 use super::{ports, store, tcp};
-use crate::kernel::frame::Frame;
+use crate::kernel::frame::{Frame, Skb, Xdp};
 use crate::kernel::maps::count;
-use crate::kernel::repeat;
 use crate::kernel::stack::{Socket, socket_for};
 use crate::kernel::table::{Draft, draft};
+use crate::kernel::{argument, argument_mut, global, loads, repeat};
 use crate::packet::{Kind, Packet, same};
 use crate::{older, service};
 
@@ -35,26 +36,48 @@ pub fn begin(packet: &Packet, flow: &mut Flow) {
     flow.partner_side = if packet.key.side == side::IN { side::OUT } else { side::IN };
 }
 
-#[inline(never)]
-pub fn open(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
-    if packet.has_leftover {
-        forget(packet);
-    }
-    let draft = draft().ok_or(DropReason::FlowInsertFailed)?;
-    // With its own port, a host DNAT flow could not be told from a connection that the same socket makes straight to
-    // the backend.
-    let must_move = flow.has(Flow::HOST_DNAT) | !flow.rewritten.source.is(&packet.key.tuple.source);
-    (draft.search, draft.must_move) = (Search::zeroed(), must_move.into());
-    repeat(ports::ATTEMPTS, |attempt| attempt_to_open(frame, packet, flow, draft, attempt));
-    match draft.failure {
+#[inline(always)]
+pub fn open<F: Frame>(frame: F, packet: &Packet, flow: &mut Flow) -> Result<(), DropReason> {
+    let failure = match F::IS_XDP {
+        true => open_in_xdp(frame.context().cast(), packet, flow),
+        false => open_in_tc(frame.context().cast(), packet, flow),
+    };
+    match failure {
         NONE => Ok(()),
         NO_PORT => Err(DropReason::NoSourcePort),
         _ => Err(DropReason::FlowInsertFailed),
     }
 }
 
+global! {
+    pub fn open_in_xdp(context: *mut xdp_md, packet: *const Packet, flow: *mut Flow) -> u32 {
+        try_to_open(Xdp::at(context), packet, flow).unwrap_or(NO_RECORD)
+    }
+}
+
+global! {
+    pub fn open_in_tc(context: *mut __sk_buff, packet: *const Packet, flow: *mut Flow) -> u32 {
+        try_to_open(Skb::at(context), packet, flow).unwrap_or(NO_RECORD)
+    }
+}
+
+#[inline(always)]
+fn try_to_open(frame: impl Frame, packet: *const Packet, flow: *mut Flow) -> Option<u32> {
+    let (packet, flow) = (argument(packet)?, argument_mut(flow)?);
+    if packet.has_leftover {
+        forget(packet);
+    }
+    let draft = draft()?;
+    // With its own port, a host DNAT flow could not be told from a connection that the same socket makes straight to
+    // the backend.
+    let must_move = flow.has(Flow::HOST_DNAT) | !flow.rewritten.source.is(&packet.key.tuple.source);
+    (draft.search, draft.must_move) = (Search::zeroed(), must_move.into());
+    repeat(ports::ATTEMPTS, |attempt| attempt_to_open(frame, packet, flow, draft, attempt));
+    Some(draft.failure)
+}
+
 #[inline(never)]
-fn forget(packet: &Packet) {
+pub fn forget(packet: &Packet) {
     if let Some(found) = store::find(&packet.key, packet.now) {
         store::end(found.record, found.life);
     }
@@ -78,6 +101,9 @@ fn attempt_to_open(
             Inserted::Yes => {
                 draft.failure = NONE;
                 count(Event::FlowOpened);
+                if draft.record.is_counted() {
+                    loads::follow(&draft.record, true);
+                }
                 return ControlFlow::Break(());
             }
             Inserted::Contested => {}

@@ -12,7 +12,7 @@ use crate::{older, service};
 
 /// The flow that the packet's reverse would find on `side`.
 #[inline(always)]
-fn of_reverse(side: u8, packet: &Packet) -> Option<store::Found> {
+pub(super) fn of_reverse(side: u8, packet: &Packet) -> Option<store::Found> {
     let key = other_key(packet.is_dry_run)?;
     *key = FlowKey { side, ..packet.key };
     packet.key.tuple.reverse_into(&mut key.tuple);

@@ -1,12 +1,13 @@
 //! Counts a packet towards its flow's progress, and stores that.
 
 use tidegate_common::progress::{CONFIRMED, REOPENING, SEEN, TALKING};
-use tidegate_common::table::{Life, Words};
+use tidegate_common::table::{FlowRecord, Life, Words};
 use tidegate_common::{Flow, protocol};
 
 use super::step::Step;
 use super::{layout1, quota, tcp};
 use crate::kernel::table::Shared;
+use crate::kernel::{argument_mut, global, loads};
 
 /// How long UDP must have gone on to be a stream, as in netfilter.
 const STREAM_SECONDS: u32 = 2;
@@ -16,8 +17,22 @@ const DNS: [u16; 3] = [53, 1053, 5353];
 const ATTEMPTS: u32 = 3;
 
 /// `life` is the record's when it was found.
-#[inline(never)]
+#[inline(always)]
 pub fn advance(step: &mut Step, record: Shared, life: Life) {
+    advance_flow(step, record.as_argument(), bytemuck::cast(life));
+}
+
+global! {
+    pub fn advance_flow(step: *mut Step, record: *mut FlowRecord, life: u64) -> i32 {
+        if let (Some(step), Some(record)) = (argument_mut(step), Shared::of_argument(record)) {
+            take_step(step, record, bytemuck::cast(life));
+        }
+        0
+    }
+}
+
+#[inline(always)]
+fn take_step(step: &mut Step, record: Shared, life: Life) {
     [step.sent, step.received] = step.turn([life.client, life.server]);
     layout1::trust(record, step);
     match step.protocol {
@@ -83,6 +98,9 @@ fn merge(read: Life, ours: Life, stored: Life, protocol: u8) -> Life {
 
 #[inline(always)]
 fn settle(record: Shared, old: Life, new: Life) {
+    if record.view(FlowRecord::is_counted) && old.is_open() != new.is_open() {
+        record.view(|record| loads::follow(record, new.is_open()));
+    }
     match (old.is_kept(), new.is_kept()) {
         (false, true) => quota::charge(record),
         (true, false) => quota::release(record),

@@ -20,6 +20,8 @@ pub struct Step {
     /// The progress of the sender, and of the receiver.
     pub sent: u8,
     pub received: u8,
+    /// Linux 6.1 wants every byte of an argument written.
+    _pad: u8,
 }
 
 impl Step {
@@ -38,6 +40,7 @@ impl Step {
             is_opening: packet.kind == Kind::Opening && packet.has_ports(),
             sent: 0,
             received: 0,
+            _pad: 0,
         }
     }
 

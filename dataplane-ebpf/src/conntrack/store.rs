@@ -1,12 +1,12 @@
 //! Where flows are kept. While the agent moves them, from a table of another size or between layouts, there are two
 //! places. A flow is entered in the second before it leaves the first, so the first is asked first.
 
-use tidegate_common::table::{self, Inserted, Life, State, Table, Words};
+use tidegate_common::table::{self, FlowRecord, Inserted, Life, State, Table, Words};
 use tidegate_common::{FlowKey, Settings};
 
 use super::{layout1, quota};
 use crate::kernel::table::{CURRENT, Draft, OUTGOING, Shared, state};
-use crate::kernel::{argument_mut, global, is_set, order_reads};
+use crate::kernel::{is_set, loads, order_reads};
 
 pub type Found = table::Found<Shared>;
 
@@ -64,17 +64,7 @@ pub fn insert(draft: &mut Draft, now: u32) -> Inserted {
     } else if is_set(Settings::OUTGOING_FLOW_TABLE) && is_active(OUTGOING.groups()) {
         table::insert(OUTGOING, &draft.record, now, &mut draft.search)
     } else {
-        match insert_flow(draft, now) {
-            0 => Inserted::Yes,
-            1 => Inserted::Contested,
-            _ => Inserted::Full,
-        }
-    }
-}
-
-global! {
-    pub fn insert_flow(draft: *mut Draft, now: u32) -> u32 {
-        argument_mut(draft).map_or(Inserted::Full, |it| table::insert(CURRENT, &it.record, now, &mut it.search)) as u32
+        table::insert(CURRENT, &draft.record, now, &mut draft.search)
     }
 }
 
@@ -83,6 +73,9 @@ global! {
 pub fn end(record: Shared, life: Life) -> bool {
     if !record.replace_life(life, life.ended()) {
         return false;
+    }
+    if record.view(FlowRecord::is_counted) && life.is_open() {
+        record.view(|record| loads::follow(record, false));
     }
     if life.is_kept() {
         quota::release(record);

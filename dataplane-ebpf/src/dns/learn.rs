@@ -6,9 +6,9 @@ use bytemuck::Zeroable;
 use tidegate_common::dns::{Answer, Bucket, Buffer, Client, EVICTED, InUse, LearntName, Place, Term, index};
 use tidegate_common::{Address, ClassId};
 
-use crate::kernel::dns::{DNS_IN_USE, InKernel, Reading, bucket, name_at, put_name, write_link};
+use crate::kernel::dns::{DNS_IN_USE, InKernel, Reading, bucket, name_at, put_name};
 use crate::kernel::maps::{count_slot, longest_match, policy_epoch};
-use crate::kernel::repeat;
+use crate::kernel::{repeat, write_link};
 use crate::names;
 
 /// The places that a name may have. With half of a pod's names needed, all are once in 65,000 times.

@@ -3,9 +3,11 @@
 use aya_ebpf::bindings::TC_ACT_REDIRECT;
 use tidegate_common::{Address, DropReason, Flow, Interface, side};
 
-use super::pass;
+use super::verdict::pass;
 use crate::action::Action;
 use crate::conntrack::{self, Entered, Found};
+use crate::dsr::wrapping;
+use crate::kernel::dsr;
 use crate::kernel::frame::{Frame, Skb};
 use crate::kernel::maps::{FIRST_VETHS, POLICY_PODS, Table};
 use crate::packet::Packet;
@@ -17,6 +19,10 @@ use crate::{forward, nat, observe, older, policy, route, service};
 pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Result<Action, DropReason> {
     if let Err(why) = parse(skb, skb.ether_type(), packet) {
         return policy::decide_unparsed(packet.pod, true, why).map(|()| Action::Pass);
+    }
+    // Masqueraded, it would pass for the node's.
+    if wrapping::is_wrapped(skb, packet) && dsr::is_on() {
+        return Err(DropReason::SpoofedSource);
     }
     let found = conntrack::track(packet, flow)?;
     if found != Found::Known {

@@ -5,13 +5,16 @@ use core::mem::offset_of;
 use aya_ebpf::bindings::TC_ACT_REDIRECT;
 use tidegate_common::{DropReason, Flow, Interface, InterfaceIndex, side};
 
-use super::pass;
+use super::verdict::pass;
 use crate::action::Action;
 use crate::conntrack::{self, Entered, Found};
+use crate::dsr::wrapping;
+use crate::kernel::dsr;
 use crate::kernel::frame::{Frame, Skb, Xdp};
-use crate::kernel::maps::{BRIDGE_PORTS, INTERFACES, Table};
+use crate::kernel::maps::{BRIDGE_PORTS, Table};
 use crate::packet::{Kind, Packet};
 use crate::parse::parse;
+use crate::route::{has_mac, has_own_mac};
 use crate::wire::{Be16, Macs, ethernet};
 use crate::{forward, host_dnat, nat, older, route, service};
 
@@ -57,6 +60,13 @@ pub fn egress(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Result<Action, 
     packet.device_flags = route::flags_of(skb.interface());
     if skb.has_vlan_tag() || !parses(skb, packet) {
         return Ok(Action::Pass);
+    }
+    // Whatever hid it from its pod's hook, the node may now have masqueraded it.
+    if wrapping::is_wrapped(skb, packet)
+        && dsr::is_on()
+        && !route::has_flag(skb.came_from(), Interface::UPLINK)
+    {
+        return Err(DropReason::SpoofedSource);
     }
     // The node's own error about a direct flow, whose packet it was handed to encrypt.
     if is_on_loopback(skb)
@@ -157,6 +167,7 @@ fn is_orphaned_service_segment(skb: Skb, packet: &Packet) -> bool {
         // A backend may have a frontend's address and port.
         && !conntrack::expects_reply(side::IN, packet)
         && !conntrack::expects_reply(side::OUT, packet)
+        && !(dsr::is_on() && dsr::is_node(&packet.key.tuple.destination))
 }
 
 /// Not kept in a variable: the verifier would walk the rest of the program once for each value.
@@ -167,7 +178,7 @@ fn is_on_loopback(skb: Skb) -> bool {
 
 /// Also notes the device's flags, and the bridge that it is a port of.
 #[inline(always)]
-fn is_for_node(skb: Skb, packet: &mut Packet) -> bool {
+pub fn is_for_node(skb: Skb, packet: &mut Packet) -> bool {
     packet.device_flags = route::flags_of(skb.interface());
     if packet.device_flags & Interface::BRIDGE_PORT == 0 && skb.is_for_device() {
         return true;
@@ -179,7 +190,7 @@ fn is_for_node(skb: Skb, packet: &mut Packet) -> bool {
 }
 
 #[inline(always)]
-fn parses(skb: Skb, packet: &mut Packet) -> bool {
+pub fn parses(skb: Skb, packet: &mut Packet) -> bool {
     if packet.device_flags & Interface::NO_ETHERNET != 0 {
         packet.network = 0;
     }
@@ -199,18 +210,4 @@ fn admit(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(), Drop
         conntrack::open(frame, packet, flow)?;
     }
     Ok(())
-}
-
-/// Whether the device's MAC address stands at `offset`. A hook also sees frames that are flooded or bridged, and
-/// those of a macvlan on its device.
-#[inline(never)]
-fn has_own_mac(frame: impl Frame, offset: usize) -> bool {
-    let interface = INTERFACES.entry(&frame.interface());
-    interface.is_some_and(|entry| has_mac(frame, offset, entry.read(|it| bytemuck::cast(it.mac))))
-}
-
-#[inline(always)]
-fn has_mac(frame: impl Frame, offset: usize, mac: [u16; 3]) -> bool {
-    let found = frame.load::<[u16; 3]>(offset as u32);
-    found.is_ok_and(|found| (found[0] ^ mac[0]) | (found[1] ^ mac[1]) | (found[2] ^ mac[2]) == 0)
 }

@@ -194,19 +194,6 @@ pub fn bucket(place: Place, may_add: bool) -> Option<&'static mut Bucket> {
     if may_add { get_or_add(&DNS_ADDRESSES, place) } else { get(&DNS_ADDRESSES, &whole(place)) }
 }
 
-#[inline(always)]
-pub fn read_link(link: &u64) -> u64 {
-    // SAFETY: it is a reference. The read is volatile because another CPU may write the link.
-    super::in_order(|| unsafe { core::ptr::read_volatile(core::hint::black_box(link)) })
-}
-
-/// No other access moves across it.
-#[inline(always)]
-pub fn write_link(link: &mut u64, new: u64) {
-    // SAFETY: it is a reference.
-    core::hint::black_box(unsafe { atomic_xchg::<u64, { AtomicOrdering::SeqCst }>(link, new) });
-}
-
 /// Only its term changes in place.
 #[inline(always)]
 pub fn name_at(place: Place) -> Option<&'static mut LearntName> {

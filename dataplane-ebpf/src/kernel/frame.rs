@@ -7,7 +7,8 @@ use core::mem::{MaybeUninit, offset_of};
 use aya_ebpf::bindings::bpf_adj_room_mode::{BPF_ADJ_ROOM_MAC, BPF_ADJ_ROOM_NET};
 use aya_ebpf::bindings::xdp_action::XDP_TX;
 use aya_ebpf::bindings::{
-    __sk_buff, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, bpf_xfrm_state, xdp_md,
+    __sk_buff, BPF_F_ADJ_ROOM_FIXED_GSO, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR,
+    bpf_xfrm_state, xdp_md,
 };
 use aya_ebpf::programs::{TcContext, XdpContext};
 use aya_ebpf::{EbpfContext, helpers};
@@ -178,6 +179,18 @@ impl Xdp {
         unsafe { helpers::bpf_xdp_get_buff_len(self.0) == self.length().into() }
     }
 
+    #[inline(always)]
+    pub fn at(context: *mut xdp_md) -> Self {
+        Self(context)
+    }
+
+    /// Puts bytes of no meaning before the frame.
+    #[inline(always)]
+    pub fn prepend(self, length: u32) -> Result<(), DropReason> {
+        // SAFETY: the helper checks the length, and no pointer into the packet is held.
+        changed(unsafe { helpers::bpf_xdp_adjust_head(self.0, -(length as i32)) })
+    }
+
     /// Returns the XDP action.
     #[inline(always)]
     pub fn send_by(self, exit: InterfaceIndex) -> u32 {
@@ -343,6 +356,26 @@ impl Skb {
     #[inline(always)]
     pub fn insert_before_ip_header(self, length: u32) -> Result<(), DropReason> {
         changed(TcContext::new(self.0).adjust_room(length as i32, BPF_ADJ_ROOM_MAC, 0).err().unwrap_or(0))
+    }
+
+    /// Removes the first bytes of the IP packet, so that the one inside it remains.
+    #[inline(always)]
+    pub fn remove_outer_headers(self, length: u32) -> Result<(), DropReason> {
+        let flags = BPF_F_ADJ_ROOM_FIXED_GSO.into();
+        changed(
+            TcContext::new(self.0).adjust_room(-(length as i32), BPF_ADJ_ROOM_MAC, flags).err().unwrap_or(0),
+        )
+    }
+
+    /// Queues a copy of the frame, which arrives on this device again once the program has returned.
+    #[inline(always)]
+    pub fn arrive_again(self) -> Result<(), DropReason> {
+        changed(
+            TcContext::new(self.0)
+                .clone_redirect(self.interface().id, BPF_F_INGRESS.into())
+                .err()
+                .unwrap_or(0),
+        )
     }
 
     /// Removes bytes that follow the fixed part of the IP header.

@@ -174,9 +174,21 @@ struct Workspace {
     flow: Flow,
 }
 
-/// The second is for dry runs, which a real packet can interrupt on older kernels.
+/// The second is for dry runs, which a real packet can interrupt on older kernels. The last two are for quotes.
 #[btf_map(name = "workspace")]
-static WORKSPACE: PerCpuArray<[u64; size_of::<Workspace>() / 8], 2> = PerCpuArray::new();
+static WORKSPACE: PerCpuArray<[u64; size_of::<Workspace>() / 8], { maps::WORKSPACE.capacity }> =
+    PerCpuArray::new();
+
+/// A blank packet, for the one that an ICMP error quotes. Its user must be done with it before it is asked for again.
+#[inline(always)]
+pub fn quoted_packet(is_dry_run: bool) -> Option<&'static mut Packet> {
+    let packet = WORKSPACE.get_ptr_mut(2 + u32::from(is_dry_run))?.cast::<Packet>();
+    // SAFETY: as in `with_workspace`.
+    unsafe {
+        packet.write(Packet::BLANK);
+        packet.as_mut()
+    }
+}
 
 /// Runs a program's body on a blank packet, and a flow that it must fill in. It must not be nested.
 #[inline(always)]

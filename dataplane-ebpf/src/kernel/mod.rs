@@ -1,13 +1,16 @@
 //! Safe wrappers for what the kernel offers: all the `unsafe` of this crate.
 
 pub mod dns;
+pub mod dsr;
 pub mod frame;
+pub mod loads;
 pub mod maps;
 pub mod paths;
 pub mod stack;
 pub mod table;
 
 use core::ffi::c_void;
+use core::intrinsics::{AtomicOrdering, atomic_cxchg, atomic_xchg};
 use core::ops::ControlFlow;
 use core::sync::atomic::AtomicU64;
 
@@ -102,6 +105,27 @@ pub fn in_order<T>(read: impl FnOnce() -> T) -> T {
     let word = read();
     order_reads();
     word
+}
+
+/// Reads the word that says whose an entry is, while another CPU may replace the entry.
+#[inline(always)]
+pub fn read_link(link: &u64) -> u64 {
+    // SAFETY: it is a reference.
+    in_order(|| unsafe { core::ptr::read_volatile(core::hint::black_box(link)) })
+}
+
+/// No other access moves across it.
+#[inline(always)]
+pub fn write_link(link: &mut u64, new: u64) {
+    // SAFETY: it is a reference.
+    core::hint::black_box(unsafe { atomic_xchg::<u64, { AtomicOrdering::SeqCst }>(link, new) });
+}
+
+/// The same, if it is still `old`.
+#[inline(always)]
+pub fn replace_link(link: &mut u64, old: u64, new: u64) -> bool {
+    // SAFETY: it is a reference.
+    unsafe { atomic_cxchg::<u64, { AtomicOrdering::SeqCst }, { AtomicOrdering::SeqCst }>(link, old, new).1 }
 }
 
 /// A random number in `0..bound`.

@@ -10,6 +10,7 @@ use tidegate_common::routing::metric;
 use tidegate_common::{Address, FlowKey, InterfaceIndex, Tuple, protocol};
 
 use super::frame::{Frame, Skb};
+use super::{argument, argument_mut, global};
 use crate::packet::Packet;
 use crate::wire::{Be16, Macs, Ports};
 
@@ -98,8 +99,13 @@ impl Route {
         if self.interface == exit { reach } else { Reach::NotForwarded }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn describe(&mut self, packet: &Packet, tuple: &Tuple, length: u16) {
+        describe_route(self, packet, tuple, length.into());
+    }
+
+    #[inline(always)]
+    fn fill(&mut self, packet: &Packet, tuple: &Tuple, length: u16) {
         let words = |address: &Address| {
             if packet.is_ipv6() { *address.words() } else { [address.words()[3], 0, 0, 0] }
         };
@@ -177,6 +183,15 @@ impl Route {
         unsafe {
             helpers::bpf_redirect_neigh(self.interface.id, next_hop.as_mut_ptr().cast(), length, 0);
         }
+    }
+}
+
+global! {
+    pub fn describe_route(route: *mut Route, packet: *const Packet, tuple: *const Tuple, length: u32) -> i32 {
+        if let (Some(route), Some(packet), Some(tuple)) = (argument_mut(route), argument(packet), argument(tuple)) {
+            route.fill(packet, tuple, length as u16);
+        }
+        0
     }
 }
 

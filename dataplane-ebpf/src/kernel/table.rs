@@ -45,6 +45,17 @@ pub fn state(field: impl FnOnce(&State) -> &u32) -> u32 {
 pub struct Shared(*mut u64);
 
 impl Shared {
+    /// For a [global](super::global) function, which the verifier lets reach only the record.
+    #[inline(always)]
+    pub fn as_argument(self) -> *mut FlowRecord {
+        self.0.cast()
+    }
+
+    #[inline(always)]
+    pub fn of_argument(record: *mut FlowRecord) -> Option<Self> {
+        (!record.is_null()).then_some(Self(record.cast()))
+    }
+
     /// Stores single fields of the record that starts here, which the CPU does not tear.
     #[inline(always)]
     pub fn change(self, change: impl FnOnce(&mut FlowRecord)) {
@@ -124,6 +135,11 @@ impl<const IS_OUTGOING: bool> Table for Flows<IS_OUTGOING> {
     #[inline(always)]
     fn count(self, eviction: Eviction) {
         count_slot(eviction as u8);
+    }
+
+    #[inline(always)]
+    fn uncount(self, record: &FlowRecord) {
+        super::loads::follow(record, false);
     }
 }
 

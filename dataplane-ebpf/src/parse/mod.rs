@@ -1,13 +1,16 @@
 //! Reads a packet's headers into a [`Packet`].
 
 mod fragment;
+pub mod head;
 mod ip;
 mod transport;
 
+use aya_ebpf::bindings::{__sk_buff, xdp_md};
 use tidegate_common::{DropReason, Family};
 pub use transport::may_have_timestamp;
 
-use crate::kernel::{self, frame::Frame};
+use crate::kernel::frame::{Frame, Skb, Xdp};
+use crate::kernel::{self, argument_mut, global};
 use crate::packet::{Packet, Part};
 use crate::wire::{Ipv4, ethernet};
 
@@ -31,7 +34,7 @@ impl From<DropReason> for Unparsed {
 }
 
 #[inline(always)]
-pub fn parse(frame: impl Frame, ether_type: u16, packet: &mut Packet) -> Result<(), Unparsed> {
+pub fn parse<F: Frame>(frame: F, ether_type: u16, packet: &mut Packet) -> Result<(), Unparsed> {
     packet.family = match ether_type {
         ethernet::IPV4 => Family::V4,
         ethernet::IPV6 => Family::V6,
@@ -40,6 +43,44 @@ pub fn parse(frame: impl Frame, ether_type: u16, packet: &mut Packet) -> Result<
         ethernet::VLAN | ethernet::PROVIDER_VLAN => return Err(Unparsed::Malformed),
         _ => return Err(Unparsed::NotIp),
     };
+    let outcome = match F::IS_XDP {
+        true => parse_in_xdp(frame.context().cast(), packet),
+        false => parse_in_tc(frame.context().cast(), packet),
+    };
+    match outcome {
+        PARSED => Ok(()),
+        LINK_CONTROL => Err(Unparsed::LinkControl),
+        _ => Err(Unparsed::Malformed),
+    }
+}
+
+const PARSED: u32 = 0;
+const LINK_CONTROL: u32 = 1;
+const MALFORMED: u32 = 2;
+
+global! {
+    pub fn parse_in_xdp(context: *mut xdp_md, packet: *mut Packet) -> u32 {
+        outcome_of(Xdp::at(context), packet)
+    }
+}
+
+global! {
+    pub fn parse_in_tc(context: *mut __sk_buff, packet: *mut Packet) -> u32 {
+        outcome_of(Skb::at(context), packet)
+    }
+}
+
+#[inline(always)]
+fn outcome_of(frame: impl Frame, packet: *mut Packet) -> u32 {
+    match argument_mut(packet).map(|packet| parse_ip(frame, packet)) {
+        Some(Ok(())) => PARSED,
+        Some(Err(Unparsed::LinkControl)) => LINK_CONTROL,
+        _ => MALFORMED,
+    }
+}
+
+#[inline(always)]
+fn parse_ip(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
     ip::parse(frame, packet)?;
     check_length(frame, packet)?;
     packet.now = kernel::now();
@@ -55,7 +96,7 @@ pub fn parse(frame: impl Frame, ether_type: u16, packet: &mut Packet) -> Result<
 /// Like [`parse`] for TCP or UDP of a known family, but only with no IP option and no fragment. Then every offset is
 /// a constant.
 #[inline(always)]
-pub fn plain(frame: impl Frame, protocol: u8, packet: &mut Packet) -> Option<()> {
+fn plain(frame: impl Frame, protocol: u8, packet: &mut Packet) -> Option<()> {
     if !packet.is_ipv6() && frame.load(packet.network.into()) != Ok(Ipv4::WITHOUT_OPTIONS) {
         return None;
     }

@@ -6,6 +6,7 @@ use tidegate_common::{InterfaceIndex, protocol, side};
 
 use super::{Unparsed, holds, ip};
 use crate::kernel::frame::Frame;
+use crate::kernel::maps::quoted_packet;
 use crate::kernel::repeat;
 use crate::packet::{Kind, Packet, Part};
 use crate::wire::{Icmp, Ports, Sctp, Tcp, Udp, icmp4, icmp6};
@@ -159,17 +160,17 @@ fn note_echo(packet: &mut Packet, header: &Icmp) -> bool {
 /// Gives an error the key of the flow that it is about.
 #[inline(always)]
 fn follow_quote(frame: impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
-    let mut quoted = Packet::BLANK;
+    let quoted = quoted_packet(packet.is_dry_run).ok_or(Unparsed::Malformed)?;
     quoted.network = packet.transport + size_of::<Icmp>() as u16;
     quoted.family = packet.family;
-    ip::parse(frame, &mut quoted)?;
+    ip::parse(frame, quoted)?;
 
     // Every error quotes eight bytes of the transport header.
     let start: Icmp = frame.load(quoted.transport.into())?;
     if quoted.has_ports() {
         let [ports, _]: [Ports; 2] = bytemuck::cast(start);
         quoted.set_ports(ports.source.get(), ports.destination.get());
-    } else if quoted.key.protocol == quoted.icmp_protocol() && !note_echo(&mut quoted, &start) {
+    } else if quoted.key.protocol == quoted.icmp_protocol() && !note_echo(quoted, &start) {
         return Ok(());
     }
 

@@ -26,6 +26,10 @@ apiServer:
 
 # The pod ranges. Other clients of a ClusterIP are masqueraded.
 clusterCIDRs: []
+# How Services pick a backend: random (the default), round-robin, least-connection or maglev.
+algorithm: ""
+# How outside clients reach a backend on another node: snat (the default), or dsr for direct server return.
+forwarding: ""
 # Maglev hashing for outside clients of every Service. An annotation can choose it for one.
 maglev: false
 # Further flags of `tidegate agent`.

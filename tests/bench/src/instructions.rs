@@ -8,12 +8,15 @@ use serde::Serialize;
 use crate::report::{table, verdict};
 
 /// By the names that the counter gives.
-const TARGETS: [(&str, u64); 5] = [
+const TARGETS: [(&str, u64); 8] = [
     ("XDP, TCP, first packet", 3700),
     ("XDP, TCP, busy connection", 400),
     ("XDP, TCP, after a second's pause", 950),
     ("XDP, TCP, whole short connection", 12_900),
     ("XDP, TCP, not for a Service", 280),
+    ("XDP, DSR, TCP, first packet", 1500),
+    ("XDP, DSR, TCP, the dearest other packet", 950),
+    ("XDP, DSR, UDP, next datagram", 950),
 ];
 
 #[derive(Serialize)]

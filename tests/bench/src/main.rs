@@ -22,6 +22,7 @@ mod policy;
 mod process;
 mod questions;
 mod report;
+mod schedulers;
 mod server;
 mod spread;
 mod timing;
@@ -118,6 +119,10 @@ enum Part {
     Plugin,
     /// Time a lookup and a new connection under a `domainNames` rule
     Domains,
+    /// Time HTTP requests under each algorithm, with one slow backend
+    Schedulers,
+    /// Packets a second with direct server return, and with SNAT
+    DirectReturn,
 }
 
 fn main() -> Result<()> {
@@ -151,6 +156,9 @@ fn measure(options: &Options, objects: Objects, report: &mut Report) -> Result<(
     run(Part::ManyFlows, "time a million flows", &|report| {
         compare::many_flows::measure().map(|rates| report.many_flows = Some(rates))
     })?;
+    run(Part::DirectReturn, "time direct server return", &|report| {
+        compare::direct_return::measure().map(|rates| report.direct_return = Some(rates))
+    })?;
     run(Part::TwoCpus, "time two CPUs", &|report| two_cpus::measure().map(|times| report.two_cpus = times))?;
     run(Part::Xdp, "time XDP", &|report| xdp::measure(options.services).map(|times| report.xdp = times))?;
     run(Part::Floor, "time XDP beside its floor", &|report| {
@@ -172,6 +180,9 @@ fn measure(options: &Options, objects: Objects, report: &mut Report) -> Result<(
     run(Part::Plugin, "time the plugin", &|report| plugin::measure().map(|runs| report.plugin = runs))?;
     run(Part::Domains, "time domain names", &|report| {
         domains::measure().map(|costs| report.domains = costs)
+    })?;
+    run(Part::Schedulers, "time the algorithms", &|report| {
+        schedulers::measure().map(|latencies| report.schedulers = latencies)
     })?;
     run(Part::Fairness, "time changes beside churn", &|report| {
         fairness::measure().map(|latencies| report.fairness = latencies)

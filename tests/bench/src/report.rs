@@ -6,13 +6,13 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::agent::Start;
-use crate::compare::{self, Change, many_flows};
+use crate::compare::{self, Change, direct_return, many_flows};
 use crate::fairness::greedy::{self, Neighbour};
 use crate::fairness::{self, Latency};
 use crate::objects::{ENDPOINTS, MOST_SERVICES};
 use crate::pod_burst::{self, Burst};
 use crate::timing::Comparison;
-use crate::{domains, instructions, plugin, policy, questions};
+use crate::{domains, instructions, plugin, policy, questions, schedulers};
 
 pub const START_HEADINGS: [&str; 5] =
     ["Agent on", "First sync, s", "Kernel maps, MiB", "Peak memory, MiB", "Target"];
@@ -43,6 +43,8 @@ pub struct Report {
     pub questions: Vec<questions::Cost>,
     pub plugin: Vec<plugin::Run>,
     pub domains: Vec<domains::Cost>,
+    pub schedulers: Vec<schedulers::Latency>,
+    pub direct_return: Option<direct_return::Rates>,
     pub fairness: Vec<Latency>,
     pub tenants: Vec<Neighbour>,
     pub policy: policy::Figures,
@@ -72,6 +74,8 @@ impl Report {
             questions: Vec::new(),
             plugin: Vec::new(),
             domains: Vec::new(),
+            schedulers: Vec::new(),
+            direct_return: None,
             fairness: Vec::new(),
             tenants: Vec::new(),
             policy,
@@ -118,6 +122,8 @@ impl Report {
             Section::new("questions", questions::show(&self.questions)).under(&size),
             Section::new("plugin", plugin::show(&self.plugin)),
             Section::new("domains", domains::show(&self.domains)),
+            Section::new("schedulers", schedulers::show(&self.schedulers)),
+            Section::new("direct-return", direct_return::show(self.direct_return.as_ref())),
             Section::new("fairness", fairness::show(&self.fairness)),
             Section::new("tenants", greedy::show(&self.tenants)),
         ];

@@ -131,6 +131,17 @@ impl Cluster {
         Ok(Pod { host: Host::start(name, pod, address)?, node: host, veth, attachment })
     }
 
+    /// A further node, which has no pods. Its port on the wire has its name.
+    pub fn add_node(&self, name: &str, address: Ipv4Addr) -> Result<Host> {
+        let netns = plug_in(&self.wire, name, address, true)?;
+        let to_pods = Node::ALL.map(|node| route(node.pods(), node.address()));
+        netns.ip_batch(&[route(EVERYWHERE, OUTSIDE).as_slice(), to_pods.as_flattened()].concat())?;
+        if self.options.xdp == Xdp::Native {
+            self.wire.offloads(name, "gro on tx off")?;
+        }
+        Host::start(name, netns, address)
+    }
+
     /// Gives the outside client another address, which the nodes reach by their default route.
     pub fn add_outside_host(&self, name: &str, address: Ipv4Addr) -> Result<Host> {
         add_address(&self.outside, name, address)

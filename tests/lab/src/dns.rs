@@ -8,6 +8,8 @@ use domain::base::{MessageBuilder, Name, Rtype, ToName, TreeCompressor};
 use domain::rdata::{A, Aaaa, AllRecordData, Cname, Txt};
 use tidegate_common::Family;
 
+type LibraryData = AllRecordData<Vec<u8>, Name<Vec<u8>>>;
+
 #[derive(Clone, Debug)]
 pub struct Message {
     pub id: u16,
@@ -44,7 +46,7 @@ impl Record {
         Self { owner: owner.into(), ttl, data: Data::Alias(target.into()) }
     }
 
-    fn for_library(&self) -> (Name<Vec<u8>>, u32, AllRecordData<Vec<u8>, Name<Vec<u8>>>) {
+    fn for_library(&self) -> (Name<Vec<u8>>, u32, LibraryData) {
         let data = match &self.data {
             Data::Address(IpAddr::V4(address)) => A::new(*address).into(),
             Data::Address(IpAddr::V6(address)) => Aaaa::new(*address).into(),

@@ -48,11 +48,13 @@ pub fn start_dnsmasq(
 /// Answers over UDP and TCP until it is dropped.
 pub struct Upstream(Arc<Sockets>);
 
+/// It is told whether the question came over TCP.
+type Answerer = dyn Fn(&Message, bool) -> Message + Send + Sync;
+
 struct Sockets {
     datagrams: UdpSocket,
     listener: TcpListener,
-    /// It is told whether the question came over TCP.
-    answer: Box<dyn Fn(&Message, bool) -> Message + Send + Sync>,
+    answer: Box<Answerer>,
 }
 
 impl Upstream {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use aya::programs::{ProgramFd, TestRun, TestRunOptions};
 use tidegate::bpf::{
-    Capacity, Counters, KernelStore, Program, Programs, RawMap, Recipe, Verdicts, map_names, uptime,
+    Capacity, Counters, Dsr, KernelStore, Program, Programs, RawMap, Recipe, Verdicts, map_names, uptime,
 };
 use tidegate::source::manifests;
 use tidegate_common::table::{FlowRecord, Group, phase};
@@ -150,7 +150,7 @@ fn install_for_layout(pin_dir: PathBuf, (settings, capacities): Build, layout: u
 
 fn load(build: &Build) -> Result<(Bpffs, Programs)> {
     let spare = SPARE.lock().unwrap().extract_if(.., |spare| spare.0 == *build).next();
-    let Some((_, bpffs, programs)) = spare else {
+    let Some((_, bpffs, mut programs)) = spare else {
         let bpffs = Bpffs::new()?;
         let programs = install(bpffs.path().join(PINS), build.clone())?;
         return Ok((bpffs, programs));
@@ -169,6 +169,7 @@ fn load(build: &Build) -> Result<(Bpffs, Programs)> {
             map.delete(&key).or_else(|_| map.put(&key, &zero))?;
         }
     }
+    programs.follow_dsr()?;
     Ok((bpffs, programs))
 }
 
@@ -216,6 +217,13 @@ impl Rig<'_> {
     /// The same for an agent that keeps flows in this layout.
     pub fn successor_for_layout(&self, layout: u32) -> Result<Programs> {
         install_for_layout(self.pin_dir.clone(), (Settings::DEFAULT, Vec::new()), layout)
+    }
+
+    /// The node trusts itself and these.
+    pub fn turn_dsr_on(&mut self, other_nodes: &[IpAddr]) -> Result<()> {
+        Dsr::open(&self.pin_dir)?
+            .turn_on(&NODE.ips().iter().chain(other_nodes).copied().collect(), &NODE.ips())?;
+        self.programs.follow_dsr()
     }
 
     /// A new engine takes over the maps, and knows of no object.

@@ -21,6 +21,8 @@ impl World {
         let mut object = objects::service(name, NO_ADDRESS, &ports)
             .with("metadata.labels", &service.labels)
             .with("spec.type", &service.kind);
+        object =
+            service.annotations.iter().fold(object, |object, (key, value)| object.annotation(key, value));
         if service.kind != "ExternalName" {
             let own = self.families_of(service.family).map(|family| in_family(family, self.cluster_ip(name)));
             object = object.allocated(&Vec::from_iter(own));

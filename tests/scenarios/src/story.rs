@@ -102,6 +102,7 @@ pub struct Service {
     pub external_ip: bool,
     pub headless: bool,
     pub source_ranges: Vec<String>,
+    pub annotations: BTreeMap<String, String>,
     /// Lists the source ranges in this family alone: 4 or 6.
     pub range_family: Option<u8>,
     /// The Service has this family alone: 4 or 6.
@@ -123,6 +124,7 @@ impl Default for Service {
             external_ip: false,
             headless: false,
             source_ranges: Vec::new(),
+            annotations: BTreeMap::new(),
             range_family: None,
             family: None,
             labels: Labels::new(),

@@ -19,7 +19,7 @@ pub(super) struct Demand {
     sets: usize,
     backends: usize,
     source_ranges: usize,
-    pub maglev_tables: usize,
+    pub maglev_rows: usize,
 }
 
 impl Demand {
@@ -49,7 +49,7 @@ impl Demand {
             let [cluster_ips, external_ips, balancers] =
                 [&service.cluster_ips, &service.external_ips, &service.load_balancer_ips]
                     .map(|ips| ips.iter().filter(|ip| Family::of(ip.to_canonical()) == family).count());
-            let ranges = service.source_ranges.iter().filter(|it| Family::of(it.addr()) == family).count();
+            let ranges = service.client_ranges().iter().filter(|it| Family::of(it.addr()) == family).count();
             demand.frontends += ports * (cluster_ips + external_ips + balancers) + node_ports;
             demand.source_ranges += ports * balancers * ranges;
 
@@ -67,8 +67,8 @@ impl Demand {
                 }
                 let is_hashed =
                     service.maglev.map_or(config.maglev && outside, |on| on && (inside || outside));
-                if is_hashed && endpoints[family][place] > 1 {
-                    demand.maglev_tables += ports;
+                if is_hashed {
+                    demand.maglev_rows += ports * super::maglev::rows_for(endpoints[family][place]);
                 }
             }
         }
@@ -81,7 +81,7 @@ impl Demand {
             MapId::BackendSets => self.sets,
             MapId::BackendSlots | MapId::BackendMembers => self.backends,
             MapId::SourceRanges => self.source_ranges,
-            MapId::MaglevRows => self.maglev_tables * super::maglev::ROWS,
+            MapId::MaglevRows => self.maglev_rows,
             _ => 0,
         }
     }
@@ -96,7 +96,7 @@ impl Demand {
         self.sets = operation(self.sets, other.sets);
         self.backends = operation(self.backends, other.backends);
         self.source_ranges = operation(self.source_ranges, other.source_ranges);
-        self.maglev_tables = operation(self.maglev_tables, other.maglev_tables);
+        self.maglev_rows = operation(self.maglev_rows, other.maglev_rows);
     }
 }
 

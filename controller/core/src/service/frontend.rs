@@ -9,7 +9,7 @@ use tidegate_common::{Address, Frontend, FrontendKey, SetId, SourceRangeKey};
 use crate::lookup::frontend_key;
 use crate::model::{Family, Name, Protocol, Service, Text, Timestamp, TrafficPolicy};
 use crate::trie::{network_key, source_range_key};
-use crate::{Config, LocalDetection};
+use crate::{Algorithm, Balancing, Config, Forwarding, LocalDetection};
 
 /// A node-local cache may bind the DNS Service's ClusterIP.
 const DNS_PORT: u16 = 53;
@@ -120,7 +120,7 @@ impl Claim {
         if self.frontend.kind != FrontendKind::LoadBalancer {
             return BTreeSet::new();
         }
-        (service.source_ranges.iter().copied().map(network_key))
+        (service.client_ranges().iter().copied().map(network_key))
             .filter(|range| range.data.address.family() == self.family())
             .map(|range| source_range_key(self.frontend.key(), range))
             .collect()
@@ -152,8 +152,21 @@ impl Claim {
         let yields =
             if !self.is_external && self.frontend.port == DNS_PORT { Frontend::YIELDS_TO_SOCKET } else { 0 };
         let maglev = if self.uses_maglev(service, config) { Frontend::MAGLEV } else { 0 };
+        let Balancing { algorithm, forwarding } = service.balancing();
+        let scheduler = match algorithm {
+            Some(Algorithm::RoundRobin) => Frontend::ROUND_ROBIN,
+            Some(Algorithm::LeastConnection) => Frontend::LEAST_CONNECTION,
+            _ => 0,
+        };
+        // Under the `Local` policy, a backend sees its client anyway.
+        let is_direct = forwarding == Some(Forwarding::Dsr)
+            && self.is_external
+            && service.external_policy == TrafficPolicy::Cluster
+            && self.frontend.protocol != Protocol::Sctp;
+        let flags =
+            masquerade | guard | yields | maglev | scheduler | if is_direct { Frontend::DSR } else { 0 };
         let affinity_seconds = service.affinity_seconds.unwrap_or(0);
-        Frontend { external_set, internal_set, affinity_seconds, flags: masquerade | guard | yields | maglev }
+        Frontend { external_set, internal_set, affinity_seconds, flags }
     }
 
     fn family(&self) -> Family {

@@ -14,7 +14,7 @@ use super::frontend::{Claim, SetKey, claims};
 use super::ledger::{Account, Ledger};
 use crate::groups::Groups;
 use crate::model::{EndpointSlice, Name, Service, Text};
-use crate::{Config, Owner, Quotas};
+use crate::{Config, Forwarding, Owner, Quotas};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Index {
@@ -28,6 +28,8 @@ pub(crate) struct Index {
     reserved: Groups<Address, Name>,
     zone: Option<Text>,
     pub ledger: Ledger,
+    /// The Services that ask for direct server return, and have an endpoint on no node, which nothing would unwrap for.
+    pub(super) lacking_nodes: BTreeSet<Name>,
     /// The Services whose demand the ledger must compute again.
     dirty_demands: BTreeSet<Name>,
     /// The Services that a plan has refused or admitted again, until the engine's caller takes them.
@@ -95,6 +97,18 @@ impl Index {
             (Account { created: service.created, demand }, steps)
         });
         self.ledger.set(name, account);
+        let lacks_nodes =
+            self.service(name).is_some_and(|it| it.balancing().forwarding == Some(Forwarding::Dsr))
+                && self.slices_of(name).flat_map(|slice| &slice.endpoints).any(|it| it.node.is_empty());
+        let has_changed = if lacks_nodes {
+            self.lacking_nodes.insert(name.clone())
+        } else {
+            self.lacking_nodes.remove(name)
+        };
+        if has_changed {
+            let keys = Vec::from_iter(self.held(name).map(|(claim, _)| claim.frontend.key()));
+            self.dirty_frontends.extend(keys.into_iter().map(|key| (key, Owner::Service(name.clone()))));
+        }
     }
 
     pub(crate) fn set_quotas(&mut self, quotas: Quotas) {

@@ -91,7 +91,7 @@ impl Ledger {
             refusals.range(first..).next().is_some_and(|(other, _)| other.namespace == name.namespace)
         };
         self.is_due |= has_any(&self.displaced)
-            || (old_demand.maglev_tables != new_demand.maglev_tables && has_any(&self.unhashed));
+            || (old_demand.maglev_rows != new_demand.maglev_rows && has_any(&self.unhashed));
         let mut granted = self.granted;
         granted += self.grant(name, new_demand);
         let crowded = MAPS.into_iter().find(|&map| granted.in_map(map) > self.quotas.room(map));
@@ -123,14 +123,14 @@ impl Ledger {
             return None;
         } else if with_tables > quota {
             self.too_many_tables.insert(name.clone(), Cause::ServiceEntries { needed: with_tables, quota });
-            account.demand.maglev_tables = 0;
+            account.demand.maglev_rows = 0;
         }
         Some(account)
     }
 
     fn grant(&self, name: &Name, mut demand: Demand) -> Demand {
         if self.unhashed.contains_key(name) {
-            demand.maglev_tables = 0;
+            demand.maglev_rows = 0;
         }
         if self.displaced.contains_key(name) { Demand::default() } else { demand }
     }
@@ -156,7 +156,7 @@ impl Ledger {
         }
         let unhashed = sharing.make_fit(MapId::MaglevRows, self.quotas.room(MapId::MaglevRows), |demand| {
             let mut tables = Demand::default();
-            tables.maglev_tables = demand.maglev_tables;
+            tables.maglev_rows = demand.maglev_rows;
             tables
         });
         let Sharing { totals, displaced, .. } = sharing;

@@ -251,6 +251,9 @@ impl Services {
         if !self.index.ledger.hashes(&claim.service) {
             entry.flags &= !Frontend::MAGLEV;
         }
+        if self.index.lacking_nodes.contains(&claim.service) {
+            entry.flags &= !Frontend::DSR;
+        }
         Some((Owner::Service(claim.service.clone()), entry, claim.source_ranges(service)))
     }
 }

@@ -144,7 +144,7 @@ fn a_random_history_under_tight_quotas_opens_nothing_and_ends_as_a_fresh_start()
     for (map, size) in [
         (MapId::BackendSlots, 100),
         (MapId::Frontends, 32),
-        (MapId::MaglevRows, 2048),
+        (MapId::MaglevRows, 16),
         (MapId::PolicyRules, 70),
         (MapId::PolicyPeers, 16),
     ] {

@@ -130,7 +130,7 @@ fn a_service_without_room_for_its_table_is_served_at_random() {
     let has_table =
         |rig: &Rig, host| rig.frontend(&format!("10.97.0.{host}"), 1).flags & Frontend::MAGLEV != 0;
     let mut rig = Rig::new([]);
-    limit(&mut rig, quotas(|it| it.set_capacity(MapId::MaglevRows, 3 * 1024)));
+    limit(&mut rig, quotas(|it| it.set_capacity(MapId::MaglevRows, 3 * 8)));
     assert_eq!(rig.sync((1..=4).flat_map(|number| hashed(GREEDY, number))).failures, []);
     assert_eq!(refused(&rig, Refused::MaglevTable), ["greedy/s4"]);
     assert_eq!([3, 4].map(|host| has_table(&rig, host)), [true, false]);
@@ -139,7 +139,7 @@ fn a_service_without_room_for_its_table_is_served_at_random() {
     rig.sync(hashed("default", 5));
     assert_eq!(rig.sync([]).failures, []);
     assert_eq!([2, 3, 5].map(|host| has_table(&rig, host)), [true, false, true]);
-    assert_eq!((rig.store.len(MapId::MaglevRows), rig.store.len(MapId::Frontends)), (3 * 1024, 5));
+    assert_eq!((rig.store.len(MapId::MaglevRows), rig.store.len(MapId::Frontends)), (3 * 8, 5));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use bytemuck::{bytes_of, pod_read_unaligned};
 use tidegate_common::table::Eviction;
-use tidegate_common::{DropReason, Event, RuleId, RuleTraffic, dns, maps, paths};
+use tidegate_common::{DropReason, Event, RuleId, RuleTraffic, dns, dsr, maps, paths};
 
 use super::{RawMap, check_layout, pins};
 
@@ -48,6 +48,10 @@ impl Counters {
     /// The names and addresses that pods lost to their quota while a rule needed them.
     pub fn dns_evictions(&self) -> io::Result<u64> {
         sum_over_cpus(&self.events, dns::EVICTED.into())
+    }
+
+    pub fn dsr_packets(&self, event: dsr::Event) -> io::Result<u64> {
+        sum_over_cpus(&self.events, event as u32)
     }
 
     /// The connections that found no room in `paths`.

@@ -134,7 +134,12 @@ impl Programs {
             handover::pin(pin_dir, map, self.ebpf.map(map.name).ok_or_else(|| no_such("map", map.name))?)?;
         }
         self.table.install(pin_dir, &self.ebpf)?;
-        KernelStore::open(pin_dir)?.rebuild_filter().context("cannot write frontend_filter")
+        KernelStore::open(pin_dir)?.rebuild_filter().context("cannot write frontend_filter")?;
+        self.follow_dsr()
+    }
+
+    pub(super) fn pin_dir(&self) -> &Path {
+        &self.recipe.pin_dir
     }
 
     pub fn xdp(&mut self) -> Result<&mut Xdp> {

@@ -118,7 +118,7 @@ impl Programs {
         outcome.with_context(|| format!("cannot write {name}"))
     }
 
-    fn map(&mut self, name: &str) -> Result<&mut Map> {
+    pub(super) fn map(&mut self, name: &str) -> Result<&mut Map> {
         self.ebpf.map_mut(name).ok_or_else(|| no_such("map", name))
     }
 }

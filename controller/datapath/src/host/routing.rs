@@ -31,6 +31,11 @@ impl Routing {
         !self.by_fwmark.is_empty() || !self.ipsec.is_empty() || self.encapsulates
     }
 
+    /// Whether the stack does something to packets that a hook's forwarding would skip.
+    pub fn transforms_packets(&self) -> bool {
+        !self.ipsec.is_empty() || self.encapsulates
+    }
+
     pub fn problem(&self) -> Option<String> {
         ipsec::in_transport_mode(&self.ipsec).map(|range| {
             format!(

@@ -29,7 +29,7 @@ use tidegate_core::model::Event;
 use tokio::sync::mpsc::{self, Sender};
 
 pub use crate::released::{follow_cluster as follow, follow_kinds};
-use crate::{Kind, Update};
+use crate::{Key, Kind, Update};
 
 /// Every Node, once.
 pub async fn list_peer_nodes(servers: Servers) -> anyhow::Result<Vec<Event>> {
@@ -72,10 +72,16 @@ pub async fn follow_noting(
     let shared = watch::Shared::new(&node_name, state_dir.as_deref(), problems, &updates, kinds);
     let watch = |kind| watch::Watch::new(api::Api::new(servers.clone(), kind, &node_name), &shared);
     let watches = kinds.iter().copied().map(|kind| async move { watch(kind).run().await });
+    let want_all_nodes = async {
+        servers.all_nodes.notified().await;
+        shared.peer_nodes.add(Key::new(Kind::Node, "", &node_name));
+        std::future::pending().await
+    };
     tokio::select! {
         // Unlike `join_all`, it polls only the watch that has something to read.
         () = FuturesUnordered::from_iter(watches).collect::<()>() => {}
         () = watch(Kind::PeerNode).run_on_demand() => {}
+        () = want_all_nodes => {}
         () = class_names::keep_current(&servers) => {}
         () = updates.closed() => {}
     }

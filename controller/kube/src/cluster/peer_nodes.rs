@@ -1,4 +1,4 @@
-//! Watching every Node is costly, so it is done only while some policy has a node peer.
+//! Watching every Node is costly, so it is done only while some policy has a node peer, or for direct server return.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -19,7 +19,7 @@ pub fn has_node_peer(event: &Event) -> bool {
 
 #[derive(Default)]
 struct State {
-    /// The policies that have a node peer.
+    /// The policies that have a node peer, and this Node if it needs the others.
     wanted_by: HashSet<Key>,
     listed: bool,
 }

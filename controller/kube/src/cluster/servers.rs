@@ -39,6 +39,7 @@ pub struct Servers {
     /// The first lists may come from the server's cache. Set it only on a node with no maps: on any other, a
     /// lagging list would undo what is in force.
     pub first_lists_may_lag: bool,
+    pub(super) all_nodes: Arc<tokio::sync::Notify>,
 }
 
 /// The address that a request went to.
@@ -46,6 +47,11 @@ pub struct Servers {
 pub(super) struct Turn(usize);
 
 impl Servers {
+    /// From now on every Node is watched, and not only while a policy needs that.
+    pub fn follow_all_nodes(&self) {
+        self.all_nodes.notify_one();
+    }
+
     /// Uses the pod's service account if there is no `kubeconfig`. `masters`, with commas between them,
     /// replace the server's address in either. Sends no request yet.
     pub async fn new(kubeconfig: Option<&Path>, masters: Option<&str>, options: &ApiOptions) -> Result<Self> {
@@ -83,6 +89,7 @@ impl Servers {
             longest_silence,
             contact: Contact::new()?,
             first_lists_may_lag: false,
+            all_nodes: Arc::default(),
         })
     }
 

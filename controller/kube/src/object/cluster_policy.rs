@@ -233,7 +233,7 @@ impl Reader {
             match name.parse::<DomainPattern>() {
                 Ok(pattern) => patterns.push(pattern),
                 Err(error) => {
-                    let fault = Fault::new(&format!("{field}[{index}]"), error.to_string());
+                    let fault = Fault::new(format!("{field}[{index}]"), error.to_string());
                     self.unsupported.get_or_insert(fault.with_effect("the name matches no traffic"));
                 }
             }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::Value;
+use tidegate_core::{Algorithm, Forwarding};
 
 use super::decode::Fault;
 use super::field::Time;
@@ -61,12 +62,42 @@ pub(super) struct Annotations {
     pub egress_bandwidth: Value,
     #[serde(rename = "tidegate.io/maglev")]
     maglev: Value,
+    #[serde(rename = "tidegate.io/algorithm")]
+    algorithm: Value,
+    #[serde(rename = "tidegate.io/forwarding")]
+    forwarding: Value,
 }
 
 impl Annotations {
     pub(super) fn maglev(&self) -> Result<Option<bool>, Fault> {
         switch("tidegate.io/maglev", &self.maglev, "the Service is balanced as without it")
     }
+
+    pub(super) fn algorithm(&self) -> Result<Option<Algorithm>, Fault> {
+        choice("tidegate.io/algorithm", &self.algorithm, Algorithm::ALL, Algorithm::as_str)
+    }
+
+    pub(super) fn forwarding(&self) -> Result<Option<Forwarding>, Fault> {
+        choice("tidegate.io/forwarding", &self.forwarding, Forwarding::ALL, Forwarding::as_str)
+    }
+}
+
+/// An annotation that overrides the flag of its name.
+fn choice<T: Copy>(
+    annotation: &str,
+    value: &Value,
+    all: &[T],
+    name: fn(T) -> &'static str,
+) -> Result<Option<T>, Fault> {
+    let found = all.iter().copied().find(|&it| value == name(it));
+    if found.is_some() || value.is_null() {
+        return Ok(found);
+    }
+    let names = Vec::from_iter(all.iter().copied().map(name)).join(", ");
+    Err(Fault::new(
+        format!("metadata.annotations[{annotation}]"),
+        format!("{value} is not one of {names}; the Service is balanced as without it"),
+    ))
 }
 
 /// Reads the tree, so that a policy is enforced however bad the rest of its metadata is.

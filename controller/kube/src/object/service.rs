@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::Value;
 use tidegate_core::model::{Family, Service, ServicePort, TrafficPolicy};
+use tidegate_core::{Algorithm, Balancing};
 
 use super::decode::{Fault, part};
 use super::field::{self, OptionalAddress, OptionalPort, Port, PortProtocol, RoutableAddress, choose};
@@ -111,6 +112,8 @@ pub(super) fn convert(metadata: &Metadata, object: &Value) -> Result<Option<Serv
 
     let external_policy = traffic_policy("spec.externalTrafficPolicy", &spec.external_traffic_policy)?;
     let balanced = r#type == Type::LoadBalancer;
+    let annotations = &metadata.annotations;
+    let algorithm = annotations.algorithm().unwrap_or(None);
     let mut service = Service {
         created: metadata.creation_timestamp.0,
         families: Vec::new(),
@@ -124,15 +127,18 @@ pub(super) fn convert(metadata: &Metadata, object: &Value) -> Result<Option<Serv
         affinity_seconds: affinity_seconds(&spec)?,
         health_check_node_port: (spec.health_check_node_port.0)
             .filter(|_| balanced && external_policy == TrafficPolicy::Local),
-        maglev: metadata.annotations.maglev().unwrap_or(None),
+        maglev: algorithm.map(|it| it == Algorithm::Maglev).or(annotations.maglev().unwrap_or(None)),
     };
+    service.set_balancing(Balancing::new(algorithm, annotations.forwarding().unwrap_or(None)));
     service.families = families(&spec, &service)?;
     Ok(Some(service))
 }
 
 /// A mistake that does not stop the Service from being served.
 pub(super) fn warning(metadata: &Metadata, service: &Service) -> Option<Fault> {
-    nothing_to_serve(service).or_else(|| metadata.annotations.maglev().err())
+    let annotations = &metadata.annotations;
+    let faults = [annotations.algorithm().err(), annotations.forwarding().err(), annotations.maglev().err()];
+    nothing_to_serve(service).or(faults.into_iter().flatten().next())
 }
 
 /// With no API server, nothing allocates the addresses and ports that a manifest leaves out.

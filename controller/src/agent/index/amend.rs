@@ -32,8 +32,11 @@ impl<'a> Amender<'a> {
     }
 }
 
-/// Takes out of an event what the flags leave to others.
+/// Gives a Service the flags' balancing, and takes out of an event what the flags leave to others.
 pub fn narrow(options: &Options, event: &mut Event) {
+    if let Event::Service(_, Some(service)) = event {
+        service.set_balancing(service.balancing().or(options.balancing()));
+    }
     match (event, options.only) {
         // ClusterIPs stay: egress policy is decided ahead of netfilter, and must see the backend.
         (Event::Service(_, Some(service)), Some(Duty::Policy)) => {

@@ -15,7 +15,7 @@ use tidegate_api::sandbox::Sandbox;
 use tidegate_common::InterfaceIndex;
 use tidegate_core::model::{Event, Node};
 use tidegate_core::queue::Turn;
-use tidegate_core::{Engine, SyncReport};
+use tidegate_core::{Engine, Forwarding, SyncReport};
 use tidegate_datapath::host::{Past, Topology};
 
 use self::amend::Amender;
@@ -38,6 +38,8 @@ pub struct Index<'a> {
     is_dirty: bool,
     is_node_changed: bool,
     is_policy_changed: bool,
+    are_peer_nodes_changed: bool,
+    wants_direct_return: bool,
 }
 
 impl<'a> Index<'a> {
@@ -53,6 +55,8 @@ impl<'a> Index<'a> {
             is_dirty: true,
             is_node_changed: false,
             is_policy_changed: false,
+            are_peer_nodes_changed: false,
+            wants_direct_return: false,
         })
     }
 
@@ -92,8 +96,13 @@ impl<'a> Index<'a> {
     pub fn observe(&mut self, mut event: Event) {
         self.amender.amend(&mut event);
         self.is_policy_changed |= self.bears_on_local_policy(&event);
-        if let Event::Node(node) = &event {
-            self.follow_node(node.as_ref());
+        match &event {
+            Event::Node(node) => self.follow_node(node.as_ref()),
+            Event::PeerNode(..) => self.are_peer_nodes_changed = true,
+            Event::Service(_, Some(it)) => {
+                self.wants_direct_return |= it.balancing().forwarding == Some(Forwarding::Dsr)
+            }
+            _ => {}
         }
         self.followers.observe(event, &mut self.engine);
     }
@@ -192,6 +201,15 @@ impl<'a> Index<'a> {
 
     pub fn take_node_change(&mut self) -> bool {
         mem::take(&mut self.is_node_changed)
+    }
+
+    pub fn take_peer_node_change(&mut self) -> bool {
+        mem::take(&mut self.are_peer_nodes_changed)
+    }
+
+    /// Whether any Service has asked for it.
+    pub fn wants_direct_return(&self) -> bool {
+        self.wants_direct_return
     }
 
     /// Whether anything that bears on a local pod's policy has been observed since the last call.

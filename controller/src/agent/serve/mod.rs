@@ -42,7 +42,7 @@ impl Handlers {
         match call {
             Call::Admit(sandbox, reply) => reply.send(&admit::answer(syncer, &sandbox)),
             Call::Status(_, reply) => reply.send(&status::answer(syncer)),
-            Call::Services(_, reply) => reply.send(&services::answer(engine)),
+            Call::Services(_, reply) => services::answer(syncer, reply),
             Call::Policies(_, reply) => reply.send(&policies::answer(engine, &self.counters)),
             Call::Names(names, reply) => {
                 reply.send(&names.of.iter().take(BATCH).map(|it| name(engine, it)).collect())

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::json;
-use tidegate_api::services::Frontend;
+use tidegate_api::services::Served;
 
 use super::agent::Agent;
 use super::fleet::{Fleet, is_in};
@@ -23,7 +23,7 @@ const SHOWN_NODES: usize = 5;
 #[derive(Serialize)]
 struct Variant<'a> {
     #[serde(flatten)]
-    frontend: Frontend,
+    frontend: Served,
     nodes: Vec<&'a str>,
 }
 
@@ -32,7 +32,7 @@ struct Variant<'a> {
 struct Merged<'a> {
     /// As most nodes have it.
     #[serde(flatten)]
-    frontend: Frontend,
+    frontend: Served,
     differences: Vec<Variant<'a>>,
     missing_on: Vec<&'a str>,
 }
@@ -43,11 +43,11 @@ struct Variants<'a>(BTreeMap<(String, String, IpAddr, u16, String), Vec<Variant<
 
 pub(super) async fn run(fleet: &Fleet, output: Output) -> Result<ExitCode> {
     let (namespaces, mut variants) = (fleet.namespaces(), Variants::default());
-    let ask = async |agent: &Agent| agent.run::<Vec<Frontend>>(&["services"]).await;
-    let take = |node, frontends: Vec<Frontend>| {
+    let ask = async |agent: &Agent| agent.run::<Vec<Served>>(&["services"]).await;
+    let take = |node, frontends: Vec<Served>| {
         frontends
             .into_iter()
-            .filter(|it| is_in(&namespaces, &it.service))
+            .filter(|it| is_in(&namespaces, &it.frontend.service))
             .for_each(|it| variants.add(node, it));
     };
     let coverage = fleet.gather(&ask, take).await?;
@@ -56,19 +56,24 @@ pub(super) async fn run(fleet: &Fleet, output: Output) -> Result<ExitCode> {
 }
 
 impl<'a> Variants<'a> {
-    fn add(&mut self, node: &'a str, mut new: Frontend) {
+    /// The connections of nodes that agree are added up.
+    fn add(&mut self, node: &'a str, mut served: Served) {
+        let new = &mut served.frontend;
         // Their order in the maps depends on each node's past.
         new.backends.sort();
         new.internal_backends.iter_mut().for_each(|backends| backends.sort());
         let key = (new.service.clone(), new.kind.clone(), new.address, new.port, new.protocol.clone());
         let variants = self.0.entry(key).or_default();
-        let is_same = |old: &Frontend| {
-            (&old.backends, &old.internal_backends, old.maglev, &old.problem)
-                == (&new.backends, &new.internal_backends, new.maglev, &new.problem)
+        fn traits(Served { frontend: it, algorithm, forwarding, .. }: &Served) -> impl PartialEq {
+            (&it.backends, &it.internal_backends, it.maglev, &it.problem, algorithm, forwarding)
+        }
+        let Some(same) = variants.iter().position(|variant| traits(&variant.frontend) == traits(&served))
+        else {
+            return variants.push(Variant { frontend: served, nodes: vec![node] });
         };
-        match variants.iter_mut().find(|variant| is_same(&variant.frontend)) {
-            Some(variant) => variant.nodes.push(node),
-            None => variants.push(Variant { frontend: new, nodes: vec![node] }),
+        variants[same].nodes.push(node);
+        for (backend, open) in served.connections {
+            *variants[same].frontend.connections.entry(backend).or_default() += open;
         }
     }
 
@@ -115,13 +120,13 @@ mod tests {
         for (node, backends) in [("a", vec![one]), ("c", vec![two, one]), ("b", vec![one, two])] {
             let frontend = json!({
                 "service": "shop/web", "kind": "ClusterIP", "address": "10.96.0.9", "port": 80, "protocol": "TCP",
-                "backends": backends,
+                "backends": backends, "connections": {one: 2},
             });
             variants.add(node, serde_json::from_value(frontend).unwrap());
         }
         let answered = ["a", "b", "c", "d"].map(String::from).into();
         let text = table(&variants.merge(&answered)).to_string();
         assert_eq!(text.lines().count(), 2);
-        assert!(text.ends_with(&format!("{one} {two}  differs on a; missing on d\n")), "{text}");
+        assert!(text.ends_with(&format!("{one} (4 open) {two}  differs on a; missing on d\n")), "{text}");
     }
 }

@@ -37,7 +37,6 @@ const BY_REASON: &[(&str, &[Names])] = &[
         "Tidegate does not use IPVS",
         &[
             ("ipvs-exclude-cidrs", "ipvs.excludeCIDRs"),
-            ("ipvs-scheduler", "ipvs.scheduler"),
             ("ipvs-strict-arp", "ipvs.strictARP"),
             ("ipvs-tcp-timeout", "ipvs.tcpTimeout"),
             ("ipvs-tcpfin-timeout", "ipvs.tcpFinTimeout"),

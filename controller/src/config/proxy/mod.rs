@@ -28,7 +28,7 @@ pub struct ProxySettings {
     pub node_name: String,
     pub kubeconfig: Option<PathBuf>,
     pub master: Option<String>,
-    /// Which kube-proxy to resemble. It changes defaults and `/proxyMode`, never the datapath.
+    /// Which kube-proxy to resemble. It changes defaults and `/proxyMode`.
     pub mode: Mode,
     pub cluster_cidrs: Vec<IpNet>,
     pub detect_local: DetectLocal,
@@ -39,6 +39,7 @@ pub struct ProxySettings {
     names_localhost: bool,
     pub(crate) conntrack: Limits,
     pub(crate) logs_json: bool,
+    pub(crate) ipvs_scheduler: String,
     /// Replaces the Node's primary address of its family.
     pub primary_address: Option<IpAddr>,
     pub metrics_address: Option<SocketAddr>,
@@ -104,6 +105,7 @@ impl Default for ProxySettings {
             names_localhost: false,
             conntrack: Limits::default(),
             logs_json: false,
+            ipvs_scheduler: String::new(),
             primary_address: None,
             metrics_address: Some((Ipv4Addr::LOCALHOST, 10249).into()),
             health_address: Some((Ipv4Addr::UNSPECIFIED, 10256).into()),

@@ -71,6 +71,9 @@ const ROWS: &[Row] = &[
     Row::new("", "iptables.syncPeriod", sync_period).only_in(&[Mode::Iptables]),
     Row::new("", "nftables.syncPeriod", sync_period).only_in(&[Mode::Nftables]),
     Row::new("ipvs-sync-period", "ipvs.syncPeriod", sync_period).only_in(&[Mode::Ipvs]),
+    Row::new("ipvs-scheduler", "ipvs.scheduler", |it, text| set(&mut it.ipvs_scheduler, text.into()))
+        .only_in(&[Mode::Ipvs])
+        .help("NAME", "In ipvs mode, picks the nearest --algorithm [default: rr]"),
     Row::new("conntrack-max-per-core", "conntrack.maxPerCore", |it, text| {
         set(&mut it.conntrack.max_per_core, Some(value::number(text)?))
     })

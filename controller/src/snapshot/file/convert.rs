@@ -2,6 +2,7 @@
 //! is a compile error here.
 
 use tidegate_core::model::{self, Event, Name, Text, TrafficPolicy};
+use tidegate_core::{Algorithm, Balancing, Forwarding};
 
 use super::format::{Endpoint, Family, Node, Port, Protocol, Record, Service, Slice};
 
@@ -35,7 +36,9 @@ impl Record {
 }
 
 impl Service {
-    fn of(name: Name, service: model::Service) -> Self {
+    fn of(name: Name, mut service: model::Service) -> Self {
+        let balancing = service.balancing();
+        service.set_balancing(Balancing::default());
         let model::Service {
             created,
             families,
@@ -72,6 +75,8 @@ impl Service {
             external_local: external_policy == TrafficPolicy::Local,
             affinity_seconds,
             maglev,
+            algorithm: balancing.algorithm.map_or("", Algorithm::as_str).into(),
+            forwarding: balancing.forwarding.map_or("", Forwarding::as_str).into(),
         }
     }
 
@@ -87,7 +92,7 @@ impl Service {
             node_port,
         };
         let policy = |is_local| if is_local { TrafficPolicy::Local } else { TrafficPolicy::Cluster };
-        let service = model::Service {
+        let mut service = model::Service {
             created: self.created,
             families: self.families.into_iter().map(family).collect(),
             cluster_ips: self.cluster_ips,
@@ -101,6 +106,10 @@ impl Service {
             health_check_node_port: None,
             maglev: self.maglev,
         };
+        service.set_balancing(Balancing::new(
+            Algorithm::ALL.iter().copied().find(|it| it.as_str() == self.algorithm),
+            Forwarding::ALL.iter().copied().find(|it| it.as_str() == self.forwarding),
+        ));
         Event::Service(Name::new(&self.namespace, &self.name), Some(service))
     }
 }

@@ -113,6 +113,11 @@ pub struct Service {
     pub affinity_seconds: Option<u32>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub maglev: Option<bool>,
+    /// As in the annotations. A reader skips a value that it does not know.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub algorithm: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub forwarding: String,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -77,6 +77,12 @@ securityContext:
 - --xdp=off
 {{- end }}
 {{- include "tidegate.serverFlags" . }}
+{{- with .Values.algorithm }}
+- --algorithm={{ . }}
+{{- end }}
+{{- with .Values.forwarding }}
+- --forwarding={{ . }}
+{{- end }}
 {{- if .Values.maglev }}
 - --maglev
 {{- end }}

@@ -124,6 +124,18 @@ impl Lane {
         Ok(self.nanoseconds()? - before)
     }
 
+    /// For frames that the sink may not know once the node has sent them on.
+    pub fn send_unwatched(&mut self, frames: &[Vec<u8>]) -> Result<()> {
+        for batch in frames.chunks(BATCH) {
+            batch
+                .iter()
+                .try_for_each(|frame| send(self.socket.as_raw_fd(), frame, MsgFlags::empty()).map(drop))?;
+            sleep(20 * GATHERING);
+        }
+        sleep(1000 * GATHERING);
+        self.ends.sunk().map(|sunk| self.sent = sunk)
+    }
+
     fn await_all_but(&mut self, under_way: u64) -> Result<()> {
         let started = Instant::now();
         while self.ends.sunk()? + under_way < self.sent {

@@ -1,6 +1,7 @@
 //! Tidegate beside kube-proxy: clusters of the same shape, each with another dataplane, on one API server.
 
 mod change;
+pub mod direct_return;
 mod figures;
 mod lab;
 mod lane;

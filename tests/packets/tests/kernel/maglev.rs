@@ -41,6 +41,8 @@ fn distinct(backends: &[IpAddr]) -> usize {
 
 #[test]
 fn every_node_picks_the_same_backend_for_an_outside_flow() -> Result<()> {
+    let [long, _] = choices(&[hashed("", 1..=20)], Hook::Xdp)?;
+    assert_eq!(long, choices(&[hashed("", 3..=9), hashed("", 1..=20)], Hook::UplinkIngress)?[0]);
     let [outside, inside] = choices(&[hashed("", 1..=4)], Hook::Xdp)?;
     let [other_outside, other_inside] =
         choices(&[hashed("", 3..=9), hashed("", 1..=4)], Hook::UplinkIngress)?;

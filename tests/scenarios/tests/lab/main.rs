@@ -3,6 +3,7 @@
 
 mod agent;
 mod api_server;
+mod balancing;
 mod chart;
 mod default_deny;
 mod differential;

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use tidegate_lab::objects::{self, Edit, manifest};
 use tidegate_packets::Action::{Pass, Sent};
 use tidegate_packets::Family::{V4, V6};
-use tidegate_packets::conversation::Segment::{Ack, Data, Syn};
+use tidegate_packets::conversation::Segment::{Ack, Data, Fin, Syn};
 use tidegate_packets::conversation::Speaker::{Client, Server};
 use tidegate_packets::conversation::Transport::{Tcp, Udp};
 use tidegate_packets::conversation::{SHORT_CONNECTION, Segment, Speaker};
@@ -92,8 +92,53 @@ fn main() -> Result<()> {
         show("XDP", "TCP, not for a Service, to a pod", syn.max(data));
         foreign_in_tc(meter, "to the node", TO_NODE_IN_TC, ["uplink in", "uplink out"])?;
         foreign_in_tc(meter, "to a pod", TO_POD_IN_TC, ["uplink in", "uplink out"])?;
-        foreign_in_tc(meter, "from the node", FROM_NODE, ["uplink out", "uplink in"])
+        foreign_in_tc(meter, "from the node", FROM_NODE, ["uplink out", "uplink in"])?;
+        schedulers(meter)?;
+        direct_return(meter)
     })
+}
+
+fn balance_by(meter: &mut Meter, algorithm: &str, forwarding: &str, backends: &[Host]) -> Result<()> {
+    let service = edited_service("", backends, |service| {
+        let service =
+            service.load_balancer(LOAD_BALANCER.ips(), "VIP").annotation("tidegate.io/algorithm", algorithm);
+        service.annotation("tidegate.io/forwarding", forwarding)
+    });
+    meter.rig.end_unkept_flows();
+    meter.rig.apply(&service).map(drop)
+}
+
+fn schedulers(meter: &mut Meter) -> Result<()> {
+    let many = Vec::from_iter((1..=200).map(|last| Host(Ipv4Addr::new(10, 2, 0, last)))).leak();
+    for (algorithm, count) in [("round-robin", 16), ("least-connection", 16), ("least-connection", 200)] {
+        balance_by(meter, algorithm, "snat", &many[..count])?;
+        let path =
+            Path { client: Host(Ipv4Addr::new(198, 51, 100, count as u8)), backends: &many[..count], ..XDP };
+        let [first] = meter.send(&mut meter.connections(path, Tcp, V4), [Syn])?;
+        show("XDP", &format!("{algorithm}, {count} backends, first packet"), first);
+    }
+    Ok(())
+}
+
+fn direct_return(meter: &mut Meter) -> Result<()> {
+    balance_by(meter, "maglev", "dsr", &BACKENDS)?;
+    meter.rig.turn_dsr_on(&[])?;
+    let path = Path { client: Host(Ipv4Addr::new(198, 51, 100, 99)), ..XDP };
+    for (family, name) in [(V4, "TCP"), (V6, "IPv6 TCP")] {
+        let mut connections = meter.connections(path, Tcp, family);
+        let [first, second, busy] = meter.send(&mut connections, [Syn, Ack, Data])?;
+        sleep(PAUSE);
+        let [paused, last] = meter.send(&mut connections, [Data, Fin])?;
+        show("XDP", &format!("DSR, {name}, first packet"), first);
+        show("XDP", &format!("DSR, {name}, busy connection"), busy);
+        show("XDP", &format!("DSR, {name}, the dearest other packet"), second.max(paused).max(last));
+    }
+    let [first, later] = meter.send(&mut meter.connections(path, Udp, V4), [Data, Data])?;
+    show("XDP", "DSR, UDP, first datagram", first);
+    show("XDP", "DSR, UDP, next datagram", later);
+    let [syn, _, data, _] = opening(meter, TO_POD_IN_TC)?;
+    show("uplink in", "DSR, TCP, not for a Service", syn.max(data));
+    Ok(())
 }
 
 /// The client pod is isolated both ways, and may reach the backends' port.

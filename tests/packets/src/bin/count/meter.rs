@@ -4,7 +4,9 @@ use std::array;
 use std::cell::Cell;
 
 use anyhow::{Result, ensure};
-use tidegate_packets::conversation::{Conversation, Transport};
+use etherparse::IpSlice;
+use tidegate_packets::conversation::{Conversation, Segment, Speaker, Transport};
+use tidegate_packets::craft::ETHERNET;
 use tidegate_packets::inspect::ends;
 use tidegate_packets::{Action, Family, Hook, Host, Rig, Yardsticks};
 
@@ -33,7 +35,7 @@ pub struct Connections {
 }
 
 pub struct Meter<'a, 'netns> {
-    rig: &'a mut Rig<'netns>,
+    pub rig: &'a mut Rig<'netns>,
     connections: u16,
     /// How many sets of connections there have been.
     sets: Cell<u16>,
@@ -61,6 +63,29 @@ impl<'a, 'netns> Meter<'a, 'netns> {
             Conversation::new(transport, path.client.at(family, port), server)
         };
         Connections { path, family, all: (0..self.connections).map(connection).collect(), are_open: false }
+    }
+
+    /// The cost of the client's packets, if all that is known of them is that they are sent to a backend.
+    pub fn send<const N: usize>(
+        &mut self,
+        set: &mut Connections,
+        segments: [Segment; N],
+    ) -> Result<[Count; N]> {
+        let mut counts: [Vec<u64>; N] = array::from_fn(|_| Vec::new());
+        for connection in &mut set.all {
+            for (segment, counts) in segments.into_iter().zip(&mut counts) {
+                let run = self.rig.run(Hook::Xdp, &connection.say(Speaker::Client, segment))?;
+                let sent_to = IpSlice::from_slice(&run.frame[ETHERNET..])?.destination_addr();
+                let is_balanced = set.path.backends.iter().any(|it| it.ip(set.family) == sent_to);
+                ensure!(
+                    run.action == Action::Sent && is_balanced,
+                    "{segment:?} went to {sent_to}: {:?}",
+                    run.action
+                );
+                counts.push((run.duration.as_nanos() as u64).saturating_sub(self.empty[0]));
+            }
+        }
+        Ok(counts.map(Count::of))
     }
 
     /// Each connection takes all the steps before the next one begins.

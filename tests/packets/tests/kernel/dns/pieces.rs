@@ -179,7 +179,7 @@ fn text_in_a_record_never_passes_for_an_answer() {
 
         // Nor in a connection whose beginning the programs have forgotten.
         let stream = pod.open([1, 1], &[]);
-        (0..256).for_each(|_| drop(pod.open([1, 1], &[])));
+        (0..256).for_each(|_| _ = pod.open([1, 1], &[]));
         pod.send(&stream, &asked, 0..asked.len());
         pod.get(&stream, &answer, start..answer.len());
         assert!(!pod.reaches(1));

@@ -128,7 +128,8 @@ fn later_values_may_be_missing() -> Result<()> {
 fn monitoring_ships_the_tested_files_and_finds_the_agents() -> Result<()> {
     let all =
         "metrics.serviceMonitor.enabled=true,metrics.alerts.enabled=true,metrics.dashboard.enabled=true";
-    let objects = render(&format!("--set={all},mode=policy,maglev=true"))?;
+    let objects =
+        render(&format!("--set={all},mode=policy,maglev=true,algorithm=round-robin,forwarding=dsr"))?;
     let file = |name| fs::read_to_string(format!("{CHART}/files/{name}"));
     assert_eq!(only(&objects, "PrometheusRule")["spec"], documents(file("alerts.yaml")?.as_bytes())?[0]);
     assert_eq!(only(&objects, "ConfigMap")["data"]["tidegate.json"], file("dashboard.json")?);
@@ -138,8 +139,14 @@ fn monitoring_ships_the_tested_files_and_finds_the_agents() -> Result<()> {
     assert_eq!(monitor["selector"]["matchLabels"], service["metadata"]["labels"]);
     assert_eq!(service["spec"]["selector"], pod["metadata"]["labels"]);
     assert_eq!((&monitor["endpoints"][0]["port"], &port["port"]), (&port["name"], &json!(10349)));
-    for flag in ["--metrics-port=10349", "--metrics-bind-address=$(HOST_IP)", "--healthz-port=0", "--maglev"]
-    {
+    for flag in [
+        "--metrics-port=10349",
+        "--metrics-bind-address=$(HOST_IP)",
+        "--healthz-port=0",
+        "--maglev",
+        "--algorithm=round-robin",
+        "--forwarding=dsr",
+    ] {
         assert!(items(&pod["spec"]["containers"][0]["args"]).contains(&json!(flag)), "{flag}");
     }
     Ok(())

@@ -1,6 +1,6 @@
 //! What `explain`, `flows`, `plan`, `graph` and `draft` say of names, before and after an answer expires.
 
-use std::io::{Read, Write};
+use std::io::{BufReader, Read, Write};
 use std::net::{IpAddr, TcpStream};
 use std::time::Duration;
 
@@ -56,7 +56,8 @@ pub fn check(lab: &mut Lab, site: &Site, resolver: IpAddr) -> Result<()> {
     })?;
     let mut echoes = |wait: Duration| {
         open.set_read_timeout(Some(wait)).unwrap();
-        open.write_all(b"!").is_ok() && (&open).bytes().map_while(Result::ok).any(|byte| byte == b'!')
+        open.write_all(b"!").is_ok()
+            && BufReader::new(&open).bytes().map_while(Result::ok).any(|byte| byte == b'!')
     };
     assert!(echoes(TIMEOUT));
     await_text(lab, &format!("flows --ip {address}"), &[&format!("{NAME} (")])?;

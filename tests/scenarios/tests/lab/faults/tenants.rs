@@ -54,7 +54,7 @@ fn a_greedy_namespace_is_refused_and_the_rest_goes_on() -> Result<()> {
 
     let hashed = (0..257).flat_map(|number| {
         let address = Ipv4Addr::from_bits(0x0a4e_0100 + number);
-        let mut objects = greedy::service("greedy", &format!("hashed-{number:03}"), address, 1, 2);
+        let mut objects = greedy::service("greedy", &format!("hashed-{number:03}"), address, 1, 17);
         objects[0]["metadata"]["annotations"] = json!({"tidegate.io/maglev": "true"});
         objects
     });
