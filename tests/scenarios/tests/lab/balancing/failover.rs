@@ -14,7 +14,7 @@ use tidegate_lab::{
 };
 use tidegate_scenarios::Lab;
 
-use super::web;
+use super::{await_direct, web};
 
 const CONNECTIONS: usize = 1000;
 const THIRD: Ipv4Addr = WIRE.host(3);
@@ -48,6 +48,7 @@ fn connections_survive_moves_the_death_of_a_node_and_other_backends() -> Result<
     let file = lab.save("third.yaml", &manifest([objects::node("node-c", twins(THIRD), &[])]))?;
     lab.play(PODS)?;
     lab.play(&web(ANNOTATIONS, STEADY))?;
+    await_direct(&lab)?;
     let (third, bpffs, folder) = (lab.cluster.add_node("node-c", THIRD)?, Bpffs::new()?, TempDir::new()?);
     let source = Source::Manifests(file.parent().context("it is in a folder")?.into());
     let mut agent =

@@ -34,20 +34,17 @@ fn await_text(lab: &Lab, node: Node, command: &str, text: &str) -> Result<()> {
     })
 }
 
+/// A node gets ready a moment after it has written the first such Service.
+fn await_direct(lab: &Lab) -> Result<()> {
+    Node::ALL.into_iter().try_for_each(|node| await_text(lab, node, "services", "DSR)"))
+}
+
 #[test]
 fn direct_return_comes_and_goes_under_open_connections_and_ipvs_picks_the_scheduler() -> Result<()> {
     let mut lab = Lab::with_shared_api_server(Xdp::Off)?;
     lab.play(PODS)?;
     lab.play(&web("", "one, two"))?;
     let (outside, target) = (lab.cluster.outside.as_client(), lab.target("web@lb", 80, Family::V4)?);
-    let await_direct = |lab: &Lab| {
-        eventually(|| {
-            Node::ALL.iter().try_for_each(|&it| {
-                ensure!(lab.agent(it).dump("dsr_state")?[0]["value"]["is_on"] == 1);
-                Ok(())
-            })
-        })
-    };
     let mut held = vec![open(&outside, target)?];
     lab.play(&web("tidegate.io/forwarding: dsr", "one, two"))?;
     await_direct(&lab)?;
@@ -61,6 +58,7 @@ fn direct_return_comes_and_goes_under_open_connections_and_ipvs_picks_the_schedu
     agent.start()?;
     agent.wait_ready()?;
     assert!(agent.log()?.contains(r#""wlc" has a counterpart: the algorithm is least-connection"#));
+    await_text(&lab, Node::A, "services", "DSR)")?;
     held.push(open(&outside, target)?);
     lab.play(&web("tidegate.io/forwarding: snat", "one, two"))?;
     held.push(open(&outside, target)?);

@@ -6,12 +6,10 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 use tidegate_lab::address::{LOAD_BALANCERS, Node, OUTSIDE, SERVICES};
 use tidegate_lab::objects::{self, Edit, Port, endpoint, manifest};
-use tidegate_lab::{
-    Cluster, Family, Host, Network, SILENCE, TIMEOUT, Transport, Xdp, eventually, output_for,
-};
+use tidegate_lab::{Cluster, Family, Host, Network, SILENCE, TIMEOUT, Transport, Xdp, output_for};
 use tidegate_scenarios::Lab;
 
-use super::{await_text, open};
+use super::{await_direct, await_text, open};
 
 const WORLD: &str = "
 pods: {client: {node: a}, near: {node: a}, far: {node: b}, host: {node: b, hostNetwork: true}}
@@ -26,6 +24,7 @@ policies:
 fn serves(network: Network, xdp: Xdp) -> Result<Lab> {
     let mut lab = Lab::on(Cluster::with_network(xdp, network)?)?;
     lab.play(WORLD)?;
+    await_direct(&lab)?;
     let outside = &lab.cluster.outside;
     for family in Family::ALL {
         for name in ["near@lb", "far@lb", "host@lb", "far@node-a", "near@node-b"] {
@@ -105,8 +104,8 @@ fn it_serves_a_routed_network_in_xdp_and_names_a_fabric_that_checks_sources() ->
         (0..3).for_each(|_| _ = scope.spawn(|| outside.ask(Transport::Tcp, target, 5 * SILENCE)));
     });
     let new = lab.host("new")?.address;
-    eventually(|| await_text(&lab, Node::A, "status", &format!("clients get no answer from {new}")))?;
-    eventually(|| await_text(&lab, Node::B, "status", &format!("no client acknowledges {new}")))
+    await_text(&lab, Node::A, "status", &format!("clients get no answer from {new}"))?;
+    await_text(&lab, Node::B, "status", &format!("no client acknowledges {new}"))
 }
 
 #[test]

@@ -25,6 +25,7 @@ services:
 ";
 
 const LOOKUPS: usize = 10_000;
+const MOST_AHEAD: usize = 5;
 
 fn allow_list(names: &str) -> String {
     format!(
@@ -91,13 +92,19 @@ fn look_up_and_connect_through_kills(lab: &mut Lab, site: &Site, servers: &[IpAd
         clients.push((library, site.command(lab, "client", server, library)?));
     }
     let agent = &mut lab.agents[Node::A as usize];
-    let run = |(library, mut command): (&str, std::process::Command)| {
+    let turns = Vec::from_iter(clients.iter().map(|_| AtomicUsize::new(0)));
+    let run = |number: usize, (library, mut command): (&str, std::process::Command)| {
         let mut client = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let (mut input, mut output) =
             (client.stdin.take().unwrap(), BufReader::new(client.stdout.take().unwrap()));
         for turn in 0.. {
+            // The pod's quota turns over in under a second, so no client may run far ahead of one that has stalled.
+            turns[number].store(turn, Ordering::Relaxed);
+            while turns.iter().any(|other| other.load(Ordering::Relaxed).saturating_add(MOST_AHEAD) < turn) {
+                thread::sleep(std::time::Duration::from_millis(1));
+            }
             // musl reads no more than 48 addresses, and no datagram above 512 bytes.
-            let kind = match (turn % 50, library) {
+            let kind = match ((turn + 6 * number) % 50, library) {
                 (0, _) => "long",
                 (1, "gnu") => "wide",
                 (2..10, _) => "alias",
@@ -121,8 +128,14 @@ fn look_up_and_connect_through_kills(lab: &mut Lab, site: &Site, servers: &[IpAd
         ensure!(client.wait()?.success(), "{library} failed");
         Ok(())
     };
+    let run = &|number: usize, client| {
+        let outcome = run(number, client);
+        turns[number].store(usize::MAX, Ordering::Relaxed);
+        outcome
+    };
     let outcome = thread::scope(|scope| {
-        let threads = Vec::from_iter(clients.into_iter().map(|client| scope.spawn(|| run(client))));
+        let threads =
+            Vec::from_iter((0..).zip(clients).map(|(number, it)| scope.spawn(move || run(number, it))));
         let reach = |count| {
             while done.load(Ordering::Relaxed) < count && !threads.iter().any(|it| it.is_finished()) {
                 thread::sleep(std::time::Duration::from_millis(10));
@@ -140,6 +153,8 @@ fn look_up_and_connect_through_kills(lab: &mut Lab, site: &Site, servers: &[IpAd
     });
     let answers = lab.agent(Node::A).metrics()?.by("outcome", "tidegate_dns_answers_total")?;
     println!("{} lookups: {answers:?}", done.load(Ordering::Relaxed));
+    let metrics = lab.agent(Node::A).metrics()?;
+    println!("drops: {:?}", metrics.by("reason", "tidegate_drops_total")?);
     outcome?;
     assert!(answers["learnt"] >= 2 * LOOKUPS as u64, "{answers:?}");
     assert_eq!((drops(lab)? - before, answers["lost"], answers["unasked"]), (0, 0, 0), "{answers:?}");
