@@ -20,7 +20,9 @@ fn entry(key: &FlowKey) -> Option<Entry<Flow>> {
 
 #[inline(never)]
 pub fn find(key: &FlowKey, now: u32) -> Option<Shared> {
-    let (entry, copied) = (entry(key)?, copied()?);
+    let copied = copied()?;
+    copied.key = *key;
+    let entry = entry(&copied.key)?;
     entry.read(|flow| copied.flow = *flow);
     if copied.flow.deadline <= now {
         return None;
@@ -32,7 +34,7 @@ pub fn find(key: &FlowKey, now: u32) -> Option<Shared> {
 #[inline(always)]
 fn copy_at(record: Shared) -> Option<&'static mut Copied> {
     let copied = is_set(Settings::OUTGOING_FLOWS_PENDING).then(copied)??;
-    (copied.shared() == record).then_some(copied)
+    copied.shared().is(record).then_some(copied)
 }
 
 /// Layout 1 has no room for sequence numbers or a flow's age, so each packet's own numbers are trusted.
@@ -60,7 +62,7 @@ pub fn write_back(record: Shared) {
 
 #[inline(never)]
 fn write_half(record: Shared, is_reply: bool) {
-    let Some(Copied { record, flow }) = copy_at(record) else { return };
+    let Some(Copied { record, flow, .. }) = copy_at(record) else { return };
     export(record, is_reply, flow);
     let key = record.key(is_reply);
     let entry = entry(key);

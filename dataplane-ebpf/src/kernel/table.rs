@@ -41,7 +41,7 @@ pub fn state(field: impl FnOnce(&State) -> &u32) -> u32 {
 }
 
 /// A place in a map's value. The verifier refuses an access outside the value.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub struct Shared(*mut u64);
 
 impl Shared {
@@ -54,6 +54,15 @@ impl Shared {
     #[inline(always)]
     pub fn of_argument(record: *mut FlowRecord) -> Option<Self> {
         (!record.is_null()).then_some(Self(record.cast()))
+    }
+
+    /// The compiler drops the null check of a pointer that equals a good one, and Linux 6.1 insists on that check.
+    #[inline(always)]
+    pub fn is(self, other: Self) -> bool {
+        let mut hidden = other.0;
+        // SAFETY: it is no instruction at all.
+        unsafe { core::arch::asm!("/* {0} */", inout(reg) hidden, options(nostack, preserves_flags)) };
+        self.0 == hidden
     }
 
     /// Stores single fields of the record that starts here, which the CPU does not tear.
@@ -161,6 +170,8 @@ pub struct Draft {
 pub struct Copied {
     pub record: FlowRecord,
     pub flow: Flow,
+    /// The key to look up, since a global function's argument cannot be one on Linux 6.1.
+    pub key: FlowKey,
 }
 
 impl Copied {
