@@ -236,12 +236,15 @@ impl Chosen {
         match self.0 {
             None => count_slot(Event::Stateless as u8),
             Some(choice)
-                if choice.phase == phase::OPEN
-                    && choice.seen == packet.now
-                    && packet.tcp_flags & (Tcp::FIN | Tcp::RST) == 0 => {}
+                if choice.phase == phase::OPEN && choice.seen == packet.now && !is_closing(packet) => {}
             Some(choice) => advance(choice, packet),
         }
     }
+}
+
+#[inline(always)]
+fn is_closing(packet: &Packet) -> bool {
+    packet.tcp_flags & (Tcp::FIN | Tcp::RST) != 0
 }
 
 #[inline(always)]
@@ -249,17 +252,15 @@ fn advance(choice: &mut Choice, packet: &Packet) {
     if packet.kind == Kind::Error || packet.part == Part::LaterFragment {
         return;
     }
-    if packet.tcp_flags & (Tcp::FIN | Tcp::RST) != 0 || choice.is_counted != 0 && !choice.is_open(packet.now)
-    {
-        let phase = if packet.tcp_flags & (Tcp::FIN | Tcp::RST) != 0 { phase::CLOSED } else { choice.phase };
-        end(choice, phase, packet.now);
+    if is_closing(packet) {
+        end(choice, phase::CLOSED, packet.now);
+    } else if choice.is_counted != 0 && !choice.is_open(packet.now) {
+        uncount(choice, packet.now);
     }
     choice.phase = match choice.phase {
         phase::CHOSEN => phase::OPENING,
         // Only a forged FIN or reset is followed by data.
-        phase::CLOSED if packet.tcp_flags & (Tcp::FIN | Tcp::RST) != 0 || packet.sequence_span() == 0 => {
-            phase::CLOSED
-        }
+        phase::CLOSED if is_closing(packet) || packet.sequence_span() == 0 => phase::CLOSED,
         phase::OPENING | phase::UNANSWERED if packet.kind == Kind::Opening => phase::UNANSWERED,
         phase::OPENING if packet.key.protocol == protocol::UDP && choice.seen == packet.now => phase::OPENING,
         _ => phase::OPEN,
