@@ -43,6 +43,8 @@ impl Interface {
     pub const SUBNETS: u16 = 1 << 6;
     /// A veth on a bridge in which the node takes no part.
     pub const ONLY_BRIDGED: u16 = 1 << 7;
+    /// It also transmits XDP frames that span several buffers.
+    pub const XDP_TRANSMIT_BUFFERS: u16 = 1 << 8;
 }
 
 /// Fixed when the programs are loaded.
@@ -71,6 +73,8 @@ impl Settings {
     pub const REJECT_DENIED: u32 = 1 << 1;
     /// XDP leaves no packet to tc for the sake of a neighbour: for tests that count what it forwards.
     pub const FIXED_NEIGHBOURS: u32 = 1 << 2;
+    /// Connections may be [host-routed](crate::Flow::HOST_ROUTED). `routed_pods` says whether new ones are.
+    pub const HOST_ROUTING: u32 = 1 << 3;
     /// The kernel was built without IPsec, and lacks its helper. The loader sets it.
     pub const WITHOUT_IPSEC: u32 = 1 << 28;
     /// Flows may be in the two maps of layout 1. The loader sets it.

@@ -12,6 +12,7 @@ pub mod dsr;
 pub mod filter;
 mod flow;
 mod host;
+pub mod host_routing;
 pub mod maglev;
 pub mod maps;
 mod net;
@@ -23,6 +24,7 @@ pub mod routing;
 mod service;
 pub mod share;
 pub mod table;
+pub mod upper;
 
 pub use counter::*;
 pub use flow::*;

@@ -202,10 +202,16 @@ registry! {
     BRIDGE_PORTS = map("bridge_ports", Unpinned, DEVICES);
     FIRST_VETHS = map("first_veths", Unpinned, DEVICES);
     BRIDGED_PODS = map("bridged_pods", Unpinned, DEVICES);
+    ROUTED_PODS = map("routed_pods", Unpinned, DEVICES);
+    UPPER_DEVICES = map("upper_devices", Unpinned, DEVICES);
+    ARRIVALS = map("arrivals", Unpinned, DEVICES);
+    TUNNEL_ENDS = map("tunnel_ends", Unpinned, 1 << 15);
 
     // The programs' caches and scratch space.
     NEXT_HOPS = map("next_hops", Unpinned, 1 << 13);
     ROUTE_CACHE = map("route_cache", Unpinned, 1 << 15);
+    EXIT_CACHE = map("exit_cache", Unpinned, 1 << 13);
+    XDP_NOTES = map("xdp_notes", Unpinned, 1);
     VERDICT_BUDGETS = map("verdict_budgets", Unpinned, outcome::COUNT);
     WORKSPACE = map("workspace", Unpinned, 4);
     OTHER_KEY = map("other_key", Unpinned, 2);

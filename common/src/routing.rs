@@ -21,6 +21,12 @@ pub mod hazard {
     /// A rule selects by source.
     pub const ROUTES_READ_SOURCES: u32 = 1 << 5;
 
+    /// XDP may have to take off a VLAN tag or a tunnel's headers.
+    pub const UPPER_DEVICES: u32 = 1 << 6;
+
+    /// XDP may run on a bond's members.
+    pub const BONDS: u32 = 1 << 7;
+
     /// A routing rule selects by fwmark.
     pub const fn fwmark(family: Family) -> u32 {
         if matches!(family, Family::V4) { 1 << 1 } else { 1 << 2 }

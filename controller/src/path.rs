@@ -1,6 +1,6 @@
 //! Whether XDP or tc takes a connection from an uplink to a backend on another node, for `status` and `doctor`.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use tidegate_api::status::Path;
 use tidegate_common::InterfaceIndex;
@@ -9,19 +9,25 @@ use tidegate_datapath::host::{Role, Sides, Topology};
 /// How many devices the text names.
 const EXAMPLES: usize = 4;
 
-/// XDP sends a frame back out of the device that it came in by, or out of one of `xdp_targets`.
+/// XDP sends a frame back out of the NIC that it came in by, or out of one of `xdp_targets`. A tunnel is taken to leave by
+/// a primary uplink. `has_xdp` says which devices forward in XDP.
 pub fn of(
     topology: &Topology,
     index: InterfaceIndex,
-    has_xdp: bool,
-    xdp_targets: &BTreeSet<InterfaceIndex>,
+    has_xdp: impl Fn(InterfaceIndex) -> bool,
+    xdp_targets: &BTreeMap<InterfaceIndex, u16>,
 ) -> Path {
-    let device = &topology.devices[&index];
+    let (device, nic) = (&topology.devices[&index], topology.nic_of(index));
     let notes = device.stack_reason().into_iter().map(String::from).collect();
     let mut path = Path { interface: device.name.clone(), xdp_to: Vec::new(), tc_to: Vec::new(), notes };
-    for (other, exit) in &topology.devices {
+    let reaches = |exit| {
+        let exit = topology.nic_of(exit);
+        has_xdp(nic) && (exit == nic && !topology.devices[&nic].is_bond() || xdp_targets.contains_key(&exit))
+    };
+    let reaches_underlay = topology.devices.iter().any(|(&other, it)| it.is_primary && reaches(other));
+    for (&other, exit) in &topology.devices {
         if matches!(exit.role, Role::Uplink | Role::Tunnel) && exit.sides != Sides::Ingress {
-            let is_in_xdp = has_xdp && (*other == index || xdp_targets.contains(other));
+            let is_in_xdp = if topology.is_known_tunnel(other) { reaches_underlay } else { reaches(other) };
             if is_in_xdp { &mut path.xdp_to } else { &mut path.tc_to }.push(exit.name.clone());
         }
     }

@@ -15,6 +15,12 @@ impl Sum {
         Self(word.into())
     }
 
+    /// Of a 16-bit field that holds this number.
+    #[inline(always)]
+    pub fn number(number: u16) -> Self {
+        Self(number.to_be().into())
+    }
+
     #[inline(always)]
     pub fn words<const N: usize>(words: [u32; N]) -> Self {
         Self(words.into_iter().map(u64::from).sum())

@@ -3,10 +3,9 @@
 use core::mem::offset_of;
 
 use aya_ebpf::bindings::TC_ACT_REDIRECT;
-use aya_ebpf::bindings::xdp_action::XDP_PASS;
 use bytemuck::Zeroable;
 use tidegate_common::routing::{UNTRACKED_MAC, hazard};
-use tidegate_common::{DropReason, Event, Flow, Interface, InterfaceIndex, Tuple, protocol, side};
+use tidegate_common::{DropReason, Event, Family, Flow, Interface, InterfaceIndex, Tuple, protocol, side};
 
 use crate::action::Action;
 use crate::checksum::Sum;
@@ -14,6 +13,8 @@ use crate::kernel::frame::{Frame, Skb, Xdp};
 use crate::kernel::maps::{INTERFACES, Table, count, hazards};
 use crate::kernel::stack::{Reach, Route};
 use crate::packet::Packet;
+use crate::route_cache::Hop;
+use crate::upper::leave::{self, Exit};
 use crate::wire::{Be16, Ipv4, Macs, ethernet};
 use crate::{nat, route, route_cache};
 
@@ -95,13 +96,10 @@ pub fn address_to_node(skb: Skb) -> Result<(), DropReason> {
 /// Forwards the packet, or leaves it untouched for tc, which can do what XDP cannot.
 #[inline(always)]
 pub fn in_xdp(frame: Xdp, packet: &mut Packet, flow: &Flow) -> Result<Action, DropReason> {
-    let action = aim_frame(frame, packet, flow);
-    if action == XDP_PASS {
-        return Ok(Action::Pass);
-    }
+    let Some(exit) = aim_frame(frame, packet, flow) else { return Ok(Action::Pass) };
     nat::rewrite(frame, packet, &flow.rewritten, true)?;
     count(Event::ForwardedXdp);
-    Ok(Action::Redirect(action as i32))
+    Ok(Action::Redirect(exit as i32))
 }
 
 #[inline(always)]
@@ -122,32 +120,42 @@ pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Action, DropR
     Ok(Action::Redirect(TC_ACT_REDIRECT))
 }
 
-/// Addresses the frame to its next hop, and returns the action that sends it there.
+/// Addresses the frame to its next hop, unless XDP cannot send it there.
 #[inline(never)]
-fn aim_frame(frame: Xdp, packet: &Packet, flow: &Flow) -> u32 {
-    if packet.ttl <= 1 {
-        return XDP_PASS;
-    }
-    match route_cache::aim(frame, packet, flow).unwrap_or_else(|| aim_by_route(frame, packet, flow)) {
-        InterfaceIndex::NONE => XDP_PASS,
-        exit => frame.send_by(exit),
-    }
+fn aim_frame(frame: Xdp, packet: &Packet, flow: &Flow) -> Option<Exit> {
+    (packet.ttl > 1).then_some(())?;
+    aim_by_cache(frame, packet, flow).or_else(|| aim_by_route(frame, packet, flow))
+}
+
+#[inline(always)]
+pub fn aim_by_cache(frame: impl Frame, packet: &Packet, flow: &Flow) -> Option<Exit> {
+    let hop = route_cache::hop(packet, flow)?;
+    let exit = leave::known(Xdp::at(frame.context().cast()), &hop, packet.length)?;
+    frame.store(0, &hop.macs).ok().map(|()| exit)
 }
 
 #[inline(never)]
-pub fn aim_by_route(frame: Xdp, packet: &Packet, flow: &Flow) -> InterfaceIndex {
+pub fn aim_by_route(frame: Xdp, packet: &Packet, flow: &Flow) -> Option<Exit> {
+    let mut hop = Hop { exit: InterfaceIndex::NONE, macs: [0; 3] };
+    find_hop(frame, packet, flow, &mut hop)?;
+    let exit = leave::find(frame, &hop, packet.length)?;
+    route_cache::learn(packet, flow, &hop);
+    frame.store(0, &hop.macs).ok().map(|()| exit)
+}
+
+#[inline(never)]
+fn find_hop(frame: Xdp, packet: &Packet, flow: &Flow, hop: &mut Hop) -> Option<()> {
+    (!route::is_encrypted(packet, flow)).then_some(())?;
     let mut route = Route::zeroed();
-    if route::is_encrypted(packet, flow)
-        || route::find_onward(frame, packet, flow, packet.length as u16, &mut route) != Reach::Resolved
-        || !(route.interface == frame.interface()
-            || route::has_flag(route.interface, Interface::XDP_TRANSMIT))
-        || route::is_neighbours_turn(packet, &route)
-        || frame.store(0, &route.macs()).is_err()
-    {
-        return InterfaceIndex::NONE;
+    let reach = route::find_onward(frame, packet, flow, packet.length as u16, &mut route);
+    hop.exit = route.interface;
+    if reach.has_exit() && route::has_flag(hop.exit, Interface::NO_ETHERNET) {
+        let next_hop = route.next_hop();
+        hop.macs[0] = next_hop.words()[3];
+        return (next_hop.family() == Family::V4).then_some(());
     }
-    route_cache::learn(packet, flow, route.interface, &route.macs());
-    route.interface
+    hop.macs = bytemuck::cast(route.macs());
+    (reach == Reach::Resolved && !route::is_neighbours_turn(packet.now, &route)).then_some(())
 }
 
 /// How a packet leaves a tc hook.
@@ -196,7 +204,7 @@ fn aim(skb: Skb, packet: &mut Packet, flow: &Flow) -> Reach {
 }
 
 #[inline(always)]
-pub fn longest_segment(skb: Skb, packet: &Packet) -> u32 {
+pub fn longest_segment(skb: impl Frame, packet: &Packet) -> u32 {
     match skb.segment_size() {
         0 => packet.length,
         UNEVEN_SEGMENTS => Route::ANY_LENGTH.into(),

@@ -1,8 +1,9 @@
 //! Tidegate's kernel programs. Start reading at `hook/`. A module uses only those that come after it:
 //!
 //! ```text
-//! hook > flow_cache > dsr > host_dnat > forward > conntrack, observe, reject, dns > history, policy, nat
-//!      > route, route_cache > service > scheduler, names, older, parse, crc > kernel > packet > action, checksum, wire
+//! hook > flow_cache > dsr > host_dnat, host_routing > forward > conntrack, observe, reject, dns, upper
+//!      > history, policy, nat > route, route_cache > service > scheduler, names, older, parse, crc > kernel
+//!      > packet > action, checksum, wire
 //! ```
 //!
 //! The verifier of Linux 6.1 shapes this code. Frames share 512 bytes of stack, so large values are
@@ -26,6 +27,7 @@ cfg_select! {
         mod history;
         mod hook;
         mod host_dnat;
+        mod host_routing;
         #[allow(unsafe_code)]
         mod kernel;
         mod names;
@@ -40,6 +42,7 @@ cfg_select! {
         mod route_cache;
         mod scheduler;
         mod service;
+        mod upper;
         mod wire;
     }
     _ => {

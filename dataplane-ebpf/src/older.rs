@@ -36,6 +36,11 @@ pub fn is_reply(packet: &Packet) -> bool {
     ask(packet, true).is_some()
 }
 
+#[inline(never)]
+pub fn is_listed(packet: &Packet) -> bool {
+    ask(packet, false).is_some() || is_reply(packet)
+}
+
 /// Whether netfilter has given an older connection these ends.
 #[inline(never)]
 pub fn has_masqueraded(packet: &Packet, tuple: &Tuple) -> bool {

@@ -150,6 +150,11 @@ impl Packet {
     }
 
     #[inline(always)]
+    pub fn is_tcp_or_udp(&self) -> bool {
+        matches!(self.key.protocol, protocol::TCP | protocol::UDP)
+    }
+
+    #[inline(always)]
     pub fn icmp_protocol(&self) -> u8 {
         if self.is_ipv6() { protocol::ICMPV6 } else { protocol::ICMP }
     }

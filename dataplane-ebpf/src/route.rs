@@ -120,12 +120,12 @@ pub fn choose_source(frame: impl Frame, packet: &Packet, exit: InterfaceIndex, t
 
 /// The kernel checks a neighbour only when it sends to it, so XDP leaves it a packet now and then.
 #[inline(never)]
-pub fn is_neighbours_turn(packet: &Packet, route: &Route) -> bool {
+pub fn is_neighbours_turn(now: u32, route: &Route) -> bool {
     let key = NextHop::new(route.interface, route.next_hop());
     match NEXT_HOPS.entry(&key) {
-        Some(last) if last.read(|&second| second + NEIGHBOUR_SECONDS > packet.now) => return false,
-        Some(last) => last.change(|second| *second = packet.now),
-        None => drop(NEXT_HOPS.put_recent(&key, &{ packet.now })),
+        Some(last) if last.read(|&second| second + NEIGHBOUR_SECONDS > now) => return false,
+        Some(last) => last.change(|second| *second = now),
+        None => drop(NEXT_HOPS.put_recent(&key, &now)),
     }
     !is_set(Settings::FIXED_NEIGHBOURS)
 }
@@ -133,8 +133,8 @@ pub fn is_neighbours_turn(packet: &Packet, route: &Route) -> bool {
 /// Whether the device's MAC address stands at `offset`. A hook also sees frames that are flooded or bridged, and
 /// those of a macvlan on its device.
 #[inline(never)]
-pub fn has_own_mac(frame: impl Frame, offset: usize) -> bool {
-    let interface = INTERFACES.entry(&frame.interface());
+pub fn has_own_mac(frame: impl Frame, device: InterfaceIndex, offset: usize) -> bool {
+    let interface = INTERFACES.entry(&device);
     interface.is_some_and(|entry| has_mac(frame, offset, entry.read(|it| bytemuck::cast(it.mac))))
 }
 

@@ -30,6 +30,7 @@ impl From<Port> for Be16 {
 pub mod ethernet {
     pub const TYPE_OFFSET: u32 = 12;
     pub const LENGTH: u32 = 14;
+    pub const TAG_LENGTH: u32 = 4;
 
     pub const IPV4: u16 = 0x0800;
     pub const ARP: u16 = 0x0806;
@@ -85,6 +86,12 @@ pub struct Ipv6 {
     pub destination: Address,
 }
 
+/// From the first two bytes of an IP header.
+#[inline(always)]
+pub fn traffic_class([first, second]: [u8; 2]) -> u8 {
+    if first >> 4 == 6 { first << 4 | second >> 4 } else { second }
+}
+
 /// The first eight bytes of an IPv6 extension header.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -116,6 +123,28 @@ pub struct Gre {
 
 impl Gre {
     pub const HAS_KEY: u16 = 0x2000;
+}
+
+/// With the UDP header before it.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Vxlan {
+    pub udp: Udp,
+    pub flags: u32,
+    /// Big-endian, above a reserved byte.
+    pub vni: u32,
+}
+
+impl Vxlan {
+    /// The only value of `flags` without an extension.
+    pub const HAS_VNI: u32 = (1_u32 << 27).to_be();
+}
+
+/// The bits of a traffic class that tell of congestion.
+pub mod ecn {
+    pub const MASK: u8 = 0b11;
+    pub const CAPABLE_0: u8 = 0b10;
+    pub const CONGESTED: u8 = 0b11;
 }
 
 /// How TCP, UDP and SCTP headers start.

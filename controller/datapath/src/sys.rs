@@ -75,6 +75,14 @@ unsafe fn bpf<T>(command: u32, call: &mut T) -> io::Result<()> {
     if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
+/// Lets aya take a type that bytemuck vouches for.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub(crate) struct Plain<T>(pub T);
+
+// SAFETY: both traits ask the same of a type.
+unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
+
 /// The ids of a tcx hook's links, in the order in which they run; 0 for a program without one. aya's query goes on to
 /// open each program, which takes CAP_SYS_ADMIN.
 pub(crate) fn tcx_links(index: InterfaceIndex, is_egress: bool) -> io::Result<Vec<u32>> {

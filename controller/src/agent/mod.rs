@@ -61,7 +61,7 @@ pub async fn run(options: Options) -> Result<()> {
 
     let shared = Shared::new(pin_dir, health, problems, api)?;
     let _servers = start_servers(&options, &shared);
-    let network = host::follow()?;
+    let network = host::follow_with_pods(options.may_have_host_routing())?;
 
     let write = async {
         let (_lock, inbox) = standby::wait_for_lock(pin_dir, updates, &shared).await?;

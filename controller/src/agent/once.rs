@@ -1,9 +1,9 @@
 //! One sync, from manifests or the snapshot, with no API server.
 
+use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use tidegate_core::Problems;
@@ -15,6 +15,7 @@ use tidegate_datapath::host::{self, Network};
 use tidegate_kube::{Scope, manifests};
 use tokio::sync::watch;
 
+use super::devices;
 use super::shared::Shared;
 use super::sync::Syncer;
 use crate::config::Options;
@@ -53,7 +54,7 @@ fn from_manifests(options: &Options, path: &Path) -> Result<Applied> {
     let loaded =
         manifests::load_noting(path, Scope::agent(&options.proxy.node_name), &options.folders.state_dir)?;
     loaded.problems.iter().for_each(|problem| tracing::warn!("{problem}"));
-    let mut syncer = adopt(options, host::follow()?)?;
+    let mut syncer = adopt(options, host::follow_with_pods(options.may_have_host_routing())?)?;
     take_charge(&mut syncer)?;
     let report = sync(&mut syncer, loaded.events)?;
     let bad_objects = loaded.problems.len() + syncer.index.engine().refusals(Refused::Service).count();
@@ -100,10 +101,8 @@ fn is_programmed(pin_dir: &Path) -> Result<bool> {
 }
 
 pub fn remove_note(pin_dir: &Path) -> Result<()> {
-    match fs::remove_dir(pin_dir.join(UNFINISHED)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        outcome => outcome.context("cannot remove the note of an unfinished `tidegate apply`"),
-    }
+    devices::remove_note(pin_dir, UNFINISHED)
+        .context("cannot remove the note of an unfinished `tidegate apply`")
 }
 
 fn adopt(options: &Options, network: watch::Receiver<Network>) -> Result<Syncer<'_>> {

@@ -29,7 +29,11 @@ pub struct MapOptions {
     #[command(flatten)]
     pub quotas: QuotaOptions,
 
-    // Here, since released callers may take `Options` apart, so that it can gain no field.
+    // These two are here since released callers may take `Options` apart, so that it can gain no field.
     #[command(flatten)]
     pub(super) balancing: BalancingOptions,
+
+    /// Let connections between pods skip the node's stack, and so its firewall
+    #[arg(long, conflicts_with = "only")]
+    pub(super) host_routing: bool,
 }

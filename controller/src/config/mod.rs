@@ -91,6 +91,9 @@ pub const SOURCE_PORTS: RangeInclusive<u16> = 1024..=65535;
 pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/tidegate";
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/tidegate";
 
+/// An empty folder among the pins. It says that open connections may be host-routed, whatever the flag is now.
+pub(crate) const HOST_ROUTING_NOTE: &str = "host_routing";
+
 /// What tells one agent from another on the same kernel.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Folders {
@@ -131,6 +134,14 @@ impl Options {
         self.maglev || self.balancing().algorithm == Some(Algorithm::Maglev)
     }
 
+    pub(crate) fn wants_host_routing(&self) -> bool {
+        self.maps.host_routing
+    }
+
+    pub(crate) fn may_have_host_routing(&self) -> bool {
+        self.wants_host_routing() || self.folders.pin_dir.join(HOST_ROUTING_NOTE).exists()
+    }
+
     /// For the log, in IPVS mode.
     pub(crate) fn scheduler_note(&self) -> Option<String> {
         let scheduler = Some(self.proxy.ipvs_scheduler.as_str()).filter(|it| !it.is_empty()).unwrap_or("rr");
@@ -161,12 +172,14 @@ impl Options {
     }
 
     pub fn settings(&self) -> Settings {
+        let of_policy = self.policy.settings();
         Settings {
+            flags: of_policy.flags | if self.may_have_host_routing() { Settings::HOST_ROUTING } else { 0 },
             first_source_port: *self.source_ports.start(),
             last_source_port: *self.source_ports.end(),
             flow_quota: self.maps.pod_flow_quota.unwrap_or(Settings::DEFAULT.flow_quota),
             flow_rate: self.maps.pod_flow_rate,
-            ..self.policy.settings()
+            ..of_policy
         }
     }
 

@@ -9,7 +9,7 @@ use tidegate_datapath::attach::sharing::Share;
 use tidegate_datapath::attach::xdp::{Choice, Situation};
 use tidegate_datapath::bpf::{Hooks, Program, XdpProgram};
 use tidegate_datapath::host::tc::qdisc;
-use tidegate_datapath::host::{Card, Filter, Role, Topology, survey};
+use tidegate_datapath::host::{Card, Filter, Redirects, Role, Topology, survey};
 
 use super::{Finding, Level, Report};
 use crate::config::XdpMode;
@@ -79,7 +79,7 @@ fn xdp(
         XdpMode::Native => (Level::Fail, "use --xdp auto to fall back to tc"),
         _ => (Level::Warn, "leave it: Tidegate falls back to tc"),
     };
-    let (device, card) = (&topology.devices[&index], &Card::of(index));
+    let (device, cards) = (&topology.devices[&index], &Card::all_behind(index));
     let attached = survey::xdp_programs(index)?;
     // In the agent's container, which may not read programs' names, only the pin shows that it is ours.
     let is_pinned = programs.0.is_empty() && hooks.has_xdp(index);
@@ -93,17 +93,19 @@ fn xdp(
     let situation = Situation {
         mode,
         device,
-        card,
+        cards,
         is_attached: is_pinned || ours.is_some(),
         is_first_look: true,
         node_has_pods,
     };
     let choice = situation.choose();
-    let is_active = ours.map_or(is_pinned && !matches!(choice, Choice::Idle(_)), |it| it != XdpProgram::Idle);
-    let forwards = is_active && !card.is_bond();
-    let veths = topology.devices.iter().filter(|(other, device)| device.is_veth && hooks.has_xdp(**other));
-    let xdp_targets = veths.map(|(&other, _)| other).collect();
-    let remarks = path::remarks(&path::of(topology, index, forwards, &xdp_targets));
+    let forwards = ours.map_or(is_pinned && !matches!(choice, Choice::Idle(_)), |it| it != XdpProgram::Idle);
+    let is_idle =
+        |nic| survey::xdp_programs(nic).is_ok_and(|ids| programs.xdp(&ids) == Some(XdpProgram::Idle));
+    let has_xdp = |nic| if nic == index { forwards } else { hooks.has_xdp(nic) && !is_idle(nic) };
+    let with_xdp = topology.devices.keys().filter(|&&nic| has_xdp(nic)).map(|&nic| (nic, Redirects::of(nic)));
+    let remarks =
+        path::remarks(&path::of(topology, index, has_xdp, &Redirects::targets(&with_xdp.collect())));
     let with_remarks =
         |text: &str| Vec::from_iter([text].into_iter().chain(remarks.iter().map(|it| &**it))).join("; ");
     match choice {
@@ -112,6 +114,9 @@ fn xdp(
             return Ok(Finding::new(Level::Warn, with_remarks(&reason), remedy));
         }
         _ if forwards => return Ok(Finding::ok(with_remarks("Tidegate runs on native XDP"))),
+        _ if has_xdp(topology.nic_of(index)) => {
+            return Ok(Finding::ok(with_remarks("Tidegate runs on its carrier's native XDP")));
+        }
         Choice::Detach(reason) if situation.is_required() => {
             return Ok(Finding::new(level, reason, fall_back));
         }
@@ -120,7 +125,7 @@ fn xdp(
         }
         Choice::Forward | Choice::Keep(_) => {}
     }
-    Ok(match card.has_xdp {
+    Ok(match cards.iter().map(|card| card.has_xdp).min().flatten() {
         Some(true) => Finding::ok(with_remarks("the driver has native XDP, and Tidegate is not on it yet")),
         Some(false) => Finding::new(
             level,

@@ -1,6 +1,7 @@
 //! The checks of `tidegate doctor`: whether this node can run Tidegate, and what to do if not. They change nothing.
 
 mod api_server;
+mod host_routing;
 mod interfaces;
 mod netfilter;
 mod sysctls;
@@ -114,6 +115,10 @@ pub fn examine(options: &Options, will_be_prepared: bool) -> Result<Report> {
         );
     }
     netfilter::examine(&mut report, options.only);
+    if options.wants_host_routing() {
+        report
+            .add("host-routing", host_routing::examine(options, &topology).unwrap_or_else(Finding::unknown));
+    }
     api_server::examine(&mut report, options)?;
     Ok(report)
 }

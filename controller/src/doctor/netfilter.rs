@@ -31,8 +31,7 @@ pub fn examine(report: &mut Report, only: Option<Duty>) {
         "its rules are installed, and still serve whatever Tidegate does not",
         "once Tidegate is ready, stop kube-proxy and run `kube-proxy --cleanup`",
     ];
-    let is_kube_proxys =
-        |it: &Table| it.name == "kube-proxy" || it.chains.iter().any(|it| it == "KUBE-SERVICES");
+    let is_kube_proxys = |it: &Table| it.name == "kube-proxy" || it.chains.contains_key("KUBE-SERVICES");
     report.add("forward-policy", finding(|table| table.drops_forwarded, forward));
     report.add(
         "kube-proxy",

@@ -249,6 +249,7 @@ impl Metrics {
         {
             raise(&self.packets.with_label_values(&[path]), self.kernel.events(event)?);
         }
+        raise(&self.packets.with_label_values(&["host_routing"]), self.kernel.host_routed_packets()?);
         for &reason in DropReason::ALL {
             raise(&self.drops.with_label_values(&[reason.label()]), self.kernel.drops(reason)?);
         }

@@ -14,7 +14,8 @@ mod tcp;
 pub use open::{begin, forget, open};
 pub use quota::limit_rate;
 pub use related::{
-    Entered, could_clash, expects_reply, flags_at, has_moved, inherit, only_holds_port, was_sent_direct,
+    Entered, could_clash, expects_reply, flags_at, has_moved, inherit, marks_of, only_holds_port,
+    was_sent_direct,
 };
 use tidegate_common::progress::{FINISHED, REOPENING, SEEN};
 use tidegate_common::table::{self, Life, Words};

@@ -28,6 +28,14 @@ pub fn flags_at(side: u8, packet: &mut Packet) -> u16 {
     found.map_or(0, |it| it.record.view(|record| record.flags) | if it.is_reply { Flow::REPLY } else { 0 })
 }
 
+/// The marks of the packet's flow, unless it has none, or reuses the ends of one that has closed.
+#[inline(never)]
+pub fn marks_of(packet: &Packet) -> Option<u16> {
+    let found = store::find(&packet.key, packet.now)?;
+    (packet.kind != Kind::Opening || !found.life.is_closed())
+        .then(|| found.record.view(|record| record.marks))
+}
+
 /// Whether a hook has sent the packet on as a flow's, and expects its replies on `side`.
 #[inline(never)]
 pub fn expects_reply(side: u8, packet: &Packet) -> bool {

@@ -48,7 +48,7 @@ pub fn unwrap(skb: Skb, packet: &mut Packet, backend: &mut Backend) -> Result<Un
     (backend.address, backend.port) = (packet.key.tuple.destination, Port::from(header.port.get()));
     skb.remove_outer_headers(overhead)?;
     parse(skb, skb.ether_type(), packet).map_err(|_| DropReason::Malformed)?;
-    if !matches!(packet.key.protocol, protocol::TCP | protocol::UDP) || !packet.is_trackable() {
+    if !packet.is_tcp_or_udp() || !packet.is_trackable() {
         return Err(DropReason::Malformed);
     }
     count_slot(Event::Unwrapped as u8);

@@ -18,7 +18,7 @@ use crate::kernel::{argument, global};
 use crate::packet::{Packet, Part};
 use crate::parse::head::restate;
 use crate::wire::{Be16, Ipv4, Macs};
-use crate::{conntrack, forward, nat, route, route_cache};
+use crate::{conntrack, forward, nat, route};
 
 /// The fwmark of a packet that has been queued behind its announcement.
 const ANNOUNCED: u32 = u32::from_be_bytes(*b"tidd");
@@ -69,9 +69,12 @@ fn send_frame<const HEAD: u32, const MAY_LOOK_UP: bool>(
     let overhead = if chosen.needs_wrapping(packet) { wrapping::overhead(packet) } else { 0 };
     (packet.ttl > 1).then_some(())?;
     packet.length += overhead;
-    let exit = route_cache::aim(head, packet, flow)
-        .or_else(|| MAY_LOOK_UP.then(|| InterfaceIndex { id: aim_anew(head.context().cast(), packet, flow) }))
-        .filter(|&exit| exit != InterfaceIndex::NONE)?;
+    let exit = match forward::aim_by_cache(head, packet, flow) {
+        Some(exit) => exit as u32,
+        None => {
+            MAY_LOOK_UP.then(|| aim_anew(head.context().cast(), packet, flow)).filter(|&it| it != XDP_PASS)?
+        }
+    };
     packet.length -= overhead;
     chosen.note_sent(packet);
     let outcome = match MAY_LOOK_UP {
@@ -83,7 +86,7 @@ fn send_frame<const HEAD: u32, const MAY_LOOK_UP: bool>(
         return Some(XDP_DROP);
     }
     count(Event::ForwardedXdp);
-    Some(head.frame().send_by(exit))
+    Some(exit)
 }
 
 #[inline(always)]
@@ -113,11 +116,12 @@ fn change_apart<const HEAD: u32>(
 }
 
 global! {
-    /// Returns the exit's index.
+    /// Returns an [`Exit`](crate::upper::leave::Exit), or `XDP_PASS`.
     pub fn aim_anew(context: *mut xdp_md, packet: *const Packet, flow: *const Flow) -> u32 {
         let frame = Xdp::at(context);
-        let both = argument(packet).zip(argument(flow)).filter(|_| route::has_own_mac(frame, offset_of!(Macs, destination)));
-        both.map_or(InterfaceIndex::NONE, |(packet, flow)| forward::aim_by_route(frame, packet, flow)).id
+        let both = argument(packet).zip(argument(flow));
+        let both = both.filter(|(packet, _)| route::has_own_mac(frame, packet.device, offset_of!(Macs, destination)));
+        both.and_then(|(packet, flow)| forward::aim_by_route(frame, packet, flow)).map_or(XDP_PASS, |exit| exit as u32)
     }
 }
 

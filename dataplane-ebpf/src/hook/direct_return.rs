@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::xdp_action::XDP_PASS;
 use aya_ebpf::bindings::{__sk_buff, TC_ACT_REDIRECT, TC_ACT_SHOT, xdp_md};
 use bytemuck::Zeroable;
-use tidegate_common::{Backend, DropReason, Family, Flow, protocol, side};
+use tidegate_common::{Backend, DropReason, Family, Flow, InterfaceIndex, protocol, side};
 
 use super::uplink::{is_for_node, parses};
 use super::verdict::{drop_packet, pass, return_code};
@@ -22,16 +22,16 @@ use crate::wire::ethernet;
 
 global! {
     /// Returns the action, or [`MISS`] for the handler. With `has_no_flow`, the flow cache has looked for one.
-    pub fn dsr_in_xdp(context: *mut xdp_md, has_no_flow: u32) -> i32 {
-        let (frame, has_no_flow) = (Xdp::at(context), has_no_flow != 0);
+    pub fn dsr_in_xdp(context: *mut xdp_md, device: u32, has_no_flow: u32) -> i32 {
+        let (frame, device, has_no_flow) = (Xdp::at(context), InterfaceIndex { id: device }, has_no_flow != 0);
         let Some((family, protocol)) = Head::of(frame).and_then(|head| kind_of(head, head.load(ethernet::TYPE_OFFSET).ok()?)) else {
             return MISS;
         };
         match (family, protocol) {
-            (Family::V4, protocol::TCP) => in_xdp::<TCP4>(frame, has_no_flow),
-            (Family::V4, protocol::UDP) => in_xdp::<UDP4>(frame, has_no_flow),
-            (Family::V6, protocol::TCP) => in_xdp::<TCP6>(frame, has_no_flow),
-            (Family::V6, protocol::UDP) => in_xdp::<UDP6>(frame, has_no_flow),
+            (Family::V4, protocol::TCP) => in_xdp::<TCP4>(frame, device, has_no_flow),
+            (Family::V4, protocol::UDP) => in_xdp::<UDP4>(frame, device, has_no_flow),
+            (Family::V6, protocol::TCP) => in_xdp::<TCP6>(frame, device, has_no_flow),
+            (Family::V6, protocol::UDP) => in_xdp::<UDP6>(frame, device, has_no_flow),
             (_, protocol::SCTP) => MISS,
             _ => XDP_PASS as i32,
         }
@@ -40,9 +40,9 @@ global! {
 
 /// Like the flow cache, it takes only plain packets. tc has the rest.
 #[inline(never)]
-fn in_xdp<const HEAD: u32>(frame: Xdp, has_no_flow: bool) -> i32 {
+fn in_xdp<const HEAD: u32>(frame: Xdp, device: InterfaceIndex, has_no_flow: bool) -> i32 {
     let action = with_workspace(0, |packet, flow| {
-        (packet.key.side, packet.device) = (side::IN, frame.interface());
+        (packet.key.side, packet.device) = (side::IN, device);
         let Some(head) = parse_as::<_, HEAD>(frame, packet) else { return Some(XDP_PASS) };
         // The flow cache does not look for a SYN's flow.
         if (!has_no_flow || packet.kind == Kind::Opening) && conntrack::has_flow(packet) {
@@ -91,7 +91,7 @@ fn in_tc(
         }
     } else {
         let found = if has_no_flow { Found::Nothing } else { conntrack::peek(packet, flow) };
-        if !is_tcp_or_udp(packet) || matches!(found, Found::Known | Found::Foreign) {
+        if !packet.is_tcp_or_udp() || matches!(found, Found::Known | Found::Foreign) {
             return Ok(None);
         }
         // A backend may have a frontend's address and port, so this comes first for all but a SYN.
@@ -125,9 +125,4 @@ fn in_tc(
     pass(skb, packet, flow)?;
     packet.key.tuple = flow.rewritten;
     Ok(receive::deliver(skb, packet, flow)?.or(Some(Action::Pass)))
-}
-
-#[inline(always)]
-fn is_tcp_or_udp(packet: &Packet) -> bool {
-    matches!(packet.key.protocol, protocol::TCP | protocol::UDP)
 }

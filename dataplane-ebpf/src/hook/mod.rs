@@ -2,6 +2,7 @@
 //! count.
 
 mod direct_return;
+mod host_routed;
 mod pod;
 mod uplink;
 mod verdict;
@@ -13,13 +14,15 @@ use aya_ebpf::programs::{TcContext, XdpContext};
 use tidegate_common::{DropReason, Flow, InterfaceIndex, Settings, side};
 
 use self::direct_return::{dsr_in_tc, dsr_in_xdp};
-use self::verdict::{REFUSAL, drop_packet, report, return_code};
+use self::verdict::{REFUSAL, ROUTED_REFUSAL, drop_packet, report, return_code};
 use crate::action::Action;
-use crate::flow_cache::{self, MISS, NO_FLOW};
+use crate::flow_cache::{self, MISS, NO_FLOW, ROUTE};
 use crate::kernel::frame::{Frame, Skb, Xdp};
 use crate::kernel::maps::with_workspace;
 use crate::kernel::{dsr, is_set};
 use crate::packet::{Judged, Packet};
+use crate::upper::arrive;
+use crate::upper::leave::{self, Exit};
 use crate::{dns, observe};
 
 #[xdp]
@@ -27,11 +30,10 @@ pub fn uplink_xdp(context: XdpContext) -> u32 {
     in_driver(Xdp::new(&context))
 }
 
-/// For drivers that take a jumbo frame in several buffers. Such a frame is left to tc.
+/// For drivers that take a jumbo frame in several buffers.
 #[xdp(frags)]
 pub fn uplink_xdp_mb(context: XdpContext) -> u32 {
-    let frame = Xdp::new(&context);
-    if frame.is_in_one_buffer() { in_driver(frame) } else { XDP_PASS }
+    in_driver(Xdp::new(&context))
 }
 
 /// Passes every frame. It stays attached where detaching would reset the card.
@@ -40,12 +42,25 @@ pub fn uplink_xdp_idle(_: XdpContext) -> u32 {
     XDP_PASS
 }
 
-/// With two callers, its closures would become functions, for whose frames Linux 6.1 has no stack left.
 #[inline(always)]
 fn in_driver(frame: Xdp) -> u32 {
-    let mut action = flow_cache::in_xdp(frame);
+    let device = arrive::open(frame);
+    if device == InterfaceIndex::NONE {
+        return XDP_PASS;
+    }
+    match as_on(device, frame) {
+        XDP_PASS if device != frame.interface() => arrive::pass(frame),
+        action if action == Exit::Noted as u32 => leave::finish(frame),
+        action => action,
+    }
+}
+
+/// With two callers, its closures would become functions, for whose frames Linux 6.1 has no stack left.
+#[inline(always)]
+fn as_on(device: InterfaceIndex, frame: Xdp) -> u32 {
+    let mut action = flow_cache::in_xdp(frame, device);
     if action >= NO_FLOW && dsr::is_on() {
-        action = dsr_in_xdp(frame.context().cast(), (action == NO_FLOW).into());
+        action = dsr_in_xdp(frame.context().cast(), device.id, (action == NO_FLOW).into());
     }
     if action < NO_FLOW {
         return action as u32;
@@ -54,7 +69,7 @@ fn in_driver(frame: Xdp) -> u32 {
         0,
         #[inline(always)]
         |packet, flow| {
-            (packet.key.side, packet.device) = (side::IN, frame.interface());
+            (packet.key.side, packet.device) = (side::IN, device);
             match uplink::in_xdp(frame, packet, flow) {
                 // Only tc can turn the packet into a refusal.
                 Ok(Action::Pass) | Err(DropReason::NoBackend) => XDP_PASS,
@@ -72,7 +87,11 @@ fn in_driver(frame: Xdp) -> u32 {
 
 #[classifier]
 pub fn uplink_ingress(context: TcContext) -> i32 {
-    at_uplink::<{ side::IN }>(Skb::new(&context), uplink::ingress)
+    let skb = Skb::new(&context);
+    match if is_set(Settings::HOST_ROUTING) { host_routed::from_uplink(skb) } else { MISS } {
+        MISS => at_uplink::<{ side::IN }>(skb, uplink::ingress),
+        action => action,
+    }
 }
 
 #[classifier]
@@ -83,11 +102,14 @@ pub fn uplink_egress(context: TcContext) -> i32 {
 #[classifier]
 pub fn from_pod(context: TcContext) -> i32 {
     let skb = Skb::new(&context);
-    if is_set(Settings::REJECT_DENIED) && skb.fwmark() == REFUSAL {
-        skb.set_fwmark(0);
-        return TC_ACT_UNSPEC;
-    }
-    at_pod::<{ side::IN }>(skb, pod::from)
+    let action = match if is_set(Settings::REJECT_DENIED) { skb.fwmark() } else { 0 } {
+        refusal @ (REFUSAL | ROUTED_REFUSAL) => {
+            skb.set_fwmark(0);
+            if refusal == REFUSAL { TC_ACT_UNSPEC } else { ROUTE }
+        }
+        _ => at_pod::<{ side::IN }>(skb, pod::from),
+    };
+    if is_set(Settings::HOST_ROUTING) && action == ROUTE { host_routed::from_pod(skb) } else { action }
 }
 
 #[classifier]

@@ -7,12 +7,13 @@ use super::verdict::pass;
 use crate::action::Action;
 use crate::conntrack::{self, Entered, Found};
 use crate::dsr::wrapping;
+use crate::flow_cache::ROUTE;
 use crate::kernel::dsr;
 use crate::kernel::frame::{Frame, Skb};
 use crate::kernel::maps::{FIRST_VETHS, POLICY_PODS, Table};
 use crate::packet::Packet;
 use crate::parse::parse;
-use crate::{forward, nat, observe, older, policy, route, service};
+use crate::{forward, host_routing, nat, observe, older, policy, route, service};
 
 /// Source check, Service DNAT, egress policy.
 #[inline(always)]
@@ -39,13 +40,15 @@ pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Result<Action, Dr
         policy::decide(packet, flow)?;
         if packet.is_trackable() {
             conntrack::limit_rate(packet)?;
+            host_routing::consider(skb, packet, flow);
             conntrack::open(skb, packet, flow)?;
         }
     }
     if forward::returns_by_node(flow.flags) {
         forward::address_to_node(skb)?;
     }
-    let_through(skb, packet, flow)
+    let action = let_through(skb, packet, flow)?;
+    Ok(if host_routing::applies(flow.marks) { Action::Redirect(ROUTE) } else { action })
 }
 
 /// Ingress policy, SNAT, reverse DNAT.
@@ -62,6 +65,9 @@ pub fn to(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Result<Action, Drop
         }
         if skb.is_from_node() && !flow.has(Flow::REPLY) {
             flow.flags |= Flow::EXEMPT;
+        }
+        if host_routing::has_brought(skb) {
+            flow.marks |= Flow::HOST_ROUTED;
         }
         let entered = conntrack::inherit(packet, flow);
         older::flag_candidate(packet, flow);

@@ -16,7 +16,7 @@ use crate::packet::{Kind, Packet};
 use crate::parse::parse;
 use crate::route::{has_mac, has_own_mac};
 use crate::wire::{Be16, Macs, ethernet};
-use crate::{forward, host_dnat, nat, older, route, service};
+use crate::{forward, host_dnat, host_routing, nat, older, route, service};
 
 /// Forwards direct flows. Any other packet meets [`ingress`] next, which finds the backend chosen here.
 #[inline(always)]
@@ -30,7 +30,7 @@ pub fn in_xdp(frame: Xdp, packet: &mut Packet, flow: &mut Flow) -> Result<Action
         Found::Known if packet.kind == Kind::Opening => return Ok(Action::Pass),
         Found::Known => {}
         Found::Foreign => return Ok(Action::Pass),
-        _ if !has_own_mac(frame, offset_of!(Macs, destination)) => return Ok(Action::Pass),
+        _ if !has_own_mac(frame, packet.device, offset_of!(Macs, destination)) => return Ok(Action::Pass),
         // tc may hand it to `lo`.
         _ if route::is_reply_encrypted(packet) => return Ok(Action::Pass),
         _ => admit(frame, packet, flow)?,
@@ -132,7 +132,10 @@ fn plan_exit(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<bool, DropRea
                 return Ok(false);
             }
             // The frames of a macvlan on this device leave here, and their replies never come in.
-            if !is_on_loopback(skb) && packet.has_ethernet() && !has_own_mac(skb, offset_of!(Macs, source)) {
+            if !is_on_loopback(skb)
+                && packet.has_ethernet()
+                && !has_own_mac(skb, skb.interface(), offset_of!(Macs, source))
+            {
                 return Ok(false);
             }
             service::balance(skb, packet, flow)?;
@@ -143,7 +146,7 @@ fn plan_exit(skb: Skb, packet: &Packet, flow: &mut Flow) -> Result<bool, DropRea
                 // The reply leaves by `lo` too.
                 flow.partner_side = side::OUT;
             }
-            Ok(conntrack::could_clash(skb, packet, flow))
+            Ok(conntrack::could_clash(skb, packet, flow) || host_routing::must_keep_out(skb, packet))
         }
     }
 }

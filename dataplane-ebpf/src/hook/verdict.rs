@@ -9,11 +9,13 @@ use crate::kernel::frame::{Frame, Skb};
 use crate::kernel::maps::{count, count_drop};
 use crate::kernel::{argument, global, padded_label};
 use crate::packet::Packet;
-use crate::{host_dnat, nat, reject};
+use crate::{host_dnat, host_routing, nat, reject};
 
 /// The packet's fwmark on a refusal from `to_pod`, which enters the node as if the pod had sent it. No pod can
 /// forge it: a packet loses its fwmark when it leaves a network namespace.
 pub const REFUSAL: u32 = u32::from_be_bytes(*b"tide");
+/// The same, of a host-routed packet. netfilter would call it invalid.
+pub const ROUTED_REFUSAL: u32 = REFUSAL + 1;
 
 #[inline(always)]
 pub fn return_code(result: Result<Action, DropReason>, packet: &mut Packet) -> i32 {
@@ -47,7 +49,7 @@ fn drop_and_answer(skb: Skb, packet: &Packet) -> i32 {
     }
     match (packet.key.side, packet.pod) {
         (side::IN, InterfaceIndex::NONE) => skb.leave_by(skb.interface()),
-        (side::IN, _) => skb.return_to_pod(),
+        (side::IN, _) => skb.enter_pod(skb.interface()),
         (_, InterfaceIndex::NONE) if skb.interface() != InterfaceIndex::LOOPBACK => {
             skb.arrive_on(skb.interface())
         }
@@ -62,7 +64,7 @@ fn drop_and_answer(skb: Skb, packet: &Packet) -> i32 {
             }
         }
         _ => {
-            skb.set_fwmark(REFUSAL);
+            skb.set_fwmark(if host_routing::has_brought(skb) { ROUTED_REFUSAL } else { REFUSAL });
             skb.arrive_on(skb.interface());
         }
     }
@@ -74,7 +76,9 @@ fn drop_and_answer(skb: Skb, packet: &Packet) -> i32 {
 pub fn pass(skb: Skb, packet: &Packet, flow: &Flow) -> Result<Action, DropReason> {
     if flow.has(Flow::TRANSLATED) {
         nat::rewrite(skb, packet, &flow.rewritten, false)?;
-        count(Event::Translated);
+        if !host_routing::applies(flow.marks) {
+            count(Event::Translated);
+        }
     }
     if flow.has(Flow::REPLY) && flow.has(Flow::REPLY_BY_LOOPBACK) {
         return host_dnat::send_to_loopback(skb, packet);

@@ -7,6 +7,7 @@ use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
 use bytemuck::{Pod, Zeroable};
+use tidegate_common::host_routing::RoutedPod;
 use tidegate_common::routing::{Bridge, Covered, NextHop};
 use tidegate_common::*;
 
@@ -14,7 +15,7 @@ use super::is_set;
 use crate::packet::Packet;
 
 /// Takes memory as it fills.
-type Hash<K, V, const CAPACITY: usize> = HashMap<K, V, CAPACITY, { BPF_F_NO_PREALLOC as usize }>;
+pub(super) type Hash<K, V, const CAPACITY: usize> = HashMap<K, V, CAPACITY, { BPF_F_NO_PREALLOC as usize }>;
 
 // Written by the controller.
 #[btf_map(name = "frontends")]
@@ -69,6 +70,8 @@ pub static BRIDGE_PORTS: Hash<InterfaceIndex, Bridge, { maps::BRIDGE_PORTS.capac
 pub static FIRST_VETHS: Hash<InterfaceIndex, Bridge, { maps::FIRST_VETHS.capacity }> = Hash::new();
 #[btf_map(name = "bridged_pods")]
 pub static BRIDGED_PODS: Hash<Address, Present, { maps::BRIDGED_PODS.capacity }> = Hash::new();
+#[btf_map(name = "routed_pods")]
+pub static ROUTED_PODS: Hash<Address, RoutedPod, { maps::ROUTED_PODS.capacity }> = Hash::new();
 
 /// A map that evicts its oldest entries. While it is resized, hooks with old programs know only the outgoing map,
 /// so new programs write to both and read from either. Otherwise the verifier removes that code.

@@ -8,6 +8,7 @@ pub mod maps;
 pub mod paths;
 pub mod stack;
 pub mod table;
+pub mod upper;
 
 use core::ffi::c_void;
 use core::intrinsics::{AtomicOrdering, atomic_cxchg, atomic_xchg};

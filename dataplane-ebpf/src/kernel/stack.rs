@@ -7,7 +7,8 @@ use aya_ebpf::bindings::{
 use aya_ebpf::helpers;
 use bytemuck::{Pod, Zeroable};
 use tidegate_common::routing::metric;
-use tidegate_common::{Address, FlowKey, InterfaceIndex, Tuple, protocol};
+use tidegate_common::upper::{Upper, kind};
+use tidegate_common::{Address, Family, FlowKey, InterfaceIndex, Tuple, protocol};
 
 use super::frame::{Frame, Skb};
 use super::{argument, argument_mut, global};
@@ -99,6 +100,28 @@ impl Route {
         if self.interface == exit { reach } else { Reach::NotForwarded }
     }
 
+    /// Finds where the node would send a tunnel's own packet of `length` bytes.
+    #[inline(always)]
+    pub fn find_underlay(&mut self, frame: impl Frame, tunnel: &Upper, length: u16) -> Reach {
+        let is_ipv6 = tunnel.remote.family() == Family::V6;
+        let is_bound = tunnel.lower != InterfaceIndex::NONE;
+        self.set_ends(is_ipv6, &tunnel.local, &tunnel.remote);
+        self.protocol = if tunnel.kind == kind::IPIP { protocol::IPIP } else { protocol::UDP };
+        (self.destination_port, self.length_then_mtu) = (Be16::new(tunnel.port), length);
+        // Routing rules see the node's own packets come from `lo`.
+        self.interface = if is_bound { tunnel.lower } else { InterfaceIndex::LOOPBACK };
+        let reach = self.look_up(frame, if is_bound { BPF_FIB_LOOKUP_OUTPUT } else { 0 });
+        if is_bound && self.interface != tunnel.lower { Reach::NotForwarded } else { reach }
+    }
+
+    #[inline(always)]
+    fn set_ends(&mut self, is_ipv6: bool, source: &Address, destination: &Address) {
+        let words =
+            |address: &Address| if is_ipv6 { *address.words() } else { [address.words()[3], 0, 0, 0] };
+        self.family = if is_ipv6 { AF_INET6 } else { AF_INET };
+        (self.source, self.destination_then_next_hop) = (words(source), words(destination));
+    }
+
     #[inline(always)]
     fn describe(&mut self, packet: &Packet, tuple: &Tuple, length: u16) {
         describe_route(self, packet, tuple, length.into());
@@ -106,20 +129,15 @@ impl Route {
 
     #[inline(always)]
     fn fill(&mut self, packet: &Packet, tuple: &Tuple, length: u16) {
-        let words = |address: &Address| {
-            if packet.is_ipv6() { *address.words() } else { [address.words()[3], 0, 0, 0] }
-        };
         let [first, second] = packet.class_bytes;
         let class = if packet.is_ipv6() { [first & 0x0f, second & 0xf0, 0, 0] } else { [second, 0, 0, 0] };
-        self.family = if packet.is_ipv6() { AF_INET6 } else { AF_INET };
+        self.set_ends(packet.is_ipv6(), &tuple.source, &tuple.destination);
         self.protocol = packet.key.protocol;
         self.source_port = tuple.source_port.into();
         self.destination_port = tuple.destination_port.into();
         self.length_then_mtu = length;
         self.interface = packet.device;
         self.class_then_metric = u32::from_ne_bytes(class);
-        self.source = words(&tuple.source);
-        self.destination_then_next_hop = words(&tuple.destination);
     }
 
     #[inline(always)]

@@ -13,7 +13,8 @@ use self::sharing::Share;
 use self::xdp::{Choice, Situation, XdpMode};
 use crate::bpf::{self, Hook, Hooks, Programs, Standing, XdpProgram};
 use crate::host::tc::Changes;
-use crate::host::{Card, Device, Role, accept_local_sources, identity_of};
+use crate::host::{Card, Device, Redirects, Role, accept_local_sources, identity_of};
+use crate::sys::tcx_links;
 
 pub struct Attached {
     /// As it was when it was hooked.
@@ -21,6 +22,8 @@ pub struct Attached {
     share: Share,
     /// Only an uplink has one.
     xdp: Option<Choice>,
+    /// Known if it forwards in XDP.
+    redirects: Option<Redirects>,
 }
 
 impl Attached {
@@ -58,9 +61,8 @@ impl Attached {
     }
 
     fn fits(&self, device: &Device) -> bool {
-        let details = |it: &Device| (it.carries_vlans, it.mtu);
         self.has_role_of(device)
-            && details(&self.device) == details(device)
+            && (&self.device.stacking, self.device.mtu) == (&device.stacking, device.mtu)
             && self.device.name == device.name
             && (device.role != Role::Pod || self.device.identity.has_name_and_mac_of(&device.identity))
     }
@@ -139,11 +141,24 @@ impl Attacher {
         self.attached.remove(&index)
     }
 
-    /// A veth with an XDP program takes redirected frames. Of other drivers that is not known.
-    pub fn xdp_targets(&self, devices: &BTreeMap<InterfaceIndex, Device>) -> BTreeSet<InterfaceIndex> {
-        let is_target =
-            |index, device: &Device| device.is_veth && self.get(index).is_some_and(Attached::has_xdp);
-        devices.iter().filter(|&(&index, device)| is_target(index, device)).map(|(&index, _)| index).collect()
+    /// The devices that XDP may redirect to, with their flags.
+    pub fn xdp_targets(&self) -> BTreeMap<InterfaceIndex, u16> {
+        Redirects::targets(
+            &self.attached.iter().filter_map(|(&index, it)| Some((index, it.redirects?))).collect(),
+        )
+    }
+
+    /// Whether this process's programs are on all the tc hooks that the device's role calls for.
+    pub fn has_all_hooks(&self, index: InterfaceIndex) -> bool {
+        self.get(index).is_some_and(|attached| !attached.is_partial())
+    }
+
+    /// Whether another owner's tcx program may be on a device that has ours.
+    pub fn has_company(&self, index: InterfaceIndex) -> bool {
+        let ours = usize::from(!self.needs_qdisc());
+        [false, true]
+            .into_iter()
+            .any(|is_egress| tcx_links(index, is_egress).is_ok_and(|all| all.len() > ours))
     }
 
     /// Returns what failed, which the next call tries again, and what cannot be shared. It fails itself only if
@@ -275,7 +290,8 @@ impl Attacher {
             Role::Uplink => Some(self.attach_xdp(index, device, is_first_look)?),
             _ => None,
         };
-        let attached = Attached { device: device.clone(), share, xdp };
+        let mut attached = Attached { device: device.clone(), share, xdp, redirects: None };
+        attached.redirects = attached.has_xdp().then(|| Redirects::of(index));
         match (attached.without_xdp(), device.role) {
             _ if !attached.has_tc() => {}
             (_, Role::Pod | Role::Loopback) => tracing::debug!("hooked {}", device.name),
@@ -296,14 +312,14 @@ impl Attacher {
     }
 
     fn attach_xdp(&mut self, index: InterfaceIndex, device: &Device, is_first_look: bool) -> Result<Choice> {
-        let (card, is_attached) = (&Card::of(index), self.hooks.has_xdp(index));
+        let (cards, is_attached) = (&Card::all_behind(index), self.hooks.has_xdp(index));
         let Self { mode, node_has_pods, .. } = *self;
-        let situation = Situation { mode, device, card, is_attached, is_first_look, node_has_pods };
+        let situation = Situation { mode, device, cards, is_attached, is_first_look, node_has_pods };
         let mut choice = situation.choose();
         let program = match choice {
             Choice::Detach(_) => None,
             Choice::Idle(_) => Some(XdpProgram::Idle),
-            _ if card.has_multi_buffer => Some(XdpProgram::MultiBuffer),
+            _ if cards.iter().all(|card| card.has_multi_buffer) => Some(XdpProgram::MultiBuffer),
             _ => Some(XdpProgram::SingleBuffer),
         };
         if let Some(Err(error)) =

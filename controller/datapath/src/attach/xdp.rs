@@ -10,16 +10,25 @@ pub enum XdpMode {
     /// Where it is known to forward and to leave other traffic no worse, and tc elsewhere
     #[default]
     Auto,
-    /// On each uplink that is named or has a default route or the Node's address, or fail
+    /// On each uplink that is named or has a default route or the Node's address, or fail; elsewhere as auto
     Native,
     /// Never
     Off,
 }
 
+impl XdpMode {
+    fn on(self, device: &Device) -> Self {
+        let leads_out = device.is_primary || device.stacking.carries_primary;
+        if self == Self::Native && !leads_out { Self::Auto } else { self }
+    }
+}
+
+#[derive(Clone, Copy)]
 pub struct Situation<'a> {
     pub mode: XdpMode,
     pub device: &'a Device,
-    pub card: &'a Card,
+    /// The device itself, or a bond's members.
+    pub cards: &'a [Card],
     /// A program of ours is there, perhaps an earlier agent's.
     pub is_attached: bool,
     /// The agent has just started, or the device has just got its role.
@@ -27,8 +36,8 @@ pub struct Situation<'a> {
     pub node_has_pods: bool,
 }
 
-/// Each text says why.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// From the best to the worst. Each text says why.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Choice {
     Forward,
     /// The program that is there goes on forwarding at a cost, since detaching it would drop the link.
@@ -39,27 +48,35 @@ pub enum Choice {
 }
 
 impl Situation<'_> {
+    /// One program runs on all of a bond's members, so the least suited one decides.
     pub fn choose(&self) -> Choice {
-        let Self { mode, device, card, .. } = *self;
-        if mode == XdpMode::Off {
+        if self.mode == XdpMode::Off {
             return Choice::Detach("--xdp off".into());
         }
-        let (useless, cost) = (self.why_useless(), self.cost());
+        let situation = Self { mode: self.mode.on(self.device), ..*self };
+        let choices = self.cards.iter().map(|card| situation.choose_for(card));
+        choices.max().unwrap_or(Choice::Detach("the bond has no members".into()))
+    }
+
+    fn choose_for(&self, card: &Card) -> Choice {
+        let Self { mode, device, .. } = *self;
+        let (useless, cost) = (self.why_useless(card), self.cost(card));
         if let Some(limit) = card.loses_frames_above().filter(|&limit| device.mtu > limit) {
             return Choice::Detach(
                 useless.unwrap_or(format!("the driver would lose frames, at an MTU above {limit}")),
             );
         }
         let insist = |reason: &str| format!("{reason}; {INSIST}");
-        let for_vlans = (mode == XdpMode::Auto && device.carries_vlans)
-            .then(|| insist("it carries VLANs, whose tags the device may hide from XDP"));
+        let for_vlans = (mode == XdpMode::Auto && device.stacking.hides_vlans).then(|| {
+            insist("it carries VLANs, and hides their tags from XDP until `ethtool -K NIC rxvlan off`")
+        });
         let objection = useless.clone().or(cost.as_deref().map(insist));
         if !self.is_attached {
-            let objection = objection.or(for_vlans).or_else(|| self.why_not_now().map(insist));
+            let objection = objection.or(for_vlans).or_else(|| self.why_not_now(card).map(insist));
             return objection.map_or(Choice::Forward, Choice::Detach);
         }
         match (objection, useless.or(for_vlans), cost) {
-            (Some(reason), ..) if mode == XdpMode::Native || self.why_not_now().is_none() => {
+            (Some(reason), ..) if mode == XdpMode::Native || self.why_not_now(card).is_none() => {
                 Choice::Detach(reason)
             }
             (_, Some(reason), _) => {
@@ -74,28 +91,30 @@ impl Situation<'_> {
 
     /// Whether `--xdp native` fails without XDP here.
     pub fn is_required(&self) -> bool {
-        self.mode == XdpMode::Native && self.device.is_primary && !self.card.is_bond()
+        let device = self.device;
+        // Some of a bond's modes rule XDP out.
+        self.mode.on(device) == XdpMode::Native && !device.is_bond() && device.stacking.carrier.is_none()
     }
 
-    fn why_useless(&self) -> Option<String> {
+    fn why_useless(&self, card: &Card) -> Option<String> {
+        let stacking = &self.device.stacking;
         let reason = match self.mode {
             _ if self.device.bridge.is_some() => "it is a port of a bridge",
-            _ if !self.device.is_primary => {
-                "it has neither a default route nor the Node's address, and --uplink does not name it"
+            _ if stacking.carrier.is_some() => "it is a VLAN, whose frames meet XDP on its carrier if at all",
+            _ if !self.device.is_primary && !stacking.is_routed => {
+                "it has neither an address nor a route, and --uplink does not name it"
             }
-            _ if self.card.is_bond() => "a bond runs XDP on its members, where it would forward nothing",
             XdpMode::Native => return None,
             _ if self.device.is_veth => "a veth forwards XDP frames only if its far end was prepared",
-            _ if !self.device.is_physical => "it is not a physical device",
-            _ if self.card.has_xdp == Some(false) => "the driver has no native XDP",
+            _ if !stacking.is_physical => "it is not a physical device",
+            _ if card.has_xdp == Some(false) => "the driver has no native XDP",
             _ => return None,
         };
         Some(reason.into())
     }
 
     /// What a program would cost for as long as it is attached.
-    fn cost(&self) -> Option<String> {
-        let card = self.card;
+    fn cost(&self, card: &Card) -> Option<String> {
         let Some(driver) = card.driver() else {
             let unknown =
                 format!("it is not known what XDP costs other traffic with the driver {}", card.driver_name);
@@ -115,8 +134,8 @@ impl Situation<'_> {
     }
 
     /// Why `auto` may neither attach nor detach at this moment.
-    fn why_not_now(&self) -> Option<&'static str> {
-        let keeps_link = self.device.is_veth || self.card.driver().is_some_and(|driver| driver.keeps_link);
+    fn why_not_now(&self, card: &Card) -> Option<&'static str> {
+        let keeps_link = self.device.is_veth || card.driver().is_some_and(|driver| driver.keeps_link);
         if self.mode != XdpMode::Auto {
             None
         } else if self.node_has_pods && !keeps_link {
@@ -167,7 +186,8 @@ mod tests {
     #[track_caller]
     fn assert_choice(case: &Case, kind: &str, part: &str) {
         let Case { mode, ref device, ref card, is_attached, is_first_look, node_has_pods } = *case;
-        let choice = Situation { mode, device, card, is_attached, is_first_look, node_has_pods }.choose();
+        let cards = std::slice::from_ref(card);
+        let choice = Situation { mode, device, cards, is_attached, is_first_look, node_has_pods }.choose();
         let choice = format!("{choice:?}");
         assert!(choice.starts_with(kind) && choice.contains(part), "{choice}");
     }
@@ -199,12 +219,34 @@ mod tests {
     }
 
     #[test]
-    fn a_vlan_neither_attaches_nor_detaches() {
+    fn a_hidden_vlan_neither_attaches_nor_detaches() {
         let mut case = Case { is_first_look: false, ..at_boot("ice", true) };
         assert_choice(&case, "Detach", "running link");
-        (case.is_attached, case.device.carries_vlans) = (true, true);
+        (case.is_attached, case.device.stacking.hides_vlans) = (true, true);
         assert_choice(&case, "Idle", "VLANs");
         assert_choice(&Case { is_first_look: true, ..case }, "Idle", "VLANs");
+    }
+
+    #[test]
+    fn the_least_suited_member_decides_for_a_bond() {
+        let choose = |drivers: &[&str]| {
+            let cards = &Vec::from_iter(drivers.iter().map(|driver| at_boot(driver, true).card));
+            let (mode, device) = (XdpMode::Auto, &example_card());
+            Situation { mode, device, cards, is_attached: false, is_first_look: true, node_has_pods: false }
+                .choose()
+        };
+        assert_eq!(choose(&["ice", "i40e"]), Choice::Forward);
+        assert_eq!(choose(&["ice", "bnxt_en", "ice"]), choose(&["bnxt_en"]));
+        assert!(matches!((choose(&["bnxt_en"]), choose(&[])), (Choice::Detach(_), Choice::Detach(_))));
+    }
+
+    #[test]
+    fn native_insists_only_on_the_ways_out() {
+        let mut second = Case { mode: XdpMode::Native, ..at_boot("bnxt_en", true) };
+        (second.device.is_primary, second.device.stacking.is_routed) = (false, true);
+        assert_choice(&second, "Detach", "every restart");
+        second.device.stacking.carries_primary = true;
+        assert_choice(&second, "Forward", "");
     }
 
     #[test]

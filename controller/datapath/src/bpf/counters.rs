@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use bytemuck::{bytes_of, pod_read_unaligned};
 use tidegate_common::table::Eviction;
-use tidegate_common::{DropReason, Event, RuleId, RuleTraffic, dns, dsr, maps, paths};
+use tidegate_common::{DropReason, Event, RuleId, RuleTraffic, dns, dsr, host_routing, maps, paths};
 
 use super::{RawMap, check_layout, pins};
 
@@ -52,6 +52,10 @@ impl Counters {
 
     pub fn dsr_packets(&self, event: dsr::Event) -> io::Result<u64> {
         sum_over_cpus(&self.events, event as u32)
+    }
+
+    pub fn host_routed_packets(&self) -> io::Result<u64> {
+        sum_over_cpus(&self.events, host_routing::PACKETS.into())
     }
 
     /// The connections that found no room in `paths`.

@@ -10,7 +10,7 @@ use tidegate_common::Settings;
 use tidegate_common::maps::Map;
 
 use super::Capacity;
-use crate::host::read_sysctl;
+use crate::host::local_ports;
 
 /// How long XDP may go on using a next hop after the route or the neighbour has changed.
 pub const ROUTE_CACHE_LIFE: Duration = Duration::from_millis(333);
@@ -45,8 +45,7 @@ impl Recipe {
 pub fn host_dnat_ports(all: RangeInclusive<u16>) -> RangeInclusive<u16> {
     const FEWEST: u16 = 1024;
     const FIRST_NODE_PORT: u16 = 30_000;
-    let ephemeral = read_sysctl("net.ipv4.ip_local_port_range").ok();
-    let ephemeral = ephemeral.and_then(|range| range.split_whitespace().next()?.parse::<u16>().ok());
+    let ephemeral = local_ports().map(|[first, _]| first);
     let bound =
         ephemeral.into_iter().chain([FIRST_NODE_PORT]).find(|it| it.saturating_sub(*all.start()) >= FEWEST);
     *all.start()..=bound.map_or(*all.end(), |bound| (bound - 1).min(*all.end()))

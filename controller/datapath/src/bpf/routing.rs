@@ -2,17 +2,19 @@
 //! ones, and fills them before its programs get a hook.
 
 use std::collections::BTreeMap;
+use std::convert::identity;
 
 use anyhow::{Context, Result};
 use aya::maps::lpm_trie::Key;
 use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError};
-use bytemuck::cast;
-use tidegate_common::routing::{Bridge, NextHop};
-use tidegate_common::{Address, InterfaceIndex, NetworkKey, maps};
+use bytemuck::{Pod, cast};
+use tidegate_common::routing::NextHop;
+use tidegate_common::{Address, NetworkKey, maps};
 
 use super::Programs;
 use super::object::no_such;
 use crate::host::RoutingTables;
+use crate::sys::Plain;
 
 /// The next hops that XDP sends to. The programs need the map for as long as more of them may load.
 pub struct NextHops(HashMap<MapData, [u8; size_of::<NextHop>()], u32>);
@@ -60,31 +62,51 @@ impl Programs {
                 None => trie.remove(&key),
             }
         });
-        let by_device = |map: &mut Map, device: InterfaceIndex, other: Option<Bridge>| {
-            let mut map = HashMap::<_, u32, [u8; 12]>::try_from(map)?;
-            match other {
-                Some(other) => map.insert(device.id, cast::<_, [u8; 12]>(other), 0),
-                None => map.remove(&device.id),
-            }
-        };
-        let ports =
-            self.update(maps::BRIDGE_PORTS.name, &mut written.bridge_ports, &desired.bridge_ports, by_device);
-        let veths =
-            self.update(maps::FIRST_VETHS.name, &mut written.first_veths, &desired.first_veths, by_device);
-        let pods = self.update(
-            maps::BRIDGED_PODS.name,
-            &mut written.bridged_pods,
-            &desired.bridged_pods,
-            |map, pod, value| {
-                let (mut map, key) = (HashMap::<_, [u8; 16], u32>::try_from(map)?, Address::from(pod).octets);
-                if value.is_some() { map.insert(key, 0, 0) } else { map.remove(&key) }
-            },
-        );
-        if written.hazards != desired.hazards {
-            Array::try_from(self.map(maps::HAZARDS.name)?)?.set(0, desired.hazards, 0)?;
-            written.hazards = desired.hazards;
+        let (old, new) = (written, desired);
+        let outcomes = [
+            encrypted,
+            sources,
+            self.update_hash(maps::BRIDGE_PORTS.name, &mut old.bridge_ports, &new.bridge_ports, identity),
+            self.update_hash(maps::FIRST_VETHS.name, &mut old.first_veths, &new.first_veths, identity),
+            self.update_hash(
+                maps::BRIDGED_PODS.name,
+                &mut old.bridged_pods,
+                &new.bridged_pods,
+                Address::from,
+            ),
+            self.update_hash(maps::ROUTED_PODS.name, &mut old.routed_pods, &new.routed_pods, Address::from),
+            // A tunnel's FDB is whole before XDP sends by the tunnel.
+            self.update_hash(
+                maps::TUNNEL_ENDS.name,
+                &mut old.upper.tunnel_ends,
+                &new.upper.tunnel_ends,
+                identity,
+            ),
+            self.update_hash(maps::UPPER_DEVICES.name, &mut old.upper.devices, &new.upper.devices, identity),
+            self.update_hash(maps::ARRIVALS.name, &mut old.upper.arrivals, &new.upper.arrivals, identity),
+        ];
+        old.shaped.clone_from(&new.shaped);
+        if old.hazards != new.hazards {
+            Array::try_from(self.map(maps::HAZARDS.name)?)?.set(0, new.hazards, 0)?;
+            old.hazards = new.hazards;
         }
-        encrypted.and(sources).and(ports).and(veths).and(pods)
+        outcomes.into_iter().collect()
+    }
+
+    fn update_hash<K: Ord + Copy, V: Pod + PartialEq, Stored: Pod>(
+        &mut self,
+        name: &str,
+        written: &mut BTreeMap<K, V>,
+        desired: &BTreeMap<K, V>,
+        stored: fn(K) -> Stored,
+    ) -> Result<()> {
+        self.update(name, written, desired, |map, key, value| {
+            let mut map = HashMap::<_, Plain<Stored>, Plain<V>>::try_from(map)?;
+            match value {
+                Some(value) => map.insert(Plain(stored(key)), Plain(value), 0),
+                None => map.remove(&Plain(stored(key))),
+            }
+        })
     }
 
     /// For tests that change routes: makes the programs ignore the routes that they have cached.

@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 use std::io;
 
 use anyhow::{Context, Result};
-use nix::libc::{IFLA_MAX_MTU, IFLA_MTU, IFLA_XDP, NLM_F_DUMP, RTM_GETLINK, RTM_SETLINK};
-use tidegate_common::InterfaceIndex;
+use nix::libc::{IFLA_MASTER, IFLA_MAX_MTU, IFLA_MTU, IFLA_XDP, NLM_F_DUMP, RTM_GETLINK, RTM_SETLINK};
+use tidegate_common::{Interface, InterfaceIndex};
 
 use super::call::{self, attribute, attributes, find, find_u32, link_request};
 use super::drivers::{DRIVERS, Driver, VIRTIO, WITHOUT_XDP};
-use super::xdp_support::{coalesces, driver_has_xdp, has_multi_buffer};
+use super::xdp_support::{
+    NETDEV_XDP_ACT_NDO_XMIT, NETDEV_XDP_ACT_NDO_XMIT_SG, NETDEV_XDP_ACT_REDIRECT, coalesces, driver_has_xdp,
+    has_multi_buffer, xdp_features,
+};
 use crate::sys;
 
 /// The size of `struct ifinfomsg`.
@@ -45,12 +48,13 @@ impl Card {
         card
     }
 
-    pub fn driver(&self) -> Option<&'static Driver> {
-        DRIVERS.iter().find(|driver| driver.name == self.driver_name)
+    /// Those that a program on this device runs on: a bond's members, or else the device itself.
+    pub fn all_behind(index: InterfaceIndex) -> Vec<Self> {
+        nics_behind(index).into_iter().map(Self::of).collect()
     }
 
-    pub fn is_bond(&self) -> bool {
-        self.driver_name == "bonding"
+    pub fn driver(&self) -> Option<&'static Driver> {
+        DRIVERS.iter().find(|driver| driver.name == self.driver_name)
     }
 
     /// The MTU above which it would lose frames under our program, if it does not refuse that itself.
@@ -58,6 +62,51 @@ impl Card {
         let limit = self.driver()?.loses_frames_above.filter(|_| !self.has_multi_buffer)?;
         Some(limit + sys::page_size().saturating_sub(4096))
     }
+}
+
+/// What a device can do with XDP frames of another, or for another. Most drivers tell only once they have a program.
+#[derive(Clone, Copy, Debug)]
+pub struct Redirects {
+    hands_over: bool,
+    /// Flags of [`Interface`].
+    transmits: u16,
+}
+
+impl Redirects {
+    pub fn of(index: InterfaceIndex) -> Self {
+        let plain = NETDEV_XDP_ACT_REDIRECT | NETDEV_XDP_ACT_NDO_XMIT;
+        let features = |nic| {
+            let card = Card::of(nic);
+            // A veth has a program only if the user vouches for its far end.
+            let is_veth = card.driver_name == "veth";
+            let by_name = if is_veth || card.driver().is_some_and(|it| it.redirects) { plain } else { 0 };
+            xdp_features(nic).map_or(by_name, |features| features | if is_veth { plain } else { 0 })
+        };
+        let shared = nics_behind(index).into_iter().map(features).reduce(|all, one| all & one).unwrap_or(0);
+        let flag = |feature, flag| if shared & feature != 0 { flag } else { 0 };
+        Self {
+            hands_over: shared & NETDEV_XDP_ACT_REDIRECT != 0,
+            transmits: flag(NETDEV_XDP_ACT_NDO_XMIT, Interface::XDP_TRANSMIT)
+                | flag(NETDEV_XDP_ACT_NDO_XMIT_SG, Interface::XDP_TRANSMIT_BUFFERS),
+        }
+    }
+
+    /// Of the devices that forward in XDP, those that the others may redirect to, with their flags. One program serves
+    /// them all, so there is none if one of them would drop such a frame.
+    pub fn targets(devices: &BTreeMap<InterfaceIndex, Self>) -> BTreeMap<InterfaceIndex, u16> {
+        let all_hand_over = devices.values().all(|it| it.hands_over);
+        let targets =
+            devices.iter().filter(|(_, it)| all_hand_over && it.transmits & Interface::XDP_TRANSMIT != 0);
+        targets.map(|(&index, it)| (index, it.transmits)).collect()
+    }
+}
+
+fn nics_behind(index: InterfaceIndex) -> Vec<InterfaceIndex> {
+    if !sys::driver_name(index).is_ok_and(|name| name == "bonding") {
+        return vec![index];
+    }
+    let members = numbers(IFLA_MASTER).unwrap_or_default().into_iter().filter(|&(_, bond)| bond == index.id);
+    members.map(|(id, _)| InterfaceIndex { id }).collect()
 }
 
 /// Ours or another owner's.
@@ -77,15 +126,18 @@ pub fn xdp_programs(index: InterfaceIndex) -> Result<Vec<u32>> {
 /// Before Linux 6.3, virtio refuses to detach a program under an MTU that is too great for one, and it would
 /// then run until the next boot. So there the MTU is lower while `detach` runs.
 pub(crate) fn while_xdp_can_detach(index: InterfaceIndex, detach: impl FnOnce() -> Result<()>) -> Result<()> {
-    let card = Card::of(index);
-    let is_affected = card.driver_name == VIRTIO && card.has_xdp.is_none();
-    let is_exceeded = |&limit: &u32| is_affected && link_number(index, IFLA_MTU) > Some(limit);
-    let Some(limit) = card.loses_frames_above().filter(is_exceeded) else { return detach() };
+    let affected =
+        Card::all_behind(index).into_iter().find(|it| it.driver_name == VIRTIO && it.has_xdp.is_none());
+    let is_exceeded = |&limit: &u32| link_number(index, IFLA_MTU) > Some(limit);
+    let Some(limit) = affected.and_then(|card| card.loses_frames_above()).filter(is_exceeded) else {
+        return detach();
+    };
 
-    let before = mtus()?;
+    let before = numbers(IFLA_MTU)?;
     set_mtu(index.id, limit).context("cannot lower the MTU, which the driver needs to detach XDP")?;
     // The VLANs on it have followed, and will not follow it back.
-    let lowered = mtus().unwrap_or_default().into_iter().filter(|&(id, mtu)| id != index.id && mtu == limit);
+    let lowered =
+        numbers(IFLA_MTU).unwrap_or_default().into_iter().filter(|&(id, mtu)| id != index.id && mtu == limit);
     let detached = detach();
     for id in [index.id].into_iter().chain(lowered.map(|(id, _)| id)) {
         if let Some(&mtu) = before.get(&id) {
@@ -104,11 +156,12 @@ fn link_number(index: InterfaceIndex, attribute: u16) -> Option<u32> {
     find_u32(&link_attributes(index)?, attribute)
 }
 
-fn mtus() -> io::Result<BTreeMap<u32, u32>> {
+/// One attribute of each device that has it, by index.
+fn numbers(attribute: u16) -> io::Result<BTreeMap<u32, u32>> {
     let links = call::route(&link_request(RTM_GETLINK, NLM_F_DUMP, 0, &[]))?;
     let entry = |link: &Vec<u8>| {
         let id = u32::from_ne_bytes(*link.get(4..)?.first_chunk()?);
-        Some((id, find_u32(link.get(LINK_HEADER..)?, IFLA_MTU)?))
+        Some((id, find_u32(link.get(LINK_HEADER..)?, attribute)?))
     };
     Ok(links.iter().filter_map(entry).collect())
 }

@@ -26,9 +26,8 @@ pub struct Device {
     pub sides: Sides,
     /// An uplink with a default route or the Node's address, or one that `--uplink` names.
     pub is_primary: bool,
-    pub is_physical: bool,
     pub is_veth: bool,
-    pub carries_vlans: bool,
+    pub(crate) stacking: Stacking,
     pub mtu: u32,
     /// The bridge that it is a port of.
     pub bridge: Option<InterfaceIndex>,
@@ -36,7 +35,28 @@ pub struct Device {
     pub(super) entry: Interface,
 }
 
+/// How a device stands to those above and below it, which decides about XDP.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Stacking {
+    /// A NIC, or a bond of NICs.
+    pub is_physical: bool,
+    /// Those of a bond.
+    pub members: Option<Vec<InterfaceIndex>>,
+    /// That of a VLAN, if it is an uplink too.
+    pub carrier: Option<InterfaceIndex>,
+    /// It carries VLANs, and takes their tags off before XDP runs.
+    pub hides_vlans: bool,
+    /// It, or a VLAN on it, has an address or a route.
+    pub is_routed: bool,
+    /// A VLAN on it is a [primary](Device::is_primary) uplink.
+    pub carries_primary: bool,
+}
+
 impl Device {
+    pub fn is_bond(&self) -> bool {
+        self.stacking.members.is_some()
+    }
+
     /// Why some connections that this uplink could forward by itself go through the node's stack.
     pub fn stack_reason(&self) -> Option<&'static str> {
         self.stack_reason
@@ -79,14 +99,31 @@ impl RoleContext<'_> {
         }
     }
 
+    pub(super) fn stacking(&self, index: InterfaceIndex, link: &Link) -> Stacking {
+        let links = &self.network.links;
+        let vlans = Vec::from_iter(links.iter().filter(|(_, it)| it.kind == Kind::Vlan(index)));
+        let members = (link.kind == Kind::Bond).then(|| Vec::from_iter(self.network.members(index)));
+        let nics = members.clone().unwrap_or(vec![(&index, link)]);
+        let is_uplink = |it: &_| links.get(it).is_some_and(|link| self.role(*it, link).is_some());
+        Stacking {
+            is_physical: nics.iter().all(|(_, it)| it.kind == Kind::Physical),
+            members: members.map(|members| members.into_iter().map(|(&index, _)| index).collect()),
+            carrier: if let Kind::Vlan(carrier) = link.kind { Some(carrier).filter(is_uplink) } else { None },
+            hides_vlans: !vlans.is_empty() && nics.iter().any(|(_, it)| it.hides_tags),
+            is_routed: link.is_routed() || vlans.iter().any(|(_, it)| it.is_routed()),
+            carries_primary: vlans.iter().any(|&(&index, it)| self.is_primary(index, it)),
+        }
+    }
+
     pub(super) fn is_primary(&self, index: InterfaceIndex, link: &Link) -> bool {
         if self.named_uplinks.is_empty() {
             self.leads_out(index, link)
         } else {
             let is_named = |link: &Link| self.named_uplinks.contains(&link.name);
             // What comes in by a port leaves by its bridge, so that to name one is to name both.
-            let mut ports = self.network.links.values().filter(|port| port.controller == Some(index));
-            is_named(link) || matches!(link.kind, Kind::Bridge { .. }) && ports.any(is_named)
+            let mut ports = self.network.members(index);
+            is_named(link)
+                || matches!(link.kind, Kind::Bridge { .. }) && ports.any(|(_, port)| is_named(port))
         }
     }
 
@@ -122,7 +159,7 @@ impl RoleContext<'_> {
             Kind::Foreign => link.is_routed(),
             // A bridge of pods alone is served at their veths.
             Kind::Bridge { .. } => {
-                let mut ports = self.network.links.iter().filter(|(_, port)| port.controller == Some(index));
+                let mut ports = self.network.members(index);
                 link.is_routed()
                     && ports.any(|(&index, port)| port.kind != Kind::Stub && !self.is_pod(index, port))
             }

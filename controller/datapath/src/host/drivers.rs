@@ -12,6 +12,8 @@ pub struct Driver {
     /// It accepts a greater MTU under a single-buffer program, and then loses the frames. This is for pages of
     /// 4 KiB. The other drivers refuse the MTU.
     pub loses_frames_above: Option<u32>,
+    /// Whether it redirects frames, and takes redirected ones. From Linux 6.3 on the kernel answers for itself.
+    pub redirects: bool,
     /// Whatever the card's settings.
     pub cost: Option<&'static str>,
 }
@@ -20,7 +22,14 @@ const RESETS: Option<&str> = Some("the driver would reset the card at every rest
 
 /// Most rebuild their rings to attach, and swap one program for another in place.
 const fn usual(name: &'static str) -> Driver {
-    Driver { name, keeps_link: false, stops_coalescing: false, loses_frames_above: None, cost: None }
+    Driver {
+        name,
+        keeps_link: false,
+        stops_coalescing: false,
+        loses_frames_above: None,
+        redirects: true,
+        cost: None,
+    }
 }
 
 pub(super) const VIRTIO: &str = "virtio_net";
@@ -30,7 +39,7 @@ pub(super) const DRIVERS: &[Driver] = &[
     Driver { stops_coalescing: true, loses_frames_above: Some(3046), ..usual("vmxnet3") },
     usual("igb"),
     usual("ixgbe"),
-    usual("ixgbevf"),
+    Driver { redirects: false, ..usual("ixgbevf") },
     usual("i40e"),
     usual("ice"),
     usual("ena"),

@@ -1,10 +1,12 @@
 //! Interfaces, addresses, routes and rules, reduced to what the agent uses.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+use tidegate_common::upper::{End, Upper};
 use tidegate_common::{Family, InterfaceIndex};
 
 use super::ipsec::Policy;
@@ -60,6 +62,20 @@ pub struct Link {
     pub routed: Vec<IpAddr>,
     /// Those of a veth's far end. They are looked up only if nothing is `routed`.
     pub peer_addresses: Vec<IpAddr>,
+    /// The sources that its IPv4 routes name.
+    pub(super) route_sources: BTreeSet<Ipv4Addr>,
+    /// Of a VLAN or a tunnel, if XDP can do all that the device would.
+    pub(super) upper: Option<Upper>,
+    /// Of such a VXLAN device.
+    pub(super) fdb: Arc<BTreeMap<[u8; 6], End>>,
+    /// A member of a bond, which drops what arrives here.
+    pub(super) is_backup: bool,
+    /// A NIC that takes VLAN tags off before XDP runs.
+    pub(super) hides_tags: bool,
+    /// That of a veth's far end, if the pod itself has it. Like the next, it is read only for host routing.
+    pub(super) peer_mac: Option<[u8; 6]>,
+    /// A qdisc, or another owner's filter, may shape or drop a veth's packets.
+    pub(super) is_shaped: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -87,7 +103,8 @@ pub enum Kind {
     Stub,
     /// An ipvlan on a device of this node, whose hooks take its frames for their own.
     Alias,
-    /// A bond, a macvlan or the like.
+    Bond,
+    /// A macvlan or the like.
     Stacked,
 }
 
@@ -126,6 +143,14 @@ impl Identity {
 }
 
 impl Network {
+    /// The links that have this bridge, bond or VRF as their controller.
+    pub(super) fn members(
+        &self,
+        index: InterfaceIndex,
+    ) -> impl Iterator<Item = (&InterfaceIndex, &Link)> + Clone {
+        self.links.iter().filter(move |(_, link)| link.controller == Some(index))
+    }
+
     /// The bridge that `link` is a port of.
     pub(crate) fn bridge_of(&self, link: &Link) -> Option<(InterfaceIndex, &Link)> {
         let (index, controller) = self.links.get_key_value(&link.controller?)?;

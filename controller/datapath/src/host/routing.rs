@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use tidegate_common::host_routing::RoutedPod;
 use tidegate_common::routing::{Bridge, Covered, hazard};
 use tidegate_common::{Interface, InterfaceIndex};
 
 use super::network::{Kind, Network, Routing};
+use super::upper::UpperTables;
 use super::{Device, Role, ipsec};
 
 /// Beyond this many IPv6 addresses on a device, the rest are no source. Each pair makes an entry.
@@ -22,7 +24,19 @@ pub struct RoutingTables {
     pub(crate) source_addresses: BTreeMap<(InterfaceIndex, IpNet), IpAddr>,
     pub(crate) bridge_ports: BTreeMap<InterfaceIndex, Bridge>,
     pub(crate) first_veths: BTreeMap<InterfaceIndex, Bridge>,
-    pub(crate) bridged_pods: BTreeMap<IpAddr, ()>,
+    pub(crate) bridged_pods: BTreeMap<IpAddr, u32>,
+    pub(crate) upper: UpperTables,
+    pub(crate) routed_pods: BTreeMap<IpAddr, RoutedPod>,
+    pub(crate) shaped: BTreeSet<InterfaceIndex>,
+}
+
+impl RoutingTables {
+    /// Lets the new connections of the pods behind these veths be host-routed, unless they are shaped, and no others.
+    pub fn open_pods(&mut self, is_ready: impl Fn(InterfaceIndex) -> bool) {
+        for pod in self.routed_pods.values_mut() {
+            pod.is_open = (!self.shaped.contains(&pod.veth) && is_ready(pod.veth)).into();
+        }
+    }
 }
 
 impl Routing {
@@ -43,6 +57,11 @@ impl Routing {
                  between this node's own addresses and that range get no reply. Use tunnel mode"
             )
         })
+    }
+
+    /// Only netfilter knows the fwmark of such a packet.
+    pub fn selects_by_fwmark(&self) -> bool {
+        !self.by_fwmark.is_empty()
     }
 
     pub(super) fn stack_reason(&self) -> Option<&'static str> {
@@ -87,16 +106,37 @@ pub(super) fn tables(
             .into_iter()
             .map(move |(range, source)| ((index, range), source))
     });
+    let upper = UpperTables::of(network, devices);
     RoutingTables {
-        hazards: network.routing.hazards(),
+        hazards: network.routing.hazards() | upper.hazards(),
+        upper,
+        routed_pods: (pod_addresses.iter())
+            .filter_map(|(&address, &veth)| Some((address, routed_pod(network, veth)?)))
+            .collect(),
+        shaped: pod_addresses
+            .values()
+            .copied()
+            .filter(|veth| network.links.get(veth).is_some_and(|it| it.is_shaped))
+            .collect(),
         encrypted: ipsec::destinations(&network.routing.ipsec, is_ours),
         source_addresses: sources.collect(),
         bridge_ports: ports.filter_map(|(&port, device)| Some((port, bridge(device.bridge?)?))).collect(),
         first_veths: first_veths(network, devices),
         bridged_pods: (pod_addresses.iter().filter(|(_, veth)| is_on_hooked_bridge(veth)))
-            .map(|(&address, _)| (address, ()))
+            .map(|(&address, _)| (address, 0))
             .collect(),
     }
+}
+
+/// `None` unless the node routes to it, in the main table and with no VLAN of its bridge between.
+fn routed_pod(network: &Network, veth: InterfaceIndex) -> Option<RoutedPod> {
+    let link = network.links.get(&veth)?;
+    let (index, gateway) = network.bridge_of(link).unwrap_or((veth, link));
+    let is_plain = gateway.is_routed()
+        && gateway.controller.is_none()
+        && gateway.kind != Kind::Bridge { filters_vlans: true };
+    let mtu = link.mtu.min(gateway.mtu);
+    Some(RoutedPod::new((veth, link.peer_mac?), (index, gateway.mac?), mtu)).filter(|_| is_plain)
 }
 
 /// For each veth outside the pod network, the one in it that leads to the same pod.

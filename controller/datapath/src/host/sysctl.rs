@@ -87,3 +87,10 @@ pub fn switch_on_again(names: &[String], pin_dir: &Path) -> Vec<anyhow::Error> {
         |switch: Switch| switch.switch_on(pin_dir).with_context(|| format!("cannot set {}", switch.name));
     named.filter_map(|switch| set(switch).err()).collect()
 }
+
+/// The first and the last of the kernel's ephemeral ports.
+pub(crate) fn local_ports() -> Option<[u16; 2]> {
+    let range = read_sysctl("net.ipv4.ip_local_port_range").ok()?;
+    let (first, last) = range.split_once('\t')?;
+    Some([first.parse().ok()?, last.parse().ok()?])
+}

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::{IpNet, Ipv6Net};
-use tidegate_common::{Address, Family, Interface, InterfaceIndex};
+use tidegate_common::{Address, Family, Interface, InterfaceIndex, upper};
 use tidegate_core::model::Event;
 
-use super::device::{Device, Role, RoleContext, Sides};
+use super::device::{Device, Role, RoleContext, Sides, Stacking};
 use super::network::{Kind, Link, Network, Routing};
 use super::routing::{self, RoutingTables};
 use super::{Origin, pod_addresses};
@@ -20,8 +20,8 @@ const LARGEST_MTU: u32 = 65_520;
 pub struct Topology {
     pub devices: BTreeMap<InterfaceIndex, Device>,
     pub pod_addresses: BTreeMap<IpAddr, InterfaceIndex>,
-    /// The devices that XDP may redirect to. Only attaching shows which they are.
-    pub xdp_targets: BTreeSet<InterfaceIndex>,
+    /// The devices that XDP may redirect to, with their flags. Only attaching shows which they are.
+    pub xdp_targets: BTreeMap<InterfaceIndex, u16>,
     pub problems: Vec<String>,
     pub node_addresses: BTreeSet<IpAddr>,
     pub routing: Routing,
@@ -65,8 +65,6 @@ impl Topology {
         let before = |index| self.devices.get(&index).filter(|_| !past.replaced.contains(&index));
         let known_pods = &past.known_pods;
         let context = RoleContext { network, named_uplinks, status_addresses, before: &before, known_pods };
-        let carrier = |link: &Link| if let Kind::Vlan(carrier) = link.kind { Some(carrier) } else { None };
-        let vlan_carriers: BTreeSet<InterfaceIndex> = links.values().filter_map(carrier).collect();
         for (&index, link) in links {
             let Some((role, sides)) = context.role(index, link) else { continue };
             if link.kind == Kind::Foreign {
@@ -84,9 +82,12 @@ impl Topology {
                 is_primary: role == Role::Uplink
                     && sides != Sides::Ingress
                     && context.is_primary(index, link),
-                is_physical: link.kind == Kind::Physical,
                 is_veth: matches!(link.kind, Kind::Veth(_)),
-                carries_vlans: vlan_carriers.contains(&index),
+                stacking: if role == Role::Uplink {
+                    context.stacking(index, link)
+                } else {
+                    Stacking::default()
+                },
                 mtu: link.mtu,
                 bridge: network.bridge_of(link).map(|(bridge, _)| bridge),
                 stack_reason: network.routing.stack_reason().filter(|_| role == Role::Uplink),
@@ -186,6 +187,17 @@ impl Topology {
         events
     }
 
+    /// The device that runs XDP for this one.
+    pub fn nic_of(&self, index: InterfaceIndex) -> InterfaceIndex {
+        let upper = self.routing_tables.upper.devices.get(&index);
+        upper.filter(|it| it.kind == upper::kind::VLAN).map_or(index, |vlan| vlan.lower)
+    }
+
+    /// Whether XDP can do the work of this tunnel, where it can send by the device that the tunnel does.
+    pub fn is_known_tunnel(&self, index: InterfaceIndex) -> bool {
+        self.routing_tables.upper.devices.get(&index).is_some_and(upper::Upper::is_tunnel)
+    }
+
     pub fn has_family(&self, family: Family) -> bool {
         self.node_addresses.iter().any(|&address| Family::of(address) == family)
     }
@@ -195,7 +207,7 @@ impl Topology {
         let needed =
             self.devices.iter().filter(|(_, device)| device.entry.flags != 0 || has_address(&device.entry));
         let entries = needed.map(|(&index, device)| {
-            let xdp = if self.xdp_targets.contains(&index) { Interface::XDP_TRANSMIT } else { 0 };
+            let xdp = self.xdp_targets.get(&index).unwrap_or(&0);
             (index, Interface { flags: device.entry.flags | xdp, ..device.entry })
         });
         let primary = self.primary.map(|primary| (InterfaceIndex::NONE, primary));
@@ -346,7 +358,7 @@ mod tests {
         let mut network = node();
         network.links.extend((10..).map(index).zip([
             routed(link("br0", bridge, 0)),
-            link("bond0", Kind::Stacked, 10),
+            link("bond0", Kind::Bond, 10),
             link("slave", Kind::Physical, 11),
             routed(link("cni0", bridge, 0)),
             link("pod", pod, 13),

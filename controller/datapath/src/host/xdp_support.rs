@@ -10,7 +10,10 @@ const NETDEV_CMD_DEV_GET: u8 = 1;
 const NETDEV_A_DEV_IFINDEX: u16 = 1;
 const NETDEV_A_DEV_XDP_FEATURES: u16 = 3;
 const NETDEV_XDP_ACT_BASIC: u64 = 1;
+pub(super) const NETDEV_XDP_ACT_REDIRECT: u64 = 2;
+pub(super) const NETDEV_XDP_ACT_NDO_XMIT: u64 = 4;
 const NETDEV_XDP_ACT_RX_SG: u64 = 32;
+pub(super) const NETDEV_XDP_ACT_NDO_XMIT_SG: u64 = 64;
 
 // From linux/ethtool_netlink.h.
 const ETHTOOL_MSG_FEATURES_GET: u8 = 11;
@@ -31,7 +34,7 @@ pub(super) fn has_multi_buffer(index: InterfaceIndex) -> bool {
     xdp_features(index).is_some_and(|features| features & NETDEV_XDP_ACT_RX_SG != 0)
 }
 
-fn xdp_features(index: InterfaceIndex) -> Option<u64> {
+pub(super) fn xdp_features(index: InterfaceIndex) -> Option<u64> {
     let question = attribute(NETDEV_A_DEV_IFINDEX, index.id.to_ne_bytes());
     let device = ask(family("netdev")?, NETDEV_CMD_DEV_GET, &question)?;
     find(&device, NETDEV_A_DEV_XDP_FEATURES)?.try_into().ok().map(u64::from_ne_bytes)
@@ -39,12 +42,21 @@ fn xdp_features(index: InterfaceIndex) -> Option<u64> {
 
 /// Whether the card merges the segments that it receives, or would without XDP. `None` if the kernel does not say.
 pub(super) fn coalesces(index: InterfaceIndex) -> Option<bool> {
+    has_any(index, &["rx-gro-hw", "rx-lro"])
+}
+
+/// Whether it takes VLAN tags out of the frames that it receives.
+pub(super) fn strips_tags(index: InterfaceIndex) -> Option<bool> {
+    has_any(index, &["rx-vlan-hw-parse", "rx-vlan-stag-hw-parse"])
+}
+
+fn has_any(index: InterfaceIndex, offloads: &[&str]) -> Option<bool> {
     let device = attribute(ETHTOOL_A_HEADER_DEV_INDEX, index.id.to_ne_bytes());
     let question = attribute(ETHTOOL_A_FEATURES_HEADER | NLA_F_NESTED as u16, &device);
     let features = ask(family("ethtool")?, ETHTOOL_MSG_FEATURES_GET, &question)?;
     let sets = [ETHTOOL_A_FEATURES_WANTED, ETHTOOL_A_FEATURES_ACTIVE];
     let mut names = sets.into_iter().filter_map(|set| find(&features, set)).flat_map(names_in);
-    Some(names.any(|name| matches!(name, "rx-gro-hw" | "rx-lro")))
+    Some(names.any(|name| offloads.contains(&name)))
 }
 
 fn names_in(set: &[u8]) -> impl Iterator<Item = &str> {

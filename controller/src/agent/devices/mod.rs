@@ -1,10 +1,12 @@
 //! The node's devices: follows netlink, tells the index what is behind each, and gives them their hooks.
 
+mod host_routing;
 mod older_flows;
 mod shaping;
 mod veths;
 
 use std::path::Path;
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 use tidegate_common::{Family, InterfaceIndex};
@@ -14,13 +16,14 @@ use tidegate_datapath::bpf::{Hooks, Programs, Standing};
 use tidegate_datapath::host::{Device, Network, RoutingTables, Switch, Topology};
 use tokio::sync::watch;
 
+use self::host_routing::HostRouting;
 use self::older_flows::OlderFlows;
 pub use self::older_flows::keep_sweeping as keep_sweeping_older_flows;
 use self::shaping::Shaping;
 use self::veths::Veths;
 use super::index::Index;
 use super::shared::Shared;
-use crate::config::Options;
+use crate::config::{HOST_ROUTING_NOTE, Options};
 
 pub struct Devices<'a> {
     uplinks: &'a [String],
@@ -32,6 +35,7 @@ pub struct Devices<'a> {
     veths: Veths,
     older_flows: OlderFlows,
     shaping: Shaping,
+    host_routing: HostRouting,
     is_dirty: bool,
     shared: Shared,
 }
@@ -54,6 +58,7 @@ impl<'a> Devices<'a> {
             attacher: Attacher::new(programs, Hooks::new(pin_dir), options.xdp),
             routing_tables: RoutingTables::default(),
             shaping: Shaping::default(),
+            host_routing: HostRouting::adopt(options)?,
             is_dirty: true,
             shared,
         })
@@ -99,6 +104,7 @@ impl<'a> Devices<'a> {
     /// Checks every hook, and returns how many it put back.
     pub fn restore_hooks(&mut self) -> u64 {
         self.is_dirty = true;
+        self.host_routing.review_firewall();
         self.attacher.restore_hooks()
     }
 
@@ -115,19 +121,20 @@ impl<'a> Devices<'a> {
         if self.attacher.needs_qdisc() {
             deferred.extend(self.shaping.deferred([&self.topology, &topology], &past, index.engine()));
         }
-        let written =
-            self.attacher.programs().write_routing(&mut self.routing_tables, &topology.routing_tables);
+        // The second write, after the hooks, tries again and reports.
+        let _ = self.write_routing(&mut topology);
         self.older_flows.before_hooks(&topology.pod_addresses, has_synced);
         if self.older_flows.is_waiting() {
             deferred.extend(topology.devices.keys());
         }
         let mut failures = self.attacher.reconcile(&topology.devices, &deferred)?;
         self.older_flows.after_hooks(&topology.pod_addresses)?;
-        failures.extend(written.err().map(|error| format!("{error:#}")));
+        failures.extend(self.write_routing(&mut topology).err().map(|error| format!("{error:#}")));
+        failures.extend(self.host_routing.problem());
         failures.extend(topology.routing.problem());
         failures.extend(index.sandbox_problems());
         index.followers.router.note_topology(&topology);
-        topology.xdp_targets = self.attacher.xdp_targets(&topology.devices);
+        topology.xdp_targets = self.attacher.xdp_targets();
         index.observe_all(topology.events_since(&self.topology));
         index.followers.set_node_port_addresses(index.node_port_addresses());
         let problems =
@@ -135,6 +142,11 @@ impl<'a> Devices<'a> {
         self.shared.problems.set("network", problems);
         self.topology = topology;
         Ok(())
+    }
+
+    fn write_routing(&mut self, topology: &mut Topology) -> Result<()> {
+        self.host_routing.open_pods(topology, &self.attacher);
+        self.attacher.programs().write_routing(&mut self.routing_tables, &topology.routing_tables)
     }
 
     /// Notes which pod is behind each veth. Call it before each plan. Returns whether any veth is dirty.
@@ -184,7 +196,16 @@ impl<'a> Devices<'a> {
 
 pub fn remove_notes(pin_dir: &Path) -> Result<()> {
     older_flows::remove_note(pin_dir).context("cannot remove the note of unfinished hooks")?;
+    remove_note(pin_dir, HOST_ROUTING_NOTE).context("cannot remove the note of host routing")?;
     veths::remove_notes(pin_dir).context("cannot remove the notes about veths")
+}
+
+/// A note is an empty folder among the pins. It need not be there.
+pub fn remove_note(pin_dir: &Path, name: &str) -> io::Result<()> {
+    match fs::remove_dir(pin_dir.join(name)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
 }
 
 /// The programs ask the kernel where it would forward a packet, so it must be willing to.

@@ -157,10 +157,7 @@ fn sweep(pin_dir: &Path) -> Result<()> {
 }
 
 pub fn remove_note(pin_dir: &Path) -> io::Result<()> {
-    match fs::remove_dir(pin_dir.join(UNFINISHED)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        outcome => outcome,
-    }
+    super::remove_note(pin_dir, UNFINISHED)
 }
 
 /// One entry for the hooks ahead of netfilter and, if it translates, one for those behind it.

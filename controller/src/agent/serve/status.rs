@@ -2,6 +2,7 @@
 
 use tidegate_api::status::{ApiStatus, InterfaceStatus, MapStatus, Report, Status};
 use tidegate_core::MapId;
+use tidegate_datapath::attach::Attached;
 use tidegate_datapath::bpf::Standing;
 use tidegate_datapath::host::{Role, Sides};
 
@@ -14,7 +15,8 @@ pub fn answer(syncer: &Syncer) -> Report {
         topology.devices.iter().filter(|(_, it)| it.role == Role::Uplink && it.sides != Sides::Egress);
     let paths = uplinks.filter_map(|(&index, _)| {
         let attached = attacher.get(index).filter(|attached| attached.has_tc())?;
-        let mut path = path::of(topology, index, attached.has_xdp(), &topology.xdp_targets);
+        let has_xdp = |nic| attacher.get(nic).is_some_and(Attached::has_xdp);
+        let mut path = path::of(topology, index, has_xdp, &topology.xdp_targets);
         path.notes.extend(attached.kept_xdp().cloned());
         Some(path)
     });

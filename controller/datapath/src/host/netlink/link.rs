@@ -11,13 +11,14 @@ use bytemuck::{Pod, Zeroable};
 use ipnet::IpNet;
 use nix::libc::{
     AF_INET, AF_INET6, ARPHRD_ETHER, ARPHRD_IPGRE, ARPHRD_LOOPBACK, ARPHRD_NONE, ARPHRD_PPP, ARPHRD_SIT,
-    ARPHRD_TUNNEL, ARPHRD_TUNNEL6, ENODEV, IFA_ADDRESS, IFA_F_DADFAILED, IFA_F_DEPRECATED, IFA_F_SECONDARY,
-    IFA_F_TENTATIVE, IFA_LOCAL, IFF_UP, IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINK,
-    IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU, RT_SCOPE_HOST, RT_SCOPE_LINK, RT_SCOPE_UNIVERSE,
-    RTM_GETADDR, RTM_GETLINK,
+    ARPHRD_TUNNEL, ARPHRD_TUNNEL6, EINVAL, ENODEV, IFA_ADDRESS, IFA_F_DADFAILED, IFA_F_DEPRECATED,
+    IFA_F_SECONDARY, IFA_F_TENTATIVE, IFA_LOCAL, IFF_UP, IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_DATA,
+    IFLA_INFO_KIND, IFLA_LINK, IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU, IFLA_QDISC,
+    IFLA_TARGET_NETNSID, RT_SCOPE_HOST, RT_SCOPE_LINK, RT_SCOPE_UNIVERSE, RTM_GETADDR, RTM_GETLINK,
 };
 use tidegate_common::InterfaceIndex;
 
+use super::upper;
 use crate::host::call::{find, find_address, find_text, find_u32, link_request, split};
 use crate::host::network::{Kind, Link, Peer};
 use crate::host::request::{Connection, Request, attribute};
@@ -92,6 +93,18 @@ pub(super) fn query(connection: &Connection, index: InterfaceIndex) -> io::Resul
     }
 }
 
+/// The MAC address of a veth's far end, unless that passes frames on for another, as to a virtual machine.
+pub(super) fn peer_mac(connection: &Connection, peer: Peer) -> io::Result<Option<[u8; 6]>> {
+    let namespace = attribute(IFLA_TARGET_NETNSID, peer.namespace.to_ne_bytes());
+    let mut mac = None;
+    let note = |body: &[u8]| mac = read(body).filter(|it| it.controller.is_none()).and_then(|it| it.mac);
+    match connection.ask(&link_request(RTM_GETLINK, 0, peer.index, &namespace), 0, note) {
+        // The device or its namespace is on its way out.
+        Err(error) if matches!(error.raw_os_error(), Some(ENODEV | EINVAL)) => Ok(None),
+        outcome => outcome.map(|()| mac),
+    }
+}
+
 /// The other end of a veth that has both in this namespace.
 pub(super) fn twin(attributes: &[u8]) -> Option<InterfaceIndex> {
     let kind = find_text(find(attributes, IFLA_LINKINFO)?, IFLA_INFO_KIND)?;
@@ -117,6 +130,10 @@ fn read(body: &[u8]) -> Option<Link> {
         mtu: find_u32(attributes, IFLA_MTU).unwrap_or(0),
         mac,
         controller: find_u32(attributes, IFLA_MASTER).map(|id| InterfaceIndex { id }),
+        upper: upper::read(attributes),
+        is_backup: upper::is_backup(attributes),
+        is_shaped: matches!(kind, Kind::Veth(_))
+            && find_text(attributes, IFLA_QDISC).is_some_and(|it| !["noqueue", "noop"].contains(&it)),
         ..Link::default()
     })
 }
@@ -132,6 +149,7 @@ fn ethernet_kind(attributes: &[u8]) -> Kind {
         Some("veth") => Kind::Veth(namespace.zip(other).map(|(namespace, index)| Peer { namespace, index })),
         Some("vxlan" | "geneve" | "gretap" | "ip6gretap") => Kind::Tunnel,
         Some("bridge") => Kind::Bridge { filters_vlans: find(options, IFLA_BR_VLAN_FILTERING) == Some(&[1]) },
+        Some("bond") => Kind::Bond,
         Some("vrf") => Kind::Vrf { table: find_u32(options, IFLA_VRF_TABLE).unwrap_or(0) },
         Some("ipvlan") if namespace.is_none() => Kind::Alias,
         Some("dummy" | "ifb" | "macvtap" | "ipvtap") => Kind::Stub,

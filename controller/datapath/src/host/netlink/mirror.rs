@@ -9,20 +9,24 @@ use std::{io, mem};
 
 use anyhow::{Context, Result};
 use nix::libc::{
-    AF_UNSPEC, EINVAL, ENODEV, NLM_F_REPLACE, RTM_DELADDR, RTM_DELLINK, RTM_DELROUTE, RTM_DELRULE,
-    RTM_NEWADDR, RTM_NEWLINK, RTM_NEWROUTE, RTM_NEWRULE,
+    AF_UNSPEC, EINVAL, ENODEV, NLM_F_REPLACE, RTM_DELADDR, RTM_DELLINK, RTM_DELQDISC, RTM_DELROUTE,
+    RTM_DELRULE, RTM_DELTFILTER, RTM_NEWADDR, RTM_NEWLINK, RTM_NEWQDISC, RTM_NEWROUTE, RTM_NEWRULE,
+    RTM_NEWTFILTER,
 };
 use rtnetlink::sys::protocols::NETLINK_ROUTE;
 use tidegate_common::InterfaceIndex;
+use tidegate_common::upper::kind::VXLAN;
 
 use super::link::{self, AddressHeader, Assigned, Holder, LinkHeader};
 use super::listener::Notification;
 use super::route::{self, Route};
 use super::routes::Routes;
+use super::upper;
 use crate::host::call::split;
-use crate::host::ipsec;
 use crate::host::network::{Kind, Link, Network, Peer, Routing};
 use crate::host::request::Connection;
+use crate::host::tc::filter::{self, Filter, Side};
+use crate::host::{ipsec, xdp_support};
 
 const RTM_DELNEXTHOP: u16 = 105;
 
@@ -54,14 +58,15 @@ pub(super) struct Mirror {
     /// The tables that `routes` covers.
     tables: BTreeSet<u32>,
     last_serial: u64,
+    reads_pods: bool,
     dirty: Dirty,
 }
 
 impl Mirror {
     /// It fails unless it has every device, since a missing one would count as deleted.
-    pub(super) fn read() -> Result<Self> {
-        let mut mirror =
-            Self { dirty: Dirty { list: true, rules: true, ..Dirty::default() }, ..Self::default() };
+    pub(super) fn read(reads_pods: bool) -> Result<Self> {
+        let dirty = Dirty { list: true, rules: true, ..Dirty::default() };
+        let mut mirror = Self { dirty, reads_pods, ..Self::default() };
         mirror.read_node().context("cannot read interfaces, addresses and routes by netlink")?;
         mirror.refresh();
         Ok(mirror)
@@ -83,6 +88,22 @@ impl Mirror {
 
     pub(super) fn invalidate_rules(&mut self) {
         self.dirty.rules = true;
+    }
+
+    /// The devices whose FDB it has.
+    pub(super) fn vxlans(&self) -> impl Iterator<Item = InterfaceIndex> {
+        self.network.links.iter().filter(|(_, link)| is_vxlan(link)).map(|(&index, _)| index)
+    }
+
+    /// Of one device, or of all.
+    pub(super) fn invalidate_fdb(&mut self, only: Option<InterfaceIndex>) {
+        let stale = match only {
+            Some(index) => {
+                Vec::from_iter(self.network.links.get(&index).is_some_and(is_vxlan).then_some(index))
+            }
+            None => self.vxlans().collect(),
+        };
+        self.dirty.links.extend(stale);
     }
 
     pub(super) fn invalidate_namespace(&mut self, id: i32) {
@@ -118,6 +139,11 @@ impl Mirror {
             // The routes that used it go with no notification.
             RTM_DELNEXTHOP => self.dirty.all_routes = true,
             RTM_NEWRULE | RTM_DELRULE => self.invalidate_rules(),
+            // Their header has the index where a link's has.
+            RTM_NEWQDISC | RTM_DELQDISC | RTM_NEWTFILTER | RTM_DELTFILTER => {
+                let index = split::<LinkHeader>(body).map(|(header, _)| header.index);
+                self.dirty.links.extend(index.filter(|index| self.network.links.contains_key(index)));
+            }
             _ => {}
         }
     }
@@ -220,7 +246,10 @@ impl Mirror {
     }
 
     fn read_link(&mut self, connection: &Connection, index: InterfaceIndex) -> io::Result<()> {
-        let read = |link| Ok::<_, io::Error>((link, link::addresses(connection, Holder::Device(index))?));
+        let read = |mut link| {
+            self.add_details(connection, index, &mut link)?;
+            io::Result::Ok((link, link::addresses(connection, Holder::Device(index))?))
+        };
         let found = match link::query(connection, index)?.map(read).transpose() {
             Err(error) if error.raw_os_error() == Some(ENODEV) => None,
             found => found?,
@@ -257,6 +286,21 @@ impl Mirror {
             .map(|old| old.peer_addresses)
             .unwrap_or_default();
         self.network.links.insert(index, link);
+        Ok(())
+    }
+
+    /// What takes a further question.
+    fn add_details(&self, connection: &Connection, index: InterfaceIndex, link: &mut Link) -> io::Result<()> {
+        if is_vxlan(link) {
+            link.fdb = upper::fdb(connection, index)?.into();
+        }
+        link.hides_tags = link.kind != Kind::Physical || xdp_support::strips_tags(index).unwrap_or(true);
+        if let Some(peer) = link.peer().filter(|_| self.reads_pods) {
+            link.peer_mac = link::peer_mac(connection, peer)?;
+            for side in [Side::Ingress, Side::Egress] {
+                link.is_shaped |= filter::list(index, side)?.iter().any(Filter::is_foreign);
+            }
+        }
         Ok(())
     }
 
@@ -338,4 +382,8 @@ impl Mirror {
         let parked = found.iter().filter(|it| !far_ends.contains(&it.device())).map(|it| it.address);
         parked.filter(|it| bridge.subnets.iter().any(|subnet| subnet.contains(it))).collect()
     }
+}
+
+fn is_vxlan(link: &Link) -> bool {
+    link.upper.is_some_and(|upper| upper.kind == VXLAN)
 }

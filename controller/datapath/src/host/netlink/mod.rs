@@ -5,6 +5,7 @@ mod listener;
 mod mirror;
 mod route;
 mod routes;
+mod upper;
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -15,7 +16,7 @@ use listener::{Listener, Notification};
 use mirror::Mirror;
 use nix::libc::{
     RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV4_RULE, RTNLGRP_IPV6_IFADDR, RTNLGRP_IPV6_ROUTE,
-    RTNLGRP_IPV6_RULE, RTNLGRP_LINK, RTNLGRP_NEXTHOP,
+    RTNLGRP_IPV6_RULE, RTNLGRP_LINK, RTNLGRP_NEIGH, RTNLGRP_NEXTHOP, RTNLGRP_TC,
 };
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rtnetlink::sys::protocols::{NETLINK_ROUTE, NETLINK_XFRM};
@@ -37,12 +38,17 @@ const LONGEST_REST: Duration = Duration::from_millis(50);
 
 /// The network as it is now, and from now on.
 pub fn follow() -> Result<watch::Receiver<Network>> {
-    let listeners = Listeners::open().context("cannot listen to netlink")?;
-    let mut mirror = Mirror::read()?;
+    follow_with_pods(false)
+}
+
+/// With `reads_pods`, it also has what host routing needs to know of each veth.
+pub fn follow_with_pods(reads_pods: bool) -> Result<watch::Receiver<Network>> {
+    let mut listeners = Listeners::open(reads_pods).context("cannot listen to netlink")?;
+    let mut mirror = Mirror::read(reads_pods)?;
     let (sender, receiver) = watch::channel(mirror.network().clone());
     let keep_up = move || {
         while !sender.is_closed() {
-            if !mirror.is_unsettled() {
+            if !listeners.start_on_fdbs(&mut mirror) && !mirror.is_unsettled() {
                 listeners.wait(mirror.network().problem.is_some());
             }
             let started = Instant::now();
@@ -63,7 +69,7 @@ pub fn follow() -> Result<watch::Receiver<Network>> {
 
 /// The network as it is now. Without privileges it lacks the addresses at the veths' far ends.
 pub(super) fn look() -> Result<Network> {
-    Ok(Network { problem: None, ..Mirror::read()?.network().clone() })
+    Ok(Network { problem: None, ..Mirror::read(false)?.network().clone() })
 }
 
 /// Of the device that has the index at this moment, with no serial number.
@@ -76,24 +82,40 @@ struct Listeners {
     /// Apart from the node's, so that no pod can make that one overrun.
     pods: Option<Listener>,
     ipsec: Option<Listener>,
+    /// It hears of every neighbour too, so only a node with VXLAN has it.
+    fdbs: Option<Listener>,
 }
 
 impl Listeners {
-    fn open() -> io::Result<Self> {
+    fn open(reads_pods: bool) -> io::Result<Self> {
         let warn = |error: &io::Error| {
             tracing::warn!(
                 "pods on a bridge may be recognised late ({error}): add the capability CAP_NET_BROADCAST"
             );
         };
+        let shaping = Vec::from_iter(reads_pods.then_some(RTNLGRP_TC));
         Ok(Self {
-            node: Listener::open(NETLINK_ROUTE, &[&DEVICE_GROUPS[..], &ROUTING_GROUPS].concat())?,
+            fdbs: None,
+            node: Listener::open(NETLINK_ROUTE, &[&DEVICE_GROUPS[..], &ROUTING_GROUPS, &shaping].concat())?,
             pods: Listener::open(NETLINK_ROUTE, &DEVICE_GROUPS)?.in_all_namespaces().inspect_err(warn).ok(),
             ipsec: ipsec::if_supported(Listener::open(NETLINK_XFRM, &ipsec::GROUPS))?,
         })
     }
 
+    /// Returns whether it has started now, so that the FDBs must be read again.
+    fn start_on_fdbs(&mut self, mirror: &mut Mirror) -> bool {
+        if self.fdbs.is_some() || mirror.vxlans().next().is_none() {
+            return false;
+        }
+        self.fdbs = Listener::open(NETLINK_ROUTE, &[RTNLGRP_NEIGH]).ok();
+        mirror.invalidate_fdb(None);
+        self.fdbs.is_some()
+    }
+
     fn wait(&self, has_retry: bool) {
-        let all = [Some(&self.node), self.pods.as_ref(), self.ipsec.as_ref()].into_iter().flatten();
+        let all = [Some(&self.node), self.pods.as_ref(), self.ipsec.as_ref(), self.fdbs.as_ref()]
+            .into_iter()
+            .flatten();
         let mut sockets = Vec::from_iter(all.map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)));
         let must_look = has_retry || self.pods.is_none();
         // After an error the caller finds nothing to read, and comes back.
@@ -111,6 +133,12 @@ impl Listeners {
         }
         if self.ipsec.as_ref().is_some_and(|ipsec| !ipsec.drain(|_| mirror.invalidate_rules())) {
             mirror.invalidate_rules();
+        }
+        let hear = |it: Notification| {
+            upper::fdb_owner(it.body).into_iter().for_each(|it| mirror.invalidate_fdb(Some(it)))
+        };
+        if self.fdbs.as_ref().is_some_and(|fdbs| !fdbs.drain(hear)) {
+            mirror.invalidate_fdb(None);
         }
     }
 }

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use bytemuck::{Pod, Zeroable};
 use nix::libc::{
     AF_INET, AF_INET6, ENODEV, ENOENT, EOPNOTSUPP, RT_TABLE_MAIN, RTA_DST, RTA_GATEWAY, RTA_MULTIPATH,
-    RTA_OIF, RTA_PRIORITY, RTA_TABLE, RTM_GETROUTE, RTM_GETRULE, RTN_UNICAST,
+    RTA_OIF, RTA_PREFSRC, RTA_PRIORITY, RTA_TABLE, RTM_GETROUTE, RTM_GETRULE, RTN_UNICAST,
 };
 use tidegate_common::{Family, InterfaceIndex};
 
@@ -84,6 +84,8 @@ pub(super) struct Route {
     /// It is to every address, in the main table.
     pub is_default: bool,
     pub encapsulates: bool,
+    /// The one that it names, in IPv4.
+    pub source: Option<Ipv4Addr>,
 }
 
 impl Route {
@@ -99,6 +101,7 @@ impl Route {
                 RTA_TABLE => route.table = number(),
                 RTA_PRIORITY => metric = number(),
                 RTA_OIF => route.exits.push(InterfaceIndex { id: number() }),
+                RTA_PREFSRC => route.source = <[u8; 4]>::try_from(value).ok().map(Ipv4Addr::from),
                 RTA_GATEWAY | RTA_VIA => route.is_direct = false,
                 RTA_ENCAP_TYPE => route.encapsulates = true,
                 RTA_MULTIPATH => route.add_hops(value),

@@ -1,6 +1,6 @@
 //! What the routing tables say of each device. Of the routes themselves only the direct ones to one address are kept.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
 
 use tidegate_common::InterfaceIndex;
@@ -15,6 +15,7 @@ pub(super) struct Routes {
     pub encapsulates: bool,
     with_routes: BTreeSet<InterfaceIndex>,
     with_default: BTreeSet<InterfaceIndex>,
+    sources: BTreeMap<InterfaceIndex, BTreeSet<Ipv4Addr>>,
     by_exit: BTreeSet<(InterfaceIndex, HostKey)>,
     by_key: BTreeSet<(HostKey, InterfaceIndex)>,
 }
@@ -26,6 +27,7 @@ impl Routes {
         for &exit in &route.exits {
             let mut is_new = route.leads_on && self.with_routes.insert(exit);
             is_new |= route.leads_on && route.is_default && self.with_default.insert(exit);
+            is_new |= route.source.is_some_and(|source| self.sources.entry(exit).or_default().insert(source));
             if let Some(key) = route.host.filter(|_| route.is_direct) {
                 self.by_key.insert((key, exit));
                 is_new |= self.by_exit.insert((exit, key));
@@ -49,6 +51,7 @@ impl Routes {
     pub(super) fn clear(&mut self, exit: InterfaceIndex) {
         self.with_routes.remove(&exit);
         self.with_default.remove(&exit);
+        self.sources.remove(&exit);
         for key in Vec::from_iter(self.keys(exit)) {
             self.remove(key, exit);
         }
@@ -59,6 +62,7 @@ impl Routes {
         self.clear(exit);
         self.with_routes.extend(other.with_routes.get(&exit));
         self.with_default.extend(other.with_default.get(&exit));
+        self.sources.extend(other.sources.get(&exit).map(|sources| (exit, sources.clone())));
         self.by_exit.extend(other.keys(exit).map(|key| (exit, key)));
         self.by_key.extend(other.keys(exit).map(|key| (key, exit)));
     }
@@ -66,6 +70,7 @@ impl Routes {
     pub(super) fn describe(&self, index: InterfaceIndex, link: &mut Link) {
         link.has_routes = self.with_routes.contains(&index);
         link.has_default_route = self.with_default.contains(&index);
+        link.route_sources = self.sources.get(&index).cloned().unwrap_or_default();
         if matches!(link.kind, Kind::Veth(_)) {
             link.routed = self.keys(index).map(|key| key.address).collect();
         }

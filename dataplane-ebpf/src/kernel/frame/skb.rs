@@ -1,278 +1,25 @@
-//! A packet's bytes, in XDP and in tc.
+//! A packet at a tc hook.
 
-use core::arch::asm;
-use core::ffi::{c_long, c_void};
+use core::ffi::c_void;
 use core::mem::{MaybeUninit, offset_of};
 
 use aya_ebpf::bindings::bpf_adj_room_mode::{BPF_ADJ_ROOM_MAC, BPF_ADJ_ROOM_NET};
-use aya_ebpf::bindings::xdp_action::XDP_TX;
 use aya_ebpf::bindings::{
     __sk_buff, BPF_F_ADJ_ROOM_FIXED_GSO, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR,
-    bpf_xfrm_state, xdp_md,
+    bpf_xfrm_state,
 };
-use aya_ebpf::programs::{TcContext, XdpContext};
+use aya_ebpf::programs::TcContext;
 use aya_ebpf::{EbpfContext, helpers};
 use bytemuck::Pod;
 use tidegate_common::{DropReason, InterfaceIndex};
 
+use super::{Frame, changed, context_field};
 use crate::checksum::Sum;
-
-/// What the logic needs of a packet, so that it is written once for both kinds of hook.
-pub trait Frame: Copy {
-    /// Whether its bytes are written directly.
-    const IS_XDP: bool;
-
-    fn context(self) -> *mut c_void;
-    fn interface(self) -> InterfaceIndex;
-    fn length(self) -> u32;
-    /// The payload of each segment if this frame stands for several, else 0.
-    fn segment_size(self) -> u32;
-    fn load<T: Pod>(self, offset: u32) -> Result<T, DropReason>;
-    /// The start and end of the bytes that can be read without a helper.
-    fn bounds(self) -> (usize, usize);
-    fn store<T: Pod>(self, offset: u32, value: &T) -> Result<(), DropReason>;
-    /// Brings the transport checksum at `offset` in line with changes to the pseudo-header and to the
-    /// bytes that it covers. With `optional`, as in UDP, a zero checksum means none.
-    fn adjust_checksum(
-        self,
-        offset: u32,
-        pseudo: Sum,
-        covered: Sum,
-        optional: bool,
-    ) -> Result<(), DropReason>;
-    /// Reports a change that no checksum in the packet offsets.
-    fn adjust_device_checksum(self, change: Sum);
-}
-
-/// The verifier accepts one form of access: the context plus a constant. Left to itself, the compiler may keep the
-/// sum in a register, or merge two checks of a packet's bounds.
-#[inline(always)]
-fn context_field<const OFFSET: usize>(context: *mut c_void) -> usize {
-    let value;
-    // SAFETY: the context is valid while the program runs, and the verifier checks the offset.
-    unsafe {
-        asm!("{0} = *(u32 *)({1} + {2})", lateout(reg) value, in(reg) context, const OFFSET, options(nostack, readonly))
-    };
-    value
-}
-
-#[inline(always)]
-fn at<T>(frame: impl Frame, offset: u32) -> Result<*mut T, DropReason> {
-    /// The verifier wants a bound on every offset. Headers end far below this one.
-    const OFFSET_MASK: u32 = 0xfff;
-    let (start, end) = frame.bounds();
-    let first = start + (offset & OFFSET_MASK) as usize;
-    // A check for one byte compiles to `first >= end`, from which the verifier learns nothing.
-    if first + size_of::<T>().max(2) > end { Err(DropReason::Malformed) } else { Ok(first as *mut T) }
-}
-
-#[inline(always)]
-fn adjust_in_place(frame: impl Frame, offset: u32, change: Sum, optional: bool) -> Result<(), DropReason> {
-    let old: u16 = frame.load(offset)?;
-    if optional && old == 0 {
-        return Ok(());
-    }
-    let new = change.applied_to(old);
-    frame.store(offset, &if optional && new == 0 { u16::MAX } else { new })
-}
-
-/// A frame whose first `LENGTH` bytes have passed the bounds check. It is for constant offsets, and lasts until a
-/// helper changes the packet.
-#[derive(Clone, Copy)]
-pub struct Head<F, const LENGTH: u32>(F, usize);
-
-impl<F: Frame, const LENGTH: u32> Head<F, LENGTH> {
-    #[inline(always)]
-    pub fn of(frame: F) -> Option<Self> {
-        let (start, end) = frame.bounds();
-        (start + LENGTH as usize <= end).then_some(Self(frame, start))
-    }
-
-    #[inline(always)]
-    pub fn frame(self) -> F {
-        self.0
-    }
-
-    #[inline(always)]
-    fn at<T>(self, offset: u32) -> Result<*mut T, DropReason> {
-        let is_at_hand = offset as usize + size_of::<T>() <= LENGTH as usize;
-        if is_at_hand { Ok((self.1 + offset as usize) as *mut T) } else { at(self.0, offset) }
-    }
-}
-
-impl<F: Frame, const LENGTH: u32> Frame for Head<F, LENGTH> {
-    const IS_XDP: bool = F::IS_XDP;
-
-    #[inline(always)]
-    fn context(self) -> *mut c_void {
-        self.0.context()
-    }
-
-    #[inline(always)]
-    fn interface(self) -> InterfaceIndex {
-        self.0.interface()
-    }
-
-    #[inline(always)]
-    fn length(self) -> u32 {
-        self.0.length()
-    }
-
-    #[inline(always)]
-    fn segment_size(self) -> u32 {
-        self.0.segment_size()
-    }
-
-    #[inline(always)]
-    fn bounds(self) -> (usize, usize) {
-        self.0.bounds()
-    }
-
-    #[inline(always)]
-    fn load<T: Pod>(self, offset: u32) -> Result<T, DropReason> {
-        // SAFETY: as in `Xdp::load`.
-        Ok(unsafe { self.at::<T>(offset)?.read() })
-    }
-
-    #[inline(always)]
-    fn store<T: Pod>(self, offset: u32, value: &T) -> Result<(), DropReason> {
-        if !F::IS_XDP {
-            return self.0.store(offset, value);
-        }
-        // SAFETY: as in `Xdp::load`.
-        unsafe { self.at::<T>(offset)?.write(*value) };
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn adjust_checksum(
-        self,
-        offset: u32,
-        pseudo: Sum,
-        covered: Sum,
-        optional: bool,
-    ) -> Result<(), DropReason> {
-        match F::IS_XDP {
-            true => adjust_in_place(self, offset, pseudo + covered, optional),
-            false => self.0.adjust_checksum(offset, pseudo, covered, optional),
-        }
-    }
-
-    #[inline(always)]
-    fn adjust_device_checksum(self, change: Sum) {
-        self.0.adjust_device_checksum(change);
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Xdp(*mut xdp_md);
-
-impl Xdp {
-    #[inline(always)]
-    pub fn new(context: &XdpContext) -> Self {
-        Self(context.ctx)
-    }
-
-    #[inline(always)]
-    pub fn is_in_one_buffer(self) -> bool {
-        // SAFETY: the context is valid while the program runs.
-        unsafe { helpers::bpf_xdp_get_buff_len(self.0) == self.length().into() }
-    }
-
-    #[inline(always)]
-    pub fn at(context: *mut xdp_md) -> Self {
-        Self(context)
-    }
-
-    /// Puts bytes of no meaning before the frame.
-    #[inline(always)]
-    pub fn prepend(self, length: u32) -> Result<(), DropReason> {
-        // SAFETY: the helper checks the length, and no pointer into the packet is held.
-        changed(unsafe { helpers::bpf_xdp_adjust_head(self.0, -(length as i32)) })
-    }
-
-    /// Returns the XDP action.
-    #[inline(always)]
-    pub fn send_by(self, exit: InterfaceIndex) -> u32 {
-        if exit == self.interface() {
-            return XDP_TX;
-        }
-        // SAFETY: the helper takes only numbers.
-        unsafe { helpers::bpf_redirect(exit.id, 0) as u32 }
-    }
-}
-
-impl Frame for Xdp {
-    const IS_XDP: bool = true;
-
-    #[inline(always)]
-    fn bounds(self) -> (usize, usize) {
-        let start = context_field::<{ offset_of!(xdp_md, data) }>(self.context());
-        (start, context_field::<{ offset_of!(xdp_md, data_end) }>(self.context()))
-    }
-
-    #[inline(always)]
-    fn context(self) -> *mut c_void {
-        self.0.cast()
-    }
-
-    #[inline(always)]
-    fn interface(self) -> InterfaceIndex {
-        InterfaceIndex { id: XdpContext::new(self.0).ingress_ifindex() as u32 }
-    }
-
-    #[inline(always)]
-    fn length(self) -> u32 {
-        let (start, end) = self.bounds();
-        let mut length = end;
-        // SAFETY: it only subtracts. The compiler would do that in 32 bits, which the verifier refuses for pointers.
-        unsafe { asm!("{0} -= {1}", inout(reg) length, in(reg) start, options(nostack, nomem, pure)) };
-        length as u32
-    }
-
-    #[inline(always)]
-    fn segment_size(self) -> u32 {
-        0
-    }
-
-    #[inline(always)]
-    fn load<T: Pod>(self, offset: u32) -> Result<T, DropReason> {
-        // SAFETY: in bounds, and any bytes are a valid `T`. The verifier checks alignment on machines
-        // that need it; `read_unaligned` would load byte by byte on all.
-        Ok(unsafe { at::<T>(self, offset)?.read() })
-    }
-
-    #[inline(always)]
-    fn store<T: Pod>(self, offset: u32, value: &T) -> Result<(), DropReason> {
-        // SAFETY: as in `load`.
-        unsafe { at::<T>(self, offset)?.write(*value) };
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn adjust_checksum(
-        self,
-        offset: u32,
-        pseudo: Sum,
-        covered: Sum,
-        optional: bool,
-    ) -> Result<(), DropReason> {
-        adjust_in_place(self, offset, pseudo + covered, optional)
-    }
-
-    #[inline(always)]
-    fn adjust_device_checksum(self, _: Sum) {}
-}
 
 /// Goes through helpers: they reach bytes outside the skb's linear part, and a program that writes
 /// directly makes the kernel copy the head of every cloned skb, also of those that it leaves alone.
 #[derive(Clone, Copy)]
 pub struct Skb(*mut __sk_buff);
-
-#[inline(always)]
-fn changed(status: c_long) -> Result<(), DropReason> {
-    if status == 0 { Ok(()) } else { Err(DropReason::RewriteFailed) }
-}
 
 macro_rules! field {
     ($skb:expr, $name:ident) => {
@@ -421,13 +168,15 @@ impl Skb {
         unsafe { helpers::bpf_skb_get_xfrm_state(self.0, 0, state.as_mut_ptr(), length, 0) == 0 }
     }
 
-    /// Hands the frame to the pod that sent it, past `to_pod`.
+    /// Hands the frame to the pod behind a veth, past `to_pod`.
     #[inline(always)]
-    pub fn return_to_pod(self) {
+    pub fn enter_pod(self, veth: InterfaceIndex) {
         // On a bridge port the frame was for another host, and the pod would discard it as such.
-        self.accept_as_own();
+        if !self.is_for_device() {
+            self.accept_as_own();
+        }
         // SAFETY: the helper takes only numbers.
-        unsafe { helpers::bpf_redirect_peer(self.interface().id, 0) };
+        unsafe { helpers::bpf_redirect_peer(veth.id, 0) };
     }
 
     #[inline(always)]
