@@ -107,12 +107,15 @@ impl Flow {
     /// The node routed the request from another of its pods. Replies must not cut across their bridge.
     pub const REPLY_BY_NODE: u16 = 1 << 15;
 
-    /// The flags are used up, so these three are among the `marks`. The flow counts in `backend_loads` while it is open.
+    /// The flags are used up, so these four are among the `marks`. The flow counts in `backend_loads` while it is open.
     pub const COUNTED: u16 = 1 << 1;
     /// Another node chose its backend, under direct server return.
     pub const UNWRAPPED: u16 = 1 << 2;
     /// It has skipped the node's stack from its first packet on.
     pub const HOST_ROUTED: u16 = 1 << 3;
+    /// A direct flow whose way to the backend has a smaller MTU than that to the client, so that its requests may need
+    /// the stack to fragment them.
+    pub const NARROWS: u16 = 1 << 4;
 
     #[inline(always)]
     pub fn has(&self, flags: u16) -> bool {

@@ -12,7 +12,7 @@ use crate::checksum::Sum;
 use crate::kernel::frame::{Frame, Skb, Xdp};
 use crate::kernel::maps::{INTERFACES, Table, count, hazards};
 use crate::kernel::stack::{Reach, Route};
-use crate::packet::Packet;
+use crate::packet::{Packet, Part};
 use crate::route_cache::Hop;
 use crate::upper::leave::{self, Exit};
 use crate::wire::{Be16, Ipv4, Macs, ethernet};
@@ -41,7 +41,7 @@ fn try_direct(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> Result<(),
 }
 
 #[inline(never)]
-fn direct_exit(frame: impl Frame, packet: &Packet, flow: &Flow) -> InterfaceIndex {
+fn direct_exit(frame: impl Frame, packet: &Packet, flow: &mut Flow) -> InterfaceIndex {
     let (mut route, backend) = (Route::zeroed(), &flow.rewritten.destination);
     let reach = route.find(frame, packet, &flow.rewritten, Route::ANY_LENGTH);
     let exit = route.interface;
@@ -57,22 +57,38 @@ fn direct_exit(frame: impl Frame, packet: &Packet, flow: &Flow) -> InterfaceInde
     // Only the stack can fragment. Routers may do that to IPv4 alone, and TCP asks them not to.
     let may_need_fragments =
         !packet.is_ipv6() && packet.key.protocol != protocol::TCP && exit != packet.device;
-    if may_be_marked || may_need_fragments && !has_even_mtu(frame, packet, flow, &mut route) {
+    if may_be_marked || may_need_fragments && !replies_fit(frame, packet, flow, &mut route) {
         return InterfaceIndex::NONE;
     }
     exit
 }
 
-/// Whether the ways to the backend and back to the client take packets of the same size.
+/// Whether the way back to the client takes any packet that the way to the backend does. Marks the flow if it takes
+/// more. A reply could not be handed to the stack, whose reverse path filter would not expect it on `lo`.
 #[inline(never)]
-fn has_even_mtu(frame: impl Frame, packet: &Packet, flow: &Flow, route: &mut Route) -> bool {
+fn replies_fit(frame: impl Frame, packet: &Packet, flow: &mut Flow, route: &mut Route) -> bool {
     let mut back = Tuple::zeroed();
     packet.key.tuple.reverse_into(&mut back);
     let mut mtu = |tuple| {
         route.find(frame, packet, tuple, u16::MAX);
         route.mtu()
     };
-    mtu(&flow.rewritten) == mtu(&back)
+    let (onward, back) = (mtu(&flow.rewritten), mtu(&back));
+    if onward < back {
+        flow.marks |= Flow::NARROWS;
+    }
+    onward <= back
+}
+
+#[inline(always)]
+fn may_need_cutting(flow: &Flow) -> bool {
+    flow.marks & Flow::NARROWS != 0 && !flow.has(Flow::REPLY)
+}
+
+/// The stack gets all of a datagram's fragments or none, since netfilter waits for them all.
+#[inline(always)]
+fn is_cut_by_stack(packet: &Packet, flow: &Flow) -> bool {
+    may_need_cutting(flow) && packet.part != Part::Whole
 }
 
 /// Whether packets of a flow with these flags need [`address_to_node`].
@@ -107,7 +123,13 @@ pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Action, DropR
     if packet.ttl <= 1 {
         return Err(DropReason::TtlExceeded);
     }
-    let way = aim_skb(skb, packet, flow)?;
+    let way = match if is_cut_by_stack(packet, flow) { Ok(Way::ByStack) } else { aim_skb(skb, packet, flow) }
+    {
+        Err(DropReason::TooBig) if may_need_cutting(flow) => {
+            allow_fragments(skb, packet, false).map(|()| Way::ByStack)
+        }
+        way => way,
+    }?;
     nat::rewrite(skb, packet, &flow.rewritten, way == Way::Aimed)?;
     if way == Way::ByStack {
         ensure_ethernet(skb, packet)?;
@@ -123,7 +145,7 @@ pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Action, DropR
 /// Addresses the frame to its next hop, unless XDP cannot send it there.
 #[inline(never)]
 fn aim_frame(frame: Xdp, packet: &Packet, flow: &Flow) -> Option<Exit> {
-    (packet.ttl > 1).then_some(())?;
+    (packet.ttl > 1 && !is_cut_by_stack(packet, flow)).then_some(())?;
     aim_by_cache(frame, packet, flow).or_else(|| aim_by_route(frame, packet, flow))
 }
 

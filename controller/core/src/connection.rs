@@ -93,7 +93,7 @@ impl Connection {
             server,
             pod: at_pod.then_some((flow.interface, direction)),
             state: State::of(flow),
-            marks: flow.marks & !(Flow::COUNTED | Flow::UNWRAPPED | Flow::HOST_ROUTED),
+            marks: flow.marks & !(Flow::COUNTED | Flow::UNWRAPPED | Flow::HOST_ROUTED | Flow::NARROWS),
             decision: decision(!flow.has(Flow::DENIED), flow.rule),
             audited: (flow.audit != audit::NONE)
                 .then(|| decision(flow.audit == audit::ALLOWED, flow.audited_rule)),

@@ -52,7 +52,9 @@ pub fn examine(options: &Options, topology: &Topology) -> Result<Finding> {
             && is_pods(asked.destination);
     })?;
     skipped.extend(is_masqueraded.then(|| "the rule that masquerades connections between pods now".into()));
-    skipped.extend((options.settings().egress_mark != 0).then(|| "the rules that read --policy-mark-bits".into()));
+    skipped.extend(
+        (options.settings().egress_mark != 0).then(|| "the rules that read --policy-mark-bits".into()),
+    );
     Ok(match skipped.is_empty() {
         true => Finding::ok("no rule was found that connections between pods depend on"),
         false => Finding::new(

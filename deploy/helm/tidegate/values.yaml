@@ -32,6 +32,8 @@ algorithm: ""
 forwarding: ""
 # Maglev hashing for outside clients of every Service. An annotation can choose it for one.
 maglev: false
+# Let connections between pods skip the node's stack, and so its firewall. It needs clusterCIDRs, and `mode: both`.
+hostRouting: false
 # Further flags of `tidegate agent`.
 extraArgs: []
 # The fields of a KubeProxyConfiguration.

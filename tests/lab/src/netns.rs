@@ -8,6 +8,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::socket::LinkAddr;
 
 use crate::process::{on_own_thread, output_for, output_of, shared_path};
 
@@ -51,6 +52,15 @@ impl Netns {
     pub fn ip_batch(&self, lines: &[String]) -> Result<()> {
         let script = lines.join("\n");
         self.run(|| output_for(Command::new("ip").args(["-batch", "-"]), &script)).map(drop).context(script)
+    }
+
+    /// A device's index and MAC address, which a packet socket can be bound to.
+    pub fn link_address(&self, device: &str) -> Result<LinkAddr> {
+        let find = || {
+            let mut own = nix::ifaddrs::getifaddrs().ok()?.filter(|found| found.interface_name == device);
+            own.find_map(|found| found.address?.as_link_addr().copied())
+        };
+        self.run(find).with_context(|| format!("there is no device {device}"))
     }
 
     /// Switches a device's features, such as `gro on tx off`.

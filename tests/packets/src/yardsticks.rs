@@ -111,16 +111,19 @@ impl Yardsticks {
         Ok(())
     }
 
-    /// Counts and drops what arrives for the port `to`, or from the port `from`, in XDP.
-    pub fn sink_frames(&mut self, device: &str, to: u16, from: u16) -> Result<()> {
-        self.set("sink", 0, [to, from, 0, 0])?;
+    /// The sink counts and drops what arrives for the port `to`, or from the port `from`.
+    pub fn sink_ports(&mut self, to: u16, from: u16) -> Result<()> {
+        self.set("sink", 0, [to, from, 0, 0])
+    }
+
+    /// Attaches the sink in XDP.
+    pub fn sink_frames(&mut self, device: &str) -> Result<()> {
         self.xdp("sink_xdp")?.attach(device, XdpMode::Driver)?;
         Ok(())
     }
 
     /// The same in tc, for what a network stack sent: a veth would copy each packet to show it to XDP.
-    pub fn sink_packets(&mut self, device: &str, to: u16, from: u16) -> Result<()> {
-        self.set("sink", 0, [to, from, 0, 0])?;
+    pub fn sink_packets(&mut self, device: &str) -> Result<()> {
         self.tc("sink_tc")?.attach(device, TcAttachType::Ingress)?;
         Ok(())
     }

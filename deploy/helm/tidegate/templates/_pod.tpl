@@ -77,6 +77,9 @@ securityContext:
 - --xdp=off
 {{- end }}
 {{- include "tidegate.serverFlags" . }}
+{{- if .Values.hostRouting }}
+- --host-routing
+{{- end }}
 {{- with .Values.algorithm }}
 - --algorithm={{ . }}
 {{- end }}

@@ -55,6 +55,10 @@ impl Lab {
         &self.sides[Dataplane::Tidegate as usize]
     }
 
+    pub fn tidegate_mut(&mut self) -> &mut Side {
+        &mut self.sides[Dataplane::Tidegate as usize]
+    }
+
     /// Takes one sample from every side in each round. Another side goes first each time.
     pub fn interleave(&self, rounds: usize, mut sample: impl FnMut(&Side) -> Result<f64>) -> Result<Samples> {
         let mut samples = Samples::default();

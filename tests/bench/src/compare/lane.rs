@@ -61,16 +61,16 @@ impl Lane {
         tune(wire, "gather", "napi_defer_hard_irqs", 10)?;
         wire.ip("link show source")?;
 
-        let (uplink, router) = (link(node, UPLINK)?, link(&cluster.outside.netns, UPLINK)?);
+        let (uplink, router) = (node.link_address(UPLINK)?, cluster.outside.netns.link_address(UPLINK)?);
         let macs = [uplink.addr().context("no MAC address")?, router.addr().context("no MAC address")?];
-        let (source, to_node) = (link(wire, "source")?, link(wire, exit)?);
+        let (source, to_node) = (wire.link_address("source")?, wire.link_address(exit)?);
         let mut ends = Yardsticks::load()?;
         let socket = wire.run(|| {
             ends.forward("gather", index(&to_node), macs)?;
+            ends.sink_ports(if dataplane == Dataplane::None { NODE_PORT } else { BACKEND_PORT }, NODE_PORT)?;
             match dataplane {
-                Dataplane::None => ends.sink_frames(exit, NODE_PORT, NODE_PORT),
-                Dataplane::Tidegate => ends.sink_frames(exit, BACKEND_PORT, NODE_PORT),
-                Dataplane::Iptables | Dataplane::Nftables => ends.sink_packets(exit, BACKEND_PORT, NODE_PORT),
+                Dataplane::None | Dataplane::Tidegate => ends.sink_frames(exit),
+                Dataplane::Iptables | Dataplane::Nftables => ends.sink_packets(exit),
             }?;
             let socket = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
             bind(socket.as_raw_fd(), &source)?;
@@ -86,6 +86,11 @@ impl Lane {
         let threads = Vec::from_iter(receiving_threads()?.difference(&others).cloned());
         ensure!(!threads.is_empty(), "/proc shows no kernel threads: run the benchmark outside a container");
         Ok(Self { socket, ends, sent: 0, threads, _bare_forwarder: bare })
+    }
+
+    /// From here on, frames end their way with this destination port, or with that source port.
+    pub fn expect_ports(&mut self, to: u16, from: u16) -> Result<()> {
+        self.ends.sink_ports(to, from)
     }
 
     /// Takes new connections through these steps, all of them through each before the next, and checks how
@@ -174,14 +179,6 @@ fn receiving_threads() -> Result<BTreeSet<PathBuf>> {
     let receives =
         |thread: &PathBuf| fs::read_to_string(thread.join("comm")).is_ok_and(|it| it.starts_with(&name));
     Ok(fs::read_dir("/proc")?.flatten().map(|entry| entry.path()).filter(receives).collect())
-}
-
-fn link(netns: &Netns, device: &str) -> Result<LinkAddr> {
-    let find = || {
-        let mut own = nix::ifaddrs::getifaddrs().ok()?.filter(|found| found.interface_name == device);
-        own.find_map(|found| found.address?.as_link_addr().copied())
-    };
-    netns.run(find).with_context(|| format!("there is no device {device}"))
 }
 
 fn index(link: &LinkAddr) -> InterfaceIndex {

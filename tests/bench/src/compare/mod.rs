@@ -8,6 +8,7 @@ mod lane;
 mod life;
 pub mod many_flows;
 mod operations;
+mod overlay;
 mod probes;
 mod rate;
 mod row;

@@ -15,6 +15,10 @@ pub const GREETING_PORT: u16 = 5202;
 /// For UDP and TCP. The endpoints are [`REMOTE_BACKEND`] and the addresses after it, by the default route.
 pub const NODE_PORT: u16 = 30080;
 pub const REMOTE_BACKEND: Ipv4Addr = Ipv4Addr::new(10, 7, 0, 1);
+/// For UDP, with its endpoints behind the [overlay](super::overlay).
+pub const OVERLAY_NODE_PORT: u16 = 30081;
+pub const OVERLAY_BACKEND_PORT: u16 = 81;
+pub const OVERLAY_BACKEND: Ipv4Addr = super::overlay::BEYOND.host(10);
 /// Services in front of each backend. In iptables mode the cost depends on a Service's place, which is random.
 const FRONTS: u8 = 16;
 
@@ -93,6 +97,9 @@ pub fn objects() -> Vec<Value> {
     objects.push(service("switch", [SWITCH], &[Port::tcp(GREETING_PORT).named("greeting")]));
     objects.push(switch_slice(Role::Near));
     objects.extend(entrance(ENDPOINTS));
+    let ports = [Port::udp(OVERLAY_BACKEND_PORT).node_port(OVERLAY_NODE_PORT).named("overlay")];
+    let backends = (0..ENDPOINTS).map(|number| (nth_address(OVERLAY_BACKEND, number), "worker-0"));
+    objects.extend([service("overlay", [SERVICES.host(22)], &ports), slice("overlay", &ports, backends)]);
     objects
 }
 

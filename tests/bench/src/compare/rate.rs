@@ -1,7 +1,7 @@
 //! Packets and connections a second through a NodePort, for each core, beside kube-proxy.
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, UdpSocket};
 use std::thread::sleep;
 
 use anyhow::{Context, Result, ensure};
@@ -11,8 +11,8 @@ use tidegate_packets::conversation::{Conversation, SHORT_CONNECTION, Transport};
 use tidegate_packets::craft::udp;
 
 use super::lane::{BACKEND_PORT, Lane, frontend};
-use super::probes::REMOTE_BACKEND;
-use super::{Dataplane, Figures, Lab, Limit, Pace, Rival, Row, Samples, Side};
+use super::probes::{OVERLAY_BACKEND, OVERLAY_BACKEND_PORT, OVERLAY_NODE_PORT, REMOTE_BACKEND};
+use super::{Dataplane, Figures, Lab, Limit, Pace, Rival, Row, Samples, Side, overlay};
 use crate::objects::{ENDPOINTS, nth_address};
 use crate::timing::LASTING;
 
@@ -27,6 +27,8 @@ const PASSES: usize = 8;
 /// In each round. Those of all rounds fit netfilter's table, where each stays for two minutes.
 const CONNECTIONS: u32 = 4000;
 
+/// A source and a destination.
+type Ends = (SocketAddr, SocketAddr);
 type Lanes = BTreeMap<Dataplane, Lane>;
 
 /// Every dataplane is on node A, and paused.
@@ -39,17 +41,63 @@ pub fn measure(lab: &mut Lab, figures: &mut Figures) -> Result<()> {
     packets(lab, &mut lanes, figures)?;
     progress!("Timing new connections through a NodePort");
     lanes.remove(&Dataplane::None);
-    connections(&mut lanes, figures)
+    connections(&mut lanes, figures)?;
+    progress!("Timing packets through a NodePort and VXLAN");
+    by_overlay(lab, &mut lanes, figures)
+}
+
+/// Millions a second.
+fn rate(lane: &mut Lane, frames: &[Vec<u8>]) -> Result<f64> {
+    lane.deliver(frames)?;
+    let nanoseconds = (0..PASSES).map(|_| lane.deliver(frames)).sum::<Result<f64>>()?;
+    Ok((PASSES * frames.len()) as f64 * 1e3 / nanoseconds)
+}
+
+/// The requests go into the tunnel, and the replies come out of it.
+fn by_overlay(lab: &Lab, lanes: &mut Lanes, figures: &mut Figures) -> Result<()> {
+    let frontend = SocketAddr::from((Node::A.address(), OVERLAY_NODE_PORT));
+    let mut frames = BTreeMap::new();
+    for side in lab.sides.iter().filter(|side| side.dataplane != Dataplane::None) {
+        overlay::add(&side.cluster)?;
+        side.resume()?;
+        side.pause()?;
+        let answers = open_flows(
+            side,
+            frontend,
+            SocketAddrV4::new(OVERLAY_BACKEND, OVERLAY_BACKEND_PORT),
+            Node::A.pods().0,
+        )?;
+        let reply =
+            |(number, (backend, node))| overlay::encapsulate(&udp(backend, node, PAYLOAD).frame(), number);
+        let requests = Vec::from_iter(clients().map(|client| udp(client, frontend, PAYLOAD).frame()));
+        let mut both = [requests, (FIRST_PORT..).zip(answers).map(reply).collect()];
+        both.iter_mut().for_each(|frames| fastrand::shuffle(frames));
+        frames.insert(side.dataplane, both);
+    }
+    sleep(LASTING);
+    let mut rates = [Samples::default(), Samples::default()];
+    let mut turns = Vec::from_iter(lanes);
+    for _ in 0..ROUNDS {
+        for (dataplane, lane) in &mut turns {
+            lane.expect_ports(overlay::PORT, OVERLAY_NODE_PORT)?;
+            for (rates, frames) in rates.iter_mut().zip(&frames[dataplane]) {
+                rates.add(**dataplane, rate(lane, frames).context(dataplane.name())?);
+            }
+        }
+        turns.rotate_left(1);
+    }
+    for (way, rates) in ["into", "out of"].into_iter().zip(&rates) {
+        let row = Row::new(format!("NodePort, {way} VXLAN, million packets a second for each core"), rates);
+        figures.add(row.target(Rival::KubeProxy, Limit::AtLeast(4.0)));
+    }
+    Ok(())
 }
 
 fn packets(lab: &Lab, lanes: &mut Lanes, figures: &mut Figures) -> Result<()> {
     let mut frames = Vec::from_iter(clients().map(|client| udp(client, frontend(), PAYLOAD).frame()));
     fastrand::shuffle(&mut frames);
     let rates = lab.interleave(ROUNDS, |side| {
-        let lane = lanes.get_mut(&side.dataplane).context("the side has no lane")?;
-        lane.deliver(&frames)?;
-        let nanoseconds = (0..PASSES).map(|_| lane.deliver(&frames)).sum::<Result<f64>>()?;
-        Ok((PASSES * frames.len()) as f64 * 1e3 / nanoseconds)
+        rate(lanes.get_mut(&side.dataplane).context("the side has no lane")?, &frames)
     })?;
     figures.packet_rate = rates.spreads();
     let row =
@@ -102,32 +150,39 @@ fn prepare(side: &mut Side) -> Result<()> {
             }
         }
     }
-    let addresses = (0..ENDPOINTS).map(|number| nth_address(REMOTE_BACKEND, number)).chain([CLIENT]);
+    open_flows(side, frontend(), SocketAddrV4::new(REMOTE_BACKEND, BACKEND_PORT), Node::A.address()).map(drop)
+}
+
+/// The backends' addresses start at `first`, and they must see the `node`. Returns the ends of each flow's answers.
+fn open_flows(side: &Side, frontend: SocketAddr, first: SocketAddrV4, node: Ipv4Addr) -> Result<Vec<Ends>> {
+    let addresses = (0..ENDPOINTS).map(|number| nth_address(*first.ip(), number));
     let outside = &side.cluster.outside.netns;
-    outside.ip_batch(&Vec::from_iter(addresses.clone().map(|it| format!("address add {it} dev lo"))))?;
+    let own = addresses.clone().chain([CLIENT]);
+    outside.ip_batch(&Vec::from_iter(own.map(|it| format!("address replace {it} dev lo"))))?;
     outside.run(|| {
         let listen = |address| {
-            let backend = UdpSocket::bind((address, BACKEND_PORT))?;
+            let backend = UdpSocket::bind((address, first.port()))?;
             backend.set_nonblocking(true).map(|()| backend)
         };
         let backends = addresses.map(listen).collect::<Result<Vec<_>, _>>()?;
-        clients().try_for_each(|client| converse(client, &backends).context(side.dataplane.name()))
+        let open = |client| {
+            let client = UdpSocket::bind(client)?;
+            client.connect(frontend)?;
+            client.set_read_timeout(Some(TIMEOUT))?;
+            let ends = converse(&client, &backends).and_then(|_| converse(&client, &backends))?;
+            ensure!(ends.1.ip() == node, "{} is not the node", ends.1);
+            Ok(ends)
+        };
+        clients().map(open).collect::<Result<_>>().context(side.dataplane.name())
     })
 }
 
-fn converse(client: SocketAddr, backends: &[UdpSocket]) -> Result<()> {
-    let client = UdpSocket::bind(client)?;
-    client.connect(frontend())?;
-    client.set_read_timeout(Some(TIMEOUT))?;
-    for _ in 0..2 {
-        client.send(b"?")?;
-        let polls = backends.iter().cycle().take(1_000_000);
-        let asked =
-            polls.into_iter().find_map(|backend| Some((backend, backend.recv_from(&mut [0]).ok()?.1)));
-        let (backend, masqueraded) = asked.context("no backend got the request")?;
-        ensure!(masqueraded.ip() == Node::A.address(), "{masqueraded} is not the node");
-        backend.send_to(b"!", masqueraded)?;
-        client.recv(&mut [0]).context("the client got no answer")?;
-    }
-    Ok(())
+fn converse(client: &UdpSocket, backends: &[UdpSocket]) -> Result<Ends> {
+    client.send(b"?")?;
+    let mut polls = backends.iter().cycle().take(1_000_000);
+    let asked = polls.find_map(|backend| Some((backend, backend.recv_from(&mut [0]).ok()?.1)));
+    let (backend, masqueraded) = asked.context("no backend got the request")?;
+    backend.send_to(b"!", masqueraded)?;
+    client.recv(&mut [0]).context("the client got no answer")?;
+    Ok((backend.local_addr()?, masqueraded))
 }

@@ -8,20 +8,24 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use serde::Serialize;
 use socket2::SockRef;
-use tidegate_lab::address::Node;
-use tidegate_lab::{Agent, ApiServer, Cluster, Daemon, KubeProxy, Pod, Xdp, output_of, tidegate_binary};
+use tidegate_lab::address::{Node, PODS};
+use tidegate_lab::{
+    Agent, ApiServer, Cluster, Daemon, Family, KubeProxy, Pod, Xdp, output_of, tidegate_binary,
+};
 
 use super::probes::{GREETING_PORT, Role, switch_address};
 use crate::process::Process;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(900);
+/// A loop of connections would meet the default limit.
+const USUAL_FLAG: &str = "--pod-flow-rate=1000000";
 /// On veth a handshake is over before `connect` returns, so this is only spent on a Service that has no rules yet.
 const HANDSHAKE: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Dataplane {
-    /// Only routes. Its pods use each other's own addresses.
+    /// Only routes and the CNI's masquerade. Its pods use each other's own addresses.
     #[value(skip)]
     None,
     #[value(skip)]
@@ -74,12 +78,15 @@ impl Side {
         let pods = Role::ALL.into_iter().map(pod).collect::<Result<_>>()?;
         let (mut agents, mut proxies) = (Vec::new(), Vec::new());
         for node in Node::ALL {
+            // Nearly every CNI has this rule, and with it netfilter tracks every connection.
+            let masquerade =
+                format!("-t nat -A POSTROUTING -s {0} ! -d {0} -j MASQUERADE", PODS.cidr(Family::V4));
+            output_of(cluster.node(node).netns.command("iptables").args(masquerade.split(' ')))?;
             match dataplane {
                 Dataplane::None => {}
                 Dataplane::Tidegate => {
                     let mut agent = Agent::new(&cluster, node, &tidegate_binary()?, api.source());
-                    // A loop of connections would meet the default limit.
-                    agent.flags = vec!["--pod-flow-rate=1000000".into()];
+                    agent.flags = vec![USUAL_FLAG.into()];
                     agents.push(agent);
                 }
                 Dataplane::Iptables | Dataplane::Nftables => {
@@ -175,6 +182,16 @@ impl Side {
     pub fn resume(&self) -> Result<()> {
         self.process()?.signal(Signal::SIGCONT)?;
         self.process()?.wait_until_quiet()
+    }
+
+    /// Starts each node's agent anew, with these flags beside the usual ones, and leaves node A's paused.
+    pub fn restart_agents(&mut self, flags: &[&str]) -> Result<()> {
+        for node in [Node::B, Node::A] {
+            let all = [USUAL_FLAG].iter().chain(flags);
+            self.agents[node as usize].flags = all.map(ToString::to_string).collect();
+            self.start(node, Pace::Default)?;
+        }
+        self.pause()
     }
 
     /// Fails if the process has ended.

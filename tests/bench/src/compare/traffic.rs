@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use socket2::SockRef;
-use tidegate_lab::{Outcome, PORTS, SILENCE, TIMEOUT, Transport};
+use tidegate_lab::{Outcome, PORTS, SILENCE, TIMEOUT, Transport, UPLINK};
 
 use super::probes::{Role, TRAFFIC_PORT};
-use super::{Dataplane, Figures, Lab, Limit, Rival, Row, Samples, Side};
+use super::{Dataplane, Figures, Lab, Limit, Rival, Row, Side, overlay};
 use crate::spread::Spread;
 use crate::timing::stay_on_cpu;
 
@@ -35,28 +35,74 @@ struct Path {
 }
 
 const SAME_NODE: Path = Path { backend: Role::Near, cpus: Cpus::Two };
+const OTHER_NODE: Path = Path { backend: Role::Far, ..SAME_NODE };
 
 /// Both nodes of every side are programmed, and every dataplane is paused.
-pub fn measure(lab: &Lab, figures: &mut Figures) -> Result<()> {
-    check_policy(lab)?;
-    let other_node = Path { backend: Role::Far, ..SAME_NODE };
-    let one_cpu = Path { cpus: Cpus::One, ..SAME_NODE };
-    for (place, path) in
-        [("same node", SAME_NODE), ("other node", other_node), ("same node and CPU", one_cpu)]
-    {
-        progress!("Timing TCP to a backend on the {place}");
-        let latency = |what: &str, samples: &Samples| {
-            Row::new(format!("{what}, {place}, µs"), samples).target(Rival::NoDataplane, Limit::AtMost(1.05))
-        };
-        let connecting = latency("TCP connect", &lab.interleave(ROUNDS, |side| connect(side, path))?);
-        figures.add(connecting.target(Rival::Nftables, Limit::AtMost(0.9)));
-        let asking = latency("Request and response", &lab.interleave(ROUNDS, |side| exchange(side, path))?);
-        figures.add(asking.target(Rival::KubeProxy, Limit::AtMost(1.0)));
-        let bulk =
-            Row::new(format!("Bulk TCP, {place}, Gbit/s"), &lab.interleave(ROUNDS, |side| pour(side, path))?);
-        figures.add(bulk.target(Rival::NoDataplane, Limit::AtLeast(0.97)));
+pub fn measure(lab: &mut Lab, figures: &mut Figures) -> Result<()> {
+    let by_wire = [
+        ("same node", SAME_NODE),
+        ("other node", OTHER_NODE),
+        ("same node and CPU", Path { cpus: Cpus::One, ..SAME_NODE }),
+        ("other node, one CPU", Path { cpus: Cpus::One, ..OTHER_NODE }),
+    ];
+    measure_paths(lab, figures, &by_wire)?;
+    set_overlay(lab, true)?;
+    measure_paths(lab, figures, &[("other node by VXLAN", OTHER_NODE)])?;
+    set_overlay(lab, false)?;
+    lab.tidegate_mut().restart_agents(&[])
+}
+
+fn set_overlay(lab: &Lab, is_on: bool) -> Result<()> {
+    for side in &lab.sides {
+        if is_on { overlay::add(&side.cluster) } else { overlay::remove(&side.cluster) }?;
+        let set_mtu = format!("link set {UPLINK} mtu {}", if is_on { overlay::MTU } else { 1500 });
+        [Role::Client, Role::Far]
+            .into_iter()
+            .try_for_each(|role| side.pod(role).netns.ip(&set_mtu).map(drop))?;
     }
     Ok(())
+}
+
+/// With Tidegate's default flags, and then with host routing.
+fn measure_paths(lab: &mut Lab, figures: &mut Figures, paths: &[(&str, Path)]) -> Result<()> {
+    lab.tidegate_mut().restart_agents(&[])?;
+    for &(place, path) in paths {
+        let [connecting, asking, bulk] = rows(lab, place, path)?;
+        figures.add(
+            connecting
+                .target(Rival::NoDataplane, Limit::AtMost(1.05))
+                .target(Rival::Nftables, Limit::AtMost(0.9)),
+        );
+        figures.add(
+            asking
+                .target(Rival::NoDataplane, Limit::AtMost(1.05))
+                .target(Rival::KubeProxy, Limit::AtMost(1.0)),
+        );
+        figures.add(bulk.target(Rival::NoDataplane, Limit::AtLeast(0.97)));
+    }
+    lab.tidegate_mut().restart_agents(&["--host-routing"])?;
+    for &(place, path) in paths {
+        let limits = [Limit::AtMost(0.95), Limit::AtMost(0.85), Limit::AtLeast(1.05)];
+        let rows = rows(lab, &format!("{place}, host routing"), path)?.into_iter().zip(limits);
+        rows.for_each(|(row, limit)| figures.add(row.target(Rival::NoDataplane, limit)));
+    }
+    Ok(())
+}
+
+fn rows(lab: &Lab, place: &str, path: Path) -> Result<[Row; 3]> {
+    progress!("Timing TCP to a backend on the {place}");
+    check_policy(lab)?;
+    let row = |what: &str, unit: &str, sample: fn(&Side, Path) -> Result<f64>| {
+        anyhow::Ok(Row::new(
+            format!("{what}, {place}, {unit}"),
+            &lab.interleave(ROUNDS, |side| sample(side, path))?,
+        ))
+    };
+    Ok([
+        row("TCP connect", "µs", connect)?,
+        row("Request and response", "µs", exchange)?,
+        row("Bulk TCP", "Gbit/s", pour)?,
+    ])
 }
 
 /// A point of the chart for each side. Node A of every side is programmed.

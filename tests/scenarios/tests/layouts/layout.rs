@@ -22,6 +22,7 @@ pub struct Layout {
     pub guest: bool,
     ipv4_only: bool,
     pub no_cluster_cidr: bool,
+    pub no_host_routing: bool,
     balancers_in_subnet: bool,
     second_pods: bool,
     side_host: bool,

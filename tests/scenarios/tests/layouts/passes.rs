@@ -1,4 +1,4 @@
-//! The passes over one layout: kube-proxy alone, Tidegate alone, a policy, and both in place.
+//! The passes over one layout: kube-proxy alone, Tidegate alone, a policy, both in place, and host routing.
 
 use std::path::PathBuf;
 use std::{env, fs};
@@ -48,6 +48,14 @@ pub fn run(layout: &Layout, judge: &Judge) -> Result<()> {
         subject.note("beside kube-proxy", subject.try_beside_kube_proxy(&required));
         subject.note("status beside kube-proxy", subject.agents.iter().try_for_each(has_no_problems));
     }
+    subject.turn_on_host_routing()?;
+    let outcome =
+        if is_judged { subject.try_beside_kube_proxy(&required) } else { subject.try_all(&required).1 };
+    subject.note("host routing", outcome);
+    subject.note("host routing under a policy", subject.try_policy(&answered));
+    subject.note("status with host routing", subject.agents.iter().try_for_each(has_no_problems));
+    subject
+        .note("host routing's count", subject.agents.iter().try_for_each(|it| routes_as_stated(layout, it)));
     if layout.encrypted {
         subject.note("the wire", carried_nothing_in_clear(&lab));
     }
@@ -92,6 +100,12 @@ impl<'a> Subject<'a> {
             agent.wait_ready()?;
         }
         Ok(subject)
+    }
+
+    fn turn_on_host_routing(&mut self) -> Result<()> {
+        self.agents.iter_mut().for_each(|agent| agent.flags.push("--host-routing".into()));
+        self.agents.iter_mut().try_for_each(Agent::start)?;
+        self.agents.iter_mut().try_for_each(Agent::wait_ready)
     }
 
     /// Returns the folder of the manifests.
@@ -168,6 +182,14 @@ fn has_no_problems(agent: &Agent) -> Result<()> {
         Some(problems) if problems.is_empty() => Ok(()),
         _ => bail!("{} has problems: {}", agent.node.name(), status["problems"]),
     }
+}
+
+fn routes_as_stated(layout: &Layout, agent: &Agent) -> Result<()> {
+    let packets = agent.metrics()?.by("path", "tidegate_packets_total")?["host_routing"];
+    // Node b's pods have only the other node to talk to.
+    let is_right = if layout.no_host_routing { packets == 0 } else { packets > 0 || agent.node == Node::B };
+    ensure!(is_right, "{} has host-routed {packets} packets", agent.node.name());
+    Ok(())
 }
 
 /// Reads the counters of `parts/eavesdropper.yaml`.

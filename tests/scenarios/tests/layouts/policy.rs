@@ -19,6 +19,7 @@ pub fn allowed() -> Vec<Host> {
 
 /// Each case of `answered` was answered a moment ago, so silence is the policy's doing.
 pub fn check(lab: &Lab, agents: &[Agent], answered: &[Required]) -> Result<()> {
+    let before = agents.iter().map(denials).collect::<Result<Vec<_>>>()?;
     let judged = answered.iter().filter(|Required { case, source }| {
         // The node's own rules may masquerade a client.
         keeps_source(case) && source.is_none_or(|seen| seen == in_family(case.family, case.client.address))
@@ -27,7 +28,11 @@ pub fn check(lab: &Lab, agents: &[Agent], answered: &[Required]) -> Result<()> {
     let witnesses = witnesses(answered);
     let wait = eventually(|| {
         lab.sample(&witnesses);
-        agents.iter().try_for_each(has_denied)
+        // Silence alone could be a busy machine's.
+        agents.iter().zip(&before).try_for_each(|(agent, &before)| {
+            ensure!(denials(agent)? > before, "{} has denied nothing", agent.node.name());
+            Ok(())
+        })
     });
     wait.context("the policy did not take effect")?;
 
@@ -53,10 +58,7 @@ fn witnesses(answered: &[Required]) -> Vec<Case> {
     answered.iter().map(|it| it.case).filter(|case| case.client == STRANGER && is_plain(case)).collect()
 }
 
-/// Silence alone could be a busy machine's.
-fn has_denied(agent: &Agent) -> Result<()> {
+fn denials(agent: &Agent) -> Result<u64> {
     let drops = agent.metrics()?.by("reason", "tidegate_drops_total")?;
-    let denials = drops.iter().filter(|(reason, _)| reason.contains("ingress")).map(|(_, count)| count);
-    ensure!(denials.sum::<u64>() > 0, "{} has denied nothing: {drops:?}", agent.node.name());
-    Ok(())
+    Ok(drops.iter().filter(|(reason, _)| reason.contains("ingress")).map(|(_, count)| count).sum())
 }

@@ -62,8 +62,8 @@ lives! {
         false => Life { jumbo: Jumbo::BarsXdp, ..auto(Uplink::Card(Card::Vmxnet3), Some("loses frames")) },
     },
     e1000e_runs_on_tc: auto(Uplink::Card(Card::E1000e), Some("no native XDP")),
-    a_bond_runs_on_tc: auto(Uplink::Bond(Card::Virtio, Card::Igb), Some("bond")),
-    a_vlan_runs_on_tc: auto(Uplink::Vlan(Card::Igb), Some("not a physical device")),
+    a_bond_keeps_its_members_offloads: auto(Uplink::Bond(Card::Virtio, Card::Igb), Some("--xdp native insists")),
+    a_vlan_runs_on_tc_if_its_carrier_does: auto(Uplink::Vlan(Card::Igb), Some("its carrier")),
     virtio_forwards_in_native_xdp: native(Card::Virtio, false, on_virtio()?),
     igb_forwards_in_native_xdp: native(Card::Igb, true, Jumbo::Refused),
 }
@@ -136,10 +136,9 @@ impl Life {
     }
 
     fn try_vlan(&self, node: &TestNode) -> Result<()> {
-        let idles = self.mode == Xdp::Auto && self.reason_for_tc.is_none();
         node.run("ip link add side link eth0 up type vlan id 9")?;
         node.agent.wait_for_uplink("side")?;
-        node.expect_path(if idles { Some("VLANs") } else { self.reason_for_tc })?;
+        node.expect_path(self.reason_for_tc)?;
         node.run("ip link delete side")?;
         node.expect_path(self.reason_for_tc)
     }

@@ -9,3 +9,4 @@ mod meter;
 mod node;
 mod paths;
 mod qdiscs;
+mod reach;

@@ -77,6 +77,16 @@ impl TestNode {
         output_of(self.netns().command("sh").args(["-ec", line]))
     }
 
+    /// From here on, node B's pods are behind `eth1` in IPv4.
+    pub fn add_second_card(&self, card: Card) -> Result<()> {
+        card.plug_into(self.netns(), "eth1")?;
+        self.netns().sysctl("net.ipv4.conf.all.arp_ignore", "1")?;
+        self.run("ip link set eth1 up; ip address add 192.168.101.1/24 dev eth1")?;
+        self.cluster.node(Node::B).netns.ip("address add 192.168.101.2/24 dev eth0")?;
+        wait_for_carrier(self.netns(), "eth1")?;
+        self.run("ip route replace 10.244.2.0/24 via 192.168.101.2").map(drop)
+    }
+
     /// Kills any agent that is running, and starts this build.
     pub fn start(&mut self, mode: Xdp) -> Result<()> {
         self.start_binary(&tidegate_binary()?, mode)

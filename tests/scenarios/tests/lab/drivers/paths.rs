@@ -5,7 +5,7 @@ use serde_json::json;
 use tidegate_lab::address::Node;
 use tidegate_lab::{UPLINK, Xdp, eventually, output_of};
 
-use super::card::{Card, link, wait_for_carrier};
+use super::card::Card;
 use super::node::{TestNode, Uplink, find};
 
 pub fn is_linux_6_1() -> Result<bool> {
@@ -14,30 +14,12 @@ pub fn is_linux_6_1() -> Result<bool> {
 
 #[test]
 #[ignore = "needs the guest of `cargo xtask nics`"]
-fn a_bond_is_shown_on_tc_even_in_native_mode() -> Result<()> {
-    let mut node = TestNode::new(Uplink::Bond(Card::PlainVirtio, Card::Igb))?;
-    node.start(Xdp::Native)?;
-    node.expect_path(Some("members"))?;
-    let check = node.doctor("xdp:eth0")?;
-    ensure!(check["detail"].as_str().is_some_and(|it| it.starts_with("tc is used: a bond")), "{check}");
-    ensure!(link(node.netns(), UPLINK)?["xdp"].is_null(), "the members pay for a program that does nothing");
-    Ok(())
-}
-
-#[test]
-#[ignore = "needs the guest of `cargo xtask nics`"]
-fn the_way_from_one_card_to_another_is_shown_on_tc() -> Result<()> {
+fn the_way_to_a_card_without_xdp_is_shown_on_tc() -> Result<()> {
     let mut node = TestNode::new(Uplink::Card(Card::SmallVirtio))?;
     node.start(Xdp::Auto)?;
     node.expect_path(None)?;
 
-    // From here on, node B's pods are behind the second card.
-    Card::E1000e.plug_into(node.netns(), "eth1")?;
-    node.netns().sysctl("net.ipv4.conf.all.arp_ignore", "1")?;
-    node.run("ip link set eth1 up; ip address add 192.168.101.1/24 dev eth1")?;
-    node.cluster.node(Node::B).netns.ip("address add 192.168.101.2/24 dev eth0")?;
-    wait_for_carrier(node.netns(), "eth1")?;
-    node.run("ip route replace 10.244.2.0/24 via 192.168.101.2")?;
+    node.add_second_card(Card::E1000e)?;
     node.agent.wait_for_uplink("eth1")?;
     let in_xdp = eventually(|| node.forwarded_in_xdp(&node.cluster.outside, Node::A.address()))?;
     ensure!(in_xdp == 0, "XDP forwarded {in_xdp} packets");

@@ -14,6 +14,7 @@ unanswered:
 other_source:
   # The CNI's rule masquerades what leaves the VPC before the agent's hook would.
   - client-2> balancer|external|nodeport* Cluster >distant
+no_host_routing: true
 steps:
   - use: outside
   - use: card card=0 switch=switch0

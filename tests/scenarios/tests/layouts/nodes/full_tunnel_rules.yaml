@@ -2,6 +2,7 @@
 other_source:
   # A program's IPv6 lookup ends at a suppressed route, so the stack routes these, from the Node's address.
   - node-a> balancer|clusterip|external|nodeport-a >distant bulk6|tcp6|udp6
+no_host_routing: true
 steps:
   - use: one-card
   - use: second-gateway

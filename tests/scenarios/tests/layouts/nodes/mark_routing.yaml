@@ -3,6 +3,7 @@ second_addresses: [172.16.0.11, 172.16.0.12]
 other_source:
   # A program's IPv6 lookup ends at a `throw` route, so the stack routes these, from the Node's address.
   - node-a> nodeport-a2 >near tcp6|udp6
+no_host_routing: true
 steps:
   - use: one-card
   - use: second-gateway
