@@ -103,6 +103,8 @@ impl<'a> Subject<'a> {
     }
 
     fn turn_on_host_routing(&mut self) -> Result<()> {
+        // They would take the agents' ports meanwhile. Their rules stay.
+        self.proxies.clear();
         self.agents.iter_mut().for_each(|agent| agent.flags.push("--host-routing".into()));
         self.agents.iter_mut().try_for_each(Agent::start)?;
         self.agents.iter_mut().try_for_each(Agent::wait_ready)

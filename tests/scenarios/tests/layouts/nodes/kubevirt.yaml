@@ -1,4 +1,5 @@
 # KubeVirt's bridge binding on flannel's kind of bridge: each pod's address has moved from its veth to a VM behind it.
+no_host_routing: true
 steps:
   - use: one-card
   - use: bridge mtu=1500
