@@ -108,6 +108,9 @@ fn starts_between_pods(packet: &Packet, flow: &Flow) -> bool {
 /// Whether a packet for a local pod belongs to a host-routed flow, or may start one. `flow` is scratch space.
 #[inline(always)]
 pub fn takes_from_uplink(skb: Skb, packet: &mut Packet, flow: &mut Flow, may_start: bool) -> bool {
+    if packet.kind == Kind::Opening {
+        conntrack::prefetch(&packet.key.tuple, packet.key.protocol);
+    }
     // Only the stack checks that a packet was encrypted if it had to be.
     if packet.kind == Kind::Loose || route::is_reply_encrypted(packet) || conntrack::has_flow(packet) {
         return false;

@@ -5,7 +5,7 @@ use core::mem::offset_of;
 use bytemuck::cast;
 
 use super::{FlowRecord, Life, SLOTS, Slot, Table, Words};
-use crate::{Address, Family, FlowKey};
+use crate::{Address, Family, FlowKey, Tuple, side};
 
 #[inline(always)]
 pub fn mix(word: u64, odd: u64) -> u64 {
@@ -48,6 +48,33 @@ pub(super) fn tag(hash: u64) -> u32 {
 #[inline(always)]
 pub(super) fn bucket<T: Table>(table: T, hash: u64) -> Option<T::Words> {
     table.group(below(hash, table.groups()))
+}
+
+/// Reads the groups of all four keys that a new connection with these ends can have on a node. Each is a miss of the
+/// CPU's caches, and this way they wait for memory together.
+#[inline(always)]
+pub fn prefetch<T: Table>(table: T, tuple: &Tuple, protocol: u8) {
+    const WORDS_IN_A_LINE: usize = 8;
+    let mut reverse = *tuple;
+    tuple.reverse_into(&mut reverse);
+    let group =
+        |tuple, side| bucket(table, hash(&FlowKey { tuple, protocol, side, _pad: [0; 2] }, table.seed()));
+    let groups = [
+        group(*tuple, side::IN),
+        group(*tuple, side::OUT),
+        group(reverse, side::IN),
+        group(reverse, side::OUT),
+    ];
+    let [Some(a), Some(b), Some(c), Some(d)] = groups else { return };
+    // A request's record is likely to be the first of its group.
+    for line in 0..4 {
+        a.get(line * WORDS_IN_A_LINE);
+        b.get(line * WORDS_IN_A_LINE);
+    }
+    for line in 0..2 {
+        c.get(line * WORDS_IN_A_LINE);
+        d.get(line * WORDS_IN_A_LINE);
+    }
 }
 
 /// The record that the key's tag leads to. [`Found::at`] tells whether it has the key.

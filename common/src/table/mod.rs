@@ -11,7 +11,7 @@ mod record;
 use core::ops::ControlFlow;
 
 use bytemuck::{Pod, Zeroable};
-pub use index::{Found, absorb, candidate, hash, hash_ends, mix};
+pub use index::{Found, absorb, candidate, hash, hash_ends, mix, prefetch};
 pub use insert::{Inserted, Search, insert};
 pub use life::{Life, phase};
 pub use record::FlowRecord;

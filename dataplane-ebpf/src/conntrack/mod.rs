@@ -19,7 +19,7 @@ pub use related::{
 };
 use tidegate_common::progress::{FINISHED, REOPENING, SEEN};
 use tidegate_common::table::{self, Life, Words};
-use tidegate_common::{DropReason, Flow, InterfaceIndex, protocol, side};
+use tidegate_common::{DropReason, Flow, InterfaceIndex, Tuple, protocol, side};
 
 use self::step::Step;
 use crate::kernel::table::{CURRENT, Shared};
@@ -55,6 +55,12 @@ pub fn track(packet: &mut Packet, flow: &mut Flow) -> Result<Found, DropReason> 
         }
     }
     Ok(found)
+}
+
+/// For a connection that is about to get its flows.
+#[inline(never)]
+pub fn prefetch(tuple: &Tuple, protocol: u8) {
+    table::prefetch(CURRENT, tuple, protocol);
 }
 
 #[inline(never)]

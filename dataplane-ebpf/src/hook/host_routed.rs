@@ -58,7 +58,10 @@ impl<const FROM_POD: bool> Hook for Known<FROM_POD> {
             return Some(sent(host_routing::readdress(head, packet, &hop.macs)));
         };
         let mut flow = Flow::zeroed();
-        (packet.kind != Kind::Opening).then_some(())?;
+        if packet.kind == Kind::Opening {
+            let passage = pod.read(|pod| host_routing::passage(head, packet, pod).filter(|_| FROM_POD))?;
+            return Some(pod.read(|pod| deliver(head, packet, pod, passage)));
+        }
         let Lookup::Known(record, life) = conntrack::lookup(packet, &mut flow) else { return None };
         if !host_routing::applies(flow.marks) {
             return (!FROM_POD).then(rarely::<NO_FLOW>);
@@ -95,7 +98,7 @@ global! {
             (host_routing::is_loaded() && parses(skb, packet) && packet.part == Part::Whole).then_some(())?;
             let mut pod = RoutedPod::zeroed();
             match host_routing::find_pod(&packet.key.tuple.destination, &mut pod) {
-                true => host_routing::passage(skb, packet, &pod).map(|passage| deliver(skb, packet, &pod, passage)),
+                true => host_routing::passage(skb, packet, &pod).map(|passage| deliver_any(skb, packet, &pod, passage)),
                 false => host_routing::send_out(skb, packet, flow).map(sent),
             }
         });
@@ -114,18 +117,27 @@ global! {
             let passage = host_routing::passage(skb, packet, &pod)?;
             let is_routed = (is_for_node || passage == Passage::Bridged)
                 && host_routing::takes_from_uplink(skb, packet, flow, is_for_node && pod.is_open != 0);
-            is_routed.then(|| deliver(skb, packet, &pod, passage))
+            is_routed.then(|| deliver_any(skb, packet, &pod, passage))
         });
         action.flatten().unwrap_or(MISS)
     }
 }
 
 /// By way of the veth, and so of `to_pod`.
-#[inline(never)]
-fn deliver(skb: Skb, packet: &mut Packet, pod: &RoutedPod, passage: Passage) -> i32 {
+#[inline(always)]
+fn deliver(frame: impl Frame, packet: &Packet, pod: &RoutedPod, passage: Passage) -> i32 {
+    let skb = Skb::at(frame.context().cast());
     skb.set_fwmark(host_routing::BROUGHT);
     skb.leave_by(pod.veth);
-    let framed = forward::ensure_ethernet(skb, packet);
+    sent(host_routing::address_to(frame, packet, pod, passage))
+}
+
+/// The same for a packet that may have no Ethernet header.
+#[inline(never)]
+fn deliver_any(skb: Skb, packet: &mut Packet, pod: &RoutedPod, passage: Passage) -> i32 {
+    if let Err(reason) = forward::ensure_ethernet(skb, packet) {
+        return sent(Err(reason));
+    }
     packet.network = Packet::BLANK.network;
-    sent(framed.and_then(|()| host_routing::address_to(skb, packet, pod, passage)))
+    deliver(skb, packet, pod, passage)
 }

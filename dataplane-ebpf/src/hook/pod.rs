@@ -35,6 +35,7 @@ pub fn from(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Result<Action, Dr
         }
         if packet.can_start_connection() {
             service::balance(skb, packet, flow)?;
+            conntrack::prefetch(&flow.rewritten, packet.key.protocol);
         }
         older::flag_candidate(packet, flow);
         policy::decide(packet, flow)?;
