@@ -1,6 +1,6 @@
 //! What the programs need to take a connection between pods past the node's stack.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast};
 
 use crate::InterfaceIndex;
 
@@ -12,9 +12,8 @@ pub const PACKETS: u8 = 45;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[non_exhaustive]
 pub struct RoutedPod {
-    /// These two are in the order of a frame to the pod.
-    pub mac: [u8; 6],
-    pub gateway_mac: [u8; 6],
+    /// Its own and the gateway's, as in a frame that the node routes to it.
+    pub macs: [u32; 3],
     pub veth: InterfaceIndex,
     /// The device that the node routes to the pod by: the veth, or its bridge.
     pub gateway: InterfaceIndex,
@@ -29,6 +28,16 @@ impl RoutedPod {
         (gateway, gateway_mac): (InterfaceIndex, [u8; 6]),
         mtu: u32,
     ) -> Self {
-        Self { mac, gateway_mac, veth, gateway, mtu, is_open: 0 }
+        Self { macs: cast([mac, gateway_mac]), veth, gateway, mtu, is_open: 0 }
+    }
+
+    #[inline(always)]
+    pub fn mac(&self) -> [u16; 3] {
+        cast::<_, [[u16; 3]; 2]>(self.macs)[0]
+    }
+
+    #[inline(always)]
+    pub fn gateway_mac(&self) -> [u16; 3] {
+        cast::<_, [[u16; 3]; 2]>(self.macs)[1]
     }
 }

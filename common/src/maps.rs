@@ -206,6 +206,7 @@ registry! {
     UPPER_DEVICES = map("upper_devices", Unpinned, DEVICES);
     ARRIVALS = map("arrivals", Unpinned, DEVICES);
     TUNNEL_ENDS = map("tunnel_ends", Unpinned, 1 << 15);
+    FDB_LEASE = map("fdb_lease", Unpinned, 1);
 
     // The programs' caches and scratch space.
     NEXT_HOPS = map("next_hops", Unpinned, 1 << 13);

@@ -24,10 +24,12 @@ pub fn of(
         let exit = topology.nic_of(exit);
         has_xdp(nic) && (exit == nic && !topology.devices[&nic].is_bond() || xdp_targets.contains_key(&exit))
     };
-    let reaches_underlay = topology.devices.iter().any(|(&other, it)| it.is_primary && reaches(other));
+    let underlays =
+        Vec::from_iter(topology.devices.iter().filter(|&(&other, it)| it.is_primary && reaches(other)));
     for (&other, exit) in &topology.devices {
         if matches!(exit.role, Role::Uplink | Role::Tunnel) && exit.sides != Sides::Ingress {
-            let is_in_xdp = if topology.is_known_tunnel(other) { reaches_underlay } else { reaches(other) };
+            let is_in_xdp =
+                reaches(other) || underlays.iter().any(|&(&by, _)| topology.is_known_tunnel(other, by));
             if is_in_xdp { &mut path.xdp_to } else { &mut path.tc_to }.push(exit.name.clone());
         }
     }

@@ -131,12 +131,11 @@ pub fn in_tc(skb: Skb, packet: &mut Packet, flow: &Flow) -> Result<Action, DropR
         way => way,
     }?;
     nat::rewrite(skb, packet, &flow.rewritten, way == Way::Aimed)?;
+    ensure_ethernet(skb, packet)?;
     if way == Way::ByStack {
-        ensure_ethernet(skb, packet)?;
         hand_to_stack(skb)?;
         count(Event::Translated);
     } else {
-        ensure_ethernet(skb, packet)?;
         count(Event::ForwardedTc);
     }
     Ok(Action::Redirect(TC_ACT_REDIRECT))

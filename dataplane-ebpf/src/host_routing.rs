@@ -48,11 +48,13 @@ pub fn count() {
 
 /// The kernel hands a freed element to another key at once, so the copy counts only if the key still leads to it.
 #[inline(never)]
-pub fn find_pod(address: &Address, pod: &mut RoutedPod) -> bool {
+pub fn find_pod(skb: Skb, address: &Address, pod: &mut RoutedPod) -> bool {
     let address = *address;
     let Some(entry) = ROUTED_PODS.entry(&address) else { return false };
     entry.read(|found| *pod = *found);
     ROUTED_PODS.entry(&address).is_some_and(|again| again.read(|it| it.veth == pod.veth))
+        // While no agent runs, the address may have gone to a new pod.
+        && skb.mtu_of(pod.veth).is_some()
 }
 
 /// Marks a pod's new flow if it may skip the stack.
@@ -78,7 +80,8 @@ global! {
 fn takes_from_pod(skb: Skb, packet: &mut Packet, flow: &Flow) -> bool {
     let (mut client, mut server) = (RoutedPod::zeroed(), RoutedPod::zeroed());
     if flow.has(Flow::SNAT_ON_EXIT | Flow::OLDER)
-        || !find_pod(&flow.rewritten.source, &mut client)
+        || skb.has_vlan_tag()
+        || !find_pod(skb, &flow.rewritten.source, &mut client)
         || client.is_open == 0
         || client.veth != packet.pod
         || !starts_between_pods(packet, flow)
@@ -86,12 +89,14 @@ fn takes_from_pod(skb: Skb, packet: &mut Packet, flow: &Flow) -> bool {
         return false;
     }
     // On a bridge, the frame may be for a pod that routes for others.
-    let is_for = |mac| route::has_mac(skb, offset_of!(Macs, destination), cast(mac));
-    if find_pod(&flow.rewritten.destination, &mut server) {
-        let is_bridged = || server.gateway == client.gateway && is_for(server.mac);
-        return server.is_open != 0 && (is_for(client.gateway_mac) || is_bridged());
+    let is_for = |mac| route::has_mac(skb, offset_of!(Macs, destination), mac);
+    if find_pod(skb, &flow.rewritten.destination, &mut server) {
+        let is_bridged = || server.gateway == client.gateway && is_for(server.mac());
+        return server.is_open != 0
+            && (is_for(client.gateway_mac()) || is_bridged())
+            && is_routed_to(skb, packet, flow, &server);
     }
-    is_for(client.gateway_mac) && way_out(skb, packet, flow) != InterfaceIndex::NONE
+    is_for(client.gateway_mac()) && way_out(skb, packet, flow) != InterfaceIndex::NONE
 }
 
 /// Outside the pod range the CNI masquerades, and Docker's containers have firewalls of their own.
@@ -99,7 +104,6 @@ fn takes_from_pod(skb: Skb, packet: &mut Packet, flow: &Flow) -> bool {
 fn starts_between_pods(packet: &Packet, flow: &Flow) -> bool {
     packet.is_tcp_or_udp()
         && packet.can_start_connection()
-        && packet.part == Part::Whole
         && hazards() & hazard::fwmark(packet.family) == 0
         && service::is_in_pod_range(&flow.rewritten.source)
         && service::is_in_pod_range(&flow.rewritten.destination)
@@ -107,26 +111,79 @@ fn starts_between_pods(packet: &Packet, flow: &Flow) -> bool {
 
 /// Whether a packet for a local pod belongs to a host-routed flow, or may start one. `flow` is scratch space.
 #[inline(always)]
-pub fn takes_from_uplink(skb: Skb, packet: &mut Packet, flow: &mut Flow, may_start: bool) -> bool {
+pub fn takes_from_uplink(
+    skb: Skb,
+    packet: &mut Packet,
+    flow: &mut Flow,
+    pod: &RoutedPod,
+    is_for_node: bool,
+) -> bool {
     if packet.kind == Kind::Opening {
         conntrack::prefetch(&packet.key.tuple, packet.key.protocol);
     }
     // Only the stack checks that a packet was encrypted if it had to be.
-    if packet.kind == Kind::Loose || route::is_reply_encrypted(packet) || conntrack::has_flow(packet) {
+    if packet.kind == Kind::Loose
+        || route::is_reply_encrypted(packet)
+        || conntrack::has_flow(packet)
+        || is_from_here(packet)
+    {
         return false;
     }
     packet.key.side = side::OUT;
     if let Some(marks) = conntrack::marks_of(packet) {
         return applies(marks);
     }
-    packet.key.tuple.reverse_into(&mut flow.rewritten);
+    flow.rewritten = packet.key.tuple;
     let is_netfilters = |packet: &Packet| older::may_be_datagram(packet) && older::is_listed(packet);
-    may_start
+    let may_start = is_for_node
+        && pod.is_open != 0
         && starts_between_pods(packet, flow)
         && !is_netfilters(packet)
         && !service::is_frontend(packet)
-        // As a strict reverse path filter would ask.
-        && way_out(skb, packet, flow) == packet.device
+        && is_routed_to(skb, packet, flow, pod);
+    // As a strict reverse path filter would ask.
+    packet.key.tuple.reverse_into(&mut flow.rewritten);
+    may_start && way_out(skb, packet, flow) == packet.device
+}
+
+/// Whether it has a local pod's source. At an uplink, that is for the reverse path filter to judge.
+#[inline(always)]
+pub fn is_from_here(packet: &Packet) -> bool {
+    ROUTED_PODS.contains(&{ packet.key.tuple.source })
+}
+
+/// Whether the node's routes and neighbours agree that `flow.rewritten` goes to this pod.
+#[inline(never)]
+fn is_routed_to(skb: Skb, packet: &mut Packet, flow: &Flow, pod: &RoutedPod) -> bool {
+    if route_cache::host_routed_hop(packet, &flow.rewritten, pod.veth, 0).is_some() {
+        return true;
+    }
+    let mut route = Route::zeroed();
+    let agrees = match look_up(skb, packet, flow, Route::ANY_LENGTH.into(), &mut route) {
+        Reach::Resolved => route::is_same_mac(route.macs().destination, pod.mac()),
+        other => other == Reach::Unresolved,
+    };
+    if agrees && route.interface == pod.gateway {
+        route_cache::learn_host_routed(
+            packet,
+            &flow.rewritten,
+            pod.veth,
+            &Hop { exit: pod.veth, macs: pod.macs },
+            0,
+        );
+    }
+    agrees && route.interface == pod.gateway
+}
+
+#[inline(never)]
+fn look_up(skb: Skb, packet: &mut Packet, flow: &Flow, length: u32, route: &mut Route) -> Reach {
+    let device = packet.device;
+    // Routing rules see a bridge, and not its port.
+    packet.device =
+        ROUTED_PODS.entry(&{ flow.rewritten.source }).map_or(device, |pod| pod.read(|it| it.gateway));
+    let reach = route.find(skb, packet, &flow.rewritten, length.min(u16::MAX.into()) as u16);
+    packet.device = device;
+    reach
 }
 
 /// Whether a datagram that leaves an uplink needs a flow there. netfilter has translated it, since no pod's hook saw it
@@ -144,7 +201,7 @@ pub fn must_keep_out(skb: Skb, packet: &Packet) -> bool {
 /// The uplink or tunnel by which a local pod's `flow.rewritten` leaves, if a hook can send it there.
 #[inline(never)]
 fn way_out(skb: Skb, packet: &mut Packet, flow: &Flow) -> InterfaceIndex {
-    if let Some(hop) = route_cache::host_routed_hop(packet, &flow.rewritten, 0) {
+    if let Some(hop) = route_cache::host_routed_hop(packet, &flow.rewritten, InterfaceIndex::NONE, 0) {
         return hop.exit;
     }
     let mut route = Route::zeroed();
@@ -155,11 +212,7 @@ fn way_out(skb: Skb, packet: &mut Packet, flow: &Flow) -> InterfaceIndex {
 /// Only a route that the stack would do no more than follow. It is cached if the fast path can use it.
 #[inline(never)]
 fn find_route(skb: Skb, packet: &mut Packet, flow: &Flow, length: u32, route: &mut Route) -> Reach {
-    let (tuple, device) = (&flow.rewritten, packet.device);
-    // Routing rules see a bridge, and not its port.
-    packet.device = ROUTED_PODS.entry(&{ tuple.source }).map_or(device, |pod| pod.read(|it| it.gateway));
-    let reach = route.find(skb, packet, tuple, length.min(u16::MAX.into()) as u16);
-    packet.device = device;
+    let (tuple, reach) = (&flow.rewritten, look_up(skb, packet, flow, length, route));
     if !reach.has_exit()
         || route::is_encrypted(packet, flow)
         || !route::leaves_node(route.interface, &{ tuple.destination })
@@ -168,7 +221,7 @@ fn find_route(skb: Skb, packet: &mut Packet, flow: &Flow, length: u32, route: &m
     }
     if reach == Reach::Resolved && !route::has_flag(route.interface, Interface::NO_ETHERNET) {
         let hop = Hop { exit: route.interface, macs: cast(route.macs()) };
-        route_cache::learn_host_routed(packet, tuple, &hop, length);
+        route_cache::learn_host_routed(packet, tuple, InterfaceIndex::NONE, &hop, length);
     }
     reach
 }
@@ -177,7 +230,7 @@ fn find_route(skb: Skb, packet: &mut Packet, flow: &Flow, length: u32, route: &m
 /// route has run out. `None` leaves it as it was. `flow` is scratch space.
 #[inline(always)]
 pub fn send_out(skb: Skb, packet: &mut Packet, flow: &mut Flow) -> Option<Result<(), DropReason>> {
-    let (mut route, length) = (Route::zeroed(), forward::longest_segment(skb, packet));
+    let (mut route, length) = (Route::zeroed(), room_for(skb, packet));
     flow.rewritten = packet.key.tuple;
     let reach = find_route(skb, packet, flow, length, &mut route);
     (reach.has_exit() && packet.ttl > 1).then(|| {
@@ -193,13 +246,23 @@ pub enum Passage {
     Routed,
 }
 
-/// `None` if the stack must have it. That includes fragments: netfilter puts them together, and so needs them all.
+/// The MTU that the packet needs. netfilter waits for all of a datagram's fragments, so each counts as the largest that
+/// could have come.
+#[inline(always)]
+pub fn room_for(frame: impl Frame, packet: &Packet) -> u32 {
+    match packet.part {
+        Part::Whole => forward::longest_segment(frame, packet),
+        _ => Skb::at(frame.context().cast()).mtu_of(frame.interface()).unwrap_or(u32::MAX),
+    }
+}
+
+/// `None` if the stack must have it.
 #[inline(always)]
 pub fn passage(frame: impl Frame, packet: &Packet, pod: &RoutedPod) -> Option<Passage> {
-    (packet.part == Part::Whole && forward::longest_segment(frame, packet) <= pod.mtu).then_some(())?;
+    (room_for(frame, packet) <= pod.mtu).then_some(())?;
     if pod.gateway != pod.veth
         && packet.has_ethernet()
-        && route::has_mac(frame, offset_of!(Macs, destination), cast(pod.mac))
+        && route::has_mac(frame, offset_of!(Macs, destination), pod.mac())
     {
         return Some(Passage::Bridged);
     }
@@ -213,8 +276,7 @@ pub fn address_to(
     pod: &RoutedPod,
     passage: Passage,
 ) -> Result<(), DropReason> {
-    let [macs @ .., _, _, _, _] = bytemuck::cast_ref::<_, [u32; 7]>(pod);
-    if passage == Passage::Bridged { Ok(()) } else { readdress(frame, packet, macs) }
+    if passage == Passage::Bridged { Ok(()) } else { readdress(frame, packet, &pod.macs) }
 }
 
 /// What a router does to a frame.

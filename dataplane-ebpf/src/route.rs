@@ -140,6 +140,17 @@ pub fn has_own_mac(frame: impl Frame, device: InterfaceIndex, offset: usize) -> 
 
 #[inline(always)]
 pub fn has_mac(frame: impl Frame, offset: usize, mac: [u16; 3]) -> bool {
-    let found = frame.load::<[u16; 3]>(offset as u32);
-    found.is_ok_and(|found| (found[0] ^ mac[0]) | (found[1] ^ mac[1]) | (found[2] ^ mac[2]) == 0)
+    frame.load(offset as u32).is_ok_and(|found| is_same_mac(found, mac))
+}
+
+#[inline(always)]
+pub fn is_same_mac(one: [u16; 3], other: [u16; 3]) -> bool {
+    (one[0] ^ other[0]) | (one[1] ^ other[1]) | (one[2] ^ other[2]) == 0
+}
+
+/// Whether XDP has taken the packet out of a tunnel. It must not start a connection there: the host firewall, which
+/// may limit a tunnel's peers, has not seen it.
+#[inline(always)]
+pub fn is_decapsulated(frame: impl Frame, packet: &Packet) -> bool {
+    packet.device != frame.interface() && has_flag(packet.device, Interface::TUNNEL)
 }

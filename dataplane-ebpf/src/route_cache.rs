@@ -140,15 +140,15 @@ pub fn learn(packet: &Packet, flow: &Flow, hop: &Hop) {
     }
 }
 
-/// The next hop of a host-routed packet with these ends, whose longest segment has `length` bytes.
+/// The next hop of a host-routed packet with these ends and `length` bytes. `veth` is that of a local destination.
 #[inline(always)]
-pub fn host_routed_hop(packet: &Packet, tuple: &Tuple, length: u32) -> Option<Hop> {
-    Place::of(packet, tuple, Question::HostRouted, 0, 0)?.hop(length)
+pub fn host_routed_hop(packet: &Packet, tuple: &Tuple, veth: InterfaceIndex, length: u32) -> Option<Hop> {
+    Place::of(packet, tuple, Question::HostRouted, 0, veth.id)?.hop(length)
 }
 
 #[inline(never)]
-pub fn learn_host_routed(packet: &Packet, tuple: &Tuple, hop: &Hop, length: u32) {
-    if let Some(place) = Place::of(packet, tuple, Question::HostRouted, 0, 0) {
+pub fn learn_host_routed(packet: &Packet, tuple: &Tuple, veth: InterfaceIndex, hop: &Hop, length: u32) {
+    if let Some(place) = Place::of(packet, tuple, Question::HostRouted, 0, veth.id) {
         place.fill_hop(hop, length);
     }
 }

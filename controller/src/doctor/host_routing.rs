@@ -1,7 +1,8 @@
 //! Whether the node relies on rules that host-routed connections would skip, and whether any would be.
 
 use anyhow::Result;
-use tidegate_common::Address;
+use ipnet::IpNet;
+use tidegate_common::{Address, Family};
 use tidegate_datapath::host::{Topology, conntrack, firewall};
 use tidegate_kube::printable;
 
@@ -18,13 +19,17 @@ pub fn examine(options: &Options, topology: &Topology) -> Result<Finding> {
     let unused = |why: &str, remedy| {
         Ok(Finding::new(Level::Warn, format!("no connection skips the stack, since {why}"), remedy))
     };
-    if let Some(agent) = firewall::policy_agent(&tables) {
+    if let Some(agent) = firewall::policy_agent()? {
         return unused(
             &format!("{agent} filters pods' traffic there"),
             "turn its policy off and remove its rules",
         );
     }
-    if topology.routing.selects_by_fwmark() {
+    if let Some(device) = topology.unhooked.first() {
+        return unused(&format!("replies may arrive on {device}"), "name it with --uplink");
+    }
+    let is_routed_by_mark = |range: &IpNet| topology.routing.selects_by_fwmark(Family::of(range.addr()));
+    if !proxy.cluster_cidrs.is_empty() && proxy.cluster_cidrs.iter().all(is_routed_by_mark) {
         return unused("a routing rule selects by mark", "leave --host-routing off on this node");
     }
     if proxy.cluster_cidrs.is_empty() && proxy.detect_local != DetectLocal::NodeCidr {

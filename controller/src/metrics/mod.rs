@@ -150,7 +150,7 @@ impl Metrics {
             problem_count: gauge("tidegate_problems", "Problems that `tidegate status` lists.")?,
             packets: counters(
                 "tidegate_packets_total",
-                "Translated packets, by who sent them on.",
+                "Translated or host-routed packets, by who sent them on.",
                 &["path"],
             )?,
             drops: counters("tidegate_drops_total", "Dropped packets.", &["reason"])?,

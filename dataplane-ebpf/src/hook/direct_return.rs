@@ -17,8 +17,8 @@ use crate::kernel::global;
 use crate::kernel::maps::with_workspace;
 use crate::packet::{Kind, Packet};
 use crate::parse::head::{TCP4, TCP6, UDP4, UDP6, kind_of, parse_as};
-use crate::service;
 use crate::wire::ethernet;
+use crate::{route, service};
 
 global! {
     /// Returns the action, or [`MISS`] for the handler. With `has_no_flow`, the flow cache has looked for one.
@@ -43,6 +43,9 @@ global! {
 fn in_xdp<const HEAD: u32>(frame: Xdp, device: InterfaceIndex, has_no_flow: bool) -> i32 {
     let action = with_workspace(0, |packet, flow| {
         (packet.key.side, packet.device) = (side::IN, device);
+        if route::is_decapsulated(frame, packet) {
+            return Some(XDP_PASS);
+        }
         let Some(head) = parse_as::<_, HEAD>(frame, packet) else { return Some(XDP_PASS) };
         // The flow cache does not look for a SYN's flow.
         if (!has_no_flow || packet.kind == Kind::Opening) && conntrack::has_flow(packet) {

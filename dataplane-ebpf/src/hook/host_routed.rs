@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::{__sk_buff, TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC};
 use bytemuck::Zeroable;
 use tidegate_common::host_routing::RoutedPod;
-use tidegate_common::{DropReason, Flow, Interface, side};
+use tidegate_common::{DropReason, Flow, Interface, InterfaceIndex, side};
 
 use super::uplink::{is_for_node, parses};
 use crate::conntrack::{self, Lookup};
@@ -12,13 +12,17 @@ use crate::host_routing::{self, Passage};
 use crate::kernel::frame::{Frame, Head, Skb};
 use crate::kernel::maps::{ROUTED_PODS, Table, count_drop, with_workspace};
 use crate::kernel::{global, rarely};
-use crate::packet::{Kind, Packet, Part};
+use crate::packet::{Kind, Packet};
 use crate::{forward, route, route_cache};
 
 /// For a packet that has passed its pod's hook, in a host-routed flow. What cannot be sent on, the stack gets: it
 /// fragments, or tells the sender why not.
 #[inline(always)]
 pub fn from_pod(skb: Skb) -> i32 {
+    // The tag would go along to the wire.
+    if skb.has_vlan_tag() {
+        return TC_ACT_UNSPEC;
+    }
     match flow_cache::try_skb::<Known<true>>(skb) {
         MISS => route_from_pod(skb.context().cast()),
         action => action,
@@ -52,22 +56,24 @@ impl<const FROM_POD: bool> Hook for Known<FROM_POD> {
             if !FROM_POD {
                 return Some(rarely::<NO_FLOW>());
             }
-            let hop = route_cache::host_routed_hop(packet, &packet.key.tuple, length)?;
+            let hop = route_cache::host_routed_hop(packet, &packet.key.tuple, InterfaceIndex::NONE, length)?;
             (packet.ttl > 1).then_some(())?;
             skb.leave_by(hop.exit);
             return Some(sent(host_routing::readdress(head, packet, &hop.macs)));
         };
-        let mut flow = Flow::zeroed();
         if packet.kind == Kind::Opening {
-            let passage = pod.read(|pod| host_routing::passage(head, packet, pod).filter(|_| FROM_POD))?;
-            return Some(pod.read(|pod| deliver(head, packet, pod, passage)));
+            let (destination, mut pod) = (packet.key.tuple.destination, RoutedPod::zeroed());
+            (FROM_POD && host_routing::find_pod(skb, &destination, &mut pod)).then_some(())?;
+            return Some(deliver(head, packet, &pod, host_routing::passage(head, packet, &pod)?));
         }
+        let mut flow = Flow::zeroed();
         let Lookup::Known(record, life) = conntrack::lookup(packet, &mut flow) else { return None };
-        if !host_routing::applies(flow.marks) {
+        if !host_routing::applies(flow.marks) || !FROM_POD && host_routing::is_from_here(packet) {
             return (!FROM_POD).then(rarely::<NO_FLOW>);
         }
         let passage =
             pod.read(|pod| host_routing::passage(head, packet, pod).filter(|_| pod.is_open != 0))?;
+        // If the entry has gone to another pod meanwhile, the flow does not hold for this veth.
         packet.pod = pod.read(|pod| pod.veth);
         if flow_cache::follow::<{ side::OUT }, true, HEAD>(head, packet, &flow, record, life)? == TC_ACT_SHOT
         {
@@ -95,9 +101,9 @@ global! {
         let skb = Skb::at(context);
         let action = with_workspace(0, |packet, flow| {
             (packet.key.side, packet.device) = (side::OUT, skb.interface());
-            (host_routing::is_loaded() && parses(skb, packet) && packet.part == Part::Whole).then_some(())?;
+            (host_routing::is_loaded() && parses(skb, packet)).then_some(())?;
             let mut pod = RoutedPod::zeroed();
-            match host_routing::find_pod(&packet.key.tuple.destination, &mut pod) {
+            match host_routing::find_pod(skb, &packet.key.tuple.destination, &mut pod) {
                 true => host_routing::passage(skb, packet, &pod).map(|passage| deliver_any(skb, packet, &pod, passage)),
                 false => host_routing::send_out(skb, packet, flow).map(sent),
             }
@@ -113,10 +119,10 @@ global! {
             (packet.key.side, packet.device) = (side::IN, skb.interface());
             (host_routing::is_loaded() && !skb.has_vlan_tag()).then_some(())?;
             let (is_for_node, mut pod) = (is_for_node(skb, packet), RoutedPod::zeroed());
-            (parses(skb, packet) && host_routing::find_pod(&packet.key.tuple.destination, &mut pod)).then_some(())?;
+            (parses(skb, packet) && host_routing::find_pod(skb, &packet.key.tuple.destination, &mut pod)).then_some(())?;
             let passage = host_routing::passage(skb, packet, &pod)?;
             let is_routed = (is_for_node || passage == Passage::Bridged)
-                && host_routing::takes_from_uplink(skb, packet, flow, is_for_node && pod.is_open != 0);
+                && host_routing::takes_from_uplink(skb, packet, flow, &pod, is_for_node);
             is_routed.then(|| deliver_any(skb, packet, &pod, passage))
         });
         action.flatten().unwrap_or(MISS)

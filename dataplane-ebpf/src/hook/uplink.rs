@@ -31,6 +31,7 @@ pub fn in_xdp(frame: Xdp, packet: &mut Packet, flow: &mut Flow) -> Result<Action
         Found::Known => {}
         Found::Foreign => return Ok(Action::Pass),
         _ if !has_own_mac(frame, packet.device, offset_of!(Macs, destination)) => return Ok(Action::Pass),
+        _ if route::is_decapsulated(frame, packet) => return Ok(Action::Pass),
         // tc may hand it to `lo`.
         _ if route::is_reply_encrypted(packet) => return Ok(Action::Pass),
         _ => admit(frame, packet, flow)?,

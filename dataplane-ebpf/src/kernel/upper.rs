@@ -14,6 +14,9 @@ pub static UPPER_DEVICES: Hash<InterfaceIndex, Upper, { maps::UPPER_DEVICES.capa
 pub static ARRIVALS: Hash<Selector, End, { maps::ARRIVALS.capacity }> = Hash::new();
 #[btf_map(name = "tunnel_ends")]
 pub static TUNNEL_ENDS: Hash<Station, End, { maps::TUNNEL_ENDS.capacity }> = Hash::new();
+/// The second until which `tunnel_ends` counts. Without an agent, nothing follows the FDBs.
+#[btf_map(name = "fdb_lease")]
+pub static FDB_LEASE: Array<u32, { maps::FDB_LEASE.capacity }> = Array::new();
 
 /// All that a frame needs on its way from a route's device to the wire.
 #[repr(C, align(8))]

@@ -6,6 +6,7 @@ use tidegate_common::routing::hazard;
 use tidegate_common::upper::{Selector, kind};
 use tidegate_common::{Address, InterfaceIndex, protocol};
 
+use crate::checksum::Sum;
 use crate::kernel::frame::{Frame, Xdp};
 use crate::kernel::global;
 use crate::kernel::maps::{Table, hazards};
@@ -71,7 +72,8 @@ fn enter_tunnel(frame: Xdp, outer: Layer, link: &mut Ethernet) -> Option<Layer> 
     let (protocol, payload, source, destination) = match u16::from_be(link[6]) {
         ethernet::IPV4 => {
             let header: Ipv4 = frame.load(outer.network).ok()?;
-            (header.version_and_length == Ipv4::WITHOUT_OPTIONS && !header.is_fragment()).then_some(())?;
+            let is_plain = header.version_and_length == Ipv4::WITHOUT_OPTIONS && !header.is_fragment();
+            (is_plain && Sum::words::<5>(bytemuck::cast(header)).checksum() == 0).then_some(())?;
             (header.protocol, size_of::<Ipv4>(), header.source, Address::from_v4_word(header.destination))
         }
         ethernet::IPV6 => {

@@ -14,7 +14,7 @@ use crate::kernel::frame::{Frame, Xdp};
 use crate::kernel::maps::{Table, count_drop, hazards};
 use crate::kernel::stack::{Reach, Route};
 use crate::kernel::table::CURRENT;
-use crate::kernel::upper::{Descent, TUNNEL_ENDS, UPPER_DEVICES, notes};
+use crate::kernel::upper::{Descent, FDB_LEASE, TUNNEL_ENDS, UPPER_DEVICES, notes};
 use crate::kernel::{global, now, ticks};
 use crate::route;
 use crate::route_cache::{Hop, is_fresh};
@@ -96,6 +96,7 @@ fn leave_tunnel(frame: Xdp, descent: &mut Descent) -> Option<()> {
     let tunnel = &mut descent.tunnel;
     upper.read(|upper| *tunnel = *upper);
     if tunnel.kind == kind::VXLAN {
+        FDB_LEASE.get(0).filter(|&&deadline| now() < deadline)?;
         let find = |mac| TUNNEL_ENDS.entry(&Station::new(descent.nic, mac));
         let end = find(cast(cast::<_, Macs>(descent.macs).destination)).or_else(|| find([0; 6]))?;
         end.read(|end| (tunnel.remote, tunnel.lower) = (end.address, end.device));

@@ -2,13 +2,14 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns, unshare};
-use nix::sys::socket::LinkAddr;
+use nix::sys::socket::{AddressFamily, LinkAddr, SockFlag, SockProtocol, SockType, bind, socket};
+use socket2::Socket;
 
 use crate::process::{on_own_thread, output_for, output_of, shared_path};
 
@@ -61,6 +62,16 @@ impl Netns {
             own.find_map(|found| found.address?.as_link_addr().copied())
         };
         self.run(find).with_context(|| format!("there is no device {device}"))
+    }
+
+    /// It sends whole frames by the device, and receives all of the device's.
+    pub fn packet_socket(&self, device: &str) -> Result<Socket> {
+        let open =
+            || socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::EthAll);
+        let socket = Socket::from(self.run(open)?);
+        bind(socket.as_raw_fd(), &self.link_address(device)?)?;
+        socket.set_read_timeout(Some(crate::TIMEOUT))?;
+        Ok(socket)
     }
 
     /// Switches a device's features, such as `gro on tx off`.

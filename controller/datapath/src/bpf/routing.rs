@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::convert::identity;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use aya::maps::lpm_trie::Key;
@@ -11,8 +12,8 @@ use bytemuck::{Pod, cast};
 use tidegate_common::routing::NextHop;
 use tidegate_common::{Address, NetworkKey, maps};
 
-use super::Programs;
 use super::object::no_such;
+use super::{Programs, clock};
 use crate::host::RoutingTables;
 use crate::sys::Plain;
 
@@ -91,6 +92,14 @@ impl Programs {
             old.hazards = new.hazards;
         }
         outcomes.into_iter().collect()
+    }
+
+    /// Lets XDP trust `tunnel_ends` for that much longer.
+    pub fn renew_fdb_lease(&mut self, life: Duration) -> Result<()> {
+        let deadline = clock::now()? + life.as_secs() as u32;
+        Array::try_from(self.map(maps::FDB_LEASE.name)?)?
+            .set(0, deadline, 0)
+            .context("cannot write fdb_lease")
     }
 
     fn update_hash<K: Ord + Copy, V: Pod + PartialEq, Stored: Pod>(

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use tidegate_common::host_routing::RoutedPod;
 use tidegate_common::routing::{Bridge, Covered, hazard};
-use tidegate_common::{Interface, InterfaceIndex};
+use tidegate_common::{Family, Interface, InterfaceIndex};
 
 use super::network::{Kind, Network, Routing};
 use super::upper::UpperTables;
@@ -31,6 +31,10 @@ pub struct RoutingTables {
 }
 
 impl RoutingTables {
+    pub fn has_fdbs(&self) -> bool {
+        !self.upper.tunnel_ends.is_empty()
+    }
+
     /// Lets the new connections of the pods behind these veths be host-routed, unless they are shaped, and no others.
     pub fn open_pods(&mut self, is_ready: impl Fn(InterfaceIndex) -> bool) {
         for pod in self.routed_pods.values_mut() {
@@ -60,8 +64,8 @@ impl Routing {
     }
 
     /// Only netfilter knows the fwmark of such a packet.
-    pub fn selects_by_fwmark(&self) -> bool {
-        !self.by_fwmark.is_empty()
+    pub fn selects_by_fwmark(&self, family: Family) -> bool {
+        self.by_fwmark.contains(&family)
     }
 
     pub(super) fn stack_reason(&self) -> Option<&'static str> {
@@ -111,7 +115,7 @@ pub(super) fn tables(
         hazards: network.routing.hazards() | upper.hazards(),
         upper,
         routed_pods: (pod_addresses.iter())
-            .filter_map(|(&address, &veth)| Some((address, routed_pod(network, veth)?)))
+            .filter_map(|(&address, &veth)| Some((address, routed_pod(network, address, veth)?)))
             .collect(),
         shaped: pod_addresses
             .values()
@@ -128,11 +132,15 @@ pub(super) fn tables(
     }
 }
 
-/// `None` unless the node routes to it, in the main table and with no VLAN of its bridge between.
-fn routed_pod(network: &Network, veth: InterfaceIndex) -> Option<RoutedPod> {
+/// `None` unless the node routes the address there now, outside any VRF and with no VLAN of its bridge between. A pod
+/// may give its own end any address.
+fn routed_pod(network: &Network, address: IpAddr, veth: InterfaceIndex) -> Option<RoutedPod> {
     let link = network.links.get(&veth)?;
     let (index, gateway) = network.bridge_of(link).unwrap_or((veth, link));
-    let is_plain = gateway.is_routed()
+    let is_on_bridge = index != veth
+        && link.peer_addresses.contains(&address)
+        && gateway.subnets.iter().any(|it| it.contains(&address));
+    let is_plain = (is_on_bridge || link.routed.contains(&address))
         && gateway.controller.is_none()
         && gateway.kind != Kind::Bridge { filters_vlans: true };
     let mtu = link.mtu.min(gateway.mtu);

@@ -22,6 +22,8 @@ pub struct Topology {
     pub pod_addresses: BTreeMap<IpAddr, InterfaceIndex>,
     /// The devices that XDP may redirect to, with their flags. Only attaching shows which they are.
     pub xdp_targets: BTreeMap<InterfaceIndex, u16>,
+    /// The names of devices that pods' packets may arrive on, and that `--uplink` leaves without hooks.
+    pub unhooked: Vec<String>,
     pub problems: Vec<String>,
     pub node_addresses: BTreeSet<IpAddr>,
     pub routing: Routing,
@@ -112,6 +114,18 @@ impl Topology {
             .filter(|bridge| !next.devices.contains_key(bridge) && links[bridge].is_routed()))
         .map(|bridge| (bridge, sources(links[&bridge].addresses.iter(), status_addresses)))
         .collect();
+        let is_unhooked = |(index, link): &(&InterfaceIndex, &Link)| {
+            let is_way_in = !matches!(
+                link.kind,
+                Kind::Bridge { .. } | Kind::Stub | Kind::Vrf { .. } | Kind::Alias | Kind::Foreign
+            );
+            is_way_in
+                && link.is_up
+                && link.is_routed()
+                && !named_uplinks.is_empty()
+                && !next.devices.contains_key(index)
+        };
+        next.unhooked = links.iter().filter(is_unhooked).map(|(_, link)| link.name.clone()).collect();
         next.routing = network.routing.clone();
         next.routing_tables =
             routing::tables(network, &next.devices, &next.node_addresses, &next.pod_addresses);
@@ -193,9 +207,12 @@ impl Topology {
         upper.filter(|it| it.kind == upper::kind::VLAN).map_or(index, |vlan| vlan.lower)
     }
 
-    /// Whether XDP can do the work of this tunnel, where it can send by the device that the tunnel does.
-    pub fn is_known_tunnel(&self, index: InterfaceIndex) -> bool {
-        self.routing_tables.upper.devices.get(&index).is_some_and(upper::Upper::is_tunnel)
+    /// Whether XDP can do the work of this tunnel, if it leaves by that device.
+    pub fn is_known_tunnel(&self, index: InterfaceIndex, underlay: InterfaceIndex) -> bool {
+        let devices = &self.routing_tables.upper.devices;
+        let has_source = |device| devices.get(&device).is_some_and(|it| it.local != Address::NONE);
+        devices.get(&index).is_some_and(upper::Upper::is_tunnel)
+            && (has_source(index) || has_source(underlay))
     }
 
     pub fn has_family(&self, family: Family) -> bool {

@@ -27,25 +27,28 @@ impl HostRouting {
 
     pub fn review_firewall(&mut self) {
         if self.is_wanted {
-            self.obstacle = match firewall::all_tables() {
-                Ok(tables) => firewall::policy_agent(&tables)
-                    .map(|agent| format!("{agent} filters pods' traffic there")),
+            self.obstacle = match firewall::policy_agent() {
+                Ok(agent) => agent.map(|agent| format!("{agent} filters pods' traffic there")),
                 Err(error) => Some(format!("its rules cannot be read: {error}")),
             };
         }
     }
 
-    pub fn problem(&self) -> Option<String> {
-        self.obstacle
-            .as_ref()
-            .map(|why| format!("--host-routing leaves every connection to netfilter, since {why}"))
+    pub fn problem(&self, topology: &Topology) -> Option<String> {
+        let unhooked = topology.unhooked.first().filter(|_| self.is_wanted);
+        let why = self
+            .obstacle
+            .clone()
+            .or(unhooked.map(|it| format!("replies may arrive on {it}, which --uplink does not name")))?;
+        Some(format!("--host-routing leaves every connection to netfilter, since {why}"))
     }
 
     /// Every hook on a connection's way must know of it from its first packet, so none may run an earlier agent's program.
     pub fn open_pods(&self, topology: &mut Topology, attacher: &Attacher) {
         let mut others = topology.devices.iter().filter(|(_, device)| device.role != Role::Pod);
-        let is_on =
-            self.is_wanted && self.obstacle.is_none() && others.all(|(&it, _)| attacher.has_all_hooks(it));
+        let is_on = self.is_wanted
+            && self.problem(topology).is_none()
+            && others.all(|(&it, _)| attacher.has_all_hooks(it));
         topology
             .routing_tables
             .open_pods(|veth| is_on && attacher.has_all_hooks(veth) && !attacher.has_company(veth));

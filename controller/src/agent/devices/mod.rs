@@ -1,5 +1,6 @@
 //! The node's devices: follows netlink, tells the index what is behind each, and gives them their hooks.
 
+mod fdb_lease;
 mod host_routing;
 mod older_flows;
 mod shaping;
@@ -11,11 +12,12 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use tidegate_common::{Family, InterfaceIndex};
 use tidegate_core::Engine;
-use tidegate_datapath::attach::Attacher;
+use tidegate_datapath::attach::{Attached, Attacher};
 use tidegate_datapath::bpf::{Hooks, Programs, Standing};
 use tidegate_datapath::host::{Device, Network, RoutingTables, Switch, Topology};
 use tokio::sync::watch;
 
+use self::fdb_lease::FdbLease;
 use self::host_routing::HostRouting;
 use self::older_flows::OlderFlows;
 pub use self::older_flows::keep_sweeping as keep_sweeping_older_flows;
@@ -36,6 +38,7 @@ pub struct Devices<'a> {
     older_flows: OlderFlows,
     shaping: Shaping,
     host_routing: HostRouting,
+    fdb_lease: FdbLease,
     is_dirty: bool,
     shared: Shared,
 }
@@ -59,6 +62,7 @@ impl<'a> Devices<'a> {
             routing_tables: RoutingTables::default(),
             shaping: Shaping::default(),
             host_routing: HostRouting::adopt(options)?,
+            fdb_lease: FdbLease::default(),
             is_dirty: true,
             shared,
         })
@@ -90,6 +94,7 @@ impl<'a> Devices<'a> {
     pub async fn changed(&mut self) {
         tokio::select! {
             Ok(()) = self.network.changed() => {}
+            () = self.fdb_lease.due() => return self.renew_fdb_lease(),
             devices = self.attacher.disturbed() => {
                 let hooks = self.attacher.restore_hooks_of(devices);
                 if hooks > 0 {
@@ -130,7 +135,7 @@ impl<'a> Devices<'a> {
         let mut failures = self.attacher.reconcile(&topology.devices, &deferred)?;
         self.older_flows.after_hooks(&topology.pod_addresses)?;
         failures.extend(self.write_routing(&mut topology).err().map(|error| format!("{error:#}")));
-        failures.extend(self.host_routing.problem());
+        failures.extend(self.host_routing.problem(&topology));
         failures.extend(topology.routing.problem());
         failures.extend(index.sandbox_problems());
         index.followers.router.note_topology(&topology);
@@ -141,7 +146,15 @@ impl<'a> Devices<'a> {
             failures.into_iter().chain(topology.problems.clone()).chain(forwarding_problems(&topology));
         self.shared.problems.set("network", problems);
         self.topology = topology;
+        self.renew_fdb_lease();
         Ok(())
+    }
+
+    fn renew_fdb_lease(&mut self) {
+        let has_xdp =
+            self.topology.devices.keys().any(|&it| self.attacher.get(it).is_some_and(Attached::has_xdp));
+        let is_true = self.routing_tables == self.topology.routing_tables;
+        self.fdb_lease.renew(self.attacher.programs(), has_xdp && is_true && self.routing_tables.has_fdbs());
     }
 
     fn write_routing(&mut self, topology: &mut Topology) -> Result<()> {

@@ -160,6 +160,14 @@ impl Skb {
         unsafe { helpers::bpf_redirect_neigh(interface.id, core::ptr::null_mut(), 0, 0) };
     }
 
+    /// `None` if the node has no device with that index.
+    #[inline(always)]
+    pub fn mtu_of(self, device: InterfaceIndex) -> Option<u32> {
+        let mut mtu = 0;
+        // SAFETY: the helper writes only `mtu`.
+        (unsafe { helpers::bpf_check_mtu(self.0.cast(), device.id, &raw mut mtu, 0, 0) } >= 0).then_some(mtu)
+    }
+
     #[inline(always)]
     pub fn was_decrypted(self) -> bool {
         let mut state = MaybeUninit::<bpf_xfrm_state>::uninit();

@@ -17,10 +17,14 @@ const MAPS: [MapType; 7] = [
 ];
 
 /// The newest, of Linux 5.18, came with multi-buffer XDP, and after compare-and-swap and the batch calls.
-const XDP_HELPERS: &[BpfHelper] =
-    &[BpfHelper::BPF_FUNC_xdp_adjust_head, BpfHelper::BPF_FUNC_xdp_get_buff_len];
+const XDP_HELPERS: &[BpfHelper] = &[
+    BpfHelper::BPF_FUNC_xdp_adjust_head,
+    BpfHelper::BPF_FUNC_xdp_adjust_tail,
+    BpfHelper::BPF_FUNC_xdp_get_buff_len,
+];
 
 const TC_HELPERS: &[BpfHelper] = &[
+    BpfHelper::BPF_FUNC_check_mtu,
     BpfHelper::BPF_FUNC_clone_redirect,
     BpfHelper::BPF_FUNC_csum_update,
     BpfHelper::BPF_FUNC_fib_lookup,

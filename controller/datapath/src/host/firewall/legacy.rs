@@ -6,7 +6,7 @@ use std::{fs, io, iter};
 use nix::libc::{NF_DROP, NF_INET_FORWARD};
 use tidegate_common::Family;
 
-use super::{Chain, STOPPING_TARGETS, Table};
+use super::{Chain, HOOKS_OF_FORWARDED, STOPPING_TARGETS, Table};
 use crate::host::call::split;
 use crate::sys::read_iptables_option;
 
@@ -67,14 +67,15 @@ fn legacy_table(family: Family, place: String, name: &str) -> io::Result<Table> 
 
     let mut table = Table { place, name: name.into(), ..Table::default() };
     for (at, name) in starts.filter_map(|at| Some((at, chain_at(at)?))) {
-        let is_on_forward_hook = name == BUILT_IN[NF_INET_FORWARD as usize];
-        let chain =
-            table.chains.entry(name.clone()).or_insert(Chain { is_on_forward_hook, ..Chain::default() });
+        let is_on = |hook: i32| name == BUILT_IN[hook as usize];
+        let sees_forwarded = HOOKS_OF_FORWARDED.into_iter().any(is_on);
+        let chain = table.chains.entry(name.clone()).or_insert(Chain { sees_forwarded, ..Chain::default() });
         match (text(at, TARGET_NAME_AT).as_deref(), verdict(at)) {
-            (Some(""), Some(DROP)) if used().any(|hook| policies[hook] as usize == at) => {
-                table.drops_forwarded |= is_on_forward_hook;
+            (Some(""), Some(DROP)) => {
+                chain.stops = true;
+                table.drops_forwarded |=
+                    is_on(NF_INET_FORWARD) && policies[NF_INET_FORWARD as usize] as usize == at;
             }
-            (Some(""), Some(DROP)) => chain.stops = true,
             (Some(""), Some(next @ 0..)) => chain.jumps.extend(chain_at(next as usize).cloned()),
             (other, _) => chain.stops |= other.is_some_and(|it| STOPPING_TARGETS.contains(&it)),
         }

@@ -8,6 +8,7 @@ use std::io;
 
 pub use legacy::of_legacy_iptables;
 pub use nftables::of_nftables;
+use nix::libc::{NF_INET_FORWARD, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING};
 
 /// Other enforcers of network policy, and a chain or table that each has.
 const POLICY_AGENTS: [(&str, &[&str]); 5] = [
@@ -18,6 +19,7 @@ const POLICY_AGENTS: [(&str, &[&str]); 5] = [
     ("Azure NPM", &["AZURE-NPM"]),
 ];
 
+const HOOKS_OF_FORWARDED: [i32; 3] = [NF_INET_PRE_ROUTING, NF_INET_FORWARD, NF_INET_POST_ROUTING];
 /// The targets of iptables that keep a packet from going on, beside `DROP`.
 const STOPPING_TARGETS: [&str; 2] = ["REJECT", "NFQUEUE"];
 
@@ -34,17 +36,18 @@ pub struct Table {
 
 #[derive(Default)]
 pub struct Chain {
-    is_on_forward_hook: bool,
-    /// A rule drops, rejects or queues.
+    /// It is on a hook that forwarded packets pass.
+    sees_forwarded: bool,
+    /// A rule drops, rejects or queues, or a map of verdicts may. On a hook, so may the policy.
     stops: bool,
     jumps: BTreeSet<String>,
 }
 
 impl Table {
-    /// The chains that forwarded packets can reach, and in which a rule may stop them.
+    /// The chains that forwarded packets can reach, and that may stop them.
     pub fn filters_of_forwarded(&self) -> BTreeSet<&str> {
         let mut due =
-            Vec::from_iter(self.chains.iter().filter(|(_, it)| it.is_on_forward_hook).map(|(name, _)| name));
+            Vec::from_iter(self.chains.iter().filter(|(_, it)| it.sees_forwarded).map(|(name, _)| name));
         let mut reached = BTreeMap::new();
         while let Some(name) = due.pop() {
             if let Some(chain) =
@@ -61,8 +64,9 @@ pub fn all_tables() -> io::Result<Vec<Table>> {
     Ok(of_nftables()?.into_iter().chain(of_legacy_iptables()?).collect())
 }
 
-/// The name of another program that enforces network policy in these tables.
-pub fn policy_agent(tables: &[Table]) -> Option<&'static str> {
+/// The name of another program that enforces network policy in netfilter.
+pub fn policy_agent() -> io::Result<Option<&'static str>> {
+    let tables = Vec::from_iter(nftables::without_rules()?.into_iter().chain(of_legacy_iptables()?));
     let is_there = |name: &&str| tables.iter().any(|it| it.name == *name || it.chains.contains_key(*name));
-    POLICY_AGENTS.into_iter().find(|(_, names)| names.iter().any(is_there)).map(|(agent, _)| agent)
+    Ok(POLICY_AGENTS.into_iter().find(|(_, names)| names.iter().any(is_there)).map(|(agent, _)| agent))
 }

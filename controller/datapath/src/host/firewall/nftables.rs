@@ -4,11 +4,11 @@ use std::io;
 
 use nix::libc::{
     EINVAL, EPROTONOSUPPORT, NF_DROP, NF_INET_FORWARD, NFNL_SUBSYS_NFTABLES, NFPROTO_BRIDGE, NFPROTO_INET,
-    NFPROTO_IPV4, NFPROTO_IPV6, NFT_MSG_GETCHAIN, NFT_MSG_GETRULE, NFT_MSG_GETTABLE,
+    NFPROTO_IPV4, NFPROTO_IPV6, NFT_MSG_GETCHAIN, NFT_MSG_GETRULE, NFT_MSG_GETTABLE, NFT_REG_VERDICT,
 };
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
-use super::{Chain, STOPPING_TARGETS, Table};
+use super::{Chain, HOOKS_OF_FORWARDED, STOPPING_TARGETS, Table};
 use crate::host::call::{attributes, find, find_text, find_u32, split};
 use crate::host::request::{Connection, Request};
 
@@ -24,11 +24,12 @@ const RULE_EXPRESSIONS: u16 = 4;
 const NAME: u16 = 1;
 /// Of an expression, and of an `immediate`.
 const DATA: u16 = 2;
+const LOOKUP_DESTINATION: u16 = 3;
 const VERDICT: u16 = 2;
 const VERDICT_CODE: u16 = 1;
 const VERDICT_CHAIN: u16 = 2;
 
-pub fn of_nftables() -> io::Result<Vec<Table>> {
+pub(super) fn without_rules() -> io::Result<Vec<Table>> {
     let mut tables = Vec::new();
     dump(NFT_MSG_GETTABLE, |place, fields| {
         tables.extend(find_text(fields, TABLE).map(|name| Table {
@@ -39,12 +40,18 @@ pub fn of_nftables() -> io::Result<Vec<Table>> {
     })?;
     dump(NFT_MSG_GETCHAIN, |place, fields| {
         let Some(table) = tables.iter_mut().find(|table| table.place == place) else { return };
-        let is_on_forward_hook =
-            find(fields, CHAIN_HOOK).is_some_and(|hook| is(hook, HOOK_NUMBER, NF_INET_FORWARD));
-        table.drops_forwarded |= is_on_forward_hook && is(fields, CHAIN_POLICY, NF_DROP);
-        let chain = Chain { is_on_forward_hook, ..Chain::default() };
+        let is_on = |hook| find(fields, CHAIN_HOOK).is_some_and(|it| is(it, HOOK_NUMBER, hook));
+        let stops = is(fields, CHAIN_POLICY, NF_DROP);
+        table.drops_forwarded |= stops && is_on(NF_INET_FORWARD);
+        let chain =
+            Chain { sees_forwarded: HOOKS_OF_FORWARDED.into_iter().any(is_on), stops, ..Chain::default() };
         table.chains.extend(find_text(fields, CHAIN_NAME).map(|name| (name.into(), chain)));
     })?;
+    Ok(tables)
+}
+
+pub fn of_nftables() -> io::Result<Vec<Table>> {
+    let mut tables = without_rules()?;
     dump(NFT_MSG_GETRULE, |place, fields| {
         let table = tables.iter_mut().find(|table| table.place == place);
         let Some(chain) = table.and_then(|it| it.chains.get_mut(find_text(fields, RULE_CHAIN)?)) else {
@@ -62,6 +69,7 @@ fn note(chain: &mut Chain, expression: &[u8]) {
         Some("target") => {
             chain.stops |= find_text(data, NAME).is_some_and(|it| STOPPING_TARGETS.contains(&it))
         }
+        Some("lookup") => chain.stops |= is(data, LOOKUP_DESTINATION, NFT_REG_VERDICT),
         Some("immediate") => {
             let verdict = find(data, DATA).and_then(|value| find(value, VERDICT)).unwrap_or_default();
             chain.stops |= is(verdict, VERDICT_CODE, NF_DROP);

@@ -7,7 +7,8 @@ use std::os::fd::AsRawFd;
 use anyhow::{Context, Result, ensure};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, sockopt};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Family, Network, Outcome, TIMEOUT, Transport};
+use tidegate_lab::{Family, Netns, Network, Outcome, TIMEOUT, Transport, UPLINK};
+use tidegate_packets::craft;
 use tidegate_scenarios::{Lab, Traffic};
 
 use super::{close_stacks, lab_on, restart, routed_packets};
@@ -147,4 +148,43 @@ fn turning_it_on_and_off_cuts_no_connection() -> Result<()> {
     ensure!(before > 0);
     close_stacks(&lab, "-I")?;
     lab.expect(&["client -> local:80 = ignored", "client -> remote:80 = ignored"])
+}
+
+#[test]
+fn fragments_follow_their_connection() -> Result<()> {
+    let mut lab = lab_on(Network::Vxlan)?;
+    restart(&mut lab, &["--host-routing"])?;
+    close_stacks(&lab, "-I")?;
+    for (service, backend) in [("local", "near"), ("remote", "far")] {
+        for family in Family::ALL {
+            let (client, target) = (lab.host("client")?, lab.target(service, 90, family)?);
+            crate::networks::exchange_datagram(client, target, lab.host(backend)?).context(service)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn neither_a_vlan_tag_nor_a_local_source_from_the_wire_is_host_routed() -> Result<()> {
+    let mut lab = lab_on(Network::Routed)?;
+    restart(&mut lab, &["--host-routing"])?;
+    let (client, node) = (lab.host("client")?, &lab.cluster.node(Node::A).netns);
+    let (veth, outside) = (lab.hosts().pod("client")?.veth.clone(), &lab.cluster.outside.netns);
+    // Returns how many packets node A host-routes. The hooks have run by the time that a veth's `send` returns.
+    let send = |from: &Netns, to: &str, tag: &[u8], backend: &str| {
+        let ends = [(client.address, 40_000), (lab.host(backend)?.address, 9001)].map(SocketAddr::from);
+        let (frame, before) = (craft::udp(ends[0], ends[1], 1).frame(), routed_packets(&lab, Node::A)?);
+        let mac = node.link_address(to)?.addr().context("no MAC address")?;
+        from.packet_socket(UPLINK)?.send(&[&mac, &frame[6..12], tag, &frame[12..]].concat())?;
+        anyhow::Ok(routed_packets(&lab, Node::A)? - before)
+    };
+    let listen =
+        |name| lab.host(name).and_then(|it| Ok(it.netns.run(|| UdpSocket::bind((it.address, 9001)))?));
+    let _servers = [listen("near")?, listen("far")?];
+    const TAG: &[u8] = &[0x81, 0, 0, 100];
+    assert_eq!(send(&client.netns, &veth, &[], "far")?, 1);
+    assert_eq!(send(&client.netns, &veth, TAG, "far")?, 0);
+    assert_eq!(send(&client.netns, &veth, &[], "near")?, 1);
+    assert_eq!(send(outside, UPLINK, &[], "near")?, 0);
+    Ok(())
 }

@@ -160,15 +160,81 @@ fn doctor_names_the_rules_that_would_be_skipped() -> Result<()> {
     }
     output_of(node.command("nft").arg("add rule inet own forward jump inner"))?;
     lab.expect(&["client -> far:80 = far from node-a"])?;
+    iptables(&node, "-t raw -A PREROUTING -p tcp --dport 26 -j DROP")?;
+    iptables(&node, "-t mangle -P FORWARD DROP")?;
+    let by_map = "add chain inet own last { type filter hook postrouting priority 0; }; add rule inet own last tcp dport vmap { 27 : drop }";
+    output_of(node.command("nft").arg(by_map))?;
     let found = finding(&lab, &["--policy-mark-bits=0x1,0x2"])?;
     for part in [
         "warn: ",
         "filters in mail of",
-        "filters in inner of nftables table inet own",
+        "filters in inner, last of nftables table inet own",
+        "filters in PREROUTING of",
+        "filters in FORWARD of",
         "masquerades",
         "mark-bits",
     ] {
         assert!(found.contains(part) && !found.contains("unused"), "no `{part}` in: {found}");
     }
+    Ok(())
+}
+
+#[test]
+fn a_pod_that_takes_an_address_while_no_agent_runs_is_reached() -> Result<()> {
+    let mut lab = lab_on(Network::Vxlan)?;
+    let address = Node::A.pods().host(99);
+    let first = lab.cluster.add_pod("first", Node::A, address)?;
+    restart(&mut lab, &["--host-routing"])?;
+    let answers = |lab: &Lab, server: &str| {
+        ["client", "far"].into_iter().try_for_each(|client| {
+            let answer = lab.host(client)?.ask(Transport::Tcp, (address, 80).into(), TIMEOUT)?.answer();
+            ensure!(answer.context(client)?.server == server);
+            Ok(())
+        })
+    };
+    answers(&lab, "first")?;
+    ensure!(routed_packets(&lab, Node::A)? > 0);
+    lab.agents[Node::A as usize].kill();
+    drop(first);
+    let _second = lab.cluster.add_pod("second", Node::A, address)?;
+    // With or without Tidegate, ARP would take many seconds to notice.
+    [lab.host("client")?, lab.cluster.node(Node::A)]
+        .iter()
+        .try_for_each(|it| it.netns.ip("neighbour flush all").map(drop))?;
+    answers(&lab, "second")
+}
+
+#[test]
+fn a_pod_cannot_draw_anothers_traffic_by_claiming_its_address() -> Result<()> {
+    let mut lab = lab_on(Network::Vxlan)?;
+    let far = lab.host("far")?.address;
+    lab.host("stranger")?.netns.ip(&format!("address add {far} dev eth0"))?;
+    restart(&mut lab, &["--host-routing"])?;
+    close_stacks(&lab, "-I")?;
+    lab.expect(&["client -> far:80 = far", "client -> remote:80 = far", "far -> client:80 = client"])
+}
+
+#[test]
+fn routing_rules_decide_between_local_pods_too() -> Result<()> {
+    let mut lab = routed_lab(&[])?;
+    let near = lab.host("near")?.address;
+    lab.cluster.node(Node::A).netns.ip(&format!("rule add to {near} blackhole"))?;
+    lab.expect(&[
+        "client -> near:80 in 4 = ignored",
+        "far -> near:80 in 4 = ignored",
+        "client -> stranger:80 = stranger",
+    ])
+}
+
+#[test]
+fn a_way_in_without_hooks_keeps_every_connection_in_the_stack() -> Result<()> {
+    let mut lab = lab_on(Network::Routed)?;
+    let node = lab.cluster.node(Node::A).netns.clone();
+    node.ip("link add side link eth0 up type macvlan")?;
+    node.ip("address add 192.168.101.1/24 dev side")?;
+    restart(&mut lab, &["--host-routing", "--uplink=eth0"])?;
+    lab.expect(&["client -> remote:80 = far", "client -> local:80 = near"])?;
+    let status = output_of(&mut lab.agent(Node::A).command("status"))?;
+    ensure!(status.contains("replies may arrive on side") && routed_packets(&lab, Node::A)? == 0, "{status}");
     Ok(())
 }

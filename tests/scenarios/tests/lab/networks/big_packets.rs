@@ -41,7 +41,7 @@ pub fn datagrams_arrive_whole(lab: &Lab) -> Result<()> {
 }
 
 /// IPv6 routers do not fragment, so there a sender may lose a datagram to learn the path's MTU.
-fn exchange_datagram(client: &Host, service: SocketAddr, backend: &Host) -> Result<()> {
+pub fn exchange_datagram(client: &Host, service: SocketAddr, backend: &Host) -> Result<()> {
     let family = Family::of(service.ip());
     let bind = |host: &Host, port| {
         let socket = host.netns.run(|| UdpSocket::bind((host.ip(family), port)))?;

@@ -18,6 +18,8 @@ use tidegate_lab::objects::{self, Edit, Port, endpoint, manifest};
 use tidegate_lab::{Cluster, Family, Host, Netns, Network, SILENCE, TIMEOUT, Transport, Xdp, eventually};
 use tidegate_scenarios::Lab;
 
+pub use self::big_packets::exchange_datagram;
+
 const WEB: &str = "
 pods:
   client: {node: a}

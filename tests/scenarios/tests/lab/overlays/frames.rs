@@ -2,15 +2,13 @@
 
 use std::io::Read;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result, ensure};
 use etherparse::checksum::Sum16BitWords;
-use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, bind, socket};
 use socket2::Socket;
 use tidegate_common::protocol;
 use tidegate_lab::address::{Node, in_family};
-use tidegate_lab::{Family, Netns, TIMEOUT, UPLINK, eventually};
+use tidegate_lab::{Family, Netns, UPLINK, eventually};
 use tidegate_packets::craft::{self, ACK, ETHERNET, SYN};
 use tidegate_packets::inspect;
 
@@ -109,7 +107,11 @@ impl Wire {
         node.offloads(UPLINK, "tx off")?;
         let mac = |netns: &Netns| netns.link_address(UPLINK)?.addr().context("it has no MAC address");
         let macs = bytemuck::cast([mac(node)?, mac(&cluster.outside.netns)?]);
-        Ok(Self { outside: packet_socket(&cluster.outside.netns)?, far: packet_socket(far)?, macs })
+        Ok(Self {
+            outside: cluster.outside.netns.packet_socket(UPLINK)?,
+            far: far.packet_socket(UPLINK)?,
+            macs,
+        })
     }
 
     fn send(&self, frame: &[u8]) -> Result<()> {
@@ -149,12 +151,4 @@ impl Wire {
         }
         Ok(seen)
     }
-}
-
-fn packet_socket(netns: &Netns) -> Result<Socket> {
-    let open = || socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::EthAll);
-    let socket = Socket::from(netns.run(open)?);
-    bind(socket.as_raw_fd(), &netns.link_address(UPLINK)?)?;
-    socket.set_read_timeout(Some(TIMEOUT))?;
-    Ok(socket)
 }

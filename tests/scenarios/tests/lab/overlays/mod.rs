@@ -8,7 +8,9 @@ use std::net::UdpSocket;
 
 use anyhow::{Context, Result, ensure};
 use tidegate_lab::address::Node;
-use tidegate_lab::{Cluster, Family, Network, SILENCE, TIMEOUT, Transport, Xdp, eventually, output_of};
+use tidegate_lab::{
+    Cluster, Family, Network, Outcome, SILENCE, TIMEOUT, Transport, Xdp, eventually, output_of,
+};
 use tidegate_scenarios::Lab;
 
 pub use self::frames::{equal_the_kernels, through_ipip};
@@ -122,4 +124,39 @@ fn the_stack_fragments_the_datagrams_of_a_direct_flow_that_the_tunnel_is_too_nar
     }
     ensure!(peers.len() == 1 && forwarded(&lab)?[0] > 0, "{peers:?}");
     Ok(())
+}
+
+#[test]
+fn the_firewall_judges_who_may_start_a_connection_through_a_tunnel() -> Result<()> {
+    let site = Site::new(&[Tunnel::vxlan("nolearning")])?;
+    let [node, far] = Node::ALL.map(|it| site.lab.cluster.node(it));
+    // Node B's request comes out of the tunnel, and goes back into it.
+    let frontend = (site::address(0, Node::A, 1), site.frontend(0, Family::V4).port()).into();
+    let ask = |wait| far.open(Transport::Udp, None, frontend)?.ask(wait);
+    eventually(|| ask(SILENCE)?.answer())?;
+    output_of(node.netns.command("iptables").args("-A INPUT -p udp --dport 8472 -j DROP".split(' ')))?;
+    let before = forwarded(&site.lab)?;
+    assert_eq!((ask(SILENCE)?, forwarded(&site.lab)?), (Outcome::Silence, before));
+    Ok(())
+}
+
+#[test]
+fn without_an_agent_the_kernels_fdb_takes_over() -> Result<()> {
+    let mut site = Site::new(&[Tunnel::vxlan("nolearning")])?;
+    let node = site.lab.cluster.node(Node::A).netns.clone();
+    let connection = site.lab.cluster.outside.open(Transport::Udp, None, site.frontend(0, Family::V4))?;
+    let set_end = |end| {
+        output_of(
+            node.command("bridge").args(format!("fdb replace {FAR_MAC} dev tunnel0 dst {end}").split(' ')),
+        )
+    };
+    set_end(site.lab.cluster.outside.address)?;
+    eventually(|| {
+        let before = forwarded(&site.lab)?[0];
+        ensure!(connection.ask(SILENCE)? == Outcome::Silence && forwarded(&site.lab)?[0] > before);
+        Ok(())
+    })?;
+    site.lab.agents[Node::A as usize].kill();
+    set_end(Node::B.address())?;
+    eventually(|| (0..5).try_for_each(|_| connection.ask(SILENCE)?.answer().map(drop)))
 }

@@ -61,7 +61,7 @@ impl Site {
 }
 
 /// Each end of a tunnel has a /24 of its own.
-fn address(number: u8, node: Node, host: u8) -> Ipv4Addr {
+pub fn address(number: u8, node: Node, host: u8) -> Ipv4Addr {
     Ipv4Addr::new(10, 100 + node as u8, number, host)
 }
 
