@@ -43,9 +43,6 @@ global! {
 fn in_xdp<const HEAD: u32>(frame: Xdp, device: InterfaceIndex, has_no_flow: bool) -> i32 {
     let action = with_workspace(0, |packet, flow| {
         (packet.key.side, packet.device) = (side::IN, device);
-        if route::is_decapsulated(frame, packet) {
-            return Some(XDP_PASS);
-        }
         let Some(head) = parse_as::<_, HEAD>(frame, packet) else { return Some(XDP_PASS) };
         // The flow cache does not look for a SYN's flow.
         if (!has_no_flow || packet.kind == Kind::Opening) && conntrack::has_flow(packet) {
@@ -53,6 +50,9 @@ fn in_xdp<const HEAD: u32>(frame: Xdp, device: InterfaceIndex, has_no_flow: bool
         }
         // A backend may have a frontend's address and port.
         if packet.kind != Kind::Opening && conntrack::expects_reply(side::OUT, packet) {
+            return Some(XDP_PASS);
+        }
+        if route::is_decapsulated(frame, packet) {
             return Some(XDP_PASS);
         }
         send::in_xdp(head, packet, flow)
