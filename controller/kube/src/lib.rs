@@ -7,6 +7,7 @@ pub mod in_force;
 pub mod manifests;
 mod object;
 mod problem;
+mod protobuf;
 mod released;
 mod syntax;
 
@@ -20,7 +21,7 @@ use tidegate_core::model::Event;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Update {
-    /// What one watch event, list or save changed. It may be nothing.
+    /// What one watch event, list or save changed. It may be nothing. Before `Listed`, a list may come in parts.
     Changes(Vec<Event>),
     /// Every resource has listed once. Sent once.
     Listed,

@@ -1,27 +1,46 @@
-//! List and watch requests for one kind. Objects stay raw text here, so that a bad one spoils only itself.
+//! List and watch requests for one kind. Objects stay encoded here, so that a bad one spoils only itself.
 
 use std::time::Duration;
 
 use async_compression::futures::bufread::GzipDecoder;
 use futures::future::Either;
 use futures::io::BufReader;
-use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, TryStreamExt};
+use futures::{AsyncBufRead, AsyncReadExt, TryStreamExt};
 use http_body_util::BodyExt;
-use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING, HeaderValue, RETRY_AFTER};
+use hyper::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
 use kube::api::{ListParams, WatchParams};
-use kube::core::{Request, Status};
+use kube::core::Request;
 use serde::de::DeserializeOwned;
 
-use super::failure::{Failure, with_timeout};
+use super::failure::{Failure, Status, with_timeout};
+use super::item::Encoded;
 use super::page::Page;
 use super::servers::{Servers, Turn};
 use crate::object::{HEADLESS_LABEL, Key, Kind, PROXY_NAME_LABEL};
+use crate::protobuf::{self, schema};
 
 const PAGE_SIZE: u32 = 250;
 /// How much of an error response is read.
 const LONGEST_REFUSAL: u64 = 1 << 16;
 /// How much of a response that is not streamed is read. No object is larger.
 const LONGEST_ANSWER: u64 = 4 << 20;
+
+/// A server that has no protobuf answers in JSON.
+const PROTOBUF_OR_JSON: &str = "application/vnd.kubernetes.protobuf, application/json";
+
+#[derive(Clone, Copy)]
+pub(super) enum Encoding {
+    Json,
+    Protobuf,
+}
+
+/// A response whose body is yet to be read.
+pub(super) struct Answer<R> {
+    pub body: R,
+    pub encoding: Encoding,
+    /// For each read.
+    pub timeout: Duration,
+}
 
 /// How much of a list to ask for.
 pub(super) enum Part {
@@ -90,7 +109,7 @@ impl Api {
     pub(super) async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, Failure> {
         let request = hyper::Request::get(path).body(Vec::new());
         let request = request.map_err(|error| Failure::Garbled(serde::de::Error::custom(error)))?;
-        let (body, mut text) = (self.send(request).await?, Vec::new());
+        let (body, mut text) = (self.send(request).await?.body, Vec::new());
         with_timeout(self.servers.longest_silence, body.take(LONGEST_ANSWER).read_to_end(&mut text)).await?;
         serde_json::from_slice(&text).map_err(Failure::Garbled)
     }
@@ -114,7 +133,7 @@ impl Api {
         };
         let request = self.request(key.map_or("", |key| &key.name.namespace));
         let request = request.list(&parameters).map_err(kube::Error::BuildRequest)?;
-        Page::new(self.send(request).await?, self.servers.longest_silence).await
+        Page::new(self.ask_for_objects(request).await?).await
     }
 
     pub(super) async fn page(
@@ -134,14 +153,14 @@ impl Api {
         let mut request = self.request("").list(&parameters).map_err(kube::Error::BuildRequest)?;
         // Compressing costs the server less than writing and encrypting the full text.
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
-        Page::new(self.send(request).await?, self.servers.longest_silence).await
+        Page::new(self.ask_for_objects(request).await?).await
     }
 
     pub(super) async fn watch(
         &mut self,
         version: &str,
         length: Duration,
-    ) -> Result<Lines<impl AsyncBufRead + Unpin + use<>>, Failure> {
+    ) -> Result<Answer<impl AsyncBufRead + Unpin + use<>>, Failure> {
         let parameters = WatchParams {
             label_selector: self.labels.clone(),
             field_selector: self.fields.clone(),
@@ -149,14 +168,24 @@ impl Api {
             ..WatchParams::default()
         };
         let request = self.request("").watch(&parameters, version).map_err(kube::Error::BuildRequest)?;
-        Ok(Lines { body: self.send(request).await?, timeout: self.servers.longest_silence })
+        self.ask_for_objects(request).await
+    }
+
+    async fn ask_for_objects(
+        &mut self,
+        mut request: hyper::Request<Vec<u8>>,
+    ) -> Result<Answer<impl AsyncBufRead + Unpin + use<>>, Failure> {
+        if schema::of(self.kind).is_some() {
+            request.headers_mut().insert(ACCEPT, HeaderValue::from_static(PROTOBUF_OR_JSON));
+        }
+        self.send(request).await
     }
 
     /// kube's own calls do not return the response's headers.
     async fn send(
         &mut self,
         request: hyper::Request<Vec<u8>>,
-    ) -> Result<impl AsyncBufRead + Unpin + use<>, Failure> {
+    ) -> Result<Answer<impl AsyncBufRead + Unpin + use<>>, Failure> {
         self.turn = self.servers.turn();
         let is_for_resource = request.uri().path().ends_with(self.kind.resource());
         let (client, timeout) = (self.servers.client_at(self.turn), self.servers.longest_silence);
@@ -174,32 +203,25 @@ impl Api {
         } else {
             Either::Right(body)
         };
+        let media_type = head.headers.get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
+        let is_protobuf = media_type.starts_with(protobuf::MEDIA_TYPE.as_bytes());
         if head.status.is_success() {
-            return Ok(body);
+            let encoding = if is_protobuf { Encoding::Protobuf } else { Encoding::Json };
+            return Ok(Answer { body, encoding, timeout });
         }
         let mut text = Vec::new();
         with_timeout(timeout, body.take(LONGEST_REFUSAL).read_to_end(&mut text)).await?;
-        let message = serde_json::from_slice(&text)
-            .map_or_else(|_| String::from_utf8_lossy(&text).trim().into(), |status: Status| status.message);
+        let status = match protobuf::open_envelope(&text) {
+            Ok(message) if is_protobuf => Encoded::Protobuf(message),
+            _ => Encoded::Json(String::from_utf8_lossy(&text)),
+        };
+        let message = Status::read(&status)
+            .map_or_else(|_| String::from_utf8_lossy(&text).trim().into(), |status| status.message);
         let seconds = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
         Err(Failure::Status {
             code: head.status.as_u16(),
             message,
             retry_after: seconds.map(Duration::from_secs),
         })
-    }
-}
-
-pub(super) struct Lines<R> {
-    body: R,
-    timeout: Duration,
-}
-
-impl<R: AsyncBufRead + Unpin> Lines<R> {
-    /// A line that the end of the stream cuts short is dropped: the next watch sends it again.
-    pub(super) async fn next(&mut self) -> Result<Option<Vec<u8>>, Failure> {
-        let mut line = Vec::new();
-        with_timeout(self.timeout, self.body.read_until(b'\n', &mut line)).await?;
-        Ok(line.ends_with(b"\n").then_some(line))
     }
 }

@@ -9,14 +9,14 @@ use crate::Kind;
 
 const DEFINITIONS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-struct Group {
+pub(super) struct Group {
     /// The preferred one comes first.
     versions: Vec<Version>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 struct Version {
     version: String,
 }
@@ -51,7 +51,15 @@ pub(super) enum Definition {
 impl Api {
     /// The `apiVersion` to follow, which is the one that this release knows if that is served.
     pub(super) async fn served_version(&mut self) -> Result<Option<String>, Failure> {
-        let group: Group = self.discover(Kind::POLICY_GROUP).await?;
+        let group = self.policy_group().await?;
+        self.version_among(group).await
+    }
+
+    pub(super) async fn policy_group(&mut self) -> Result<Group, Failure> {
+        self.discover(Kind::POLICY_GROUP).await
+    }
+
+    pub(super) async fn version_among(&mut self, group: Group) -> Result<Option<String>, Failure> {
         let qualified = |it: Version| format!("{}/{}", Kind::POLICY_GROUP, it.version);
         let mut versions = Vec::from_iter(group.versions.into_iter().map(qualified));
         versions.sort_by_key(|version| version != self.kind.api_version());

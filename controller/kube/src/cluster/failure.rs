@@ -2,6 +2,28 @@
 
 use std::time::Duration;
 
+use serde::Deserialize;
+
+use super::item::Encoded;
+use crate::protobuf::{Reader, schema};
+
+/// The body of a refusal, or the object of an `ERROR` event.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Status {
+    pub code: u16,
+    pub message: String,
+}
+
+impl Status {
+    pub(super) fn read(object: &Encoded) -> serde_json::Result<Self> {
+        match object {
+            Encoded::Json(text) => serde_json::from_str(text),
+            Encoded::Protobuf(message) => Self::deserialize(Reader::new(message, schema::STATUS)),
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(super) enum Failure {
     /// The server answered with an error.

@@ -64,8 +64,8 @@ pub(super) async fn check(
     // Versions that are not numbers cannot be compared.
     let Ok(reached) = version.parse::<u128>() else { return Ok(History::Intact) };
     let (mut page, mut found) = (api.sample(last_change.map(|last_change| &last_change.key)).await?, None);
-    while let Some(text) = page.next().await? {
-        found = Item::new(&text).and_then(|item| item.metadata.resource_version.parse().ok());
+    while let Some(object) = page.next().await? {
+        found = Item::new(&object, api.kind).and_then(|item| item.metadata.resource_version.parse().ok());
     }
     let current = page.finish()?.resource_version.parse().unwrap_or(reached);
     if current < reached {

@@ -7,6 +7,7 @@ mod contact;
 mod discovery;
 mod failure;
 mod flow_control;
+mod frames;
 mod history;
 mod item;
 mod jitter;

@@ -113,6 +113,48 @@ async fn pages_make_one_change_and_a_relist_finds_deletions() {
 }
 
 #[tokio::test]
+async fn a_broken_protobuf_object_spoils_only_itself() {
+    use crate::protobuf::sample::{bytes, envelope, event, list, number};
+    let service = |name: &str, port: Vec<u8>| {
+        [bytes(1, bytes(1, name)), bytes(2, [bytes(1, port), bytes(3, "10.96.0.1")].concat())].concat()
+    };
+    let good = |name| service(name, number(3, 80));
+    let listed =
+        [good("a"), service("b", bytes(3, "80")), service("c", vec![0xff]), service("d", number(3, -1))];
+    let status = |code| [bytes(3, "go away"), number(6, code)].concat();
+    let script = Arc::new(Mutex::new(VecDeque::from([
+        (200, list("5", &listed)),
+        (200, [event("ADDED", &good("e")), event("ERROR", &status(410))].concat()),
+        (200, list("x", &[good("a"), good("b"), good("c"), good("d"), good("e")])),
+        (200, [&event("DELETED", &good("a"))[..], &event("DELETED", &good("b"))[..20]].concat()),
+        (403, envelope("Status", &status(403))),
+    ])));
+    let answer = move |uri: Uri| async move {
+        let step = script.lock().unwrap().pop_front_if(|_| uri.path().ends_with("/services"));
+        let (media_type, status, body) = match step {
+            Some((status, body)) => (crate::protobuf::MEDIA_TYPE, status, body),
+            None if uri.to_string().contains("watch=true") => std::future::pending().await,
+            None => ("application/json", 200, page("1", "", &[]).into()),
+        };
+        (StatusCode::from_u16(status).unwrap(), [("content-type", media_type)], body)
+    };
+    let expected = [
+        "Service default/b: spec.ports[0].port: it has another protobuf type",
+        "Service default/c: spec.ports[0]: the protobuf message is broken",
+        "Service default/d: spec.ports[0].port: -1 is not a port",
+        "+a;",
+        "+e;",
+        "cleared Service default/b",
+        "cleared Service default/c",
+        "cleared Service default/d",
+        "+a;+b;+c;+d;+e;",
+        "-a;",
+        "cannot watch services: go away; grant",
+    ];
+    expect_from(client_of(axum::Router::new().fallback(answer)).await, &expected).await;
+}
+
+#[tokio::test]
 async fn only_the_first_list_may_come_from_the_servers_cache() {
     let mut servers = serve(vec![
         ("resourceVersion=0", 200, page("5", "", &[service("a", "1", json!(80))])),

@@ -39,18 +39,19 @@ pub(super) enum Unknown {
     Refuse,
 }
 
-/// Decodes one field of an object, and ignores what the struct lacks.
-pub(super) fn part<'a, T: Deserialize<'a>>(object: &'a Value, field: &str) -> Result<T, Fault> {
-    decode(field, &object[field], Unknown::Ignore)
-}
-
 /// `field` is where `value` lies in its object, or empty for the whole object.
 pub(super) fn decode<'a, T: Deserialize<'a>>(
     field: &str,
     value: &'a Value,
     unknown: Unknown,
 ) -> Result<T, Fault> {
-    let reader = Reader { value, unknown };
+    decode_from(field, Reader { value, unknown })
+}
+
+pub(super) fn decode_from<'a, T: Deserialize<'a>>(
+    field: &str,
+    reader: impl Deserializer<'a, Error = Error> + Copy,
+) -> Result<T, Fault> {
     // Tracking the path allocates for every key, so only a failure pays for it.
     T::deserialize(reader).or_else(|_| serde_path_to_error::deserialize(reader)).map_err(|error| {
         let path = error.path().to_string();

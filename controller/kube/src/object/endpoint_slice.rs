@@ -4,20 +4,20 @@ use std::collections::HashSet;
 
 use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
-use serde_json::Value;
-use tidegate_core::model::{Endpoint, EndpointSlice, Family, Hints, NamedPort, Text, Trigger};
+use tidegate_core::model::{Endpoint, EndpointSlice, Family, Hints, NamedPort, Trigger};
 
-use super::decode::{Fault, Unknown, decode};
-use super::field::{self, PortProtocol, choose};
+use super::decode::Fault;
+use super::field::{self, PortProtocol, Word, choose};
 use super::metadata::{HEADLESS_LABEL, Metadata, PROXY_NAME_LABEL};
 use super::scope::Origin;
+use super::tree::Tree;
 
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Slice {
-    address_type: String,
+    address_type: Word,
     ports: Vec<SlicePort>,
     endpoints: Vec<SliceEndpoint>,
 }
@@ -25,7 +25,7 @@ struct Slice {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct SlicePort {
-    name: String,
+    name: Word,
     protocol: PortProtocol,
     port: i64,
 }
@@ -33,9 +33,9 @@ struct SlicePort {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct SliceEndpoint {
-    addresses: Vec<String>,
+    addresses: Vec<Word>,
     conditions: Conditions,
-    node_name: String,
+    node_name: Word,
     hints: Option<SliceHints>,
 }
 
@@ -56,12 +56,12 @@ struct SliceHints {
 
 #[derive(Deserialize)]
 struct Named {
-    name: String,
+    name: Word,
 }
 
 pub(super) fn convert(
     metadata: &Metadata,
-    object: &Value,
+    object: Tree,
     origin: Origin,
 ) -> Result<Option<EndpointSlice>, Fault> {
     let labels = &metadata.labels;
@@ -69,13 +69,13 @@ pub(super) fn convert(
     let Some(service) = labels.get(SERVICE_LABEL).filter(|service| ours && !service.is_empty()) else {
         return Ok(None);
     };
-    let slice: Slice = decode("", object, Unknown::Ignore)?;
-    if slice.address_type.is_empty() {
+    let slice: Slice = object.whole()?;
+    if slice.address_type.0.is_empty() {
         return Err(Fault::new("addressType", "is required: IPv4, IPv6 or FQDN"));
     }
     let types = [("IPv4", Some(Family::V4)), ("IPv6", Some(Family::V6)), ("FQDN", None)];
     let Some(family) =
-        choose(&slice.address_type, &types).map_err(|reason| Fault::new("addressType", reason))?
+        choose(&slice.address_type.0, &types).map_err(|reason| Fault::new("addressType", reason))?
     else {
         return Ok(None);
     };
@@ -99,12 +99,12 @@ fn ports(entries: &[SlicePort], origin: Origin) -> Result<Vec<NamedPort>, Fault>
     let mut names = HashSet::new();
     let mut ports = Vec::with_capacity(entries.len());
     for (index, entry) in entries.iter().enumerate() {
-        if !names.insert(&entry.name) {
+        if !names.insert(&entry.name.0) {
             return Err(Fault::new(format!("ports[{index}].name"), "another port has this name"));
         }
         match field::port(entry.port) {
             Ok(port) => {
-                ports.push(NamedPort { name: entry.name.as_str().into(), protocol: entry.protocol.0, port })
+                ports.push(NamedPort { name: entry.name.0.clone(), protocol: entry.protocol.0, port })
             }
             // The server stores any number here, or none. The slice's other ports must go on working.
             Err(_) if entry.port == 0 || origin == Origin::Server => {}
@@ -116,17 +116,17 @@ fn ports(entries: &[SlicePort], origin: Origin) -> Result<Vec<NamedPort>, Fault>
 
 fn endpoint(entry: &SliceEndpoint, family: Family) -> Result<Endpoint, String> {
     let address =
-        field::routable_address(entry.addresses.first().ok_or("at least one address is required")?)?;
+        field::routable_address(&entry.addresses.first().ok_or("at least one address is required")?.0)?;
     if Family::of(address) != family {
         return Err(format!("{address} is not of the slice's addressType"));
     }
-    let names = |hints: &[Named]| hints.iter().map(|hint| Text::new(&hint.name)).collect();
+    let names = |hints: &[Named]| hints.iter().map(|hint| hint.name.0.clone()).collect();
     Ok(Endpoint {
         address,
         ready: entry.conditions.ready.unwrap_or(true),
         serving: entry.conditions.serving.unwrap_or(true),
         terminating: entry.conditions.terminating,
-        node: entry.node_name.as_str().into(),
+        node: entry.node_name.0.clone(),
         hints: (entry.hints.as_ref())
             .map(|hints| Box::new(Hints { zones: names(&hints.for_zones), nodes: names(&hints.for_nodes) })),
     })

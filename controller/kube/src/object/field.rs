@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::Deserialize;
-use tidegate_core::model::{Family, Protocol, Timestamp};
+use tidegate_core::model::{Family, Protocol, Text, Timestamp};
 pub use tidegate_core::text::parse_address;
 use tidegate_core::text::parse_address_as_written;
 
@@ -68,6 +68,28 @@ pub(super) fn is_dns_name(text: &str) -> bool {
     text.len() <= 253 && text.split('.').all(is_label)
 }
 
+/// A string that takes no allocation if it is short.
+#[derive(Default)]
+pub(super) struct Word(pub Text);
+
+impl<'a> Deserialize<'a> for Word {
+    fn deserialize<D: serde::Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_string(Self::default())
+    }
+}
+
+impl serde::de::Visitor<'_> for Word {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("a string")
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Self, E> {
+        Ok(Self(text.into()))
+    }
+}
+
 /// Declares a wrapper that serde fills through a checking function.
 macro_rules! checked {
     ($(#[$attribute:meta])? $name:ident($inner:ty) from $raw:ty, $check:expr) => {
@@ -84,20 +106,20 @@ macro_rules! checked {
     };
 }
 
-checked!(Address(IpAddr) from String, |text| address(&text));
-checked!(RoutableAddress(IpAddr) from String, |text| routable_address(&text));
-checked!(#[derive(Default)] OptionalAddress(Option<IpAddr>) from String, |text| {
+checked!(Address(IpAddr) from Word, |Word(text)| address(&text));
+checked!(RoutableAddress(IpAddr) from Word, |Word(text)| routable_address(&text));
+checked!(#[derive(Default)] OptionalAddress(Option<IpAddr>) from Word, |Word(text)| {
     (!text.is_empty()).then(|| address(&text)).transpose()
 });
-checked!(Network(IpNet) from String, |text| network(&text));
+checked!(Network(IpNet) from Word, |Word(text)| network(&text));
 checked!(Port(u16) from i64, port);
 checked!(#[derive(Default)] OptionalPort(Option<u16>) from i64, |number| {
     (number != 0).then(|| port(number)).transpose()
 });
-checked!(PortProtocol(Protocol) from String, |text| {
+checked!(PortProtocol(Protocol) from Word, |Word(text)| {
     choose(&text, &Protocol::ALL.map(|protocol| (protocol.as_str(), protocol)))
 });
-checked!(#[derive(Default)] Time(Timestamp) from String, |text| {
+checked!(#[derive(Default)] Time(Timestamp) from Word, |Word(text)| {
     let time = text.parse::<k8s_openapi::jiff::Timestamp>();
     Ok(time.map_err(|_| format!("{text:?} is not a time such as 2025-01-31T12:00:00Z"))?.as_second())
 });

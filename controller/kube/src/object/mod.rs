@@ -15,13 +15,13 @@ mod selector;
 mod service;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod wiring;
 mod workload;
 
 use std::fmt;
 
 pub(crate) use decode::Fault;
-use decode::part;
 use field::is_dns_name;
 pub use field::{network as parse_network, parse_address};
 pub use kind::{Key, Kind};
@@ -33,6 +33,7 @@ pub use scope::Scope;
 pub use selector::check_spelling as check_label;
 use serde_json::Value;
 use tidegate_core::model::{ClusterPolicy, Event, Name, Namespace, NetworkPolicy, Selector};
+pub(crate) use tree::Tree;
 pub use wiring::{Target, Wiring};
 
 /// What `explain` needs of an object, and the model does not.
@@ -69,14 +70,20 @@ impl Rejected {
     }
 }
 
-pub(crate) fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -> Result<Accepted, Rejected> {
+pub(crate) fn convert<'a>(
+    key: &Key,
+    object: impl Into<Tree<'a>>,
+    origin: Origin,
+    scope: Scope,
+) -> Result<Accepted, Rejected> {
+    let object = object.into();
     if origin == Origin::Manifest {
         check_name(key)?;
     }
     if key.kind.is_policy() {
-        return convert_policy(key, object, origin);
+        return convert_policy(key, &*object.json()?, origin);
     }
-    let metadata = || part::<Metadata>(object, "metadata");
+    let metadata = || object.part::<Metadata>("metadata");
     let name = key.name_in_model();
     let (mut details, mut warning) = (None, None);
     let event = match key.kind {
@@ -94,7 +101,7 @@ pub(crate) fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -
             let metadata = metadata()?;
             let service = service::convert(&metadata, object)?;
             if scope.drafts && service.is_some() {
-                details = Some(Details::Service(wiring::convert(object)?));
+                details = Some(Details::Service(wiring::convert(&*object.json()?)?));
             } else {
                 warning = service.as_ref().and_then(|service| service::warning(&metadata, service));
             }
@@ -107,7 +114,7 @@ pub(crate) fn convert(key: &Key, object: &Value, origin: Origin, scope: Scope) -
                     let salvage = pod.flatten().map(|pod| Event::Pod(name.clone(), Some(pod)).into());
                     Rejected { fault, salvage }
                 })?,
-                _ => workload::convert(key, object, scope)?,
+                _ => workload::convert(key, &*object.json()?, scope)?,
             };
             details = Some(Details::Pod(placement));
             Event::Pod(name, pod)

@@ -139,7 +139,7 @@ impl Reader {
                 decode(field, rule, self.unknown).map(|EgressRule { to, ports }| ("to", to, ports))?
             }
         };
-        let mut peers = Vec::new();
+        let mut peers = Vec::with_capacity(listed_peers.len());
         for (index, entry) in listed_peers.iter().enumerate() {
             match peer(&format!("{field}.{side}[{index}]"), entry, self.origin) {
                 // A newer server may know a kind of peer that we do not. The other peers still count.
@@ -147,9 +147,10 @@ impl Reader {
                 result => peers.push(result?),
             }
         }
-        let ports = (listed_ports.iter().enumerate())
-            .map(|(index, entry)| port(&format!("{field}.ports[{index}]"), entry))
-            .collect::<Result<Vec<_>, _>>()?;
+        let mut ports = Vec::with_capacity(listed_ports.len());
+        for (index, entry) in listed_ports.iter().enumerate() {
+            ports.push(port(&format!("{field}.ports[{index}]"), entry)?);
+        }
         Ok(Rule {
             peers: (!listed_peers.is_empty()).then_some(peers),
             ports: (!ports.is_empty()).then_some(ports),

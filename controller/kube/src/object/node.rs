@@ -1,12 +1,12 @@
 //! Node.
 
 use serde::Deserialize;
-use serde_json::Value;
 use tidegate_core::model::{Node, PeerNode, Text};
 
-use super::decode::{Fault, part};
+use super::decode::Fault;
 use super::field::{self, Network, parse_address};
 use super::metadata::Metadata;
+use super::tree::Tree;
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
@@ -40,17 +40,17 @@ struct NodeAddress {
     address: String,
 }
 
-pub(super) fn convert_peer(metadata: Metadata, object: &Value) -> Result<PeerNode, Fault> {
-    let status: Status = part(object, "status")?;
+pub(super) fn convert_peer(metadata: Metadata, object: Tree) -> Result<PeerNode, Fault> {
+    let status: Status = object.part("status")?;
     Ok(PeerNode {
         labels: metadata.labels.into_iter().collect(),
         addresses: status.addresses.iter().filter_map(|entry| parse_address(&entry.address)).collect(),
     })
 }
 
-pub(super) fn convert(metadata: &Metadata, object: &Value) -> Result<Node, Fault> {
-    let spec: Spec = part(object, "spec")?;
-    let status: Status = part(object, "status")?;
+pub(super) fn convert(metadata: &Metadata, object: Tree) -> Result<Node, Fault> {
+    let spec: Spec = object.part("spec")?;
+    let status: Status = object.part("status")?;
     let mut pod_ranges: Vec<_> = spec.pod_ranges.iter().map(|range| range.0).collect();
     if !spec.pod_range.is_empty() {
         let single = field::network(&spec.pod_range).map_err(|reason| Fault::new("spec.podCIDR", reason))?;

@@ -6,10 +6,11 @@ use serde::Deserialize;
 use serde_json::Value;
 use tidegate_core::model::{NamedPort, Pod, Text};
 
-use super::decode::{Fault, Unknown, decode, part};
+use super::decode::{Fault, Unknown, decode};
 use super::field::{self, Address, OptionalAddress, Port, PortProtocol};
 use super::metadata::Metadata;
 use super::scope::Scope;
+use super::tree::Tree;
 
 /// An internal label for a starting pod with an egress limit. No selector can name it, because of the space.
 const SHAPED: &str = "egress bandwidth";
@@ -76,11 +77,11 @@ struct Entry {
 
 pub(super) fn convert(
     metadata: Metadata,
-    object: &Value,
+    object: Tree,
     scope: Scope,
 ) -> Result<(Option<Pod>, Placement), Fault> {
-    let spec: Spec = part(object, "spec")?;
-    let status: Status = part(object, "status")?;
+    let spec: Spec = object.part("spec")?;
+    let status: Status = object.part("status")?;
     let addresses = merge(status.pod_ip, &status.pod_ips);
     field::one_of_each_family(&addresses).map_err(|reason| Fault::new("status.podIPs", reason))?;
 
@@ -123,6 +124,7 @@ pub(super) fn convert(
         addresses,
         ports: ports.collect(),
     };
+    pod.ports.shrink_to_fit();
     if let Some((kind, name)) = owner {
         pod.set_owner(&kind, &name);
     }
@@ -130,8 +132,8 @@ pub(super) fn convert(
 }
 
 /// A newer server may know a protocol that we do not. A pod that was left out for that would have no policy.
-pub(super) fn without_bad_ports(object: &Value, scope: Scope) -> Option<Pod> {
-    let mut object = object.clone();
+pub(super) fn without_bad_ports(object: Tree, scope: Scope) -> Option<Pod> {
+    let mut object = object.json().ok()?.into_owned();
     for list in ["/spec/containers", "/spec/initContainers"] {
         for container in object.pointer_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
             if let Some(ports) = container.get_mut("ports").and_then(Value::as_array_mut) {
@@ -139,7 +141,8 @@ pub(super) fn without_bad_ports(object: &Value, scope: Scope) -> Option<Pod> {
             }
         }
     }
-    convert(part(&object, "metadata").ok()?, &object, scope).ok()?.0
+    let object = Tree::Json(&object);
+    convert(object.part("metadata").ok()?, object, scope).ok()?.0
 }
 
 /// Where the two fields disagree, the API server uses the older, single one.

@@ -29,7 +29,7 @@ impl LabelSelector {
         // Servers still hold selectors from before they checked the spelling of labels.
         let check =
             |key, values| if origin == Origin::Manifest { check_spelling(key, values) } else { Ok(()) };
-        let mut requirements = Vec::new();
+        let mut requirements = Vec::with_capacity(self.match_labels.len() + self.match_expressions.len());
         for (key, value) in &self.match_labels {
             check(key, std::slice::from_ref(value))
                 .map_err(|reason| Fault::new(format!("{field}.matchLabels"), reason))?;

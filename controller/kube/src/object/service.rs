@@ -5,13 +5,13 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::Deserialize;
-use serde_json::Value;
 use tidegate_core::model::{Family, Service, ServicePort, TrafficPolicy};
 use tidegate_core::{Algorithm, Balancing};
 
-use super::decode::{Fault, part};
+use super::decode::Fault;
 use super::field::{self, OptionalAddress, OptionalPort, Port, PortProtocol, RoutableAddress, choose};
 use super::metadata::{Metadata, PROXY_NAME_LABEL};
+use super::tree::Tree;
 
 const DEFAULT_AFFINITY_SECONDS: i64 = 10_800;
 const LONGEST_AFFINITY_SECONDS: i64 = 86_400;
@@ -96,11 +96,11 @@ struct Ingress {
     ip_mode: String,
 }
 
-pub(super) fn convert(metadata: &Metadata, object: &Value) -> Result<Option<Service>, Fault> {
+pub(super) fn convert(metadata: &Metadata, object: Tree) -> Result<Option<Service>, Fault> {
     if metadata.labels.contains_key(PROXY_NAME_LABEL) {
         return Ok(None);
     }
-    let spec: Spec = part(object, "spec")?;
+    let spec: Spec = object.part("spec")?;
     let r#type = choose(&spec.r#type, &TYPES).map_err(|reason| Fault::new("spec.type", reason))?;
     let headless = spec.cluster_ips.first().unwrap_or(&spec.cluster_ip) == "None";
     if headless && matches!(r#type, Type::NodePort | Type::LoadBalancer) {
@@ -119,7 +119,7 @@ pub(super) fn convert(metadata: &Metadata, object: &Value) -> Result<Option<Serv
         families: Vec::new(),
         cluster_ips: cluster_ips(&spec)?,
         external_ips: spec.external_ips.iter().map(|address| address.0).collect(),
-        load_balancer_ips: if balanced { load_balancer_ips(&part(object, "status")?)? } else { Vec::new() },
+        load_balancer_ips: if balanced { load_balancer_ips(&object.part("status")?)? } else { Vec::new() },
         source_ranges: source_ranges(metadata, &spec, r#type)?,
         ports: ports(&spec, r#type)?,
         internal_policy: traffic_policy("spec.internalTrafficPolicy", &spec.internal_traffic_policy)?,

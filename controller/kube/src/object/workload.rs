@@ -27,5 +27,5 @@ pub(super) fn convert(key: &Key, object: &Value, scope: Scope) -> Result<(Option
         _ => &[],
     };
     metadata.labels.extend(added_by_controller.iter().map(|(key, value)| (key.to_string(), value.clone())));
-    pod::convert(metadata, template, scope).map_err(|fault| fault.within(field))
+    pod::convert(metadata, template.into(), scope).map_err(|fault| fault.within(field))
 }

@@ -1,17 +1,12 @@
 //! A watch of a kind whose CRD can come, go and change its versions. Its objects count as deleted only when the
 //! CRD is.
 
-use std::collections::HashSet;
-use std::time::Duration;
-
 use super::Watch;
+use super::looks::DISCOVERY_INTERVAL;
 use crate::Key;
 use crate::cluster::discovery::Definition;
 use crate::cluster::failure::Failure;
 use crate::in_force::{ByFile, Note};
-
-/// The longest delay between two checks for a kind that is not served.
-const DISCOVERY_INTERVAL: Duration = Duration::from_secs(10);
 
 impl Watch<'_> {
     pub(super) async fn recover_from_not_found(&mut self, failure: &Failure) {
@@ -60,7 +55,7 @@ impl Watch<'_> {
                 self.shared.report(&self.version_key(), Some(message)).await;
                 return Ok(false);
             }
-            self.replace_all(Vec::new(), HashSet::new()).await;
+            self.remove_all().await;
         }
         self.follow_version(self.api.kind.api_version().into()).await;
         self.confirm();
@@ -70,13 +65,13 @@ impl Watch<'_> {
     /// While the kind is absent, discovery is asked in place of a list: the CRD may come with any version.
     pub(super) async fn look_for_crd(&mut self) -> Result<(), Failure> {
         self.is_absent = false;
-        if let Some(version) = self.api.served_version().await? {
+        let look = self.shared.looks.current(&mut self.api).await?;
+        if let Some(version) = self.api.version_among(look.group).await? {
             self.follow_version(version).await;
         } else {
             self.is_absent = true;
             self.confirm();
-            self.backoff.shorten(DISCOVERY_INTERVAL);
-            self.back_off(None).await;
+            tokio::time::sleep_until(look.until).await;
         }
         Ok(())
     }

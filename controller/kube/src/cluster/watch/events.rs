@@ -1,13 +1,14 @@
 //! Reads the events of one watch request.
 
+use std::pin::pin;
+use std::task::Poll;
 use std::time::Duration;
 
-use serde::Deserialize;
-use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 use super::{Watch, nameless, yield_to_other_watches};
-use crate::cluster::failure::Failure;
+use crate::cluster::failure::{Failure, Status};
+use crate::cluster::frames::WatchEvent;
 use crate::cluster::history::LastChange;
 use crate::cluster::item::Item;
 use crate::cluster::jitter::JitteredBackoff;
@@ -16,37 +17,19 @@ use crate::cluster::jitter::JitteredBackoff;
 /// requested, resets the backoff.
 const HEALTHY_WATCH: Duration = Duration::from_secs(10);
 
-#[derive(Deserialize)]
-struct WatchEvent<'a> {
-    r#type: String,
-    #[serde(borrow)]
-    object: &'a RawValue,
-}
-
-/// The object of an `ERROR` event.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Status {
-    code: u16,
-    message: String,
-}
-
 impl Watch<'_> {
     pub(super) async fn watch(&mut self, version: &str) -> Result<(), Failure> {
         let (started, length) = (Instant::now(), self.api.watch_length());
-        let mut lines = self.api.watch(version, length).await?;
+        let mut answer = self.api.watch(version, length).await?;
         let accepted = Instant::now();
         self.api.servers.contact.watching(self.api.kind);
         self.shared.report(&self.connection_key(), None).await;
         let mut has_events = false;
         let outcome = async {
-            while let Some(line) = lines.next().await? {
-                if !line.trim_ascii().is_empty() {
-                    self.handle(&String::from_utf8_lossy(&line)).await?;
-                    has_events = true;
-                    self.confirm();
-                    yield_to_other_watches().await;
-                }
+            while let Some(frame) = after_yielding_once(answer.next_frame()).await? {
+                self.handle(frame.event().map_err(Failure::Garbled)?).await?;
+                has_events = true;
+                self.confirm();
             }
             Ok(())
         };
@@ -65,16 +48,15 @@ impl Watch<'_> {
         outcome
     }
 
-    async fn handle(&mut self, line: &str) -> Result<(), Failure> {
-        let WatchEvent { r#type, object } = serde_json::from_str(line).map_err(Failure::Garbled)?;
+    async fn handle(&mut self, WatchEvent { r#type, object }: WatchEvent<'_>) -> Result<(), Failure> {
         if r#type == "ERROR" {
-            let Status { code, message } = serde_json::from_str(object.get()).unwrap_or_default();
+            let Status { code, message } = Status::read(&object).unwrap_or_default();
             return Err(Failure::Status { code, message, retry_after: None });
         }
         let is_named = |item: &Item| !item.metadata.name.is_empty() || r#type == "BOOKMARK";
-        let item = Item::new(object.get()).filter(is_named).ok_or_else(nameless)?;
+        let item = Item::new(&object, self.api.kind).filter(is_named).ok_or_else(nameless)?;
         let metadata = &item.metadata;
-        match (r#type.as_str(), self.key(metadata)) {
+        match (&*r#type, self.key(metadata)) {
             ("ADDED" | "MODIFIED", Some(key)) => {
                 LastChange::update(&mut self.last_change, &key, &metadata.resource_version, false);
                 let event = self.read(&key, &item).await;
@@ -103,4 +85,12 @@ impl Watch<'_> {
         }
         Ok(())
     }
+}
+
+/// Waiting lets the other watches run, so only a future that is ready at once needs a yield.
+async fn after_yielding_once<T>(future: impl Future<Output = T>) -> T {
+    let mut future = pin!(future);
+    let Poll::Ready(output) = futures::poll!(&mut future) else { return future.await };
+    yield_to_other_watches().await;
+    output
 }

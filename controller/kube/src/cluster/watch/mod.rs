@@ -3,6 +3,7 @@
 mod crd;
 mod events;
 mod list;
+mod looks;
 mod objects;
 mod shared;
 
@@ -68,7 +69,7 @@ impl<'a> Watch<'a> {
             }
             (self.version, self.backoff) = (None, JitteredBackoff::default());
             self.api.servers.contact.forget(self.api.kind);
-            self.replace_all(Vec::new(), HashSet::new()).await;
+            self.remove_all().await;
             self.shared.report(&self.connection_key(), None).await;
         }
     }
@@ -161,13 +162,17 @@ impl<'a> Watch<'a> {
         self.api.servers.contact.confirm(self.api.kind);
     }
 
-    async fn replace_all(&mut self, mut events: Vec<Event>, listed: HashSet<Key>) {
-        for key in self.objects.known().difference(&listed).cloned().collect::<Vec<_>>() {
-            events.push(self.remove(&key).await);
+    async fn remove_all(&mut self) {
+        self.end_list(Vec::new(), self.objects.known().clone()).await;
+    }
+
+    async fn end_list(&mut self, mut events: Vec<Event>, gone: HashSet<Key>) {
+        for key in &gone {
+            events.push(self.remove(key).await);
         }
         self.shared.publish(self.api.kind, events).await;
         // After sending, because the watch of all Nodes can be cancelled at any await.
-        self.objects.keep_only(listed);
+        gone.iter().for_each(|key| self.objects.remove(key));
         self.record_progress().await;
     }
 

@@ -29,11 +29,6 @@ impl Objects {
         self.unread.remove(key);
     }
 
-    pub(super) fn keep_only(&mut self, listed: HashSet<Key>) {
-        self.unread.retain(|key| listed.contains(key));
-        self.known = listed;
-    }
-
     /// Without an event, the last good version stays in force. The readable part of a policy replaces that
     /// version, because the cluster has accepted the new one, which may allow less. In an unknown API version it
     /// does not: there the unreadable part may be the rules.
@@ -46,7 +41,7 @@ impl Objects {
     ) -> (Option<Event>, Option<Fault>) {
         let has_last_version = !self.known.insert(key.clone()) && !self.unread.remove(key);
         let tree = item.tree().map_err(|error| Fault::new("the object", error).into());
-        match tree.and_then(|tree| object::convert(key, &tree, origin, scope)) {
+        match tree.and_then(|tree| object::convert(key, tree, origin, scope)) {
             Ok(accepted) => (Some(accepted.event), accepted.warning),
             Err(Rejected { fault, salvage: Some(event) }) if origin == Origin::Server => {
                 (Some(*event), Some(fault))

@@ -7,6 +7,7 @@ use tidegate_core::Problems;
 use tidegate_core::model::Event;
 use tokio::sync::mpsc::Sender;
 
+use super::looks::Looks;
 use crate::cluster::peer_nodes::{Demand, has_node_peer};
 use crate::{Key, Kind, Problem, Update};
 
@@ -14,6 +15,7 @@ pub(crate) struct Shared<'a> {
     pub node_name: &'a str,
     pub state_dir: Option<&'a Path>,
     pub peer_nodes: Demand,
+    pub(super) looks: Looks,
     problems: Problems,
     updates: &'a Sender<Update>,
     /// How many kinds have yet to list.
@@ -29,7 +31,7 @@ impl<'a> Shared<'a> {
         kinds: &[Kind],
     ) -> Self {
         let (peer_nodes, unlisted) = (Demand::default(), kinds.len().into());
-        Self { node_name, state_dir, peer_nodes, problems, updates, unlisted }
+        Self { node_name, state_dir, peer_nodes, looks: Looks::default(), problems, updates, unlisted }
     }
 
     /// Sends `Listed` when the last kind has listed.

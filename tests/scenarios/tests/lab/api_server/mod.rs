@@ -1,6 +1,7 @@
 //! A real API server that fails or throttles, under continuous traffic. The agent on node `a` meets the faults.
 
 mod clients;
+mod encodings;
 mod flow_control;
 mod outages;
 

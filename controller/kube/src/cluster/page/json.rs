@@ -1,46 +1,24 @@
-//! Reads a list's objects as they arrive, so that a page of any size takes the memory of one object.
+//! A list in JSON.
 
 use std::borrow::Cow;
-use std::time::Duration;
 
-use futures::{AsyncRead, AsyncReadExt};
-use serde::Deserialize;
+use futures::AsyncRead;
 use serde::de::{Error as _, IgnoredAny};
 use serde_json::{Deserializer, Error};
 
-use super::failure::{Failure, with_timeout};
-
-const PIECE: usize = 1 << 16;
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct ListMetadata {
-    pub resource_version: String,
-    pub r#continue: String,
-}
+use super::{Input, ListMetadata};
+use crate::cluster::failure::Failure;
 
 pub(super) struct Page<R> {
-    body: R,
-    timeout: Duration,
-    buffer: Vec<u8>,
-    /// How much of the buffer has been consumed.
-    taken: usize,
+    input: Input<R>,
     is_among_items: bool,
     has_items: bool,
     metadata: Option<ListMetadata>,
 }
 
 impl<R: AsyncRead + Unpin> Page<R> {
-    pub(super) async fn new(body: R, timeout: Duration) -> Result<Self, Failure> {
-        let mut page = Self {
-            body,
-            timeout,
-            buffer: Vec::new(),
-            taken: 0,
-            is_among_items: false,
-            has_items: false,
-            metadata: None,
-        };
+    pub(super) async fn new(input: Input<R>) -> Result<Self, Failure> {
+        let mut page = Self { input, is_among_items: false, has_items: false, metadata: None };
         page.expect(b'{').await?;
         Ok(page)
     }
@@ -62,12 +40,11 @@ impl<R: AsyncRead + Unpin> Page<R> {
         }
     }
 
-    /// Call it after [`Self::next`] has returned `None`.
-    pub(super) fn finish(self) -> Result<ListMetadata, Failure> {
+    pub(super) fn finish(self) -> Result<Option<ListMetadata>, Failure> {
         if !self.has_items {
             return Err(Failure::Garbled(Error::missing_field("items")));
         }
-        self.metadata.ok_or_else(|| Failure::Garbled(Error::missing_field("metadata")))
+        Ok(self.metadata)
     }
 
     async fn field(&mut self) -> Result<(), Failure> {
@@ -94,11 +71,11 @@ impl<R: AsyncRead + Unpin> Page<R> {
     /// Takes any white space, and then the symbol if it is next.
     async fn skip(&mut self, symbol: u8) -> Result<bool, Failure> {
         loop {
-            match self.buffer.get(self.taken) {
-                None => self.read_more().await?,
-                Some(byte) if byte.is_ascii_whitespace() => self.taken += 1,
+            match self.input.rest().first() {
+                None => self.input.read_more().await?,
+                Some(byte) if byte.is_ascii_whitespace() => self.input.taken += 1,
                 Some(&byte) => {
-                    self.taken += usize::from(byte == symbol);
+                    self.input.taken += usize::from(byte == symbol);
                     return Ok(byte == symbol);
                 }
             }
@@ -107,31 +84,19 @@ impl<R: AsyncRead + Unpin> Page<R> {
 
     async fn value(&mut self) -> Result<&[u8], Failure> {
         loop {
-            let rest = &self.buffer[self.taken..];
+            let rest = self.input.rest();
             let mut values = Deserializer::from_slice(rest).into_iter::<IgnoredAny>();
             match values.next() {
                 // Something must follow, or it could be the first half of a number.
                 Some(Ok(_)) if values.byte_offset() < rest.len() => {
-                    let start = self.taken;
-                    self.taken += values.byte_offset();
-                    return Ok(&self.buffer[start..self.taken]);
+                    let length = values.byte_offset();
+                    return Ok(self.input.take(length));
                 }
                 Some(Err(error)) if !error.is_eof() && !may_end_in_a_number(rest) => {
                     return Err(Failure::Garbled(error));
                 }
-                _ => self.read_more().await?,
+                _ => self.input.read_more().await?,
             }
-        }
-    }
-
-    /// The timeout is for each piece, so that a slow link is not taken for a dead one.
-    async fn read_more(&mut self) -> Result<(), Failure> {
-        self.buffer.drain(..std::mem::take(&mut self.taken));
-        // The unfinished value is scanned again after each piece, so pieces grow with it.
-        let mut piece = (&mut self.body).take(self.buffer.len().max(PIECE) as u64);
-        match with_timeout(self.timeout, piece.read_to_end(&mut self.buffer)).await? {
-            0 => Err(Failure::Garbled(Error::custom("the list ends too soon"))),
-            _ => Ok(()),
         }
     }
 }
@@ -143,11 +108,18 @@ fn may_end_in_a_number(bytes: &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use std::time::Duration;
+
+    use super::super::{PIECE, Page};
+    use super::Failure;
+    use crate::cluster::api::{Answer, Encoding};
+    use crate::cluster::item::Encoded;
 
     async fn read(body: &str) -> Result<(Vec<String>, String), Failure> {
-        let (mut page, mut items) = (Page::new(body.as_bytes(), Duration::from_secs(60)).await?, Vec::new());
-        while let Some(item) = page.next().await? {
+        let answer =
+            Answer { body: body.as_bytes(), encoding: Encoding::Json, timeout: Duration::from_secs(60) };
+        let (mut page, mut items) = (Page::new(answer).await?, Vec::new());
+        while let Some(Encoded::Json(item)) = page.next().await? {
             items.push(item.trim().to_owned());
         }
         Ok((items, page.finish()?.resource_version))
