@@ -3,7 +3,10 @@
 use anyhow::{Context, Result};
 use aya::programs::SchedClassifier;
 
-pub(super) static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dataplane.o"));
+pub(super) static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dataplane-lean.o"));
+/// With the source lines that the verifier's log quotes.
+pub(super) static OBJECT_WITH_LINES: &[u8] =
+    aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dataplane-with-lines.o"));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Program {
@@ -29,7 +32,7 @@ impl Program {
     }
 }
 
-/// The programs that can be on an XDP hook. Most nodes need only the first, so the others load on demand.
+/// The programs that can be on an XDP hook. A node needs one of them or none, so each loads on demand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum XdpProgram {
@@ -51,10 +54,6 @@ impl XdpProgram {
 
     pub fn named(name: &str) -> Option<Self> {
         [Self::SingleBuffer, Self::MultiBuffer, Self::Idle].into_iter().find(|program| program.name() == name)
-    }
-
-    pub(super) fn is_loaded_on_demand(name: &str) -> bool {
-        Self::named(name).is_some_and(|program| program != Self::SingleBuffer)
     }
 }
 

@@ -13,7 +13,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tidegate_common::maps::{self, Kind, Map};
 use tidegate_common::{LAYOUT_VERSION, Settings};
 
-use super::object::{OBJECT, Program, XdpProgram, load, no_such};
+use super::object::{OBJECT, OBJECT_WITH_LINES, Program, XdpProgram, load, no_such};
 use super::recipe::{Recipe, host_dnat_ports};
 use super::table::Plan;
 use super::{KernelStore, RawMap, capacity, check_layout, handover, pins, preflight};
@@ -60,9 +60,9 @@ impl Programs {
             (*host_dnat_ports(settings.first_source_port..=settings.last_source_port).end()).into();
 
         let log_level = if debug_events { Level::Debug as u8 } else { 0 };
-        let verifier_log = match std::env::var_os("TIDEGATE_VERIFIER_LOG") {
-            Some(_) => VerifierLogLevel::DEBUG,
-            None => VerifierLogLevel::STATS,
+        let (object, verifier_log) = match std::env::var_os("TIDEGATE_VERIFIER_LOG") {
+            Some(_) => (OBJECT_WITH_LINES, VerifierLogLevel::DEBUG),
+            None => (OBJECT, VerifierLogLevel::STATS),
         };
         let mut loader = EbpfLoader::new();
         loader
@@ -104,12 +104,12 @@ impl Programs {
         let mut ebpf = loader
             .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
             .override_global("SHAPE", bytemuck::bytes_of(&shape), true)
-            .load(OBJECT)
+            .load(object)
             .context("cannot create the maps: check that memory and its limit leave room")?;
 
         // The kernel's verifier takes most of the time of a start, and can work on every CPU.
         thread::scope(|scope| {
-            let needed = ebpf.programs_mut().filter(|(name, _)| !XdpProgram::is_loaded_on_demand(name));
+            let needed = ebpf.programs_mut().filter(|(name, _)| XdpProgram::named(name).is_none());
             let loads = Vec::from_iter(needed.map(|(name, it)| scope.spawn(move || load(name, it))));
             loads.into_iter().try_for_each(|load| load.join().expect("loading does not panic"))
         })?;
@@ -146,13 +146,8 @@ impl Programs {
         self.xdp_variant(XdpProgram::SingleBuffer)
     }
 
-    /// Loads it, if this is its first use.
     pub(super) fn xdp_variant(&mut self, variant: XdpProgram) -> Result<&mut Xdp> {
-        let program = self.find(variant.name())?;
-        if program.fd().is_err() {
-            load(variant.name(), program)?;
-        }
-        Ok(program.try_into()?)
+        Ok(self.find(variant.name())?.try_into()?)
     }
 
     pub fn tc(&mut self, program: Program) -> Result<&mut SchedClassifier> {
@@ -163,8 +158,13 @@ impl Programs {
         Ok(self.find(program.name())?.info()?)
     }
 
+    /// Loads it, if this is its first use.
     fn find(&mut self, name: &str) -> Result<&mut aya::programs::Program> {
-        self.ebpf.program_mut(name).ok_or_else(|| no_such("program", name))
+        let program = self.ebpf.program_mut(name).ok_or_else(|| no_such("program", name))?;
+        if program.fd().is_err() {
+            load(name, program)?;
+        }
+        Ok(program)
     }
 
     /// Returns the body of a thread that copies the programs' debug events to the log.
