@@ -11,6 +11,7 @@ use crate::model::{
     Direction, DomainName, EndpointSlice, Event, Family, Name, Node, PeerNode, Pod, PolicyKind, Protocol,
     Text, Tier, TrafficPolicy,
 };
+use crate::plan::run_in_order;
 use crate::policy::Policy;
 use crate::service::Services;
 use crate::trie::host_key;
@@ -100,7 +101,7 @@ impl Engine {
     /// Work stays dirty until it is applied, so a plan can be inspected and dropped.
     pub fn plan(&mut self) -> Plan {
         let mut plan = Plan::new(self.revision);
-        self.policy.plan(&self.tables, &mut plan);
+        self.policy.schedule(&self.tables).append_to(&mut plan);
         self.host.plan(&self.tables, &mut plan);
         self.services.start_over();
         self.services.plan(&self.tables, &mut plan, usize::MAX);
@@ -126,12 +127,14 @@ impl Engine {
     /// Like [`Self::sync`], for the policy and node maps only.
     pub fn sync_policy(&mut self, store: &mut (impl MapStore + ?Sized)) -> SyncReport {
         self.revision += 1;
-        let mut plan = Plan::new(self.revision);
-        self.policy.plan(&self.tables, &mut plan);
-        self.host.plan(&self.tables, &mut plan);
-        let (report, unfinished) = plan.run(store, &mut self.tables);
+        let schedule = self.policy.schedule(&self.tables);
+        let (mut report, unfinished) = run_in_order(schedule.steps(), store, &mut self.tables);
         self.policy.settle(&unfinished);
+        let mut plan = Plan::new(self.revision);
+        self.host.plan(&self.tables, &mut plan);
+        let (of_the_host, unfinished) = plan.run(store, &mut self.tables);
         self.host.settle(&unfinished);
+        report.add(of_the_host);
         report
     }
 

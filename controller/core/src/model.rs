@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use ipnet::IpNet;
@@ -458,9 +459,9 @@ pub enum RulePort {
     Named(Protocol, Text),
 }
 
-/// Sorted by key.
+/// Sorted by key. Clones share their memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Labels(Box<[(Text, Text)]>);
+pub struct Labels(Arc<[(Text, Text)]>);
 
 impl Labels {
     const OWNER: &str = "owner workload";

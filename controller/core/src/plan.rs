@@ -87,6 +87,17 @@ impl Step {
     }
 }
 
+/// As [`Plan::run`], for steps that each need the one before.
+pub(crate) fn run_in_order(
+    mut steps: impl Iterator<Item = Step>,
+    store: &mut (impl MapStore + ?Sized),
+    tables: &mut Tables,
+) -> (SyncReport, BTreeSet<Work>) {
+    let mut report = SyncReport::default();
+    let failed = steps.find(|step| !step.run(store, tables, &mut report));
+    (report, failed.map(|step| step.work).into_iter().collect())
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
     /// The state of the engine that the plan was made for.

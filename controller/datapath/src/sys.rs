@@ -355,8 +355,16 @@ impl RawMap {
         let length = range.len().try_into().map_err(io::Error::other)?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel picks the address, and refuses a range outside the map.
-        let start =
-            unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, self.map.fd(), range.start as _) }?;
+        let start = unsafe {
+            mmap(
+                None,
+                length,
+                access,
+                MapFlags::MAP_SHARED | MapFlags::MAP_POPULATE,
+                self.map.fd(),
+                range.start as _,
+            )
+        }?;
         Ok(Mapping { start, bytes: range.len() })
     }
 

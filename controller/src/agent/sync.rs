@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use tidegate_api::status::Unenforced;
-use tidegate_datapath::bpf::Programs;
+use tidegate_datapath::bpf::{Programs, return_freed_memory};
 use tidegate_datapath::host::{Network, Role};
 use tokio::sync::watch;
 
@@ -87,6 +87,8 @@ impl<'a> Syncer<'a> {
                 self.writer.last_report().written.total()
             );
             self.shared.health.set_ready();
+            // The first lists and their plans have left much of it.
+            return_freed_memory();
         }
         Ok(())
     }

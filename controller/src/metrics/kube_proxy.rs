@@ -1,12 +1,13 @@
 //! The `kubeproxy_` metrics. One sync serves both families, so it counts once under each.
 
+use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use axum::http::StatusCode;
 use prometheus::{
-    GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
-    exponential_buckets,
+    Gauge, GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
+    IntGaugeVec, Opts, Registry, exponential_buckets,
 };
 use tidegate_common::Family;
 use tidegate_core::model::Trigger;
@@ -19,17 +20,30 @@ pub struct KubeProxyMetrics {
     pub endpoint_changes: Changes,
     pub healthz: IntCounterVec,
     pub livez: IntCounterVec,
-    entries: IntGaugeVec,
-    last_written: IntGaugeVec,
-    duration: HistogramVec,
-    full_duration: HistogramVec,
-    partial_duration: HistogramVec,
     programming_duration: HistogramVec,
     last_synced: GaugeVec,
-    last_queued: GaugeVec,
     no_local_endpoints: IntGaugeVec,
-    failures: IntCounterVec,
+    /// In the order of [`Family::ALL`].
+    families: [FamilySeries; 2],
 }
+
+/// Each sync writes these, and finding a series by its labels costs more than writing it.
+struct FamilySeries {
+    /// In the order of [`Table::ALL`].
+    entries: [IntGauge; 2],
+    last_written: [IntGauge; 2],
+    duration: Histogram,
+    full_duration: Histogram,
+    partial_duration: Histogram,
+    /// It starts with the first sync: at 0 it would fire every alert on its age.
+    last_synced: OnceLock<Gauge>,
+    last_queued: Gauge,
+    /// In the order of [`TRAFFIC`].
+    no_local_endpoints: OnceLock<[IntGauge; 2]>,
+    failures: IntCounter,
+}
+
+const TRAFFIC: [(Traffic, &str); 2] = [(Traffic::Internal, "internal"), (Traffic::External, "external")];
 
 pub struct Changes {
     total: IntCounter,
@@ -78,55 +92,61 @@ impl KubeProxyMetrics {
         };
         let durations = |name, help| histograms(name, help, exponential_buckets(0.001, 2.0, 15)?);
 
+        let by_table = &["table", "ip_family"][..];
+        let entries =
+            gauges("sync_proxy_rules_iptables_total", "Entries that the controller owns now.", by_table)?;
+        let last_written = gauges(
+            "sync_proxy_rules_iptables_last",
+            "Entries that the last sync created or changed.",
+            by_table,
+        )?;
+        let duration = durations("sync_proxy_rules_duration_seconds", "Time to plan and write one sync.")?;
+        let full = durations("sync_full_proxy_rules_duration_seconds", "Time of the first sync.")?;
+        let partial = durations("sync_partial_proxy_rules_duration_seconds", "Time of later syncs.")?;
+        let last_queued =
+            times("sync_proxy_rules_last_queued_timestamp_seconds", "When a change last came.")?;
+        let failures = counters(
+            "sync_proxy_rules_iptables_restore_failures_total",
+            "Syncs in which a write failed.",
+            FAMILY,
+        )?;
+        let series = |family| FamilySeries {
+            entries: Table::ALL.map(|table| entries.with_label_values(&[table.name(), family])),
+            last_written: Table::ALL.map(|table| last_written.with_label_values(&[table.name(), family])),
+            duration: duration.with_label_values(&[family]),
+            full_duration: full.with_label_values(&[family]),
+            partial_duration: partial.with_label_values(&[family]),
+            last_synced: OnceLock::new(),
+            last_queued: last_queued.with_label_values(&[family]),
+            no_local_endpoints: OnceLock::new(),
+            failures: failures.with_label_values(&[family]),
+        };
+
         let metrics = Self {
             service_changes: Changes::new(registry, "service", "Service")?,
             endpoint_changes: Changes::new(registry, "endpoint", "EndpointSlice")?,
             healthz: counters("proxy_healthz_total", "Answers of /healthz.", &["code"])?,
             livez: counters("proxy_livez_total", "Answers of /livez.", &["code"])?,
-            entries: gauges(
-                "sync_proxy_rules_iptables_total",
-                "Entries that the controller owns now.",
-                &["table", "ip_family"],
-            )?,
-            last_written: gauges(
-                "sync_proxy_rules_iptables_last",
-                "Entries that the last sync created or changed.",
-                &["table", "ip_family"],
-            )?,
-            duration: durations("sync_proxy_rules_duration_seconds", "Time to plan and write one sync.")?,
-            full_duration: durations("sync_full_proxy_rules_duration_seconds", "Time of the first sync.")?,
-            partial_duration: durations("sync_partial_proxy_rules_duration_seconds", "Time of later syncs.")?,
             programming_duration: histograms(
                 "network_programming_duration_seconds",
                 "Time from a change to a pod or Service until its slice is in the maps.",
                 programming_buckets(),
             )?,
             last_synced: times("sync_proxy_rules_last_timestamp_seconds", "When a sync last succeeded.")?,
-            last_queued: times("sync_proxy_rules_last_queued_timestamp_seconds", "When a change last came.")?,
             no_local_endpoints: gauges(
                 "sync_proxy_rules_no_local_endpoints_total",
                 "Service ports with a Local traffic policy whose endpoints are all on other nodes.",
                 &["traffic_policy", "ip_family"],
             )?,
-            failures: counters(
-                "sync_proxy_rules_iptables_restore_failures_total",
-                "Syncs in which a write failed.",
-                FAMILY,
-            )?,
+            families: Family::ALL.map(label).map(series),
         };
         metrics.start_series();
         Ok(metrics)
     }
 
-    /// The time of the last sync is left out: at 0 it would fire every alert on its age.
     fn start_series(&self) {
-        for family in Family::ALL.map(label) {
-            for histogram in
-                [&self.duration, &self.full_duration, &self.partial_duration, &self.programming_duration]
-            {
-                histogram.with_label_values(&[family]);
-            }
-            self.failures.with_label_values(&[family]);
+        for family in Family::ALL {
+            self.programming_duration.with_label_values(&[label(family)]);
         }
         for code in [StatusCode::OK, StatusCode::SERVICE_UNAVAILABLE] {
             self.healthz.with_label_values(&[code.as_str()]);
@@ -136,9 +156,8 @@ impl KubeProxyMetrics {
     }
 
     pub fn queued(&self) {
-        for family in Family::ALL {
-            self.last_queued.with_label_values(&[label(family)]).set(unix_time());
-        }
+        let now = unix_time();
+        self.families.iter().for_each(|series| series.last_queued.set(now));
     }
 
     pub fn programmed(&self, trigger: Trigger) {
@@ -149,21 +168,21 @@ impl KubeProxyMetrics {
     /// For every sync, the periodic ones too.
     pub(super) fn synced(&self, engine: &Engine, report: &SyncReport, duration: Duration) {
         let succeeded = report.failures.is_empty();
-        for family in Family::ALL {
-            let labels = [label(family)];
-            let all = self.duration.with_label_values(&labels);
-            let by_kind =
-                if all.get_sample_count() == 0 { &self.full_duration } else { &self.partial_duration };
-            by_kind.with_label_values(&labels).observe(duration.as_secs_f64());
-            all.observe(duration.as_secs_f64());
+        for (family, series) in Family::ALL.into_iter().zip(&self.families) {
+            let is_first = series.duration.get_sample_count() == 0;
+            let by_kind = if is_first { &series.full_duration } else { &series.partial_duration };
+            by_kind.observe(duration.as_secs_f64());
+            series.duration.observe(duration.as_secs_f64());
             if succeeded {
-                self.last_synced.with_label_values(&labels).set(unix_time());
+                let start = || self.last_synced.with_label_values(&[label(family)]);
+                series.last_synced.get_or_init(start).set(unix_time());
             } else {
-                self.failures.with_label_values(&labels).inc();
+                series.failures.inc();
             }
-            for (traffic, policy) in [(Traffic::Internal, "internal"), (Traffic::External, "external")] {
-                let ports = engine.ports_without_local_endpoints(traffic, family);
-                self.no_local_endpoints.with_label_values(&[policy, label(family)]).set(ports as i64);
+            let start = |(_, policy)| self.no_local_endpoints.with_label_values(&[policy, label(family)]);
+            let gauges = series.no_local_endpoints.get_or_init(|| TRAFFIC.map(start));
+            for ((traffic, _), gauge) in TRAFFIC.into_iter().zip(gauges) {
+                gauge.set(engine.ports_without_local_endpoints(traffic, family) as i64);
             }
         }
         if succeeded {
@@ -173,17 +192,20 @@ impl KubeProxyMetrics {
     }
 
     pub(super) fn show(&self, tables: &Tables, report: &SyncReport) {
-        for table in Table::ALL {
+        for (place, table) in Table::ALL.into_iter().enumerate() {
             let sum = |count: &dyn Fn(MapId) -> usize| {
                 MapId::ALL.into_iter().filter(|map| map.table() == Some(table)).map(count).sum::<usize>()
                     as i64
             };
             let written_ipv6 = sum(&|map| report.written_ipv6[map]);
             let written_ipv4 = sum(&|map| report.written[map]) - written_ipv6;
-            for (family, written) in [(Family::V4, written_ipv4), (Family::V6, written_ipv6)] {
-                let labels = [table.name(), label(family)];
-                self.entries.with_label_values(&labels).set(sum(&|map| tables.len_by_family(map, family)));
-                self.last_written.with_label_values(&labels).set(written);
+            for (family, series) in Family::ALL.into_iter().zip(&self.families) {
+                series.entries[place].set(sum(&|map| tables.len_by_family(map, family)));
+                series.last_written[place].set(if family == Family::V6 {
+                    written_ipv6
+                } else {
+                    written_ipv4
+                });
             }
         }
     }

@@ -7,7 +7,7 @@ use tidegate_core::Refused;
 use super::registered;
 
 pub struct TenantMetrics {
-    refused: IntGaugeVec,
+    refused: Vec<(Refused, IntGauge)>,
     failed: IntGauge,
 }
 
@@ -16,16 +16,21 @@ impl TenantMetrics {
         let refused = Opts::new("tidegate_refused_objects", "Objects that are left out to keep to a quota.");
         let failed =
             IntGauge::new("tidegate_failed_services", "Services whose map writes are being retried.");
-        let metrics = Self {
-            refused: registered(registry, IntGaugeVec::new(refused, &["kind"]))?,
+        let refused = registered(registry, IntGaugeVec::new(refused, &["kind"]))?;
+        Ok(Self {
+            refused: Refused::ALL
+                .iter()
+                .map(|&what| (what, refused.with_label_values(&[what.as_str()])))
+                .collect(),
             failed: registered(registry, failed)?,
-        };
-        Refused::ALL.iter().for_each(|&what| metrics.set_refused(what, 0));
-        Ok(metrics)
+        })
     }
 
     pub fn set_refused(&self, what: Refused, objects: usize) {
-        self.refused.with_label_values(&[what.as_str()]).set(objects as i64);
+        self.refused
+            .iter()
+            .filter(|(kind, _)| *kind == what)
+            .for_each(|(_, gauge)| gauge.set(objects as i64));
     }
 
     pub fn set_failed(&self, services: usize) {

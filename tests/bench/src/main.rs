@@ -37,7 +37,7 @@ use clap::{Parser, ValueEnum};
 
 use crate::compare::Dataplane;
 use crate::output::Output;
-use crate::policy::objects::{Objects, PODS_IN_A_NAMESPACE};
+use crate::policy::objects::{MOST_PODS, Objects, PODS_IN_A_NAMESPACE};
 use crate::report::Report;
 
 static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
@@ -55,7 +55,7 @@ struct Options {
     services: u32,
     /// How many pods in the parts on policy, with one policy for every four
     #[arg(long, value_name = "N", default_value_t = 20_000)]
-    #[arg(value_parser = clap::value_parser!(u32).range(4400..=100_000))]
+    #[arg(value_parser = clap::value_parser!(u32).range(4400..=i64::from(MOST_PODS)))]
     pods: u32,
     /// Run only these parts
     #[arg(long, value_name = "PART", value_delimiter = ',')]
@@ -113,6 +113,8 @@ enum Part {
     PolicyManifests,
     /// The same from an API server
     PolicyCluster,
+    /// The same with 150,000 pods
+    ManyPods,
     /// The memory that `explain` and `plan` take in the agent
     Questions,
     /// Time `kubectl tidegate` against 500 simulated agents
@@ -202,5 +204,14 @@ fn measure(options: &Options, objects: Objects, report: &mut Report) -> Result<(
     })?;
     run(Part::PolicyCluster, "measure policies from an API server", &|report| {
         policy::memory::from_api_server(objects).map(|start| report.policy.starts.push(start))
+    })?;
+    run(Part::ManyPods, "measure the largest cluster", &|report| {
+        let start = policy::memory::from_api_server(Objects {
+            namespaces: MOST_PODS / PODS_IN_A_NAMESPACE,
+            ..objects
+        })?;
+        let source = "an API server, with 150,000 pods and 37,500 policies";
+        report.policy.starts.push(agent::Start { source, ..start });
+        Ok(())
     })
 }

@@ -120,6 +120,10 @@ impl DesiredClasses {
                 self.invalidate_class(class, &signature, dirty);
             }
         }
+        // At a start these are all the addresses of the cluster, so the smaller set joins the larger.
+        if keys.len() > dirty.peers.len() {
+            mem::swap(&mut keys, &mut dirty.peers);
+        }
         dirty.peers.extend(keys);
     }
 

@@ -41,7 +41,7 @@ impl Index {
         for address in old.into_iter().chain(&pod).flat_map(addresses) {
             self.dirty_peers.insert(address);
             // Another pod that wins or loses this address may be tied to its veth by its other address.
-            let rivals = self.pods.claims(&address).iter().filter_map(|claim| self.pods.get(&claim.pod));
+            let rivals = self.pods.claims(&address).map(|claim| &claim.pod);
             let veths =
                 rivals.flat_map(addresses).chain([address]).filter_map(|other| self.routes.get(&other));
             self.dirty_veths.extend(veths);
@@ -70,7 +70,7 @@ impl Index {
     }
 
     pub(super) fn set_policy(&mut self, kind: PolicyKind, name: Name, spec: Option<Spec>) {
-        if self.policies.get(kind, &name).map(|old| &old.spec) != spec.as_ref() {
+        if self.policies.get(kind, &name).map(|old| &*old.spec) != spec.as_ref() {
             self.invalidate_selected(kind, &name);
             self.policies.set(kind, name.clone(), spec);
             self.invalidate_selected(kind, &name);
@@ -160,18 +160,14 @@ impl Index {
         let is_last = |name: &Name| last.is_some_and(|(last, _)| last == name);
         let was_local = last.is_some_and(|(_, pod)| pod.uid.is_some());
         let claims = self.behind.get(&interface).iter().filter_map(|address| self.best_claim_here(address));
-        let owners = claims.filter_map(|claim| Some((claim, self.pods.get(&claim.pod)?)));
-        let (claim, pod) = (owners
-            .filter(|(claim, pod)| !was_local || pod.uid.is_some() || is_last(&claim.pod)))
-        .min_by_key(|&(claim, pod)| (pod.uid.is_none(), !is_last(&claim.pod), claim))?;
-        Some((&claim.pod, pod))
+        let claim = (claims.filter(|claim| !was_local || claim.pod.uid.is_some() || is_last(&claim.name)))
+            .min_by_key(|&claim| (claim.pod.uid.is_none(), !is_last(&claim.name), claim))?;
+        Some((&claim.name, &claim.pod))
     }
 
     /// For an address behind a veth, a pod of this node beats a newer pod of another node.
     fn best_claim_here(&self, address: &NetworkKey) -> Option<&Claim> {
-        let claims = self.pods.claims(address);
-        let is_local = |claim: &&Claim| self.pods.get(&claim.pod).is_some_and(|pod| pod.uid.is_some());
-        claims.iter().find(is_local).or(claims.first())
+        self.pods.claims(address).min_by_key(|claim| claim.pod.uid.is_none())
     }
 
     /// The addresses that the pod may send from: its own, except any that another pod has won. A last pod keeps all of
@@ -180,7 +176,7 @@ impl Index {
         let claimant = self.claimant(interface);
         let (name, pod) = claimant.or_else(|| self.pod_on(interface))?;
         let is_kept = |address: &NetworkKey| {
-            claimant.is_none() || self.best_claim_here(address).is_some_and(|claim| claim.pod == *name)
+            claimant.is_none() || self.best_claim_here(address).is_some_and(|claim| claim.name == *name)
         };
         Some(Family::ALL.map(|family| {
             addresses(pod)

@@ -31,7 +31,7 @@ pub use miss::{Isolation, Miss, Question};
 use policies::Spec;
 pub use rule::RuleName;
 use rule::selects;
-use staging::{Action, Change, Desired, Schedule, changes};
+use staging::{Action, Change, Changes, Desired, Schedule, changes};
 pub use tenants::Oversized;
 use tidegate_common::{ClassId, InterfaceIndex, LocalPod, NetworkKey, RuleKey, Verdict};
 use verdicts::{Pair, all_protocols};
@@ -40,7 +40,7 @@ pub use view::{PolicyView, RuleView};
 use crate::model::{Name, PolicyKind, Selector, Text};
 use crate::plan::Work;
 use crate::trie::{Prefix, longest_match, within};
-use crate::{Config, Op, Plan, Tables};
+use crate::{Config, Tables};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Policy {
@@ -50,12 +50,6 @@ pub(crate) struct Policy {
     has_planned: bool,
     audit: bool,
     any_source: Vec<(Text, Selector)>,
-}
-
-struct Changes {
-    pods: Vec<Change<InterfaceIndex, LocalPod>>,
-    peers: Vec<Change<NetworkKey, ClassId>>,
-    rules: Vec<Change<RuleKey, Verdict>>,
 }
 
 impl Policy {
@@ -80,15 +74,18 @@ impl Policy {
     pub(crate) fn has(&self, kind: PolicyKind, name: &Name, policy: impl Into<Spec>) -> bool {
         let mut spec = policy.into();
         spec.audited |= self.audit;
-        self.index.policies.get(kind, name).is_some_and(|stored| stored.spec == spec)
+        self.index.policies.get(kind, name).is_some_and(|stored| *stored.spec == spec)
     }
 
     pub(crate) fn rules(&self) -> &RulesInForce {
         &self.desired.rules
     }
 
-    pub(crate) fn plan(&mut self, tables: &Tables, plan: &mut Plan) {
+    pub(crate) fn schedule(&mut self, tables: &Tables) -> Schedule {
         let is_first = !mem::replace(&mut self.has_planned, true);
+        if !is_first && self.is_settled() && self.index.tenants.due.is_empty() {
+            return Schedule::default();
+        }
         let checked = self.index.admit();
         self.desired.refresh(&mut self.index, tables, &mut self.dirty);
         while !(self.dirty.pairs.is_empty() && self.dirty.fresh_classes.is_empty())
@@ -105,20 +102,11 @@ impl Policy {
             rules: self.rule_changes(tables),
         };
         // Keep only the keys that really differ, so that dirty keys do not pile up while writes keep failing.
-        self.dirty = DirtyKeys {
-            pods: changes.pods.iter().map(|change| change.key).collect(),
-            peers: changes.peers.iter().map(|change| change.key).collect(),
-            pairs: changes.rules.iter().map(|change| pair_of(&change.key)).collect(),
-            ..DirtyKeys::default()
-        };
-
-        let mut schedule = Schedule::new(tables.epoch, self.only_admits_new_peers(&changes));
-        // The order matters to direct writes: a class has its rules before it has members, and an
-        // `except` is there before the block around it.
-        schedule.add(Op::PolicyRule, &changes.rules);
-        schedule.add(Op::PolicyPeer, changes.peers.iter().rev());
-        schedule.add(Op::PolicyPod, &changes.pods);
-        schedule.append_to(plan);
+        self.dirty = DirtyKeys::default();
+        self.dirty.pods = changes.pods.iter().map(|change| change.key).collect();
+        self.dirty.peers = changes.peers.iter().map(|change| change.key).collect();
+        self.dirty.pairs = changes.rules.iter().map(|change| pair_of(&change.key)).collect();
+        Schedule { epoch: tables.epoch, is_direct: self.only_admits_new_peers(&changes), changes }
     }
 
     pub(crate) fn settle(&mut self, unfinished: &BTreeSet<Work>) {

@@ -1,6 +1,7 @@
 //! Policies of every kind in one shape, and which of them select a pod.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::rule::{PolicySerial, Rank, RuleName, port_entries, selects};
 use crate::model::{
@@ -100,7 +101,7 @@ pub(super) struct Stored {
     pub kind: PolicyKind,
     pub name: Name,
     pub serial: PolicySerial,
-    pub spec: Spec,
+    pub spec: Arc<Spec>,
     bulk: [Bulk; 2],
 }
 
@@ -150,8 +151,17 @@ impl Policies {
             let serial = old.map_or(self.last_serial + 1, |old| old.serial);
             self.last_serial = self.last_serial.max(serial);
             let bulk = Direction::ALL.map(|direction| Bulk::of(&spec, direction));
+            let twin = self.namesake(kind, &name).filter(|other| *other.spec == spec);
+            let spec = twin.map_or_else(|| Arc::new(spec), |twin| twin.spec.clone());
             self.stored.insert(key, Box::new(Stored { kind, name, serial, spec, bulk }));
         }
+    }
+
+    /// The policy of this name in the namespace before. Clusters often give each namespace the same ones.
+    fn namesake(&self, kind: PolicyKind, name: &Name) -> Option<&Stored> {
+        let first = (Some(name.namespace.clone()), Text::default(), PolicyKind::ClusterNetworkPolicy);
+        let ((namespace, ..), _) = self.stored.range(..first).next_back()?;
+        self.stored.get(&(namespace.clone(), name.name.clone(), kind)).map(Box::as_ref)
     }
 
     pub(crate) fn cluster_count(&self) -> usize {

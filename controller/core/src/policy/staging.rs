@@ -1,9 +1,10 @@
 //! Changes a policy table so that every lookup switches at the commit, and at no other write.
 
 use std::collections::BTreeMap;
+use std::iter;
 
 use bytemuck::Zeroable;
-use tidegate_common::{Epoch, Staged};
+use tidegate_common::{ClassId, Epoch, InterfaceIndex, LocalPod, NetworkKey, RuleKey, Staged, Verdict};
 
 use crate::plan::{Step, Work};
 use crate::{Op, Owner, Plan};
@@ -64,53 +65,84 @@ pub(super) fn changes<'a, K: Copy + Ord, S: Staged>(
     entries.filter_map(change).collect()
 }
 
-/// The operations on all the policy tables, by when they must run.
 #[derive(Default)]
-pub(super) struct Schedule {
-    epoch: Epoch,
-    /// Whether values take effect without a commit, as they are written and in the order in which they were added.
-    is_direct: bool,
-    sweeps: Vec<Op>,
-    puts: Vec<Op>,
-    retiring_puts: Vec<Op>,
-    needs_commit: bool,
-    deletes: Vec<Op>,
+pub(super) struct Changes {
+    pub pods: Vec<Change<InterfaceIndex, LocalPod>>,
+    pub peers: Vec<Change<NetworkKey, ClassId>>,
+    pub rules: Vec<Change<RuleKey, Verdict>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Sweep,
+    Put,
+    RetiringPut,
+    Commit,
+    Delete,
+}
+
+/// The operations on all the policy tables. An operation is several times as large as its change, so they are made
+/// step by step.
+#[derive(Default)]
+pub(crate) struct Schedule {
+    pub(super) epoch: Epoch,
+    /// Whether values take effect without a commit, as they are written.
+    pub(super) is_direct: bool,
+    pub(super) changes: Changes,
 }
 
 impl Schedule {
-    pub(super) fn new(epoch: Epoch, is_direct: bool) -> Self {
-        Self { epoch, is_direct, ..Self::default() }
+    /// Each may run only if all before it have finished.
+    pub(crate) fn steps(&self) -> impl Iterator<Item = Step> {
+        const LONGEST_STEP: usize = 1024;
+        [Phase::Sweep, Phase::Put, Phase::RetiringPut, Phase::Commit, Phase::Delete].into_iter().flat_map(
+            |phase| {
+                let mut ops = self.ops(phase);
+                iter::from_fn(move || {
+                    let step = Step::new(Owner::Policy, Work::Policy, ops.by_ref().take(LONGEST_STEP));
+                    (step.len() > 0)
+                        .then(|| if phase == Phase::RetiringPut { step.before_deletion() } else { step })
+                })
+            },
+        )
     }
 
-    pub(super) fn add<'a, K: Copy + 'a, S: Staged>(
-        &mut self,
+    pub(crate) fn append_to(self, plan: &mut Plan) {
+        self.steps().fold(None, |previous, step| plan.push(step.after(previous)));
+    }
+
+    /// The order matters to direct writes: a class has its rules before it has members, and an `except` is there
+    /// before the block around it.
+    fn ops(&self, phase: Phase) -> impl Iterator<Item = Op> {
+        let Changes { pods, peers, rules } = &self.changes;
+        let commits =
+            phase == Phase::Commit && !self.is_direct && (alters(pods) || alters(peers) || alters(rules));
+        (rules.iter().filter_map(move |change| self.op(phase, Op::PolicyRule, change)))
+            .chain(peers.iter().rev().filter_map(move |change| self.op(phase, Op::PolicyPeer, change)))
+            .chain(pods.iter().filter_map(move |change| self.op(phase, Op::PolicyPod, change)))
+            .chain(commits.then(|| Op::Commit(self.epoch + 1)))
+    }
+
+    fn op<K: Copy, S: Staged>(
+        &self,
+        phase: Phase,
         op: fn(K, Option<S>) -> Op,
-        changes: impl IntoIterator<Item = &'a Change<K, S::Value>>,
-    ) {
-        for &Change { key, action, before, after, is_staged } in changes {
-            let before = if self.is_direct { after } else { before };
-            self.needs_commit |= before != after;
-            let put = (!is_staged).then(|| op(key, Some(S::new(self.epoch, before, after))));
-            match action {
-                Action::Add | Action::Update => self.puts.extend(put),
-                Action::Retire => {
-                    self.retiring_puts.extend(put);
-                    self.deletes.push(op(key, None));
-                }
-                Action::Discard => self.deletes.push(op(key, None)),
-                Action::Sweep => self.sweeps.push(op(key, None)),
+        &Change { key, action, before, after, is_staged }: &Change<K, S::Value>,
+    ) -> Option<Op> {
+        match (phase, action) {
+            (Phase::Put, Action::Add | Action::Update) | (Phase::RetiringPut, Action::Retire)
+                if !is_staged =>
+            {
+                Some(op(key, Some(S::new(self.epoch, if self.is_direct { after } else { before }, after))))
             }
+            (Phase::Sweep, Action::Sweep) | (Phase::Delete, Action::Retire | Action::Discard) => {
+                Some(op(key, None))
+            }
+            _ => None,
         }
     }
+}
 
-    /// Nothing runs after a failure.
-    pub(super) fn append_to(self, plan: &mut Plan) {
-        let step = |ops| Step::new(Owner::Policy, Work::Policy, ops);
-        let commit = Vec::from_iter(self.needs_commit.then_some(Op::Commit(self.epoch + 1)));
-        let retiring_puts = step(self.retiring_puts).before_deletion();
-        let mut previous = None;
-        for step in [step(self.sweeps), step(self.puts), retiring_puts, step(commit), step(self.deletes)] {
-            previous = plan.push(step.after(previous)).or(previous);
-        }
-    }
+fn alters<K, V: PartialEq>(changes: &[Change<K, V>]) -> bool {
+    changes.iter().any(|change| change.before != change.after)
 }

@@ -124,8 +124,9 @@ impl Lives {
         );
         figures.add(busy.target(Rival::KubeProxy, Limit::AtMost(0.05)));
         figures.add(Row::new("Changes that the server took in a second", &self.changes_a_second));
-        figures.add(Row::new("CPU when idle, % of a core", &percent));
-        figures.add(Row::new("Bytes from the server for a change", &self.change_bytes));
+        let no_more = |row: Row| row.target(Rival::KubeProxy, Limit::AtMost(1.0));
+        figures.add(no_more(Row::new("CPU when idle, % of a core", &percent)));
+        figures.add(no_more(Row::new("Bytes from the server for a change", &self.change_bytes)));
 
         let ours = |samples: &Samples| samples.spreads()[&Dataplane::Tidegate].median;
         let [requests, bytes] =
@@ -162,10 +163,10 @@ impl Lives {
             highest.add(side.dataplane, highest_of(&self.peak_mib).unwrap_or_default());
             beside.add(side.dataplane, highest_of(&self.child_peak_mib).unwrap_or(kernel_maps_mib));
         }
-        let a_fifth = |row: Row| row.target(Rival::KubeProxy, Limit::AtMost(0.2));
-        figures.add(a_fifth(Row::new("Start to first full sync, s", &self.seconds)));
+        let at_most = |share, row: Row| row.target(Rival::KubeProxy, Limit::AtMost(share));
+        figures.add(at_most(0.1, Row::new("Start to first full sync, s", &self.seconds)));
         figures.add(Row::new("From the server for a start, MB", &self.start_megabytes));
-        figures.add(a_fifth(Row::new("Peak memory of the process, MiB", &highest)));
+        figures.add(at_most(0.2, Row::new("Peak memory of the process, MiB", &highest)));
         figures.add(Row::new("Beside it: Tidegate's maps, kube-proxy's largest child, MiB", &beside));
         Ok(Start {
             source: "an API server",

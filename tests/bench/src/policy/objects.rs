@@ -8,6 +8,8 @@ use tidegate_packets::CLIENT;
 
 use crate::objects::nth_address;
 
+/// The most that Kubernetes supports.
+pub const MOST_PODS: u32 = 150_000;
 pub const LOCAL_PODS: u32 = 110;
 pub const REPLICAS: u32 = 10;
 pub const PORT: u16 = 8080;

@@ -112,8 +112,8 @@ impl Index {
         let (mut pending, mut found) = (Vec::from_iter(start), BTreeSet::new());
         while let Some(address) = pending.pop() {
             for claim in self.pods.claims(&address) {
-                if found.insert(claim.pod.clone()) {
-                    pending.extend(self.pods.get(&claim.pod).into_iter().flat_map(addresses));
+                if found.insert(claim.name.clone()) {
+                    pending.extend(addresses(&claim.pod));
                 }
             }
         }

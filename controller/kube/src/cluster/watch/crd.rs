@@ -134,8 +134,8 @@ impl Watch<'_> {
     pub(super) async fn update_note(&mut self) {
         let Some(note) = self.note() else { return };
         let in_force =
-            |key: &&Key| !self.objects.unread().contains(key) || self.is_awaited && self.may_be_in_force(key);
-        let mut keys = Vec::from_iter(self.objects.known().iter().filter(in_force).cloned());
+            |key: &Key| !self.objects.unread().contains(key) || self.is_awaited && self.may_be_in_force(key);
+        let mut keys = Vec::from_iter(self.objects.known().iter().filter(in_force));
         keys.sort_by(|one, other| one.name.cmp(&other.name));
         let wanted = (!self.objects.known().is_empty()).then(|| ByFile::from([(String::new(), keys)]));
         if note.read().ok().as_ref() != Some(wanted.as_ref().unwrap_or(&ByFile::new()))

@@ -1,19 +1,19 @@
 //! Lists a kind, page by page.
 
-use std::collections::HashSet;
 use std::mem;
 use std::time::{Duration, Instant};
 
 use tidegate_core::model::Event;
 
+use super::keys::Keys;
 use super::{Watch, nameless, yield_to_other_watches};
+use crate::Kind;
 use crate::cluster::api::Part;
 use crate::cluster::failure::Failure;
 use crate::cluster::history::LastChange;
 use crate::cluster::item::Item;
 use crate::cluster::jitter::JitteredBackoff;
 use crate::cluster::page::ListMetadata;
-use crate::{Key, Kind};
 
 /// How often a page is requested before the list starts over.
 const PAGE_ATTEMPTS: usize = 8;
@@ -26,7 +26,7 @@ const LONGEST_TURN: Duration = Duration::from_micros(250);
 struct Listing {
     events: Vec<Event>,
     /// The known objects that it has not had so far.
-    missing: HashSet<Key>,
+    missing: Keys,
     last_change: Option<LastChange>,
     /// Some item did not say which object it is.
     has_nameless: bool,

@@ -2,6 +2,7 @@
 
 mod crd;
 mod events;
+mod keys;
 mod list;
 mod looks;
 mod objects;
@@ -10,6 +11,7 @@ mod shared;
 use std::collections::HashSet;
 use std::time::Duration;
 
+use keys::Keys;
 use objects::Objects;
 use serde::de::Error as _;
 pub(super) use shared::Shared;
@@ -166,13 +168,13 @@ impl<'a> Watch<'a> {
         self.end_list(Vec::new(), self.objects.known().clone()).await;
     }
 
-    async fn end_list(&mut self, mut events: Vec<Event>, gone: HashSet<Key>) {
-        for key in &gone {
-            events.push(self.remove(key).await);
+    async fn end_list(&mut self, mut events: Vec<Event>, gone: Keys) {
+        for key in gone.iter() {
+            events.push(self.remove(&key).await);
         }
         self.shared.publish(self.api.kind, events).await;
         // After sending, because the watch of all Nodes can be cancelled at any await.
-        gone.iter().for_each(|key| self.objects.remove(key));
+        gone.iter().for_each(|key| self.objects.remove(&key));
         self.record_progress().await;
     }
 

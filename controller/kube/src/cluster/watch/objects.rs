@@ -4,18 +4,19 @@ use std::collections::HashSet;
 
 use tidegate_core::model::Event;
 
+use super::keys::Keys;
 use crate::cluster::item::Item;
 use crate::object::{self, Fault, Key, Kind, Origin, Rejected, Scope};
 
 #[derive(Default)]
 pub(super) struct Objects {
-    known: HashSet<Key>,
+    known: Keys,
     unread: HashSet<Key>,
 }
 
 impl Objects {
     /// A list does not say what was deleted, so it is compared with these.
-    pub(super) fn known(&self) -> &HashSet<Key> {
+    pub(super) fn known(&self) -> &Keys {
         &self.known
     }
 
@@ -39,7 +40,7 @@ impl Objects {
         origin: Origin,
         scope: Scope,
     ) -> (Option<Event>, Option<Fault>) {
-        let has_last_version = !self.known.insert(key.clone()) && !self.unread.remove(key);
+        let has_last_version = !self.known.insert(key) && !self.unread.remove(key);
         let tree = item.tree().map_err(|error| Fault::new("the object", error).into());
         match tree.and_then(|tree| object::convert(key, tree, origin, scope)) {
             Ok(accepted) => (Some(accepted.event), accepted.warning),
