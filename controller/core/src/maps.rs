@@ -148,6 +148,10 @@ macro_rules! maps {
                 }
             }
 
+            pub(crate) fn visit(&self, mut visitor: impl FnMut(MapId, &[u8], &[u8])) {
+                $(self.$field.iter().for_each(|(key, value)| visitor(MapId::$id, bytes_of(key), bytes_of(value)));)+
+            }
+
             /// What would make `found` equal to these tables, except for the keys to `skip`.
             pub(crate) fn differences(&self, found: &Self, skip: impl Fn(MapId, &[u8]) -> bool) -> Vec<Op> {
                 let mut ops = Vec::new();

@@ -12,7 +12,16 @@ use crate::{MapId, MapStore, Op, StoreError, Table, Tables};
 #[derive(Debug, Default)]
 pub struct Written {
     keys: [BTreeSet<Vec<u8>>; MapId::ALL.len()],
-    committed: bool,
+    pub(crate) committed: bool,
+}
+
+impl Written {
+    pub(crate) fn keys(&self) -> impl Iterator<Item = (MapId, &[u8])> {
+        MapId::ALL
+            .into_iter()
+            .zip(&self.keys)
+            .flat_map(|(map, keys)| keys.iter().map(move |key| (map, &key[..])))
+    }
 }
 
 /// A store that notes its writes, if there is a [`Written`] to note them in.

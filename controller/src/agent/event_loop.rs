@@ -53,7 +53,7 @@ pub async fn run(
                 syncer.retry();
             }
             _ = periodic.tick(), if !is_running => syncer.sync_periodically(),
-            reading = syncer.writer.next_drift_check(), if has_listed => syncer.repair(reading),
+            reading = syncer.writer.next_drift_check(syncer.index.engine()), if has_listed => syncer.repair(reading),
             () = syncer.enforcement.next() => syncer.check_enforcement(),
             read = reads.next() => read(syncer.index.engine()),
             call = control.next() => handlers.answer(call, &mut syncer),

@@ -102,7 +102,7 @@ pub(super) struct Stored {
     pub name: Name,
     pub serial: PolicySerial,
     pub spec: Arc<Spec>,
-    bulk: [Bulk; 2],
+    bulk: Arc<[Bulk; 2]>,
 }
 
 impl Stored {
@@ -150,9 +150,10 @@ impl Policies {
         if let Some(spec) = spec {
             let serial = old.map_or(self.last_serial + 1, |old| old.serial);
             self.last_serial = self.last_serial.max(serial);
-            let bulk = Direction::ALL.map(|direction| Bulk::of(&spec, direction));
-            let twin = self.namesake(kind, &name).filter(|other| *other.spec == spec);
-            let spec = twin.map_or_else(|| Arc::new(spec), |twin| twin.spec.clone());
+            let (bulk, spec) = match self.namesake(kind, &name) {
+                Some(twin) if *twin.spec == spec => (twin.bulk.clone(), twin.spec.clone()),
+                _ => (Direction::ALL.map(|direction| Bulk::of(&spec, direction)).into(), spec.into()),
+            };
             self.stored.insert(key, Box::new(Stored { kind, name, serial, spec, bulk }));
         }
     }

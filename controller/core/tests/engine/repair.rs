@@ -1,7 +1,7 @@
 //! Entries that change behind the controller's back.
 
 use bytemuck::bytes_of;
-use tidegate_core::{MapId, MapStore, Noting, Op, Tables, Written};
+use tidegate_core::{Fingerprints, MapId, MapStore, Noting, Op, Tables, Written};
 
 use crate::fixtures::*;
 
@@ -45,4 +45,52 @@ fn what_a_sync_writes_during_the_reading_is_no_damage() {
     let report = rig.engine.sync(&mut Noting(&mut rig.store, Some(&mut written)));
     assert!(report.committed);
     assert_eq!(repair(&mut rig, &found, &written), []);
+}
+
+#[test]
+fn fingerprints_show_every_kind_of_damage() {
+    let mut rig = with_a_policy();
+    let (desired, intact) = (rig.engine.tables().clone(), rig.store.clone());
+    let agrees = |store: &_| Fingerprints::read(store).unwrap().agree_with(&desired, &Written::default());
+    assert!(agrees(&intact));
+
+    let mut entries = Vec::new();
+    for map in MapId::ALL {
+        intact.visit(map, &mut |key, value| entries.push((map, key.to_vec(), value.to_vec()))).unwrap();
+    }
+    assert!(entries.len() > 1);
+    let flips = |bytes: &[u8]| {
+        let flip =
+            |place| Vec::from_iter(bytes.iter().enumerate().map(|(at, byte)| byte ^ u8::from(at == place)));
+        Vec::from_iter((0..bytes.len()).map(flip))
+    };
+    for (map, key, value) in entries {
+        let changed = flips(&value).into_iter().map(|value| (key.clone(), Some(value)));
+        let foreign = flips(&key).into_iter().map(|key| (key, Some(value.clone())));
+        for (key, value) in changed.chain(foreign).chain([(key.clone(), None)]) {
+            let mut store = intact.clone();
+            match &value {
+                Some(value) => store.put(map, &key, value).unwrap(),
+                None => store.delete(map, &key).unwrap(),
+            }
+            assert_eq!(agrees(&store), store == intact, "{map} {key:?} {value:?}");
+        }
+    }
+    rig.store.commit(desired.epoch - 1).unwrap();
+    assert!(!agrees(&rig.store));
+}
+
+#[test]
+fn fingerprints_leave_out_only_what_a_sync_writes_during_the_reading() {
+    let mut rig = with_a_policy();
+    let (intact, mut written) = (Fingerprints::read(&rig.store).unwrap(), Written::default());
+    let (mut store, pod) = (rig.store.clone(), rig.engine.tables().policy_pods[&VETH]);
+    store.put(MapId::PolicyPods, bytes_of(&999_u32), bytes_of(&pod)).unwrap();
+    let damaged = Fingerprints::read(&store).unwrap();
+
+    rig.engine.observe(ingress("open", &[rule(&[], &[])]));
+    assert!(rig.engine.sync(&mut Noting(&mut rig.store, Some(&mut written))).committed);
+    let desired = rig.engine.tables();
+    assert!(intact.agree_with(desired, &written) && !intact.agree_with(desired, &Written::default()));
+    assert!(!damaged.agree_with(desired, &written));
 }

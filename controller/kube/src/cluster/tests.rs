@@ -155,6 +155,24 @@ async fn a_broken_protobuf_object_spoils_only_itself() {
 }
 
 #[tokio::test]
+async fn only_a_first_list_comes_in_parts_and_one_that_starts_over_takes_them_back() {
+    let many = Vec::from_iter((0..200).map(|number| service(&format!("s{number}"), "1", json!(80))));
+    let changes = |sign: &str, numbers: std::ops::Range<usize>| {
+        String::from_iter(numbers.map(|it| format!("{sign}s{it};")))
+    };
+    let script = vec![
+        ("limit=", 200, page("5", "more", &many)),
+        ("continue=more", 410, "expired".into()),
+        ("", 200, page("6", "", &many[1..])),
+        ("resourceVersion=6", 200, line("ERROR", json!({"code": 410, "metadata": {}}))),
+        ("limit=", 200, page("7", "", &many)),
+    ];
+    let expected =
+        [changes("+", 0..128), changes("+", 1..129), changes("+", 129..200) + "-s0;", changes("+", 0..200)];
+    expect(script, &expected.each_ref().map(String::as_str)).await;
+}
+
+#[tokio::test]
 async fn only_the_first_list_may_come_from_the_servers_cache() {
     let mut servers = serve(vec![
         ("resourceVersion=0", 200, page("5", "", &[service("a", "1", json!(80))])),

@@ -145,8 +145,8 @@ impl Writer {
     }
 
     /// Waits until the drift check has read the maps. It is cancel safe.
-    pub async fn next_drift_check(&mut self) -> Reading {
-        self.drift.next().await
+    pub async fn next_drift_check(&mut self, engine: &Engine) -> Reading {
+        self.drift.next(engine.tables()).await
     }
 
     /// Returns how many entries it put back.

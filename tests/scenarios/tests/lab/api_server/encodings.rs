@@ -141,8 +141,8 @@ impl Follower {
         Ok(found)
     }
 
-    fn has_had(&self, media_type: &str) -> bool {
-        self.answers.lock().unwrap().contains(&format!("Content-Type: application/{media_type}"))
+    fn has_had_json(&self, kind: Kind) -> bool {
+        self.answers.lock().unwrap().contains(&format!(r#""kind":"{}"#, kind.name()))
     }
 }
 
@@ -195,8 +195,9 @@ fn protobuf_and_json_give_the_same_objects() -> Result<()> {
         ])
         .await?;
 
-        assert!(protobuf.has_had(PROTOBUF) && !protobuf.has_had("json"));
-        assert!(json.has_had("json") && !json.has_had(PROTOBUF));
+        for kind in KINDS {
+            assert!(json.has_had_json(kind) && !protobuf.has_had_json(kind), "{kind:?}");
+        }
         Ok(())
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
