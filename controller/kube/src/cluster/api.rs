@@ -12,12 +12,13 @@ use kube::api::{ListParams, WatchParams};
 use kube::core::Request;
 use serde::de::DeserializeOwned;
 
+use super::answer::{Answer, Encoding};
 use super::failure::{Failure, Status, with_timeout};
 use super::item::Encoded;
 use super::page::Page;
 use super::servers::{Servers, Turn};
 use crate::object::{HEADLESS_LABEL, Key, Kind, PROXY_NAME_LABEL};
-use crate::protobuf::{self, schema};
+use crate::protobuf;
 
 const PAGE_SIZE: u32 = 250;
 /// How much of an error response is read.
@@ -27,20 +28,6 @@ const LONGEST_ANSWER: u64 = 4 << 20;
 
 /// A server that has no protobuf answers in JSON.
 const PROTOBUF_OR_JSON: &str = "application/vnd.kubernetes.protobuf, application/json";
-
-#[derive(Clone, Copy)]
-pub(super) enum Encoding {
-    Json,
-    Protobuf,
-}
-
-/// A response whose body is yet to be read.
-pub(super) struct Answer<R> {
-    pub body: R,
-    pub encoding: Encoding,
-    /// For each read.
-    pub timeout: Duration,
-}
 
 /// How much of a list to ask for.
 pub(super) enum Part {
@@ -175,7 +162,7 @@ impl Api {
         &mut self,
         mut request: hyper::Request<Vec<u8>>,
     ) -> Result<Answer<impl AsyncBufRead + Unpin + use<>>, Failure> {
-        if schema::of(self.kind).is_some() {
+        if self.kind.schema().is_some() {
             request.headers_mut().insert(ACCEPT, HeaderValue::from_static(PROTOBUF_OR_JSON));
         }
         self.send(request).await

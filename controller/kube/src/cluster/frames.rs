@@ -6,7 +6,7 @@ use futures::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::api::{Answer, Encoding};
+use super::answer::{Answer, Encoding};
 use super::failure::{Failure, with_timeout};
 use super::item::Encoded;
 use crate::protobuf::open_envelope;

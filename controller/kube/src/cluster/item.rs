@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 use crate::Kind;
 use crate::object::Tree;
-use crate::protobuf::{Reader, schema};
+use crate::protobuf::Reader;
 
 /// An object as the server sent it.
 pub(super) enum Encoded<'a> {
@@ -48,7 +48,7 @@ impl<'a> Item<'a> {
                 Some(Self { metadata: Metadata { name, namespace, resource_version }, content })
             }
             Encoded::Protobuf(message) => {
-                let object = Reader::new(message, schema::of(kind)?);
+                let object = Reader::new(message, kind.schema()?);
                 let metadata = Metadata::deserialize(object.field("metadata").ok()??).ok()?;
                 Some(Self { metadata, content: Content::Protobuf(object) })
             }

@@ -1,5 +1,6 @@
 //! Follows an API server.
 
+mod answer;
 mod api;
 mod class_names;
 mod client;

@@ -4,6 +4,8 @@ use std::fmt;
 
 use tidegate_core::model::{Event, Name, PolicyKind};
 
+use crate::protobuf::schema::{self, Schema};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Kind {
     Namespace,
@@ -103,6 +105,18 @@ impl Kind {
             Self::Deployment | Self::StatefulSet | Self::DaemonSet | Self::ReplicaSet => "apps/v1",
             Self::Job | Self::CronJob => "batch/v1",
             _ => "v1",
+        }
+    }
+
+    /// For the kinds that are read as protobuf. A CRD has none, and a policy's checks read all of its JSON.
+    pub(crate) fn schema(self) -> Option<Schema> {
+        match self {
+            Self::Namespace => Some(schema::NAMESPACE),
+            Self::Node | Self::PeerNode => Some(schema::NODE),
+            Self::Pod => Some(schema::POD),
+            Self::EndpointSlice => Some(schema::ENDPOINT_SLICE),
+            Self::Service => Some(schema::SERVICE),
+            _ => None,
         }
     }
 

@@ -2,8 +2,6 @@
 
 use Shape::{Boolean, Integer, List, Map, Message, Text, Time};
 
-use crate::Kind;
-
 pub(crate) type Schema = &'static [(u32, &'static str, Shape)];
 
 #[derive(Clone, Copy)]
@@ -16,18 +14,6 @@ pub(crate) enum Shape {
     List(&'static Shape),
     /// From text to text.
     Map,
-}
-
-/// Policies stay JSON: a CRD has no protobuf, and only JSON can name a field that this release does not know.
-pub(crate) fn of(kind: Kind) -> Option<Schema> {
-    match kind {
-        Kind::Namespace => Some(&[(1, "metadata", METADATA)]),
-        Kind::Node | Kind::PeerNode => Some(NODE),
-        Kind::Pod => Some(POD),
-        Kind::EndpointSlice => Some(ENDPOINT_SLICE),
-        Kind::Service => Some(SERVICE),
-        _ => None,
-    }
 }
 
 pub(crate) const TYPE: Schema = &[(2, "kind", Text)];
@@ -47,14 +33,17 @@ const METADATA: Shape = Message(&[
 ]);
 const OWNER: Shape = Message(&[(1, "kind", Text), (3, "name", Text), (6, "controller", Boolean)]);
 
-const NODE: Schema = &[(1, "metadata", METADATA), (2, "spec", NODE_SPEC), (3, "status", NODE_STATUS)];
+pub(crate) const NAMESPACE: Schema = &[(1, "metadata", METADATA)];
+
+pub(crate) const NODE: Schema =
+    &[(1, "metadata", METADATA), (2, "spec", NODE_SPEC), (3, "status", NODE_STATUS)];
 const NODE_SPEC: Shape =
     Message(&[(1, "podCIDR", Text), (5, "taints", List(&TAINT)), (7, "podCIDRs", List(&Text))]);
 const TAINT: Shape = Message(&[(1, "key", Text)]);
 const NODE_STATUS: Shape = Message(&[(5, "addresses", List(&NODE_ADDRESS))]);
 const NODE_ADDRESS: Shape = Message(&[(1, "type", Text), (2, "address", Text)]);
 
-const POD: Schema = &[(1, "metadata", METADATA), (2, "spec", POD_SPEC), (3, "status", POD_STATUS)];
+pub(crate) const POD: Schema = &[(1, "metadata", METADATA), (2, "spec", POD_SPEC), (3, "status", POD_STATUS)];
 const POD_SPEC: Shape = Message(&[
     (2, "containers", List(&CONTAINER)),
     (10, "nodeName", Text),
@@ -73,7 +62,7 @@ const POD_STATUS: Shape = Message(&[
 ]);
 const POD_ADDRESS: Shape = Message(&[(1, "ip", Text)]);
 
-const ENDPOINT_SLICE: Schema = &[
+pub(crate) const ENDPOINT_SLICE: Schema = &[
     (1, "metadata", METADATA),
     (2, "endpoints", List(&ENDPOINT)),
     (3, "ports", List(&SLICE_PORT)),
@@ -91,7 +80,7 @@ const HINTS: Shape = Message(&[(1, "forZones", List(&HINT)), (2, "forNodes", Lis
 const HINT: Shape = Message(&[(1, "name", Text)]);
 const SLICE_PORT: Shape = Message(&[(1, "name", Text), (2, "protocol", Text), (3, "port", Integer)]);
 
-const SERVICE: Schema =
+pub(crate) const SERVICE: Schema =
     &[(1, "metadata", METADATA), (2, "spec", SERVICE_SPEC), (3, "status", SERVICE_STATUS)];
 const SERVICE_SPEC: Shape = Message(&[
     (1, "ports", List(&SERVICE_PORT)),

@@ -112,7 +112,7 @@ mod tests {
 
     use super::super::{PIECE, Page};
     use super::Failure;
-    use crate::cluster::api::{Answer, Encoding};
+    use crate::cluster::answer::{Answer, Encoding};
     use crate::cluster::item::Encoded;
 
     async fn read(body: &str) -> Result<(Vec<String>, String), Failure> {

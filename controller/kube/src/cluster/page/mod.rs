@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde::de::Error as _;
 use serde_json::Error;
 
-use super::api::{Answer, Encoding};
+use super::answer::{Answer, Encoding};
 use super::failure::{Failure, with_timeout};
 use super::item::Encoded;
 
