@@ -1,6 +1,7 @@
 //! Policies of every kind in one shape, and which of them select a pod.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::rule::{PolicySerial, Rank, RuleName, port_entries, selects};
 use crate::model::{
@@ -100,8 +101,8 @@ pub(super) struct Stored {
     pub kind: PolicyKind,
     pub name: Name,
     pub serial: PolicySerial,
-    pub spec: Spec,
-    bulk: [Bulk; 2],
+    pub spec: Arc<Spec>,
+    bulk: Arc<[Bulk; 2]>,
 }
 
 impl Stored {
@@ -149,9 +150,19 @@ impl Policies {
         if let Some(spec) = spec {
             let serial = old.map_or(self.last_serial + 1, |old| old.serial);
             self.last_serial = self.last_serial.max(serial);
-            let bulk = Direction::ALL.map(|direction| Bulk::of(&spec, direction));
+            let (bulk, spec) = match self.namesake(kind, &name) {
+                Some(twin) if *twin.spec == spec => (twin.bulk.clone(), twin.spec.clone()),
+                _ => (Direction::ALL.map(|direction| Bulk::of(&spec, direction)).into(), spec.into()),
+            };
             self.stored.insert(key, Box::new(Stored { kind, name, serial, spec, bulk }));
         }
+    }
+
+    /// The policy of this name in the namespace before. Clusters often give each namespace the same ones.
+    fn namesake(&self, kind: PolicyKind, name: &Name) -> Option<&Stored> {
+        let first = (Some(name.namespace.clone()), Text::default(), PolicyKind::ClusterNetworkPolicy);
+        let ((namespace, ..), _) = self.stored.range(..first).next_back()?;
+        self.stored.get(&(namespace.clone(), name.name.clone(), kind)).map(Box::as_ref)
     }
 
     pub(crate) fn cluster_count(&self) -> usize {

@@ -1,5 +1,6 @@
 //! Follows an API server.
 
+mod answer;
 mod api;
 mod class_names;
 mod client;
@@ -7,6 +8,7 @@ mod contact;
 mod discovery;
 mod failure;
 mod flow_control;
+mod frames;
 mod history;
 mod item;
 mod jitter;

@@ -14,6 +14,7 @@ fn every_program_loads_with_every_option_and_with_none() -> Result<()> {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
     let flags = Settings::KEEP_CONNECTIONS
         | Settings::REJECT_DENIED
+        | Settings::HOST_ROUTING
         | Settings::OUTGOING_FRAGMENTS
         | Settings::OUTGOING_AFFINITY;
     let with = |more| Settings { flags: flags | more, egress_mark: 1, ingress_mark: 2, ..Settings::DEFAULT };

@@ -4,18 +4,19 @@ use std::collections::HashSet;
 
 use tidegate_core::model::Event;
 
+use super::keys::Keys;
 use crate::cluster::item::Item;
 use crate::object::{self, Fault, Key, Kind, Origin, Rejected, Scope};
 
 #[derive(Default)]
 pub(super) struct Objects {
-    known: HashSet<Key>,
+    known: Keys,
     unread: HashSet<Key>,
 }
 
 impl Objects {
     /// A list does not say what was deleted, so it is compared with these.
-    pub(super) fn known(&self) -> &HashSet<Key> {
+    pub(super) fn known(&self) -> &Keys {
         &self.known
     }
 
@@ -29,11 +30,6 @@ impl Objects {
         self.unread.remove(key);
     }
 
-    pub(super) fn keep_only(&mut self, listed: HashSet<Key>) {
-        self.unread.retain(|key| listed.contains(key));
-        self.known = listed;
-    }
-
     /// Without an event, the last good version stays in force. The readable part of a policy replaces that
     /// version, because the cluster has accepted the new one, which may allow less. In an unknown API version it
     /// does not: there the unreadable part may be the rules.
@@ -44,9 +40,9 @@ impl Objects {
         origin: Origin,
         scope: Scope,
     ) -> (Option<Event>, Option<Fault>) {
-        let has_last_version = !self.known.insert(key.clone()) && !self.unread.remove(key);
+        let has_last_version = !self.known.insert(key) && !self.unread.remove(key);
         let tree = item.tree().map_err(|error| Fault::new("the object", error).into());
-        match tree.and_then(|tree| object::convert(key, &tree, origin, scope)) {
+        match tree.and_then(|tree| object::convert(key, tree, origin, scope)) {
             Ok(accepted) => (Some(accepted.event), accepted.warning),
             Err(Rejected { fault, salvage: Some(event) }) if origin == Origin::Server => {
                 (Some(*event), Some(fault))
