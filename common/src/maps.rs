@@ -199,19 +199,19 @@ registry! {
     DSR_IS_ON = map(".data.dsr", Unpinned, 1);
     ENCRYPTED = map("encrypted", Unpinned, 1 << 16);
     SOURCE_ADDRESSES = map("source_addresses", Unpinned, 1 << 14);
-    BRIDGE_PORTS = map("bridge_ports", Unpinned, DEVICES);
-    FIRST_VETHS = map("first_veths", Unpinned, DEVICES);
-    BRIDGED_PODS = map("bridged_pods", Unpinned, DEVICES);
-    ROUTED_PODS = map("routed_pods", Unpinned, DEVICES);
+    BRIDGE_PORTS = map("bridge_ports", Unpinned, PODS);
+    FIRST_VETHS = map("first_veths", Unpinned, PODS);
+    BRIDGED_PODS = map("bridged_pods", Unpinned, 2 * PODS);
+    ROUTED_PODS = map("routed_pods", Unpinned, 2 * PODS);
     UPPER_DEVICES = map("upper_devices", Unpinned, DEVICES);
-    ARRIVALS = map("arrivals", Unpinned, DEVICES);
+    ARRIVALS = map("arrivals", Unpinned, 1 << 9);
     TUNNEL_ENDS = map("tunnel_ends", Unpinned, 1 << 15);
     FDB_LEASE = map("fdb_lease", Unpinned, 1);
 
     // The programs' caches and scratch space.
-    NEXT_HOPS = map("next_hops", Unpinned, 1 << 13);
+    NEXT_HOPS = map("next_hops", Unpinned, 6 << 10);
     ROUTE_CACHE = map("route_cache", Unpinned, 1 << 15);
-    EXIT_CACHE = map("exit_cache", Unpinned, 1 << 13);
+    EXIT_CACHE = map("exit_cache", Unpinned, 1 << 12);
     XDP_NOTES = map("xdp_notes", Unpinned, 1);
     VERDICT_BUDGETS = map("verdict_budgets", Unpinned, outcome::COUNT);
     WORKSPACE = map("workspace", Unpinned, 4);
@@ -224,6 +224,8 @@ registry! {
 
 /// For maps with an entry for each interface or local pod.
 const DEVICES: usize = 1 << 13;
+/// For those that only some of a node's veths have an entry in. An empty hash map takes memory for its capacity.
+const PODS: usize = 1 << 10;
 /// The pods that can learn names. The maps have room for the whole quota of each.
 const DNS_PODS: usize = 1 << 10;
 

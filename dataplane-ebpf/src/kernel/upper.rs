@@ -1,6 +1,6 @@
 //! The maps of [`tidegate_common::upper`], and XDP's own about the same devices.
 
-use aya_ebpf::btf_maps::{Array, PerCpuArray};
+use aya_ebpf::btf_maps::{Array, LpmTrie, PerCpuArray};
 use aya_ebpf::macros::btf_map;
 use bytemuck::{Pod, Zeroable};
 use tidegate_common::upper::{End, Selector, Station, Upper};
@@ -8,12 +8,13 @@ use tidegate_common::{InterfaceIndex, maps};
 
 use super::maps::Hash;
 
+// A trie takes no memory while it is empty.
 #[btf_map(name = "upper_devices")]
-pub static UPPER_DEVICES: Hash<InterfaceIndex, Upper, { maps::UPPER_DEVICES.capacity }> = Hash::new();
+pub static UPPER_DEVICES: LpmTrie<InterfaceIndex, Upper, { maps::UPPER_DEVICES.capacity }> = LpmTrie::new();
 #[btf_map(name = "arrivals")]
 pub static ARRIVALS: Hash<Selector, End, { maps::ARRIVALS.capacity }> = Hash::new();
 #[btf_map(name = "tunnel_ends")]
-pub static TUNNEL_ENDS: Hash<Station, End, { maps::TUNNEL_ENDS.capacity }> = Hash::new();
+pub static TUNNEL_ENDS: LpmTrie<Station, End, { maps::TUNNEL_ENDS.capacity }> = LpmTrie::new();
 /// The second until which `tunnel_ends` counts. Without an agent, nothing follows the FDBs.
 #[btf_map(name = "fdb_lease")]
 pub static FDB_LEASE: Array<u32, { maps::FDB_LEASE.capacity }> = Array::new();

@@ -9,7 +9,7 @@ use tidegate_common::{Address, InterfaceIndex, protocol};
 use crate::checksum::Sum;
 use crate::kernel::frame::{Frame, Xdp};
 use crate::kernel::global;
-use crate::kernel::maps::{Table, hazards};
+use crate::kernel::maps::{Table, hazards, longest_match};
 use crate::kernel::upper::{ARRIVALS, UPPER_DEVICES, notes};
 use crate::wire::{Be16, Ipv4, Ipv6, Vxlan, ecn, ethernet, traffic_class};
 
@@ -99,7 +99,7 @@ fn enter_tunnel(frame: Xdp, outer: Layer, link: &mut Ethernet) -> Option<Layer> 
         _ => return None,
     };
     let is_ours = match arrival.read(|it| it.address.is(&Address::NONE)) {
-        true => UPPER_DEVICES.entry(&{ outer.device })?.read(|it| it.local.is(&destination)),
+        true => longest_match(&UPPER_DEVICES, outer.device)?.local.is(&destination),
         false => arrival.read(|it| it.address.is(&destination)),
     };
     // The kernel would carry these two values of ECN over to the packet inside.

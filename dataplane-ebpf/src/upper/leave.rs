@@ -11,7 +11,7 @@ use tidegate_common::{Address, DropReason, Interface};
 
 use super::encapsulate;
 use crate::kernel::frame::{Frame, Xdp};
-use crate::kernel::maps::{Table, count_drop, hazards};
+use crate::kernel::maps::{count_drop, hazards, longest_match};
 use crate::kernel::stack::{Reach, Route};
 use crate::kernel::table::CURRENT;
 use crate::kernel::upper::{Descent, FDB_LEASE, TUNNEL_ENDS, UPPER_DEVICES, notes};
@@ -78,8 +78,8 @@ global! {
         if leave_tunnel(frame, descent).is_none() {
             return 0;
         }
-        if let Some(vlan) = UPPER_DEVICES.entry(&{ descent.nic }).filter(|it| it.read(|it| it.kind == kind::VLAN)) {
-            vlan.read(|it| (descent.nic, descent.vlan_tag) = (it.lower, cast([it.port, it.id as u16].map(Be16::new))));
+        if let Some(vlan) = longest_match(&UPPER_DEVICES, descent.nic).filter(|it| it.kind == kind::VLAN) {
+            (descent.nic, descent.vlan_tag) = (vlan.lower, cast([vlan.port, vlan.id as u16].map(Be16::new)));
         }
         descent.nic_flags = route::flags_of(descent.nic).into();
         descent.store(hash);
@@ -90,16 +90,16 @@ global! {
 /// If the device is a tunnel, finds its two ends and the next hop between them.
 #[inline(always)]
 fn leave_tunnel(frame: Xdp, descent: &mut Descent) -> Option<()> {
-    let Some(upper) = UPPER_DEVICES.entry(&{ descent.nic }).filter(|it| it.read(Upper::is_tunnel)) else {
+    let Some(upper) = longest_match(&UPPER_DEVICES, descent.nic).filter(|it| it.is_tunnel()) else {
         return Some(());
     };
     let tunnel = &mut descent.tunnel;
-    upper.read(|upper| *tunnel = *upper);
+    *tunnel = *upper;
     if tunnel.kind == kind::VXLAN {
         FDB_LEASE.get(0).filter(|&&deadline| now() < deadline)?;
-        let find = |mac| TUNNEL_ENDS.entry(&Station::new(descent.nic, mac));
+        let find = |mac| longest_match(&TUNNEL_ENDS, Station::new(descent.nic, mac));
         let end = find(cast(cast::<_, Macs>(descent.macs).destination)).or_else(|| find([0; 6]))?;
-        end.read(|end| (tunnel.remote, tunnel.lower) = (end.address, end.device));
+        (tunnel.remote, tunnel.lower) = (end.address, end.device);
     } else if tunnel.remote.is(&Address::NONE) {
         tunnel.remote = Address::from_v4_word(descent.macs[0]);
     }
@@ -111,7 +111,7 @@ fn leave_tunnel(frame: Xdp, descent: &mut Descent) -> Option<()> {
         return None;
     }
     if tunnel.local.is(&Address::NONE) {
-        UPPER_DEVICES.entry(&{ route.interface })?.read(|lower| tunnel.local = lower.local);
+        tunnel.local = longest_match(&UPPER_DEVICES, route.interface)?.local;
     }
     (descent.nic, descent.macs) = (route.interface, cast(route.macs()));
     (!tunnel.local.is(&Address::NONE) && tunnel.local.family() == tunnel.remote.family()).then_some(())

@@ -77,13 +77,18 @@ impl Programs {
             ),
             self.update_hash(maps::ROUTED_PODS.name, &mut old.routed_pods, &new.routed_pods, Address::from),
             // A tunnel's FDB is whole before XDP sends by the tunnel.
-            self.update_hash(
+            self.update(
                 maps::TUNNEL_ENDS.name,
                 &mut old.upper.tunnel_ends,
                 &new.upper.tunnel_ends,
-                identity,
+                write_whole_key,
             ),
-            self.update_hash(maps::UPPER_DEVICES.name, &mut old.upper.devices, &new.upper.devices, identity),
+            self.update(
+                maps::UPPER_DEVICES.name,
+                &mut old.upper.devices,
+                &new.upper.devices,
+                write_whole_key,
+            ),
             self.update_hash(maps::ARRIVALS.name, &mut old.upper.arrivals, &new.upper.arrivals, identity),
         ];
         old.shaped.clone_from(&new.shaped);
@@ -151,5 +156,15 @@ impl Programs {
 
     pub(super) fn map(&mut self, name: &str) -> Result<&mut Map> {
         self.ebpf.map_mut(name).ok_or_else(|| no_such("map", name))
+    }
+}
+
+/// For a trie that serves as a hash map.
+fn write_whole_key<K: Pod, V: Pod>(map: &mut Map, key: K, value: Option<V>) -> Result<(), MapError> {
+    let mut trie = LpmTrie::<_, Plain<K>, Plain<V>>::try_from(map)?;
+    let key = Key::new(8 * size_of::<K>() as u32, Plain(key));
+    match value {
+        Some(value) => trie.insert(&key, Plain(value), 0),
+        None => trie.remove(&key),
     }
 }
