@@ -59,8 +59,8 @@ fn by_overlay(lab: &Lab, lanes: &mut Lanes, figures: &mut Figures) -> Result<()>
     let mut frames = BTreeMap::new();
     for side in lab.sides.iter().filter(|side| side.dataplane != Dataplane::None) {
         overlay::add(&side.cluster)?;
+        // XDP sends into VXLAN only while an agent follows the FDB.
         side.resume()?;
-        side.pause()?;
         let answers = open_flows(
             side,
             frontend,
@@ -86,6 +86,7 @@ fn by_overlay(lab: &Lab, lanes: &mut Lanes, figures: &mut Figures) -> Result<()>
         }
         turns.rotate_left(1);
     }
+    lab.sides.iter().filter(|side| side.dataplane != Dataplane::None).try_for_each(Side::pause)?;
     for (way, rates) in ["into", "out of"].into_iter().zip(&rates) {
         let row = Row::new(format!("NodePort, {way} VXLAN, million packets a second for each core"), rates);
         figures.add(row.target(Rival::KubeProxy, Limit::AtLeast(4.0)));
