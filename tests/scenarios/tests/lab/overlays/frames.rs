@@ -133,7 +133,7 @@ impl Wire {
         let udp = ETHERNET + if is_ipv4 { 20 } else { 40 };
         if tunnel.is_vxlan {
             let source_port = u16::from_be_bytes([seen[udp], seen[udp + 1]]);
-            let range = if tunnel.options.contains("srcport") { 100..110 } else { 32_768..60_999 };
+            let range = if tunnel.options.contains("srcport") { 100..=110 } else { 32_768..=60_999 };
             ensure!(range.contains(&source_port), "the source port is {source_port}");
             inspect::read(&seen[udp + 16..]);
             if seen[udp + 6..][..2] != [0, 0] {
