@@ -44,24 +44,14 @@ impl Programs {
             &desired.encrypted,
             |map, range, value| {
                 let NetworkKey { prefix_len, data } = NetworkKey::new(range.addr(), range.prefix_len());
-                let mut trie = LpmTrie::<_, [u8; 24], [u32; 9]>::try_from(map)?;
-                let key = Key::new(prefix_len, cast(data));
-                match value {
-                    Some(covered) => trie.insert(&key, cast::<_, [u32; 9]>(covered), 0),
-                    None => trie.remove(&key),
-                }
+                write_prefix(map, prefix_len, data, value)
             },
         );
         let (old, new) = (&mut written.source_addresses, &desired.source_addresses);
         let sources = self.update(maps::SOURCE_ADDRESSES.name, old, new, |map, (device, range), source| {
             let address = Address::from(range.addr());
             let bits = NextHop::HEAD_BITS + address.stored_bits(range.prefix_len());
-            let mut trie = LpmTrie::<_, [u8; 24], [u8; 16]>::try_from(map)?;
-            let key = Key::new(bits, cast(NextHop::new(device, address)));
-            match source {
-                Some(source) => trie.insert(&key, Address::from(source).octets, 0),
-                None => trie.remove(&key),
-            }
+            write_prefix(map, bits, NextHop::new(device, address), source.map(Address::from))
         });
         let (old, new) = (written, desired);
         let outcomes = [
@@ -161,8 +151,12 @@ impl Programs {
 
 /// For a trie that serves as a hash map.
 fn write_whole_key<K: Pod, V: Pod>(map: &mut Map, key: K, value: Option<V>) -> Result<(), MapError> {
+    write_prefix(map, 8 * size_of::<K>() as u32, key, value)
+}
+
+fn write_prefix<K: Pod, V: Pod>(map: &mut Map, bits: u32, key: K, value: Option<V>) -> Result<(), MapError> {
     let mut trie = LpmTrie::<_, Plain<K>, Plain<V>>::try_from(map)?;
-    let key = Key::new(8 * size_of::<K>() as u32, Plain(key));
+    let key = Key::new(bits, Plain(key));
     match value {
         Some(value) => trie.insert(&key, Plain(value), 0),
         None => trie.remove(&key),

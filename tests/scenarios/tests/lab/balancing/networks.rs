@@ -1,15 +1,16 @@
 //! Direct server return on strict hosts, routed and through overlays.
 
-use std::net::{SocketAddr, UdpSocket};
+use std::net::UdpSocket;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use tidegate_lab::address::{LOAD_BALANCERS, Node, OUTSIDE, SERVICES};
 use tidegate_lab::objects::{self, Edit, Port, endpoint, manifest};
-use tidegate_lab::{Cluster, Family, Host, Network, SILENCE, TIMEOUT, Transport, Xdp, output_for};
+use tidegate_lab::{Cluster, Family, Network, SILENCE, TIMEOUT, Transport, Xdp, output_for};
 use tidegate_scenarios::Lab;
 
 use super::{await_direct, await_text, open};
+use crate::networks::transfer;
 
 const WORLD: &str = "
 pods: {client: {node: a}, near: {node: a}, far: {node: b}, host: {node: b, hostNetwork: true}}
@@ -56,13 +57,6 @@ fn backend_is_a_frontend_too(lab: &Lab) -> Result<()> {
     Node::ALL.into_iter().try_for_each(|node| await_text(lab, node, "services", &format!("{a}:81/TCP")))?;
     ensure!(open(&lab.cluster.outside, (a, 81).into())?.0);
     transfer(&lab.cluster.outside, (a, 81).into())
-}
-
-fn transfer(client: &Host, target: SocketAddr) -> Result<()> {
-    let mut data = vec![0; 1 << 19];
-    fastrand::Rng::with_seed(1).fill(&mut data);
-    ensure!(client.open(Transport::Tcp, None, target)?.echo(&data)? == data, "the data changed");
-    Ok(())
 }
 
 /// Each is the first of its flow. One that is too big for an overlay teaches the client the path's MTU.

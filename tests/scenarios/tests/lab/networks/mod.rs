@@ -83,7 +83,7 @@ fn node_ports_serve(lab: &Lab, client: &Host, address: Ipv4Addr) -> Result<()> {
 }
 
 /// Sends many full-sized segments each way.
-fn transfer(client: &Host, target: std::net::SocketAddr) -> Result<()> {
+pub fn transfer(client: &Host, target: std::net::SocketAddr) -> Result<()> {
     let mut data = vec![0; 1 << 19];
     fastrand::Rng::with_seed(1).fill(&mut data);
     let path = format!("transfer from {} to {target}", client.name);

@@ -15,6 +15,7 @@ use tidegate_scenarios::Lab;
 
 pub use self::frames::{equal_the_kernels, through_ipip};
 use self::site::{FAR_MAC, Site, Tunnel};
+use crate::networks::transfer;
 
 /// The packets that node A has forwarded in XDP, and in tc.
 fn forwarded(lab: &Lab) -> Result<[u64; 2]> {
@@ -29,13 +30,11 @@ fn real_connections_cross_vxlan_in_xdp_both_ways() -> Result<()> {
         "{pods: {far: {node: b}}, services: {remote: {type: NodePort, backends: [far]},
           direct: {type: LoadBalancer, backends: [far], annotations: {tidegate.io/forwarding: dsr}}}}",
     )?;
-    let mut data = vec![0; 1 << 19];
-    fastrand::Rng::with_seed(1).fill(&mut data);
     let outside = &lab.cluster.outside;
     for family in Family::ALL {
         for (name, each_way) in [("remote@node-a", 2), ("direct@lb", 1)] {
             let target = lab.target(name, 80, family)?;
-            ensure!(outside.open(Transport::Tcp, None, target)?.echo(&data)? == data, "the data changed");
+            transfer(outside, target)?;
             for transport in [Transport::Tcp, Transport::Udp] {
                 // Every other second, tc gets a packet for each next hop.
                 eventually(|| {
